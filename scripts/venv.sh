@@ -1,0 +1,37 @@
+# shellcheck shell=bash
+# Sourced by the other scripts. `ensure_venv EXTRAS` makes .venv and keeps it up to date.
+
+root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
+venv=$root/.venv
+
+venv_stamp() {
+  echo "$root"
+  cat "$root/pyproject.toml" "$root/constraints.txt"
+}
+
+find_python() {
+  local python
+  for python in python3 python3.13 python3.12 python3.11; do
+    if "$python" -c 'import sys; sys.exit(sys.version_info < (3, 11))' 2>/dev/null; then
+      echo "$python"
+      return
+    fi
+  done
+  echo "tune needs Python 3.11 or later, as python3 on the PATH." >&2
+  return 2
+}
+
+ensure_venv() {
+  local stamp=$venv/.installed-$1 python
+  if venv_stamp | cmp -s - "$stamp"; then
+    return
+  fi
+  echo "Installing into $venv. This takes a few minutes, once." >&2
+  if [[ ! -x $venv/bin/pip ]]; then
+    python=$(find_python)
+    "$python" -m venv "$venv" >&2
+  fi
+  "$venv/bin/python" -P -m pip install --quiet \
+    --constraint "$root/constraints.txt" --editable "${root}[$1]" >&2
+  venv_stamp >"$stamp"
+}

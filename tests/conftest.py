@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+from tests.support.ranks import Ranks
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
+settings.load_profile("seeded")
+os.environ.pop("RAY_ADDRESS", None)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--system", action="store_true", help="also run the tests marked system")
+
+
+def pytest_collection_modifyitems(config, items):
+    if not config.getoption("--system"):
+        for item in items:
+            if item.get_closest_marker("system"):
+                item.add_marker(pytest.mark.skip(reason="needs root or pip: run with --system"))
+
+
+@pytest.fixture(scope="session")
+def ranks():
+    warm = Ranks()
+    yield warm
+    warm.close()

@@ -1,0 +1,33 @@
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from trials.config import Precision
+
+MIB = 2**20
+
+
+@dataclass(frozen=True)
+class Peak:
+    allocated_mib: float
+    reserved_mib: float
+
+
+class Device(Protocol):
+    torch_device: torch.device
+    backend: str
+    name: str
+    memory_mib: float | None
+    default_precision: Precision
+
+    def synchronize(self) -> None: ...
+
+    def capped(self, memory_mib: float) -> AbstractContextManager[None]:
+        """Inside, allocations past the cap really fail."""
+
+    def watching_memory(self) -> AbstractContextManager[object]:
+        """Inside, `peak` is sure to be kept up to date. This may be slow: time nothing in it."""
+
+    def peak(self) -> Peak: ...

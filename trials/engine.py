@@ -1,0 +1,145 @@
+"""DeepSpeed around one rank's stage: dp reduction, ZeRO, mixed precision and the optimizer."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from trials import deepspeed_config
+from trials.config import Config, Precision
+from trials.data import MicroBatch
+from trials.parallel.grid import Grid
+from trials.parallel.stage import Stage
+
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+
+
+@dataclass(frozen=True)
+class Update:
+    applied: bool  # False when the gradients overflowed
+    grad_norm: float  # of the whole model, unscaled, before clipping
+
+
+@dataclass(frozen=True)
+class _Groups:
+    """The grid, as DeepSpeed asks for it.
+
+    Norms and overflow flags are reduced over the "model parallel" group, so that spans mp x pp.
+    Its rank decides who counts an unsplit parameter, so that is the mp rank.
+    """
+
+    grid: Grid
+
+    def get_data_parallel_group(self) -> dist.ProcessGroup:
+        return self.grid.dp.group
+
+    def get_data_parallel_rank(self) -> int:
+        return self.grid.dp.index
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.grid.dp.size
+
+    def get_model_parallel_group(self) -> dist.ProcessGroup:
+        return self.grid.replica.group
+
+    def get_model_parallel_rank(self) -> int:
+        return self.grid.mp.index
+
+    def get_model_parallel_world_size(self) -> int:
+        return self.grid.replica.size
+
+
+class Engine:
+    def __init__(
+        self, config: Config, precision: Precision, grid: Grid, device: torch.device
+    ) -> None:
+        self._grid, self._is_fp16 = grid, precision == "fp16"
+        settings = deepspeed_config.resolve(config, precision)
+        # Without ZeRO, DeepSpeed's norm counts the tied embedding twice in fp32 and misses mp
+        # shards in half precision, so the clipping is done here.
+        self._own_clip: float | None = None
+        if config.layout.zero == 0:
+            self._own_clip, settings["gradient_clipping"] = settings["gradient_clipping"], 0.0
+        attach_deepspeed(device)
+        groups = _Groups(grid)
+
+        def partition(module: nn.Module) -> None:
+            if config.layout.zero == 3:
+                deepspeed.zero.Init(module, grid.dp.group, config_dict_or_path=settings, mpu=groups)
+
+        self.stage = Stage(config, grid, device, DTYPES[precision], partition)
+        optimizer = build_optimizer(self.stage, config)
+        # DeepSpeed's half-precision wrapper takes a dummy step as it starts; leave no trace of it.
+        for group in optimizer.param_groups:
+            group["lr"] = 0.0
+        self._engine: Any = deepspeed.initialize(
+            model=self.stage, optimizer=optimizer, mpu=groups, config=settings
+        )[0]
+        optimizer.state.clear()
+        for group in optimizer.param_groups:
+            group["lr"] = config.adamw.lr
+
+    @property
+    def loss_scale(self) -> float:
+        if not self._is_fp16:
+            return 1.0
+        optimizer = self._engine.optimizer
+        return float(getattr(optimizer, "loss_scale_config", optimizer).cur_scale)
+
+    def forward(self, chunk: int, x: Tensor | None, batch: MicroBatch) -> Tensor:
+        output: Tensor = self._engine(chunk, x, batch)
+        return output
+
+    def backward(self, root: Tensor, *, is_last: bool) -> None:
+        """The step's last backward also reduces the gradients over dp."""
+        self._engine.set_gradient_accumulation_boundary(is_last)
+        self._engine.backward(root, scale_wrt_gas=False)
+
+    def step(self) -> Update:
+        norm = None if self._own_clip is None else self._clip(self._own_clip)
+        self._engine.step()
+        norm = self._engine.get_global_grad_norm() if norm is None else norm
+        return Update(applied=self._engine.was_step_applied(), grad_norm=float(norm))
+
+    @torch.no_grad()
+    def _clip(self, limit: float) -> Tensor:
+        gradients, counted = [], []
+        for parameter in self.stage.parameters():
+            assert parameter.grad is not None
+            gradients.append(parameter.grad)
+            marks = vars(parameter)
+            is_mine = marks["model_parallel"] or self._grid.mp.index == 0
+            if is_mine and not marks.get("ds_pipe_replicated"):
+                counted.append(parameter.grad)
+        squares = torch.stack(torch._foreach_norm(counted, dtype=torch.float32)).square().sum()
+        norm = self._grid.replica.sum_(squares).sqrt() / self.loss_scale
+        if limit > 0:
+            # An overflow stays one for DeepSpeed to find: infinity times this is not a number.
+            torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
+        return norm
+
+
+def attach_deepspeed(device: torch.device) -> None:
+    """Hand DeepSpeed the process group that torch already has."""
+    if device.type == "cpu":
+        # Otherwise it compiles a shared-memory op for half a minute and leaves files in /dev/shm.
+        deepspeed.ops.__compatible_ops__ = {}
+    deepspeed.init_distributed()
+
+
+def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
+    """torch's fused AdamW, which needs no compiler. Biases and norms do not decay."""
+    matrices, vectors = [], []
+    for name, parameter in model.named_parameters():
+        (vectors if name.endswith("bias") or "norm" in name else matrices).append(parameter)
+    return torch.optim.AdamW(
+        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+        lr=config.adamw.lr,
+        betas=(0.9, 0.95),
+        eps=config.adamw.adam_eps,
+        weight_decay=config.adamw.weight_decay,
+        fused=True,
+    )

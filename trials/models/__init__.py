@@ -1,0 +1,1 @@
+"""Plain models, with no parallelism in them."""

@@ -1,0 +1,1 @@
+"""What spreads a plain model over ranks."""

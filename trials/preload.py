@@ -1,0 +1,12 @@
+"""Imports all that a rank will, without touching a device, so that ranks can fork from here."""
+
+import importlib
+
+for _module in (
+    "trials.arguments",
+    "trials.train",
+    # Imported only in the middle of the first step.
+    "torch._dynamo",
+    "deepspeed.runtime.zero.muon.muon_optimizer",
+):
+    importlib.import_module(_module)

@@ -1,0 +1,54 @@
+"""Joining the other ranks, from the variables that torchrun sets."""
+
+import os
+import socket
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+
+import psutil
+import torch.distributed as dist
+
+from trials.config import ConfigError
+
+
+@dataclass(frozen=True)
+class Place:
+    rank: int
+    local_rank: int
+    world_size: int
+
+    @classmethod
+    def from_environment(cls) -> "Place":
+        read = os.environ.get
+        return cls(int(read("RANK", 0)), int(read("LOCAL_RANK", 0)), int(read("WORLD_SIZE", 1)))
+
+
+def join(place: Place, backend: str, timeout: timedelta, local_store: Path | None) -> None:
+    if "MASTER_ADDR" not in os.environ or "MASTER_PORT" not in os.environ:
+        raise ConfigError(
+            "MASTER_ADDR and MASTER_PORT are not set. Start the trainer with torchrun: "
+            "torchrun --standalone --nproc-per-node N -m trials ..."
+        )
+    # gloo otherwise offers the address of the host's name, and hangs if that is loopback.
+    if interface := _interface_towards(os.environ["MASTER_ADDR"]):
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+    store = None
+    if local_store and os.environ.get("LOCAL_WORLD_SIZE") == str(place.world_size):
+        # torch's default store listens on every interface and asks DNS for each peer's name.
+        store = dist.FileStore(str(local_store), place.world_size)
+        store.set_timeout(timeout)
+    dist.init_process_group(
+        backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout
+    )
+
+
+def _interface_towards(host: str) -> str | None:
+    family, kind, _, _, address = socket.getaddrinfo(host, 9, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as probe:
+        probe.connect(address)  # picks a route and sends nothing
+        own = probe.getsockname()[0]
+    for interface, addresses in psutil.net_if_addrs().items():
+        if any(known.address == own for known in addresses):
+            return interface
+    return None
