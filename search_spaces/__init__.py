@@ -1,0 +1,1 @@
+"""Preset specs. Data only."""

@@ -1,0 +1,66 @@
+"""The `tune` program. Commands import what they need as they run, so that help is instant."""
+
+import signal
+import sys
+from types import FrameType
+from typing import Annotated, NoReturn
+
+import typer
+
+import tuner
+from tuner.cli import export, resume, run, status
+from tuner.errors import TuneError
+
+app = typer.Typer(
+    help="Find the fastest way to train a large model on a given set of GPUs.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+for _command in (run.run, resume.resume, status.status, export.export):
+    app.command()(_command)
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"tune {tuner.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    pass
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+
+
+def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
+    # A second signal ends the program at once. The keepers then clean up, as after kill -9.
+    for each in _STOP_SIGNALS:
+        signal.signal(each, signal.SIG_DFL)
+    raise KeyboardInterrupt
+
+
+def main() -> None:
+    for number in _STOP_SIGNALS:
+        if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+            signal.signal(number, _interrupt)
+    try:
+        app(prog_name="tune")
+    except TuneError as error:
+        _fail(str(error), error.exit_status)
+    except OSError as error:
+        where = f"{error.filename}: " if error.filename else ""
+        _fail(f"{where}{error.strerror or error}. Mend that and run the command again.", 2)
+
+
+def _fail(message: str, exit_status: int) -> NoReturn:
+    typer.echo(f"tune: {message}", err=True)
+    sys.exit(exit_status)

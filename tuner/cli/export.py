@@ -1,0 +1,52 @@
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from tuner.cli.options import StudyArgument
+from tuner.errors import InputError, TuneError
+
+
+def export(
+    study: StudyArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
+    ] = None,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
+    launcher: Annotated[Literal["torchrun"], typer.Option(help="What starts the ranks.")] = (
+        "torchrun"
+    ),
+) -> None:
+    """Write the launch script of the best layout."""
+    from tuner.export.script import launch_script
+    from tuner.results.standings import Standings
+    from tuner.store.files import write_atomically
+    from tuner.store.folder import StudyFolder
+    from tuner.store.study import read_trials
+    from tuner.trainers.builtin import BuiltinTrainer
+
+    folder = StudyFolder(study)
+    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
+    if trial is None:
+        if standings.best is None:
+            raise TuneError(f"no layout has run in {study} yet. Continue it with `tune resume`.")
+        trial = standings.best.trial.number
+    chosen = next((each for each in standings.trials if each.number == trial), None)
+    if chosen is None:
+        raise InputError(f"--trial: {study} has no trial {trial}. `tune status` lists them.")
+    if chosen.measurement is None:
+        raise InputError(
+            f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
+            f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
+        )
+    script = launch_script(BuiltinTrainer(), standings.job, chosen, "export")
+    if output is None or str(output) in ("-", "/dev/stdout"):
+        typer.echo(script, nl=False)
+        return
+    target = output.resolve()
+    is_study_file = target in (folder.journal.resolve(), folder.settings.resolve())
+    if is_study_file or (target.exists() and not target.is_file()):
+        raise InputError(f"-o: {output} is not a file that a script can replace. Give another.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(target, script, executable=True)
+    typer.echo(f"Wrote {output}: trial {trial}, {chosen.layout}", err=True)

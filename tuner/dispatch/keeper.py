@@ -1,0 +1,94 @@
+"""A process tree that cannot outlive its owner.
+
+Process groups and parent-death signals miss ranks under torchrun and Ray's agents. A keeper is
+a subreaper above the tree. It holds one end of a socket; when the owner's end closes, as it
+does on `kill -9`, the keeper kills every descendant and removes the tree's scratch folder.
+"""
+
+import os
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from tuner.dispatch.descendants import adopt_orphans, kill_descendants, reap
+
+_LONGEST_TEMP_ROOT = 20  # Ray's socket paths leave about 45 characters for the whole folder
+
+
+class Kept:
+    """Runs `python -m module SCRATCH` under a keeper. It answers on `owner_channel()`."""
+
+    def __init__(self, module: str, env: Mapping[str, str]) -> None:
+        self._lifeline, far_lifeline = socket.socketpair()
+        near_channel, far_channel = socket.socketpair()
+        self.channel = Connection(near_channel.detach())
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        with far_lifeline, far_channel:
+            subprocess.run(
+                [sys.executable, "-P", "-m", __name__, str(far_lifeline.fileno()), module],
+                env=env,
+                stdin=far_channel,
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[far_lifeline.fileno()],
+                start_new_session=True,
+                check=False,
+            )
+
+    def last_words(self) -> str:
+        size = os.fstat(self._output.fileno()).st_size
+        tail = os.pread(self._output.fileno(), 2000, max(0, size - 2000))
+        return tail.decode(errors="replace").strip().rpartition("\n")[2]
+
+    def close(self) -> None:
+        """Returns when the tree is gone."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.recv(1)
+        self._lifeline.close()
+        self.channel.close()
+        self._output.close()
+
+
+def owner_channel() -> Connection:
+    """For the kept module. Takes the channel off stdin, where children would inherit it."""
+    channel = Connection(os.dup(0))
+    _drop_stdin()
+    return channel
+
+
+def _drop_stdin() -> None:
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+
+
+def _keep(lifeline: int, module: str) -> None:
+    if os.fork():  # no longer the owner's child, which Ray would kill along with its worker
+        os._exit(0)
+    os.setsid()
+    adopt_orphans()
+    signalled: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda received, _: signalled.append(received))
+    root = tempfile.gettempdir()
+    scratch = tempfile.mkdtemp("", "tune-", root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    try:
+        child = subprocess.Popen([sys.executable, "-P", "-m", module, scratch])
+        _drop_stdin()
+        while not (signalled or child.pid in reap() or select.select([lifeline], [], [], 0.2)[0]):
+            pass
+    finally:
+        kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _keep(int(sys.argv[1]), sys.argv[2])

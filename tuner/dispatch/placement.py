@@ -1,0 +1,42 @@
+"""How many ranks go on each node."""
+
+import os
+from collections import Counter
+
+from tuner.dispatch.cluster import RESOURCE, Cluster
+from tuner.errors import InputError
+from tuner.spec.job import Request
+
+
+def ranks_per_node(request: Request, cluster: Cluster) -> int:
+    """The same number on each node, on as few nodes as can be."""
+    gpus, asked = request.gpus, request.gpus_per_node
+    for each in [asked] if asked else range(max(cluster.devices, default=0), 0, -1):
+        if gpus % each == 0 and sum(count >= each for count in cluster.devices) >= gpus // each:
+            return each
+    raise InputError(_shortage(request, cluster))
+
+
+def _shortage(request: Request, cluster: Cluster) -> str:
+    unit, total = RESOURCE[request.device], sum(cluster.devices)
+    wanted = f"--gpus {request.gpus}"
+    if request.gpus_per_node:
+        wanted += f" with --gpus-per-node {request.gpus_per_node}"
+    if cluster.address:
+        shapes = sorted(Counter(cluster.devices).items(), reverse=True)
+        nodes = ", ".join(f"{nodes} with {count}" for count, nodes in shapes)
+        found = f"the Ray cluster at {cluster.address} has {total} {unit}s (nodes: {nodes})"
+    elif request.device == "cpu":
+        found = f"this machine takes at most {total} CPU ranks"
+    else:
+        found = f"this machine has {total or 'no'} GPUs"
+        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+            found += f" (CUDA_VISIBLE_DEVICES={visible!r})"
+    fixes = ["use a Ray cluster that has enough: --address HOST:PORT"]
+    if total >= request.gpus:
+        fixes.insert(0, "choose numbers that put the same count of ranks on each node")
+    elif total:
+        fixes.insert(0, f"ask for fewer: --gpus {total}")
+    if request.device == "cuda":
+        fixes.append("try the search with no GPU: tune run gpt-tiny --gpus 4 --device cpu")
+    return "\n".join([f"{wanted} cannot be placed: {found}. You can:", *(f"  {f}" for f in fixes)])

@@ -1,0 +1,74 @@
+"""A Ray of our own, on loopback, that makes no other connection and ends with its owner."""
+
+import os
+import secrets
+import site
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+from tuner.dispatch.keeper import Kept, owner_channel
+from tuner.errors import TuneError
+from tuner.spec.job import DeviceKind
+
+# Ray reads these as it is imported. The second keeps it from looking for a route to the internet.
+LOOPBACK_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+_START_TIMEOUT_S = 120
+
+
+class PrivateRay:
+    """Create it before importing Ray: it puts its token in this process's environment."""
+
+    def __init__(self, device: DeviceKind, cpus: int) -> None:
+        os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
+        env = {
+            **os.environ,
+            "PYTHONUSERBASE": site.getuserbase(),  # HOME is about to change
+            "RAY_worker_niceness": "0",
+            "RAY_enable_worker_prestart": "0",
+            "RAY_prestart_worker_first_driver": "0",
+        }
+        self._head = Kept(__name__, env)
+        self._head.channel.send((device, cpus))
+
+    def address(self) -> str:
+        """Waits until it is up."""
+        with suppress(EOFError, OSError):
+            if self._head.channel.poll(_START_TIMEOUT_S):
+                return str(self._head.channel.recv())
+        reason = self._head.last_words() or f"no answer in {_START_TIMEOUT_S} s"
+        raise TuneError(f"Ray did not start on this machine: {reason}")
+
+    def close(self) -> None:
+        self._head.close()
+
+
+def prepare_home(folder: Path) -> None:
+    """Without this file in HOME, Ray asks cloud metadata addresses where it runs."""
+    (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
+
+
+def _run_head(scratch: Path) -> None:
+    channel = owner_channel()
+    device, cpus = channel.recv()
+    prepare_home(scratch)
+    os.environ["HOME"] = str(scratch)
+    import ray
+
+    context = ray.init(
+        address="local",
+        num_cpus=cpus,
+        num_gpus=None if device == "cuda" else 0,
+        object_store_memory=100 * 2**20,
+        include_dashboard=False,
+        log_to_driver=False,
+        _node_ip_address="127.0.0.1",
+        _temp_dir=str(scratch),
+    )
+    channel.send(context.address_info["gcs_address"])
+    with suppress(EOFError):
+        channel.recv()
+
+
+if __name__ == "__main__":
+    _run_head(Path(sys.argv[1]))

@@ -1,0 +1,50 @@
+"""Asking every rank of a gang what it would train on, before any trial is paid for."""
+
+from collections.abc import Mapping
+
+from tuner.dispatch.gang import Gang
+from tuner.dispatch.supervise import Supervisor
+from tuner.errors import InputError
+from tuner.records import Outcome
+from tuner.spec.job import Hardware, Request
+from tuner.trainers.base import DeviceReport, Reading, Trainer
+
+
+def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
+    reports: dict[int, DeviceReport] = {}
+
+    def collect(rank: int, reading: Reading) -> None:
+        if isinstance(reading, DeviceReport):
+            reports[rank] = reading
+
+    gang.place()
+    failure = Supervisor(gang, trainer, request.spec.trial, None, collect).run(
+        trainer.probe(request)
+    )
+    if failure or len(reports) < request.gpus:
+        cause = failure.cause if failure else "a rank did not describe its device"
+        if failure and failure.outcome is Outcome.USER_ERROR and "No module" in cause:
+            cause += "\nInstall the `train` extra of parallelism-tuner on every node."
+        raise InputError(f"the trainer cannot start: {cause}")
+    first = reports[0]
+    for rank, report in sorted(reports.items()):
+        ours, theirs = _facts(first), _facts(report)
+        for fact in sorted(ours.keys() | theirs.keys()):
+            if ours.get(fact) != theirs.get(fact):
+                raise InputError(
+                    f"{fact} differs between ranks: {ours.get(fact)} for rank 0 on "
+                    f"{gang.host_of(0)}, {theirs.get(fact)} for rank {rank} on "
+                    f"{gang.host_of(rank)}. Use nodes with the same devices and installation."
+                )
+    return Hardware(
+        name=first.name,
+        memory_mib=first.memory_mib,
+        gpus_per_node=gang.ranks_per_node,
+        default_precision=first.default_precision,
+        python=gang.nodes[0].python,
+        software=dict(first.software),
+    )
+
+
+def _facts(report: DeviceReport) -> Mapping[str, str]:
+    return {"the device": report.name, **report.software}

@@ -1,0 +1,85 @@
+"""What a trial did. These values are stored, so a field is never renamed or removed."""
+
+import statistics
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Literal
+
+from tuner.space.layout import Layout
+
+State = Literal["complete", "pruned", "failed", "running"]
+
+
+class Outcome(StrEnum):
+    OK = "ok"
+    OOM_DEVICE = "oom_device"
+    OOM_HOST = "oom_host"
+    INVALID_CONFIG = "invalid_config"
+    HANG_TIMEOUT = "hang_timeout"
+    INFRA = "infra"
+    NUMERIC = "numeric"
+    USER_ERROR = "user_error"
+    UNKNOWN = "unknown"
+    INTERRUPTED = "interrupted"
+
+    @property
+    def state(self) -> State:
+        if self is Outcome.OK:
+            return "complete"
+        return "pruned" if self in (Outcome.OOM_DEVICE, Outcome.OOM_HOST) else "failed"
+
+
+@dataclass(frozen=True)
+class Measurement:
+    steps_s: tuple[float, ...]  # applied steps after the warm-up
+    tokens_per_step: int
+    loss: float | None = None
+    mem_alloc_mib: float | None = None
+    mem_reserved_mib: float | None = None
+
+    @property
+    def step_s(self) -> float:
+        return statistics.median(self.steps_s)
+
+    @property
+    def tokens_per_s(self) -> float:
+        return self.tokens_per_step / self.step_s
+
+    def __str__(self) -> str:
+        text = f"{self.step_s:#.4g} s a step, {self.tokens_per_s:,.0f} tokens/s"
+        if self.mem_alloc_mib is not None:
+            text += f", {self.mem_alloc_mib:,.1f} MiB at the peak"
+        return text
+
+
+@dataclass(frozen=True)
+class Result:
+    outcome: Outcome
+    measurement: Measurement | None = None  # exactly when the outcome is ok
+    cause: str | None = None
+    log: str | None = None  # the file in the trial's folder that shows the cause
+    wall_s: float | None = None
+    hosts: tuple[str, ...] = ()
+
+
+INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")
+
+
+@dataclass(frozen=True)
+class Trial:
+    number: int
+    layout: Layout
+    result: Result | None  # None while it runs
+    phase: Literal["search", "confirm"] = "search"
+
+    @property
+    def outcome(self) -> Outcome | None:
+        return self.result.outcome if self.result else None
+
+    @property
+    def state(self) -> State:
+        return self.result.outcome.state if self.result else "running"
+
+    @property
+    def measurement(self) -> Measurement | None:
+        return self.result.measurement if self.result else None

@@ -1,0 +1,1 @@
+"""Ranking trials and presenting them as data."""

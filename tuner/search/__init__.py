@@ -1,0 +1,1 @@
+"""Which layout to try next."""

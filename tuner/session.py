@@ -1,0 +1,141 @@
+"""One run of a study, from the request to the launch script."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import psutil
+
+from tuner.dispatch.base import Dispatcher
+from tuner.dispatch.cluster import cluster_address, connect
+from tuner.dispatch.placement import ranks_per_node
+from tuner.errors import InputError
+from tuner.export.script import launch_script
+from tuner.loop import Ending, Event, Listener, Notice, Search, TrialStarted
+from tuner.results.standings import Standings
+from tuner.search.samplers import sampler_named
+from tuner.space.enumeration import enumerate_layouts
+from tuner.space.rules import Problem
+from tuner.spec.job import Job, Request
+from tuner.store.compatibility import refuse_changes
+from tuner.store.files import write_atomically
+from tuner.store.folder import StudyFolder
+from tuner.store.study import Study
+from tuner.trainers.builtin import BuiltinTrainer
+
+_TRAINER = BuiltinTrainer()
+_BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
+
+
+@dataclass(frozen=True)
+class Summary:
+    standings: Standings
+    ending: Ending
+
+
+def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
+    """Whatever can be refused without a cluster is refused before one is started."""
+    _check(request)
+    folder.refuse_if_taken()
+    if not folder.holds_a_study():
+        with _on_cluster(request, emit) as (job, dispatcher):
+            enumerate_layouts(Problem.of(job))  # an empty space leaves no folder behind
+            with folder.locked():
+                return _search(job, folder, dispatcher, emit)
+    with folder.locked():
+        if summary := _if_finished(request, folder, emit):
+            return summary
+        with _on_cluster(request, emit) as (job, dispatcher):
+            return _search(job, folder, dispatcher, emit)
+
+
+def _check(request: Request) -> None:
+    sampler_named(request.sampler)
+    gpus, each = request.gpus, request.gpus_per_node or request.gpus
+    if gpus % each:
+        raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
+    enumerate_layouts(Problem(request.spec, gpus, each))
+    if request.device == "cpu" and cluster_address(request) is None:
+        need_gib = request.spec.model.parameters * _BYTES_A_PARAMETER / 2**30
+        have_gib = psutil.virtual_memory().total / 2**30
+        if need_gib > have_gib:
+            raise InputError(
+                f"{request.spec.name} needs over {need_gib:,.0f} GiB under any layout, and this "
+                f"machine has {have_gib:,.0f} GiB. With --device cpu use a model such as gpt-tiny."
+            )
+
+
+def _if_finished(request: Request, folder: StudyFolder, emit: Listener) -> Summary | None:
+    """A study with nothing left to try needs no cluster."""
+    stored, study = folder.read_job(), Study(folder)
+    if not _has_verdicts(study):
+        return None
+    each = request.gpus_per_node or stored.hardware.gpus_per_node
+    job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
+    refuse_changes(folder, stored, job)
+    ending = Search(study, job.spec, enumerate_layouts(Problem.of(job))).ending()
+    if ending is None:
+        return None
+    folder.write_job(job)
+    return _conclude(job, study, ending, emit)
+
+
+@contextmanager
+def _on_cluster(request: Request, emit: Listener) -> Iterator[tuple[Job, Dispatcher]]:
+    address = cluster_address(request)
+    emit(Notice(f"Joining Ray at {address}" if address else "Starting a private Ray on loopback"))
+    with connect(request) as cluster:
+        # These import Ray, which must see the settings that `connect` made.
+        from tuner.dispatch.gang import Gang
+        from tuner.dispatch.ray_dispatcher import RayDispatcher
+        from tuner.dispatch.survey import survey
+
+        gang = Gang(request, cluster, ranks_per_node(request, cluster))
+        try:
+            emit(Notice("Reserving the devices and checking the installation on each"))
+            job = Job.of(request, survey(gang, _TRAINER, request))
+            yield job, RayDispatcher(gang, _TRAINER, job)
+        finally:
+            gang.release()
+
+
+def _search(job: Job, folder: StudyFolder, dispatcher: Dispatcher, emit: Listener) -> Summary:
+    space = enumerate_layouts(Problem.of(job))
+    if folder.holds_a_study() and _has_verdicts(Study(folder)):
+        stored = folder.read_job()
+        refuse_changes(folder, stored, job)
+        if stored.hardware.software != job.hardware.software:
+            emit(Notice("The trainer's software has changed; earlier trials ran on another build"))
+    folder.write_job(job)
+    study = Study(folder)
+    emit(
+        Notice(
+            f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "
+            f"{job.hardware.gpus_per_node} to a node: {len(space)} layouts, "
+            f"up to {job.spec.budget.trials} trials, study {folder.path}"
+        )
+    )
+
+    def keep_command(event: Event) -> None:
+        if isinstance(event, TrialStarted):
+            script = launch_script(_TRAINER, job, event.trial, "trial")
+            write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
+        emit(event)
+
+    sampler = sampler_named(job.sampler)(space, job.seed)
+    ending = Search(study, job.spec, space).run(sampler, dispatcher, keep_command)
+    return _conclude(job, study, ending, emit)
+
+
+def _has_verdicts(study: Study) -> bool:
+    """Until a trial has run or run out of memory, there is nothing for a change to spoil."""
+    return any(trial.state in ("complete", "pruned") for trial in study.trials())
+
+
+def _conclude(job: Job, study: Study, ending: Ending, emit: Listener) -> Summary:
+    standings = Standings(job, tuple(study.trials()))
+    if best := standings.best:
+        script = launch_script(_TRAINER, job, best.trial, "export")
+        if moved := study.folder.write_script(script):
+            emit(Notice(f"The launch script had been edited; that version is now {moved}"))
+    return Summary(standings, ending)

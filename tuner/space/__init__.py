@@ -1,0 +1,1 @@
+"""Layouts, the rules that make one valid, and their enumeration."""

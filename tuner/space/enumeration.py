@@ -1,0 +1,100 @@
+"""Every valid layout, once."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any, get_args
+
+from tuner.errors import InputError
+from tuner.space.layout import KNOBS, Layout
+from tuner.space.rules import RULES, Problem, Rule, largest_chunk
+from tuner.spec.schema import Recompute, Spec
+
+MAX_LAYOUTS = 500_000
+_RECOMPUTE: tuple[Recompute, ...] = get_args(Recompute)
+
+
+@cache
+def _divisors(number: int) -> list[int]:
+    low = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({1, *low, *(number // d for d in low)})
+
+
+# What `free` means for each knob, given the knobs before it.
+_FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
+    "mp": lambda x, p: _divisors(p.gpus),
+    "pp": lambda x, p: _divisors(p.gpus // x.mp),
+    "dp": lambda x, p: [p.gpus // (x.mp * x.pp)],
+    "mbs": lambda x, p: _divisors(x.gbs // x.dp),
+    "interleave": lambda x, p: range(1, p.spec.model.layers // x.pp + 1 if x.pp > 1 else 2),
+    "scatter_gather": lambda x, p: (False, True),
+    "zero": lambda x, p: range(4),
+    "recompute": lambda x, p: _RECOMPUTE,
+    "recompute_layers": lambda x, p: range(1, largest_chunk(x, p) + 1),
+    "partition_activations": lambda x, p: (False, True),
+}
+
+
+def enumerate_layouts(problem: Problem) -> list[Layout]:
+    """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
+    layouts = [Layout()]
+    earlier_rules: list[str] = []
+    for knob in KNOBS:
+        layouts, refused = _extend(layouts, knob, problem)
+        if not layouts:
+            raise InputError(_why_empty(problem, refused, earlier_rules))
+        earlier_rules += [rule.name for rule in refused]
+    return layouts
+
+
+def is_in_space(layout: Layout, problem: Problem) -> bool:
+    for knob in KNOBS:
+        allowed = _allowed(problem.spec, knob)
+        if allowed and getattr(layout, knob) not in allowed and not layout.is_moot(knob):
+            return False
+    return all(rule.holds(layout, problem) for rule in RULES)
+
+
+def _allowed(spec: Spec, knob: str) -> list[Any]:
+    """The spec's values in rising order; empty for a free knob."""
+    values = set((spec.gbs if knob == "gbs" else getattr(spec.knobs, knob)) or ())
+    return sorted(values, key=_RECOMPUTE.index) if knob == "recompute" else sorted(values)
+
+
+def _extend(
+    layouts: Sequence[Layout], knob: str, problem: Problem
+) -> tuple[list[Layout], dict[Rule, Layout]]:
+    """Each layout with each value of `knob`; and for each rule that refused any, the first."""
+    allowed = _allowed(problem.spec, knob)
+    rules = [rule for rule in RULES if rule.knob == knob]
+    extended: list[Layout] = []
+    refused: dict[Rule, Layout] = {}
+    tried = 0
+    for partial in layouts:
+        values = allowed or _FREE[knob](partial, problem)
+        # A moot knob takes its lowest allowed value: a pin is kept, and nothing is listed twice.
+        values = values[:1] if partial.is_moot(knob) else values
+        tried += len(values)
+        if tried > MAX_LAYOUTS:
+            raise InputError(
+                f"{problem.spec.name} has over {MAX_LAYOUTS:,} layouts on {problem.gpus} GPUs. "
+                "List fewer values under `knobs`: mbs, interleave and recompute_layers add most."
+            )
+        for value in values:
+            layout = partial if getattr(partial, knob) == value else partial.with_knob(knob, value)
+            broken = [rule for rule in rules if not rule.holds(layout, problem)]
+            for rule in broken:
+                refused.setdefault(rule, layout)
+            if not broken:
+                extended.append(layout)
+    return extended, refused
+
+
+def _why_empty(problem: Problem, refused: dict[Rule, Layout], earlier_rules: list[str]) -> str:
+    lines = [
+        f"{problem.spec.name} has no valid layout on {problem.gpus} GPUs. These rules emptied it:",
+        *(f"  {rule.explain(layout, problem)}" for rule, layout in refused.items()),
+    ]
+    if earlier_rules:
+        lines.append(f"Before them, other layouts fell to: {', '.join(earlier_rules)}.")
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""What to tune, and how it is read."""

@@ -1,0 +1,120 @@
+"""A YAML file as nested text, with the line of each field.
+
+Scalars stay text for the schema to read: PyYAML would take `1:30:00` for 5400 and `1e-4` for a
+string, and would let a repeated key win in silence.
+"""
+
+import codecs
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TypeAlias
+
+import yaml
+
+from tuner.errors import InputError
+
+MAX_BYTES = 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 100_000  # with aliases expanded
+
+Value: TypeAlias = "str | list[Value] | dict[str, Value]"
+FieldPath: TypeAlias = tuple[str, ...]
+_SYNONYMS = {"tp": "mp"}
+
+
+@dataclass
+class Document:
+    path: Path
+    content: dict[str, Value] = field(default_factory=dict)
+    lines: dict[FieldPath, int] = field(default_factory=dict)
+
+    def error(self, line: int | None, problem: str) -> InputError:
+        return InputError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
+
+
+def read_document(path: Path) -> Document:
+    document = Document(path)
+    text = _read_text(document)
+    try:
+        _refuse_deep_nesting(text, document)
+        root = yaml.compose(text, Loader=yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        mark = error.problem_mark
+        has_tab = mark and text[mark.index : mark.index + 1] == "\t"
+        problem = "YAML allows no tab here. Use spaces" if has_tab else f"not YAML: {error.problem}"
+        raise document.error(mark.line + 1 if mark else None, f"{problem}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise document.error(line, "holds a control character. Save it as plain text.") from None
+    if not isinstance(root, yaml.MappingNode):
+        raise document.error(None, "a spec is `key: value` lines, such as `extends: gpt13b`.")
+    document.content = _Walk(document).mapping(root, (), 0)
+    return document
+
+
+def _read_text(document: Document) -> str:
+    try:
+        with document.path.open("rb") as file:
+            raw = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise document.error(None, f"cannot be read: {error.strerror}.") from None
+    if len(raw) > MAX_BYTES:
+        raise document.error(None, "is over 1 MiB, the limit for a spec. Is it the right file?")
+    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise document.error(line, "is not UTF-8. Save it as UTF-8.") from None
+    return "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))
+
+
+def _refuse_deep_nesting(text: str, document: Document) -> None:
+    depth = 0
+    for event in yaml.parse(text, Loader=yaml.BaseLoader):
+        depth += isinstance(event, yaml.CollectionStartEvent)
+        depth -= isinstance(event, yaml.CollectionEndEvent)
+        if depth > MAX_DEPTH:
+            raise document.error(event.start_mark.line + 1, _TOO_DEEP)
+
+
+_TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
+
+
+@dataclass
+class _Walk:
+    document: Document
+    values: int = 0
+
+    def value(self, node: yaml.Node, path: FieldPath, depth: int) -> Value:
+        self.values += 1
+        line = node.start_mark.line + 1
+        if self.values > MAX_VALUES:
+            raise self.document.error(line, f"expands to over {MAX_VALUES} values. List fewer.")
+        if depth > MAX_DEPTH:  # an alias inside its own anchor
+            raise self.document.error(line, _TOO_DEEP)
+        if isinstance(node, yaml.MappingNode):
+            return self.mapping(node, path, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [self.value(item, path, depth + 1) for item in node.value]
+        return str(node.value)
+
+    def mapping(self, node: yaml.MappingNode, path: FieldPath, depth: int) -> dict[str, Value]:
+        content: dict[str, Value] = {}
+        for key_node, value_node in node.value:
+            line = key_node.start_mark.line + 1
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise self.document.error(line, "a key must be a plain word.")
+            key = key_node.value
+            if path != ("env",):
+                key = key.lower().replace("-", "_")
+                key = _SYNONYMS.get(key, key)
+            here = (*path, key)
+            if key in content:
+                first = self.document.lines[here]
+                raise self.document.error(
+                    line, f"{'.'.join(here)} is already set on line {first}. Keep one."
+                )
+            self.document.lines[here] = line
+            content[key] = self.value(value_node, here, depth)
+        return content

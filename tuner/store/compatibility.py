@@ -1,0 +1,37 @@
+"""Whether new trials could be ranked beside a study's old ones."""
+
+from tuner.errors import InputError
+from tuner.spec.job import Job
+from tuner.store.folder import StudyFolder
+
+
+def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
+    """Knobs, budget, limits and sampler may change."""
+    before, now = _conditions(stored), _conditions(new)
+    if set(stored.spec.gbs) <= set(new.spec.gbs):
+        now["gbs"] = before["gbs"]  # more batch sizes are a wider space
+    changes = [
+        f"  {name}: was {before.get(name, 'not set')}, now {now.get(name, 'not set')}"
+        for name in before | now
+        if before.get(name) != now.get(name)
+    ]
+    if changes:
+        heading = f"{folder.path} was measured under other conditions:"
+        fix = "Change them back to continue it, or start a new study with --study DIR."
+        raise InputError("\n".join([heading, *changes, fix]))
+
+
+def _conditions(job: Job) -> dict[str, object]:
+    spec = job.spec
+    model = spec.model.model_dump() | {"ffn": spec.model.ffn_size}
+    return {
+        **{f"model.{name}": value for name, value in model.items()},
+        "gbs": ", ".join(map(str, sorted(set(spec.gbs)))),
+        "--gpus": job.gpus,
+        "--device": job.device,
+        "--memory": f"{job.memory_mib:g} MiB" if job.memory_mib else "no cap",
+        "precision": job.precision,
+        "device": job.hardware.name,
+        "GPUs per node": job.hardware.gpus_per_node,
+        **{f"env.{name}": value for name, value in spec.env.items()},
+    }

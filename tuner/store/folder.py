@@ -1,0 +1,128 @@
+"""The files of a study, and the lock that gives it one writer."""
+
+import errno
+import fcntl
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from tuner.errors import InputError
+from tuner.records import Trial
+from tuner.spec.job import Job
+from tuner.store.files import write_atomically
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class StudyFolder:
+    path: Path
+
+    @classmethod
+    def default_for(cls, spec_name: str, gpus: int) -> "StudyFolder":
+        safe_name = re.sub(r"[^\w.+-]+", "-", spec_name).strip(".-")[:60] or "study"
+        return cls(Path("runs", f"{safe_name}-{gpus}gpu"))
+
+    @property
+    def journal(self) -> Path:
+        return self.path / "journal.log"
+
+    @property
+    def settings(self) -> Path:
+        return self.path / "study.json"
+
+    @property
+    def script(self) -> Path:
+        return self.path / "launch.sh"
+
+    def trial(self, number: int) -> Path:
+        return self.path / "trials" / f"{number:04}"
+
+    def log_of(self, trial: Trial) -> Path | None:
+        name = trial.result and trial.result.log
+        return self.trial(trial.number) / name if name else None
+
+    def holds_a_study(self) -> bool:
+        return self.settings.exists()
+
+    def refuse_if_taken(self) -> None:
+        """A new study goes only where it can overwrite nothing."""
+        if self.holds_a_study() or not self.path.exists():
+            return
+        if not self.path.is_dir() or any(not e.name.startswith(".") for e in self.path.iterdir()):
+            raise InputError(f"{self.path} is not a study and not empty. Give another --study.")
+
+    def read_job(self) -> Job:
+        if not self.holds_a_study():
+            raise InputError(
+                f"{self.path} is not a study: it has no {self.settings.name}. "
+                "`tune run` makes one, under runs/ by default."
+            )
+        try:
+            stored = json.loads(self.settings.read_bytes())
+            if stored["format"] != FORMAT:
+                raise InputError(
+                    f"{self.settings} has format {stored['format']}, and this tune reads format "
+                    f"{FORMAT}. Upgrade tune to open it."
+                )
+            return Job.model_validate(stored["job"])
+        except ValidationError as error:
+            first = error.errors()[0]
+            problem = f"job.{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        except (ValueError, KeyError, TypeError) as error:
+            problem = f"{type(error).__name__}: {error}"
+        raise InputError(f"{self.settings} is damaged ({problem}). Mend it or restore a copy.")
+
+    def write_job(self, job: Job) -> None:
+        stored = {"format": FORMAT, "job": job.model_dump(mode="json")}
+        write_atomically(self.settings, json.dumps(stored, indent=2) + "\n")
+
+    def write_script(self, text: str) -> Path | None:
+        """Returns where the script before it was moved to, if the user had edited that."""
+        digest_file, moved = self.path / ".launch.sha256", None
+        if self.script.exists():
+            present = self.script.read_bytes()
+            written = digest_file.read_text().split() if digest_file.exists() else []
+            if hashlib.sha256(present).hexdigest() not in written:
+                names = (self.path / f"launch.edited-{n}.sh" for n in count(1))
+                moved = self.script.rename(next(name for name in names if not name.exists()))
+        with digest_file.open("a") as digests:
+            digests.write(hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest() + "\n")
+        write_atomically(self.script, text, executable=True)
+        return moved
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """A POSIX lock: it works over NFS, and ends with this process however that ends."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        with (self.path / ".lock").open("ab") as file:
+            try:
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                if error.errno not in (errno.EACCES, errno.EAGAIN):
+                    raise InputError(
+                        f"{self.path} is on a file system without locks ({error.strerror}). "
+                        "Give a --study on another."
+                    ) from None
+                raise InputError(
+                    f"another tune is running {self.path}. Watch it with `tune status`, "
+                    "or give another --study."
+                ) from None
+            yield
+
+    def is_locked(self) -> bool:
+        """Never ask while holding the lock: closing the file would release it."""
+        with suppress(FileNotFoundError), (self.path / ".lock").open("rb") as file:
+            try:
+                os.lockf(file.fileno(), os.F_TEST, 0)
+            except OSError:
+                return True
+        return False

@@ -1,0 +1,94 @@
+"""Trials in Optuna's study. Each carries its layout and its result as user attributes."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+
+import optuna
+from optuna.distributions import BaseDistribution
+from optuna.samplers import BaseSampler
+from optuna.trial import FrozenTrial, TrialState
+from pydantic import TypeAdapter
+
+from tuner.errors import InputError
+from tuner.records import INTERRUPTED, Result, Trial
+from tuner.space.coding import decode
+from tuner.space.layout import Layout
+from tuner.store.folder import StudyFolder
+from tuner.store.journal import open_journal
+
+STUDY_NAME = "tune"
+_STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
+_LAYOUT, _RESULT = TypeAdapter(Layout), TypeAdapter(Result)
+
+optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+def read_trials(folder: StudyFolder) -> list[Trial]:
+    """For a process that is not the writer. It writes nothing."""
+    is_live = folder.is_locked()
+    trials = _trials_of(study) if (study := _load(folder)) else []
+    return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials]
+
+
+class Study:
+    """For the holder of the folder's lock. Opening settles the trials that a crash left open."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        self.folder = folder
+        self._study = _load(folder) or optuna.create_study(
+            storage=open_journal(folder.journal), study_name=STUDY_NAME, direction="maximize"
+        )
+        for frozen in self._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
+            trial = _trial_of(frozen)
+            self.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
+
+    def trials(self) -> list[Trial]:
+        return _trials_of(self._study)
+
+    def begin(self, sampler: BaseSampler, distributions: Mapping[str, BaseDistribution]) -> Trial:
+        self._study.sampler = sampler
+        asked = self._study.ask(dict(distributions))
+        trial = Trial(asked.number, decode(asked.params), result=None)
+        asked.set_user_attr("phase", trial.phase)
+        asked.set_user_attr("layout", asdict(trial.layout))
+        self.folder.trial(trial.number).mkdir(parents=True, exist_ok=True)
+        return trial
+
+    def finish(self, number: int, result: Result) -> None:
+        # The result goes first, in one record: a crash before the state is told loses nothing.
+        frozen = self._study.get_trials(deepcopy=False)[number]
+        attribute = _RESULT.dump_python(result, mode="json")
+        optuna.Trial(self._study, frozen._trial_id).set_user_attr("result", attribute)
+        value = result.measurement.tokens_per_s if result.measurement else None
+        self._study.tell(number, value, state=_STATES[result.outcome.state])
+
+
+def _load(folder: StudyFolder) -> optuna.Study | None:
+    if not folder.journal.exists():
+        return None
+    try:
+        storage = open_journal(folder.journal)
+        if not storage.get_all_studies():
+            return None
+        study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
+        _trials_of(study)
+    except (ValueError, KeyError, TypeError, AssertionError) as error:
+        raise InputError(
+            f"{folder.journal} is damaged ({type(error).__name__}: {error}). "
+            "Restore a copy, or start again with another --study."
+        ) from None
+    return study
+
+
+def _trials_of(study: optuna.Study) -> list[Trial]:
+    return [trial for each in study.get_trials(deepcopy=False) if (trial := _trial_of(each))]
+
+
+def _trial_of(frozen: FrozenTrial) -> Trial | None:
+    """None for a trial that was cut off before it had a layout."""
+    attributes = frozen.user_attrs
+    if "layout" not in attributes:
+        return None
+    result = _RESULT.validate_python(attributes["result"]) if "result" in attributes else None
+    layout = _LAYOUT.validate_python(attributes["layout"])
+    return Trial(frozen.number, layout, result, attributes["phase"])
