@@ -4,6 +4,7 @@ import pytest
 from hypothesis import settings
 
 from tests.support.ranks import Ranks
+from tests.support.ray_cluster import RayCluster
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -26,3 +27,10 @@ def ranks():
     warm = Ranks()
     yield warm
     warm.close()
+
+
+@pytest.fixture(scope="session")
+def ray_cluster():
+    cluster = RayCluster()
+    yield cluster
+    cluster.close()

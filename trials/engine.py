@@ -78,6 +78,8 @@ class Engine:
         self._engine: Any = deepspeed.initialize(
             model=self.stage, optimizer=optimizer, mpu=groups, config=settings
         )[0]
+        if config.layout.zero == 0 and grid.dp.size == 1:
+            self._engine.enable_backward_allreduce = False  # or it copies every gradient
         optimizer.state.clear()
         for group in optimizer.param_groups:
             group["lr"] = config.adamw.lr
@@ -132,11 +134,13 @@ def attach_deepspeed(device: torch.device) -> None:
 
 def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
     """torch's fused AdamW, which needs no compiler. Biases and norms do not decay."""
-    matrices, vectors = [], []
+    matrices: list[Tensor] = []
+    vectors: list[Tensor] = []
     for name, parameter in model.named_parameters():
         (vectors if name.endswith("bias") or "norm" in name else matrices).append(parameter)
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
     return torch.optim.AdamW(
-        [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}],
+        groups,
         lr=config.adamw.lr,
         betas=(0.9, 0.95),
         eps=config.adamw.adam_eps,

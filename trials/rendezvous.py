@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import torch.distributed as dist
+from torch._C._distributed_c10d import FileStore
 
 from trials.config import ConfigError
 
@@ -36,7 +37,7 @@ def join(place: Place, backend: str, timeout: timedelta, local_store: Path | Non
     store = None
     if local_store and os.environ.get("LOCAL_WORLD_SIZE") == str(place.world_size):
         # torch's default store listens on every interface and asks DNS for each peer's name.
-        store = dist.FileStore(str(local_store), place.world_size)
+        store = FileStore(str(local_store), place.world_size)
         store.set_timeout(timeout)
     dist.init_process_group(
         backend, store=store, rank=place.rank, world_size=place.world_size, timeout=timeout

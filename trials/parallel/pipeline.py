@@ -55,6 +55,11 @@ class _Outlet(torch.autograd.Function):
         return ctx.take(), None
 
 
+def _root(output: Tensor, gradient: Callable[[], Tensor]) -> Tensor:
+    root: Tensor = _Outlet.apply(output, gradient)
+    return root
+
+
 class Pipeline:
     def __init__(
         self,
@@ -95,11 +100,9 @@ class Pipeline:
         before is waiting for. At the two ends, it also brings in the tied embedding's gradient.
         """
         if tied := self._stage.tied:
-            root: Tensor = _Outlet.apply(tied.weight, tied.summed_gradient)
-            return root
+            return _root(tied.weight, tied.summed_gradient)
         smallest = min(self._stage.parameters(), key=Tensor.numel)
-        root = _Outlet.apply(smallest, partial(torch.zeros_like, smallest))
-        return root
+        return _root(smallest, partial(torch.zeros_like, smallest))
 
     def _forward(self, work: Work, batch: MicroBatch) -> None:
         links, backward = self._links, work._replace(backward=True)
@@ -114,4 +117,4 @@ class Pipeline:
             self._loss += output.detach()
             weight = self._passes.loss_scale / self._schedule.micro_batches
             gradient = partial(torch.full_like, self._loss, weight)
-        self._roots[backward] = _Outlet.apply(output, gradient)
+        self._roots[backward] = _root(output, gradient)

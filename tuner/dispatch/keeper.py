@@ -6,6 +6,7 @@ does on `kill -9`, the keeper kills every descendant and removes the tree's scra
 """
 
 import os
+import re
 import select
 import shutil
 import signal
@@ -34,7 +35,7 @@ class Kept:
             subprocess.run(
                 [sys.executable, "-P", "-m", __name__, str(far_lifeline.fileno()), module],
                 env=env,
-                stdin=far_channel,
+                stdin=far_channel.fileno(),
                 stdout=self._output,
                 stderr=subprocess.STDOUT,
                 pass_fds=[far_lifeline.fileno()],
@@ -44,8 +45,10 @@ class Kept:
 
     def last_words(self) -> str:
         size = os.fstat(self._output.fileno()).st_size
-        tail = os.pread(self._output.fileno(), 2000, max(0, size - 2000))
-        return tail.decode(errors="replace").strip().rpartition("\n")[2]
+        tail = os.pread(self._output.fileno(), 2**14, max(0, size - 2**14))
+        lines = tail.decode(errors="replace").strip().splitlines() or [""]
+        raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)]
+        return (raised or lines)[-1]
 
     def close(self) -> None:
         """Returns when the tree is gone."""

@@ -55,7 +55,7 @@ def _run_head(scratch: Path) -> None:
     os.environ["HOME"] = str(scratch)
     import ray
 
-    context = ray.init(
+    ray.init(
         address="local",
         num_cpus=cpus,
         num_gpus=None if device == "cuda" else 0,
@@ -65,7 +65,7 @@ def _run_head(scratch: Path) -> None:
         _node_ip_address="127.0.0.1",
         _temp_dir=str(scratch),
     )
-    channel.send(context.address_info["gcs_address"])
+    channel.send(ray.get_runtime_context().gcs_address)
     with suppress(EOFError):
         channel.recv()
 

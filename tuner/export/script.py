@@ -35,11 +35,12 @@ def launch_script(trainer: Trainer, job: Job, trial: Trial, purpose: Purpose) ->
 
 def _header(job: Job, trial: Trial) -> list[str]:
     hardware = job.hardware
+    software = ", ".join(f"{name} {version}" for name, version in hardware.software.items())
     lines = [
         f"Layout:   {trial.layout}",
         f"Study:    {job.spec.name} in {job.precision}, trial {trial.number}",
         f"Devices:  {job.gpus} x {hardware.name}, {hardware.gpus_per_node} to a node",
-        f"Software: {', '.join(f'{name} {version}' for name, version in hardware.software.items())}",
+        f"Software: {software}",
     ]
     if trial.measurement:
         lines.append(f"Measured: {trial.measurement}")

@@ -9,8 +9,7 @@ def needs_at_least(a: Layout, b: Layout, layers: int) -> bool:
         (a.dp, a.mp, a.pp, a.interleave, a.scatter_gather)
         == (b.dp, b.mp, b.pp, b.interleave, b.scatter_gather)
         and _batch_at_least(a, b)
-        # ZeRO 2 and 3 add buffers that can outweigh what they save over the stage below.
-        and (a.zero == b.zero or (a.zero, b.zero) == (0, 1))
+        and _state_at_least(a, b, layers)
         and _activations_at_least(a, b, layers)
     )
 
@@ -19,6 +18,12 @@ def _batch_at_least(a: Layout, b: Layout) -> bool:
     # With no more micro-batches than stages, the first stage ends its forwards before it holds
     # any gradient, so a larger micro-batch can have the lower peak.
     return a.mbs >= b.mbs and (a.micro_batches >= b.micro_batches or a.micro_batches > a.pp)
+
+
+def _state_at_least(a: Layout, b: Layout, layers: int) -> bool:
+    # ZeRO adds buffers. They can outweigh what 2 and 3 save over the stage below, and what 1
+    # saves on a stage of one layer.
+    return a.zero == b.zero or ((a.zero, b.zero) == (0, 1) and layers // a.pp > 1)
 
 
 def _activations_at_least(a: Layout, b: Layout, layers: int) -> bool:

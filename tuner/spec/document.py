@@ -39,10 +39,11 @@ def read_document(path: Path) -> Document:
         _refuse_deep_nesting(text, document)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        mark = error.problem_mark
-        has_tab = mark and text[mark.index : mark.index + 1] == "\t"
+        assert error.problem_mark is not None
+        at = error.problem_mark.index
+        has_tab = text[at : at + 1] == "\t"
         problem = "YAML allows no tab here. Use spaces" if has_tab else f"not YAML: {error.problem}"
-        raise document.error(mark.line + 1 if mark else None, f"{problem}.") from None
+        raise document.error(text.count("\n", 0, at) + 1, f"{problem}.") from None
     except yaml.reader.ReaderError as error:
         line = text.count("\n", 0, error.position) + 1
         raise document.error(line, "holds a control character. Save it as plain text.") from None

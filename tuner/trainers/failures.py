@@ -35,8 +35,9 @@ _TIMED_OUT = r"Watchdog caught collective operation timeout|Timed out (after|wai
 _SIGNS = (  # strongest first
     _Sign(
         Outcome.OOM_DEVICE,
-        r"CUDA out of memory|CUDA error: out of memory|CU(BLAS|DNN)_STATUS_ALLOC_FAILED"
-        r"|Cuda failure (2 )?'out of memory'",
+        # After a collective has failed, sizes read from its buffers are garbage: "more than 1EB".
+        r"CUDA out of memory(?!.*more than 1EB)|CUDA error: out of memory"
+        r"|CU(BLAS|DNN)_STATUS_ALLOC_FAILED|Cuda failure (2 )?'out of memory'",
     ),
     _Sign(
         Outcome.OOM_HOST,

@@ -1,0 +1,31 @@
+"""Values for tests that need no cluster."""
+
+from tuner.records import Measurement, Outcome, Result
+from tuner.spec.job import Hardware, Job
+from tuner.spec.load import load_spec
+from tuner.spec.schema import Spec
+
+
+def make_spec(preset="gpt-tiny", **changes):
+    content = load_spec(preset).model_dump()
+    for key, value in changes.items():
+        content[key] = content[key] | value if isinstance(value, dict) else value
+    return Spec.model_validate(content)
+
+
+def make_job(spec=None, gpus=4, per_node=None, python="python3", **request):
+    hardware = Hardware(
+        name="cpu",
+        memory_mib=None,
+        gpus_per_node=per_node or gpus,
+        default_precision="fp32",
+        python=python,
+        software={"torch": "2.0"},
+    )
+    return Job(
+        spec=spec or make_spec(), gpus=gpus, hardware=hardware, **{"device": "cpu"} | request
+    )
+
+
+def ran(step_s, tokens=1024):
+    return Result(Outcome.OK, Measurement((step_s,), tokens, 5.0, 10.0, 12.0))

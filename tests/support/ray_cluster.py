@@ -1,0 +1,48 @@
+"""Four real Ray nodes on loopback, each with eight logical GPUs and two CPUs."""
+
+import os
+import secrets
+import sys
+from pathlib import Path
+
+from tests.support.ranks import ROOT
+from tuner.dispatch.keeper import Kept, owner_channel
+from tuner.dispatch.private_ray import LOOPBACK_ENV, prepare_home
+
+STAND_IN = Path(__file__).parent / "stand_in"
+
+
+class RayCluster:
+    def __init__(self):
+        self.env = {**LOOPBACK_ENV, "RAY_AUTH_TOKEN": secrets.token_hex(32)}
+        # Ray reports even that usage reports are off, unless ray.init started it.
+        own = {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9", "PYTHONPATH": str(ROOT)}
+        own |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
+        self._kept = Kept(__name__, os.environ | self.env | own)
+        try:
+            self.address = self._kept.channel.recv()
+        except EOFError:
+            raise RuntimeError(self._kept.last_words()) from None
+
+    def close(self):
+        self._kept.close()
+
+
+def _serve(scratch):
+    channel = owner_channel()
+    prepare_home(scratch)
+    os.environ.update(HOME=str(scratch), RAY_TMPDIR=str(scratch), PYTHONPATH=str(STAND_IN))
+    os.environ.pop("CUDA_VISIBLE_DEVICES", None)
+    from ray.cluster_utils import Cluster
+
+    cluster = Cluster()
+    for node in range(4):
+        os.environ["TEST_NODE"] = str(node)
+        head = {"include_dashboard": False} if node == 0 else {}
+        cluster.add_node(num_cpus=2, num_gpus=8, node_ip_address="127.0.0.1", **head)
+    channel.send(cluster.address)
+    channel.recv()
+
+
+if __name__ == "__main__":
+    _serve(Path(sys.argv[1]))

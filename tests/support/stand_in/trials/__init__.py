@@ -1,0 +1,1 @@
+"""Takes the built-in trainer's place on nodes that have this folder on PYTHONPATH."""

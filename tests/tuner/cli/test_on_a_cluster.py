@@ -1,0 +1,75 @@
+"""The program against a running cluster of four Ray nodes."""
+
+import json
+
+import pytest
+
+from tests.support.program import shellcheck, status_of, trainer_lines, tune
+
+
+def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, tmp_path):
+    env = ray_cluster.env | {"RAY_ADDRESS": ray_cluster.address}
+    tune("run", "gpt13b", "--gpus", 32, cwd=tmp_path, env=env)
+    study = tmp_path / "runs/gpt13b-32gpu"
+    found = status_of(study)
+    assert len(found["trials"]) == 20
+    assert {trial["state"] for trial in found["trials"]} == {"complete", "pruned"}
+
+    logs = (study / f"trials/{found['best']['number']:04}/rank{rank}.log" for rank in range(32))
+    seen = [json.loads(log.read_text().partition("\n")[0].removeprefix("seen ")) for log in logs]
+    nodes = [rank["env"]["TEST_NODE"] for rank in seen]
+    assert [len(set(nodes[first : first + 8])) for first in range(0, 32, 8)] == [1] * 4
+    assert len(set(nodes)) == 4
+    assert [rank["local_rank"] for rank in seen] == list(range(8)) * 4
+    assert seen[0]["deepspeed"]["fp16"]["enabled"], "precision follows the device"
+
+    shellcheck(study / "launch.sh")
+    script = (study / "launch.sh").read_text()
+    assert "${NNODES:-4}" in script
+    assert f"--pp {found['best']['layout']['pp']}\n" in script
+    assert json.dumps(seen[0]["deepspeed"], indent=2) in script
+    token = ray_cluster.env["RAY_AUTH_TOKEN"].encode()
+    assert not any(token in path.read_bytes() for path in study.rglob("*") if path.is_file())
+
+
+REAL = """
+extends: gpt-tiny
+knobs: {dp: 1, mp: 2, mbs: 4, interleave: 1, recompute: none, scatter_gather: true}
+env: {PYTHONPATH: ""}  # the real trainer, not the nodes' stand-in
+"""
+
+
+def test_a_real_trial_spans_two_nodes(ray_cluster, tmp_path):
+    (tmp_path / "real.yaml").write_text(REAL)
+    arguments = ("--gpus", 4, "--device", "cpu", "--address", ray_cluster.address, "--json")
+    done = tune("run", "real.yaml", *arguments, cwd=tmp_path, env=ray_cluster.env)
+    best = json.loads(done.stdout)["best"]
+    assert len(best["hosts"]) == 2
+    assert trainer_lines((tmp_path / best["log"]).read_text())[0]["layout"]["pp"] == 2
+    assert best["loss"] == pytest.approx(6.2, abs=0.2)  # about log(512)
+
+
+SEVERAL = """
+extends: gpt-tiny
+name: =SUM(1) [red]
+gbs: [16, 32]
+knobs: {dp: 1, mbs: %s, recompute: none}
+env: {FAULTS: '{"2": "crash"}'}
+"""
+
+
+def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_path):
+    def run(mbs, status):
+        (tmp_path / "s.yaml").write_text(SEVERAL % mbs)
+        arguments = ("--gpus", 1, "--study", "s", "--address", ray_cluster.address)
+        return tune("run", "s.yaml", *arguments, cwd=tmp_path, env=ray_cluster.env, status=status)
+
+    failed = run("2", status=1)
+    assert "ValueError: the real cause\n    log: s/trials/0000/rank0.log" in failed.stdout
+    assert "=SUM(1) [red]" in failed.stderr
+    run("[1, 2, 4]", status=0)
+    wide = status_of(tmp_path / "s")
+    assert (len(wide["trials"]), wide["best"]["layout"]["mbs"]) == (6, 4)
+    assert "outside the present space" in run("1", status=0).stdout
+    assert status_of(tmp_path / "s")["best"]["layout"]["mbs"] == 1
+    assert "\n'=SUM(1)" in tune("status", tmp_path / "s", "--csv").stdout

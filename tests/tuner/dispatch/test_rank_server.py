@@ -1,0 +1,47 @@
+import os
+import subprocess
+import sys
+
+from tests.support.program import ProcessWatch, wait_until
+from tests.support.ranks import ROOT
+from tuner.dispatch import rank_process
+from tuner.trainers.launch import File, Launch
+
+
+def test_any_command_is_a_trial_with_its_files_and_its_rank(ranks):
+    script = 'echo "$RANK/$WORLD_SIZE $(cat "$0") $1"; exit "$((RANK * 3))"'
+    ended = ranks.run(2, Launch(("bash", "-c", script, File("a b"), "$x"), files={"a b": "text"}))
+    assert ended.logs == {0: "0/2 text $x\n", 1: "1/2 text $x\n"}
+    assert ended.statuses[1] == 3
+
+
+def test_a_missing_program_is_named(ranks):
+    assert "cannot run no-such-program" in ranks.run(1, Launch(("no-such-program",))).logs[0]
+
+
+def test_a_process_with_cuda_open_is_not_forked(tmp_path):
+    assert rank_process.can_fork()
+    with (tmp_path / "nvidia-uvm").open("w"):
+        assert not rank_process.can_fork()
+
+
+OWNER = """
+from tests.support.ranks import Launch, Ranks
+escape = 'trap "" TERM; (setsid sleep 600 &); touch "$0/$RANK"; sleep 600'
+Ranks().run(2, Launch(("bash", "-c", escape, __import__("sys").argv[1])))
+"""
+
+
+def test_daemons_and_scratch_files_end_with_a_killed_owner(tmp_path):
+    watch = ProcessWatch()
+    owner = subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], cwd=ROOT)
+    wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+    commands = [process.cmdline() for process in watch.alive()]
+    scratch = next(
+        words[-1] for words in commands if words[-2].endswith("rank_server") and "-m" in words[-3:]
+    )
+    assert ["sleep", "600"] in commands
+    owner.kill()
+    owner.wait()
+    wait_until(lambda: not watch.alive(), timeout_s=10)
+    assert not os.path.exists(scratch)  # noqa: PTH110

@@ -1,0 +1,173 @@
+"""Gangs on four real Ray nodes, with stand-in ranks for the faults."""
+
+import json
+import os
+import signal
+import threading
+import time
+
+import pytest
+
+from tests.support.jobs import make_spec
+from tests.support.program import is_alive, wait_until
+from tuner.dispatch.cluster import Cluster, connect
+from tuner.dispatch.placement import ranks_per_node
+from tuner.errors import InputError
+from tuner.space.layout import Layout
+from tuner.spec.job import Job, Request
+from tuner.trainers.builtin import BuiltinTrainer
+
+FAULTS = ["oom", "crash", "killed", "silent", "stuck_starting", "stuck_in_step", "no_steps"]
+FAULTS += ["bad_import", "daemon"]
+MBS = {fault: mbs for mbs, fault in enumerate(FAULTS, 2)} | {None: 1}
+ENV = {"FAULTS": json.dumps({mbs: fault for fault, mbs in MBS.items()})}
+
+
+@pytest.fixture(scope="module")
+def place(ray_cluster):
+    gangs = []
+
+    def placed(gpus=4, each=2, env=ENV):
+        from tuner.dispatch.gang import Gang
+        from tuner.dispatch.ray_dispatcher import RayDispatcher
+        from tuner.dispatch.survey import survey
+
+        request = Request(spec=make_spec(env=env), gpus=gpus)
+        gangs.append(gang := Gang(request, cluster, each))
+        hardware = survey(gang, BuiltinTrainer(), request)
+        hasty = make_spec(env=env, trial={"startup_timeout": 6, "step_timeout": 3})
+        job = Job.of(Request(spec=hasty, gpus=gpus), hardware)
+        return RayDispatcher(gang, BuiltinTrainer(), job)
+
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in ray_cluster.env.items():
+            patch.setenv(name, value)
+        with connect(Request(spec=make_spec(), gpus=4, address=ray_cluster.address)) as cluster:
+            yield placed
+            for gang in gangs:
+                gang.release()
+
+
+@pytest.fixture(scope="module")
+def dispatcher(place):
+    return place()
+
+
+def run(dispatcher, folder, fault=None):
+    folder.mkdir(exist_ok=True)
+    return dispatcher.run(Layout(dp=4, gbs=100, mbs=MBS[fault]), folder, lambda step: None)
+
+
+def seen(folder):
+    lines = (log.read_text().partition("\n")[0] for log in sorted(folder.glob("rank*.log")))
+    return [json.loads(line.removeprefix("seen ")) for line in lines if line]
+
+
+def test_only_applied_steps_after_the_warm_up_are_measured(dispatcher, tmp_path):
+    result = run(dispatcher, tmp_path)
+    assert result.measurement.steps_s == pytest.approx([1.37] * 3)
+    assert result.measurement.tokens_per_s == pytest.approx(100 * 64 / 1.37)
+    assert len(result.hosts) == 2
+
+
+@pytest.mark.parametrize(
+    ("fault", "state", "outcome", "cause", "log"),
+    [
+        ("oom", "pruned", "oom_device", "CUDA out of memory", None),
+        ("crash", "failed", "unknown", "ValueError: the real cause", "rank3.log"),
+        ("killed", "failed", "unknown", "signal 9", "rank3.log"),
+        ("silent", "failed", "unknown", "exit status 3", "rank3.log"),
+        ("bad_import", "failed", "user_error", "transformer_engine", "rank3.log"),
+        ("stuck_starting", "failed", "hang_timeout", "start-up took over 6 s", "rank0.log"),
+        ("stuck_in_step", "failed", "hang_timeout", "no step ended in 3 s", "rank0.log"),
+        ("no_steps", "failed", "unknown", "status 0 after 0 of 3", "rank0.log"),
+    ],
+)
+def test_a_fault_ends_the_gang_and_is_named(
+    dispatcher, tmp_path, fault, state, outcome, cause, log
+):
+    result = run(dispatcher, tmp_path, fault)
+    assert (result.outcome.state, result.outcome, result.measurement) == (state, outcome, None)
+    assert cause in result.cause
+    assert log in (None, result.log)
+    assert seen(tmp_path)
+    assert not any(is_alive(rank["pid"]) for rank in seen(tmp_path))
+    assert run(dispatcher, tmp_path / "next").outcome == "ok"
+
+
+def test_a_trials_daemons_end_with_it(dispatcher, tmp_path):
+    assert run(dispatcher, tmp_path, "daemon").outcome == "ok"
+    assert [is_alive(rank["daemon"]) for rank in seen(tmp_path)] == [False] * 4
+
+
+def test_two_gangs_share_no_gpu_and_no_port_and_ranks_see_no_token(dispatcher, place, tmp_path):
+    wide = place(gpus=8, each=2)  # on every node, so also on those of the first
+    gpus, ports = [], []
+    for name, each in (("narrow", dispatcher), ("wide", wide)):
+        run(each, tmp_path / name)
+        for rank in seen(tmp_path / name):
+            visible = rank["env"].pop("CUDA_VISIBLE_DEVICES").split(",")
+            assert len(visible) == 2
+            gpus.append((rank["env"].pop("TEST_NODE"), visible[rank["local_rank"]]))
+            assert not [name for name in rank["env"] if name.startswith("RAY_")]
+        ports.append({rank["port"] for rank in seen(tmp_path / name)})
+    wide.gang.release()
+    assert len(set(gpus)) == 12
+    assert [len(each) for each in ports] == [1, 1]
+    assert ports[0] != ports[1]
+
+
+def test_a_dead_agent_is_an_infrastructure_fault_and_the_gang_is_placed_again(dispatcher, tmp_path):
+    import ray
+
+    def kill_an_agent():
+        wait_until(lambda: len(seen(tmp_path)) == 4)
+        pid = ray.get(dispatcher.gang._agents[1].__ray_call__.remote(lambda _: os.getpid()))
+        os.kill(pid, signal.SIGKILL)
+
+    killer = threading.Thread(target=kill_an_agent)
+    killer.start()
+    result = run(dispatcher, tmp_path, "stuck_starting")
+    killer.join()
+    assert result.outcome == "infra"
+    assert "was lost" in result.cause
+    wait_until(lambda: not any(is_alive(rank["pid"]) for rank in seen(tmp_path)), timeout_s=10)
+    assert run(dispatcher, tmp_path / "next").outcome == "ok"
+
+
+def test_ranks_end_by_themselves_when_the_driver_goes_quiet(dispatcher):
+    gang, layout = dispatcher.gang, Layout(mbs=MBS["stuck_starting"])
+    gang.start(dispatcher.trainer.launch(dispatcher.job, layout, "trial"))
+    output = {}
+    while len(output) < 4 or not all(b"\n" in data for data in output.values()):
+        for news in gang.poll():
+            output[news.rank] = output.get(news.rank, b"") + news.data
+    pids = [json.loads(data.removeprefix(b"seen "))["pid"] for data in output.values()]
+    time.sleep(1)
+    assert all(map(is_alive, pids))
+    wait_until(lambda: not any(map(is_alive, pids)), timeout_s=40)
+    assert "heard nothing from the driver" in gang.poll()[0].reason
+
+
+def test_nodes_with_different_software_are_refused(place):
+    with pytest.raises(InputError, match=r"torch differs .* 2\.0 for rank 0 .* 1\.0 for rank 1"):
+        place(gpus=2, each=1, env={"OLD_TORCH_ON_RANK": "1"})
+
+
+def test_a_node_with_another_tune_is_refused(place, monkeypatch):
+    monkeypatch.setattr("tuner.dispatch.gang.installation", lambda: "0.0.1+other")
+    with pytest.raises(InputError, match=r"but this is 0\.0\.1\+other"):
+        place(gpus=1, each=1)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "devices", "each"),
+    [(32, (8, 8, 8, 8, 0), 8), (4, (8, 8), 4), (12, (8, 8), 6), (12, (8, 4, 4), 4)],
+)
+def test_ranks_go_on_as_few_nodes_as_can_be(gpus, devices, each):
+    assert ranks_per_node(Request(spec=make_spec(), gpus=gpus), Cluster("a:1", devices, {})) == each
+
+
+def test_too_few_devices_says_what_was_found():
+    with pytest.raises(InputError, match=r"has 16 GPUs \(nodes: 2 with 8\)(.|\n)*--gpus 16"):
+        ranks_per_node(Request(spec=make_spec(), gpus=32), Cluster("a:1", (8, 8), {}))
