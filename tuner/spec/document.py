@@ -39,8 +39,7 @@ def read_document(path: Path) -> Document:
         _refuse_deep_nesting(text, document)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
     except yaml.MarkedYAMLError as error:
-        assert error.problem_mark is not None
-        at = error.problem_mark.index
+        at = error.problem_mark.index if error.problem_mark else 0
         has_tab = text[at : at + 1] == "\t"
         problem = "YAML allows no tab here. Use spaces" if has_tab else f"not YAML: {error.problem}"
         raise document.error(text.count("\n", 0, at) + 1, f"{problem}.") from None
