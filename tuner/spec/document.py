@@ -75,7 +75,8 @@ def _refuse_deep_nesting(text: str, document: Document) -> None:
         depth += isinstance(event, yaml.CollectionStartEvent)
         depth -= isinstance(event, yaml.CollectionEndEvent)
         if depth > MAX_DEPTH:
-            raise document.error(event.start_mark.line + 1, _TOO_DEEP)
+            mark = event.start_mark
+            raise document.error(mark.line + 1 if mark else None, _TOO_DEEP)
 
 
 _TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
