@@ -48,7 +48,7 @@ def venv(tmp_path_factory):
 
 @pytest.mark.parametrize(("source", "program"), [("wheel", "tune"), ("git", "ptune")])
 def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
-    url = f"git+{clone.as_uri()}"
+    url = f"git+file://localhost{clone}"  # older pips need the host
     if source == "wheel":
         call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=clone)
         url = next(tmp_path.glob("*.whl")).as_uri()
