@@ -13,6 +13,8 @@ knobs:
   recompute_layers: 1
 budget:
   trials: 10
+final:
+  finalists: 2
 trial:
   startup_timeout: 3m
   step_timeout: 2m

@@ -10,7 +10,7 @@ import pytest
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.system
-RUN = ["run", "gpt-tiny", "--gpus", "4", "--device", "cpu", "--trials", "2", "--json"]
+RUN = ["run", "gpt-tiny.yaml", "--gpus", "4", "--device", "cpu", "--trials", "2", "--json"]
 
 
 def call(*command, cwd=None):
@@ -54,6 +54,7 @@ def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
         url = next(tmp_path.glob("*.whl")).as_uri()
     call(venv / "python", "-m", "pip", "uninstall", "--yes", "parallelism-tuner")
     install(venv / "python", f"parallelism-tuner[train] @ {url}")
+    (tmp_path / "gpt-tiny.yaml").write_text("extends: gpt-tiny\nfinal: {finalists: 1, rounds: 1}")
     study = json.loads(call(venv / program, *RUN, cwd=tmp_path))
-    assert [trial["state"] for trial in study["trials"]] == ["complete", "complete"]
+    assert [trial["state"] for trial in study["trials"]] == ["complete"] * 3
     assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-4gpu/launch.sh").read_text()

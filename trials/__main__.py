@@ -11,7 +11,8 @@ def main() -> None:
     config = parse(sys.argv[1:], place.world_size)
     # DeepSpeed picks its accelerator as it is imported, and prefers any GPU that it can see.
     os.environ["DS_ACCELERATOR"] = config.device
-    from trials import train
+    # A late import would count against a memory cap, in a cold start but not in a warm one.
+    from trials import preload, train  # noqa: F401
 
     train.run(config, place)
 

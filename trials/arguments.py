@@ -8,7 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
-from trials.config import AdamW, Config, DeviceKind, Layout, Precision, Recompute, check_layout
+from trials.config import (
+    AdamW,
+    Config,
+    ConfigError,
+    DeviceKind,
+    Layout,
+    Precision,
+    Recompute,
+    check_layout,
+)
 from trials.models.gpt import GPTShape
 
 Settings = TypeVar("Settings", GPTShape, Layout, AdamW)
@@ -21,6 +30,10 @@ def parse(argv: Sequence[str], world_size: int) -> Config:
     args.gbs = args.gbs or args.dp * args.mbs
     shape, layout = _pick(GPTShape, args), _pick(Layout, args)
     check_layout(shape, layout, world_size)
+    for count in args.short_steps:
+        if count > layout.micro_batches:
+            raise ConfigError(f"--short-steps {count} is more than a whole step's micro-batches")
+        check_layout(shape, dataclasses.replace(layout, gbs=count * args.dp * args.mbs), world_size)
     return Config(
         shape=shape,
         layout=layout,
@@ -30,6 +43,7 @@ def parse(argv: Sequence[str], world_size: int) -> Config:
         deepspeed_json=args.deepspeed_config,
         steps=args.steps,
         warmup_steps=args.warmup_steps,
+        short_steps=args.short_steps,
         memory_mib=args.memory_mib,
         timeout_s=args.timeout_s,
         local_store=args.local_store,
@@ -68,6 +82,13 @@ def _parser() -> argparse.ArgumentParser:
     add("--precision", choices=get_args(Precision), help="default: follows the device")
     add("--steps", type=_count, default=10, help="optimizer steps to apply, warm-up included")
     add("--warmup-steps", type=_count, default=2, help="first applied steps, which are not timed")
+    add(
+        "--short-steps",
+        type=lambda text: tuple(map(_count, text.split(","))),
+        default=(),
+        metavar="N,M",
+        help="for timing only: steps take these counts of micro-batches in turn",
+    )
     add("--memory-mib", type=_positive, help="cap on each rank's memory")
     add("--timeout-s", type=_positive, default=1800.0, help="longest wait for another rank")
     add("--deepspeed-config", type=_json_object, default={}, metavar="FILE")

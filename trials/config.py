@@ -51,6 +51,7 @@ class Config:
     deepspeed_json: dict[str, Any]
     steps: int
     warmup_steps: int
+    short_steps: tuple[int, ...]  # counts of micro-batches that steps take in turn, for timing
     memory_mib: float | None
     timeout_s: float
     local_store: Path | None

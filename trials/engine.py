@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from trials import deepspeed_config
 from trials.config import Config, Precision
 from trials.data import MicroBatch
+from trials.devices.base import DTYPES
 from trials.parallel.grid import Grid
 from trials.parallel.stage import Stage
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)

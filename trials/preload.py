@@ -4,6 +4,7 @@ import importlib
 
 for _module in (
     "trials.arguments",
+    "trials.rates",
     "trials.train",
     # Imported only in the middle of the first step.
     "torch._dynamo",

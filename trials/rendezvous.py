@@ -18,11 +18,12 @@ class Place:
     rank: int
     local_rank: int
     world_size: int
+    ranks_per_node: int
 
     @classmethod
     def from_environment(cls) -> "Place":
-        read = os.environ.get
-        return cls(int(read("RANK", 0)), int(read("LOCAL_RANK", 0)), int(read("WORLD_SIZE", 1)))
+        defaults = {"RANK": 0, "LOCAL_RANK": 0, "WORLD_SIZE": 1, "LOCAL_WORLD_SIZE": 1}
+        return cls(*(int(os.environ.get(name, default)) for name, default in defaults.items()))
 
 
 def join(place: Place, backend: str, timeout: timedelta, local_store: Path | None) -> None:
@@ -35,7 +36,7 @@ def join(place: Place, backend: str, timeout: timedelta, local_store: Path | Non
     if interface := _interface_towards(os.environ["MASTER_ADDR"]):
         os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
     store = None
-    if local_store and os.environ.get("LOCAL_WORLD_SIZE") == str(place.world_size):
+    if local_store and place.ranks_per_node == place.world_size:
         # torch's default store listens on every interface and asks DNS for each peer's name.
         store = FileStore(str(local_store), place.world_size)
         store.set_timeout(timeout)

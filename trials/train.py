@@ -15,8 +15,8 @@ from trials import rendezvous, report
 from trials.config import Config
 from trials.data import micro_batches
 from trials.devices import open_device
-from trials.devices.base import Device
-from trials.engine import DTYPES, Engine
+from trials.devices.base import DTYPES, Device
+from trials.engine import Engine
 from trials.parallel.grid import Grid, build_grid
 from trials.parallel.links import Links
 from trials.parallel.pipeline import Pipeline
@@ -31,6 +31,11 @@ class Step:
     loss: float
     grad_norm: float
     skipped: bool
+    micro_batches: int
+    # The worst rank's peaks. Optimizer state appears with the first applied step, so only a
+    # second one shows them.
+    mem_alloc_mib: float | None
+    mem_reserved_mib: float | None
 
 
 class Trainer:
@@ -46,22 +51,31 @@ class Trainer:
             DTYPES[self.precision],
             where,
         )
-        schedule = Schedule(layout.pp, layout.interleave, layout.micro_batches)
-        self._pipeline = Pipeline(schedule, self.engine.stage, self.engine, links, where)
+        self._counts = config.short_steps or (layout.micro_batches,)
+        schedules = (Schedule(layout.pp, layout.interleave, count) for count in self._counts)
+        self._pipelines = [
+            Pipeline(schedule, self.engine.stage, self.engine, links, where)
+            for schedule in schedules
+        ]
         self.applied_steps = 0
 
     def step(self) -> Step:
         """One attempt at an optimizer step. After a skipped one, the same data comes again."""
         grid, where = self.grid, self.device.torch_device
+        turn = self.applied_steps % len(self._counts)
+        count = self._counts[turn]
         self.device.synchronize()
         start = time.perf_counter()
         batches = micro_batches(self.config, self.applied_steps, grid.dp.index, where)
-        own_loss = self._pipeline.accumulate_gradients(batches)
+        own_loss = self._pipelines[turn].accumulate_gradients(batches[:count])
         update = self.engine.step()
         self.device.synchronize()
         own_s = time.perf_counter() - start
 
-        times_s, losses = self.from_every_rank(own_s, own_loss.item())
+        peak = self.device.peak()
+        times_s, losses, allocated_mib, reserved_mib = self.from_every_rank(
+            own_s, own_loss.item(), peak.allocated_mib, peak.reserved_mib
+        )
         loss = sum(losses) / (grid.dp.size * grid.mp.size)
         may_overflow = self.precision == "fp16" and not update.applied
         if not (may_overflow or (update.applied and math.isfinite(loss + update.grad_norm))):
@@ -70,7 +84,16 @@ class Trainer:
                 f"loss {loss}, gradient norm {update.grad_norm}"
             )
         self.applied_steps += update.applied
-        return Step(max(times_s), loss, update.grad_norm, skipped=not update.applied)
+        is_steady = self.applied_steps >= 2
+        return Step(
+            step_s=max(times_s),
+            loss=loss,
+            grad_norm=update.grad_norm,
+            skipped=not update.applied,
+            micro_batches=count,
+            mem_alloc_mib=max(allocated_mib) if is_steady else None,
+            mem_reserved_mib=max(reserved_mib) if is_steady else None,
+        )
 
     def steps_until(self, applied_steps: int) -> Iterator[Step]:
         while self.applied_steps < applied_steps:
@@ -103,7 +126,6 @@ def _train(config: Config, grid: Grid, device: Device) -> None:
         if grid.world.index == 0:
             report.emit(event, **fields)
 
-    # Optimizer state appears with the first applied step, so only a second one shows the peak.
     warmup_steps = max(config.warmup_steps, 2)
     with device.watching_memory():
         trainer = Trainer(config, grid, device)
@@ -113,17 +135,15 @@ def _train(config: Config, grid: Grid, device: Device) -> None:
     timed_s = []
     for step in trainer.steps_until(config.steps):
         emit("step", step=trainer.applied_steps, warmup=False, **asdict(step))
-        if not step.skipped:
+        if not step.skipped and step.micro_batches == config.layout.micro_batches:
             timed_s.append(step.step_s)
 
-    peak, is_steady = device.peak(), trainer.applied_steps >= 2
-    allocated_mib, reserved_mib = trainer.from_every_rank(peak.allocated_mib, peak.reserved_mib)
     step_s = statistics.median(timed_s) if timed_s else None
     emit(
         "result",
         step_s=step_s,
         tokens_per_s=step_s and config.layout.gbs * config.shape.seq / step_s,
         loss=step.loss,
-        mem_alloc_mib=max(allocated_mib) if is_steady else None,
-        mem_reserved_mib=max(reserved_mib) if is_steady else None,
+        mem_alloc_mib=step.mem_alloc_mib,
+        mem_reserved_mib=step.mem_reserved_mib,
     )

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tuner.dispatch.base import Dispatcher
-from tuner.records import INTERRUPTED, Outcome, Trial
+from tuner.records import INTERRUPTED, Outcome, Phase, Trial
+from tuner.results.standings import Standings
 from tuner.search.base import LayoutSampler
-from tuner.search.candidates import Candidates, budget_spent, candidates
+from tuner.search.candidates import Candidates, Pool, budget_spent
 from tuner.space.layout import Layout
-from tuner.spec.schema import Spec
 from tuner.store.study import Study
 from tuner.trainers.base import Step
 
@@ -21,7 +21,7 @@ class Notice:
 @dataclass(frozen=True)
 class TrialStarted:
     trial: Trial
-    place: int  # in the budget, from 1
+    place: int  # in its phase, from 1
     budget: int
 
 
@@ -35,6 +35,12 @@ Listener = Callable[[Event], None]
 
 
 @dataclass(frozen=True)
+class Move:
+    layouts: Sequence[Layout]  # the sampler picks one
+    phase: Phase
+
+
+@dataclass(frozen=True)
 class Ending:
     reason: str
     candidates: Candidates
@@ -43,38 +49,57 @@ class Ending:
 @dataclass(frozen=True)
 class Search:
     study: Study
-    spec: Spec
-    space: Sequence[Layout]
+    pool: Pool
+    sampler: LayoutSampler
+    budget: int
+    # None where a time cannot be measured again, as in a table.
+    standings_of: Callable[[Sequence[Trial]], Standings] | None = None
 
-    def ending(self) -> Ending | None:
-        """Why there is nothing more to try, if that is so."""
-        left = self._candidates()
-        if not left.next:
-            return Ending("every layout has been tried or ruled out", left)
-        if budget_spent(self.study.trials()) >= self.spec.budget.trials:
-            return Ending(f"the budget of {self.spec.budget.trials} trials is spent", left)
-        return None
-
-    def run(self, sampler: LayoutSampler, dispatcher: Dispatcher, emit: Listener) -> Ending:
-        while (ending := self.ending()) is None:
-            trial = self._run_trial(sampler, dispatcher, emit)
+    def run(self, dispatcher: Dispatcher, emit: Listener) -> Ending:
+        while isinstance(move := self.next_move(), Move):
+            trial = self.try_one(move.layouts, move.phase, dispatcher, emit)
             if trial.outcome is Outcome.USER_ERROR:
-                return Ending("no layout can run until that error is mended", self._candidates())
-        return ending
+                left = self.pool.candidates(self.study.trials())
+                return Ending("no layout can run until that error is mended", left)
+        return move
 
-    def _run_trial(self, sampler: LayoutSampler, dispatcher: Dispatcher, emit: Listener) -> Trial:
-        study = self.study
-        sampler.offer(self._candidates().next)
-        trial = study.begin(sampler, sampler.distributions)
+    def next_move(self) -> Move | Ending:
+        """It follows from the trials alone, so a study goes on the same after any interruption."""
+        trials = self.study.trials()
+        left = self.pool.candidates(trials)
+        reason = self._reason_to_stop(left, trials)
+        if reason is None:
+            return Move(left.next, "search")
+        due = self.standings_of and self.standings_of(trials).final.due
+        return Move((due,), "confirm") if due else Ending(reason, left)
+
+    def try_one(
+        self, layouts: Sequence[Layout], phase: Phase, dispatcher: Dispatcher, emit: Listener
+    ) -> Trial:
+        earlier = self.study.trials()
+        self.sampler.offer(layouts, earlier)
+        trial = self.study.begin(self.sampler, self.sampler.coding, phase)
         result = INTERRUPTED
         try:
-            emit(TrialStarted(trial, budget_spent(study.trials()), self.spec.budget.trials))
-            result = dispatcher.run(trial.layout, study.folder.trial(trial.number), emit)
+            standings = self.standings_of and self.standings_of(earlier)
+            if standings and phase == "confirm":
+                emit(TrialStarted(trial, standings.final.done + 1, standings.final.planned))
+            else:
+                emit(TrialStarted(trial, budget_spent(earlier) + 1, self.budget))
+            to_beat = standings.to_beat if standings and phase == "search" else None
+            result = dispatcher.run(trial, to_beat, emit)
         finally:
-            study.finish(trial.number, result)
+            self.study.finish(trial.number, result)
         trial = replace(trial, result=result)
         emit(TrialEnded(trial))
         return trial
 
-    def _candidates(self) -> Candidates:
-        return candidates(self.space, self.study.trials(), self.spec.model.layers)
+    def _reason_to_stop(self, left: Candidates, trials: Sequence[Trial]) -> str | None:
+        if not left.next:
+            return "every layout has been tried or ruled out"
+        if budget_spent(trials) >= self.budget:
+            return f"the budget of {self.budget} trials is spent"
+        if left.urgent:
+            return None
+        self.sampler.offer(left.untried, trials)
+        return self.sampler.reason_to_stop()

@@ -1,6 +1,8 @@
 """What a trial did. These values are stored, so a field is never renamed or removed."""
 
+import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
@@ -8,6 +10,12 @@ from typing import Literal
 from tuner.space.layout import Layout
 
 State = Literal["complete", "pruned", "failed", "running"]
+Phase = Literal["search", "confirm"]
+Source = Literal["measured", "extrapolated", "imported"]
+
+_LEAST_ERROR = 0.005  # the steps of one run agree better than two runs do
+_LONE_STEP_ERROR = 0.01
+_INFRA_TRIES = 2
 
 
 class Outcome(StrEnum):
@@ -31,11 +39,12 @@ class Outcome(StrEnum):
 
 @dataclass(frozen=True)
 class Measurement:
-    steps_s: tuple[float, ...]  # applied steps after the warm-up
+    steps_s: tuple[float, ...]  # applied steps after the warm-up, at the full batch
     tokens_per_step: int
     loss: float | None = None
     mem_alloc_mib: float | None = None
     mem_reserved_mib: float | None = None
+    source: Source = "measured"
 
     @property
     def step_s(self) -> float:
@@ -45,8 +54,18 @@ class Measurement:
     def tokens_per_s(self) -> float:
         return self.tokens_per_step / self.step_s
 
+    @property
+    def error(self) -> float:
+        """The standard error of the step time, as a share of it."""
+        if len(self.steps_s) < 2:
+            return _LONE_STEP_ERROR
+        spread = statistics.stdev(map(math.log, self.steps_s))
+        return max(_LEAST_ERROR, spread / math.sqrt(len(self.steps_s)))
+
     def __str__(self) -> str:
         text = f"{self.step_s:#.4g} s a step, {self.tokens_per_s:,.0f} tokens/s"
+        if self.source != "measured":
+            text += f" ({self.source})"
         if self.mem_alloc_mib is not None:
             text += f", {self.mem_alloc_mib:,.1f} MiB at the peak"
         return text
@@ -70,7 +89,7 @@ class Trial:
     number: int
     layout: Layout
     result: Result | None  # None while it runs
-    phase: Literal["search", "confirm"] = "search"
+    phase: Phase = "search"
 
     @property
     def outcome(self) -> Outcome | None:
@@ -83,3 +102,14 @@ class Trial:
     @property
     def measurement(self) -> Measurement | None:
         return self.result.measurement if self.result else None
+
+    @property
+    def is_void(self) -> bool:
+        """It says nothing about the layout, and costs none of the budget."""
+        return self.outcome in (Outcome.INTERRUPTED, Outcome.USER_ERROR)
+
+
+def deserves_another_try(trials: Sequence[Trial]) -> bool:
+    """Of one layout: whether all its trials ended without a verdict on it."""
+    outcomes = [trial.outcome for trial in trials if not trial.is_void]
+    return len(outcomes) < _INFRA_TRIES and all(each is Outcome.INFRA for each in outcomes)

@@ -11,12 +11,14 @@ from tuner.dispatch.cluster import cluster_address, connect
 from tuner.dispatch.placement import ranks_per_node
 from tuner.errors import InputError
 from tuner.export.script import launch_script
-from tuner.loop import Ending, Event, Listener, Notice, Search, TrialStarted
+from tuner.job_search import search_of
+from tuner.loop import Ending, Event, Listener, Notice, TrialStarted
 from tuner.results.standings import Standings
-from tuner.search.samplers import sampler_named
+from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.rules import Problem
 from tuner.spec.job import Job, Request
+from tuner.spec.profile import Profile
 from tuner.store.compatibility import refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
@@ -37,20 +39,22 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
     """Whatever can be refused without a cluster is refused before one is started."""
     _check(request)
     folder.refuse_if_taken()
+    if str(folder.path.resolve()) in request.warm_start:
+        raise InputError(f"--warm-start: {folder.path} is this study. Name another.")
     if not folder.holds_a_study():
-        with _on_cluster(request, emit) as (job, dispatcher):
+        with _on_cluster(request, folder, None, emit) as (job, dispatcher):
             enumerate_layouts(Problem.of(job))  # an empty space leaves no folder behind
             with folder.locked():
                 return _search(job, folder, dispatcher, emit)
     with folder.locked():
         if summary := _if_finished(request, folder, emit):
             return summary
-        with _on_cluster(request, emit) as (job, dispatcher):
+        with _on_cluster(request, folder, _measured_profile(folder), emit) as (job, dispatcher):
             return _search(job, folder, dispatcher, emit)
 
 
 def _check(request: Request) -> None:
-    sampler_named(request.sampler)
+    check_sampler(request.sampler)
     gpus, each = request.gpus, request.gpus_per_node or request.gpus
     if gpus % each:
         raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
@@ -67,21 +71,28 @@ def _check(request: Request) -> None:
 
 def _if_finished(request: Request, folder: StudyFolder, emit: Listener) -> Summary | None:
     """A study with nothing left to try needs no cluster."""
-    stored, study = folder.read_job(), Study(folder)
+    stored, study = folder.read_job(), Study.open(folder)
     if not _has_verdicts(study):
         return None
     each = request.gpus_per_node or stored.hardware.gpus_per_node
     job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
     refuse_changes(folder, stored, job)
-    ending = Search(study, job.spec, enumerate_layouts(Problem.of(job))).ending()
-    if ending is None:
+    move = search_of(job, study, lambda _: None).next_move()
+    if not isinstance(move, Ending):
         return None
     folder.write_job(job)
-    return _conclude(job, study, ending, emit)
+    return _conclude(job, folder, study, move, emit)
+
+
+def _measured_profile(folder: StudyFolder) -> Profile | None:
+    """A study keeps its first timing of the devices, so that a resume changes no proposal."""
+    return folder.read_job().hardware.profile if _has_verdicts(Study.open(folder)) else None
 
 
 @contextmanager
-def _on_cluster(request: Request, emit: Listener) -> Iterator[tuple[Job, Dispatcher]]:
+def _on_cluster(
+    request: Request, folder: StudyFolder, profile: Profile | None, emit: Listener
+) -> Iterator[tuple[Job, Dispatcher]]:
     address = cluster_address(request)
     emit(Notice(f"Joining Ray at {address}" if address else "Starting a private Ray on loopback"))
     with connect(request) as cluster:
@@ -92,39 +103,39 @@ def _on_cluster(request: Request, emit: Listener) -> Iterator[tuple[Job, Dispatc
 
         gang = Gang(request, cluster, ranks_per_node(request, cluster))
         try:
-            emit(Notice("Reserving the devices and checking the installation on each"))
-            job = Job.of(request, survey(gang, _TRAINER, request))
-            yield job, RayDispatcher(gang, _TRAINER, job)
+            emit(Notice("Reserving the devices, checking their installation and timing them"))
+            found = survey(gang, _TRAINER, request)
+            job = Job.of(request, found.model_copy(update={"profile": profile or found.profile}))
+            yield job, RayDispatcher(gang, _TRAINER, job, folder)
         finally:
             gang.release()
 
 
 def _search(job: Job, folder: StudyFolder, dispatcher: Dispatcher, emit: Listener) -> Summary:
-    space = enumerate_layouts(Problem.of(job))
-    if folder.holds_a_study() and _has_verdicts(Study(folder)):
+    if folder.holds_a_study() and _has_verdicts(Study.open(folder)):
         stored = folder.read_job()
         refuse_changes(folder, stored, job)
         if stored.hardware.software != job.hardware.software:
             emit(Notice("The trainer's software has changed; earlier trials ran on another build"))
     folder.write_job(job)
-    study = Study(folder)
+    study = Study.open(folder)
+    search = search_of(job, study, emit)
     emit(
         Notice(
             f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "
-            f"{job.hardware.gpus_per_node} to a node: {len(space)} layouts, "
+            f"{job.hardware.gpus_per_node} to a node: {len(search.pool.space)} layouts, "
             f"up to {job.spec.budget.trials} trials, study {folder.path}"
         )
     )
 
     def keep_command(event: Event) -> None:
         if isinstance(event, TrialStarted):
-            script = launch_script(_TRAINER, job, event.trial, "trial")
+            script = launch_script(_TRAINER, job, event.trial, event.trial.phase)
+            folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
         emit(event)
 
-    sampler = sampler_named(job.sampler)(space, job.seed)
-    ending = Search(study, job.spec, space).run(sampler, dispatcher, keep_command)
-    return _conclude(job, study, ending, emit)
+    return _conclude(job, folder, study, search.run(dispatcher, keep_command), emit)
 
 
 def _has_verdicts(study: Study) -> bool:
@@ -132,10 +143,12 @@ def _has_verdicts(study: Study) -> bool:
     return any(trial.state in ("complete", "pruned") for trial in study.trials())
 
 
-def _conclude(job: Job, study: Study, ending: Ending, emit: Listener) -> Summary:
+def _conclude(
+    job: Job, folder: StudyFolder, study: Study, ending: Ending, emit: Listener
+) -> Summary:
     standings = Standings(job, tuple(study.trials()))
     if best := standings.best:
-        script = launch_script(_TRAINER, job, best.trial, "export")
-        if moved := study.folder.write_script(script):
+        script = launch_script(_TRAINER, job, best, "export")
+        if moved := folder.write_script(script):
             emit(Notice(f"The launch script had been edited; that version is now {moved}"))
     return Summary(standings, ending)

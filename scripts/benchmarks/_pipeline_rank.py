@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 
 from trials import arguments, deepspeed_config, train
 from trials.data import micro_batches
-from trials.engine import DTYPES, build_optimizer
+from trials.devices.base import DTYPES
+from trials.engine import build_optimizer
 from trials.parallel.stage import Stage
 from trials.parallel.vocabulary import SplitCrossEntropy
 from trials.rendezvous import Place

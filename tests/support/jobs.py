@@ -9,7 +9,7 @@ from tuner.spec.schema import Spec
 def make_spec(preset="gpt-tiny", **changes):
     content = load_spec(preset).model_dump()
     for key, value in changes.items():
-        content[key] = content[key] | value if isinstance(value, dict) else value
+        content[key] = (content[key] or {}) | value if isinstance(value, dict) else value
     return Spec.model_validate(content)
 
 
@@ -27,5 +27,11 @@ def make_job(spec=None, gpus=4, per_node=None, python="python3", **request):
     )
 
 
-def ran(step_s, tokens=1024):
-    return Result(Outcome.OK, Measurement((step_s,), tokens, 5.0, 10.0, 12.0))
+def gpu_job(spec, gpus, device="A100", memory_mib=81050, per_node=8, **request):
+    changes = {"name": device, "memory_mib": memory_mib, "default_precision": "bf16"}
+    job = make_job(spec, gpus, per_node, device="cuda", **request)
+    return job.model_copy(update={"hardware": job.hardware.model_copy(update=changes)})
+
+
+def ran(step_s, tokens=1024, peak_mib=None, source="measured"):
+    return Result(Outcome.OK, Measurement((step_s,), tokens, 5.0, peak_mib, peak_mib, source))

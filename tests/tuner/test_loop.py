@@ -1,28 +1,20 @@
 """The loop with every sampler, over a real journal. Results are scripted, to reach each case."""
 
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
-from tests.support.jobs import make_spec, ran
-from tuner.loop import Search
+from tests.support.jobs import make_job, make_spec, ran
+from tests.support.searches import Scripted
+from tuner.job_search import search_of
 from tuner.records import Outcome, Result
 from tuner.search.samplers import SAMPLERS
 from tuner.space.dominance import needs_at_least
-from tuner.space.enumeration import enumerate_layouts
-from tuner.space.rules import Problem
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 
 KNOBS = {"mp": 1, "interleave": 1, "zero": [0, 1], "recompute": ["none", "full"], "mbs": [1, 2]}
-
-
-class Scripted:
-    def __init__(self, script):
-        self._script = script
-
-    def run(self, layout, folder, on_step):
-        return self._script(layout)
 
 
 def by_size(layout):
@@ -32,14 +24,13 @@ def by_size(layout):
 @pytest.fixture
 def search(tmp_path):
     def run(sampler="grid", script=by_size, trials=99, study="a", seed=0, knobs=KNOBS):
-        spec = make_spec(knobs=knobs, budget={"trials": trials})
-        space = enumerate_layouts(Problem(spec, 4, 4))
+        spec = make_spec(knobs=knobs, budget={"trials": trials, "min_gain": 0})
+        job = make_job(spec, sampler=sampler, seed=seed)
         (tmp_path / study).mkdir(exist_ok=True)
-        opened = Study(StudyFolder(tmp_path / study))
-        ending = Search(opened, spec, space).run(
-            SAMPLERS[sampler](space, seed), Scripted(script), lambda event: None
-        )
-        return space, opened.trials(), ending
+        opened = Study.open(StudyFolder(tmp_path / study))
+        made = replace(search_of(job, opened, print), standings_of=None)
+        ending = made.run(Scripted(lambda trial: script(trial.layout)), lambda event: None)
+        return made.pool.space, opened.trials(), ending
 
     return run
 
@@ -60,7 +51,7 @@ class TestEverySampler:
         space, trials, ending = search(sampler, lambda _: Result(Outcome.OOM_DEVICE))
         for index, layout in enumerate(tried := layouts(trials)):
             assert not any(needs_at_least(layout, earlier, 4) for earlier in tried[:index])
-        assert ending.candidates.ruled_out == len(space) - len(trials) > 0
+        assert len(ending.candidates.ruled_out) == len(space) - len(trials) > 0
 
     def test_an_interruption_changes_nothing(self, search, sampler):
         calls = count()

@@ -7,6 +7,7 @@ import torch
 from trials.config import Precision
 
 MIB = 2**20
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @dataclass(frozen=True)
@@ -31,3 +32,6 @@ class Device(Protocol):
         """Inside, `peak` is sure to be kept up to date. This may be slow: time nothing in it."""
 
     def peak(self) -> Peak: ...
+
+    def context_mib(self) -> float:
+        """What is taken on the device outside torch's allocator."""

@@ -91,6 +91,9 @@ class Cpu:
         peak_mib = self._tensors.peak / MIB
         return Peak(allocated_mib=peak_mib, reserved_mib=peak_mib)  # there is no cache to reserve
 
+    def context_mib(self) -> float:
+        return 0.0
+
 
 def _data_bytes() -> int:
     status = Path("/proc/self/status").read_text()

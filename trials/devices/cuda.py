@@ -44,3 +44,7 @@ class Cuda:
             allocated_mib=torch.cuda.max_memory_allocated(self.torch_device) / MIB,
             reserved_mib=torch.cuda.max_memory_reserved(self.torch_device) / MIB,
         )
+
+    def context_mib(self) -> float:
+        free, total = torch.cuda.mem_get_info(self.torch_device)
+        return (total - free - torch.cuda.memory_reserved(self.torch_device)) / MIB

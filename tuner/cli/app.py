@@ -8,7 +8,7 @@ from typing import Annotated, NoReturn
 import typer
 
 import tuner
-from tuner.cli import export, resume, run, status
+from tuner.cli import export, plan, predict, replay, resume, run, status
 from tuner.errors import TuneError
 
 app = typer.Typer(
@@ -19,7 +19,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (run.run, resume.resume, status.status, export.export):
+for _command in (
+    run.run,
+    resume.resume,
+    status.status,
+    export.export,
+    plan.plan,
+    predict.predict,
+    replay.replay,
+):
     app.command()(_command)
 
 

@@ -1,22 +1,16 @@
 """A study, for people to read."""
 
 import typer
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
+from tuner.cli.output import console, table
 from tuner.records import Trial
+from tuner.results.entrants import Entrant
 from tuner.results.formats import to_json
+from tuner.results.notes import notes
 from tuner.results.standings import Standings
+from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.store.folder import StudyFolder
-
-
-def console(*, stderr: bool = False) -> Console:
-    """Prints text as it is: no markup, and no breaks put into a path or a command."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
-    if not made.is_terminal:
-        made.width = 200
-    return made
 
 
 def verdict(trial: Trial, folder: StudyFolder) -> str:
@@ -40,26 +34,60 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
     for trial in standings.trials:
         if trial.measurement is None:
             out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
+    if standings.verdict:
+        out.print(_final(standings.verdict), soft_wrap=False)
     if best := standings.best:
-        out.print(f"Best: {best.trial.layout} (trial {best.trial.number})", style="bold")
+        title = "Best" if standings.verdict else "Best so far"
+        out.print(f"{title}: {best.layout} (trial {best.number})", style="bold")
         out.print(f"Measured: {best.measurement}")
     else:
-        out.print("No layout has run.")
+        out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
+    if standings.verdict and (speedup := standings.verdict.speedup):
+        if standings.verdict.winner.entrant.is_baseline:
+            out.print("That is the baseline: nothing was found that beats it.")
+        else:
+            out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {_bounds(speedup, '.2f')}")
+    for note in notes(standings):
+        out.print(note)
 
 
 def _ranking(standings: Standings) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False)
-    for heading in ("rank", "trial", "layout", "step s", "tokens/s", "peak MiB"):
-        is_layout = heading == "layout"
-        table.add_column(heading, justify="left" if is_layout else "right", no_wrap=not is_layout)
+    made = table("rank", "trial", "layout", "step s", "tokens/s", "peak MiB", title="Search")
     for place, each in enumerate(standings.ranked, 1):
         measured = each.measurement
-        table.add_row(
+        mark = "~" if measured.source == "extrapolated" else ""
+        if mark:
+            made.caption, made.caption_justify = "~ extrapolated from short steps", "left"
+        made.add_row(
             str(place),
             str(each.trial.number),
-            f"{each.trial.layout}{'' if each.is_eligible else ' (outside the present space)'}",
-            f"{measured.step_s:#.4g}",
-            f"{measured.tokens_per_s:,.0f}",
+            _name(each),
+            f"{mark}{measured.step_s:#.4g}",
+            f"{mark}{measured.tokens_per_s:,.0f}",
             "" if measured.mem_alloc_mib is None else f"{measured.mem_alloc_mib:,.1f}",
         )
-    return table
+    return made
+
+
+def _final(decided: Verdict) -> Table:
+    interval = f"{CONFIDENCE:.0%} interval"
+    made = table("layout", "runs", "tokens/s", interval, "spare", title="Final, at the full batch")
+    for each in decided.placings:
+        spare = each.entrant.spare
+        made.add_row(
+            _name(each.entrant) + (" (tied)" if each.is_tied else ""),
+            str(len(each.runs)),
+            f"{each.tokens_per_s.value:,.0f}",
+            _bounds(each.tokens_per_s, ",.0f"),
+            "" if spare is None else f"{spare:.0%}",
+        )
+    return made
+
+
+def _name(entrant: Entrant) -> str:
+    remark = " (baseline)" if entrant.is_baseline else ""
+    return f"{entrant.layout}{remark if entrant.is_eligible else ' (outside the present space)'}"
+
+
+def _bounds(interval: Interval, style: str) -> str:
+    return "" if interval.low is None else f"({interval.low:{style}} to {interval.high:{style}})"

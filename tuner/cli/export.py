@@ -29,8 +29,13 @@ def export(
     standings = Standings(folder.read_job(), tuple(read_trials(folder)))
     if trial is None:
         if standings.best is None:
-            raise TuneError(f"no layout has run in {study} yet. Continue it with `tune resume`.")
-        trial = standings.best.trial.number
+            raise TuneError(
+                f"no layout has run at the full batch in {study} yet. "
+                "Continue it with `tune resume`, or name a trial with --trial."
+            )
+        if standings.verdict is None:
+            typer.echo("This is the best so far. `tune resume` will confirm a winner.", err=True)
+        trial = standings.best.number
     chosen = next((each for each in standings.trials if each.number == trial), None)
     if chosen is None:
         raise InputError(f"--trial: {study} has no trial {trial}. `tune status` lists them.")

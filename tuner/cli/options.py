@@ -5,6 +5,9 @@ from typing import Annotated
 
 import typer
 
+from tuner.errors import InputError
+from tuner.spec.units import parse_size_mib
+
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
 Trials = Annotated[
@@ -18,3 +21,29 @@ Address = Annotated[
         help="A running Ray cluster; `local` for a private one. Default: RAY_ADDRESS, else local.",
     ),
 ]
+SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A preset, or a YAML file.")]
+TableArgument = Annotated[Path, typer.Argument(metavar="TABLE.csv", help="A row for each run.")]
+Gpus = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="Devices to train on.")]
+Gbs = Annotated[
+    int | None,
+    typer.Option(min=1, max=2**24, metavar="N", help="The global batch, over the spec's."),
+]
+Memory = Annotated[
+    str | None, typer.Option(metavar="SIZE", help="Cap each rank's memory, as in 16GiB.")
+]
+Sampler = Annotated[str, typer.Option(metavar="NAME", help="guided, tpe, random or grid.")]
+Seed = Annotated[int, typer.Option(metavar="N", help="For the random and tpe samplers.")]
+KeepGoing = Annotated[
+    bool, typer.Option("--keep-going", help="Spend the whole budget, however little it promises.")
+]
+OtherHardware = Annotated[
+    str | None,
+    typer.Option("--hardware", metavar="NAME", help="A profile or a file, over the gpu column."),
+]
+
+
+def memory_mib(memory: str | None) -> float | None:
+    try:
+        return None if memory is None else parse_size_mib(memory)
+    except ValueError as error:
+        raise InputError(f"--memory: {error}.") from None

@@ -23,7 +23,8 @@ def live_progress(console: Console, folder: StudyFolder) -> Iterator[Listener]:
             case Notice(text):
                 console.print(text)
             case TrialStarted(trial, place, budget):
-                heading = f"[{place}/{budget}] trial {trial.number}: {trial.layout}"
+                stage = "final " if trial.phase == "confirm" else ""
+                heading = f"[{stage}{place}/{budget}] trial {trial.number}: {trial.layout}"
                 spinner.update(Text(f"{heading}: starting"))
                 if not console.is_terminal:
                     console.print(heading)

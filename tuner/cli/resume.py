@@ -1,10 +1,14 @@
 import os
 
-from tuner.cli.options import Address, Json, StudyArgument, Trials
+from tuner.cli.options import Address, Json, KeepGoing, StudyArgument, Trials
 
 
 def resume(
-    study: StudyArgument, trials: Trials = None, address: Address = None, as_json: Json = False
+    study: StudyArgument,
+    trials: Trials = None,
+    keep_going: KeepGoing = False,
+    address: Address = None,
+    as_json: Json = False,
 ) -> None:
     """Continue a study with its stored settings."""
     from tuner.cli.searching import search
@@ -15,7 +19,7 @@ def resume(
     if address is None and "RAY_ADDRESS" not in os.environ:
         address = job.address
     changes = {
-        "spec": job.spec.overridden(trials=trials),
+        "spec": job.spec.overridden(trials=trials, keep_going=keep_going),
         "address": address,
         "gpus_per_node": job.hardware.gpus_per_node,
     }

@@ -4,7 +4,8 @@ import shlex
 
 import typer
 
-from tuner.cli.display import console, show_standings
+from tuner.cli.display import show_standings
+from tuner.cli.output import console
 from tuner.cli.progress import live_progress
 from tuner.errors import TuneError
 from tuner.results.advice import advice
@@ -22,7 +23,7 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
         resume = f" Continue with: tune resume {shlex.quote(str(folder.path))}"
         notices.print(f"Interrupted.{resume if folder.holds_a_study() else ''}")
         raise typer.Exit(130) from None
-    ruled_out = summary.ending.candidates.ruled_out
+    ruled_out = len(summary.ending.candidates.ruled_out)
     skipped = f" Running out of memory ruled out {ruled_out} untried layouts." if ruled_out else ""
     notices.print(f"Stopped: {summary.ending.reason}.{skipped}")
     show_standings(summary.standings, folder, as_json)

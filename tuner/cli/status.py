@@ -13,16 +13,17 @@ def status(
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.cli.display import show_standings
-    from tuner.results.formats import to_csv
+    from tuner.results.formats import to_rows
     from tuner.results.standings import Standings
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
+    from tuner.tables.writing import to_csv
 
     if as_csv and as_json:
         raise InputError("give --csv or --json, not both.")
     folder = StudyFolder(study)
     standings = Standings(folder.read_job(), tuple(read_trials(folder)))
     if as_csv:
-        typer.echo(to_csv(standings), nl=False)
+        typer.echo(to_csv(to_rows(standings)), nl=False)
     else:
         show_standings(standings, folder, as_json)

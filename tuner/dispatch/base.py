@@ -1,14 +1,12 @@
 """The dispatcher seam."""
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Protocol
 
-from tuner.records import Result
-from tuner.space.layout import Layout
+from tuner.records import Result, Trial
 from tuner.trainers.base import Step
 
 
 class Dispatcher(Protocol):
-    def run(self, layout: Layout, folder: Path, on_step: Callable[[Step], None]) -> Result:
-        """Try one layout, with its logs in `folder`. A trial that fails is a result too."""
+    def run(self, trial: Trial, to_beat: float | None, on_step: Callable[[Step], None]) -> Result:
+        """A trial that fails is a result too. One far below `to_beat` tokens/s may end early."""

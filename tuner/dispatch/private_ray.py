@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tuner.dispatch.keeper import Kept, owner_channel
 from tuner.errors import TuneError
-from tuner.spec.job import DeviceKind
+from tuner.spec.profile import DeviceKind
 
 # Ray reads these as it is imported. The second keeps it from looking for a route to the internet.
 LOOPBACK_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}

@@ -1,16 +1,17 @@
 """Real trials: a layout becomes a launch on the gang, and its output becomes a result."""
 
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.dispatch.gang import Gang
+from tuner.dispatch.stopwatch import Stopwatch
 from tuner.dispatch.supervise import Failure, Supervisor, log_name
-from tuner.records import Measurement, Outcome, Result
-from tuner.space.layout import Layout
+from tuner.records import Outcome, Result, Trial
 from tuner.spec.job import Job
-from tuner.trainers.base import PeakMemory, Reading, Step, Trainer
+from tuner.store.folder import StudyFolder
+from tuner.trainers.base import Reading, Step, Trainer
 
 
 @dataclass(frozen=True)
@@ -18,21 +19,35 @@ class RayDispatcher:
     gang: Gang
     trainer: Trainer
     job: Job
+    study: StudyFolder
 
-    def run(self, layout: Layout, folder: Path, on_step: Callable[[Step], None]) -> Result:
-        readings: list[Reading] = []
+    def run(self, trial: Trial, to_beat: float | None, on_step: Callable[[Step], None]) -> Result:
+        layout, limits = trial.layout, self.job.spec.trial
+        tokens = layout.gbs * self.job.spec.model.seq
+        stopwatch = Stopwatch(layout.micro_batches, tokens, limits, to_beat)
 
         def collect(rank: int, reading: Reading) -> None:
-            readings.append(reading)
             if isinstance(reading, Step):
+                stopwatch.add(reading)
                 on_step(reading)
 
         self.gang.place()
+        folder = self.study.trial(trial.number)
+        folder.mkdir(parents=True, exist_ok=True)
         (folder / log_name(0)).touch()
         began = time.monotonic()
-        supervisor = Supervisor(self.gang, self.trainer, self.job.spec.trial, folder, collect)
-        failure = supervisor.run(self.trainer.launch(self.job, layout, "trial"))
-        result = self._failed(failure, folder) if failure else self._measured(layout, readings)
+        failure = Supervisor(self.gang, self.trainer, limits, folder, collect).run(
+            self.trainer.launch(self.job, layout, trial.phase),
+            until=stopwatch.has_enough if trial.phase == "search" else stopwatch.has_run_long,
+        )
+        if failure:
+            result = self._failed(failure, folder)
+        elif stopwatch.timed >= limits.steps or stopwatch.has_enough():
+            result = Result(Outcome.OK, stopwatch.measurement, log=log_name(0))
+        else:
+            timed = f"{stopwatch.timed} of {limits.steps} timed steps"
+            cause = f"the trainer exited with status 0 after {timed}"
+            result = Result(Outcome.UNKNOWN, cause=cause, log=log_name(0))
         hosts = tuple(node.host for node in self.gang.nodes)
         return replace(result, wall_s=time.monotonic() - began, hosts=hosts)
 
@@ -42,19 +57,3 @@ class RayDispatcher:
         if outcome is Outcome.OOM_HOST and self.job.device == "cpu" and self.job.memory_mib:
             outcome = Outcome.OOM_DEVICE  # on CPU the cap is the device's memory
         return Result(outcome, cause=failure.cause, log=log)
-
-    def _measured(self, layout: Layout, readings: Sequence[Reading]) -> Result:
-        timed = [step for step in readings if isinstance(step, Step) and step.is_timed]
-        wanted = self.job.spec.trial.steps
-        if len(timed) < wanted:
-            cause = f"the trainer exited with status 0 after {len(timed)} of {wanted} timed steps"
-            return Result(Outcome.UNKNOWN, cause=cause, log=log_name(0))
-        peaks = [peak for peak in readings if isinstance(peak, PeakMemory)]
-        measurement = Measurement(
-            steps_s=tuple(step.step_s for step in timed),
-            tokens_per_step=layout.gbs * self.job.spec.model.seq,
-            loss=timed[-1].loss,
-            mem_alloc_mib=max((peak.alloc_mib for peak in peaks), default=None),
-            mem_reserved_mib=max((peak.reserved_mib for peak in peaks), default=None),
-        )
-        return Result(Outcome.OK, measurement, log=log_name(0))

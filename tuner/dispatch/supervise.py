@@ -47,13 +47,19 @@ class Supervisor:
         self._lost: Lost | None = None
         self._progress_at: float | None = None  # None during start-up
 
-    def run(self, launch: Launch) -> Failure | None:
-        """Returns when no rank is left. The first failing rank ends them all."""
+    def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
+        """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
         gang, began = self._gang, time.monotonic()
         self._take(gang.start(launch))
         overdue = None
         while gang.is_running and not (self._failed or overdue):
             self._take(gang.poll())
+            if until and until() and not (self._failed or self._lost):
+                # Ranks that fail from here on have only lost their peers.
+                for item in gang.stop():
+                    if isinstance(item, Output):
+                        self._write(item)
+                return None
             overdue = self._overdue(began) if gang.is_running else None
         self._take(gang.stop())
         for rank, rest in self._unfinished_lines.items():
@@ -72,16 +78,19 @@ class Supervisor:
     def _take(self, news: Iterable[News]) -> None:
         for item in news:
             if isinstance(item, Output):
-                self._log(item)
+                self._write(item)
+                self._read_lines(item)
             elif isinstance(item, Exited) and item.status != 0:
                 self._failed.append(item)
             elif isinstance(item, Lost):
                 self._lost = self._lost or item
 
-    def _log(self, output: Output) -> None:
+    def _write(self, output: Output) -> None:
         if self._folder is not None:
             with (self._folder / log_name(output.rank)).open("ab") as log:
                 log.write(output.data)
+
+    def _read_lines(self, output: Output) -> None:
         *lines, rest = (self._unfinished_lines.get(output.rank, b"") + output.data).split(b"\n")
         self._unfinished_lines[output.rank] = rest[-_LONGEST_LINE:]
         for line in lines:

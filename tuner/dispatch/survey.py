@@ -1,12 +1,13 @@
 """Asking every rank of a gang what it would train on, before any trial is paid for."""
 
+import statistics
 from collections.abc import Mapping
 
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.supervise import Supervisor
 from tuner.errors import InputError
 from tuner.records import Outcome
-from tuner.spec.job import Hardware, Request
+from tuner.spec.job import Hardware, Job, Request
 from tuner.trainers.base import DeviceReport, Reading, Trainer
 
 
@@ -36,14 +37,22 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
                     f"{gang.host_of(0)}, {theirs.get(fact)} for rank {rank} on "
                     f"{gang.host_of(rank)}. Use nodes with the same devices and installation."
                 )
-    return Hardware(
+    hardware = Hardware(
         name=first.name,
         memory_mib=first.memory_mib,
         gpus_per_node=gang.ranks_per_node,
         default_precision=first.default_precision,
         python=gang.nodes[0].python,
         software=dict(first.software),
+        context_mib=max(report.context_mib for report in reports.values()),
     )
+    # What could not be timed, such as the network of a single node, comes from a known device.
+    rates = {
+        name: statistics.median(report.rates[name] for report in reports.values())
+        for name in first.rates
+    }
+    profile = Job.of(request, hardware).profile.model_copy(update=rates)
+    return hardware.model_copy(update={"profile": profile})
 
 
 def _facts(report: DeviceReport) -> Mapping[str, str]:

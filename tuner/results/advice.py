@@ -9,7 +9,9 @@ def advice(standings: Standings, untried: int) -> list[str]:
     if any(trial.state == "failed" for trial in standings.trials):
         steps.append("mend the failures listed above")
     if untried:
-        steps.append(f"try more of the {untried} layouts left: `tune resume` with higher --trials")
+        steps.append(
+            f"try more of the {untried} layouts left: `tune resume --keep-going --trials N`"
+        )
     if not any(trial.state == "pruned" for trial in standings.trials):
         return steps
     savers = (

@@ -3,17 +3,11 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuner.records import Measurement, Trial
-from tuner.space.enumeration import is_in_space
-from tuner.space.rules import Problem
+from tuner.records import Trial
+from tuner.results.entrants import Entrant, entrants_of
+from tuner.results.final import Final, contenders
+from tuner.results.verdict import Verdict, verdict_of
 from tuner.spec.job import Job
-
-
-@dataclass(frozen=True)
-class Measured:
-    trial: Trial
-    measurement: Measurement
-    is_eligible: bool  # False if the spec has since been narrowed to leave it out
 
 
 @dataclass(frozen=True)
@@ -22,16 +16,37 @@ class Standings:
     trials: tuple[Trial, ...]
 
     @cached_property
-    def ranked(self) -> list[Measured]:
-        """Fastest first, by tokens a second."""
-        problem = Problem.of(self.job)
-        measured = [
-            Measured(trial, trial.measurement, is_in_space(trial.layout, problem))
-            for trial in self.trials
-            if trial.measurement
-        ]
-        return sorted(measured, key=lambda each: -each.measurement.tokens_per_s)
+    def ranked(self) -> list[Entrant]:
+        return entrants_of(self.job, self.trials)
+
+    @cached_property
+    def final(self) -> Final:
+        return Final.of(self.ranked, self.job.spec.final)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        return verdict_of(self.final)
 
     @property
-    def best(self) -> Measured | None:
-        return next((each for each in self.ranked if each.is_eligible), None)
+    def leader(self) -> Entrant | None:
+        """In the search, where a figure may be extrapolated."""
+        return next(iter(contenders(self.ranked)), None)
+
+    @property
+    def to_beat(self) -> float | None:
+        """In tokens a second."""
+        leader = self.leader
+        return leader.measurement.tokens_per_s if leader and leader.has_headroom else None
+
+    @property
+    def best(self) -> Trial | None:
+        """The winner; until there is one, the fastest trial that ran the full batch."""
+        if self.verdict:
+            return self.verdict.winner.trial
+        measured = {
+            trial: trial.measurement.tokens_per_s
+            for entrant in contenders(self.ranked)
+            for trial in (entrant.trial, *entrant.repeats)
+            if trial.measurement and trial.measurement.source == "measured"
+        }
+        return max(measured, key=measured.__getitem__, default=None)

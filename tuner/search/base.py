@@ -10,7 +10,8 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
-from tuner.space.coding import distributions, encode
+from tuner.records import Trial
+from tuner.space.coding import Coding
 from tuner.space.layout import Layout
 
 
@@ -21,12 +22,17 @@ class LayoutSampler(BaseSampler):
     """
 
     def __init__(self, space: Sequence[Layout], seed: int) -> None:
-        self.distributions = distributions(space)
+        self.coding = Coding(space)
         self._seed = seed
         self._offered = space
 
-    def offer(self, candidates: Sequence[Layout]) -> None:
+    def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
+        """`trials` are the study's so far, ended or not."""
         self._offered = candidates
+
+    def reason_to_stop(self) -> str | None:
+        """Why none of those on offer is worth a trial, if that is so."""
+        return None
 
     @abstractmethod
     def choose(
@@ -36,16 +42,18 @@ class LayoutSampler(BaseSampler):
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
-        return self.distributions
+        return self.coding.distributions
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        if len(self._offered) == 1:
+            return self.coding.encode(self._offered[0])
         # Seeded by the layouts tried so far, so an interruption does not change what follows.
         finished = {tuple(each.params.items()) for each in study.get_trials(deepcopy=False)}
         tried = sum(len(params) == len(search_space) for params in finished)
         rng = random.Random(f"{self._seed} {tried}")
-        return encode(self.choose(self._offered, study, trial, rng))
+        return self.coding.encode(self.choose(self._offered, study, trial, rng))
 
     def sample_independent(
         self,

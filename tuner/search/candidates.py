@@ -1,51 +1,71 @@
 """Which layouts are still worth a trial."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import compress
 
-from tuner.records import Outcome, Trial
-from tuner.space.dominance import needs_at_least
+from tuner.records import Outcome, Trial, deserves_another_try
+from tuner.space.dominance import family, needs_at_least
 from tuner.space.layout import Layout
-
-# These say nothing about the layout and cost none of the budget.
-_VOID = (Outcome.INTERRUPTED, Outcome.USER_ERROR)
-_INFRA_TRIES = 2
 
 
 @dataclass(frozen=True)
 class Candidates:
-    unfinished: tuple[Layout, ...]  # tried with no verdict; these go first
+    urgent: tuple[Layout, ...]  # the baseline, or those that were tried with no verdict
     untried: tuple[Layout, ...]
-    ruled_out: int  # untried, and sure to need more than one that ran out of memory
+    ruled_out: tuple[Layout, ...]  # untried, and sure to need more than one that ran out of memory
 
     @property
     def next(self) -> tuple[Layout, ...]:
-        return self.unfinished or self.untried
+        return self.urgent or self.untried
 
 
 def budget_spent(trials: Sequence[Trial]) -> int:
-    return sum(trial.phase == "search" and trial.outcome not in _VOID for trial in trials)
+    return sum(trial.phase == "search" and not trial.is_void for trial in trials)
 
 
-def candidates(space: Sequence[Layout], trials: Sequence[Trial], layers: int) -> Candidates:
-    history: defaultdict[Layout, list[Outcome | None]] = defaultdict(list)
-    for trial in trials:
-        history[trial.layout.effective()].append(trial.outcome)
-    too_big = [layout for layout, seen in history.items() if Outcome.OOM_DEVICE in seen]
-    unfinished, untried, ruled_out = [], [], 0
-    for layout in space:
-        effective = layout.effective()
-        if outcomes := history.get(effective):
-            if _deserves_another_try(outcomes):
-                unfinished.append(layout)
-        elif any(needs_at_least(effective, failed, layers) for failed in too_big):
-            ruled_out += 1
-        else:
-            untried.append(layout)
-    return Candidates(tuple(unfinished), tuple(untried), ruled_out)
+class Pool:
+    """A space, indexed so that a large one is not searched again for each trial."""
 
+    def __init__(
+        self, space: Sequence[Layout], layers: int, baseline: Layout | None = None
+    ) -> None:
+        self.space, self._layers = space, layers
+        self._effective = [layout.effective() for layout in space]
+        self._places = {layout: place for place, layout in enumerate(self._effective)}
+        self._baseline = self._places[baseline.effective()] if baseline else None
+        self._families: defaultdict[Hashable, list[int]] = defaultdict(list)
+        for place, layout in enumerate(self._effective):
+            self._families[family(layout)].append(place)
+        self._larger: dict[Layout, list[int]] = {}
 
-def _deserves_another_try(outcomes: Sequence[Outcome | None]) -> bool:
-    counted = [outcome for outcome in outcomes if outcome not in _VOID]
-    return len(counted) < _INFRA_TRIES and all(outcome is Outcome.INFRA for outcome in counted)
+    def candidates(self, trials: Sequence[Trial]) -> Candidates:
+        history: defaultdict[int, list[Trial]] = defaultdict(list)
+        too_big: set[int] = set()
+        for trial in trials:
+            layout = trial.layout.effective()
+            if trial.phase == "search" and layout in self._places:
+                history[self._places[layout]].append(trial)
+            if trial.outcome is Outcome.OOM_DEVICE:
+                too_big.update(self._needing_at_least(layout))
+        urgent = sorted(place for place, seen in history.items() if deserves_another_try(seen))
+        if self._baseline is not None and self._baseline not in history:
+            urgent = [self._baseline]
+        is_open = [True] * len(self.space)
+        for place in (*history, *too_big):
+            is_open[place] = False
+        return Candidates(
+            urgent=tuple(self.space[place] for place in urgent),
+            untried=tuple(compress(self.space, is_open)),
+            ruled_out=tuple(self.space[place] for place in sorted(too_big - history.keys())),
+        )
+
+    def _needing_at_least(self, failed: Layout) -> list[int]:
+        if failed not in self._larger:
+            self._larger[failed] = [
+                place
+                for place in self._families[family(failed)]
+                if needs_at_least(self._effective[place], failed, self._layers)
+            ]
+        return self._larger[failed]

@@ -11,7 +11,8 @@ from optuna.trial import FrozenTrial, TrialState
 
 from tuner.errors import InputError, suggest
 from tuner.search.base import LayoutSampler
-from tuner.space.coding import encode
+from tuner.search.guide import Guide
+from tuner.search.guided import Guided
 from tuner.space.layout import Layout
 
 
@@ -43,12 +44,12 @@ class Tpe(LayoutSampler):
         tpe = TPESampler(n_startup_trials=0, seed=rng.getrandbits(32))
         point = {
             knob: (tpe.sample_independent(study, trial, knob, bounds), bounds)
-            for knob, bounds in self.distributions.items()
+            for knob, bounds in self.coding.distributions.items()
             if isinstance(bounds, IntDistribution) and not bounds.single()
         }
 
         def distance(layout: Layout) -> float:
-            values = encode(layout)
+            values = self.coding.encode(layout)
             return sum(_gap(values[knob], *target) ** 2 for knob, target in point.items())
 
         return min(candidates, key=distance)
@@ -61,10 +62,15 @@ def _gap(a: int, b: int, bounds: IntDistribution) -> float:
     return (a - b) / (bounds.high - bounds.low)
 
 
-SAMPLERS: dict[str, type[LayoutSampler]] = {"tpe": Tpe, "random": Random, "grid": Grid}
+_STOCK: dict[str, type[LayoutSampler]] = {"tpe": Tpe, "random": Random, "grid": Grid}
+SAMPLERS = ("guided", *_STOCK)
 
 
-def sampler_named(name: str) -> type[LayoutSampler]:
+def check_sampler(name: str) -> None:
     if name not in SAMPLERS:
         raise InputError(f"--sampler: there is no {name!r}. {suggest(name, SAMPLERS)}")
-    return SAMPLERS[name]
+
+
+def make_sampler(name: str, space: Sequence[Layout], seed: int, guide: Guide) -> LayoutSampler:
+    check_sampler(name)
+    return _STOCK[name](space, seed) if name in _STOCK else Guided(space, seed, guide)

@@ -1,13 +1,19 @@
 """Which layouts surely need at least the memory of another. In doubt, the answer is no."""
 
+from collections.abc import Hashable
+
 from tuner.space.layout import Layout
+
+
+def family(x: Layout) -> Hashable:
+    """Only layouts of one family are compared."""
+    return x.dp, x.mp, x.pp, x.cp, x.interleave, x.scatter_gather, x.sequence_parallel, x.own
 
 
 def needs_at_least(a: Layout, b: Layout, layers: int) -> bool:
     """Whether `a` cannot fit where `b` did not. Both are effective layouts of one model."""
     return (
-        (a.dp, a.mp, a.pp, a.interleave, a.scatter_gather)
-        == (b.dp, b.mp, b.pp, b.interleave, b.scatter_gather)
+        family(a) == family(b)
         and _batch_at_least(a, b)
         and _state_at_least(a, b, layers)
         and _activations_at_least(a, b, layers)

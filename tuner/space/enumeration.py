@@ -8,7 +8,8 @@ from typing import Any, get_args
 from tuner.errors import InputError
 from tuner.space.layout import KNOBS, Layout
 from tuner.space.rules import RULES, Problem, Rule, largest_chunk
-from tuner.spec.schema import Recompute, Spec
+from tuner.spec.fields import Recompute
+from tuner.spec.schema import Baseline, Spec
 
 MAX_LAYOUTS = 500_000
 _RECOMPUTE: tuple[Recompute, ...] = get_args(Recompute)
@@ -32,6 +33,9 @@ _FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
     "recompute": lambda x, p: _RECOMPUTE,
     "recompute_layers": lambda x, p: range(1, largest_chunk(x, p) + 1),
     "partition_activations": lambda x, p: (False, True),
+    # The cost models and tables know these; no trainer is tuned over them.
+    "sequence_parallel": lambda x, p: (False,),
+    "cp": lambda x, p: (1,),
 }
 
 
@@ -44,10 +48,46 @@ def enumerate_layouts(problem: Problem) -> list[Layout]:
         if not layouts:
             raise InputError(_why_empty(problem, refused, earlier_rules))
         earlier_rules += [rule.name for rule in refused]
+    baseline = baseline_of(problem)
+    if baseline and not _is_listed(baseline, problem):
+        layouts.append(baseline)
     return layouts
 
 
+def baseline_of(problem: Problem) -> Layout | None:
+    """The user's present layout. It need not be among the knobs' values, but must be valid."""
+    spec = problem.spec
+    if spec.baseline is None:
+        return None
+    layout = completed(spec.baseline, problem)
+    broken = broken_rules(layout, problem)
+    if layout.gbs not in spec.gbs:
+        broken.append(f"its gbs {layout.gbs} is not the spec's, so speeds would not compare.")
+    if broken:
+        heading = f"{spec.name}: baseline: {layout} cannot run on {problem.gpus} GPUs."
+        raise InputError("\n  ".join([f"{heading} Change or remove it.", *broken]))
+    return layout
+
+
+def completed(named: Baseline, problem: Problem) -> Layout:
+    derived: dict[str, Any] = {
+        "dp": named.dp or max(1, problem.gpus // (named.mp * named.pp)),
+        "gbs": named.gbs or problem.spec.gbs[0],
+    }
+    return Layout(**named.model_dump() | derived)
+
+
+def broken_rules(layout: Layout, problem: Problem) -> list[str]:
+    return [rule.explain(layout, problem) for rule in RULES if not rule.holds(layout, problem)]
+
+
 def is_in_space(layout: Layout, problem: Problem) -> bool:
+    baseline = baseline_of(problem)
+    is_baseline = baseline is not None and baseline.effective() == layout.effective()
+    return is_baseline or _is_listed(layout, problem)
+
+
+def _is_listed(layout: Layout, problem: Problem) -> bool:
     for knob in KNOBS:
         allowed = _allowed(problem.spec, knob)
         if allowed and getattr(layout, knob) not in allowed and not layout.is_moot(knob):
@@ -57,7 +97,7 @@ def is_in_space(layout: Layout, problem: Problem) -> bool:
 
 def _allowed(spec: Spec, knob: str) -> list[Any]:
     """The spec's values in rising order; empty for a free knob."""
-    values = set((spec.gbs if knob == "gbs" else getattr(spec.knobs, knob)) or ())
+    values = set((spec.gbs if knob == "gbs" else getattr(spec.knobs, knob, None)) or ())
     return sorted(values, key=_RECOMPUTE.index) if knob == "recompute" else sorted(values)
 
 

@@ -4,7 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, fields, replace
 from typing import Any
 
-from tuner.spec.schema import Recompute
+from tuner.spec.fields import Recompute
+
+OwnValue = bool | int | float | str
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,10 +24,16 @@ class Layout:
     recompute: Recompute = "none"
     recompute_layers: int = 1
     partition_activations: bool = False
+    sequence_parallel: bool = False
+    cp: int = 1
+    own: tuple[tuple[str, OwnValue], ...] = ()  # knobs that only the spec or table knows
 
     @property
     def micro_batches(self) -> int:
         return self.gbs // (self.dp * self.mbs)
+
+    def values(self) -> dict[str, OwnValue]:
+        return {knob: getattr(self, knob) for knob in KNOBS} | dict(self.own)
 
     def with_knob(self, knob: str, value: Any) -> "Layout":
         return replace(self, **{knob: value})
@@ -52,16 +60,20 @@ class Layout:
             (self.zero > 0, f"zero{self.zero}"),
             (self.recompute != "none", recompute),
             (self.partition_activations, "partitioned"),
+            (self.sequence_parallel, "sequence-parallel"),
+            (self.cp > 1, f"cp{self.cp}"),
+            *((True, f"{name}={value}") for name, value in self.own),
         )
         sizes = f"dp{self.dp} mp{self.mp} pp{self.pp} mbs{self.mbs} gbs{self.gbs}"
         return " ".join([sizes, *(word for is_on, word in optional if is_on)])
 
 
-KNOBS = tuple(field.name for field in fields(Layout))
+KNOBS = tuple(field.name for field in fields(Layout) if field.name != "own")
 _ALL_OFF = Layout()
 _HAS_EFFECT: dict[str, Callable[[Layout], bool]] = {
     "scatter_gather": lambda x: x.mp > 1 and x.pp > 1,
-    "zero": lambda x: x.dp > 1,
+    "zero": lambda x: x.dp * x.cp > 1,
     "recompute_layers": lambda x: x.recompute == "full",
     "partition_activations": lambda x: x.recompute == "full" and x.mp > 1,
+    "sequence_parallel": lambda x: x.mp > 1,
 }

@@ -13,7 +13,7 @@ import yaml
 
 from tuner.errors import InputError
 
-MAX_BYTES = 2**20
+MAX_MIB = 1
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases expanded
 
@@ -32,9 +32,10 @@ class Document:
         return InputError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
 
 
-def read_document(path: Path) -> Document:
+def read_document(path: Path, example: str = "extends: gpt13b") -> Document:
     document = Document(path)
-    text = _read_text(document)
+    lines = read_text(path, MAX_MIB, "spec").split("\n")
+    text = "\n".join(line.rstrip(" \t\r") for line in lines)
     try:
         _refuse_deep_nesting(text, document)
         root = yaml.compose(text, Loader=yaml.BaseLoader)
@@ -47,26 +48,28 @@ def read_document(path: Path) -> Document:
         line = text.count("\n", 0, error.position) + 1
         raise document.error(line, "holds a control character. Save it as plain text.") from None
     if not isinstance(root, yaml.MappingNode):
-        raise document.error(None, "a spec is `key: value` lines, such as `extends: gpt13b`.")
+        raise document.error(None, f"must hold `key: value` lines, such as `{example}`.")
     document.content = _Walk(document).mapping(root, (), 0)
     return document
 
 
-def _read_text(document: Document) -> str:
+def read_text(path: Path, max_mib: int, kind: str) -> str:
+    """A user's file, as any editor may have saved it."""
     try:
-        with document.path.open("rb") as file:
-            raw = file.read(MAX_BYTES + 1)
+        with path.open("rb") as file:
+            raw = file.read(max_mib * 2**20 + 1)
     except OSError as error:
-        raise document.error(None, f"cannot be read: {error.strerror}.") from None
-    if len(raw) > MAX_BYTES:
-        raise document.error(None, "is over 1 MiB, the limit for a spec. Is it the right file?")
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(raw) > max_mib * 2**20:
+        raise InputError(
+            f"{path}: is over {max_mib} MiB, the limit for a {kind}. Is it the right file?"
+        )
     is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = raw.count(b"\n", 0, error.start) + 1
-        raise document.error(line, "is not UTF-8. Save it as UTF-8.") from None
-    return "\n".join(line.rstrip(" \t\r") for line in text.split("\n"))
+        raise InputError(f"{path}, line {line}: is not UTF-8. Save it as UTF-8.") from None
 
 
 def _refuse_deep_nesting(text: str, document: Document) -> None:

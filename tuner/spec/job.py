@@ -1,12 +1,12 @@
 """A spec, with the devices to tune it for."""
 
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
-from tuner.spec.schema import MAX_GPUS, Frozen, Precision, Spec
-
-DeviceKind = Literal["cuda", "cpu"]
+from tuner.spec.fields import MAX_GPUS, Frozen, Precision
+from tuner.spec.profile import STAND_BY, DeviceKind, Profile, profile_of, profiles
+from tuner.spec.schema import Spec
 
 
 class Request(Frozen):
@@ -17,9 +17,10 @@ class Request(Frozen):
     device: DeviceKind = "cuda"
     memory_mib: float | None = None
     gpus_per_node: int | None = None
-    sampler: str = "tpe"
+    sampler: str = "guided"
     seed: int = 0
     address: str | None = None
+    warm_start: tuple[str, ...] = ()  # study folders
 
 
 class Hardware(Frozen):
@@ -31,6 +32,8 @@ class Hardware(Frozen):
     default_precision: Precision
     python: str
     software: dict[str, str]
+    profile: Profile | None = None  # as measured
+    context_mib: float = 0  # taken on the device before the first tensor
 
 
 class Job(Request):
@@ -46,5 +49,26 @@ class Job(Request):
         return self.hardware.default_precision if asked == "auto" else asked
 
     @property
+    def profile(self) -> Profile:
+        """Where a study holds no measured one, the nearest that is known."""
+        hardware = self.hardware
+        found: dict[str, object] = {
+            "memory": hardware.memory_mib,
+            "precision": hardware.default_precision,
+        }
+        known = profile_of(hardware.name, hardware.memory_mib)
+        if known is None:
+            known = profiles()[STAND_BY]
+            found |= {"name": hardware.name, "device": hardware.name, "peak_tflops": None}
+        return hardware.profile or known.model_copy(update=found)
+
+    @property
     def nodes(self) -> int:
         return self.gpus // self.hardware.gpus_per_node
+
+    @property
+    def usable_mib(self) -> float | None:
+        """What a rank's allocator can have."""
+        device_mib = self.hardware.memory_mib
+        limits = (self.memory_mib, device_mib and device_mib - self.hardware.context_mib)
+        return min(filter(None, limits), default=None)

@@ -1,18 +1,14 @@
-"""From a preset's name or a file to a `Spec`, with errors that name file, line, field and fix."""
+"""From a preset's name or a file to a `Spec`."""
 
-from collections.abc import Sequence
 from pathlib import Path
-
-from pydantic import BaseModel, ValidationError
-from pydantic_core import ErrorDetails
 
 import search_spaces
 from tuner.errors import InputError, suggest
 from tuner.spec.document import Document, Value, read_document
 from tuner.spec.schema import Spec
+from tuner.spec.validation import validated
 
-_SECTIONS = {"model", "knobs", "budget", "trial", "env"}
-_ERRORS_SHOWN = 10
+_SECTIONS = {"model", "knobs", "budget", "trial", "final", "baseline", "env"}
 
 
 def presets() -> dict[str, Path]:
@@ -34,11 +30,7 @@ def load_spec(source: str) -> Spec:
             content[key] = value
     content.pop("extends", None)
     content.setdefault("name", documents[0].path.stem)
-    try:
-        return Spec.model_validate(content)
-    except ValidationError as error:
-        problems = [_describe(detail, documents) for detail in _root_errors(error)]
-        raise InputError("\n".join(problems[:_ERRORS_SHOWN])) from None
+    return validated(Spec, content, documents)
 
 
 def _with_ancestors(source: str) -> list[Document]:
@@ -73,44 +65,3 @@ def _locate(source: str, folder: Path) -> Path | None:
 
 def _not_found(source: str) -> str:
     return f"{source!r} is neither a file nor a preset. {suggest(source.lower(), presets())}"
-
-
-def _root_errors(error: ValidationError) -> list[ErrorDetails]:
-    """A misspelt key comes first: it explains the missing one."""
-    return sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
-
-
-def _describe(detail: ErrorDetails, documents: Sequence[Document]) -> str:
-    path = tuple(part for part in detail["loc"] if isinstance(part, str))
-    match detail["type"]:
-        case "extra_forbidden":
-            problem = f"is not a known key. {_known_key_hint(path)}"
-        case "missing":
-            problem = "is missing. Set it, or start from a preset with `extends`."
-        case "model_type" | "dict_type":
-            problem = "must be a section: indented `key: value` lines."
-        case "value_error":
-            problem = f"{detail['ctx']['error']}."
-        case _ if detail["input"] == "":
-            problem = "has no value. Give it one, or remove the line."
-        case _:
-            wanted = detail["msg"].partition(", unable to")[0].replace("Input should", "must")
-            problem = f"{wanted}, not {str(detail['input'])[:60]!r}."
-    document = next((each for each in documents if path in each.lines), documents[0])
-    return str(document.error(document.lines.get(path), f"{'.'.join(path)}: {problem}"))
-
-
-def _known_key_hint(path: tuple[str, ...]) -> str:
-    sections: dict[str, type[BaseModel]] = {
-        name: field.annotation
-        for name, field in Spec.model_fields.items()
-        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel)
-    }
-    *section, key = path
-    if key in Spec.model_fields:
-        return "It belongs at the top level, with no indent."
-    for name, kind in sections.items():
-        if key in kind.model_fields:
-            return f"It belongs under `{name}:`."
-    siblings = sections[section[0]].model_fields if section else [*Spec.model_fields, "extends"]
-    return suggest(key, siblings)

@@ -3,20 +3,19 @@
 import re
 from typing import Annotated, Literal, Self, TypeVar
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from tuner.spec.units import parse_duration_s
-
-SPEC_VERSION = 1
-MAX_GPUS = 2**20
-
-
-class Frozen(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
-
-
-def _lower(value: object) -> object:
-    return value.strip().lower() if isinstance(value, str) else value
+from tuner.spec.fields import (
+    VERSION,
+    Count,
+    Frozen,
+    Precision,
+    Recompute,
+    Seconds,
+    Share,
+    Version,
+    lower,
+)
 
 
 def _listed(value: object) -> object:
@@ -28,17 +27,7 @@ def _listed(value: object) -> object:
 
 
 def _listed_or_free(value: object) -> object:
-    return None if value is None or _lower(value) == "free" else _listed(value)
-
-
-def _seconds(value: object) -> object:
-    return parse_duration_s(value) if isinstance(value, str) else value
-
-
-def _known_version(version: int) -> int:
-    if version != SPEC_VERSION:
-        raise ValueError(f"this tune reads spec version {SPEC_VERSION}; upgrade it to read others")
-    return version
+    return None if value is None or lower(value) == "free" else _listed(value)
 
 
 def _exportable(env: dict[str, str]) -> dict[str, str]:
@@ -58,10 +47,8 @@ _SET_FOR_EACH_RANK = {
 }
 
 T = TypeVar("T")
-Count = Annotated[int, Field(ge=1, le=2**24)]
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=7 * 24 * 3600)]
-Precision = Literal["fp32", "bf16", "fp16"]
-Recompute = Literal["none", "selective", "full"]
+Zero = Annotated[int, Field(ge=0, le=3)]
+RecomputeWord = Annotated[Recompute, BeforeValidator(lower)]
 Choices = Annotated[tuple[T, ...] | None, BeforeValidator(_listed_or_free)]  # None is free
 
 
@@ -98,37 +85,76 @@ class Knobs(Frozen):
     mbs: Choices[Count] = None
     interleave: Choices[Count] = None
     scatter_gather: Choices[bool] = None
-    zero: Choices[Annotated[int, Field(ge=0, le=3)]] = None
-    recompute: Choices[Annotated[Recompute, BeforeValidator(_lower)]] = None
+    zero: Choices[Zero] = None
+    recompute: Choices[RecomputeWord] = None
     recompute_layers: Choices[Count] = None
     partition_activations: Choices[bool] = None
 
 
+class Baseline(Frozen):
+    """The layout that the user runs today. A knob that is not named is off."""
+
+    dp: Count | None = None  # the GPUs that are left
+    mp: Count = 1
+    pp: Count = 1
+    gbs: Count | None = None  # the spec's first
+    mbs: Count = 1
+    interleave: Count = 1
+    scatter_gather: bool = False
+    zero: Zero = 0
+    recompute: RecomputeWord = "none"
+    recompute_layers: Count = 1
+    partition_activations: bool = False
+
+
 class TrialLimits(Frozen):
     steps: Count = 3
+    max_steps: Count = 6  # while the step time is not stable
+    timed_for: Seconds = 60  # steps that add up to this need no more beside them
+    shorten: bool = True
     # Optimizer state appears with the first step, so only the second shows the true peak.
     warmup_steps: Annotated[int, Field(ge=2, le=1000)] = 2
     startup_timeout: Seconds = 600
     step_timeout: Seconds = 900
 
+    @property
+    def most_steps(self) -> int:
+        return max(self.steps, self.max_steps)
+
 
 class Budget(Frozen):
     trials: Count = 20
+    min_gain: Share = 0.0005  # that the next trial must promise; 0 spends the whole budget
+
+
+class Final(Frozen):
+    finalists: Annotated[int, Field(ge=1, le=100)] = 3
+    rounds: Annotated[int, Field(ge=1, le=100)] = 2
 
 
 class Spec(Frozen):
-    version: Annotated[int, AfterValidator(_known_version)] = SPEC_VERSION
+    version: Version = VERSION
     name: Annotated[str, Field(min_length=1, max_length=200)]
     model: Model
     gbs: Annotated[tuple[Count, ...], BeforeValidator(_listed)]
-    precision: Annotated[Literal["auto", Precision], BeforeValidator(_lower)] = "auto"
+    precision: Annotated[Literal["auto", Precision], BeforeValidator(lower)] = "auto"
     knobs: Knobs = Knobs()
     mp_across_nodes: bool = False
+    baseline: Baseline | None = None
+    headroom: Share = 0.05
     budget: Budget = Budget()
     trial: TrialLimits = TrialLimits()
-    env: Annotated[dict[str, str], AfterValidator(_exportable)] = {}
+    final: Final = Final()
+    env: Annotated[dict[str, str], AfterValidator(_exportable)] = Field(default_factory=dict)
 
-    def overridden(self, *, gbs: int | None = None, trials: int | None = None) -> "Spec":
+    def overridden(
+        self, *, gbs: int | None = None, trials: int | None = None, keep_going: bool = False
+    ) -> "Spec":
         """With the values that the command line gave."""
-        budget = self.budget.model_copy(update={"trials": trials or self.budget.trials})
+        budget = self.budget.model_copy(
+            update={
+                "trials": trials or self.budget.trials,
+                "min_gain": 0.0 if keep_going else self.budget.min_gain,
+            }
+        )
         return self.model_copy(update={"gbs": (gbs,) if gbs else self.gbs, "budget": budget})

@@ -23,3 +23,14 @@ def parse_duration_s(text: str) -> float:
     if not match or match[2] not in _SECONDS:
         raise ValueError(f"{text!r} is not a duration, such as 90s, 10m, 2h or 1:30:00")
     return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_share(text: str) -> float:
+    number, percent, rest = text.strip().partition("%")
+    try:
+        share = float(number) / (100 if percent else 1)
+    except ValueError:
+        share = -1
+    if rest or not 0 <= share < 1:
+        raise ValueError(f"{text!r} is not a share below the whole, such as 5% or 0.05")
+    return share

@@ -1,17 +1,16 @@
 """Trials in Optuna's study. Each carries its layout and its result as user attributes."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, replace
+from dataclasses import replace
 
 import optuna
-from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
+from optuna.storages import BaseStorage, InMemoryStorage
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
 from tuner.errors import InputError
-from tuner.records import INTERRUPTED, Result, Trial
-from tuner.space.coding import decode
+from tuner.records import INTERRUPTED, Phase, Result, Trial
+from tuner.space.coding import Coding
 from tuner.space.layout import Layout
 from tuner.store.folder import StudyFolder
 from tuner.store.journal import open_journal
@@ -31,27 +30,35 @@ def read_trials(folder: StudyFolder) -> list[Trial]:
 
 
 class Study:
-    """For the holder of the folder's lock. Opening settles the trials that a crash left open."""
+    def __init__(self, study: optuna.Study) -> None:
+        self._study = study
+        self._ended: dict[int, Trial] = {}  # these never change, so each is read once
 
-    def __init__(self, folder: StudyFolder) -> None:
-        self.folder = folder
-        self._study = _load(folder) or optuna.create_study(
-            storage=open_journal(folder.journal), study_name=STUDY_NAME, direction="maximize"
-        )
-        for frozen in self._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
+    @classmethod
+    def open(cls, folder: StudyFolder) -> "Study":
+        """For the holder of the folder's lock. Settles the trials that a crash left open."""
+        study = cls(_load(folder) or _create(open_journal(folder.journal)))
+        for frozen in study._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             trial = _trial_of(frozen)
-            self.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
+            study.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
+        return study
+
+    @classmethod
+    def in_memory(cls) -> "Study":
+        return cls(_create(InMemoryStorage()))
 
     def trials(self) -> list[Trial]:
-        return _trials_of(self._study)
+        frozen = self._study.get_trials(deepcopy=False)
+        trials = [t for each in frozen if (t := self._ended.get(each.number) or _trial_of(each))]
+        self._ended = {trial.number: trial for trial in trials if trial.result}
+        return trials
 
-    def begin(self, sampler: BaseSampler, distributions: Mapping[str, BaseDistribution]) -> Trial:
+    def begin(self, sampler: BaseSampler, coding: Coding, phase: Phase) -> Trial:
         self._study.sampler = sampler
-        asked = self._study.ask(dict(distributions))
-        trial = Trial(asked.number, decode(asked.params), result=None)
-        asked.set_user_attr("phase", trial.phase)
-        asked.set_user_attr("layout", asdict(trial.layout))
-        self.folder.trial(trial.number).mkdir(parents=True, exist_ok=True)
+        asked = self._study.ask(coding.distributions)
+        trial = Trial(asked.number, coding.decode(asked.params), None, phase)
+        asked.set_user_attr("phase", phase)
+        asked.set_user_attr("layout", _LAYOUT.dump_python(trial.layout, mode="json"))
         return trial
 
     def finish(self, number: int, result: Result) -> None:
@@ -61,6 +68,10 @@ class Study:
         optuna.Trial(self._study, frozen._trial_id).set_user_attr("result", attribute)
         value = result.measurement.tokens_per_s if result.measurement else None
         self._study.tell(number, value, state=_STATES[result.outcome.state])
+
+
+def _create(storage: BaseStorage) -> optuna.Study:
+    return optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
 
 
 def _load(folder: StudyFolder) -> optuna.Study | None:

@@ -1,12 +1,13 @@
 """The trainer seam."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, Protocol
 
+from tuner.records import Phase
 from tuner.space.layout import Layout
+from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import Precision
 from tuner.trainers.launch import Launch
 
 
@@ -16,6 +17,8 @@ class DeviceReport:
     memory_mib: float | None
     default_precision: Precision
     software: Mapping[str, str]
+    context_mib: float = 0
+    rates: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Profile`
 
 
 @dataclass(frozen=True)
@@ -29,16 +32,14 @@ class Step:
     step_s: float
     loss: float | None
     is_timed: bool  # False for warm-up and skipped steps
+    micro_batches: int | None = None  # fewer than the layout's in a short step
+    # The worst rank's peaks so far.
+    mem_alloc_mib: float | None = None
+    mem_reserved_mib: float | None = None
 
 
-@dataclass(frozen=True)
-class PeakMemory:
-    alloc_mib: float
-    reserved_mib: float
-
-
-Reading = DeviceReport | Started | Step | PeakMemory
-Purpose = Literal["trial", "export"]
+Reading = DeviceReport | Started | Step
+Purpose = Literal[Phase, "export"]
 
 
 class Trainer(Protocol):
@@ -46,7 +47,7 @@ class Trainer(Protocol):
         """Makes each rank print what `read` takes for a `DeviceReport`."""
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
-        """A trial and an export differ only in how long they train."""
+        """Purposes differ only in how long they train, and in whether they may start warm."""
 
     def read(self, line: str) -> Reading | None:
         """What one line of a rank's output says, if anything. Never raises."""

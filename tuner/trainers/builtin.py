@@ -1,15 +1,16 @@
 """The built-in trainer, `python -m trials`."""
 
 import json
-from dataclasses import asdict
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
 from tuner.space.layout import Layout
+from tuner.space.shortening import short_counts
+from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import Precision
-from tuner.trainers.base import DeviceReport, PeakMemory, Purpose, Reading, Started, Step
+from tuner.spec.profile import Rate
+from tuner.trainers.base import DeviceReport, Purpose, Reading, Started, Step
 from tuner.trainers.launch import File, Launch, Python
 
 EXPORT_STEPS = 1000
@@ -17,27 +18,30 @@ _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
 _MARK = "[trials] "
+_KNOBS = (
+    *("dp", "mp", "pp", "gbs", "mbs", "interleave", "scatter_gather", "zero"),
+    *("recompute", "recompute_layers", "partition_activations"),
+)
 
 
 class BuiltinTrainer:
     def probe(self, request: Request) -> Launch:
-        command = (Python(), "-m", "trials.probe", request.device)
-        return Launch(command, _environment(request), preload=_PRELOAD)
+        command = (Python(), "-m", "trials.probe", request.device, File(_STORE))
+        return Launch(command, _environment(request), {_STORE: ""}, preload=_PRELOAD)
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         model, limits = job.spec.model, job.spec.trial
         settings = {
             **model.model_dump(),
             "ffn": model.ffn_size,
-            "dp": layout.dp,
-            **asdict(layout),
+            **{knob: getattr(layout, knob) for knob in _KNOBS},
             "device": job.device,
             "precision": job.precision,
             "memory_mib": job.memory_mib,
             # Longer than the tuner's own limits, so that it is the tuner that calls a hang.
             "timeout_s": round(2 * max(limits.startup_timeout, limits.step_timeout)) + 1,
             "warmup_steps": limits.warmup_steps,
-            "steps": limits.warmup_steps + limits.steps if purpose == "trial" else EXPORT_STEPS,
+            **_length(job, layout, purpose),
         }
         flags = [word for name, value in settings.items() for word in _flag(name, value)]
         files = ("--deepspeed-config", File(_DEEPSPEED_JSON), "--local-store", File(_STORE))
@@ -45,7 +49,7 @@ class BuiltinTrainer:
             command=(Python(), "-m", "trials", *flags, *files),
             env=_environment(job),
             files={_DEEPSPEED_JSON: _deepspeed_json(job, layout), _STORE: ""},
-            preload=_PRELOAD,
+            preload=_PRELOAD if purpose == "search" else None,
         )
 
     def read(self, line: str) -> Reading | None:
@@ -54,6 +58,16 @@ class BuiltinTrainer:
             return _LINE.validate_json(text).reading() if mark else None
         except ValidationError:
             return None
+
+
+def _length(job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
+    limits = job.spec.trial
+    if purpose == "export":
+        return {"steps": EXPORT_STEPS}
+    most = limits.most_steps  # the tuner ends it sooner if it can
+    if purpose == "search" and limits.shorten and (counts := short_counts(layout)):
+        return {"steps": limits.warmup_steps + 2 * most, "short_steps": ",".join(map(str, counts))}
+    return {"steps": limits.warmup_steps + most}
 
 
 def _flag(name: str, value: object) -> list[str]:
@@ -105,9 +119,14 @@ class _ProbeLine(BaseModel):
     memory_mib: float | None
     precision: Precision
     software: dict[str, str]
+    context_mib: float
+    rates: dict[str, Rate | None]
 
     def reading(self) -> Reading:
-        return DeviceReport(self.device, self.memory_mib, self.precision, self.software)
+        rates = {name: rate for name, rate in self.rates.items() if rate}
+        return DeviceReport(
+            self.device, self.memory_mib, self.precision, self.software, self.context_mib, rates
+        )
 
 
 class _StartLine(BaseModel):
@@ -124,20 +143,15 @@ class _StepLine(BaseModel):
     loss: float | None
     warmup: bool
     skipped: bool
+    micro_batches: int
+    mem_alloc_mib: float | None
+    mem_reserved_mib: float | None
 
     def reading(self) -> Reading:
-        return Step(self.step, self.step_s, self.loss, not (self.warmup or self.skipped))
+        figures = self.model_dump(exclude={"event", "step", "warmup", "skipped"})
+        return Step(self.step, is_timed=not (self.warmup or self.skipped), **figures)
 
 
-class _ResultLine(BaseModel):
-    event: Literal["result"]
-    mem_alloc_mib: float
-    mem_reserved_mib: float
-
-    def reading(self) -> Reading:
-        return PeakMemory(self.mem_alloc_mib, self.mem_reserved_mib)
-
-
-_LINE: TypeAdapter[_ProbeLine | _StartLine | _StepLine | _ResultLine] = TypeAdapter(
-    Annotated[_ProbeLine | _StartLine | _StepLine | _ResultLine, Field(discriminator="event")]
+_LINE: TypeAdapter[_ProbeLine | _StartLine | _StepLine] = TypeAdapter(
+    Annotated[_ProbeLine | _StartLine | _StepLine, Field(discriminator="event")]
 )

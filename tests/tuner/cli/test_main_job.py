@@ -18,7 +18,8 @@ from tests.support.program import (
     wait_until,
 )
 
-RUN = ("run", "gpt-tiny", "--gpus", 4, "--device", "cpu", "--trials", 3)
+RUN = ("run", "gpt-tiny.yaml", "--gpus", 4, "--device", "cpu", "--trials", 3)
+BRIEF_FINAL = "final: {finalists: 1, rounds: 1}\n"  # each of its trials starts cold
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +27,7 @@ def first_run(tmp_path_factory):
     home = tmp_path_factory.mktemp("a user's folder")
     for shadow in ("tuner.py", "trials.py"):
         (home / shadow).write_text("raise SystemExit('the wrong module')")
+    (home / "gpt-tiny.yaml").write_text(f"extends: gpt-tiny\n{BRIEF_FINAL}")
     watch = ProcessWatch()
     done = tune(*RUN, cwd=home)
     assert not watch.alive()
@@ -35,8 +37,13 @@ def first_run(tmp_path_factory):
 def test_it_ends_with_a_ranking_the_best_and_the_script(first_run):
     _, study, done = first_run
     found = status_of(study)
-    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 3
-    assert found["best"] == max(found["trials"], key=lambda trial: trial["tokens_per_s"])
+    assert [trial["state"] for trial in found["trials"]] == ["complete"] * 4
+    *searched, confirmed = found["trials"]
+    assert (confirmed["phase"], confirmed["source"]) == ("confirm", "measured")
+    assert found["best"] == confirmed
+    assert confirmed["layout"] == max(searched, key=lambda trial: trial["tokens_per_s"])["layout"]
+    interval = found["final"]["finalists"][0]["tokens_per_s"]
+    assert interval["low"] < interval["value"] < interval["high"]
     assert found["best"]["mem_alloc_mib"] > 0
     assert "[3/3] trial 2" in done.stderr
     assert f"(trial {found['best']['number']})" in done.stdout
@@ -52,7 +59,7 @@ def test_the_exported_script_trains_with_the_best_layout(first_run):
     done = subprocess.run(command, cwd=home, capture_output=True, text=True, check=True)
     start, *steps, _ = trainer_lines(done.stdout)
     best = status_of(study)["best"]
-    assert start["layout"] == best["layout"]
+    assert start["layout"].items() <= best["layout"].items()
     with open(best["log"]) as log:  # noqa: PTH123
         measured = trainer_lines(log.read())[1:4]
     assert [step["loss"] for step in steps] == pytest.approx([step["loss"] for step in measured])
@@ -79,6 +86,13 @@ def test_status_as_csv(first_run):
     assert [(row["status"], float(row["step_s"])) for row in rows] == [("ok", s) for s in steps_s]
 
 
+def test_the_model_gives_the_peaks_of_the_studys_own_table(first_run, tmp_path):
+    (tmp_path / "t.csv").write_text(tune("status", first_run[1], "--csv").stdout)
+    lines = tune("predict", tmp_path / "t.csv", "--json").stdout.splitlines()
+    peaks = [trial["mem_alloc_mib"] for trial in status_of(first_run[1])["trials"]]
+    assert [json.loads(line)["mem_alloc_mib"] for line in lines] == pytest.approx(peaks, rel=0.1)
+
+
 @pytest.mark.parametrize("command", ["--help", "status", "export"])
 def test_reading_commands_load_neither_torch_nor_ray(first_run, command):
     imports = tune(command, first_run[1], env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
@@ -92,7 +106,8 @@ extends: gpt-tiny
 model: {layers: 4, hidden: 256, seq: 256, dropout: 0}
 knobs: {dp: 1, mp: 1, mbs: [8], recompute: [none, full]}
 gbs: 8
-trial: {steps: 1}
+trial: {steps: 1, max_steps: 1}
+final: {rounds: 1}
 """
 
 
@@ -100,7 +115,7 @@ def test_a_real_allocation_failure_is_pruned_and_the_search_goes_on(tmp_path):
     (tmp_path / "heavy.yaml").write_text(HEAVY)
     arguments = ("--gpus", 1, "--device", "cpu", "--sampler", "grid", "--json")
     done = tune("run", "heavy.yaml", *arguments, "--memory", "150MiB", cwd=tmp_path)
-    too_big, fits = json.loads(done.stdout)["trials"]
+    too_big, fits, _ = json.loads(done.stdout)["trials"]
     assert (too_big["state"], too_big["outcome"]) == ("pruned", "oom_device")
     assert "can't allocate memory" in too_big["cause"]
     assert (fits["state"], fits["layout"]["recompute"]) == ("complete", "full")
@@ -120,7 +135,7 @@ def test_when_nothing_fits_it_says_what_would_help(tmp_path):
 
 
 def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
-    (tmp_path / "slow.yaml").write_text("extends: gpt-tiny\ntrial: {steps: 8}\n")
+    (tmp_path / "slow.yaml").write_text(f"extends: gpt-tiny\ntrial: {{steps: 20}}\n{BRIEF_FINAL}")
     study, watch = tmp_path / "study", ProcessWatch()
 
     def stop_during(trial, how, *arguments):
@@ -141,7 +156,7 @@ def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
     exit_status, after_ctrl_c = stop_during(3, signal.SIGINT, "resume", study)
     assert exit_status == 130
     trials = json.loads(tune("resume", study, "--json").stdout)["trials"]
-    assert [t["outcome"] for t in trials] == ["ok", "interrupted", "ok", "interrupted", "ok"]
+    assert [t["outcome"] for t in trials] == ["ok", "interrupted"] * 2 + ["ok"] * 2
     assert (trials[:2], trials[:4]) == (after_kill, after_ctrl_c)
     assert [trials[n]["layout"] for n in (1, 3)] == [trials[n]["layout"] for n in (2, 4)]
 

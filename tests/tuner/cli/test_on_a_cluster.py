@@ -12,8 +12,9 @@ def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, tmp_path):
     tune("run", "gpt13b", "--gpus", 32, cwd=tmp_path, env=env)
     study = tmp_path / "runs/gpt13b-32gpu"
     found = status_of(study)
-    assert len(found["trials"]) == 20
-    assert {trial["state"] for trial in found["trials"]} == {"complete", "pruned"}
+    assert {trial["state"] for trial in found["trials"]} <= {"complete", "pruned"}
+    assert (found["best"]["phase"], found["best"]["source"]) == ("confirm", "measured")
+    assert "extrapolated" in {trial["source"] for trial in found["trials"]}
 
     logs = (study / f"trials/{found['best']['number']:04}/rank{rank}.log" for rank in range(32))
     seen = [json.loads(log.read_text().partition("\n")[0].removeprefix("seen ")) for log in logs]
@@ -35,6 +36,7 @@ def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, tmp_path):
 REAL = """
 extends: gpt-tiny
 knobs: {dp: 1, mp: 2, mbs: 4, interleave: 1, recompute: none, scatter_gather: true}
+final: {rounds: 1}
 env: {PYTHONPATH: ""}  # the real trainer, not the nodes' stand-in
 """
 
@@ -53,6 +55,8 @@ SEVERAL = """
 extends: gpt-tiny
 name: =SUM(1) [red]
 gbs: [16, 32]
+budget: {min_gain: 0}
+final: {finalists: 1, rounds: 1}
 knobs: {dp: 1, mbs: %s, recompute: none}
 env: {FAULTS: '{"2": "crash"}'}
 """
@@ -69,7 +73,7 @@ def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_
     assert "=SUM(1) [red]" in failed.stderr
     run("[1, 2, 4]", status=0)
     wide = status_of(tmp_path / "s")
-    assert (len(wide["trials"]), wide["best"]["layout"]["mbs"]) == (6, 4)
+    assert (len(wide["trials"]), wide["best"]["layout"]["mbs"]) == (7, 4)
     assert "outside the present space" in run("1", status=0).stdout
     assert status_of(tmp_path / "s")["best"]["layout"]["mbs"] == 1
     assert "\n'=SUM(1)" in tune("status", tmp_path / "s", "--csv").stdout

@@ -5,6 +5,8 @@ import os
 import signal
 import threading
 import time
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,12 +15,13 @@ from tests.support.program import is_alive, wait_until
 from tuner.dispatch.cluster import Cluster, connect
 from tuner.dispatch.placement import ranks_per_node
 from tuner.errors import InputError
+from tuner.records import Trial
 from tuner.space.layout import Layout
 from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
 
 FAULTS = ["oom", "crash", "killed", "silent", "stuck_starting", "stuck_in_step", "no_steps"]
-FAULTS += ["bad_import", "daemon"]
+FAULTS += ["bad_import", "daemon", "endless"]
 MBS = {fault: mbs for mbs, fault in enumerate(FAULTS, 2)} | {None: 1}
 ENV = {"FAULTS": json.dumps({mbs: fault for fault, mbs in MBS.items()})}
 
@@ -37,7 +40,7 @@ def place(ray_cluster):
         hardware = survey(gang, BuiltinTrainer(), request)
         hasty = make_spec(env=env, trial={"startup_timeout": 6, "step_timeout": 3})
         job = Job.of(Request(spec=hasty, gpus=gpus), hardware)
-        return RayDispatcher(gang, BuiltinTrainer(), job)
+        return RayDispatcher(gang, BuiltinTrainer(), job, None)
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ray_cluster.env.items():
@@ -53,9 +56,10 @@ def dispatcher(place):
     return place()
 
 
-def run(dispatcher, folder, fault=None):
-    folder.mkdir(exist_ok=True)
-    return dispatcher.run(Layout(dp=4, gbs=100, mbs=MBS[fault]), folder, lambda step: None)
+def run(dispatcher, folder, fault=None, phase="search"):
+    trial = Trial(0, Layout(dp=4, gbs=100 * MBS[fault], mbs=MBS[fault]), None, phase)
+    logging_there = replace(dispatcher, study=SimpleNamespace(trial=lambda _: folder))
+    return logging_there.run(trial, None, lambda step: None)
 
 
 def seen(folder):
@@ -63,11 +67,23 @@ def seen(folder):
     return [json.loads(line.removeprefix("seen ")) for line in lines if line]
 
 
-def test_only_applied_steps_after_the_warm_up_are_measured(dispatcher, tmp_path):
-    result = run(dispatcher, tmp_path)
-    assert result.measurement.steps_s == pytest.approx([1.37] * 3)
-    assert result.measurement.tokens_per_s == pytest.approx(100 * 64 / 1.37)
+@pytest.mark.parametrize(("phase", "source"), [("search", "extrapolated"), ("confirm", "measured")])
+def test_only_applied_steps_after_the_warm_up_are_measured(dispatcher, tmp_path, phase, source):
+    result = run(dispatcher, tmp_path, phase=phase)
+    assert result.measurement.steps_s[:3] == pytest.approx([1.62] * 3)
+    assert result.measurement.tokens_per_s == pytest.approx(100 * 64 / 1.62)
+    assert result.measurement.source == source
     assert len(result.hosts) == 2
+
+
+def test_a_search_trial_is_ended_once_its_step_time_is_stable(dispatcher, tmp_path):
+    assert run(dispatcher, tmp_path, "endless").outcome == "ok"
+    assert not any(is_alive(rank["pid"]) for rank in seen(tmp_path))
+
+
+def test_the_profile_has_the_rates_that_were_timed_and_the_known_ones_for_the_rest(dispatcher):
+    profile = dispatcher.job.profile
+    assert (profile.name, profile.matmul_tflops, profile.network_gb_s) == ("v100-16g", 90, 5.5)
 
 
 @pytest.mark.parametrize(
@@ -96,7 +112,7 @@ def test_a_fault_ends_the_gang_and_is_named(
 
 
 def test_a_trials_daemons_end_with_it(dispatcher, tmp_path):
-    assert run(dispatcher, tmp_path, "daemon").outcome == "ok"
+    assert run(dispatcher, tmp_path, "daemon", "confirm").outcome == "ok"
     assert [is_alive(rank["daemon"]) for rank in seen(tmp_path)] == [False] * 4
 
 
@@ -104,7 +120,7 @@ def test_two_gangs_share_no_gpu_and_no_port_and_ranks_see_no_token(dispatcher, p
     wide = place(gpus=8, each=2)  # on every node, so also on those of the first
     gpus, ports = [], []
     for name, each in (("narrow", dispatcher), ("wide", wide)):
-        run(each, tmp_path / name)
+        run(each, tmp_path / name, phase="confirm")
         for rank in seen(tmp_path / name):
             visible = rank["env"].pop("CUDA_VISIBLE_DEVICES").split(",")
             assert len(visible) == 2
@@ -137,7 +153,7 @@ def test_a_dead_agent_is_an_infrastructure_fault_and_the_gang_is_placed_again(di
 
 def test_ranks_end_by_themselves_when_the_driver_goes_quiet(dispatcher):
     gang, layout = dispatcher.gang, Layout(mbs=MBS["stuck_starting"])
-    gang.start(dispatcher.trainer.launch(dispatcher.job, layout, "trial"))
+    gang.start(dispatcher.trainer.launch(dispatcher.job, layout, "search"))
     output = {}
     while len(output) < 4 or not all(b"\n" in data for data in output.values()):
         for news in gang.poll():

@@ -1,4 +1,4 @@
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from itertools import product
 
 import pytest
@@ -9,7 +9,7 @@ from tests.support.jobs import make_spec
 from trials import config as trainer
 from trials.models.gpt import GPTShape
 from tuner.errors import InputError
-from tuner.space.coding import decode, encode
+from tuner.space.coding import Coding
 from tuner.space.dominance import needs_at_least
 from tuner.space.enumeration import enumerate_layouts, is_in_space
 from tuner.space.layout import Layout
@@ -22,8 +22,9 @@ def space(preset="gpt-tiny", gpus=4, per_node=None, **changes):
 
 def trainer_accepts(layout, model, gpus):
     shape = GPTShape(**model.model_dump() | {"ffn": model.ffn_size})
+    knobs = {field.name: getattr(layout, field.name) for field in fields(trainer.Layout)}
     try:
-        trainer.check_layout(shape, trainer.Layout(**asdict(layout)), gpus)
+        trainer.check_layout(shape, trainer.Layout(**knobs), gpus)
     except trainer.ConfigError:
         return False
     return True
@@ -54,7 +55,8 @@ def test_the_space_is_exactly_what_the_trainer_accepts_each_once(gpus, layers, h
     layouts = enumerate_layouts(problem)
     assert len(layouts) == len(expected)
     assert set(layouts) == expected
-    assert all(is_in_space(x, problem) and decode(encode(x)) == x for x in layouts)
+    coding = Coding(layouts)
+    assert all(is_in_space(x, problem) and coding.decode(coding.encode(x)) == x for x in layouts)
 
 
 def test_a_moot_knob_makes_no_second_candidate_and_a_pin_is_kept():

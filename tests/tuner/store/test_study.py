@@ -22,7 +22,7 @@ from tuner.store.study import Study, read_trials
 
 def add(study, result):
     sampler = Grid([Layout(dp=4, gbs=16), Layout(dp=4, gbs=16, mbs=2)], 0)
-    trial = study.begin(sampler, sampler.distributions)
+    trial = study.begin(sampler, sampler.coding, "search")
     if result:
         study.finish(trial.number, result)
 
@@ -31,7 +31,7 @@ def add(study, result):
 def folder(tmp_path):
     made = StudyFolder(tmp_path)
     made.write_job(make_job())
-    study = Study(made)
+    study = Study.open(made)
     for result in (ran(2.0), Result(Outcome.OOM_DEVICE), Result(Outcome.UNKNOWN, cause="boom")):
         add(study, result)
     return made
@@ -52,7 +52,7 @@ def test_a_journal_cut_at_any_record_or_inside_it_opens_and_takes_more(folder):
     for cut in [0, *ends, *(end - 9 for end in ends)]:
         folder.journal.write_bytes(whole[:cut])
         finished = whole[: whole.rfind(b"\n", 0, cut) + 1].count(b'"result"')
-        add(Study(folder), ran(7.0))
+        add(Study.open(folder), ran(7.0))
         after = read_trials(folder)
         assert after[:finished] == before[:finished]
         assert all(trial.outcome is Outcome.INTERRUPTED for trial in after[finished:-1])
@@ -64,7 +64,7 @@ import pathlib, sys
 from tests.tuner.store.test_study import Study, StudyFolder, add, ran
 folder = StudyFolder(pathlib.Path(sys.argv[1]))
 with folder.locked():
-    study = Study(folder)
+    study = Study.open(folder)
     add(study, None)
     while True:
         add(study, ran(1.0))
@@ -92,7 +92,7 @@ def test_one_writer_at_a_time_and_kill_9_frees_the_study(folder):
 
 
 def test_reading_writes_nothing(folder):
-    add(Study(folder), None)
+    add(Study.open(folder), None)
     before = folder.journal.read_bytes()
     assert read_trials(folder)[-1].outcome is Outcome.INTERRUPTED
     assert folder.journal.read_bytes() == before
@@ -101,7 +101,7 @@ def test_reading_writes_nothing(folder):
 def test_a_study_in_format_1_opens(tmp_path):
     folder = StudyFolder(shutil.copytree(Path(__file__).parent / "format1", tmp_path / "study"))
     assert folder.read_job().spec.model.hidden == 256
-    trials = Study(folder).trials()
+    trials = Study.open(folder).trials()
     assert {trial.state for trial in trials} == {"complete", "pruned"}
     assert all(trial.measurement.step_s > 0 for trial in trials if trial.state == "complete")
 

@@ -1,7 +1,7 @@
 """The contract of the trainer seam, and the reading of failures."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from hypothesis import given
@@ -13,7 +13,7 @@ from trials import arguments, deepspeed_config
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
 from tuner.space.rules import Problem
-from tuner.trainers.base import DeviceReport, PeakMemory, Started, Step
+from tuner.trainers.base import DeviceReport, Started, Step
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.failures import Classifier
 from tuner.trainers.launch import File
@@ -23,17 +23,32 @@ from tuner.trainers.launch import File
 class TestEveryTrainer:
     def test_each_rank_describes_its_device(self, trainer, ranks):
         for log in ranks.run(2, trainer.probe(make_job(gpus=2))).logs.values():
-            assert DeviceReport in {type(trainer.read(line)) for line in log.splitlines()}
+            (report,) = filter(None, map(trainer.read, log.splitlines()))
+            assert type(report) is DeviceReport
+            assert report.rates.keys() >= {"matmul_tflops", "memory_gb_s", "link_gb_s"}
 
     def test_a_trial_reports_its_start_its_timed_steps_and_its_memory(self, trainer, ranks):
-        ended = ranks.run(2, trainer.launch(make_job(gpus=2), Layout(dp=2, gbs=2), "trial"))
-        start, *steps, peak = filter(None, map(trainer.read, ended.text.splitlines()))
-        assert (type(start), type(peak)) == (Started, PeakMemory)
-        assert sum(type(step) is Step and step.is_timed for step in steps) == 3
+        ended = ranks.run(2, trainer.launch(make_job(gpus=2), Layout(dp=2, gbs=2), "search"))
+        start, *steps = filter(None, map(trainer.read, ended.text.splitlines()))
+        assert type(start) is Started
+        assert sum(type(step) is Step and step.is_timed for step in steps) == 6
+        assert steps[-1].mem_alloc_mib > 0
 
-    def test_an_export_differs_from_its_trial_in_one_word(self, trainer):
-        trial, export = (trainer.launch(make_job(), Layout(dp=4), p) for p in ("trial", "export"))
-        assert (trial.env, trial.files) == (export.env, export.files)
+    def test_short_steps_reach_the_whole_steps_peak(self, trainer, ranks):
+        job, layout = make_job(make_spec(trial={"steps": 1, "max_steps": 1})), Layout(pp=2, gbs=16)
+        short, whole = (
+            list(filter(None, map(trainer.read, ranks.run(2, launch).text.splitlines())))[-2:]
+            for launch in (
+                trainer.launch(job, layout, "search"),
+                replace(trainer.launch(job, layout, "confirm"), preload="trials.preload"),
+            )
+        )
+        assert [step.micro_batches for step in short + whole] == [2, 6, 16, 16]
+        assert short[-1].mem_alloc_mib == pytest.approx(whole[-1].mem_alloc_mib, rel=0.01)
+
+    def test_an_export_differs_from_a_confirm_trial_in_one_word(self, trainer):
+        trial, export = (trainer.launch(make_job(), Layout(dp=4), p) for p in ("confirm", "export"))
+        assert (trial.env, trial.files, trial.preload) == (export.env, export.files, None)
         assert sum(a != b for a, b in zip(trial.command, export.command, strict=True)) == 1
 
     @given(st.sampled_from(["", "[trials] ", '[trials] {"event": "step", ']), st.text())
@@ -48,12 +63,12 @@ JOB = make_job(make_spec("gpt13b", knobs={"recompute_layers": [1, 2]}, precision
 def test_the_builtin_trainer_gets_the_layout_and_its_own_deepspeed_defaults(
     tmp_path_factory, layout
 ):
-    launch, folder = BuiltinTrainer().launch(JOB, layout, "trial"), tmp_path_factory.getbasetemp()
+    launch, folder = BuiltinTrainer().launch(JOB, layout, "search"), tmp_path_factory.getbasetemp()
     for name, content in launch.files.items():
         (folder / name).write_text(content)
     argv = [str(folder / w.name) if isinstance(w, File) else w for w in launch.command[3:]]
     config = arguments.parse(argv, world_size=32)
-    assert asdict(config.layout) == asdict(layout)
+    assert Layout(**asdict(config.layout)) == layout
     with_json = deepspeed_config.resolve(config, "fp16")
     assert with_json == deepspeed_config.resolve(arguments.parse(argv[:-4], 32), "fp16")
 

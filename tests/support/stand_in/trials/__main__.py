@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -16,6 +17,17 @@ def flag(name):
 def emit(event, **fields):
     if rank == 0:
         print("[trials]", json.dumps({"event": event, **fields}))
+
+
+def meet():
+    """As in a real run, rank 0 takes no step until all have started."""
+    address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    if rank == 0:
+        with socket.create_server(address) as server:
+            for _ in range(last):
+                server.accept()
+    while rank and socket.socket().connect_ex(address):
+        time.sleep(0.05)
 
 
 rank, last = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
@@ -32,7 +44,8 @@ seen = {
 if fault == "daemon":
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
     seen["daemon"] = subprocess.Popen(sleeper, start_new_session=True).pid
-print("seen", json.dumps(seen))
+print("seen", json.dumps(seen), flush=True)
+meet()
 
 if fault == "stuck_starting":
     time.sleep(600)
@@ -54,19 +67,30 @@ if fault in ("crash", "killed", "silent", "stuck_in_step", "bad_import"):
         raise ValueError("the real cause")
     time.sleep(600)
 
-peak_mib = 200_000 / (mp * pp) + 500 * mbs
-if fault == "oom" or (peak_mib > 16384 and "FAULTS" not in os.environ):
+zero, dp = int(flag("zero")), int(flag("dp"))
+layers_held = 1 if flag("recompute") == "full" else 8
+peak_mib = 52_000 / (mp * pp) * (1 + 3 / (dp if zero else 1)) + 4000 * mbs * layers_held / mp
+if fault == "oom" or (peak_mib > 15_884 and "FAULTS" not in os.environ):
     sys.exit("torch.OutOfMemoryError: CUDA out of memory. Tried to allocate 2.00 GiB.")
-step_s = gbs / 100 * (1 + mp / 20 + pp / 50 + 0.3 / mbs)
-emit("step", step=0, step_s=0.001, loss=None, warmup=False, skipped=True)
+peak_mib = min(peak_mib, 1000) if "FAULTS" in os.environ else peak_mib
+whole = gbs // (dp * mbs)
+counts = (
+    [int(n) for n in flag("short-steps").split(",")] if "--short-steps" in sys.argv else [whole]
+)
+each_s = dp * mbs / 100 * (1 + mp / 20 + pp / 50 + 0.3 / mbs)
+figures = {"loss": 7, "mem_alloc_mib": peak_mib, "mem_reserved_mib": peak_mib + 100}
+emit("step", step=0, step_s=0.001, micro_batches=whole, warmup=False, skipped=True, **figures)
 for step in range(1, int(flag("steps")) + 1):
-    warmup = step <= int(flag("warmup-steps"))
+    warmup, count = step <= int(flag("warmup-steps")), counts[(step - 1) % len(counts)]
+    step_s = (0.25 + count * each_s) * (9 if warmup else 1)
     emit(
         "step",
         step=step,
-        step_s=step_s * (9 if warmup else 1),
-        loss=7,
+        step_s=step_s,
+        micro_batches=count,
         warmup=warmup,
         skipped=False,
+        **figures,
     )
-emit("result", mem_alloc_mib=peak_mib, mem_reserved_mib=peak_mib + 100)
+    if fault == "endless" and step == int(flag("steps")):
+        time.sleep(600)

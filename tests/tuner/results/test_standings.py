@@ -9,7 +9,7 @@ def test_several_batches_rank_by_tokens_a_second_and_not_by_step_time():
     quick_step = Trial(0, Layout(dp=4, gbs=80), ran(1.0, tokens=80))
     more_tokens = Trial(1, Layout(dp=4, gbs=96), ran(1.1, tokens=96))
     standings = Standings(make_job(make_spec(gbs=[80, 96])), (quick_step, more_tokens))
-    assert standings.best.trial == more_tokens
+    assert standings.best == more_tokens
 
 
 def test_advice_names_only_the_knobs_that_the_spec_closed():

@@ -1,0 +1,61 @@
+"""Real trials of layouts that a benchmark chooses, on CPU ranks that start warm."""
+
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from itertools import count
+from pathlib import Path
+
+from tuner.dispatch.cluster import connect
+from tuner.records import Measurement, Trial
+from tuner.space.layout import Layout
+from tuner.spec.job import Job, Request
+from tuner.spec.load import load_spec
+from tuner.spec.schema import Spec
+from tuner.store.folder import StudyFolder
+from tuner.trainers.base import Purpose
+from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.launch import Launch
+
+Measure = Callable[[Spec, Layout], Measurement]
+
+
+class PinnedTrainer(BuiltinTrainer):
+    def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
+        launch = super().launch(job, layout, purpose)
+        command = tuple("_pinned_rank" if word == "trials" else word for word in launch.command)
+        env = {**launch.env, "PYTHONPATH": str(Path(__file__).parent)}
+        return replace(launch, command=command, env=env)
+
+
+def tiny_spec(**changes: object) -> Spec:
+    """gpt-tiny, with a section's keys or a value replaced."""
+    content = load_spec("gpt-tiny").model_dump()
+    for key, value in changes.items():
+        content[key] = (content[key] or {}) | value if isinstance(value, dict) else value
+    return Spec.model_validate(content)
+
+
+@contextmanager
+def cpu_ranks(ranks: int, trainer: BuiltinTrainer) -> Iterator[Measure]:
+    request, numbers = Request(spec=tiny_spec(), gpus=ranks, device="cpu", address="local"), count()
+    with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
+        from tuner.dispatch.gang import Gang
+        from tuner.dispatch.ray_dispatcher import RayDispatcher
+        from tuner.dispatch.survey import survey
+
+        def measure(spec: Spec, layout: Layout) -> Measurement:
+            job = Job.of(request.model_copy(update={"spec": spec}), hardware)
+            dispatcher = RayDispatcher(gang, trainer, job, StudyFolder(Path(scratch)))
+            result = dispatcher.run(Trial(next(numbers), layout, None), None, lambda _: None)
+            if result.measurement is None:
+                raise SystemExit(f"{layout} failed: {result.cause}")
+            return result.measurement
+
+        gang = Gang(request, cluster, ranks)
+        try:
+            hardware = survey(gang, trainer, request)
+            yield measure
+        finally:
+            gang.release()

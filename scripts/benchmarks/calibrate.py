@@ -1,0 +1,142 @@
+"""Fits the cost models' constants to tables of runs, and with --write stores them.
+
+Each constant has one general value, and each trainer may differ from it at a price. Nothing is
+fitted for a sweep, a model or a device.
+"""
+
+import argparse
+import sys
+from collections import Counter
+from dataclasses import dataclass
+
+import numpy as np
+from _sweeps import Tables, add_tables_argument, read_tables, sweeps_of
+from scipy.optimize import least_squares, minimize
+from scipy.special import ndtr
+
+from tuner.predict.arrays import Array, Indices
+from tuner.predict.calibration import FILE, SPREADS, Calibration, Constants
+from tuner.predict.cases import case_of_row
+from tuner.predict.forecast import Forecast
+from tuner.predict.timing import Scales, timing
+from tuner.tables.rows import Row
+
+NEUTRAL = Calibration(
+    general=Constants(scales=Scales()._asdict(), state_slack=0, activation_slack=0), trainers={}
+)
+TIME_ERROR = 0.05  # of a contender, where the model holds
+GENERAL_SHARE, TRAINER_SHARE = 0.3, 0.18  # of `SPREADS`, as priors
+# Each table may be faster or slower as a whole. That is its site's doing, and is not kept.
+SITE_SPREAD = 0.02
+USUAL_SLACK, SLACK_SPREAD = np.array([0.04, 0.1]), np.array([0.04, 0.12])
+MEMORY_ERROR = 0.06
+OOM_WEIGHT = 4  # few are published
+CRASH_RATE = 0.1  # of runs that fit, in a table that does not say why a run failed
+
+
+@dataclass(frozen=True)
+class Runs:
+    rows: list[Row]
+    forecast: Forecast
+    table: Indices
+    trainer: Indices
+    share: Array  # of the sweep's best throughput
+    weight: Array  # a large table must not drown the others
+
+
+def runs_of(tables: Tables, trainers: list[str]) -> Runs:
+    sweeps = [(sweep, len(rows)) for rows in tables.values() for sweep in sweeps_of(rows)]
+    rows = [row for sweep, _ in sweeps for row in sweep]
+    sizes = [len(sweep) for sweep, _ in sweeps]
+    best = np.repeat([max(row.samples_per_s for row in sweep) or 1 for sweep, _ in sweeps], sizes)
+    return Runs(
+        rows=rows,
+        forecast=Forecast.of([case_of_row(row) for row in rows], NEUTRAL),
+        table=np.repeat(np.arange(len(tables)), [len(rows) for rows in tables.values()]),
+        trainer=np.array([trainers.index(row.framework.lower()) for row in rows]),
+        share=np.array([row.samples_per_s for row in rows]) / best,
+        weight=np.repeat([min(1, np.sqrt(60 / count)) for _, count in sweeps], sizes),
+    )
+
+
+def fit_scales(runs: Runs, trainers: int) -> Array:
+    """Logarithms: a row for the general values, and one for each trainer."""
+    ran = runs.share > 0
+    work, table, trainer = runs.forecast.work.take(ran), runs.table[ran], runs.trainer[ran]
+    measured = np.log([row.step_s for row in runs.rows if row.samples_per_s])
+    weight = runs.weight[ran] * (0.1 + runs.share[ran] ** 2)
+    count = (1 + trainers) * len(SPREADS)
+    spreads = np.array([GENERAL_SHARE, *[TRAINER_SHARE] * trainers])[:, None] * SPREADS
+
+    def logs_of(flat: Array) -> Array:
+        logs = flat[:count].reshape(spreads.shape) * spreads
+        logs[1:] += logs[0]
+        return logs
+
+    def residuals(flat: Array) -> Array:
+        scales = np.exp(logs_of(flat)[1 + trainer]).T
+        errors = np.log(timing(work, Scales(*scales)).total) - measured
+        errors += flat[count:][table] * SITE_SPREAD
+        # Cauchy's loss: some published runs are ten times slower than their neighbours.
+        losses = np.sign(errors) * np.sqrt(weight * 2 * np.log1p((errors / TIME_ERROR) ** 2))
+        return np.concatenate([losses, flat])
+
+    return logs_of(least_squares(residuals, np.zeros(count + table.max() + 1), ftol=1e-5).x)
+
+
+def fit_slack(runs: Runs, trainers: int) -> Array:
+    """By which runs fitted: tables give few true peaks, but all give that."""
+    tensors, limit_mib = runs.forecast.tensors, runs.forecast.limit_mib
+    parts = np.array([tensors.state, tensors.total - tensors.state]).T
+    status = np.array([row.status for row in runs.rows])
+    weight = runs.weight * np.where(status == "oom", OOM_WEIGHT, 1)
+
+    def loss(flat: Array) -> float:
+        general, *offsets = flat.reshape(1 + trainers, 2) * SLACK_SPREAD
+        slack = USUAL_SLACK + general + np.array(offsets)[runs.trainer]
+        needed_mib = tensors.total + (slack * parts).sum(axis=1)
+        fits = ndtr(np.log(limit_mib / needed_mib) / MEMORY_ERROR)
+        failed = 1 - fits * (1 - CRASH_RATE)
+        chance = np.select([status == "ok", status == "oom"], [fits, 1 - fits], failed)
+        return float(flat @ flat / 2 - weight @ np.log(0.01 + chance))
+
+    found = minimize(loss, np.zeros(2 * (1 + trainers)), bounds=[(-3, 3)] * 2 * (1 + trainers)).x
+    found = found.reshape(1 + trainers, 2) * SLACK_SPREAD
+    found[1:] += found[0]
+    return USUAL_SLACK + found
+
+
+def calibrate(tables: Tables) -> Calibration:
+    trainers = sorted(Counter(row.framework.lower() for rows in tables.values() for row in rows))
+    runs = runs_of(tables, trainers)
+    general, *each = (
+        Constants(
+            scales=dict(zip(Scales._fields, np.exp(logs).round(3).tolist(), strict=True)),
+            state_slack=round(slack[0], 3),
+            activation_slack=round(slack[1], 3),
+        )
+        for logs, slack in zip(
+            fit_scales(runs, len(trainers)), fit_slack(runs, len(trainers)), strict=True
+        )
+    )
+    return Calibration(general=general, trainers=dict(zip(trainers, each, strict=True)))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add_tables_argument(parser)
+    parser.add_argument("--write", action="store_true", help=f"replace {FILE.name}")
+    args = parser.parse_args()
+    calibration = calibrate(read_tables(args.tables))
+    columns = {"general": calibration.general, **calibration.trainers}
+    print(f"{'':18}", *(f"{name:>19}" for name in columns))
+    values = [each.scales | each.model_dump(exclude={"scales"}) for each in columns.values()]
+    for name in values[0]:
+        print(f"{name:18}", *(f"{each[name]:19.3f}" for each in values))
+    if args.write:
+        FILE.write_text(calibration.model_dump_json(indent=2) + "\n")
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,102 @@
+"""The models against published formulas, and the directions in which knobs must move them."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.jobs import make_spec
+from trials.parallel.stage import chunk_layers
+from tuner.predict.calibration import fitted
+from tuner.predict.cases import Case, setting_of_spec
+from tuner.predict.forecast import Forecast
+from tuner.predict.setting import Shape
+from tuner.predict.stages import layers_by_stage
+from tuner.space.enumeration import enumerate_layouts
+from tuner.space.layout import Layout
+from tuner.space.rules import Problem
+from tuner.spec.profile import profiles
+
+SPEC = make_spec("gpt13b")
+OURS = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
+MEGATRON = replace(OURS, trainer="megatron-lm", has_flash=False)
+SPACE = enumerate_layouts(Problem(SPEC, 32, 8))
+MIB = 2**20
+
+
+def forecast(setting, *layouts):
+    return Forecast.of([Case(setting, layout) for layout in layouts], fitted())
+
+
+def test_weights_are_the_models_parameters():
+    weights_mib = forecast(OURS, Layout()).tensors.weights[0]
+    assert weights_mib * MIB == pytest.approx(2 * SPEC.model.parameters, rel=0.001)
+
+
+def test_llama_3_8b_has_its_published_size():
+    shape = Shape(32, 4096, 32, 8, 14336, 128256, 8192, True, False, False)
+    weights_mib = forecast(replace(MEGATRON, shape=shape), Layout()).tensors.weights[0]
+    assert weights_mib * MIB / 2 == pytest.approx(8_030_261_248, rel=1e-5)
+
+
+@pytest.mark.parametrize(("zero", "bytes_each"), [(0, 18), (1, 7.5), (2, 4), (3, 2.25)])
+def test_state_follows_the_zero_paper(zero, bytes_each):
+    state_mib = forecast(MEGATRON, Layout(dp=8, gbs=8, zero=zero)).tensors.state[0]
+    assert state_mib * MIB == pytest.approx(bytes_each * SPEC.model.parameters, rel=0.001)
+
+
+@pytest.mark.parametrize(
+    ("knobs", "bytes_each"),
+    [
+        ({}, 10 + 24 / 8 + 5 * 16 / 8),
+        ({"sequence_parallel": True}, (34 + 5 * 16) / 8),
+        ({"sequence_parallel": True, "recompute": "selective"}, 34 / 8),
+        ({"recompute": "full"}, 2),
+    ],
+)
+def test_a_layers_activations_follow_korthikanti(knobs, bytes_each):
+    def activations_mib(layers):
+        setting = replace(MEGATRON, shape=replace(MEGATRON.shape, layers=layers))
+        return forecast(setting, Layout(mp=8, mbs=4, gbs=8, **knobs)).tensors.activations[0]
+
+    layer_bytes = (activations_mib(41) - activations_mib(40)) * MIB
+    assert layer_bytes == pytest.approx(bytes_each * 2048 * 4 * 5120)
+
+
+def test_the_bubble_is_narayanans():
+    setting = replace(OURS, shape=replace(OURS.shape, vocab=64))
+    parts = forecast(setting, *(Layout(pp=4, gbs=16, interleave=v) for v in (1, 2))).timing
+    busy_s = parts.total - parts.bubble - parts.optimizer
+    assert parts.bubble / busy_s == pytest.approx([3 / 16, 3 / 32], rel=0.01)
+
+
+@given(st.integers(1, 100), st.integers(1, 32))
+def test_stages_are_cut_as_the_built_in_trainer_cuts_them(layers, pp):
+    if pp <= layers:
+        assert layers_by_stage(layers, pp) == list(map(len, chunk_layers(layers, pp, 1)))
+
+
+@pytest.mark.parametrize("name", profiles())
+def test_every_profile_gives_sound_figures_for_every_layout(name):
+    found = forecast(setting_of_spec(SPEC, profiles()[name], 8), *SPACE[::7])
+    for _, part in (*found.timing.items(), *found.tensors.items()):
+        assert np.isfinite(part).all()
+        assert (part > -1e-9).all()
+
+
+@given(st.sampled_from(SPACE))
+def test_recomputation_costs_time_and_a_slower_network_gains_none(layout):
+    plain = replace(layout, recompute="none", partition_activations=False)
+    both = forecast(OURS, plain, replace(plain, recompute="full"))
+    assert both.step_s[0] < both.step_s[1]
+    slow = replace(OURS, profile=OURS.profile.model_copy(update={"network_gb_s": 1}))
+    assert forecast(slow, plain).step_s[0] > both.step_s[0]
+
+
+def test_cases_of_several_settings_keep_their_order():
+    settings = [OURS, MEGATRON, OURS, MEGATRON]
+    mixed = Forecast.of(list(map(Case, settings, SPACE)), fitted())
+    alone = [forecast(*case).step_s[0] for case in zip(settings, SPACE, strict=False)]
+    assert mixed.step_s == pytest.approx(alone)

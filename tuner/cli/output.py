@@ -1,0 +1,21 @@
+"""How every command prints."""
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+
+def console(*, stderr: bool = False) -> Console:
+    """Prints text as it is: no markup, and no breaks put into a path or a command."""
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    if not made.is_terminal:
+        made.width = 200
+    return made
+
+
+def table(*headings: str, title: str | None = None) -> Table:
+    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
+    for heading in headings:
+        is_text = heading in ("layout", "sweep")
+        made.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text)
+    return made

@@ -1,0 +1,54 @@
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.errors import InputError, TuneError
+
+
+def plan(
+    spec: options.SpecArgument,
+    gpus: options.Gpus,
+    hardware: Annotated[
+        str, typer.Option(metavar="NAME", help="A profile such as a100-80g, or a file.")
+    ],
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: the profile's.")
+    ] = None,
+    gbs: options.Gbs = None,
+    memory: options.Memory = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(metavar="WORDS", help='Explain one, as in "mp4 pp8 mbs2 recompute=full".'),
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
+    as_json: options.Json = False,
+) -> None:
+    """Rank layouts by the cost models, with no device."""
+    from tuner.cli.plan_display import show_layout, show_plan, to_json
+    from tuner.predict.cases import setting_of_spec
+    from tuner.predict.plan import Plan
+    from tuner.space.enumeration import broken_rules, completed
+    from tuner.space.naming import parse_layout
+    from tuner.space.rules import Problem
+    from tuner.spec.load import load_spec
+    from tuner.spec.profile import load_profile
+
+    loaded, profile = load_spec(spec).overridden(gbs=gbs), load_profile(hardware)
+    most = min(gpus, profile.gpus_per_node)
+    each = gpus_per_node or next(count for count in range(most, 0, -1) if gpus % count == 0)
+    each = min(each, gpus)
+    if gpus % each:
+        raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
+    problem = Problem(loaded, gpus, each)
+    setting = setting_of_spec(loaded, profile, each, options.memory_mib(memory))
+    named = None if layout is None else completed(parse_layout(layout), problem)
+    if named and (broken := broken_rules(named, problem)):
+        raise TuneError("\n  ".join([f"{named} is not valid on {gpus} GPUs:", *broken]))
+    planned = Plan.of(problem, setting, [named] if named else None)
+    if as_json:
+        typer.echo(to_json(planned))
+    elif named:
+        show_layout(planned)
+    else:
+        show_plan(planned, top)

@@ -1,0 +1,97 @@
+"""A plan, for people and as JSON."""
+
+import json
+from itertools import zip_longest
+
+import numpy as np
+
+from tuner.cli.output import console, table
+from tuner.predict.memory import context_mib
+from tuner.predict.plan import USUAL_TRIALS, Cost, Plan
+
+_SAVERS = {
+    "weights": "more mp or pp, or ZeRO 3",
+    "gradients": "more mp or pp, or ZeRO 2",
+    "optimizer": "more mp or pp, or ZeRO with dp above 1",
+    "activations": "a smaller mbs, recomputation, or more mp",
+    "logits": "a smaller mbs, or more mp",
+    "buffers": "more mp or pp",
+}
+
+
+def to_json(plan: Plan) -> str:
+    forecast = plan.forecast
+    columns = {
+        "layout": [layout.values() for layout in plan.layouts],
+        "step_s": forecast.step_s.tolist(),
+        "tokens_per_s": (forecast.tokens / forecast.step_s).tolist(),
+        "mem_alloc_mib": forecast.tensors.total.tolist(),
+        "fits": forecast.fits.tolist(),
+    }
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    return json.dumps({"source": "predicted", "layouts": rows})
+
+
+def show_plan(plan: Plan, top: int) -> None:
+    out, forecast, problem = console(), plan.forecast, plan.problem
+    out.print(
+        f"{problem.spec.name} in {plan.setting.precision} on {problem.gpus} x "
+        f"{plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
+        f"{len(plan.layouts):,} valid layouts, of which {plan.fitting:,} should fit."
+    )
+    if not plan.fitting:
+        out.print("Use more devices, or allow knobs that save memory. This one comes nearest:")
+        show_layout(plan, int(np.argmin(forecast.needed_mib / forecast.limit_mib)))
+        return
+    listed = table("rank", "layout", "step s", "tokens/s", "peak MiB", title="Predicted")
+    for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
+        step_s = forecast.step_s[place]
+        figures = f"{step_s:#.4g}", f"{forecast.tokens[place] / step_s:,.0f}"
+        listed.add_row(
+            str(place + 1), str(layout), *figures, f"{forecast.tensors.total[place]:,.0f}"
+        )
+    out.print(listed, soft_wrap=False)
+    show_layout(plan)
+    usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
+    out.print(f"A search should take about {_describe(usual, problem.gpus)}.")
+    if most.trials > usual.trials:
+        out.print(f"With the whole budget, {_describe(most, problem.gpus)}.")
+
+
+def show_layout(plan: Plan, place: int = 0) -> None:
+    """Where its time and its memory go, and whether it fits."""
+    out, one = console(), plan.forecast.take(slice(place, place + 1))
+    step_s, needed_mib, limit_mib = one.step_s[0], one.needed_mib[0], one.limit_mib[0]
+    times = [(part[0], name) for name, part in one.timing.items() if part[0] > step_s / 2000]
+    held = {name: part[0] for name, part in one.tensors.items()}
+    context = context_mib(plan.setting, one.knobs)[0]
+    memory = held | {"allocator": one.slack_mib[0], "context": context}
+    out.print(f"{plan.layouts[place]}: predicted {step_s:#.4g} s a step", style="bold")
+    parts = table("time", "s", "share", "", "worst rank's memory", "MiB")
+    for time, size in zip_longest(
+        (
+            [name.replace("_", " "), f"{s:#.3g}", f"{s / step_s:.0%}"]
+            for s, name in sorted(times)[::-1]
+        ),
+        ([name, f"{mib:,.0f}"] for name, mib in memory.items()),
+    ):
+        parts.add_row(*time or [""] * 3, "", *size or [])
+    out.print(parts, soft_wrap=False)
+    if np.isinf(limit_mib):
+        return
+    need = f"it needs {needed_mib:,.0f} MiB of the {limit_mib:,.0f} that its allocator can have"
+    largest = max(held, key=held.__getitem__)
+    if one.fits[0]:
+        out.print(f"It should fit: {need}.")
+    else:
+        out.print(
+            f"It does not fit: {need}. The largest part is {largest}: try {_SAVERS[largest]}."
+        )
+
+
+def _describe(cost: Cost, gpus: int) -> str:
+    hours = (cost.search_s + cost.final_s) / 3600
+    return (
+        f"{cost.trials} trials in {cost.search_s / 60:,.0f} min and a final of "
+        f"{cost.final_s / 60:,.0f} min: {hours * gpus:,.1f} GPU-hours"
+    )

@@ -1,0 +1,59 @@
+"""A job's search: its layouts, its sampler, and what other studies have shown."""
+
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.loop import Listener, Notice, Search
+from tuner.predict.cases import Case, setting_of_job
+from tuner.predict.evidence import SILENT
+from tuner.records import Result
+from tuner.results.entrants import has_headroom
+from tuner.results.standings import Standings
+from tuner.search.candidates import Pool
+from tuner.search.guide import Guide
+from tuner.search.samplers import make_sampler
+from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.rules import Problem
+from tuner.spec.job import Job
+from tuner.store.folder import StudyFolder
+from tuner.store.study import Study, read_trials
+
+
+def search_of(job: Job, study: Study, emit: Listener) -> Search:
+    problem, setting = Problem.of(job), setting_of_job(job)
+    space = enumerate_layouts(problem)
+    guide = Guide(
+        case_of=lambda layout: Case(setting, layout),
+        limits=job.spec.trial,
+        min_gain=job.spec.budget.min_gain,
+        headroom=job.spec.headroom,
+        has_headroom=lambda measurement: has_headroom(job, measurement),
+        borrowed=tuple(each for path in job.warm_start for each in _lessons(path, job, emit)),
+    )
+    return Search(
+        study,
+        Pool(space, job.spec.model.layers, baseline_of(problem)),
+        make_sampler(job.sampler, space, job.seed, guide),
+        budget=job.spec.budget.trials,
+        standings_of=lambda trials: Standings(job, tuple(trials)),
+    )
+
+
+def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
+    folder = StudyFolder(Path(path))
+    try:
+        other, trials = folder.read_job(), read_trials(folder)
+    except InputError as error:  # it may have been moved since this study began
+        emit(Notice(f"Not learning from {path}: {error}"))
+        return []
+    if other.hardware.name != job.hardware.name:
+        emit(Notice(f"Not learning from {path}: it ran on another device, {other.hardware.name}"))
+        return []
+    setting = setting_of_job(other)
+    lessons = [
+        (Case(setting, trial.layout), trial.result)
+        for trial in trials
+        if trial.result and trial.phase == "search" and trial.outcome not in SILENT
+    ]
+    emit(Notice(f"Learning from {len(lessons)} trials of {path}"))
+    return lessons

@@ -1,0 +1,76 @@
+"""Bytes that a forward keeps for its backward.
+
+After Korthikanti et al. 2022, "Reducing Activation Recomputation in Large Transformer Models",
+section 4, counted tensor by tensor so that gated MLPs and grouped KV heads are covered too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.predict.arrays import Array, Knobs
+from tuner.predict.setting import Setting
+from tuner.predict.stages import Stages
+from tuner.predict.traits import Traits
+
+
+@dataclass(frozen=True)
+class Activations:
+    chunks_in_flight: Array
+    chunk: Array  # what one micro-batch leaves in one of the stage's chunks
+    layer: Array  # the same for one layer
+    working: Array  # on top, while a layer's backward runs
+    ends: Array  # the embedding's and the output layer's
+    logits: Array
+    in_transit: Array  # between stages
+
+
+def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> Activations:
+    shape, element, is_cpu = setting.shape, setting.element_bytes, setting.profile.kind == "cpu"
+    tokens = x.mbs * shape.seq / x.cp
+    whole_stream = tokens * shape.hidden * element
+    stream = whole_stream / x.stream_split
+    mask = shape.has_dropout * (1 if is_cpu else 1 / element)  # for each byte that is dropped from
+
+    heads = tokens * element * (shape.hidden + 2 * shape.kv_size) / x.mp
+    hidden_units = tokens * element * shape.ffn / x.mp
+    scores = tokens * shape.seq * shape.heads / x.mp * (not setting.has_flash)
+    if is_cpu and not setting.has_flash:
+        # torch's plain kernel keeps fp32 copies of its inputs, and lets the inputs go.
+        score_bytes, kept_heads = 4, heads * x.selective
+        core = scores * 3 * score_bytes + heads * score_bytes / element
+    else:
+        score_bytes, kept_heads = element, heads
+        core = scores * score_bytes * (1 + shape.has_dropout + mask)
+    mlp = hidden_units * (3 if shape.is_llama else 2)
+    # Two norms' inputs and outputs, two dropout masks, and the attention's output.
+    rest = stream * (4 + 2 * mask) + whole_stream / x.mp
+    whole_layer = rest + kept_heads + core + mlp
+    recomputed = x.selective * (core + hidden_units * traits.recomputes_activation)
+
+    layers = stages.layers / x.interleave
+    span = np.clip(np.ceil(layers), 1, x.recompute_layers)
+    checkpoint = np.where(x.partition_activations, whole_stream / x.mp, stream)
+    checkpoints = np.where(span > 1, np.ceil(layers / span), layers)
+    layer = np.where(x.full, checkpoint, whole_layer - recomputed)
+    # The MLP's backward comes first, and has freed its part when the attention's begins.
+    in_attention = recomputed + scores * score_bytes - mlp
+    working = x.full * (span * whole_layer - stream) + stream
+    working += np.maximum(hidden_units + stream, in_attention)
+
+    later = x.pp - stages.index - 1
+    warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
+    in_flight = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
+    output = traits.keeps_stage_outputs * (x.pp > 1) * stream
+    embedded = np.minimum(in_flight, x.pp * np.minimum(x.interleave, 2))
+    logits = stages.is_last * tokens * stages.vocabulary_weights / shape.hidden
+    sent = np.where(x.scatter_gather, whole_stream / x.mp, stream) * (x.pp > 1)
+    return Activations(
+        chunks_in_flight=in_flight,
+        chunk=np.where(x.full, checkpoints, layers) * layer + output,
+        layer=layer,
+        working=working,
+        ends=stages.is_first * embedded * stream * mask + stages.is_last * 2 * stream,
+        logits=logits * traits.logit_bytes,
+        in_transit=sent * np.minimum(3, x.micro_batches * x.interleave - 1),
+    )

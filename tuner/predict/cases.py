@@ -1,0 +1,105 @@
+"""Settings and layouts, from a job or from a table's rows."""
+
+from dataclasses import dataclass
+
+from tuner.predict.setting import Setting, Shape
+from tuner.space.layout import Layout
+from tuner.spec.job import Job
+from tuner.spec.profile import STAND_BY, Profile, profile_of, profiles
+from tuner.spec.schema import Spec
+from tuner.tables.rows import Row
+
+_USABLE_SHARE = 0.988  # of the size that a GPU is sold as
+_BUILT_IN = "trials"
+
+
+@dataclass(frozen=True)
+class Case:
+    setting: Setting
+    layout: Layout
+
+
+def setting_of_spec(
+    spec: Spec, profile: Profile, gpus_per_node: int, cap_mib: float | None = None
+) -> Setting:
+    model = spec.model
+    shape = Shape(
+        layers=model.layers,
+        hidden=model.hidden,
+        heads=model.heads,
+        kv_heads=model.heads,
+        ffn=model.ffn_size,
+        vocab=model.vocab,
+        seq=model.seq,
+        is_llama=False,
+        is_tied=True,
+        has_dropout=model.dropout > 0,
+    )
+    return Setting(
+        shape=shape,
+        precision=profile.precision if spec.precision == "auto" else spec.precision,
+        has_flash=profile.kind == "cuda" or not model.dropout,  # the CPU's kernel has no dropout
+        trainer=_BUILT_IN,
+        profile=profile,
+        gpus_per_node=gpus_per_node,
+        cap_mib=cap_mib,
+    )
+
+
+def setting_of_job(job: Job) -> Setting:
+    return setting_of_spec(job.spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
+
+
+def case_of_row(row: Row, profile: Profile | None = None) -> Case:
+    """An empty cell takes the value that is usual for the architecture."""
+    is_llama = row.arch == "llama"
+    profile = profile or _resized(profile_of_row(row) or profiles()[STAND_BY], row)
+    shape = Shape(
+        layers=row.layers,
+        hidden=row.hidden,
+        heads=row.heads,
+        kv_heads=row.kv_heads or row.heads,
+        ffn=row.ffn or (8 * row.hidden // 3 if is_llama else 4 * row.hidden),
+        vocab=row.vocab or (32000 if is_llama else 50257),
+        seq=row.seq,
+        is_llama=is_llama,
+        is_tied=not is_llama if row.tied_embeddings is None else row.tied_embeddings,
+        has_dropout=not (is_llama or row.flash) if row.dropout is None else row.dropout > 0,
+    )
+    is_cpu = profile.kind == "cpu"
+    setting = Setting(
+        shape=shape,
+        precision=row.precision or profile.precision,
+        has_flash=is_llama if row.flash is None else row.flash,
+        trainer=row.framework.lower(),
+        profile=profile,
+        gpus_per_node=row.gpus_per_node or profile.gpus_per_node,
+        cap_mib=row.gpu_mem_gib * 1024 if is_cpu and row.gpu_mem_gib else None,
+    )
+    layout = Layout(
+        dp=row.dp or max(1, (row.gpus or 1) // (row.mp * row.pp * row.cp)),
+        mp=row.mp,
+        pp=row.pp,
+        cp=row.cp,
+        gbs=row.gbs,
+        mbs=row.mbs,
+        interleave=row.interleave or 1,
+        scatter_gather=row.scatter_gather is not False,
+        sequence_parallel=bool(row.sequence_parallel),
+        zero=row.zero or 0,
+        recompute=row.recompute or "none",
+        recompute_layers=row.recompute_layers or 1,
+        partition_activations=bool(row.partition_activations),
+    )
+    return Case(setting, layout.effective())
+
+
+def profile_of_row(row: Row) -> Profile | None:
+    return profile_of(row.gpu, row.gpu_mem_gib and row.gpu_mem_gib * 1024)
+
+
+def _resized(profile: Profile, row: Row) -> Profile:
+    memory_mib = row.gpu_mem_gib and row.gpu_mem_gib * 1024
+    if memory_mib and profile.memory and abs(memory_mib / profile.memory - 1) > 0.1:
+        return profile.model_copy(update={"memory": memory_mib * _USABLE_SHARE})
+    return profile

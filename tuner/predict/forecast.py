@@ -1,0 +1,80 @@
+"""Time and memory of many cases, before any trial."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tuner.predict.arrays import Array, Columns, Knobs, Mask
+from tuner.predict.calibration import Calibration
+from tuner.predict.cases import Case
+from tuner.predict.memory import Tensors, limit_mib, tensors_of
+from tuner.predict.setting import Setting
+from tuner.predict.timing import Scales, Timing, timing
+from tuner.predict.work import Work, work_of
+
+_CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
+
+
+@dataclass(frozen=True)
+class Forecast(Columns):
+    knobs: Knobs
+    work: Work
+    scales: Array  # a row for each field of `Scales`
+    tensors: Tensors
+    slack_mib: Array
+    limit_mib: Array  # on the tensors and the slack together; infinite where there is none
+    tokens: Array  # in a step
+
+    @classmethod
+    def of(cls, cases: Sequence[Case], calibration: Calibration) -> "Forecast":
+        places: defaultdict[Setting, list[int]] = defaultdict(list)
+        setting, members = None, []
+        for place, case in enumerate(cases):
+            if case.setting is not setting:  # hashing one is slow, and a job's cases share theirs
+                setting, members = case.setting, places[case.setting]
+            members.append(place)
+        parts = [
+            cls._in_one_setting(setting, Knobs.of([cases[n].layout for n in members]), calibration)
+            for setting, members in places.items()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return cls.joined(parts).take(np.argsort(np.concatenate(list(places.values()))))
+
+    @classmethod
+    def _in_one_setting(cls, setting: Setting, x: Knobs, calibration: Calibration) -> "Forecast":
+        constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
+        scales = np.array([[constants.scales[name]] for name in Scales._fields])
+        slack_mib = constants.state_slack * tensors.state
+        slack_mib += constants.activation_slack * (tensors.total - tensors.state)
+        return cls(
+            knobs=x,
+            work=work_of(setting, x),
+            scales=np.broadcast_to(scales, (len(scales), len(x.mp))),
+            tensors=tensors,
+            slack_mib=_CPU_SLACK * tensors.total if setting.profile.kind == "cpu" else slack_mib,
+            limit_mib=limit_mib(setting, x),
+            tokens=x.gbs * setting.shape.seq,
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def timing(self) -> Timing:
+        return timing(self.work, Scales(*self.scales))
+
+    @property
+    def step_s(self) -> Array:
+        return self.timing.total
+
+    @property
+    def needed_mib(self) -> Array:
+        return self.tensors.total + self.slack_mib
+
+    @property
+    def fits(self) -> Mask:
+        return self.needed_mib <= self.limit_mib

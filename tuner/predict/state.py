@@ -1,0 +1,98 @@
+"""Bytes of weights, gradients and optimizer state, after Rajbhandari et al. 2020, section 5."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.predict.arrays import Array, Knobs
+from tuner.predict.setting import Setting
+from tuner.predict.stages import Stages
+from tuner.predict.traits import Traits
+
+_ADAM_BYTES = 8
+_MASTER_BYTES = 4
+_DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Array
+    gradients: Array
+    optimizer: Array
+    buffers: "Buffers"
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What comes on top at each moment of the step."""
+
+    at_loss: Array
+    early_in_backward: Array
+    late_in_backward: Array
+    at_embedding: Array  # the end of a backward
+    reducing: Array
+    updating: Array
+
+
+def state_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> State:
+    element, count = setting.element_bytes, stages.weights
+
+    def share(from_stage: int) -> Array:
+        return count / np.where(x.zero >= from_stage, x.replicas, 1)
+
+    # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
+    has_master = (element == 2) | (traits.is_deepspeed_engine & (x.zero > 0))
+    buffers = _deepspeed_buffers if traits.is_deepspeed_engine else _megatron_buffers
+    return State(
+        weights=share(3) * element,
+        gradients=share(2) * traits.gradient_bytes,
+        optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES),
+        buffers=buffers(setting, traits, x, stages, share(1)),
+    )
+
+
+def _megatron_buffers(
+    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array
+) -> Buffers:
+    layer = setting.shape.layer_weights / x.mp
+    spare = traits.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
+    # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
+    in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
+    held = (spare + in_transit) * setting.element_bytes
+    return Buffers(held, held, held, held, held, own * traits.update_bytes)
+
+
+def _deepspeed_buffers(
+    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array
+) -> Buffers:
+    """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
+    shape, element = setting.shape, setting.element_bytes
+
+    def by_zero(*counts: Array | int) -> Array:
+        elements: Array = np.select([x.zero == stage for stage in range(4)], counts)
+        return elements * element
+
+    matrix = shape.hidden * max(shape.ffn, 3 * shape.hidden) / x.mp
+    bucket = np.minimum(2 * matrix, 1e8)
+    vocabulary = np.maximum(stages.is_first, stages.is_last) * stages.vocabulary_weights
+    # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
+    adds_up, is_alone = 1.0 * (x.micro_batches > 1), 1.0 * (x.pp == 1)
+    late = adds_up * (matrix + is_alone * vocabulary)
+    early = np.maximum(late, adds_up * stages.is_last * vocabulary)
+    last = (adds_up + 2 * is_alone) * vocabulary  # its two uses' gradients, and their sum
+    reduces = is_alone * bucket  # a pipeline leaves that to a closing backward
+    flattened = (x.dp > 1) * np.minimum(stages.weights, _DEEPSPEED_FLATTENS)
+    whole = bucket + vocabulary
+    return Buffers(
+        at_loss=by_zero(0, 0, adds_up * (whole - reduces), vocabulary),
+        early_in_backward=by_zero(early, early + reduces, bucket + whole, 2 * bucket + whole),
+        late_in_backward=by_zero(
+            late, late + reduces, own + bucket + whole, 2 * bucket + whole + vocabulary
+        ),
+        at_embedding=by_zero(last, last + reduces, own + last + bucket, 0),
+        reducing=by_zero(
+            flattened, own + bucket + (1 - is_alone) * vocabulary, own + whole, bucket
+        ),
+        updating=by_zero(0, 2 * own - stages.weights, own, own + bucket)
+        + own * traits.update_bytes,
+    )

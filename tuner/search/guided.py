@@ -1,0 +1,137 @@
+"""The default sampler: the layout that promises most for what its trial costs."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+
+import numpy as np
+from optuna import Study
+from optuna.trial import FrozenTrial
+from scipy.special import ndtr
+
+from tuner.predict.arrays import Array, Indices
+from tuner.predict.cost import START_S, whole_steps
+from tuner.predict.evidence import SILENT, Evidence
+from tuner.predict.forecast import Forecast
+from tuner.predict.room import RoomBelief
+from tuner.predict.speed import Normal, SpeedBelief
+from tuner.records import Result, Trial
+from tuner.search.base import LayoutSampler
+from tuner.search.guide import Guide
+from tuner.search.twins import Twins
+from tuner.space.layout import Layout
+
+_LEAST_TRIALS = 3  # before the models are trusted to stop
+_BORROWED_ERROR = 0.05  # another study's times are from another day, size or model
+_HOPELESS = 0.01  # chance to run
+_CAUTION = 3  # the power of the chance to run, until a layout has
+_TRUST_IN_TWINS = 0.999
+
+
+@dataclass(frozen=True)
+class _Outlook:
+    """For each layout on offer."""
+
+    gain: Array  # expected, as a share of the best so far
+    chance: Array  # to run, with headroom
+    trial_s: Array
+    timed: int  # 0 while no trial can win
+    tried: int
+
+
+class Guided(LayoutSampler):
+    def __init__(self, space: Sequence[Layout], seed: int, guide: Guide) -> None:
+        super().__init__(space, seed)
+        self._guide = guide
+        self._places = {layout: place for place, layout in enumerate(space)}
+        cases = [guide.case_of(layout) for layout in space]
+        self._forecast = Forecast.of(cases, guide.calibration)
+        self._twins = Twins(space)
+        self._whole_steps = whole_steps(space, guide.limits)
+        self._start_s = START_S[cases[0].setting.profile.kind]
+        self._borrowed = []
+        if guide.borrowed:
+            others, results = zip(*guide.borrowed, strict=True)
+            evidence = Evidence.of(Forecast.of(others, guide.calibration), results)
+            errors = np.hypot(evidence.step_error, _BORROWED_ERROR)
+            self._borrowed.append(replace(evidence, step_error=errors))
+        self._trials: Sequence[Trial] = ()
+        self._outlook: _Outlook | None = None
+
+    def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
+        if candidates is not self._offered or trials != self._trials:
+            self._trials, self._outlook = trials, None
+        super().offer(candidates, trials)
+
+    def choose(
+        self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
+    ) -> Layout:
+        outlook = self._look_ahead()
+        return candidates[int(np.argmax(outlook.gain / outlook.trial_s))]
+
+    def reason_to_stop(self) -> str | None:
+        outlook, min_gain = self._look_ahead(), self._guide.min_gain
+        if not min_gain:
+            return None
+        if outlook.tried >= _LEAST_TRIALS and outlook.chance.max() < _HOPELESS:
+            return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
+        if outlook.timed >= _LEAST_TRIALS and outlook.gain.max() < min_gain:
+            return (
+                f"more trials are unlikely to pay: the most promising is expected to gain "
+                f"{outlook.gain.max():.2%}, and budget.min_gain is {min_gain:.2%}"
+            )
+        return None
+
+    def _look_ahead(self) -> _Outlook:
+        if self._outlook is None:
+            self._outlook = self._weigh(np.array([self._places[x] for x in self._offered]))
+        return self._outlook
+
+    def _weigh(self, places: Indices) -> _Outlook:
+        searched = [trial for trial in self._trials if trial.phase == "search"]
+        ended = [(t.layout, t.result) for t in searched if t.result and t.outcome not in SILENT]
+        awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
+        own = Evidence.of(self._forecast_of([x for x, _ in ended]), [result for _, result in ended])
+        evidence = Evidence.joined([own, *self._borrowed])
+        speed, room = SpeedBelief.after(evidence), RoomBelief.after(evidence)
+
+        timed = int(own.ran.sum())
+        can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
+        speeds = own.forecast.tokens[own.ran] / np.exp(speed.log_step_s_of_seen()[:timed])
+        best = speeds[can_win[own.ran]].max(initial=0)
+        if len(awaited):  # count on them as expected, or the next pick would be their twin
+            expected = awaited.tokens / np.exp(speed.log_step_s(awaited).mean)
+            best = max(best, (expected * room.chance_to_fit(awaited, self._guide.headroom)).max())
+
+        chance = np.zeros(len(self._forecast))
+        chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
+        offered = self._forecast.take(places)
+        chance[places] = room.chance_to_fit(offered, self._guide.headroom)
+        is_needed = 1 - _TRUST_IN_TWINS * self._twins.chance_of_a_faster(chance)[places]
+        chance = chance[places] * (1 - room.chance_to_crash(offered))
+
+        step = speed.log_step_s(offered, awaited)
+        log_speed = Normal(np.log(offered.tokens) - step.mean, step.spread)
+        if best:
+            gain = chance * is_needed * _expected_gain(log_speed, best)
+        else:  # any layout that runs is a gain, and teaches more than one that fails
+            gain = chance**_CAUTION * np.exp(log_speed.mean - log_speed.mean.max())
+        trial_s = self._start_s + self._whole_steps[places] * np.exp(step.mean)
+        return _Outlook(gain, chance, trial_s, timed if best else 0, len(ended))
+
+    def _can_win(self, layout: Layout, result: Result) -> bool:
+        measured = result.measurement
+        return layout in self._places and bool(measured and self._guide.has_headroom(measured))
+
+    def _forecast_of(self, layouts: Sequence[Layout]) -> Forecast:
+        if all(layout in self._places for layout in layouts):
+            return self._forecast.take(np.array([self._places[x] for x in layouts], dtype=np.intp))
+        return Forecast.of([self._guide.case_of(x) for x in layouts], self._guide.calibration)
+
+
+def _expected_gain(log_speed: Normal, best: float) -> Array:
+    """Expected improvement (Jones et al. 1998), in logarithms."""
+    z = (log_speed.mean - np.log(best)) / log_speed.spread
+    gain: Array = log_speed.spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
+    return gain

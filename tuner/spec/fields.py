@@ -1,0 +1,45 @@
+"""The kinds of value that specs and hardware profiles hold."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+
+from tuner.spec.units import parse_duration_s, parse_share, parse_size_mib
+
+VERSION = 1
+MAX_GPUS = 2**20
+
+
+class Frozen(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+def lower(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _seconds(value: object) -> object:
+    return parse_duration_s(value) if isinstance(value, str) else value
+
+
+def _mebibytes(value: object) -> object:
+    return parse_size_mib(value) if isinstance(value, str) else value
+
+
+def _share(value: object) -> object:
+    return parse_share(value) if isinstance(value, str) else value
+
+
+def _known_version(version: int) -> int:
+    if version != VERSION:
+        raise ValueError(f"this tune reads version {VERSION}; upgrade it to read others")
+    return version
+
+
+Version = Annotated[int, AfterValidator(_known_version)]
+Count = Annotated[int, Field(ge=1, le=2**24)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=7 * 24 * 3600)]
+Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Field(gt=0)]
+Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]
+Precision = Literal["fp32", "bf16", "fp16"]
+Recompute = Literal["none", "selective", "full"]

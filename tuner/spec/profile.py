@@ -1,0 +1,91 @@
+"""Hardware profiles: what a device and its links can do."""
+
+import re
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+
+import search_spaces
+from tuner.errors import InputError, suggest
+from tuner.spec.document import read_document
+from tuner.spec.fields import Count, Frozen, Mebibytes, Precision, Version, lower
+from tuner.spec.validation import validated
+
+DeviceKind = Literal["cuda", "cpu"]
+STAND_BY = "a100-80g"  # for what is not known of a device
+Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
+
+
+class Profile(Frozen):
+    """Rates are those that a large operation reaches, not the data sheet's."""
+
+    version: Version = 1
+    name: str
+    device: str = ""  # a part of the name that the driver reports
+    kind: Annotated[DeviceKind, BeforeValidator(lower)] = "cuda"
+    memory: Mebibytes | None = None
+    precision: Annotated[Precision, BeforeValidator(lower)] = "bf16"
+    gpus_per_node: Count = 8
+    peak_tflops: Rate | None = None  # the data sheet's, for MFU
+    matmul_tflops: Rate  # in half precision
+    fp32_tflops: Rate | None = None
+    memory_gb_s: Rate
+    link_gb_s: Rate  # an all-reduce's bus bandwidth inside a node
+    link_latency_us: Rate = 5  # for one hop
+    network_gb_s: Rate  # for each GPU, when all of a node's send at once
+    network_latency_us: Rate = 15
+
+    def flops(self, precision: str) -> float:
+        if precision == "fp32":
+            return 1e12 * (self.fp32_tflops or self.matmul_tflops / 8)
+        # fp8 doubles the peak, and casts and scaling take half of that gain back.
+        return 1e12 * self.matmul_tflops * (1.5 if precision == "fp8" else 1)
+
+
+@cache
+def profiles() -> dict[str, Profile]:
+    folder = Path(search_spaces.__file__).with_name("hardware")
+    return {path.stem: _read(path) for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_profile(source: str) -> Profile:
+    """By a profile's name, a device's name (`H100`) or a file."""
+    known = profiles()
+    if source.lower() in known:
+        return known[source.lower()]
+    if Path(source).is_file():
+        return _read(Path(source))
+    alike = [name for name in known if name.partition("-")[0] == source.lower()]
+    if len(alike) == 1:
+        return known[alike[0]]
+    hint = f"Choose from: {', '.join(alike)}." if alike else suggest(source.lower(), known)
+    raise InputError(f"--hardware: {source!r} is neither a profile nor a file. {hint}")
+
+
+@cache
+def profile_of(device: str, memory_mib: float | None) -> Profile | None:
+    """The profile for a device as a driver or a table names it: of several, the nearest in size."""
+
+    def is_named(profile: Profile) -> bool:
+        words = r"[\s_-]*".join(map(re.escape, profile.device.split()))
+        return re.search(rf"(?<!\d){words}(?!\d)", device, re.IGNORECASE) is not None
+
+    if device.lower() in profiles():
+        return profiles()[device.lower()]
+    named = [profile for profile in profiles().values() if is_named(profile)]
+    wanted_mib = memory_mib or 2**30
+    return min(named, key=lambda each: abs((each.memory or 0) - wanted_mib), default=None)
+
+
+def _read(path: Path) -> Profile:
+    document = read_document(path, example="matmul_tflops: 260")
+    content = document.content
+    if (parent := content.pop("extends", None)) is not None:
+        if not isinstance(parent, str) or parent.lower() not in profiles():
+            hint = suggest(str(parent).lower(), profiles())
+            raise document.error(document.lines["extends",], f"extends: no such profile. {hint}")
+        inherited = profiles()[parent.lower()].model_dump(exclude={"name"})
+        return validated(Profile, {"name": path.stem} | inherited | content, [document])
+    return validated(Profile, {"name": path.stem} | content, [document])
