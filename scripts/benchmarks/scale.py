@@ -29,7 +29,8 @@ from tuner.spec.schema import Knobs
 from tuner.store.study import Study
 
 PLAN = ("plan", "gpt175b", "--gpus", "4096", "--hardware", "a100-80g", "--json")
-SPEC = load_spec("gpt175b").model_copy(update={"knobs": Knobs(), "gbs": (1536, 2304, 3072)})
+KNOBS = Knobs(interleave=(1, 2, 3, 4, 6), recompute_layers=(1, 2, 3, 4))
+SPEC = load_spec("gpt175b").model_copy(update={"knobs": KNOBS, "gbs": (1536, 2304, 3072)})
 SETTING = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
 
 

@@ -47,6 +47,8 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
     has_gradients = traits.keeps_gradients | forwards_go_on | (x.zero == 3)
     early = state.gradients * has_gradients
     late = np.where(has_gradients, state.gradients, state.gradients / x.interleave)
+    # While a layer's gradients first appear, its activations go.
+    last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.7)
     buffers, none = state.buffers, np.zeros_like(everything)
     in_backward = buffers.early_in_backward * has_gradients + held.in_transit
     moments = (  # gradients, activations, logits, buffers
@@ -54,7 +56,7 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
         (early, everything + held.working, none, in_backward),
         (
             late,
-            others + held.layer + held.working,
+            others + last_layer,
             none,
             buffers.late_in_backward + held.in_transit,
         ),

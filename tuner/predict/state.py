@@ -74,25 +74,24 @@ def _deepspeed_buffers(
 
     matrix = shape.hidden * max(shape.ffn, 3 * shape.hidden) / x.mp
     bucket = np.minimum(2 * matrix, 1e8)
-    vocabulary = np.maximum(stages.is_first, stages.is_last) * stages.vocabulary_weights
+    vocabulary: Array = np.maximum(stages.is_first, stages.is_last) * stages.vocabulary_weights
     # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
-    adds_up, is_alone = 1.0 * (x.micro_batches > 1), 1.0 * (x.pp == 1)
+    adds_up, is_alone = np.where(x.micro_batches > 1, 1.0, 0.0), np.where(x.pp == 1, 1.0, 0.0)
     late = adds_up * (matrix + is_alone * vocabulary)
     early = np.maximum(late, adds_up * stages.is_last * vocabulary)
     last = (adds_up + 2 * is_alone) * vocabulary  # its two uses' gradients, and their sum
     reduces = is_alone * bucket  # a pipeline leaves that to a closing backward
-    flattened = (x.dp > 1) * np.minimum(stages.weights, _DEEPSPEED_FLATTENS)
+    apart = (1 - is_alone) * vocabulary  # a pipeline sums the tied gradient outside DeepSpeed
+    flattened = np.where(x.dp > 1, np.minimum(stages.weights, _DEEPSPEED_FLATTENS), 0)
     whole = bucket + vocabulary
     return Buffers(
         at_loss=by_zero(0, 0, adds_up * (whole - reduces), vocabulary),
         early_in_backward=by_zero(early, early + reduces, bucket + whole, 2 * bucket + whole),
         late_in_backward=by_zero(
-            late, late + reduces, own + bucket + whole, 2 * bucket + whole + vocabulary
+            late, late + reduces, own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
         ),
-        at_embedding=by_zero(last, last + reduces, own + last + bucket, 0),
-        reducing=by_zero(
-            flattened, own + bucket + (1 - is_alone) * vocabulary, own + whole, bucket
-        ),
+        at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
+        reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
         updating=by_zero(0, 2 * own - stages.weights, own, own + bucket)
         + own * traits.update_bytes,
     )
