@@ -48,7 +48,7 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
     early = state.gradients * has_gradients
     late = np.where(has_gradients, state.gradients, state.gradients / x.interleave)
     # While a layer's gradients first appear, its activations go.
-    last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.7)
+    last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.85)
     buffers, none = state.buffers, np.zeros_like(everything)
     in_backward = buffers.early_in_backward * has_gradients + held.in_transit
     moments = (  # gradients, activations, logits, buffers

@@ -85,8 +85,8 @@ def _deepspeed_buffers(
     flattened = np.where(x.dp > 1, np.minimum(stages.weights, _DEEPSPEED_FLATTENS), 0)
     whole = bucket + vocabulary
     return Buffers(
-        at_loss=by_zero(0, 0, adds_up * (whole - reduces), vocabulary),
-        early_in_backward=by_zero(early, early + reduces, bucket + whole, 2 * bucket + whole),
+        at_loss=by_zero(0, 0, adds_up * (whole - reduces + apart), vocabulary),
+        early_in_backward=by_zero(early, early + reduces, bucket + whole + apart, 2 * bucket + whole),
         late_in_backward=by_zero(
             late, late + reduces, own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
         ),

@@ -26,6 +26,7 @@ _LEAST_TRIALS = 3  # before the models are trusted to stop
 _BORROWED_ERROR = 0.05  # another study's times are from another day, size or model
 _HOPELESS = 0.01  # chance to run
 _CAUTION = 3  # the power of the chance to run, until a layout has
+_SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
 _TRUST_IN_TWINS = 0.999
 
 
@@ -76,12 +77,18 @@ class Guided(LayoutSampler):
             return None
         if outlook.tried >= _LEAST_TRIALS and outlook.chance.max() < _HOPELESS:
             return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
-        if outlook.timed >= _LEAST_TRIALS and outlook.gain.max() < min_gain:
+        least = max(min_gain, _SHARE_OF_NOISE * self._usual_error())
+        if outlook.timed >= _LEAST_TRIALS and outlook.gain.max() < least:
+            bar = "budget.min_gain" if least == min_gain else "the least that this noise can show"
             return (
                 f"more trials are unlikely to pay: the most promising is expected to gain "
-                f"{outlook.gain.max():.2%}, and budget.min_gain is {min_gain:.2%}"
+                f"{outlook.gain.max():.2%}, and {bar} is {least:.2%}"
             )
         return None
+
+    def _usual_error(self) -> float:
+        measured = (trial.measurement for trial in self._trials if trial.measurement)
+        return float(np.median([each.error for each in measured if len(each.steps_s) > 1] or [0]))
 
     def _look_ahead(self) -> _Outlook:
         if self._outlook is None:
