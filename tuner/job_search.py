@@ -6,6 +6,7 @@ from tuner.errors import InputError
 from tuner.loop import Listener, Notice, Search
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.evidence import SILENT
+from tuner.predict.setting import Setting
 from tuner.records import Result
 from tuner.results.entrants import has_headroom
 from tuner.results.standings import Standings
@@ -13,29 +14,36 @@ from tuner.search.candidates import Pool
 from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
 from tuner.space.enumeration import baseline_of, enumerate_layouts
-from tuner.space.rules import Problem
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
+from tuner.trainers.registry import problem_of_job
 
 
 def search_of(job: Job, study: Study, emit: Listener) -> Search:
-    problem, setting = Problem.of(job), setting_of_job(job)
+    problem, setting = problem_of_job(job), setting_of_job(job)
     space = enumerate_layouts(problem)
-    guide = Guide(
+    sampler, guide = job.sampler, _guide(job, setting, emit) if setting else None
+    if sampler == "guided" and guide is None:
+        emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
+        sampler = "tpe"
+    return Search(
+        study,
+        Pool(space, job.spec.layers, baseline_of(problem)),
+        make_sampler(sampler, space, job.seed, guide),
+        budget=job.spec.budget.trials,
+        standings_of=lambda trials: Standings(job, tuple(trials)),
+    )
+
+
+def _guide(job: Job, setting: Setting, emit: Listener) -> Guide:
+    return Guide(
         case_of=lambda layout: Case(setting, layout),
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
         headroom=job.spec.headroom,
         has_headroom=lambda measurement: has_headroom(job, measurement),
         borrowed=tuple(each for path in job.warm_start for each in _lessons(path, job, emit)),
-    )
-    return Search(
-        study,
-        Pool(space, job.spec.model.layers, baseline_of(problem)),
-        make_sampler(job.sampler, space, job.seed, guide),
-        budget=job.spec.budget.trials,
-        standings_of=lambda trials: Standings(job, tuple(trials)),
     )
 
 
@@ -50,6 +58,9 @@ def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
         emit(Notice(f"Not learning from {path}: it ran on another device, {other.hardware.name}"))
         return []
     setting = setting_of_job(other)
+    if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
+        emit(Notice(f"Not learning from {path}: it is of another trainer, or an unknown model"))
+        return []
     lessons = [
         (Case(setting, trial.layout), trial.result)
         for trial in trials

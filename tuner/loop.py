@@ -4,13 +4,15 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tuner.dispatch.base import Dispatcher
+from tuner.logs.readings import Step
 from tuner.records import INTERRUPTED, Outcome, Phase, Trial
 from tuner.results.standings import Standings
 from tuner.search.base import LayoutSampler
 from tuner.search.candidates import Candidates, Pool, budget_spent
 from tuner.space.layout import Layout
 from tuner.store.study import Study
-from tuner.trainers.base import Step
+
+_FIRST_FAILURES = 3
 
 
 @dataclass(frozen=True)
@@ -56,12 +58,22 @@ class Search:
     standings_of: Callable[[Sequence[Trial]], Standings] | None = None
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> Ending:
+        failures = 0
         while isinstance(move := self.next_move(), Move):
             trial = self.try_one(move.layouts, move.phase, dispatcher, emit)
-            if trial.outcome is Outcome.USER_ERROR:
-                left = self.pool.candidates(self.study.trials())
-                return Ending("no layout can run until that error is mended", left)
+            failures += trial.state == "failed"
+            if reason := self._reason_to_give_up(trial, failures):
+                return Ending(reason, self.pool.candidates(self.study.trials()))
         return move
+
+    def _reason_to_give_up(self, last: Trial, failures: int) -> str | None:
+        """For now: the user may mend something and resume."""
+        if last.outcome is Outcome.USER_ERROR:
+            return "no layout can run until that error is mended"
+        is_hopeless = self.standings_of is not None and failures >= _FIRST_FAILURES
+        if is_hopeless and not any(trial.measurement for trial in self.study.trials()):
+            return f"{failures} trials have failed and none has run, so the fault may be in all"
+        return None
 
     def next_move(self) -> Move | Ending:
         """It follows from the trials alone, so a study goes on the same after any interruption."""

@@ -15,7 +15,7 @@ Source = Literal["measured", "extrapolated", "imported"]
 
 _LEAST_ERROR = 0.005  # the steps of one run agree better than two runs do
 _LONE_STEP_ERROR = 0.01
-_INFRA_TRIES = 2
+_TRIES = 2
 
 
 class Outcome(StrEnum):
@@ -45,6 +45,7 @@ class Measurement:
     mem_alloc_mib: float | None = None
     mem_reserved_mib: float | None = None
     source: Source = "measured"
+    unit: Literal["tokens", "samples"] = "tokens"  # samples, where their length is not known
 
     @property
     def step_s(self) -> float:
@@ -55,6 +56,10 @@ class Measurement:
         return self.tokens_per_step / self.step_s
 
     @property
+    def peak_mib(self) -> float | None:
+        return self.mem_alloc_mib or self.mem_reserved_mib
+
+    @property
     def error(self) -> float:
         """The standard error of the step time, as a share of it."""
         if len(self.steps_s) < 2:
@@ -63,11 +68,11 @@ class Measurement:
         return max(_LEAST_ERROR, spread / math.sqrt(len(self.steps_s)))
 
     def __str__(self) -> str:
-        text = f"{self.step_s:#.4g} s a step, {self.tokens_per_s:,.0f} tokens/s"
+        text = f"{self.step_s:#.4g} s a step, {self.tokens_per_s:,.0f} {self.unit}/s"
         if self.source != "measured":
             text += f" ({self.source})"
-        if self.mem_alloc_mib is not None:
-            text += f", {self.mem_alloc_mib:,.1f} MiB at the peak"
+        if self.peak_mib is not None:
+            text += f", {self.peak_mib:,.1f} MiB at the peak"
         return text
 
 
@@ -79,6 +84,7 @@ class Result:
     log: str | None = None  # the file in the trial's folder that shows the cause
     wall_s: float | None = None
     hosts: tuple[str, ...] = ()
+    is_suspected: bool = False  # out of memory, but no allocator has said so
 
 
 INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")
@@ -111,5 +117,6 @@ class Trial:
 
 def deserves_another_try(trials: Sequence[Trial]) -> bool:
     """Of one layout: whether all its trials ended without a verdict on it."""
-    outcomes = [trial.outcome for trial in trials if not trial.is_void]
-    return len(outcomes) < _INFRA_TRIES and all(each is Outcome.INFRA for each in outcomes)
+    results = [trial.result for trial in trials if not trial.is_void]
+    is_open = all(each and (each.outcome is Outcome.INFRA or each.is_suspected) for each in results)
+    return is_open and len(results) < _TRIES

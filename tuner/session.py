@@ -10,22 +10,20 @@ from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.cluster import cluster_address, connect
 from tuner.dispatch.placement import ranks_per_node
 from tuner.errors import InputError
-from tuner.export.script import launch_script
+from tuner.export.script import launch_script, trial_script
 from tuner.job_search import search_of
 from tuner.loop import Ending, Event, Listener, Notice, TrialStarted
 from tuner.results.standings import Standings
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.rules import Problem
 from tuner.spec.job import Job, Request
 from tuner.spec.profile import Profile
 from tuner.store.compatibility import refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
-from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
 
-_TRAINER = BuiltinTrainer()
 _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
 
 
@@ -37,13 +35,13 @@ class Summary:
 
 def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
     """Whatever can be refused without a cluster is refused before one is started."""
-    _check(request)
+    check_request(request)
     folder.refuse_if_taken()
     if str(folder.path.resolve()) in request.warm_start:
         raise InputError(f"--warm-start: {folder.path} is this study. Name another.")
     if not folder.holds_a_study():
         with _on_cluster(request, folder, None, emit) as (job, dispatcher):
-            enumerate_layouts(Problem.of(job))  # an empty space leaves no folder behind
+            enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             with folder.locked():
                 return _search(job, folder, dispatcher, emit)
     with folder.locked():
@@ -53,14 +51,16 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
             return _search(job, folder, dispatcher, emit)
 
 
-def _check(request: Request) -> None:
+def check_request(request: Request) -> None:
     check_sampler(request.sampler)
     gpus, each = request.gpus, request.gpus_per_node or request.gpus
     if gpus % each:
         raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
-    enumerate_layouts(Problem(request.spec, gpus, each))
-    if request.device == "cpu" and cluster_address(request) is None:
-        need_gib = request.spec.model.parameters * _BYTES_A_PARAMETER / 2**30
+    enumerate_layouts(problem_of(request.spec, gpus, each))
+    if request.memory_mib and request.spec.trainer:
+        raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
+    if (model := request.spec.model) and request.device == "cpu" and not cluster_address(request):
+        need_gib = model.parameters * _BYTES_A_PARAMETER / 2**30
         have_gib = psutil.virtual_memory().total / 2**30
         if need_gib > have_gib:
             raise InputError(
@@ -104,9 +104,9 @@ def _on_cluster(
         gang = Gang(request, cluster, ranks_per_node(request, cluster))
         try:
             emit(Notice("Reserving the devices, checking their installation and timing them"))
-            found = survey(gang, _TRAINER, request)
+            found = survey(gang, trainer_of(request.spec), request)
             job = Job.of(request, found.model_copy(update={"profile": profile or found.profile}))
-            yield job, RayDispatcher(gang, _TRAINER, job, folder)
+            yield job, RayDispatcher(gang, trainer_of(job.spec), job, folder)
         finally:
             gang.release()
 
@@ -120,6 +120,8 @@ def _search(job: Job, folder: StudyFolder, dispatcher: Dispatcher, emit: Listene
     folder.write_job(job)
     study = Study.open(folder)
     search = search_of(job, study, emit)
+    if job.spec.trainer and job.spec.trainer.present and not job.spec.baseline:
+        emit(Notice(f"The command's own layout cannot run on {job.gpus} devices: no baseline"))
     emit(
         Notice(
             f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "
@@ -130,7 +132,7 @@ def _search(job: Job, folder: StudyFolder, dispatcher: Dispatcher, emit: Listene
 
     def keep_command(event: Event) -> None:
         if isinstance(event, TrialStarted):
-            script = launch_script(_TRAINER, job, event.trial, event.trial.phase)
+            script = trial_script(job, event.trial)
             folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
         emit(event)
@@ -148,7 +150,7 @@ def _conclude(
 ) -> Summary:
     standings = Standings(job, tuple(study.trials()))
     if best := standings.best:
-        script = launch_script(_TRAINER, job, best, "export")
+        script = launch_script(standings, best)
         if moved := folder.write_script(script):
             emit(Notice(f"The launch script had been edited; that version is now {moved}"))
     return Summary(standings, ending)

@@ -11,12 +11,12 @@ from tuner.dispatch.cluster import connect
 from tuner.records import Measurement, Trial
 from tuner.space.layout import Layout
 from tuner.spec.job import Job, Request
-from tuner.spec.load import load_spec
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Purpose
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.launch import Launch
+from tuner.trainers.specs import load_spec
 
 Measure = Callable[[Spec, Layout], Measurement]
 

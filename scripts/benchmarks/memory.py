@@ -14,10 +14,10 @@ from tuner.predict.cases import setting_of_spec
 from tuner.predict.plan import Plan
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem
 from tuner.spec.profile import profiles
 from tuner.spec.schema import Spec
 from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.registry import problem_of
 
 RANKS, MEDIAN, WORST = 4, 0.05, 0.10
 
@@ -37,7 +37,7 @@ def draw(rng: random.Random) -> tuple[Spec, Layout]:
         knobs={"interleave": [1, 2], "recompute_layers": [1, 2]},
         trial={"steps": 1, "max_steps": 1, "shorten": False},
     )
-    layouts = enumerate_layouts(Problem(spec, RANKS, RANKS))
+    layouts = enumerate_layouts(problem_of(spec, RANKS, RANKS))
     recompute = rng.choice(["none", "selective", "full"])  # or `full` would crowd out the rest
     return spec, rng.choice([layout for layout in layouts if layout.recompute == recompute])
 
@@ -52,7 +52,7 @@ def main() -> int:
         for _ in range(args.layouts):
             spec, layout = draw(rng)
             setting = setting_of_spec(spec, profiles()["cpu"], RANKS)
-            plan = Plan.of(Problem(spec, RANKS, RANKS), setting, [layout])
+            plan = Plan.of(problem_of(spec, RANKS, RANKS), setting, [layout])
             peak_mib = measure(spec, layout).mem_alloc_mib
             error = plan.forecast.tensors.total[0] / peak_mib - 1
             errors.append(abs(error))

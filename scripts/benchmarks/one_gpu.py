@@ -23,7 +23,7 @@ from trials.data import micro_batches
 from trials.devices.base import Device
 from trials.models.gpt import GPT
 from trials.rendezvous import Place
-from tuner.spec.load import load_spec
+from tuner.trainers.specs import load_spec
 
 MFU_TARGET, RATIO_TARGET = 0.40, 1.05
 WARMUP_STEPS = 3

@@ -13,19 +13,19 @@ import tempfile
 import time
 from pathlib import Path
 
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import Step
 from tuner.loop import Event, TrialEnded
 from tuner.session import run_study
 from tuner.spec.job import Request
-from tuner.spec.load import load_spec
 from tuner.store.folder import StudyFolder
-from tuner.trainers.base import Step
-from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.specs import load_spec
 
 TARGET = 0.1
 
 
 def in_steps_s(log: str) -> float:
-    readings = map(BuiltinTrainer().read, log.splitlines())
+    readings = (reading for line in log.splitlines() for reading in OwnLog().read(line))
     return sum(reading.step_s for reading in readings if isinstance(reading, Step))
 
 

@@ -22,11 +22,11 @@ from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem
-from tuner.spec.load import load_spec
 from tuner.spec.profile import profiles
 from tuner.spec.schema import Knobs
 from tuner.store.study import Study
+from tuner.trainers.registry import problem_of
+from tuner.trainers.specs import load_spec
 
 PLAN = ("plan", "gpt175b", "--gpus", "4096", "--hardware", "a100-80g", "--json")
 KNOBS = Knobs(interleave=(1, 2, 3, 4, 6), recompute_layers=(1, 2, 3, 4))
@@ -68,7 +68,7 @@ def main() -> int:
     plan_s = time.perf_counter() - start
     plan_mb = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss * 1024 / 1e6
     print(f"plan: {plan_s:.2f} s and {plan_mb:.0f} MB; targets 2 s and 300 MB")
-    layouts = random.Random(0).sample(enumerate_layouts(Problem(SPEC, 384, 8)), 100_000)
+    layouts = random.Random(0).sample(enumerate_layouts(problem_of(SPEC, 384, 8)), 100_000)
     small_s, large_s = proposal_s(layouts[:10_000]), proposal_s(layouts)
     print(f"a proposal among 10,000: {small_s:.3f} s; target 0.2 s")
     print(f"among 100,000: {large_s:.3f} s, which is {large_s / small_s:.1f} times that; target 10")

@@ -12,8 +12,8 @@ import sys
 from _trials import PinnedTrainer, cpu_ranks, tiny_spec
 
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.rules import Problem
 from tuner.space.shortening import short_counts
+from tuner.trainers.registry import problem_of
 
 RANKS, TARGET = 2, 0.05
 
@@ -24,7 +24,7 @@ def main() -> int:
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     short, whole = (tiny_spec(gbs=64, trial={"shorten": each}) for each in (True, False))
-    layouts = list(filter(short_counts, enumerate_layouts(Problem(short, RANKS, RANKS))))
+    layouts = list(filter(short_counts, enumerate_layouts(problem_of(short, RANKS, RANKS))))
     errors, spreads = [], []
     with cpu_ranks(RANKS, PinnedTrainer()) as measure:
         for layout in random.Random(args.seed).sample(layouts, args.layouts):

@@ -2,8 +2,8 @@
 
 from tuner.records import Measurement, Outcome, Result
 from tuner.spec.job import Hardware, Job
-from tuner.spec.load import load_spec
 from tuner.spec.schema import Spec
+from tuner.trainers.specs import load_spec
 
 
 def make_spec(preset="gpt-tiny", **changes):

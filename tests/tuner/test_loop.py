@@ -6,7 +6,7 @@ from itertools import count
 import pytest
 
 from tests.support.jobs import make_job, make_spec, ran
-from tests.support.searches import Scripted
+from tests.support.searches import Scripted, run_search
 from tuner.job_search import search_of
 from tuner.records import Outcome, Result
 from tuner.search.samplers import SAMPLERS
@@ -108,3 +108,17 @@ def test_the_users_mistake_stops_the_study_and_costs_no_budget(search):
     assert len(trials) == 1
     assert "mended" in ending.reason
     assert layouts(search(trials=2)[1][1:]) == space[:2]
+
+
+def test_a_suspected_oom_is_tried_again_before_it_rules_anything_out(search):
+    suspected = Result(Outcome.OOM_DEVICE, is_suspected=True)
+    _, _, once = search(script=lambda _: suspected, trials=1)
+    space, trials, twice = search(script=lambda _: suspected, trials=2)
+    assert layouts(trials) == [space[0], space[0]]
+    assert len(twice.candidates.ruled_out) > len(once.candidates.ruled_out) == 0
+
+
+def test_it_gives_up_when_the_first_trials_all_fail():
+    standings, ending = run_search(make_job(), lambda _: Result(Outcome.UNKNOWN))
+    assert len(standings.trials) == 3
+    assert "none has run" in ending.reason

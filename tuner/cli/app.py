@@ -8,7 +8,8 @@ from typing import Annotated, NoReturn
 import typer
 
 import tuner
-from tuner.cli import export, plan, predict, replay, resume, run, status
+from tuner.cli import diagnose, export, import_, init, plan, predict, replay, resume, run, status
+from tuner.cli.options import TakesCommand
 from tuner.errors import TuneError
 
 app = typer.Typer(
@@ -19,16 +20,9 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    run.run,
-    resume.resume,
-    status.status,
-    export.export,
-    plan.plan,
-    predict.predict,
-    replay.replay,
-):
-    app.command()(_command)
+for _module in (run, init, resume, status, export, plan, predict, replay, import_, diagnose):
+    _name = _module.__name__.rpartition(".")[2]
+    app.command(_name.rstrip("_"), cls=TakesCommand)(getattr(_module, _name))
 
 
 def _show_version(asked: bool) -> None:

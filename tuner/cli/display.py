@@ -19,7 +19,8 @@ def verdict(trial: Trial, folder: StudyFolder) -> str:
     if trial.measurement:
         return str(trial.measurement)
     if trial.state == "pruned":
-        return f"pruned, out of memory ({trial.outcome})"
+        doubt = f", suspected from {trial.result.cause}" if trial.result.is_suspected else ""
+        return f"pruned, out of memory ({trial.outcome}){doubt}"
     log = folder.log_of(trial)
     return f"failed ({trial.outcome}): {trial.result.cause}" + (f"\n    log: {log}" if log else "")
 
@@ -52,7 +53,8 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
 
 
 def _ranking(standings: Standings) -> Table:
-    made = table("rank", "trial", "layout", "step s", "tokens/s", "peak MiB", title="Search")
+    unit = standings.ranked[0].measurement.unit
+    made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
     for place, each in enumerate(standings.ranked, 1):
         measured = each.measurement
         mark = "~" if measured.source == "extrapolated" else ""
@@ -64,14 +66,21 @@ def _ranking(standings: Standings) -> Table:
             _name(each),
             f"{mark}{measured.step_s:#.4g}",
             f"{mark}{measured.tokens_per_s:,.0f}",
-            "" if measured.mem_alloc_mib is None else f"{measured.mem_alloc_mib:,.1f}",
+            f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
         )
     return made
 
 
 def _final(decided: Verdict) -> Table:
     interval = f"{CONFIDENCE:.0%} interval"
-    made = table("layout", "runs", "tokens/s", interval, "spare", title="Final, at the full batch")
+    made = table(
+        "layout",
+        "runs",
+        f"{decided.winner.entrant.measurement.unit}/s",
+        interval,
+        "spare",
+        title="Final, at the full batch",
+    )
     for each in decided.placings:
         spare = each.entrant.spare
         made.add_row(

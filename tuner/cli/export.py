@@ -3,27 +3,29 @@ from typing import Annotated, Literal
 
 import typer
 
-from tuner.cli.options import StudyArgument
+from tuner.cli.options import StudyArgument, trainers_command
 from tuner.errors import InputError, TuneError
 
 
 def export(
+    context: typer.Context,
     study: StudyArgument,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
     ] = None,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
-    launcher: Annotated[Literal["torchrun"], typer.Option(help="What starts the ranks.")] = (
-        "torchrun"
-    ),
+    launcher: Annotated[
+        Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"],
+        typer.Option(case_sensitive=False, help="What starts the ranks; or only flags, or JSON."),
+    ] = "torchrun",
 ) -> None:
-    """Write the launch script of the best layout."""
+    """Write the best layout's launch script. A command after `--` names another trainer for it."""
     from tuner.export.script import launch_script
+    from tuner.export.transfer import for_command
     from tuner.results.standings import Standings
     from tuner.store.files import write_atomically
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
-    from tuner.trainers.builtin import BuiltinTrainer
 
     folder = StudyFolder(study)
     standings = Standings(folder.read_job(), tuple(read_trials(folder)))
@@ -44,7 +46,9 @@ def export(
             f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
             f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
         )
-    script = launch_script(BuiltinTrainer(), standings.job, chosen, "export")
+    command = trainers_command(context)
+    other = for_command(standings.job, chosen.layout, command) if command else None
+    script = launch_script(standings, chosen, launcher, other)
     if output is None or str(output) in ("-", "/dev/stdout"):
         typer.echo(script, nl=False)
         return
@@ -53,5 +57,5 @@ def export(
     if is_study_file or (target.exists() and not target.is_file()):
         raise InputError(f"-o: {output} is not a file that a script can replace. Give another.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, script, executable=True)
+    write_atomically(target, script, executable=launcher not in ("flags", "json"))
     typer.echo(f"Wrote {output}: trial {trial}, {chosen.layout}", err=True)

@@ -1,13 +1,15 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from tuner.errors import InputError
 from tuner.spec.units import parse_size_mib
 
+_COMMAND = "tune.command"
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
 Trials = Annotated[
@@ -22,6 +24,12 @@ Address = Annotated[
     ),
 ]
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A preset, or a YAML file.")]
+OptionalSpec = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[SPEC] [-- COMMAND]", help="A preset or a file; your trainer's command."
+    ),
+]
 TableArgument = Annotated[Path, typer.Argument(metavar="TABLE.csv", help="A row for each run.")]
 Gpus = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="Devices to train on.")]
 Gbs = Annotated[
@@ -47,3 +55,17 @@ def memory_mib(memory: str | None) -> float | None:
         return None if memory is None else parse_size_mib(memory)
     except ValueError as error:
         raise InputError(f"--memory: {error}.") from None
+
+
+class TakesCommand(TyperCommand):
+    """Keeps what follows `--` apart from tune's own arguments."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if "--" in args and self.name in ("run", "init", "export"):
+            place = args.index("--")
+            args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
+        return super().parse_args(ctx, args)
+
+
+def trainers_command(context: typer.Context) -> list[str]:
+    return list(context.meta.get(_COMMAND, ()))

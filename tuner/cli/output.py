@@ -16,6 +16,6 @@ def console(*, stderr: bool = False) -> Console:
 def table(*headings: str, title: str | None = None) -> Table:
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
     for heading in headings:
-        is_text = heading in ("layout", "sweep")
+        is_text = heading in ("layout", "sweep", "file")
         made.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text)
     return made

@@ -30,18 +30,20 @@ def plan(
     from tuner.predict.plan import Plan
     from tuner.space.enumeration import broken_rules, completed
     from tuner.space.naming import parse_layout
-    from tuner.space.rules import Problem
-    from tuner.spec.load import load_spec
     from tuner.spec.profile import load_profile
+    from tuner.trainers.registry import problem_of
+    from tuner.trainers.specs import load_spec
 
-    loaded, profile = load_spec(spec).overridden(gbs=gbs), load_profile(hardware)
+    loaded, profile = load_spec(spec, (), gpus, gbs), load_profile(hardware)
     most = min(gpus, profile.gpus_per_node)
     each = gpus_per_node or next(count for count in range(most, 0, -1) if gpus % count == 0)
     each = min(each, gpus)
     if gpus % each:
         raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
-    problem = Problem(loaded, gpus, each)
+    problem = problem_of(loaded, gpus, each)
     setting = setting_of_spec(loaded, profile, each, options.memory_mib(memory))
+    if setting is None:
+        raise InputError(f"{spec}: the cost models need a dense GPT or Llama under `model`.")
     named = None if layout is None else completed(parse_layout(layout), problem)
     if named and (broken := broken_rules(named, problem)):
         raise TuneError("\n  ".join([f"{named} is not valid on {gpus} GPUs:", *broken]))

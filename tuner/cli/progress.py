@@ -7,9 +7,9 @@ from rich.console import Console
 from rich.text import Text
 
 from tuner.cli.display import verdict
+from tuner.logs.readings import Step
 from tuner.loop import Event, Listener, Notice, TrialEnded, TrialStarted
 from tuner.store.folder import StudyFolder
-from tuner.trainers.base import Step
 
 
 @contextmanager

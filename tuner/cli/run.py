@@ -7,8 +7,9 @@ from tuner.cli import options
 
 
 def run(
-    spec: options.SpecArgument,
+    context: typer.Context,
     gpus: options.Gpus,
+    spec: options.OptionalSpec = None,
     device: Annotated[
         Literal["cuda", "cpu"], typer.Option(case_sensitive=False, help="What each rank runs on.")
     ] = "cuda",
@@ -29,18 +30,23 @@ def run(
         list[Path] | None,
         typer.Option(metavar="DIR", help="Another study to learn from. May be repeated."),
     ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print each layout's command, and run nothing.")
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest layout. Continues the study if it exists."""
+    from tuner.cli.dry_run import show_commands
     from tuner.cli.searching import search
     from tuner.spec.job import Request
-    from tuner.spec.load import load_spec
     from tuner.store.folder import StudyFolder
+    from tuner.trainers.specs import load_spec
 
     for other in warm_start or ():
         StudyFolder(other).read_job()
+    loaded = load_spec(spec, options.trainers_command(context), gpus, gbs)
     request = Request(
-        spec=load_spec(spec).overridden(gbs=gbs, trials=trials, keep_going=keep_going),
+        spec=loaded.overridden(trials=trials, keep_going=keep_going),
         gpus=gpus,
         device=device,
         memory_mib=options.memory_mib(memory),
@@ -50,5 +56,8 @@ def run(
         address=address,
         warm_start=tuple(dict.fromkeys(str(other.resolve()) for other in warm_start or ())),
     )
+    if dry_run:
+        show_commands(request, as_json)
+        return
     folder = StudyFolder(study) if study else StudyFolder.default_for(request.spec.name, gpus)
     search(request, folder, as_json)

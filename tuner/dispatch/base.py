@@ -3,8 +3,8 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from tuner.logs.readings import Step
 from tuner.records import Result, Trial
-from tuner.trainers.base import Step
 
 
 class Dispatcher(Protocol):

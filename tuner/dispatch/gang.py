@@ -1,5 +1,6 @@
 """All the ranks of a trial, placed together or not at all. It stays placed between trials."""
 
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -70,11 +71,12 @@ class Gang:
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
         answers = self._ask([0], lambda agent, _: agent.free_port.remote())
         if not (lost := _lost(answers)):
+            secrets = {name: os.environ[name] for name in launch.secrets if name in os.environ}
             port, each, gpus = answers[0], self.ranks_per_node, self._request.gpus
             answers = self._ask(
                 sorted(self._busy),
                 lambda agent, node: agent.start.remote(
-                    NodeTask(launch, node, each, gpus, master, port, str(Path.cwd()))
+                    NodeTask(launch, node, each, gpus, master, port, str(Path.cwd()), secrets)
                 ),
             )
             lost = _lost(answers)

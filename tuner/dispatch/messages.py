@@ -1,6 +1,7 @@
 """What passes between the driver, a node's agent and its rank server."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 from tuner.trainers.launch import Launch
 
@@ -18,7 +19,8 @@ class NodeTask:
     world_size: int
     master_address: str
     master_port: int
-    working_folder: str  # used if the node has it
+    working_folder: str  # for a launch that names none; used if the node has it
+    secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,13 @@ class Stop:
 class Output:
     rank: int
     data: bytes
+
+
+@dataclass(frozen=True)
+class Sampled:
+    """The most memory that a rank of the node has been seen to use."""
+
+    peak_mib: float
 
 
 @dataclass(frozen=True)
@@ -52,4 +61,4 @@ class Lost:
     reason: str
 
 
-News = Output | Exited | Finished | Lost
+News = Output | Sampled | Exited | Finished | Lost

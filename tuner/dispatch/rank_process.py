@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from tuner.dispatch.messages import NodeTask
-from tuner.trainers.launch import File, Python, Word
+from tuner.trainers.launch import Python
 
 
 def can_fork() -> bool:
@@ -37,12 +37,17 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
             GROUP_RANK=str(task.node_rank),
             WORLD_SIZE=str(task.world_size),
             LOCAL_WORLD_SIZE=str(task.ranks_per_node),
+            LOCAL_SIZE=str(task.ranks_per_node),  # DeepSpeed's name for it
             MASTER_ADDR=task.master_address,
             MASTER_PORT=str(task.master_port),
         )
-        with suppress(OSError):
-            os.chdir(task.working_folder)
-        argv = [_spell(word, folder) for word in task.launch.command]
+        os.environ.update(task.secrets)
+        if task.launch.directory:
+            os.chdir(task.launch.directory)
+        else:
+            with suppress(OSError):
+                os.chdir(task.working_folder)
+        argv = task.launch.spelled(folder, sys.executable)
         is_module = task.launch.command[:2] == (Python(), "-m")
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
     except BaseException:
@@ -52,12 +57,6 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
             sys.stdout.flush()
             sys.stderr.flush()
         os._exit(status)
-
-
-def _spell(word: Word, folder: Path) -> str:
-    if isinstance(word, Python):
-        return sys.executable
-    return str(folder / word.name) if isinstance(word, File) else word
 
 
 def _run_module(argv: Sequence[str]) -> int:

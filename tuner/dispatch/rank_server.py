@@ -5,30 +5,42 @@ import importlib
 import os
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
 from tuner.dispatch.descendants import adopt_orphans, kill_descendants, reap
 from tuner.dispatch.keeper import owner_channel
-from tuner.dispatch.messages import Exited, Finished, NodeTask, Output
+from tuner.dispatch.memory_watch import MemoryWatch
+from tuner.dispatch.messages import Exited, Finished, NodeTask, Output, Sampled
 from tuner.dispatch.rank_process import become_rank, can_fork
+from tuner.trainers.secrets import secret_values
 
 _WATCH_S = 0.02
+_SAMPLE_S = 0.2
 _CHUNK_BYTES = 2**20
 
 
 class _Log:
     """A file, not a pipe, so that a rank never waits for its reader."""
 
-    def __init__(self, rank: int, folder: Path) -> None:
+    def __init__(self, rank: int, folder: Path, secrets: Sequence[str]) -> None:
         self.rank = rank
         self.descriptor = os.open(folder / f"{rank}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self._secrets = [os.fsencode(secret) for secret in secrets]
         self._sent = 0
 
-    def news(self) -> Iterator[Output]:
-        if data := os.pread(self.descriptor, _CHUNK_BYTES, self._sent):
-            self._sent += len(data)
+    def news(self, *, is_last: bool = False) -> Iterator[Output]:
+        data = os.pread(self.descriptor, _CHUNK_BYTES, self._sent)
+        # Whole lines, so that no secret is cut in two and missed.
+        whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
+        if not is_last and (whole or len(data) < _CHUNK_BYTES):
+            data = data[:whole]
+        self._sent += len(data)
+        for secret in self._secrets:
+            data = data.replace(secret, b"***")
+        if data:
             yield Output(self.rank, data)
 
     def last_news(self) -> Iterator[Output]:
@@ -37,7 +49,7 @@ class _Log:
         if skipped > 0:
             self._sent += skipped
             yield Output(self.rank, f"\n[{skipped} bytes left out]\n".encode())
-        yield from self.news()
+        yield from self.news(is_last=True)
         os.close(self.descriptor)
 
 
@@ -56,7 +68,8 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
         (folder / name).write_text(content, encoding="utf-8")
     warm = _preload(task.launch.preload) and can_fork()
     first_rank = task.node_rank * task.ranks_per_node
-    logs = [_Log(first_rank + local, folder) for local in range(task.ranks_per_node)]
+    secrets = secret_values({**os.environ, **task.secrets}, task.launch.secrets)
+    logs = [_Log(first_rank + local, folder, secrets) for local in range(task.ranks_per_node)]
     sys.stdout.flush()
     running = {}
     for local_rank, log in enumerate(logs):
@@ -66,7 +79,13 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
             become_rank(task, local_rank, folder, log.descriptor, warm)
         running[pid] = log.rank
 
+    watch = MemoryWatch() if task.launch.samples_memory else None
+    peak_mib = sampled_at = 0.0
     while running and not channel.poll(_WATCH_S):
+        if watch and time.monotonic() > sampled_at + _SAMPLE_S:
+            sampled_at, used_mib = time.monotonic(), watch.used_mib(running)
+            if used_mib > peak_mib:
+                channel.send(Sampled(peak_mib := used_mib))
         for pid, status in reap().items():
             if pid in running:
                 channel.send(Exited(running.pop(pid), status))

@@ -2,10 +2,11 @@
 
 from dataclasses import dataclass, field
 
+from tuner.logs.readings import Peak, Step
 from tuner.records import Measurement
+from tuner.space.layout import Layout
 from tuner.space.shortening import extrapolated_s
-from tuner.spec.schema import TrialLimits
-from tuner.trainers.base import Step
+from tuner.spec.schema import Spec
 
 _STABLE_ERROR = 0.015
 # A trial cannot win if its fastest step is below this share of the leader's speed, after one
@@ -15,24 +16,26 @@ _HOPELESS_AT_ONCE, _HOPELESS = 0.5, 0.8
 
 @dataclass
 class Stopwatch:
-    micro_batches: int  # in a whole step
-    tokens_per_step: int
-    limits: TrialLimits
+    layout: Layout
+    spec: Spec
     to_beat: float | None  # in tokens a second
+    peak: Peak = field(default_factory=Peak)
     _whole_steps_s: list[float] = field(default_factory=list)
     _short: tuple[int, float] | None = None  # the first of a pair
     _last: Step | None = None
+    _applied: int = 0
     _timed_s: float = 0
 
     def add(self, step: Step) -> None:
-        if not step.is_timed:
+        self._applied += step.is_applied
+        if not step.is_applied or self._applied <= self.spec.trial.warmup_steps:
             return
-        count = step.micro_batches or self.micro_batches
-        if count == self.micro_batches:
+        count = step.micro_batches or self.layout.micro_batches
+        if count == self.layout.micro_batches:
             self._whole_steps_s.append(step.step_s)
         elif self._short and self._short[0] != count:
             few, many = sorted([self._short, (count, step.step_s)])
-            self._whole_steps_s.append(extrapolated_s(few, many, self.micro_batches))
+            self._whole_steps_s.append(extrapolated_s(few, many, self.layout.micro_batches))
             self._short = None
         else:
             self._short = count, step.step_s
@@ -48,26 +51,30 @@ class Stopwatch:
         last = self._last
         if last is None or not self.timed:
             return None
-        is_whole = last.micro_batches in (None, self.micro_batches)
+        is_whole = last.micro_batches in (None, self.layout.micro_batches)
         return Measurement(
             steps_s=tuple(self._whole_steps_s),
-            tokens_per_step=self.tokens_per_step,
+            tokens_per_step=self.layout.gbs * self.spec.tokens_per_sample,
             loss=last.loss,
-            mem_alloc_mib=last.mem_alloc_mib,
-            mem_reserved_mib=last.mem_reserved_mib,
+            mem_alloc_mib=self.peak.alloc_mib,
+            mem_reserved_mib=self.peak.reserved_mib,
             source="measured" if is_whole else "extrapolated",
+            unit="tokens" if self.spec.model else "samples",
         )
 
     def has_run_long(self) -> bool:
         """A long step is the mean of many micro-batches already."""
-        return self.timed > 0 and self._timed_s >= self.limits.timed_for
+        limits = self.spec.trial
+        return self.timed >= limits.most_steps or (
+            self.timed > 0 and self._timed_s >= limits.timed_for
+        )
 
     def has_enough(self) -> bool:
         measured = self.measurement
         if measured is None:
             return False
         share = _HOPELESS if self.timed > 1 else _HOPELESS_AT_ONCE
-        if self.to_beat and self.tokens_per_step / min(measured.steps_s) < share * self.to_beat:
+        if self.to_beat and measured.tokens_per_step / min(measured.steps_s) < share * self.to_beat:
             return True
-        is_stable = self.timed >= self.limits.steps and measured.error <= _STABLE_ERROR
+        is_stable = self.timed >= self.spec.trial.steps and measured.error <= _STABLE_ERROR
         return is_stable or self.has_run_long()

@@ -1,22 +1,22 @@
 """Watching one launch on a gang: its logs, its time limits and how it ends."""
 
-import re
 import signal
 import time
+from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.dispatch.gang import Gang
-from tuner.dispatch.messages import Exited, Lost, News, Output
+from tuner.dispatch.messages import Exited, Lost, News, Output, Sampled
+from tuner.logs.failures import Classifier, Evidence
+from tuner.logs.lines import Lines
+from tuner.logs.readings import Peak, Reader, Reading, Started, Step
 from tuner.records import Outcome
 from tuner.spec.schema import TrialLimits
-from tuner.trainers.base import Reading, Started, Step, Trainer
-from tuner.trainers.failures import Classifier
 from tuner.trainers.launch import Launch
 
-_LONGEST_LINE = 2**16
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Failure:
     outcome: Outcome
     cause: str
     rank: int  # whose log shows it
+    is_suspected: bool = False
 
 
 def log_name(rank: int) -> str:
@@ -34,15 +35,16 @@ class Supervisor:
     def __init__(
         self,
         gang: Gang,
-        trainer: Trainer,
+        new_reader: Callable[[], Reader],
         limits: TrialLimits,
         folder: Path | None,
         on_reading: Callable[[int, Reading], None],
     ) -> None:
-        self._gang, self._trainer, self._limits = gang, trainer, limits
+        self._gang, self._limits = gang, limits
+        self._readers = defaultdict[int, Reader](new_reader)
         self._folder, self._on_reading = folder, on_reading
-        self._classifier = Classifier()
-        self._unfinished_lines: dict[int, bytes] = {}
+        self.classifier = Classifier()
+        self._lines = defaultdict[int, Lines](Lines)
         self._failed: list[Exited] = []
         self._lost: Lost | None = None
         self._progress_at: float | None = None  # None during start-up
@@ -62,8 +64,8 @@ class Supervisor:
                 return None
             overdue = self._overdue(began) if gang.is_running else None
         self._take(gang.stop())
-        for rank, rest in self._unfinished_lines.items():
-            self._read(rank, rest)
+        for rank, lines in self._lines.items():
+            self._read(rank, lines.finish())
         return self._failure(overdue)
 
     def _overdue(self, began: float) -> str | None:
@@ -79,7 +81,9 @@ class Supervisor:
         for item in news:
             if isinstance(item, Output):
                 self._write(item)
-                self._read_lines(item)
+                self._read(item.rank, self._lines[item.rank].feed(item.data))
+            elif isinstance(item, Sampled):
+                self._on_reading(0, Peak(reserved_mib=item.peak_mib))
             elif isinstance(item, Exited) and item.status != 0:
                 self._failed.append(item)
             elif isinstance(item, Lost):
@@ -90,41 +94,44 @@ class Supervisor:
             with (self._folder / log_name(output.rank)).open("ab") as log:
                 log.write(output.data)
 
-    def _read_lines(self, output: Output) -> None:
-        *lines, rest = (self._unfinished_lines.get(output.rank, b"") + output.data).split(b"\n")
-        self._unfinished_lines[output.rank] = rest[-_LONGEST_LINE:]
+    def _read(self, rank: int, lines: Iterable[str]) -> None:
         for line in lines:
-            self._read(output.rank, line)
-
-    def _read(self, rank: int, raw: bytes) -> None:
-        line = _CONTROL.sub("", raw[-_LONGEST_LINE:].decode(errors="replace"))
-        reading = self._trainer.read(line)
-        if reading is None:
-            self._classifier.feed(rank, line)
-            return
-        if isinstance(reading, Started | Step):
-            self._progress_at = time.monotonic()
-        self._on_reading(rank, reading)
+            self.classifier.feed(rank, line)
+            for reading in self._readers[rank].read(line):
+                if isinstance(reading, Started | Step):
+                    self._progress_at = time.monotonic()
+                self._on_reading(rank, reading)
 
     def _failure(self, overdue: str | None) -> Failure | None:
         if not (self._failed or self._lost or overdue):
             return None
-        evidence = self._classifier.evidence
-        killed = next((ended for ended in self._failed if ended.status < 0), None)
-        if evidence and not evidence.is_secondary:
-            return self._blame(evidence.outcome, evidence.rank, evidence.line)
+        evidence = self.classifier.evidence
+        killed = next((ended for ended in self._failed if ended.status in _KILLED), None)
+        if evidence and not evidence.sign.is_secondary:
+            return self.failure_by(evidence)
         if self._lost:
             return Failure(Outcome.INFRA, self._lost.reason, 0)
         if overdue and not self._failed:
             return Failure(Outcome.HANG_TIMEOUT, overdue, 0)
         if killed:
-            name = signal.strsignal(-killed.status)
-            return self._blame(Outcome.UNKNOWN, killed.rank, f"signal {-killed.status} ({name})")
-        # A rank that left without a word explains the peers that only say they lost it.
-        silent = [ended for ended in self._failed if ended.rank not in self._classifier.witnesses]
+            what = "signal 9, as the kernel sends when the host is out of memory"
+            return self._blame(Outcome.OOM_HOST, killed.rank, what, is_suspected=True)
+        # A rank that aborts has said why; one that left without a word explains its peers.
+        silent = [ended for ended in self._failed if ended.rank not in self.classifier.witnesses]
         if evidence and not silent:
-            return self._blame(evidence.outcome, evidence.rank, evidence.line)
-        return self._blame(Outcome.UNKNOWN, silent[0].rank, f"exit status {silent[0].status}")
+            return self.failure_by(evidence)
+        rank, status = silent[0].rank, silent[0].status
+        what = (
+            f"exit status {status}"
+            if status > 0
+            else f"signal {-status} ({signal.strsignal(-status)})"
+        )
+        return self._blame(Outcome.UNKNOWN, rank, what)
 
-    def _blame(self, outcome: Outcome, rank: int, what: str) -> Failure:
-        return Failure(outcome, f"rank {rank} on {self._gang.host_of(rank)}: {what}", rank)
+    def failure_by(self, evidence: Evidence) -> Failure:
+        sign = evidence.sign
+        return self._blame(sign.outcome, evidence.rank, evidence.line, sign.is_suspected)
+
+    def _blame(self, outcome: Outcome, rank: int, what: str, is_suspected: bool = False) -> Failure:
+        cause = f"rank {rank} on {self._gang.host_of(rank)}: {what}"
+        return Failure(outcome, cause, rank, is_suspected)

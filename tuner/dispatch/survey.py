@@ -6,9 +6,11 @@ from collections.abc import Mapping
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.supervise import Supervisor
 from tuner.errors import InputError
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import DeviceReport, Reading
 from tuner.records import Outcome
 from tuner.spec.job import Hardware, Job, Request
-from tuner.trainers.base import DeviceReport, Reading, Trainer
+from tuner.trainers.base import Trainer
 
 
 def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
@@ -19,12 +21,12 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
             reports[rank] = reading
 
     gang.place()
-    failure = Supervisor(gang, trainer, request.spec.trial, None, collect).run(
+    failure = Supervisor(gang, OwnLog, request.spec.trial, None, collect).run(
         trainer.probe(request)
     )
     if failure or len(reports) < request.gpus:
         cause = failure.cause if failure else "a rank did not describe its device"
-        if failure and failure.outcome is Outcome.USER_ERROR and "No module" in cause:
+        if failure and failure.outcome is Outcome.USER_ERROR and request.spec.trainer is None:
             cause += "\nInstall the `train` extra of parallelism-tuner on every node."
         raise InputError(f"the trainer cannot start: {cause}")
     first = reports[0]

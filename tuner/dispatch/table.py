@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
+from tuner.logs.readings import Step
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.space.layout import Layout
 from tuner.tables.rows import Row
-from tuner.trainers.base import Step
 
 
 @dataclass(frozen=True)

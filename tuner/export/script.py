@@ -1,18 +1,21 @@
-"""A launch as a self-contained torchrun script."""
+"""A launch as a self-contained script, as bare flags, or as JSON."""
 
+import json
 import shlex
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePath
 
 import jinja2
 
 from tuner.records import Trial
+from tuner.results.standings import Standings
 from tuner.spec.job import Job
-from tuner.trainers.base import Purpose, Trainer
-from tuner.trainers.launch import File, Python, Word
+from tuner.trainers.command import split_command
+from tuner.trainers.launch import File, Launch, Python, Word
+from tuner.trainers.registry import trainer_of
 
 _TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).parent),
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
     undefined=jinja2.StrictUndefined,
     trim_blocks=True,
     keep_trailing_newline=True,
@@ -21,14 +24,39 @@ _TEMPLATES.filters["quote"] = shlex.quote
 _TEMPLATES.filters["one_line"] = lambda text: "".join(c if c.isprintable() else " " for c in text)
 
 
-def launch_script(trainer: Trainer, job: Job, trial: Trial, purpose: Purpose) -> str:
-    launch = trainer.launch(job, trial.layout, purpose)
-    return _TEMPLATES.get_template("torchrun.sh.jinja").render(
-        header=_header(job, trial),
+def trial_script(job: Job, trial: Trial) -> str:
+    launch = trainer_of(job.spec).launch(job, trial.layout, trial.phase)
+    return _script("torchrun", job, launch, _header(job, trial))
+
+
+def launch_script(
+    standings: Standings, trial: Trial, launcher: str = "torchrun", other: Job | None = None
+) -> str:
+    """`other` is the same job with another trainer."""
+    job = other or standings.job
+    launch = trainer_of(job.spec).launch(job, trial.layout, "export")
+    header = [*_header(standings.job, trial), *_remarks(standings, trial, other)]
+    if launcher not in ("flags", "json"):
+        return _script(launcher, job, launch, header)
+    command = launch.spelled(PurePath(), job.hardware.python)
+    flags = [str(word) for word in split_command(command[len(launch.prefix) :])[1].words]
+    if launcher == "flags":
+        return shlex.join(flags) + "\n"
+    found = {"about": header, "layout": trial.layout.values(), "command": command, "flags": flags}
+    needs = {"env": dict(launch.env), "files": dict(launch.files), "secrets": launch.secrets}
+    return json.dumps(found | needs | {"directory": launch.directory}, indent=2) + "\n"
+
+
+def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> str:
+    return _TEMPLATES.get_template(f"{launcher}.sh.jinja").render(
+        header=header,
         gpus=job.gpus,
         nodes=job.nodes,
-        python=job.hardware.python,
+        each=job.hardware.gpus_per_node,
+        has_gpus=job.device == "cuda",
+        python=launch.python or job.hardware.python,
         launch=launch,
+        has_python=Python() in launch.command,
         command=_command_lines(launch.command),
     )
 
@@ -39,11 +67,36 @@ def _header(job: Job, trial: Trial) -> list[str]:
     lines = [
         f"Layout:   {trial.layout}",
         f"Study:    {job.spec.name} in {job.precision}, trial {trial.number}",
+        f"Trainer:  {job.spec.trainer_kind}",
         f"Devices:  {job.gpus} x {hardware.name}, {hardware.gpus_per_node} to a node",
         f"Software: {software}",
     ]
     if trial.measurement:
         lines.append(f"Measured: {trial.measurement}")
+    return lines
+
+
+def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]:
+    lines, verdict = [], standings.verdict
+    baseline = next((each for each in standings.ranked if each.is_baseline), None)
+    if baseline and baseline.layout == trial.layout:
+        lines.append("Baseline: this is your own layout")
+    elif baseline and trial.measurement:
+        speedup = trial.measurement.tokens_per_s / baseline.measurement.tokens_per_s
+        if verdict and verdict.speedup and verdict.winner.entrant.layout == trial.layout:
+            speedup = verdict.speedup.value
+        lines.append(f"Baseline: {speedup:.2f}x the speed of your own layout, {baseline.layout}")
+    if other:
+        kind = other.spec.trainer_kind
+        lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")
+        lines.append("speed and its memory will differ.")
+    trainer = (other or standings.job).spec.trainer
+    present, x = trainer and trainer.present, trial.layout
+    sizes = ("mp", "pp", "interleave", "zero")
+    if present and any(getattr(present, knob) != getattr(x, knob) for knob in sizes):
+        lines.append(
+            "A checkpoint of your own layout may need converting before this one loads it."
+        )
     return lines
 
 
@@ -58,6 +111,10 @@ def _command_lines(command: Sequence[Word]) -> list[str]:
 
 
 def _shell_word(word: Word) -> str:
-    if isinstance(word, Python):
-        return '"$python"'
-    return f'"$files"/{shlex.quote(word.name)}' if isinstance(word, File) else shlex.quote(word)
+    if isinstance(word, File):
+        before = shlex.quote(word.before) if word.before else ""
+        return f'{before}"$files"/{shlex.quote(word.name + word.after)}'
+    # In an array, shellcheck takes a bare comma or = for a slip.
+    if isinstance(word, str) and shlex.quote(word) == word and set(word) & set(",="):
+        return f"'{word}'"
+    return '"$python"' if isinstance(word, Python) else shlex.quote(word)

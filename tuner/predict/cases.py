@@ -6,11 +6,10 @@ from tuner.predict.setting import Setting, Shape
 from tuner.space.layout import Layout
 from tuner.spec.job import Job
 from tuner.spec.profile import STAND_BY, Profile, profile_of, profiles
-from tuner.spec.schema import Spec
+from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.tables.rows import Row
 
 _USABLE_SHARE = 0.988  # of the size that a GPU is sold as
-_BUILT_IN = "trials"
 
 
 @dataclass(frozen=True)
@@ -21,32 +20,36 @@ class Case:
 
 def setting_of_spec(
     spec: Spec, profile: Profile, gpus_per_node: int, cap_mib: float | None = None
-) -> Setting:
-    model = spec.model
+) -> Setting | None:
+    """None for a model that the formulas do not cover."""
+    model, trainer = spec.model, spec.trainer
+    if model is None or model.experts > 1:
+        return None
     shape = Shape(
         layers=model.layers,
         hidden=model.hidden,
         heads=model.heads,
-        kv_heads=model.heads,
+        kv_heads=model.kv_heads or model.heads,
         ffn=model.ffn_size,
         vocab=model.vocab,
         seq=model.seq,
-        is_llama=False,
-        is_tied=True,
+        is_llama=model.arch == "llama",
+        is_tied=model.tied_embeddings,
         has_dropout=model.dropout > 0,
     )
+    has_kernel = profile.kind == "cuda" or not model.dropout  # the CPU's has no dropout
     return Setting(
         shape=shape,
         precision=profile.precision if spec.precision == "auto" else spec.precision,
-        has_flash=profile.kind == "cuda" or not model.dropout,  # the CPU's kernel has no dropout
-        trainer=_BUILT_IN,
+        has_flash=has_kernel and not (trainer and PLAIN_ATTENTION in trainer.features),
+        trainer=spec.trainer_kind,
         profile=profile,
         gpus_per_node=gpus_per_node,
         cap_mib=cap_mib,
     )
 
 
-def setting_of_job(job: Job) -> Setting:
+def setting_of_job(job: Job) -> Setting | None:
     return setting_of_spec(job.spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
 
 

@@ -11,8 +11,6 @@ from tuner.records import Outcome, Result
 
 # These say nothing about the layout.
 SILENT = (Outcome.INTERRUPTED, Outcome.USER_ERROR, Outcome.INFRA)
-_EXACT_PEAK_ERROR = 0.01
-_TABLE_PEAK_ERROR = 0.25  # it may be one rank's, or reserved, or read too early
 
 
 @dataclass(frozen=True)
@@ -23,18 +21,17 @@ class Evidence(Columns):
     step_s: Array
     step_error: Array
     peak_mib: Array
-    peak_error: Array
     ran_out: Mask
     may_have_run_out: Mask  # it failed, and the cause is not known
 
     @classmethod
     def of(cls, forecast: Forecast, results: Sequence[Result]) -> "Evidence":
         figures = np.array([_figures(result) for result in results], dtype=np.float64)
-        step_s, step_error, peak_mib, peak_error = figures.reshape(-1, 4).T
-        outcomes = np.array([result.outcome for result in results], dtype=str)
+        step_s, step_error, peak_mib = figures.reshape(-1, 3).T
+        outcomes = np.array(list(map(_sure_outcome, results)), dtype=str)
         return cls(
             forecast,
-            *(step_s, step_error, peak_mib, peak_error),
+            *(step_s, step_error, peak_mib),
             outcomes == Outcome.OOM_DEVICE,
             outcomes == Outcome.UNKNOWN,
         )
@@ -45,7 +42,10 @@ class Evidence(Columns):
 
 
 def _figures(result: Result) -> tuple[float | None, ...]:
-    if (measured := result.measurement) is None:
-        return None, None, None, None
-    peak_error = _TABLE_PEAK_ERROR if measured.source == "imported" else _EXACT_PEAK_ERROR
-    return measured.step_s, measured.error, measured.mem_alloc_mib, peak_error
+    found = result.measurement
+    return (found.step_s, found.error, found.mem_alloc_mib) if found else (None, None, None)
+
+
+def _sure_outcome(result: Result) -> Outcome:
+    is_doubted = result.is_suspected and result.outcome is Outcome.OOM_DEVICE
+    return Outcome.UNKNOWN if is_doubted else result.outcome

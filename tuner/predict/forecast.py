@@ -13,6 +13,7 @@ from tuner.predict.cases import Case
 from tuner.predict.memory import Tensors, limit_mib, tensors_of
 from tuner.predict.setting import Setting
 from tuner.predict.timing import Scales, Timing, timing
+from tuner.predict.traits import traits_of
 from tuner.predict.work import Work, work_of
 
 _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
@@ -27,6 +28,7 @@ class Forecast(Columns):
     slack_mib: Array
     limit_mib: Array  # on the tensors and the slack together; infinite where there is none
     tokens: Array  # in a step
+    peak_error: Array  # of the peak that the trainer would report
 
     @classmethod
     def of(cls, cases: Sequence[Case], calibration: Calibration) -> "Forecast":
@@ -58,6 +60,7 @@ class Forecast(Columns):
             slack_mib=_CPU_SLACK * tensors.total if setting.profile.kind == "cpu" else slack_mib,
             limit_mib=limit_mib(setting, x),
             tokens=x.gbs * setting.shape.seq,
+            peak_error=np.full_like(x.mp, traits_of(setting).peak_error),
         )
 
     def __len__(self) -> int:

@@ -39,7 +39,7 @@ class RoomBelief:
         for n in np.flatnonzero(evidence.peak_mib > 0):
             row = np.append(0, shares[n, 1:])
             reach = covariance @ row
-            variance = row @ reach + _OWN_ERROR**2 + evidence.peak_error[n] ** 2
+            variance = row @ reach + _OWN_ERROR**2 + forecast.peak_error[n] ** 2
             gap = np.log(evidence.peak_mib[n] / forecast.tensors.total[n]) - row @ mean
             mean = mean + reach * gap / variance
             covariance = covariance - np.outer(reach, reach) / variance

@@ -86,7 +86,9 @@ def _deepspeed_buffers(
     whole = bucket + vocabulary
     return Buffers(
         at_loss=by_zero(0, 0, adds_up * (whole - reduces + apart), vocabulary),
-        early_in_backward=by_zero(early, early + reduces, bucket + whole + apart, 2 * bucket + whole),
+        early_in_backward=by_zero(
+            early, early + reduces, bucket + whole + apart, 2 * bucket + whole
+        ),
         late_in_backward=by_zero(
             late, late + reduces, own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
         ),

@@ -24,7 +24,8 @@ class Traits:
     has_gradient_buffers: bool = False  # a spare weight gradient for each shape of matrix
     # With stages on several nodes, the least time for a micro-batch in a layer, for each mp rank.
     lockstep_s: float = 0.2e-3
-    is_deepspeed_engine: bool = False  # with its buckets and copies; see `memory._deepspeed`
+    peak_error: float = 0.25  # its reported peak may be one rank's, or reserved, or read too early
+    is_deepspeed_engine: bool = False  # with its buckets and copies; see state.py
 
 
 _HALF_GRADIENTS = Traits(gradient_bytes=2, reduced_bytes=2, update_bytes=4)
@@ -43,6 +44,8 @@ _TRAITS = {
     # loss copies them.
     "megatron-deepspeed": Traits(gradient_bytes=6, logit_bytes=12),
     "llm-foundry-fsdp": replace(_HALF_GRADIENTS, logit_bytes=4, overlapped_zero=(0, 1, 2, 3)),
+    "torchtitan": Traits(logit_bytes=10, overlapped_zero=(0, 2, 3)),
+    "hf-trainer": replace(_HALF_GRADIENTS, logit_bytes=14, overlapped_zero=(0, 3)),
     "trials": replace(
         _HALF_GRADIENTS,
         logit_bytes=10,
@@ -50,6 +53,7 @@ _TRAITS = {
         reduce_halves=2,
         recomputes_activation=True,
         keeps_stage_outputs=False,
+        peak_error=0.01,
         is_deepspeed_engine=True,
     ),
 }

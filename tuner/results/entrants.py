@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from tuner.records import Measurement, Trial, deserves_another_try
 from tuner.space.enumeration import baseline_of, is_in_space
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem
 from tuner.spec.job import Job
+from tuner.trainers.registry import problem_of_job
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Entrant:
 
 def entrants_of(job: Job, trials: Sequence[Trial]) -> list[Entrant]:
     """Fastest first, by tokens a second in the search."""
-    problem = Problem.of(job)
+    problem = problem_of_job(job)
     baseline = baseline_of(problem)
     repeats: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:

@@ -58,31 +58,32 @@ def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
 
 
 def to_rows(standings: Standings) -> list[Row]:
-    """One for each trial that came to an end of its own."""
+    """One for each trial that came to an end of its own. An unknown model leaves cells empty."""
     job, setting = standings.job, setting_of_job(standings.job)
-    memory_mib = job.memory_mib or job.hardware.memory_mib
-    common = {
-        **job.spec.model.model_dump(),
+    model, memory_mib = job.spec.model, job.memory_mib or job.hardware.memory_mib
+    common: dict[str, Any] = {
+        **(
+            model.model_dump()
+            if model
+            else dict.fromkeys(("arch", "layers", "hidden", "heads", "seq"))
+        ),
         "sweep": f"{job.spec.name}-{job.gpus}gpu",
-        "framework": setting.trainer,
+        "framework": job.spec.trainer_kind,
         "gpu": job.hardware.name,
         "gpu_mem_gib": memory_mib and memory_mib / 1024,
         "gpus": job.gpus,
-        "gpus_per_node": setting.gpus_per_node,
-        "kv_heads": setting.shape.kv_heads,
-        "ffn": setting.shape.ffn,
-        "tied_embeddings": setting.shape.is_tied,
-        "precision": setting.precision,
-        "flash": setting.has_flash,
+        "gpus_per_node": job.hardware.gpus_per_node,
+        "kv_heads": model and (model.kv_heads or model.heads),
+        "ffn": model and model.ffn_size,
+        "precision": job.precision,
+        "flash": setting and setting.has_flash,
     }
-    return [
-        Row.model_validate(
-            common
-            | trial.layout.values()
-            | {name: getattr(trial.measurement, name, None) for name in _FIGURES}
-            | {"source": trial.measurement.source if trial.measurement else ""}
-            | {"status": _STATUS[trial.state], "note": trial.result.cause or ""}
-        )
-        for trial in standings.trials
-        if trial.result and trial.outcome is not Outcome.INTERRUPTED
-    ]
+    rows = []
+    for trial in standings.trials:
+        if trial.result and trial.outcome is not Outcome.INTERRUPTED:
+            cells = common.copy()
+            cells |= {key: getattr(trial.measurement, key, None) for key in (*_FIGURES, "source")}
+            cells |= {"status": _STATUS[trial.state], "note": trial.result.cause}
+            cells |= trial.layout.values()
+            rows.append(Row.model_construct(**cells))
+    return rows

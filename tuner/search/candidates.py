@@ -43,12 +43,15 @@ class Pool:
     def candidates(self, trials: Sequence[Trial]) -> Candidates:
         history: defaultdict[int, list[Trial]] = defaultdict(list)
         too_big: set[int] = set()
+        suspected: set[Layout] = set()
         for trial in trials:
             layout = trial.layout.effective()
             if trial.phase == "search" and layout in self._places:
                 history[self._places[layout]].append(trial)
-            if trial.outcome is Outcome.OOM_DEVICE:
-                too_big.update(self._needing_at_least(layout))
+            if trial.result and trial.outcome is Outcome.OOM_DEVICE:
+                if not trial.result.is_suspected or layout in suspected:
+                    too_big.update(self._needing_at_least(layout))
+                suspected.add(layout)
         urgent = sorted(place for place, seen in history.items() if deserves_another_try(seen))
         if self._baseline is not None and self._baseline not in history:
             urgent = [self._baseline]

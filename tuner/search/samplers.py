@@ -71,6 +71,8 @@ def check_sampler(name: str) -> None:
         raise InputError(f"--sampler: there is no {name!r}. {suggest(name, SAMPLERS)}")
 
 
-def make_sampler(name: str, space: Sequence[Layout], seed: int, guide: Guide) -> LayoutSampler:
+def make_sampler(
+    name: str, space: Sequence[Layout], seed: int, guide: Guide | None
+) -> LayoutSampler:
     check_sampler(name)
-    return _STOCK[name](space, seed) if name in _STOCK else Guided(space, seed, guide)
+    return Guided(space, seed, guide) if guide and name == "guided" else _STOCK[name](space, seed)

@@ -7,7 +7,7 @@ from typing import Any, get_args
 
 from tuner.errors import InputError
 from tuner.space.layout import KNOBS, Layout
-from tuner.space.rules import RULES, Problem, Rule, largest_chunk
+from tuner.space.rules import Problem, Rule, largest_chunk
 from tuner.spec.fields import Recompute
 from tuner.spec.schema import Baseline, Spec
 
@@ -25,17 +25,16 @@ def _divisors(number: int) -> list[int]:
 _FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
     "mp": lambda x, p: _divisors(p.gpus),
     "pp": lambda x, p: _divisors(p.gpus // x.mp),
-    "dp": lambda x, p: [p.gpus // (x.mp * x.pp)],
+    "cp": lambda x, p: _divisors(p.gpus // (x.mp * x.pp)),
+    "dp": lambda x, p: [max(1, p.gpus // (x.mp * x.pp * x.cp))],
     "mbs": lambda x, p: _divisors(x.gbs // x.dp),
-    "interleave": lambda x, p: range(1, p.spec.model.layers // x.pp + 1 if x.pp > 1 else 2),
+    "interleave": lambda x, p: range(1, p.spec.layers // x.pp + 1 if x.pp > 1 else 2),
     "scatter_gather": lambda x, p: (False, True),
     "zero": lambda x, p: range(4),
     "recompute": lambda x, p: _RECOMPUTE,
     "recompute_layers": lambda x, p: range(1, largest_chunk(x, p) + 1),
     "partition_activations": lambda x, p: (False, True),
-    # The cost models and tables know these; no trainer is tuned over them.
-    "sequence_parallel": lambda x, p: (False,),
-    "cp": lambda x, p: (1,),
+    "sequence_parallel": lambda x, p: (False, True),
 }
 
 
@@ -71,14 +70,16 @@ def baseline_of(problem: Problem) -> Layout | None:
 
 def completed(named: Baseline, problem: Problem) -> Layout:
     derived: dict[str, Any] = {
-        "dp": named.dp or max(1, problem.gpus // (named.mp * named.pp)),
+        "dp": named.dp or max(1, problem.gpus // (named.mp * named.pp * named.cp)),
         "gbs": named.gbs or problem.spec.gbs[0],
     }
     return Layout(**named.model_dump() | derived)
 
 
 def broken_rules(layout: Layout, problem: Problem) -> list[str]:
-    return [rule.explain(layout, problem) for rule in RULES if not rule.holds(layout, problem)]
+    return [
+        rule.explain(layout, problem) for rule in problem.rules if not rule.holds(layout, problem)
+    ]
 
 
 def is_in_space(layout: Layout, problem: Problem) -> bool:
@@ -92,7 +93,7 @@ def _is_listed(layout: Layout, problem: Problem) -> bool:
         allowed = _allowed(problem.spec, knob)
         if allowed and getattr(layout, knob) not in allowed and not layout.is_moot(knob):
             return False
-    return all(rule.holds(layout, problem) for rule in RULES)
+    return all(rule.holds(layout, problem) for rule in problem.rules)
 
 
 def _allowed(spec: Spec, knob: str) -> list[Any]:
@@ -106,7 +107,7 @@ def _extend(
 ) -> tuple[list[Layout], dict[Rule, Layout]]:
     """Each layout with each value of `knob`; and for each rule that refused any, the first."""
     allowed = _allowed(problem.spec, knob)
-    rules = [rule for rule in RULES if rule.knob == knob]
+    rules = [rule for rule in problem.rules if rule.knob == knob]
     extended: list[Layout] = []
     refused: dict[Rule, Layout] = {}
     tried = 0

@@ -15,6 +15,7 @@ class Layout:
 
     mp: int = 1
     pp: int = 1
+    cp: int = 1
     dp: int = 1
     gbs: int = 1
     mbs: int = 1
@@ -25,7 +26,6 @@ class Layout:
     recompute_layers: int = 1
     partition_activations: bool = False
     sequence_parallel: bool = False
-    cp: int = 1
     own: tuple[tuple[str, OwnValue], ...] = ()  # knobs that only the spec or table knows
 
     @property
@@ -60,7 +60,7 @@ class Layout:
             (self.zero > 0, f"zero{self.zero}"),
             (self.recompute != "none", recompute),
             (self.partition_activations, "partitioned"),
-            (self.sequence_parallel, "sequence-parallel"),
+            (self.sequence_parallel and self.mp > 1, "sequence-parallel"),
             (self.cp > 1, f"cp{self.cp}"),
             *((True, f"{name}={value}") for name, value in self.own),
         )

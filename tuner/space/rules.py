@@ -4,7 +4,6 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from tuner.space.layout import Layout
-from tuner.spec.job import Job
 from tuner.spec.schema import Spec
 
 
@@ -13,10 +12,7 @@ class Problem:
     spec: Spec
     gpus: int
     gpus_per_node: int
-
-    @classmethod
-    def of(cls, job: Job) -> "Problem":
-        return cls(job.spec, job.gpus, job.hardware.gpus_per_node)
+    rules: tuple["Rule", ...]  # the trainer's, with those below
 
 
 @dataclass(frozen=True)
@@ -33,10 +29,22 @@ class Rule:
 
 
 def largest_chunk(layout: Layout, problem: Problem) -> int:
-    return -(-problem.spec.model.layers // (layout.pp * layout.interleave))
+    return -(-problem.spec.layers // (layout.pp * layout.interleave))
 
 
-RULES = (
+def switched_off(knob: str, why: str) -> Rule:
+    """For a knob that a trainer does not honour."""
+    off = getattr(Layout(), knob)
+    return Rule(
+        f"no-{knob.replace('_', '-')}",
+        knob,
+        lambda x, p: getattr(x.effective(), knob) == off,
+        why,
+        f"Allow knobs.{knob} {str(off).lower()}",
+    )
+
+
+COMMON_RULES = (
     Rule(
         "mp-divides-gpus",
         "mp",
@@ -47,14 +55,21 @@ RULES = (
     Rule(
         "mp-divides-heads",
         "mp",
-        lambda x, p: p.spec.model.heads % x.mp == 0,
+        lambda x, p: not p.spec.model or p.spec.model.heads % x.mp == 0,
         "an mp rank holds whole heads, and mp {x.mp} does not divide {m.heads}",
         "Choose a knobs.mp that divides model.heads",
     ),
     Rule(
+        "mp-divides-kv-heads",
+        "mp",
+        lambda x, p: not p.spec.model or (p.spec.model.kv_heads or x.mp) % x.mp == 0,
+        "an mp rank holds whole KV heads, and mp {x.mp} does not divide {m.kv_heads}",
+        "Choose a knobs.mp that divides model.kv_heads",
+    ),
+    Rule(
         "mp-divides-ffn",
         "mp",
-        lambda x, p: p.spec.model.ffn_size % x.mp == 0,
+        lambda x, p: not p.spec.model or p.spec.model.ffn_size % x.mp == 0,
         "mp ranks share the MLP equally, and mp {x.mp} does not divide its {m.ffn_size} units",
         "Choose a knobs.mp that divides model.ffn",
     ),
@@ -75,15 +90,15 @@ RULES = (
     Rule(
         "stage-has-a-layer",
         "pp",
-        lambda x, p: x.pp <= p.spec.model.layers,
-        "pp {x.pp} is more stages than the {m.layers} layers",
+        lambda x, p: x.pp <= p.spec.layers,
+        "pp {x.pp} is more stages than the {p.spec.layers} layers",
         "Lower knobs.pp",
     ),
     Rule(
         "uses-every-gpu",
         "dp",
-        lambda x, p: x.dp * x.mp * x.pp == p.gpus,
-        "dp {x.dp} x mp {x.mp} x pp {x.pp} is not {p.gpus} GPUs",
+        lambda x, p: x.dp * x.mp * x.pp * x.cp == p.gpus,
+        "dp {x.dp} x mp {x.mp} x pp {x.pp} x cp {x.cp} is not {p.gpus} GPUs",
         "Free one of knobs.dp, knobs.mp and knobs.pp, or change --gpus",
     ),
     Rule(
@@ -103,8 +118,8 @@ RULES = (
     Rule(
         "chunk-has-a-layer",
         "interleave",
-        lambda x, p: x.pp * x.interleave <= p.spec.model.layers,
-        "pp {x.pp} x interleave {x.interleave} is more chunks than the {m.layers} layers",
+        lambda x, p: x.pp * x.interleave <= p.spec.layers,
+        "pp {x.pp} x interleave {x.interleave} is more chunks than the {p.spec.layers} layers",
         "Lower knobs.interleave or knobs.pp",
     ),
     Rule(
@@ -113,13 +128,6 @@ RULES = (
         lambda x, p: x.interleave == 1 or x.micro_batches % x.pp == 0,
         "interleaving needs a multiple of pp {x.pp} micro-batches, not {x.micro_batches}",
         "Allow knobs.interleave 1, or make gbs a multiple of dp x mbs x pp",
-    ),
-    Rule(
-        "zero3-needs-pp1",
-        "zero",
-        lambda x, p: x.zero < 3 or x.pp == 1,
-        "ZeRO 3 gathers weights in an order that a pipeline (pp {x.pp}) does not keep",
-        "Allow knobs.pp 1, or a lower knobs.zero",
     ),
     Rule(
         "checkpoint-inside-chunk",

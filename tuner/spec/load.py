@@ -1,14 +1,12 @@
-"""From a preset's name or a file to a `Spec`."""
+"""From a preset's name or a file to its content."""
 
 from pathlib import Path
 
 import search_spaces
 from tuner.errors import InputError, suggest
 from tuner.spec.document import Document, Value, read_document
-from tuner.spec.schema import Spec
-from tuner.spec.validation import validated
 
-_SECTIONS = {"model", "knobs", "budget", "trial", "final", "baseline", "env"}
+_SECTIONS = {"trainer", "model", "knobs", "budget", "trial", "final", "baseline", "env"}
 
 
 def presets() -> dict[str, Path]:
@@ -16,7 +14,8 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_spec(source: str) -> Spec:
+def read_spec(source: str) -> tuple[dict[str, Value], list[Document]]:
+    """Its content, merged with what it extends; and the files, the one that wins first."""
     documents = _with_ancestors(source)
     content: dict[str, Value] = {}
     for document in reversed(documents):
@@ -30,7 +29,7 @@ def load_spec(source: str) -> Spec:
             content[key] = value
     content.pop("extends", None)
     content.setdefault("name", documents[0].path.stem)
-    return validated(Spec, content, documents)
+    return content, documents
 
 
 def _with_ancestors(source: str) -> list[Document]:

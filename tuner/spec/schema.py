@@ -1,6 +1,7 @@
 """The spec's fields."""
 
 import re
+import shlex
 from typing import Annotated, Literal, Self, TypeVar
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
@@ -30,36 +31,59 @@ def _listed_or_free(value: object) -> object:
     return None if value is None or lower(value) == "free" else _listed(value)
 
 
+def _words(value: object) -> object:
+    return shlex.split(value) if isinstance(value, str) else value
+
+
+def _has_a_group(pattern: str | None) -> str | None:
+    try:
+        if pattern is None or re.compile(pattern).groups:
+            return pattern
+    except re.error as error:
+        raise ValueError(f"is no regular expression ({error}); mend it") from None
+    raise ValueError(r"needs a group around the time, as in 'took (?P<ms>[\d.]+) ms'")
+
+
 def _exportable(env: dict[str, str]) -> dict[str, str]:
     for name, value in env.items():
         if not re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name):
             raise ValueError(f"{name!r} is not a variable name; use letters, digits and _")
-        if name in _SET_FOR_EACH_RANK:
+        if name in SET_FOR_EACH_RANK:
             raise ValueError(f"{name} is set for each rank by the launcher; remove it")
         if "\0" in value:
             raise ValueError(f"{name} holds a NUL character; remove it")
     return env
 
 
-_SET_FOR_EACH_RANK = {
+BUILT_IN = "trials"
+PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
+_MOST_LAYERS = 10_000
+SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"),
 }
 
 T = TypeVar("T")
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Zero = Annotated[int, Field(ge=0, le=3)]
 RecomputeWord = Annotated[Recompute, BeforeValidator(lower)]
 Choices = Annotated[tuple[T, ...] | None, BeforeValidator(_listed_or_free)]  # None is free
 
 
 class Model(Frozen):
-    layers: Annotated[int, Field(ge=1, le=10_000)]
+    layers: Annotated[int, Field(ge=1, le=_MOST_LAYERS)]
     hidden: Count
     heads: Count
     ffn: Count | None = None
     vocab: Count
     seq: Count
     dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    # The built-in trainer takes only the defaults of these.
+    arch: Annotated[Literal["gpt", "llama"], BeforeValidator(lower)] = "gpt"
+    kv_heads: Count | None = None
+    tied_embeddings: bool = True
+    experts: Count = 1
 
     @property
     def ffn_size(self) -> int:
@@ -89,6 +113,8 @@ class Knobs(Frozen):
     recompute: Choices[RecomputeWord] = None
     recompute_layers: Choices[Count] = None
     partition_activations: Choices[bool] = None
+    sequence_parallel: Choices[bool] = (False,)
+    cp: Choices[Count] = (1,)
 
 
 class Baseline(Frozen):
@@ -105,6 +131,23 @@ class Baseline(Frozen):
     recompute: RecomputeWord = "none"
     recompute_layers: Count = 1
     partition_activations: bool = False
+    sequence_parallel: bool = False
+    cp: Count = 1
+
+
+class Command(Frozen):
+    """A trainer of the user's own."""
+
+    kind: Annotated[str, BeforeValidator(lower)]
+    command: Annotated[tuple[Text, ...], Field(min_length=1)]  # for one rank, with no launcher
+    prefix: tuple[Text, ...] = ()  # before it, such as `apptainer exec`
+    directory: Text
+    trial_args: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
+    step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
+    # Read from the command and its files when the spec is loaded, and kept with the study.
+    present: Baseline | None = None
+    deepspeed_json: str | None = None
+    features: tuple[str, ...] = ()
 
 
 class TrialLimits(Frozen):
@@ -135,7 +178,8 @@ class Final(Frozen):
 class Spec(Frozen):
     version: Version = VERSION
     name: Annotated[str, Field(min_length=1, max_length=200)]
-    model: Model
+    trainer: Command | None = None  # None is the built-in one
+    model: Model | None = None
     gbs: Annotated[tuple[Count, ...], BeforeValidator(_listed)]
     precision: Annotated[Literal["auto", Precision], BeforeValidator(lower)] = "auto"
     knobs: Knobs = Knobs()
@@ -147,9 +191,22 @@ class Spec(Frozen):
     final: Final = Final()
     env: Annotated[dict[str, str], AfterValidator(_exportable)] = Field(default_factory=dict)
 
-    def overridden(
-        self, *, gbs: int | None = None, trials: int | None = None, keep_going: bool = False
-    ) -> "Spec":
+    secrets: tuple[VariableName, ...] = ()  # variables that ranks get, and nothing stores
+
+    @property
+    def trainer_kind(self) -> str:
+        return self.trainer.kind if self.trainer else BUILT_IN
+
+    @property
+    def tokens_per_sample(self) -> int:
+        return self.model.seq if self.model else 1
+
+    @property
+    def layers(self) -> int:
+        """Where the model is not known, enough for any pipeline."""
+        return self.model.layers if self.model else _MOST_LAYERS
+
+    def overridden(self, *, trials: int | None = None, keep_going: bool = False) -> "Spec":
         """With the values that the command line gave."""
         budget = self.budget.model_copy(
             update={
@@ -157,4 +214,4 @@ class Spec(Frozen):
                 "min_gain": 0.0 if keep_going else self.budget.min_gain,
             }
         )
-        return self.model_copy(update={"gbs": (gbs,) if gbs else self.gbs, "budget": budget})
+        return self.model_copy(update={"budget": budget})

@@ -1,5 +1,7 @@
 """Whether new trials could be ranked beside a study's old ones."""
 
+import shlex
+
 from tuner.errors import InputError
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
@@ -23,8 +25,12 @@ def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
 
 def _conditions(job: Job) -> dict[str, object]:
     spec = job.spec
-    model = spec.model.model_dump() | {"ffn": spec.model.ffn_size}
+    model = spec.model.model_dump() | {"ffn": spec.model.ffn_size} if spec.model else {}
+    trainer = spec.trainer
     return {
+        "the trainer": spec.trainer_kind,
+        "its command": trainer and shlex.join([*trainer.prefix, *trainer.command]),
+        "its DeepSpeed JSON": trainer and trainer.deepspeed_json,
         **{f"model.{name}": value for name, value in model.items()},
         "gbs": ", ".join(map(str, sorted(set(spec.gbs)))),
         "--gpus": job.gpus,

@@ -11,7 +11,7 @@ def to_csv(rows: Iterable[Row]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Row.model_fields)
-    writer.writerows([_cell(value) for _, value in row] for row in rows)
+    writer.writerows([_cell(getattr(row, name)) for name in Row.model_fields] for row in rows)
     return text.getvalue()
 
 

@@ -1,53 +1,29 @@
 """The trainer seam."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Literal, Protocol
 
+from tuner.logs.readings import Reader
 from tuner.records import Phase
 from tuner.space.layout import Layout
-from tuner.spec.fields import Precision
+from tuner.space.rules import Rule
 from tuner.spec.job import Job, Request
+from tuner.spec.schema import Spec
 from tuner.trainers.launch import Launch
 
-
-@dataclass(frozen=True)
-class DeviceReport:
-    name: str
-    memory_mib: float | None
-    default_precision: Precision
-    software: Mapping[str, str]
-    context_mib: float = 0
-    rates: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Profile`
-
-
-@dataclass(frozen=True)
-class Started:
-    """Start-up is over, and the first step has begun."""
-
-
-@dataclass(frozen=True)
-class Step:
-    number: int
-    step_s: float
-    loss: float | None
-    is_timed: bool  # False for warm-up and skipped steps
-    micro_batches: int | None = None  # fewer than the layout's in a short step
-    # The worst rank's peaks so far.
-    mem_alloc_mib: float | None = None
-    mem_reserved_mib: float | None = None
-
-
-Reading = DeviceReport | Started | Step
 Purpose = Literal[Phase, "export"]
+EXPORT_STEPS = 1000  # where the user has named no length
 
 
 class Trainer(Protocol):
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        """Beyond the common ones. They must refuse each knob that it would ignore."""
+
     def probe(self, request: Request) -> Launch:
-        """Makes each rank print what `read` takes for a `DeviceReport`."""
+        """Makes each rank print the line that `OwnLog` takes for a `DeviceReport`."""
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
-        """Purposes differ only in how long they train, and in whether they may start warm."""
+        """Every purpose trains the same way. A trial is only shorter, and leaves nothing behind."""
 
-    def read(self, line: str) -> Reading | None:
-        """What one line of a rank's output says, if anything. Never raises."""
+    def reader(self, spec: Spec) -> Reader:
+        """A new one for each rank's output."""

@@ -1,26 +1,36 @@
 """The built-in trainer, `python -m trials`."""
 
 import json
-from typing import Annotated, Literal
+from collections.abc import Sequence
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
-
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import Reader
 from tuner.space.layout import Layout
+from tuner.space.rules import Rule, switched_off
 from tuner.space.shortening import short_counts
-from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
-from tuner.spec.profile import Rate
-from tuner.trainers.base import DeviceReport, Purpose, Reading, Started, Step
+from tuner.spec.schema import Model, Spec
+from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.launch import File, Launch, Python
 
-EXPORT_STEPS = 1000
+SHAPE = {"layers", "hidden", "heads", "ffn", "vocab", "seq", "dropout"}
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
-_MARK = "[trials] "
 _KNOBS = (
     *("dp", "mp", "pp", "gbs", "mbs", "interleave", "scatter_gather", "zero"),
     *("recompute", "recompute_layers", "partition_activations"),
+)
+_RULES = (
+    Rule(
+        "zero3-needs-pp1",
+        "zero",
+        lambda x, p: x.zero < 3 or x.pp == 1,
+        "ZeRO 3 gathers weights in an order that a pipeline (pp {x.pp}) does not keep",
+        "Allow knobs.pp 1, or a lower knobs.zero",
+    ),
+    switched_off("cp", "the built-in trainer has no context parallelism"),
+    switched_off("sequence_parallel", "the built-in trainer has no sequence parallelism"),
 )
 
 
@@ -30,9 +40,9 @@ class BuiltinTrainer:
         return Launch(command, _environment(request), {_STORE: ""}, preload=_PRELOAD)
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
-        model, limits = job.spec.model, job.spec.trial
+        model, limits = _model_of(job.spec), job.spec.trial
         settings = {
-            **model.model_dump(),
+            **model.model_dump(include=SHAPE),
             "ffn": model.ffn_size,
             **{knob: getattr(layout, knob) for knob in _KNOBS},
             "device": job.device,
@@ -50,14 +60,19 @@ class BuiltinTrainer:
             env=_environment(job),
             files={_DEEPSPEED_JSON: _deepspeed_json(job, layout), _STORE: ""},
             preload=_PRELOAD if purpose == "search" else None,
+            secrets=job.spec.secrets,
         )
 
-    def read(self, line: str) -> Reading | None:
-        _, mark, text = line.partition(_MARK)
-        try:
-            return _LINE.validate_json(text).reading() if mark else None
-        except ValidationError:
-            return None
+    def reader(self, spec: Spec) -> Reader:
+        return OwnLog()
+
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        return _RULES
+
+
+def _model_of(spec: Spec) -> Model:
+    assert spec.model is not None, "a spec for the built-in trainer is refused without one"
+    return spec.model
 
 
 def _length(job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
@@ -87,7 +102,7 @@ def _environment(request: Request) -> dict[str, str]:
 
 
 def _deepspeed_json(job: Job, layout: Layout) -> str:
-    model = job.spec.model
+    model = _model_of(job.spec)
     widest = max(model.ffn_size, 3 * model.hidden)
     # Two of the rank's largest matrices. DeepSpeed's default, 500M elements, ignores the model.
     bucket = min(2 * (model.hidden * widest // layout.mp), 100_000_000)
@@ -111,47 +126,3 @@ def _deepspeed_json(job: Job, layout: Layout) -> str:
         "zero_optimization": zero,
     }
     return json.dumps(config, indent=2) + "\n"
-
-
-class _ProbeLine(BaseModel):
-    event: Literal["probe"]
-    device: str
-    memory_mib: float | None
-    precision: Precision
-    software: dict[str, str]
-    context_mib: float
-    rates: dict[str, Rate | None]
-
-    def reading(self) -> Reading:
-        rates = {name: rate for name, rate in self.rates.items() if rate}
-        return DeviceReport(
-            self.device, self.memory_mib, self.precision, self.software, self.context_mib, rates
-        )
-
-
-class _StartLine(BaseModel):
-    event: Literal["start"]
-
-    def reading(self) -> Reading:
-        return Started()
-
-
-class _StepLine(BaseModel):
-    event: Literal["step"]
-    step: int
-    step_s: Annotated[float, Field(gt=0, allow_inf_nan=False)]
-    loss: float | None
-    warmup: bool
-    skipped: bool
-    micro_batches: int
-    mem_alloc_mib: float | None
-    mem_reserved_mib: float | None
-
-    def reading(self) -> Reading:
-        figures = self.model_dump(exclude={"event", "step", "warmup", "skipped"})
-        return Step(self.step, is_timed=not (self.warmup or self.skipped), **figures)
-
-
-_LINE: TypeAdapter[_ProbeLine | _StartLine | _StepLine] = TypeAdapter(
-    Annotated[_ProbeLine | _StartLine | _StepLine, Field(discriminator="event")]
-)

@@ -2,18 +2,24 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 
 
 @dataclass(frozen=True)
 class Python:
-    """In a command: the interpreter of the node that runs it."""
+    """In a command: the launch's interpreter, or else that of the node."""
 
 
 @dataclass(frozen=True)
 class File:
-    """In a command: the path at which the node has written one of the launch's files."""
+    """In a command: the path at which the node has written one of the launch's files.
+
+    A name that is not among them is a free path, which goes when the launch ends.
+    """
 
     name: str
+    before: str = ""  # the rest of its word, as in `--config=`
+    after: str = ""
 
 
 Word = str | Python | File
@@ -26,3 +32,16 @@ class Launch:
     files: Mapping[str, str] = field(default_factory=dict)
     # A module that is safe to import before forking. With one, `Python -m ...` starts warm.
     preload: str | None = None
+    python: str | None = None
+    prefix: tuple[str, ...] = ()
+    directory: str | None = None  # None is where tune, or the script, was started
+    secrets: tuple[str, ...] = ()  # variables to pass on, whose values are never written down
+    samples_memory: bool = False
+
+    def spelled(self, folder: PurePath, own_python: str) -> list[str]:
+        def spell(word: Word) -> str:
+            if isinstance(word, File):
+                return f"{word.before}{folder / word.name}{word.after}"
+            return (self.python or own_python) if isinstance(word, Python) else word
+
+        return [*self.prefix, *map(spell, self.command)]

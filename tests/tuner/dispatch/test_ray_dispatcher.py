@@ -91,7 +91,7 @@ def test_the_profile_has_the_rates_that_were_timed_and_the_known_ones_for_the_re
     [
         ("oom", "pruned", "oom_device", "CUDA out of memory", None),
         ("crash", "failed", "unknown", "ValueError: the real cause", "rank3.log"),
-        ("killed", "failed", "unknown", "signal 9", "rank3.log"),
+        ("killed", "pruned", "oom_host", "signal 9", "rank3.log"),
         ("silent", "failed", "unknown", "exit status 3", "rank3.log"),
         ("bad_import", "failed", "user_error", "transformer_engine", "rank3.log"),
         ("stuck_starting", "failed", "hang_timeout", "start-up took over 6 s", "rank0.log"),

@@ -2,17 +2,26 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tests.support.jobs import make_spec
 from tuner.dispatch.stopwatch import Stopwatch
+from tuner.logs.readings import Step
 from tuner.space.layout import Layout
 from tuner.space.shortening import extrapolated_s, short_counts
-from tuner.spec.schema import TrialLimits
-from tuner.trainers.base import Step
+
+SPEC = make_spec(model={"seq": 100})
+
+
+def warmed_up(layout, to_beat=None):
+    watch = Stopwatch(layout, SPEC, to_beat)
+    for is_applied in (False, True, False, True):
+        watch.add(Step(0, 99, is_applied=is_applied))
+    return watch
 
 
 def steps_taken(times_s, to_beat=None):
-    watch = Stopwatch(8, 1000, TrialLimits(), to_beat)
+    watch = warmed_up(Layout(gbs=10), to_beat)
     for number, step_s in enumerate(times_s, 1):
-        watch.add(Step(number, step_s, None, is_timed=True))
+        watch.add(Step(number, step_s))
         if watch.has_enough():
             return number
     return None
@@ -23,7 +32,7 @@ def steps_taken(times_s, to_beat=None):
     [
         ([1, 1, 1, 1], None, 3),
         ([1, 1.07, 1, 1.01, 1, 1], None, 5),
-        ([1, 2, 1, 2, 1, 2], None, None),
+        ([1, 2, 1, 2, 1, 2, 1], None, 6),
         ([70, 70], None, 1),
         ([3, 3, 3], 1000, 1),
         ([1.5, 1.5, 1.5], 1000, 2),
@@ -39,7 +48,7 @@ def test_two_short_steps_give_a_linear_step_exactly(pp, micro_batches, each_s, r
     if counts := short_counts(Layout(pp=pp, gbs=micro_batches)):
         assert all(count % pp == 0 for count in counts)
         assert 2 * pp <= counts[1] < micro_batches
-        watch = Stopwatch(micro_batches, 1, TrialLimits(), None)
+        watch = warmed_up(Layout(gbs=micro_batches))
         for count in (*counts, counts[0]):
             watch.add(Step(0, each_s * (count + rest), None, True, micro_batches=count))
         assert watch.measurement.steps_s == pytest.approx([each_s * (micro_batches + rest)])

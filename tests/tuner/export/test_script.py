@@ -8,10 +8,13 @@ import pytest
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.program import ProcessWatch, shellcheck, trainer_lines, wait_until
 from tests.support.ranks import free_port
+from tuner.errors import InputError
 from tuner.export.script import launch_script
+from tuner.export.transfer import for_command
 from tuner.records import Trial
+from tuner.results.standings import Standings
 from tuner.space.layout import Layout
-from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.specs import load_spec
 
 NASTY = "a b 'c' \"d\" $(touch pwned) `touch pwned` $HOME \\ * ; \nnext ’"  # noqa: RUF001
 RECORDER = f"""#!{sys.executable}
@@ -21,9 +24,9 @@ print(json.dumps([sys.argv[1:], os.environ["TEXT"], json.loads(config.read_text(
 """
 
 
-def write_script(folder, job, layout):
+def write_script(folder, job, layout, launcher="torchrun"):
     path = folder / "launch.sh"
-    path.write_text(launch_script(BuiltinTrainer(), job, Trial(0, layout, ran(1.0)), "export"))
+    path.write_text(launch_script(Standings(job, ()), Trial(0, layout, ran(1.0)), launcher))
     shellcheck(path)
     return path
 
@@ -82,3 +85,26 @@ def test_one_script_trains_across_two_nodes_and_a_signal_ends_its_ranks(tmp_path
             node.wait(timeout=60)
     assert trainer_lines(log.read_text())[0]["layout"]["pp"] == 2
     assert not watch.alive()
+
+
+@pytest.mark.parametrize("launcher", ["torchrun", "deepspeed", "slurm", "pbs", "sge"])
+@pytest.mark.parametrize("gpus", [8, 32])
+def test_every_form_passes_shellcheck_and_holds_no_secret(tmp_path, monkeypatch, launcher, gpus):
+    monkeypatch.setenv("HF_TOKEN", "")
+    command = ["HF_TOKEN=hf_0123456789", "env-prefix", "python", "t.py", "--c={deepspeed_config}"]
+    spec = load_spec(None, [*command, NASTY, "a,b"], gpus, gbs=32)
+    job = make_job(spec, gpus, 8, device="cuda")
+    script = write_script(tmp_path, job, Layout(dp=gpus, gbs=32), launcher).read_text()
+    assert "${HF_TOKEN:?" in script
+    assert "hf_0123456789" not in script + job.model_dump_json()
+
+
+def test_a_layout_goes_to_another_trainer_only_where_it_is_valid():
+    job, command = make_job(make_spec("gpt13b"), 32, 8), [sys.executable, "pretrain_gpt.py"]
+    layout = Layout(mp=4, pp=8, gbs=1024)
+    other = for_command(job, layout, command)
+    script = launch_script(Standings(job, ()), Trial(0, layout, ran(1.0)), "slurm", other)
+    assert "NOT MEASURED with this command (megatron-lm)" in script
+    assert "--pipeline-model-parallel-size 8\n" in script
+    with pytest.raises(InputError, match="stages-are-even"):
+        for_command(job, Layout(mp=2, pp=16, gbs=1024), command)

@@ -16,13 +16,13 @@ from tuner.predict.setting import Shape
 from tuner.predict.stages import layers_by_stage
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem
 from tuner.spec.profile import profiles
+from tuner.trainers.registry import problem_of
 
 SPEC = make_spec("gpt13b")
 OURS = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
 MEGATRON = replace(OURS, trainer="megatron-lm", has_flash=False)
-SPACE = enumerate_layouts(Problem(SPEC, 32, 8))
+SPACE = enumerate_layouts(problem_of(SPEC, 32, 8))
 MIB = 2**20
 
 

@@ -18,9 +18,9 @@ from tuner.predict.speed import SpeedBelief
 from tuner.records import Outcome, Result
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
+from tuner.trainers.registry import problem_of_job
 
 SPEC = make_spec("gpt13b", gbs=256, headroom=0, knobs={"interleave": [1, 2], "mbs": [1, 2, 4]})
 JOB = gpu_job(SPEC, 64)
@@ -32,7 +32,7 @@ class Cluster:
     def __init__(self, job=JOB, memory=1.0, **rates):
         setting = setting_of_job(job)
         setting = replace(setting, profile=setting.profile.model_copy(update=rates))
-        self.space = enumerate_layouts(Problem.of(job))
+        self.space = enumerate_layouts(problem_of_job(job))
         self.expected = Forecast.of([Case(setting_of_job(job), x) for x in self.space], fitted())
         true = Forecast.of([Case(setting, x) for x in self.space], fitted())
         self.results = {

@@ -13,15 +13,16 @@ from tuner.space.coding import Coding
 from tuner.space.dominance import needs_at_least
 from tuner.space.enumeration import enumerate_layouts, is_in_space
 from tuner.space.layout import Layout
-from tuner.space.rules import RULES, Problem
+from tuner.trainers.builtin import SHAPE
+from tuner.trainers.registry import problem_of
 
 
 def space(preset="gpt-tiny", gpus=4, per_node=None, **changes):
-    return enumerate_layouts(Problem(make_spec(preset, **changes), gpus, per_node or gpus))
+    return enumerate_layouts(problem_of(make_spec(preset, **changes), gpus, per_node or gpus))
 
 
 def trainer_accepts(layout, model, gpus):
-    shape = GPTShape(**model.model_dump() | {"ffn": model.ffn_size})
+    shape = GPTShape(**model.model_dump(include=SHAPE) | {"ffn": model.ffn_size})
     knobs = {field.name: getattr(layout, field.name) for field in fields(trainer.Layout)}
     try:
         trainer.check_layout(shape, trainer.Layout(**knobs), gpus)
@@ -37,7 +38,7 @@ def test_the_space_is_exactly_what_the_trainer_accepts_each_once(gpus, layers, h
     spec = make_spec(
         gbs=gbs, model={"layers": layers, "heads": heads, "hidden": 12}, knobs={"mbs": "free"}
     )
-    problem, switch = Problem(spec, gpus, gpus), (False, True)
+    problem, switch = problem_of(spec, gpus, gpus), (False, True)
     grids = [
         sizes for sizes in product(range(1, 9), repeat=3) if gpus == sizes[0] * sizes[1] * sizes[2]
     ]
@@ -81,6 +82,9 @@ def test_the_batch_is_only_ever_one_that_the_spec_lists():
 
 
 EMPTIED_BY = {
+    "no-cp": {"knobs": {"cp": 2}},
+    "no-sequence-parallel": {"knobs": {"mp": 2, "sequence_parallel": True}},
+    "mp-divides-kv-heads": {"model": {"kv_heads": 1}, "knobs": {"mp": 2}},
     "mp-divides-gpus": {"gpus": 2, "knobs": {"mp": 4}},
     "mp-divides-heads": {"gpus": 8, "knobs": {"mp": 8}},
     "mp-divides-ffn": {"model": {"ffn": 6}, "knobs": {"mp": 4}},
@@ -97,7 +101,7 @@ EMPTIED_BY = {
 }
 
 
-@pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
+@pytest.mark.parametrize("rule", problem_of(make_spec(), 4, 4).rules, ids=lambda rule: rule.name)
 def test_an_empty_space_names_the_rule_and_the_fix(rule):
     with pytest.raises(InputError) as error:
         space(**EMPTIED_BY[rule.name])

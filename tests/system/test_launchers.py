@@ -1,0 +1,95 @@
+"""Exported scripts under the real Slurm, Open MPI and deepspeed."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+
+import pytest
+
+from tests.support.jobs import make_job, ran
+from tests.support.program import trainer_lines
+from tests.support.slurm import namespace, two_node_slurm
+from tuner.export.script import launch_script
+from tuner.records import Trial
+from tuner.results.standings import Standings
+from tuner.space.layout import Layout
+from tuner.trainers.specs import load_spec
+
+pytestmark = pytest.mark.system
+NASTY = "a b 'c' \"d\" $(touch pwned) $HOME \\ * ; \nnext"
+RECORDER = """
+import json, os, sys
+print("seen", json.dumps([os.environ["RANK"], os.environ["TEXT"], *sys.argv[2:]]), flush=True)
+json.load(open(sys.argv[1]))
+"""
+AS_ROOT = ["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"]
+
+
+@pytest.fixture(params=["the trainer", "awkward text"])
+def case(request, tmp_path, monkeypatch):
+    """Writes a script for two ranks; and checks what it printed."""
+    monkeypatch.chdir(tmp_path)
+    spec, layout, arguments = None, Layout(pp=2, gbs=16, mbs=4), ["--steps", "3"]
+    if request.param == "awkward text":
+        (tmp_path / "my $script.py").write_text(RECORDER)
+        command = [f"TEXT={NASTY}", sys.executable, "my $script.py", "{deepspeed_config}", NASTY]
+        spec, layout, arguments = load_spec(None, command, 2, gbs=2), Layout(dp=2, gbs=2), [NASTY]
+
+    def write(launcher, per_node):
+        job = make_job(spec, gpus=2, per_node=per_node, python=sys.executable)
+        text = launch_script(Standings(job, ()), Trial(0, layout, ran(1.0)), launcher)
+        (tmp_path / "launch.sh").write_text(text)
+        return ["launch.sh", *arguments]
+
+    def check(output):
+        if spec is None:
+            start, *steps, _ = trainer_lines(output)
+            assert (start["layout"]["pp"], len(steps)) == (2, 3)
+        else:
+            seen = [
+                json.loads(line[5:]) for line in output.splitlines() if line.startswith("seen ")
+            ]
+            assert sorted(seen) == [[rank, NASTY, NASTY, NASTY] for rank in "01"]
+
+    return write, check
+
+
+def needs(*programs):
+    if os.geteuid() or not all(map(shutil.which, programs)):
+        pytest.skip(f"needs root, and {', '.join(programs)}")
+
+
+def output_of(command):
+    done = subprocess.run(command, capture_output=True, text=True, timeout=180)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+def test_slurm_across_two_nodes(case, tmp_path):
+    needs("ip", "slurmctld", "slurmd")
+    write, check = case
+    with two_node_slurm(tmp_path) as inside:
+        job = output_of(
+            [*inside, "sbatch", "--wait", "--parsable", "-o", "out", *write("slurm", 1)]
+        )
+        assert "NodeList=n[0-1]" in output_of([*inside, "scontrol", "show", "job", job.strip()])
+    check((tmp_path / "out").read_text())
+
+
+@pytest.mark.parametrize(("launcher", "hosts"), [("pbs", "PBS_NODEFILE"), ("sge", "PE_HOSTFILE")])
+def test_open_mpi(case, tmp_path, launcher, hosts):
+    needs("ip", "mpirun")
+    write, check = case
+    (tmp_path / "hosts").write_text("localhost\nlocalhost\n")
+    with namespace() as inside:
+        check(output_of([*inside, "env", *AS_ROOT, f"{hosts}=hosts", "bash", *write(launcher, 2)]))
+
+
+def test_the_deepspeed_launcher(case, tmp_path):
+    needs("ip")
+    write, check = case
+    with namespace() as inside:
+        check(output_of([*inside, "bash", *write("deepspeed", 2)]))
+    assert not list(tmp_path.glob(".tune-*"))

@@ -1,0 +1,66 @@
+"""A script that is not ours, on a running cluster."""
+
+import json
+import sys
+
+import pytest
+
+from tests.support.program import tune
+
+SCRIPT = """
+import json, os, sys, time
+mbs, gbs = map(int, sys.argv[1:3])
+print("token", os.environ["MY_TOKEN"])
+time.sleep(0.5)
+for _ in range(9):
+    print("[tune]", json.dumps({"step_s": 1 + 1 / mbs, "gbs": gbs // (1 + (mbs == 4))}))
+"""
+
+
+@pytest.fixture
+def run(ray_cluster, tmp_path):
+    (tmp_path / "t.py").write_text(SCRIPT)
+
+    def with_arguments(*arguments, status=0):
+        own = (
+            "--gpus",
+            2,
+            "--gbs",
+            8,
+            "--device",
+            "cpu",
+            "--address",
+            ray_cluster.address,
+            "--json",
+        )
+        command = ("--", "MY_TOKEN=very-secret", sys.executable, *arguments)
+        done = tune("run", *own, *command, cwd=tmp_path, env=ray_cluster.env, status=status)
+        return json.loads(done.stdout)
+
+    return with_arguments
+
+
+def test_a_template_is_tuned_and_a_run_with_another_batch_does_not_count(run, tmp_path):
+    study = run("t.py", "{mbs}", "{gbs}")
+    assert (study["best"]["layout"]["mbs"], study["best"]["step_s"]) == (2, 1.5)
+    assert study["best"]["mem_reserved_mib"] > 1, "sampled, as the script prints none"
+    (wrong,) = (trial for trial in study["trials"] if trial["layout"]["mbs"] == 4)
+    assert wrong["cause"] == "it ran with gbs 4, and 8 was asked for"
+    assert "token ***" in (tmp_path / wrong["log"]).read_text()
+    stored = [path.read_text() for path in (tmp_path / "runs").rglob("*") if path.is_file()]
+    assert "very-secret" not in "".join(stored)
+    assert tune("export", "runs/t-2gpu", "--launcher", "flags", cwd=tmp_path).stdout == "2 8\n"
+    assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 6
+
+
+def test_a_mistake_in_the_command_stops_the_study_at_once(run):
+    (trial,) = run("gone.py", "{mbs}", status=1)["trials"]
+    assert trial["outcome"] == "user_error"
+    assert "can't open file" in trial["cause"]
+
+
+def test_a_dry_run_prints_each_command_and_writes_nothing(tmp_path):
+    arguments = ("--gpus", 2, "--gbs", 8, "--dry-run", "--", sys.executable, "t.py", "-b={mbs}")
+    commands = tune("run", *arguments, cwd=tmp_path).stdout.splitlines()[1::2]
+    assert [command.rpartition(" ")[2] for command in commands] == ["-b=1", "-b=2", "-b=4"]
+    assert not list(tmp_path.iterdir())

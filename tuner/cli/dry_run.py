@@ -1,0 +1,48 @@
+"""The command of every trial that a search could run."""
+
+import json
+import shlex
+import sys
+from pathlib import PurePath
+
+import typer
+
+from tuner.session import check_request
+from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.spec.job import Hardware, Job, Request
+from tuner.trainers.registry import problem_of_job, trainer_of
+
+_USUAL_NODE = 8
+
+
+def show_commands(request: Request, as_json: bool) -> None:
+    check_request(request)
+    fitting = (count for count in range(_USUAL_NODE, 0, -1) if request.gpus % count == 0)
+    assumed = Hardware(
+        name=request.device,
+        memory_mib=None,
+        gpus_per_node=request.gpus_per_node or next(fitting),
+        default_precision="fp32" if request.device == "cpu" else "bf16",
+        python=sys.executable,
+        software={},
+    )
+    job = Job.of(request, assumed)
+    problem, trainer = problem_of_job(job), trainer_of(job.spec)
+    baseline = baseline_of(problem)
+    own = baseline and baseline.effective()
+    layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != own)
+    typer.echo(
+        f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {assumed.gpus_per_node} devices to "
+        f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
+        err=True,
+    )
+    for layout in layouts:
+        launch, is_own = trainer.launch(job, layout, "search"), layout.effective() == own
+        command = launch.spelled(PurePath("TRIAL"), sys.executable)
+        if as_json:
+            line = {"layout": layout.values(), "baseline": is_own, "command": command}
+            typer.echo(json.dumps(line | {"env": dict(launch.env), "files": dict(launch.files)}))
+        else:
+            settings = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+            typer.echo(f"# {layout}{' (baseline)' if is_own else ''}")
+            typer.echo(" ".join([*settings, shlex.join(command)]))

@@ -1,0 +1,35 @@
+"""A spec as the YAML that a user edits."""
+
+from typing import Any
+
+import yaml
+
+from tuner.space.enumeration import enumerate_layouts
+from tuner.spec.schema import Spec
+from tuner.trainers.registry import problem_of
+
+_READ_AGAIN = {"present", "features", "deepspeed_json"}  # from the command, at each load
+
+
+def to_yaml(spec: Spec, gpus: int) -> str:
+    leave_out: dict[str, Any] = (
+        {"trainer": _READ_AGAIN, "trial": {"shorten"}} if spec.trainer else {}
+    )
+    if spec.trainer and spec.baseline == spec.trainer.present:
+        leave_out["baseline"] = True
+    content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
+    layouts = enumerate_layouts(problem_of(spec, gpus, gpus))
+    content["knobs"] = {
+        knob: "free" if allowed is None else list(allowed)
+        for knob, allowed in spec.knobs
+        if len({getattr(layout, knob) for layout in layouts}) > 1 or len(allowed or ()) == 1
+    }
+    content = {"version": spec.version} | {k: v for k, v in content.items() if v != {}}
+    content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})
+    heading = "# Pin a knob, list values, or write `free`. docs/specs.md has every key.\n"
+    if spec.trainer and spec.trainer.present:
+        heading += "# The baseline is the command's own layout.\n"
+    body = yaml.safe_dump(
+        content, sort_keys=False, default_flow_style=None, allow_unicode=True, width=100
+    )
+    return heading + body

@@ -1,0 +1,1 @@
+"""What trainers print: their steps, their memory, and why they failed."""

@@ -1,0 +1,54 @@
+"""The root cause of a failed run, found among its ranks' lines.
+
+When one rank fails the others fail too, with errors about the lost peer. So signs are ranked,
+and the earliest line with the strongest sign is the cause.
+"""
+
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tuner.logs.signs import HARMLESS, SIGNS, Sign
+
+_LONGEST_EVIDENCE = 400
+_LONGEST_READ = 2000  # of a line, at each end
+_PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
+_HARMLESS = re.compile(HARMLESS)
+_NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # but for those that a sign names
+
+
+@dataclass(frozen=True)
+class Evidence:
+    sign: Sign
+    rank: int
+    line: str
+
+
+class Classifier:
+    """Takes lines as they come, and keeps only the best."""
+
+    def __init__(self) -> None:
+        self.evidence: Evidence | None = None
+        self.witnesses: set[int] = set()  # the ranks that showed any sign
+        self._strength = len(SIGNS)
+
+    def feed(self, rank: int, line: str) -> None:
+        if len(line) > 2 * _LONGEST_READ:
+            line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
+        strength = _strength_of(_NUMBER.sub("0", line))
+        if strength is not None and not _HARMLESS.search(line):
+            match = _PATTERNS[strength].search(line)
+            start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
+            self._weigh(strength, rank, line[start:])
+
+    def _weigh(self, strength: int, rank: int, line: str) -> None:
+        self.witnesses.add(rank)
+        if strength < self._strength:
+            self.evidence = Evidence(SIGNS[strength], rank, line.strip()[: 2 * _LONGEST_EVIDENCE])
+            self._strength = strength
+
+
+@lru_cache(maxsize=4096)
+def _strength_of(line: str) -> int | None:
+    """Without their numbers, most of a log's lines have been seen before."""
+    return next((n for n, pattern in enumerate(_PATTERNS) if pattern.search(line)), None)

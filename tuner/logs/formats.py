@@ -1,0 +1,39 @@
+"""Every format of log that is known."""
+
+from collections.abc import Callable, Iterator
+
+from tuner.logs.deepspeed import DeepSpeedLog
+from tuner.logs.huggingface import HuggingFaceLog
+from tuner.logs.megatron import MegatronLog
+from tuner.logs.nanotron import NanotronLog
+from tuner.logs.oneflow import LibaiLog, OneFlowLog
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import Reader, Reading, Step
+from tuner.logs.torchtitan import TorchtitanLog
+
+# Where a log has several, the first is believed: a trainer knows more than the library below it.
+FORMATS: dict[str, Callable[[], Reader]] = {
+    "trials": OwnLog,
+    "megatron-lm": MegatronLog,
+    "torchtitan": TorchtitanLog,
+    "nanotron": NanotronLog,
+    "libai": LibaiLog,
+    "oneflow": OneFlowLog,
+    "hf-trainer": HuggingFaceLog,
+    "deepspeed": DeepSpeedLog,
+}
+
+
+class AnyLog(Reader):
+    """For a log that is still being written: it keeps to the first format that gives a step."""
+
+    def __init__(self) -> None:
+        self._readers = [make() for make in FORMATS.values()]
+
+    def read(self, line: str) -> Iterator[Reading]:
+        for reader in self._readers:
+            readings = list(reader.read(line))
+            yield from readings
+            if any(isinstance(reading, Step) for reading in readings):
+                self._readers = [reader]
+                return

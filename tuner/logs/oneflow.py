@@ -1,0 +1,64 @@
+"""LiBai, and the GPT of OneFlow-Benchmark."""
+
+import re
+from collections.abc import Iterator
+
+from tuner.logs.fields import NUMBER, WHOLE, number_after, positive_after
+from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
+
+_LIBAI = re.compile(rf"\biteration: ({WHOLE})/\d+ +(?=consumed[ _]samples)")
+_UNTIMED = 2  # LiBai's mean starts with its third step
+_PRINTED_TO = 1e-4
+_CELLS = (WHOLE, r"\d+", WHOLE, NUMBER, NUMBER, NUMBER)
+_ROW = re.compile(r"\| *" + r" *\| *".join(f"({cell})" for cell in _CELLS) + r" *\|")
+_NAMES = ("(?:step|batches)", "micro_batches", "samples", "throughput", "latency", "loss")
+_PAIRS = re.compile(",".join(f"{name}=({cell})" for name, cell in zip(_NAMES, _CELLS, strict=True)))
+_DEVICE_MEMORY = re.compile(rf"\b\d+ %, ({WHOLE}) MiB")
+
+
+class LibaiLog(Reader):
+    def __init__(self) -> None:
+        self._last: tuple[int, float] | None = None  # timed steps, and their mean
+
+    def read(self, line: str) -> Iterator[Reading]:
+        yield from _device_memory(line)
+        if "iteration: " not in line:
+            return
+        _, *parts = _LIBAI.split(line)
+        for index, record in zip(parts[::2], parts[1::2], strict=True):
+            if mean_s := positive_after("time", record):
+                steps = int(index) + 1
+                if consumed := positive_after("consumed samples", record):
+                    yield Fact("gbs", max(1, round(consumed / steps)))
+                step_s = self._since_last(steps - _UNTIMED, mean_s)
+                yield Step(int(index), step_s, number_after("total_loss", record))
+
+    def _since_last(self, timed: int, mean_s: float) -> float:
+        """Late in a run the mean's rounding drowns the last steps, and then it stands for them."""
+        last, self._last = self._last, (timed, mean_s)
+        if last is None or not 0 < last[0] < timed:
+            return mean_s
+        step_s = (timed * mean_s - last[0] * last[1]) / (timed - last[0])
+        return step_s if _PRINTED_TO * timed / (timed - last[0]) < 0.02 * step_s else mean_s
+
+
+class OneFlowLog(Reader):
+    def __init__(self) -> None:
+        self._has_heading = False
+
+    def read(self, line: str) -> Iterator[Reading]:
+        yield from _device_memory(line)
+        rows = _PAIRS.findall(line) if "latency=" in line else []
+        if self._has_heading and "|" in line:
+            rows += _ROW.findall(line)
+        self._has_heading |= "| micro_batches" in line
+        for number, _, samples, _, latency_s, loss in rows:
+            if int(number) and 0 < float(latency_s) < float("inf"):
+                yield Fact("gbs", max(1, int(samples) // int(number)))
+                yield Step(int(number), float(latency_s), float(loss))
+
+
+def _device_memory(line: str) -> Iterator[Peak]:
+    """From nvidia-smi, so the context is in it."""
+    if " MiB" in line:
+        yield from (Peak(reserved_mib=float(used)) for used in _DEVICE_MEMORY.findall(line))

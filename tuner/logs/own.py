@@ -1,0 +1,95 @@
+"""The lines that tune defines: the built-in trainer's, a probe's, and any script's."""
+
+import re
+from collections.abc import Iterator
+from typing import Annotated, Literal
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from tuner.logs.readings import DeviceReport, Fact, Peak, Reader, Reading, Started, Step
+from tuner.spec.fields import Precision
+from tuner.spec.profile import Rate
+
+_MARK = re.compile(r"\[(?:trials|tune)\] (?=\{)")
+_RECORD = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*\}")
+Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+class _ProbeLine(BaseModel):
+    event: Literal["probe"]
+    device: str
+    memory_mib: float | None
+    precision: Precision
+    software: dict[str, str]
+    context_mib: float = 0
+    rates: dict[str, Rate | None]
+
+
+class _StartLine(BaseModel):
+    event: Literal["start"]
+
+
+class _StepLine(BaseModel):
+    event: Literal["step"] = "step"
+    step_s: Annotated[float, Field(gt=0, allow_inf_nan=False)]
+    step: int | None = None
+    loss: float | None = None
+    skipped: bool = False
+    micro_batches: int | None = None
+    mem_alloc_mib: Size | None = None
+    mem_reserved_mib: Size | None = None
+    gbs: int | None = None
+    gpus: int | None = None
+
+
+_LINE: TypeAdapter[_ProbeLine | _StartLine | _StepLine] = TypeAdapter(
+    _ProbeLine | _StartLine | _StepLine
+)
+
+
+class OwnLog(Reader):
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def read(self, line: str) -> Iterator[Reading]:
+        for text in _MARK.split(line)[1:]:
+            try:
+                record = _RECORD.match(text)
+                yield from self._readings(_LINE.validate_json(record[0] if record else text))
+            except ValidationError:
+                continue
+
+    def _readings(self, line: _ProbeLine | _StartLine | _StepLine) -> Iterator[Reading]:
+        if isinstance(line, _StartLine):
+            yield Started()
+        elif isinstance(line, _ProbeLine):
+            rates = {name: rate for name, rate in line.rates.items() if rate}
+            yield DeviceReport(
+                line.device, line.memory_mib, line.precision, line.software, line.context_mib, rates
+            )
+        else:
+            self._steps += 1
+            yield from (
+                Fact(name, size) for name in ("gbs", "gpus") if (size := getattr(line, name))
+            )
+            yield Peak(line.mem_alloc_mib, line.mem_reserved_mib)
+            number = self._steps if line.step is None else line.step
+            yield Step(number, line.step_s, line.loss, not line.skipped, line.micro_batches)
+
+
+class PatternLog(Reader):
+    """The pattern's group `ms` holds milliseconds; else `s`, or its first, holds seconds."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern, self._steps = re.compile(pattern), 0
+
+    def read(self, line: str) -> Iterator[Reading]:
+        for match in self._pattern.finditer(line):
+            named = match.groupdict()
+            try:
+                step_s = float(named.get("ms") or named.get("s") or match[1])
+            except (TypeError, ValueError):
+                continue
+            if 0 < step_s < float("inf"):
+                self._steps += 1
+                yield Step(self._steps, step_s / 1000 if named.get("ms") else step_s)

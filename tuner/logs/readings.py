@@ -1,0 +1,64 @@
+"""What a line of a log can say."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from tuner.spec.fields import Precision
+
+
+@dataclass(frozen=True)
+class DeviceReport:
+    name: str
+    memory_mib: float | None
+    default_precision: Precision
+    software: Mapping[str, str]
+    context_mib: float = 0
+    rates: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Profile`
+
+
+@dataclass(frozen=True)
+class Started:
+    """Start-up is over, and the first step has begun."""
+
+
+@dataclass(frozen=True)
+class Step:
+    """Where a log reports only some steps, `step_s` is the mean since the one before."""
+
+    number: int
+    step_s: float
+    loss: float | None = None
+    is_applied: bool = True  # False if the optimizer skipped it
+    micro_batches: int | None = None  # fewer than the layout's in a short step
+
+
+@dataclass(frozen=True)
+class Peak:
+    alloc_mib: float | None = None
+    reserved_mib: float | None = None
+
+    def highest(self, other: "Peak") -> "Peak":
+        pairs = (self.alloc_mib, other.alloc_mib), (self.reserved_mib, other.reserved_mib)
+        return Peak(*(max(filter(None, pair), default=None) for pair in pairs))
+
+
+@dataclass(frozen=True)
+class Fact:
+    """A setting that the run really had, named as a table's column is."""
+
+    column: str
+    value: bool | int | str
+
+
+Reading = DeviceReport | Started | Step | Peak | Fact
+
+
+class Reader:
+    """Reads one stream of lines. A line may have any prefix, and may hold several records."""
+
+    def read(self, line: str) -> Iterable[Reading]:
+        raise NotImplementedError
+
+    def finish(self) -> Iterable[Reading]:
+        """What it held back, waiting for a line that never came."""
+        return ()

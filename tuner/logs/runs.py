@@ -1,0 +1,81 @@
+"""A whole log, as one run."""
+
+import statistics
+from array import array
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+
+from tuner.logs.failures import Classifier, Evidence
+from tuner.logs.formats import FORMATS
+from tuner.logs.readings import Fact, Peak, Reading, Step
+
+_WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
+_SIGNS_OF_DEEPSPEED = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
+
+
+@dataclass(frozen=True)
+class LoggedRun:
+    framework: str | None
+    facts: Mapping[str, bool | int | str]
+    steps_s: list[float]  # every one that was read
+    step_s: float | None  # their median, without warm-up and skipped steps
+    peak: Peak
+    failure: Evidence | None
+
+
+@dataclass
+class _Tally:
+    facts: dict[str, bool | int | str] = field(default_factory=dict)
+    steps_s: "array[float]" = field(default_factory=lambda: array("d"))
+    steady_s: "array[float]" = field(default_factory=lambda: array("d"))
+    peak: Peak = field(default_factory=Peak)
+    last: Step | None = None
+
+    def add(self, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            if isinstance(reading, Peak):
+                self.peak = self.peak.highest(reading)
+            elif isinstance(reading, Fact):
+                if (
+                    reading.column == "gbs"
+                    and self.facts.get("gbs", reading.value) != reading.value
+                ):
+                    del self.steady_s[:]  # the batch is ramping up, and only the last one counts
+                self.facts[reading.column] = reading.value
+            elif isinstance(reading, Step) and not (
+                self.last and self.last.number == reading.number
+            ):
+                self.steps_s.append(reading.step_s)
+                if reading.is_applied and self.last and reading.number > _WARM_UP:
+                    self.steady_s.append(reading.step_s)
+                self.last = reading
+
+    @property
+    def step_s(self) -> float | None:
+        if self.steady_s:
+            return statistics.median(self.steady_s)
+        return self.last.step_s if self.last and self.last.is_applied else None
+
+
+def read_run(lines: Iterable[str]) -> LoggedRun:
+    readers = {name: (make(), _Tally()) for name, make in FORMATS.items()}
+    classifier, has_deepspeed = Classifier(), False
+    for line in lines:
+        classifier.feed(0, line)
+        has_deepspeed = has_deepspeed or any(sign in line for sign in _SIGNS_OF_DEEPSPEED)
+        for reader, tally in readers.values():
+            tally.add(reader.read(line))
+    for reader, tally in readers.values():
+        tally.add(reader.finish())
+    tallies = {name: tally for name, (_, tally) in readers.items()}
+    stepping = [name for name, tally in tallies.items() if tally.steps_s]
+    name = next(iter(stepping or [name for name in tallies if tallies[name].facts]), None)
+    found, below = tallies[name] if name else _Tally(), tallies["deepspeed"]
+    return LoggedRun(
+        framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name,
+        facts=below.facts | found.facts,
+        steps_s=found.steps_s.tolist(),
+        step_s=found.step_s,
+        peak=below.peak if found.peak == Peak() else found.peak,
+        failure=classifier.evidence,
+    )

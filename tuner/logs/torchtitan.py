@@ -1,0 +1,50 @@
+"""torchtitan. It prints no step time, so that comes from the lines' time stamps."""
+
+import re
+from collections.abc import Iterator
+
+from tuner.logs.fields import NUMBER, WHOLE, positive_after, stamp_s
+from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
+
+_STEP = re.compile(
+    rf"(?<!validate )\bstep: +({WHOLE}) +loss: +({NUMBER}) .{{0,80}}?memory: +(\d+(?:\.\d+)?)GiB"
+)
+_START = re.compile(rf"Training starts at step ({WHOLE})")
+_BATCH = re.compile(rf"global batch size ({WHOLE}),.*sequence length ({WHOLE})")
+_TOKENS = re.compile(rf"({WHOLE}) tokens per train step,.*context length ([1-9]\d{{0,9}})")
+_DEGREES = ("dp_replicate", "dp_shard", "tp", "pp", "cp")
+
+
+class TorchtitanLog(Reader):
+    def __init__(self) -> None:
+        self._last: tuple[int, float] | None = None
+
+    def read(self, line: str) -> Iterator[Reading]:
+        if "step" in line:
+            start = 0
+            for match in _STEP.finditer(line):
+                yield Peak(reserved_mib=float(match[3]) * 1024)
+                yield from self._step(int(match[1]), float(match[2]), line[start : match.start()])
+                start = match.end()
+            if (begun := _START.search(line)) and (at_s := stamp_s(line)):
+                self._last = int(begun[1]) - 1, at_s
+                yield Started()
+        if "Trainer is initialized with" in line:
+            if batch := _BATCH.search(line):
+                yield from (Fact("gbs", int(batch[1])), Fact("seq", int(batch[2])))
+            elif batch := _TOKENS.search(line):
+                yield from (Fact("gbs", int(batch[1]) // int(batch[2])), Fact("seq", int(batch[2])))
+        elif "Building device mesh with parallelism" in line:
+            replicas, shards, mp, pp, cp = (int(positive_after(n, line) or 1) for n in _DEGREES)
+            sizes = {"dp": replicas * shards, "mp": mp, "pp": pp, "cp": cp}
+            yield from (Fact(column, size) for column, size in sizes.items())
+            yield Fact("gpus", replicas * shards * mp * pp * cp)
+
+    def _step(self, number: int, loss: float, prefix: str) -> Iterator[Step]:
+        at_s, last = stamp_s(prefix), self._last
+        if at_s is None or (last and number <= last[0]):  # every rank prints each step
+            return
+        self._last = number, at_s
+        if last and at_s > last[1]:
+            step_s = round((at_s - last[1]) / (number - last[0]), 6)
+            yield Step(number, step_s, None if loss < 0 else loss)  # only the last stage has one

@@ -1,0 +1,77 @@
+"""A user's DeepSpeed JSON, with a layout written into it."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.space.layout import Layout
+from tuner.spec.document import MAX_MIB, read_text
+from tuner.trainers.launch import File
+
+FILE = File("ds_config.json")
+_TRACKERS = ("tensorboard", "wandb", "comet", "csv_monitor", "monitor_config", "flops_profiler")
+_SECTIONS = ("zero_optimization", "fp16", "bf16", "pipeline")
+_TRIAL_SCALE_POWER = 12  # from 16, fp16 skips several steps before it applies one
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(read_text(path, MAX_MIB, "JSON file"))
+    except json.JSONDecodeError as error:
+        raise InputError(f"{path}, line {error.lineno}: is not JSON: {error.msg}.") from None
+    except (RecursionError, ValueError):
+        raise InputError(f"{path}: is not JSON that can be read. Is it the right file?") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: must hold one JSON object.")
+    return content
+
+
+def read_deepspeed_json(path: Path) -> str:
+    content = read_json(path)
+    for name in _SECTIONS:
+        if not isinstance(content.get(name, {}), dict):
+            raise InputError(f'{path}: {name} must be an object, as in {{"{name}": {{}}}}.')
+    if zero_stage(json.dumps(content)) not in range(4):
+        raise InputError(f"{path}: zero_optimization.stage must be 0, 1, 2 or 3.")
+    return json.dumps(content)
+
+
+def setting(text: str, *keys: str) -> Any:
+    """None where it is missing or left to the trainer."""
+    value = json.loads(text)
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return None if value == "auto" else value
+
+
+def zero_stage(text: str) -> int:
+    stage: int = setting(text, "zero_optimization", "stage") or 0
+    return stage
+
+
+def zero_stages(text: str) -> list[int]:
+    """Those that keep the user's offloading."""
+    for name, least in (("offload_param", 3), ("offload_optimizer", 1)):
+        if setting(text, "zero_optimization", name, "device") not in (None, "none"):
+            return list(range(min(least, zero_stage(text)), 4))
+    return list(range(4))
+
+
+def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str, Any]) -> str:
+    config = json.loads(text)
+    # The other two give it. Stated, it fails wherever DeepSpeed reads it before the ranks have met.
+    config.pop("train_batch_size", None)
+    config |= {
+        "train_micro_batch_size_per_gpu": layout.mbs,
+        "gradient_accumulation_steps": layout.micro_batches,
+    }
+    for name, values in (sections | {"zero_optimization": {"stage": layout.zero}}).items():
+        config[name] = config.get(name, {}) | values
+    if is_trial:
+        config = {name: value for name, value in config.items() if name not in _TRACKERS}
+        if "fp16" in config:
+            power = setting(text, "fp16", "initial_scale_power")
+            power = power if isinstance(power, int) else _TRIAL_SCALE_POWER
+            config["fp16"]["initial_scale_power"] = min(power, _TRIAL_SCALE_POWER)
+    return json.dumps(config, indent=2) + "\n"

@@ -1,0 +1,65 @@
+"""A command's `--flags`. In a name, - and _ are the same."""
+
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from typing import Self
+
+from tuner.errors import InputError
+from tuner.trainers.launch import File, Word
+
+
+@dataclass(frozen=True)
+class Flags:
+    words: tuple[Word, ...]
+
+    def has(self, *patterns: str) -> bool:
+        return any(_matches(name, patterns) for name, _ in self._groups())
+
+    def value(self, *names: str) -> str | None:
+        """The last that is given. A flag with none gives an empty one."""
+        found = [words for name, words in self._groups() if _matches(name, names)]
+        if not found:
+            return None
+        _, equals, joined = str(found[-1][0]).partition("=")
+        return joined if equals else " ".join(map(str, found[-1][1:]))
+
+    def count(self, *names: str) -> int | None:
+        value = self.value(*names)
+        if value is not None and not re.fullmatch(r"-?\d{1,15}", value):
+            raise InputError(f"--{names[0]} must be a whole number, not {value!r}.")
+        return None if value is None else int(value)
+
+    def is_on(self, name: str) -> bool:
+        """For a switch that may be followed by true or false."""
+        return (self.value(name) or str(self.has(name))).lower() in ("true", "t", "yes", "y", "1")
+
+    def without(self, *patterns: str) -> Self:
+        groups = (words for name, words in self._groups() if not _matches(name, patterns))
+        return type(self)(tuple(word for words in groups for word in words))
+
+    def setting(self, settings: Iterable[tuple[str, bool | int | str | File | None]]) -> Self:
+        """True is a bare switch, and False or None removes the flag."""
+        flags = self
+        for name, value in settings:
+            words: list[Word] = [] if value is None or value is False else [f"--{name}"]
+            if words and value is not True:
+                words.append(value if isinstance(value, File) else str(value))
+            flags = type(self)((*flags.without(name).words, *words))
+        return flags
+
+    def _groups(self) -> Iterator[tuple[str, list[Word]]]:
+        """Each flag with the words that follow it. Those before the first have no name."""
+        name, words = "", list[Word]()
+        for word in self.words:
+            if isinstance(word, str) and word.startswith("--"):
+                yield name, words
+                name, words = word[2:].partition("=")[0], []
+            words.append(word)
+        yield name, words
+
+
+def _matches(name: str, patterns: Sequence[str]) -> bool:
+    name = name.replace("_", "-")
+    return bool(name) and any(fnmatchcase(name, each.replace("_", "-")) for each in patterns)

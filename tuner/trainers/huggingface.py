@@ -1,0 +1,191 @@
+"""Any script that hands its flags to Hugging Face's Trainer."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from tuner.logs.huggingface import HuggingFaceLog
+from tuner.logs.readings import Reader
+from tuner.space.rules import Rule, switched_off
+from tuner.spec.fields import Precision
+from tuner.spec.schema import PLAIN_ATTENTION, Baseline, Spec
+from tuner.trainers import deepspeed_json
+from tuner.trainers.accelerate import accelerate_settings, deepspeed_json_of
+from tuner.trainers.command import CommandLine
+from tuner.trainers.flags import Flags
+from tuner.trainers.launch import File
+from tuner.trainers.users import (
+    MICRO_BATCHES,
+    Arguments,
+    Description,
+    Run,
+    UsersTrainer,
+    command_of,
+    flags_of,
+)
+
+_DEFAULT_MBS = 8
+_NOT_IN_A_TRIAL = (
+    *("resume_from_checkpoint", "save_*", "load_best_model_at_end", "logging_*"),
+    *("eval_strategy", "evaluation_strategy", "eval_on_start", "do_eval", "do_predict"),
+    *("push_to_hub*", "hub_model_id", "hub_strategy", "auto_find_batch_size", "trackio_*"),
+)
+_SHAPE = {  # by the names in config.json: most models', then GPT-2's
+    "layers": ("num_hidden_layers", "n_layer"),
+    "hidden": ("hidden_size", "n_embd"),
+    "heads": ("num_attention_heads", "n_head"),
+    "vocab": ("vocab_size",),
+    "kv_heads": ("num_key_value_heads",),
+    "ffn": ("intermediate_size", "n_inner", "ffn_dim"),
+    "dropout": ("hidden_dropout", "resid_pdrop"),
+    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
+    "tied_embeddings": ("tie_word_embeddings",),
+}
+_OFF = {
+    "mp": "the Trainer has no tensor parallelism that a flag can set",
+    "pp": "the Trainer has no pipeline",
+    "cp": "the Trainer has no context parallelism that a flag can set",
+    "recompute_layers": "the Trainer checkpoints each layer",
+}
+
+
+class HuggingFace(UsersTrainer):
+    kind = "hf-trainer"
+
+    def recognises(self, line: CommandLine) -> bool:
+        flags = line.flags
+        has_both = flags.has("output_dir") and flags.has("model_name_or_path", "do_train")
+        return has_both or flags.has("per_device_train_batch_size")
+
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        flags, accelerate = line.flags, accelerate_settings(line)
+        path = flags.value("deepspeed") or accelerate.get("deepspeed_config_file")
+        text = deepspeed_json.read_deepspeed_json(line.directory / path) if path else None
+        if text is None and "zero_stage" in accelerate:
+            text = deepspeed_json_of(accelerate)
+        zero = deepspeed_json.zero_stage(text) if text else _fsdp_stage(flags)
+        mbs = flags.count("per_device_train_batch_size") or _DEFAULT_MBS
+        ranks = line.ranks or accelerate.get("num_processes") or gpus
+        recompute = "full" if flags.is_on(_recompute_flag(flags)) else "none"
+        is_plain = flags.value("attn_implementation") == "eager"
+        return Description(
+            model=_model_of(line),
+            gbs=mbs * (flags.count("gradient_accumulation_steps") or 1) * int(ranks),
+            precision=_precision_of(flags, accelerate),
+            present=Baseline.model_validate({"mbs": mbs, "zero": zero, "recompute": recompute}),
+            knobs={
+                "mbs": sorted({*MICRO_BATCHES, mbs}),
+                "zero": deepspeed_json.zero_stages(text) if text else [zero],
+                "recompute": ["none", "full"],
+            },
+            deepspeed_json=text,
+            features=(PLAIN_ATTENTION,) if is_plain else (),
+        )
+
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        found = [switched_off(knob, why) for knob, why in _OFF.items()]
+        why, fix = (
+            "the Trainer recomputes whole layers or none",
+            "Allow knobs.recompute none or full",
+        )
+        found.append(
+            Rule("no-selective", "recompute", lambda x, p: x.recompute != "selective", why, fix)
+        )
+        if command_of(spec).deepspeed_json is None:
+            own = _fsdp_stage(flags_of(spec))
+            why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
+            found.append(Rule("zero-needs-deepspeed", "zero", lambda x, p: x.zero == own, why, fix))
+        return found
+
+    def arguments(self, run: Run) -> Arguments:
+        x, text, precision = run.layout, run.command.deepspeed_json, run.job.precision
+        flags = run.flags.setting(
+            [
+                ("per_device_train_batch_size", x.mbs),
+                ("gradient_accumulation_steps", x.micro_batches),
+                ("deepspeed", deepspeed_json.FILE if text else None),
+            ]
+        )
+        if not run.keeps("recompute"):
+            flags = flags.setting([(_recompute_flag(flags), str(x.recompute == "full").lower())])
+        if precision != "fp32" and not flags.is_on(precision):  # it was accelerate's setting
+            flags = flags.setting([(precision, "true")])
+        if run.job.device == "cpu":  # or each rank trains alone, and exits with 0
+            flags = flags.setting([("use_cpu", "true")])
+        if run.is_trial:
+            flags = flags.without(*_NOT_IN_A_TRIAL).setting(
+                [
+                    ("output_dir", File("output")),
+                    ("max_steps", run.steps),
+                    ("save_strategy", "no"),
+                    ("report_to", "none"),
+                    ("logging_steps", 1),
+                    ("include_num_input_tokens_seen", "true"),  # without it no time is printed
+                    ("log_level", "info"),  # nor, without this, the global batch
+                    ("disable_tqdm", "true"),
+                ]
+            )
+        if text is None:
+            return Arguments(flags)
+        config = deepspeed_json.with_layout(text, x, run.is_trial)
+        return Arguments(flags, files={deepspeed_json.FILE.name: config})
+
+    def reader(self, spec: Spec) -> Reader:
+        return HuggingFaceLog()
+
+
+def _model_of(line: CommandLine) -> dict[str, Any] | None:
+    """From a config.json that is on this machine. Nothing is downloaded."""
+    flags = line.flags
+    seq = flags.count(
+        "block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"
+    )
+    name = flags.value("config_name") or flags.value("model_name_or_path")
+    path = _config_path(name, line.directory) if name else None
+    if path is None or seq is None or flags.has("*lora*", "use_peft", "config_overrides"):
+        return None
+    config = deepspeed_json.read_json(path)
+    model: dict[str, Any] = {"seq": seq}
+    for key, names in _SHAPE.items():
+        if found := [config[name] for name in names if config.get(name) is not None]:
+            model[key] = found[0]
+    is_gated = config.get("hidden_act") == "silu" or "rms_norm_eps" in config
+    model["arch"] = "llama" if is_gated else "gpt"
+    return model if model.keys() >= {"layers", "hidden", "heads", "vocab"} else None
+
+
+def _config_path(name: str, directory: Path) -> Path | None:
+    home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
+    cached = Path(
+        os.environ.get("HF_HUB_CACHE", home / "hub"), f"models--{name.replace('/', '--')}"
+    )
+    paths = [directory / name / "config.json", directory / name]
+    with suppress(OSError):
+        paths.append(cached / "snapshots" / (cached / "refs/main").read_text() / "config.json")
+    return next((path for path in paths if path.suffix == ".json" and path.is_file()), None)
+
+
+def _recompute_flag(flags: Flags) -> str:
+    """transformers 5 has both names."""
+    return (
+        "activation_checkpointing"
+        if flags.has("activation_checkpointing")
+        else "gradient_checkpointing"
+    )
+
+
+def _fsdp_stage(flags: Flags) -> int:
+    mode = flags.value("fsdp")
+    if mode is None or mode.lower() == "false" or "no_shard" in mode:
+        return 0
+    return 2 if "shard_grad_op" in mode or "zero2" in mode else 3
+
+
+def _precision_of(flags: Flags, accelerate: dict[str, Any]) -> Precision:
+    half: tuple[Precision, ...] = ("bf16", "fp16")
+    asked = (
+        name for name in half if flags.is_on(name) or accelerate.get("mixed_precision") == name
+    )
+    return next(asked, "fp32")

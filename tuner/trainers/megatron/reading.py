@@ -1,0 +1,132 @@
+"""What a Megatron command says, and what its checkout can do."""
+
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.spec.fields import Precision, Recompute
+from tuner.trainers.command import CommandLine
+from tuner.trainers.flags import Flags
+
+# Features of a checkout. One that cannot be read is taken to be current.
+SCATTER_GATHER = "scatter-gather"
+OLD_LAYOUT = "no-core"
+LACKS = "lacks-"
+_LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
+_GPT2_VOCABULARY = 50257
+UNEVEN = (
+    *("decoder-*-pipeline-num-layers", "account-for-*-in-pipeline-split"),
+    *("pipeline-model-parallel-layout", "standalone-embedding-stage", "pp-partition-method"),
+)
+FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
+_SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+
+
+def is_megatron(line: CommandLine) -> bool:
+    has_shape = line.flags.has("num-layers") and line.flags.has("num-attention-heads")
+    is_named = Path(line.program).name.startswith("pretrain_gpt")
+    return is_named or has_shape or line.flags.has("tensor-model-parallel-size")
+
+
+def old_source(line: CommandLine, name: str) -> str:
+    """A file from before Megatron-LM moved its trainer to megatron/training, or nothing."""
+    for folder in ((line.directory / line.program).parent, line.directory):
+        if (path := folder / "megatron" / name).is_file():
+            return path.read_text(errors="replace")
+    return ""
+
+
+def checkout_features(line: CommandLine) -> list[str]:
+    arguments = old_source(line, "arguments.py")
+    if not arguments:
+        return []
+    found = [OLD_LAYOUT, *(LACKS + flag for flag in _LATER_FLAGS if f"--{flag}" not in arguments)]
+    # Later checkouts still parse its flag, and ignore it.
+    if "scatter_gather_tensors_in_pipeline" in old_source(line, "p2p_communication.py"):
+        found.append(SCATTER_GATHER)
+    return found
+
+
+def model_of(flags: Flags) -> dict[str, Any]:
+    hidden, is_gated = flags.count("hidden-size"), flags.has("swiglu")
+    groups = flags.count("num-query-groups") or 1
+    model: dict[str, Any] = {
+        "layers": flags.count("num-layers"),
+        "hidden": hidden,
+        "heads": flags.count("num-attention-heads"),
+        "ffn": flags.count("ffn-hidden-size")
+        or (is_gated and 8 * (hidden or 0) // 192 * 64)
+        or None,
+        "seq": flags.count("seq-length"),
+    }
+    if model["layers"] is None:  # the spec has the model, and its flags are added
+        return {key: value for key, value in model.items() if value}
+    is_grouped = flags.has("group-query-attention")
+    model |= {
+        "vocab": flags.count("vocab-size", "padded-vocab-size") or _GPT2_VOCABULARY,
+        "dropout": flags.value("hidden-dropout") or 0.1,
+        "arch": "llama" if is_gated else "gpt",
+        "kv_heads": groups if is_grouped else flags.count("num-key-value-heads"),
+        "tied_embeddings": not flags.has("untie-embeddings-and-output-weights"),
+        "experts": (flags.value("num-experts") or "1").split()[0],
+    }
+    return {key: value for key, value in model.items() if value is not None}
+
+
+def precision_of(flags: Flags) -> Precision | None:
+    if flags.has("bf16", "fp16"):
+        return "bf16" if flags.has("bf16") else "fp16"
+    return "fp32" if flags.has("num-layers") else None
+
+
+def present_layout(flags: Flags, has_scatter_gather: bool) -> dict[str, Any] | None:
+    """By the keys of `Baseline`."""
+    mbs = flags.count("micro-batch-size")
+    if mbs is None:
+        return None
+    mp, pp = (flags.count(f"{kind}-model-parallel-size") or 1 for kind in ("tensor", "pipeline"))
+    layers, span = (
+        flags.count("num-layers") or 0,
+        flags.count("num-layers-per-virtual-pipeline-stage"),
+    )
+    if span and layers % (pp * span) and not flags.has(*UNEVEN):
+        raise InputError(
+            f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
+            "Some Megatrons then drop layers without a word. Mend that flag, or remove it."
+        )
+    chunks = -(-layers // (pp * span)) if span else flags.count("num-virtual-stages-per-*")
+    recompute = _recompute_of(flags)
+    partitions = flags.has("distribute-saved-activations", "distribute-checkpointed-activations")
+    partitions |= flags.has("partition-activations") and flags.has("deepspeed-activation-*")
+    is_uniform = recompute == "full" and flags.value("recompute-method") != "block"
+    span = flags.count(
+        "recompute-num-layers", "checkpoint-num-layers", "activations-checkpoint-num*"
+    )
+    return {
+        "mp": mp,
+        "pp": pp,
+        "cp": flags.count("context-parallel-size", "ds-sequence-parallel-size") or 1,
+        "mbs": mbs,
+        "interleave": chunks or 1,
+        "scatter_gather": has_scatter_gather and not flags.has("no-scatter-gather-tensors-*"),
+        "zero": _zero_of(flags),
+        "recompute": recompute,
+        "recompute_layers": (span or 1) if is_uniform else 1,
+        "partition_activations": partitions,
+        "sequence_parallel": flags.has("sequence-parallel"),
+    }
+
+
+def _recompute_of(flags: Flags) -> Recompute:
+    granularity = flags.value("recompute-granularity")
+    if granularity == "full" or flags.has(
+        "checkpoint-activations", "activations-checkpoint-method"
+    ):
+        return "full"
+    return "selective" if granularity or flags.has("recompute-activations") else "none"
+
+
+def _zero_of(flags: Flags) -> int:
+    if flags.has(*FSDP):
+        return _SHARDING.get(flags.value("data-parallel-sharding-strategy") or "", 3)
+    return int(flags.has("use-distributed-optimizer"))

@@ -1,0 +1,92 @@
+"""Megatron's rules, among them those that it does not check."""
+
+from tuner.space.layout import Layout
+from tuner.space.rules import Problem, Rule
+from tuner.trainers.megatron.reading import UNEVEN
+from tuner.trainers.users import command_of, flags_of, is_as_present
+
+
+def _is_users_own_split(x: Layout, p: Problem) -> bool:
+    present = command_of(p.spec).present
+    is_present = present is not None and is_as_present(x, present, ("pp", "interleave"))
+    return is_present and flags_of(p.spec).has(*UNEVEN)
+
+
+def _experts_fit(x: Layout, p: Problem) -> bool:
+    flags = flags_of(p.spec)
+    size = flags.count("expert-model-parallel-size", "moe-expert-parallel-size") or 1
+    return p.gpus % (size * (flags.count("expert-tensor-parallel-size") or x.mp) * x.pp) == 0
+
+
+def _ramp_divides(x: Layout, p: Problem) -> bool:
+    start_and_step = (flags_of(p.spec).value("rampup-batch-size") or "").split()[:2]
+    return all(int(size) % (x.dp * x.mbs) == 0 for size in start_and_step if size.isdecimal())
+
+
+def _sequence_splits(x: Layout, p: Problem) -> bool:
+    parts = (2 * x.cp if x.cp > 1 else 1) * (x.mp if x.sequence_parallel else 1)
+    return p.spec.tokens_per_sample % parts == 0
+
+
+EVEN_STAGES = Rule(
+    "stages-are-even",
+    "interleave",
+    lambda x, p: p.spec.layers % (x.pp * x.interleave) == 0 or _is_users_own_split(x, p),
+    "pp {x.pp} x interleave {x.interleave} does not divide {m.layers} layers, and some Megatrons "
+    "then drop layers without a word",
+    "Change knobs.pp or knobs.interleave",
+)
+INTERLEAVE_FROM_3 = Rule(
+    "interleave-needs-three-stages",
+    "interleave",
+    lambda x, p: x.interleave == 1 or x.pp > 2,
+    "without overlapped transfers Megatron interleaves only from pp 3, not pp {x.pp}",
+    "Allow knobs.interleave 1, or a knobs.pp above 2",
+)
+EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
+    "experts-need-sequence-parallel",
+    "sequence_parallel",
+    lambda x, p: x.mp == 1 or x.sequence_parallel,
+    "Megatron-LM refuses experts under mp {x.mp} without sequence parallelism",
+    "Allow knobs.sequence_parallel true",
+)
+SHARED = (
+    Rule(
+        "experts-fit",
+        "pp",
+        _experts_fit,
+        "the command's expert parallelism does not divide what mp {x.mp} x pp {x.pp} leaves",
+        "Lower knobs.mp or knobs.pp",
+    ),
+    Rule(
+        "ramp-divides",
+        "mbs",
+        _ramp_divides,
+        "--rampup-batch-size is not in multiples of dp {x.dp} x mbs {x.mbs}",
+        "Lower knobs.mbs, or change that flag",
+    ),
+    Rule(
+        "checkpoints-are-even",
+        "recompute_layers",
+        lambda x, p: (
+            p.spec.layers // (x.pp * x.interleave) % x.recompute_layers == 0
+            or x.recompute != "full"
+        ),
+        "recompute_layers {x.recompute_layers} does not divide a chunk at pp {x.pp}",
+        "Allow knobs.recompute_layers 1",
+    ),
+    Rule(
+        "sequence-splits",
+        "sequence_parallel",
+        _sequence_splits,
+        "a sequence of {m.seq} cannot be split over mp {x.mp} and cp {x.cp}",
+        "Change knobs.mp or knobs.cp",
+    ),
+    Rule(
+        "one-way-to-split-activations",
+        "sequence_parallel",
+        lambda x, p: not (x.effective().partition_activations and x.sequence_parallel),
+        "sequence parallelism has split the checkpoints already",
+        "Allow knobs.partition_activations false",
+    ),
+)

@@ -1,0 +1,53 @@
+"""The trainers, by kind."""
+
+from tuner.errors import InputError, suggest
+from tuner.space.rules import COMMON_RULES, Problem
+from tuner.spec.job import Job
+from tuner.spec.schema import Spec
+from tuner.trainers.base import Trainer
+from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.command import CommandLine, is_python
+from tuner.trainers.huggingface import HuggingFace
+from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
+from tuner.trainers.megatron.lm import MegatronLM
+from tuner.trainers.template import Template
+from tuner.trainers.torchtitan import Torchtitan
+from tuner.trainers.users import UsersTrainer
+
+# The first that recognises a command has it.
+USERS_TRAINERS = (Template(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
+
+
+def trainer_named(kind: str) -> UsersTrainer:
+    kinds = {trainer.kind: trainer for trainer in USERS_TRAINERS}
+    if kind not in kinds:
+        raise InputError(f"trainer.kind: there is no {kind!r}. {suggest(kind, kinds)}")
+    return kinds[kind]
+
+
+def trainer_of(spec: Spec) -> Trainer:
+    return trainer_named(spec.trainer.kind) if spec.trainer else BuiltinTrainer()
+
+
+def recognised(line: CommandLine) -> UsersTrainer:
+    is_readable = is_python(line.command[0]) or line.command[0].endswith(".py")
+    for trainer in USERS_TRAINERS if is_readable else USERS_TRAINERS[:1]:
+        if trainer.recognises(line):
+            return trainer
+    what = f"the flags of {line.program} are not those of a trainer that tune knows"
+    if not is_readable:
+        what = f"{' '.join(line.command[:2])} hides the trainer's flags"
+    raise InputError(
+        f"{what}. Give the trainer's own command, or use the template form: write placeholders "
+        "where the knobs go, as in\n"
+        "  tune run --gpus 8 --gbs 256 -- ./train.sh --batch {mbs} --accumulate {micro_batches}\n"
+        "The command then runs once for each rank. docs/trainers.md has the rest."
+    )
+
+
+def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
+    return Problem(spec, gpus, gpus_per_node, (*trainer_of(spec).rules(spec), *COMMON_RULES))
+
+
+def problem_of_job(job: Job) -> Problem:
+    return problem_of(job.spec, job.gpus, job.hardware.gpus_per_node)

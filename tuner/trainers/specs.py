@@ -1,0 +1,172 @@
+"""A spec from a file or a preset, from a trainer's command, or from both."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from tuner.errors import InputError
+from tuner.space.enumeration import broken_rules, completed
+from tuner.spec.document import Document
+from tuner.spec.load import read_spec
+from tuner.spec.schema import SET_FOR_EACH_RANK, Model, Spec
+from tuner.spec.validation import problem_with, validated
+from tuner.trainers import deepspeed_json
+from tuner.trainers.builtin import SHAPE
+from tuner.trainers.command import CommandLine, parse_command
+from tuner.trainers.registry import problem_of, recognised, trainer_named
+from tuner.trainers.secrets import is_secret, secret_values
+from tuner.trainers.users import Description
+
+Content = dict[str, Any]
+_USUAL_NODE = 8
+
+
+def load_spec(
+    source: str | None, command: Sequence[str] = (), gpus: int = 1, gbs: int | None = None
+) -> Spec:
+    if source is None and not command:
+        raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
+    content, documents = read_spec(source) if source is not None else ({}, [])
+    return spec_of({**content, **({"gbs": gbs} if gbs else {})}, documents, command, gpus)
+
+
+def spec_of(content: Content, documents: list[Document], command: Sequence[str], gpus: int) -> Spec:
+    """Secrets that it names move to this process's environment, from where ranks get them."""
+    documents = documents or [Document(Path("the command"))]
+    section = content.get("trainer", {})
+    if not isinstance(section, dict):
+        section = {"command": section}
+    if not (command or section):
+        spec = validated(Spec, _without_secrets(content), documents)
+        _refuse_what_the_built_in_trainer_lacks(spec, documents[0])
+        return spec
+    directory = Path(str(section.get("directory", ""))).expanduser().absolute()
+    words = command or _words(section, "command", documents[0])
+    line = parse_command(words, _words(section, "prefix", documents[0]), directory)
+    own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
+    line.env.update(env if isinstance(env := content.get("env"), dict) else {})
+    content = _without_secrets(_merged({"env": own_env}, content))
+    _refuse_secrets_in(line)
+    trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
+    try:
+        found = trainer.describe(line, gpus)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise InputError(f"the command's {detail['loc'][0]}: {problem_with(detail)}") from None
+    config = section.pop("deepspeed_config", None)
+    content["trainer"] = section | {
+        "kind": trainer.kind,
+        "command": line.command,
+        "prefix": line.prefix,
+        "directory": str(directory),
+        "present": found.present,
+        "features": found.features,
+        "deepspeed_json": deepspeed_json.read_deepspeed_json(directory / str(config))
+        if config
+        else found.deepspeed_json,
+    }
+    content = _merged(_defaults(found, line, content), content)
+    if "gbs" not in content:
+        raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
+    spec = validated(Spec, content, documents)
+    _refuse_contradictions(spec, found)
+    return _with_present_baseline(spec, gpus)
+
+
+def _words(section: Content, key: str, document: Document) -> list[str]:
+    value = section.get(key, [])
+    try:
+        if isinstance(value, str):
+            return shlex.split(value.replace("\\\n", " "))
+        if all(isinstance(word, str) for word in value) and isinstance(value, list):
+            return value
+        problem = "must be one line, or a list of words; quote a word that starts with {"
+    except ValueError as error:
+        problem = f"cannot be split into words ({str(error).lower()})"
+    raise document.error(document.lines.get(("trainer", key)), f"trainer.{key}: {problem}.")
+
+
+def _defaults(found: Description, line: CommandLine, content: Content) -> Content:
+    # Part of a model is of use only where the spec has the rest.
+    has_model = bool(found.model and ("layers" in found.model or "model" in content))
+    defaults = {
+        "name": Path(line.program).name.removesuffix(".py")[:200],
+        "model": dict(found.model or {}) if has_model else None,
+        "gbs": found.gbs,
+        "precision": found.precision,
+        "knobs": dict(found.knobs),
+        "mp_across_nodes": bool(found.present and found.present.mp > _USUAL_NODE),
+        "trial": {"shorten": False},  # only the built-in trainer can change its batch in a run
+    }
+    return {key: value for key, value in defaults.items() if value is not None}
+
+
+def _merged(below: Content, above: Content) -> Content:
+    merged = below | above
+    for key, value in above.items():
+        if isinstance(value, dict) and isinstance(below.get(key), dict):
+            merged[key] = below[key] | value
+    return merged
+
+
+def _without_secrets(content: Content) -> Content:
+    env, named = content.get("env", {}), content.get("secrets", [])
+    if not isinstance(env, dict):
+        return content
+    named = [named] if isinstance(named, str) else list(named)
+    secrets = {
+        name: value
+        for name, value in env.items()
+        if isinstance(value, str) and "\0" not in value and name.isidentifier()
+        if name in named or is_secret(name, value)
+    }
+    os.environ.update(secrets)
+    plain = {name: value for name, value in env.items() if name not in secrets}
+    return content | {"env": plain, "secrets": [*named, *(n for n in secrets if n not in named)]}
+
+
+def _refuse_secrets_in(line: CommandLine) -> None:
+    values = secret_values(os.environ)
+    has_value = any(value in word for word in (*line.prefix, *line.command) for value in values)
+    if has_value or line.flags.has("hub-token", "hf-token", "token", "*api-key", "*password"):
+        raise InputError(
+            "the command holds a secret, which the study and the script would store. "
+            "Put it in a variable before the command, as in HF_TOKEN=... python ..."
+        )
+
+
+def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> None:
+    if spec.model is None:
+        raise document.error(
+            None, "model: is missing. Set it, or start from a preset with `extends`."
+        )
+    for name in spec.model.model_dump(exclude=SHAPE, exclude_defaults=True):
+        line = document.lines.get(("model", name))
+        raise document.error(line, f"model.{name}: the built-in trainer is a plain GPT. Remove it.")
+
+
+def _refuse_contradictions(spec: Spec, found: Description) -> None:
+    """The command decides what is trained, so a spec that says otherwise would mislead."""
+    for name in ("layers", "hidden", "heads", "seq"):
+        stated = (found.model or {}).get(name)
+        if stated and isinstance(spec.model, Model) and getattr(spec.model, name) != stated:
+            raise InputError(
+                f"model.{name} is {getattr(spec.model, name)} in the spec and {stated} in the "
+                "command. Remove it from one of them."
+            )
+    if found.precision and spec.precision != found.precision:
+        raise InputError(f"precision: the command trains in {found.precision}. Set it there.")
+
+
+def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
+    """The user's layout is the baseline, unless it cannot run on these devices."""
+    present = spec.trainer and spec.trainer.present
+    if "baseline" in spec.model_fields_set or not present:
+        return spec
+    problem = problem_of(spec, gpus, gpus)
+    is_valid = not broken_rules(completed(present, problem), problem)
+    return spec.model_copy(update={"baseline": present}) if is_valid else spec

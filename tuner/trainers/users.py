@@ -1,0 +1,136 @@
+"""What every trainer of a user's own has in common. See docs/adding-a-trainer.md."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar
+
+from tuner.logs.readings import Reader
+from tuner.space.layout import Layout
+from tuner.space.rules import Rule
+from tuner.spec.fields import Precision
+from tuner.spec.job import Job, Request
+from tuner.spec.schema import Baseline, Command, Spec
+from tuner.trainers.base import Purpose
+from tuner.trainers.command import CommandLine, is_python, split_command
+from tuner.trainers.flags import Flags
+from tuner.trainers.launch import Launch, Python, Word
+
+_PROBE = Path(__file__).with_name("probe.py.txt")
+_SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
+_NO_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64)
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a command and its files say. A spec's own keys go over these."""
+
+    model: Mapping[str, Any] | None = None  # by the keys of a spec's `model`; some may be missing
+    gbs: int | None = None
+    precision: Precision | None = None
+    present: Baseline | None = None
+    knobs: Mapping[str, Any] = field(default_factory=dict)
+    deepspeed_json: str | None = None
+    features: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Arguments:
+    flags: Flags
+    env: Mapping[str, str] = field(default_factory=dict)
+    files: Mapping[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that one launch depends on."""
+
+    job: Job
+    layout: Layout
+    is_trial: bool
+
+    @property
+    def command(self) -> Command:
+        return command_of(self.job.spec)
+
+    @property
+    def flags(self) -> Flags:
+        return flags_of(self.job.spec)
+
+    @property
+    def steps(self) -> int:
+        """For a trial. The tuner ends it sooner if it can."""
+        limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
+        return limits.warmup_steps + limits.most_steps + may_skip * _SKIPPED_STEPS
+
+    def keeps(self, *knobs: str) -> bool:
+        """Whether these are as the user has them, so that the user's flags for them can stay."""
+        present = self.command.present
+        return present is not None and is_as_present(self.layout, present, knobs)
+
+
+class UsersTrainer(ABC):
+    kind: ClassVar[str]
+
+    @abstractmethod
+    def recognises(self, line: CommandLine) -> bool: ...
+
+    @abstractmethod
+    def describe(self, line: CommandLine, gpus: int) -> Description: ...
+
+    @abstractmethod
+    def rules(self, spec: Spec) -> Sequence[Rule]: ...
+
+    @abstractmethod
+    def arguments(self, run: Run) -> Arguments:
+        """The user's flags, with those of the knobs replaced."""
+
+    @abstractmethod
+    def reader(self, spec: Spec) -> Reader: ...
+
+    def probe(self, request: Request) -> Launch:
+        command, script = command_of(request.spec), _PROBE.read_text()
+        python = command.command[0] if is_python(command.command[0]) else None
+        return Launch(
+            (Python(), "-c", script, request.device),
+            request.spec.env,
+            python=python,
+            prefix=command.prefix if python else (),
+        )
+
+    def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
+        run = Run(job, layout, is_trial=purpose != "export")
+        arguments, (first, *head) = self.arguments(run), split_command(run.command.command)[0]
+        program: Word = Python() if is_python(first) else first
+        # torchrun sets the first too, and DeepSpeed prefers any GPU that it can see.
+        env = {"OMP_NUM_THREADS": "1"} | ({"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {})
+        env |= {**job.spec.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
+        return Launch(
+            command=(program, *head, *arguments.flags.words),
+            env=env,
+            files=arguments.files,
+            python=first if is_python(first) else None,
+            prefix=run.command.prefix,
+            directory=run.command.directory,
+            secrets=job.spec.secrets,
+            samples_memory=True,
+        )
+
+
+def command_of(spec: Spec) -> Command:
+    assert spec.trainer is not None, "only a spec with a command is given to such a trainer"
+    return spec.trainer
+
+
+def flags_of(spec: Spec) -> Flags:
+    return split_command(command_of(spec).command)[1]
+
+
+def is_as_present(layout: Layout, present: Baseline, knobs: Sequence[str]) -> bool:
+    return all(getattr(layout, knob) == getattr(present, knob) for knob in knobs)
