@@ -23,6 +23,7 @@ from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
+from tuner.trainers.specs import why_no_baseline
 
 _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
 
@@ -120,8 +121,8 @@ def _search(job: Job, folder: StudyFolder, dispatcher: Dispatcher, emit: Listene
     folder.write_job(job)
     study = Study.open(folder)
     search = search_of(job, study, emit)
-    if job.spec.trainer and job.spec.trainer.present and not job.spec.baseline:
-        emit(Notice(f"The command's own layout cannot run on {job.gpus} devices: no baseline"))
+    if notice := why_no_baseline(job.spec, job.gpus):
+        emit(Notice(notice))
     emit(
         Notice(
             f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "

@@ -11,6 +11,7 @@ import pytest
 
 from tests.support.program import shellcheck, tune
 from tests.support.ranks import ROOT
+from tuner.logs.lines import Lines
 from tuner.logs.runs import read_run
 
 pytestmark = [
@@ -37,7 +38,7 @@ def trained_by_the_export(folder, *arguments):
     command = ["bash", folder / "s/launch.sh", *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True)
     assert done.returncode == 0, done.stdout
-    return read_run(done.stdout.splitlines())
+    return read_run(Lines().feed(done.stdout.encode()))
 
 
 def test_a_hugging_face_script_with_deepspeed(tmp_path):

@@ -3,7 +3,7 @@
 import typer
 from rich.table import Table
 
-from tuner.cli.output import console, table
+from tuner.cli.output import console, seconds, table
 from tuner.records import Trial
 from tuner.results.entrants import Entrant
 from tuner.results.formats import to_json
@@ -40,7 +40,9 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
     if best := standings.best:
         title = "Best" if standings.verdict else "Best so far"
         out.print(f"{title}: {best.layout} (trial {best.number})", style="bold")
-        out.print(f"Measured: {best.measurement}")
+        out.print(
+            f"Measured: {standings.verdict.winner if standings.verdict else best.measurement}"
+        )
     else:
         out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
     if standings.verdict and (speedup := standings.verdict.speedup):
@@ -64,7 +66,7 @@ def _ranking(standings: Standings) -> Table:
             str(place),
             str(each.trial.number),
             _name(each),
-            f"{mark}{measured.step_s:#.4g}",
+            f"{mark}{seconds(measured.step_s)}",
             f"{mark}{measured.tokens_per_s:,.0f}",
             f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
         )

@@ -19,3 +19,8 @@ def table(*headings: str, title: str | None = None) -> Table:
         is_text = heading in ("layout", "sweep", "file")
         made.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text)
     return made
+
+
+def seconds(value: float) -> str:
+    """Four digits, and no exponent."""
+    return f"{value:,.0f}" if value >= 999.95 else f"{value:#.4g}"

@@ -43,7 +43,10 @@ def plan(
     problem = problem_of(loaded, gpus, each)
     setting = setting_of_spec(loaded, profile, each, options.memory_mib(memory))
     if setting is None:
-        raise InputError(f"{spec}: the cost models need a dense GPT or Llama under `model`.")
+        raise InputError(
+            f"{spec}: the cost models need the shape of a dense GPT or Llama under `model`. "
+            "They do not cover experts or LoRA."
+        )
     named = None if layout is None else completed(parse_layout(layout), problem)
     if named and (broken := broken_rules(named, problem)):
         raise TuneError("\n  ".join([f"{named} is not valid on {gpus} GPUs:", *broken]))

@@ -5,7 +5,7 @@ from itertools import zip_longest
 
 import numpy as np
 
-from tuner.cli.output import console, table
+from tuner.cli.output import console, seconds, table
 from tuner.predict.memory import context_mib
 from tuner.predict.plan import USUAL_TRIALS, Cost, Plan
 
@@ -46,7 +46,7 @@ def show_plan(plan: Plan, top: int) -> None:
     listed = table("rank", "layout", "step s", "tokens/s", "peak MiB", title="Predicted")
     for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
         step_s = forecast.step_s[place]
-        figures = f"{step_s:#.4g}", f"{forecast.tokens[place] / step_s:,.0f}"
+        figures = seconds(step_s), f"{forecast.tokens[place] / step_s:,.0f}"
         listed.add_row(
             str(place + 1), str(layout), *figures, f"{forecast.tensors.total[place]:,.0f}"
         )
@@ -66,17 +66,19 @@ def show_layout(plan: Plan, place: int = 0) -> None:
     held = {name: part[0] for name, part in one.tensors.items()}
     context = context_mib(plan.setting, one.knobs)[0]
     memory = held | {"allocator": one.slack_mib[0], "context": context}
-    out.print(f"{plan.layouts[place]}: predicted {step_s:#.4g} s a step", style="bold")
-    parts = table("time", "s", "share", "", "worst rank's memory", "MiB")
+    out.print(f"{plan.layouts[place]}: predicted {seconds(step_s)} s a step", style="bold")
+    parts = table("time", "s", "share", "", "memory at the peak", "MiB")
     for time, size in zip_longest(
         (
-            [name.replace("_", " "), f"{s:#.3g}", f"{s / step_s:.0%}"]
+            [name.replace("_", " "), seconds(s), f"{s / step_s:.0%}"]
             for s, name in sorted(times)[::-1]
         ),
         ([name, f"{mib:,.0f}"] for name, mib in memory.items()),
     ):
         parts.add_row(*time or [""] * 3, "", *size or [])
     out.print(parts, soft_wrap=False)
+    if not held["activations"]:
+        out.print("The peak comes as gradients are reduced or applied, when no activation is left.")
     if np.isinf(limit_mib):
         return
     need = f"it needs {needed_mib:,.0f} MiB of the {limit_mib:,.0f} that its allocator can have"
@@ -85,7 +87,8 @@ def show_layout(plan: Plan, place: int = 0) -> None:
         out.print(f"It should fit: {need}.")
     else:
         out.print(
-            f"It does not fit: {need}. The largest part is {largest}: try {_SAVERS[largest]}."
+            f"It does not fit: {need}. The largest part is {largest}; "
+            f"{_SAVERS[largest]} shrinks it."
         )
 
 

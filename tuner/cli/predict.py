@@ -36,12 +36,13 @@ def predict(table: TableArgument, hardware: OtherHardware = None, as_json: Json 
         row = rows[number]
         listed.add_row(
             *(str(number), str(cases[number].layout)),
-            *(f"{step_s:#.4g}", _error(step_s, row.step_s)),
+            *(output.seconds(step_s), _error(step_s, row.step_s)),
             *(f"{peak_mib:,.0f}", _error(peak_mib, row.mem_alloc_mib)),
             *("yes" if fits else "no", row.status),
         )
     out, accuracy = output.console(), Accuracy.of(rows, forecast)
     out.print(listed, soft_wrap=False)
+    out.print(f"Profiles: {', '.join(dict.fromkeys(case.setting.profile.name for case in cases))}")
     for name, meaning in _FIGURES.items():
         if (figure := getattr(accuracy, name)) is not None:
             out.print(f"{meaning}: {figure:.1%}")

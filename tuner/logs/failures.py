@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 
 from tuner.logs.signs import HARMLESS, SIGNS, Sign
+from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400
 _LONGEST_READ = 2000  # of a line, at each end
@@ -31,15 +32,31 @@ class Classifier:
         self.evidence: Evidence | None = None
         self.witnesses: set[int] = set()  # the ranks that showed any sign
         self._strength = len(SIGNS)
+        self._ignoring: set[int] = set()  # ranks whose next error ended nothing
 
     def feed(self, rank: int, line: str) -> None:
         if len(line) > 2 * _LONGEST_READ:
             line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
+        if "Exception ignored" in line:
+            self._ignoring.add(rank)
+            return
+        if "During handling of the above exception" in line:
+            self._forget_handled(rank)
         strength = _strength_of(_NUMBER.sub("0", line))
-        if strength is not None and not _HARMLESS.search(line):
+        if strength is None or _HARMLESS.search(line):
+            return
+        if rank in self._ignoring and "Error" in line:
+            self._ignoring.remove(rank)
+        else:
             match = _PATTERNS[strength].search(line)
             start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
             self._weigh(strength, rank, line[start:])
+
+    def _forget_handled(self, rank: int) -> None:
+        """Code that catches an error and tries another way fails by what comes next."""
+        found = self.evidence
+        if found and found.rank == rank and found.sign.outcome is Outcome.UNKNOWN:
+            self._strength += 1
 
     def _weigh(self, strength: int, rank: int, line: str) -> None:
         self.witnesses.add(rank)

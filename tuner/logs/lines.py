@@ -26,11 +26,15 @@ class Lines:
     def feed(self, data: bytes) -> list[str]:
         *lines, rest = _BREAK.split(self._unfinished + self._decoder.decode(data))
         self._unfinished = rest[-_LONGEST:]
-        return [_CONTROL.sub("", line[-_LONGEST:]) for line in lines if line]
+        return [_plain(line[-_LONGEST:]) for line in lines if line]
 
     def finish(self) -> list[str]:
-        last, self._unfinished = _CONTROL.sub("", self._unfinished), ""
+        last, self._unfinished = _plain(self._unfinished), ""
         return [last] if last else []
+
+
+def _plain(line: str) -> str:
+    return _CONTROL.sub("", line).replace("\N{NO-BREAK SPACE}", " ")  # from a web page
 
 
 def lines_of(path: Path) -> Iterator[str]:

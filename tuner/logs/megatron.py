@@ -22,7 +22,7 @@ _COUNTS = {
 _SIZES = {
     "world size": "gpus",
     "data parallel size": "dp",
-    "tensor model parallel size": "mp",
+    "(?:None)?tensor model parallel size": "mp",
     "pipeline model parallel size": "pp",
 }
 

@@ -32,6 +32,7 @@ _NETWORK = _any(
     r"nccl(UnhandledCuda|Internal)Error|RendezvousConnectionError|Connection refused",
 )
 _LAUNCHER = r"ChildFailedError|CalledProcessError|ProcessExitedException|SignalException"
+_ENDED = r"Exited with exit code|exits with return code|core dumped|terminate called"
 _ERROR = r"(?:^|[\s:])[\w.]*(?:Error|Exception)(?::|$)"
 
 SIGNS = (
@@ -88,6 +89,7 @@ SIGNS = (
             r"ModuleNotFoundError|ImportError: |: No module named |(Syntax|Indentation)Error: ",
             r"\S: error: (unrecognized|argument|the following|ambiguous)|Unrecognized options",
             r"not used by the HfArgumentParser|is no longer valid, use|command not found",
+            r"execve\(\): |\.bin files cannot be found|Unable to allocate resources",
             r"(FileNotFound|NotADirectory|IsADirectory|Permission)Error|can't open file",
             r"setting the environment variable|requires CUDA_DEVICE_MAX_CONNECTIONS",
             r"Type (fp|bf)16 is not supported on your device|doesn't support bf16|^cannot run ",
@@ -122,7 +124,7 @@ SIGNS = (
         _any(
             rf"^(?!.*({_PEER_LOST}|{_TIMED_OUT}|{_NETWORK}|{_LAUNCHER}|1EB|nccl\w+Error|by signal))"
             rf".*?({_ERROR}|\bwhat\(\):)",
-            "Segmentation fault",
+            "Segmentation fault|Fatal Python error",
         ),
     ),
     Sign(
@@ -140,11 +142,15 @@ SIGNS = (
     ),
     Sign(Outcome.NUMERIC, r"(?i)\b(total_|lm[ _-])?loss'?[:=] *'?nan\b", is_secondary=True),
     Sign(Outcome.INFRA, _any(_PEER_LOST, "CANCELLED AT"), is_secondary=True),
-    Sign(Outcome.UNKNOWN, _any(_LAUNCHER, r"failed \(exitcode", "by signal"), is_secondary=True),
+    Sign(
+        Outcome.UNKNOWN,
+        _any(_LAUNCHER, r"failed \(exitcode", "by signal", _ENDED),
+        is_secondary=True,
+    ),
 )
 # Lines that only mention a failure: warnings, advice, source code in a traceback, settings.
 HARMLESS = _any(
-    r"\[W\d{3,4} |(?<![\w-])W\d{4} |\bWARNING\b|\w*Warning: |\[WARN\]|\b[Ww]arning:",
+    r"\[W\d{0,4} |(?<![\w-])W\d{4} |\bWARNING\b|\w*Warning: |\[WARN\]|\b[Ww]arning:",
     r"\bNCCL INFO\b|(^|:) {2,}(raise|assert|except|if|return|File) |\w \.{4,} ",
-    r"[Rr]etrying|[Ff]alling back|Exception ignored",
+    r"[Rr]etrying|[Ff]alling back|Sample \d+ of the |['\"](text|content|prompt)['\"]: ",
 )

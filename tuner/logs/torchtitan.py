@@ -7,11 +7,14 @@ from tuner.logs.fields import NUMBER, WHOLE, positive_after, stamp_s
 from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
 
 _STEP = re.compile(
-    rf"(?<!validate )\bstep: +({WHOLE}) +loss: +({NUMBER}) .{{0,80}}?memory: +(\d+(?:\.\d+)?)GiB"
+    rf"(?<!validate )\bstep: +({WHOLE}) +loss: +({NUMBER}) .{{0,80}}?memory: +-?(\d+(?:\.\d+)?)GiB"
 )
 _START = re.compile(rf"Training starts at step ({WHOLE})")
 _BATCH = re.compile(rf"global batch size ({WHOLE}),.*sequence length ({WHOLE})")
 _TOKENS = re.compile(rf"({WHOLE}) tokens per train step,.*context length ([1-9]\d{{0,9}})")
+_OLD_MESH = re.compile(
+    r"Building \d-D device mesh with \[([\w', ]*)\], \[(\d{1,6}(?:, \d{1,6})*)\]"
+)
 _DEGREES = ("dp_replicate", "dp_shard", "tp", "pp", "cp")
 
 
@@ -35,10 +38,12 @@ class TorchtitanLog(Reader):
             elif batch := _TOKENS.search(line):
                 yield from (Fact("gbs", int(batch[1]) // int(batch[2])), Fact("seq", int(batch[2])))
         elif "Building device mesh with parallelism" in line:
-            replicas, shards, mp, pp, cp = (int(positive_after(n, line) or 1) for n in _DEGREES)
-            sizes = {"dp": replicas * shards, "mp": mp, "pp": pp, "cp": cp}
-            yield from (Fact(column, size) for column, size in sizes.items())
-            yield Fact("gpus", replicas * shards * mp * pp * cp)
+            yield from _sizes(*(int(positive_after(name, line) or 1) for name in _DEGREES))
+        elif mesh := _OLD_MESH.search(line):
+            sizes = dict(
+                zip(re.findall(r"\w+", mesh[1]), map(int, mesh[2].split(",")), strict=False)
+            )
+            yield from _sizes(*(sizes.get(name, 1) for name in _DEGREES))
 
     def _step(self, number: int, loss: float, prefix: str) -> Iterator[Step]:
         at_s, last = stamp_s(prefix), self._last
@@ -48,3 +53,9 @@ class TorchtitanLog(Reader):
         if last and at_s > last[1]:
             step_s = round((at_s - last[1]) / (number - last[0]), 6)
             yield Step(number, step_s, None if loss < 0 else loss)  # only the last stage has one
+
+
+def _sizes(replicas: int, shards: int, mp: int, pp: int, cp: int) -> Iterator[Fact]:
+    dp = replicas * shards
+    sizes = {"dp": dp, "mp": mp, "pp": pp, "cp": cp, "gpus": dp * mp * pp * cp}
+    return (Fact(column, size) for column, size in sizes.items())

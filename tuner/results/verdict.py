@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from scipy.special import stdtrit
@@ -30,6 +30,11 @@ class Placing:
     runs: tuple[Trial, ...]
     tokens_per_s: Interval
     is_tied: bool  # for first place
+
+    def __str__(self) -> str:
+        searched, speed = self.entrant.measurement, self.tokens_per_s.value
+        steps_s = (searched.tokens_per_step / speed,)
+        return str(replace(self.trial.measurement or searched, steps_s=steps_s))
 
 
 @dataclass(frozen=True)

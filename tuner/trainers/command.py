@@ -76,7 +76,9 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
     head, _ = split_command([first, *rest])
     if is_launcher or head[-1] in _LAUNCHER_MODULES:
         launcher, rest = _past_launcher(rest[len(head) - 1 :], first)
-    ranks = _ranks_of(launcher) or (None if launcher.words else tasks)
+    ranks = tasks
+    if is_launcher or launcher.words:
+        ranks = _ranks_of(launcher, env.get("CUDA_VISIBLE_DEVICES", ""))
     return CommandLine(env, prefix, (python, *rest), launcher, ranks, directory)
 
 
@@ -118,12 +120,15 @@ def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:
     raise InputError(f"no Python script or `-m MODULE` follows {name}. Name one.")
 
 
-def _ranks_of(launcher: Flags) -> int | None:
+def _ranks_of(launcher: Flags, visible: str) -> int | None:
     def size(*names: str) -> int | None:
         value = launcher.value(*names) or ""
         return int(value) if re.fullmatch(r"\d{1,7}", value) else None
 
-    each = size("nproc-per-node", "num-gpus")
+    hosts = (launcher.value("include") or "").split("@")
+    if all(":" in host for host in hosts):
+        return sum(len(host.split(",")) for host in hosts)
+    each = size("nproc-per-node", "num-gpus") or (len(visible.split(",")) if visible else None)
     return size("num-processes") or (each and each * (size("nnodes", "num-nodes") or 1))
 
 

@@ -152,6 +152,7 @@ def _model_of(line: CommandLine) -> dict[str, Any] | None:
         if found := [config[name] for name in names if config.get(name) is not None]:
             model[key] = found[0]
     is_gated = config.get("hidden_act") == "silu" or "rms_norm_eps" in config
+    is_gated |= config.get("model_type") == "llama"
     model["arch"] = "llama" if is_gated else "gpt"
     return model if model.keys() >= {"layers", "hidden", "heads", "vocab"} else None
 

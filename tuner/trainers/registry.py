@@ -1,5 +1,7 @@
 """The trainers, by kind."""
 
+import re
+
 from tuner.errors import InputError, suggest
 from tuner.space.rules import COMMON_RULES, Problem
 from tuner.spec.job import Job
@@ -34,6 +36,8 @@ def recognised(line: CommandLine) -> UsersTrainer:
     for trainer in USERS_TRAINERS if is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
             return trainer
+    if any(re.fullmatch(r"\{[a-z_]+\}", word) for word in line.command):
+        return trainer_named(Template.kind)  # which names the misspelt placeholder
     what = f"the flags of {line.program} are not those of a trainer that tune knows"
     if not is_readable:
         what = f"{' '.join(line.command[:2])} hides the trainer's flags"

@@ -31,12 +31,19 @@ def load_spec(
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
     content, documents = read_spec(source) if source is not None else ({}, [])
-    return spec_of({**content, **({"gbs": gbs} if gbs else {})}, documents, command, gpus)
+    return spec_of(content, documents, command, gpus, gbs)
 
 
-def spec_of(content: Content, documents: list[Document], command: Sequence[str], gpus: int) -> Spec:
+def spec_of(
+    content: Content,
+    documents: list[Document],
+    command: Sequence[str],
+    gpus: int,
+    gbs: int | None = None,
+) -> Spec:
     """Secrets that it names move to this process's environment, from where ranks get them."""
     documents = documents or [Document(Path("the command"))]
+    content = content | ({"gbs": gbs} if gbs else {})
     section = content.get("trainer", {})
     if not isinstance(section, dict):
         section = {"command": section}
@@ -74,6 +81,11 @@ def spec_of(content: Content, documents: list[Document], command: Sequence[str],
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
     spec = validated(Spec, content, documents)
     _refuse_contradictions(spec, found)
+    if command and not gbs and found.gbs not in (None, *spec.gbs):
+        raise InputError(
+            f"the command's global batch is {found.gbs}, and {spec.name}'s is {spec.gbs[0]}. "
+            "Make them agree; for a search, --gbs goes over both."
+        )
     return _with_present_baseline(spec, gpus)
 
 
@@ -163,10 +175,17 @@ def _refuse_contradictions(spec: Spec, found: Description) -> None:
 
 
 def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
-    """The user's layout is the baseline, unless it cannot run on these devices."""
     present = spec.trainer and spec.trainer.present
-    if "baseline" in spec.model_fields_set or not present:
+    if "baseline" in spec.model_fields_set or not present or why_no_baseline(spec, gpus):
         return spec
+    return spec.model_copy(update={"baseline": present})
+
+
+def why_no_baseline(spec: Spec, gpus: int) -> str | None:
+    """A notice, if the command's own layout cannot run on these devices."""
+    present = spec.trainer and spec.trainer.present
+    if spec.baseline or not present:
+        return None
     problem = problem_of(spec, gpus, gpus)
-    is_valid = not broken_rules(completed(present, problem), problem)
-    return spec.model_copy(update={"baseline": present}) if is_valid else spec
+    broken = broken_rules(completed(present, problem), problem)
+    return f"The command's own layout is left out, by {broken[0]}" if broken else None

@@ -1,5 +1,6 @@
 """torchtitan 0.2's own entry point, with what it needs in order to run without a GPU."""
 
+import os
 import runpy
 import sys
 from collections import defaultdict
@@ -11,6 +12,7 @@ import torch._dynamo
 import torch._utils
 from torch.distributed.fsdp import _fully_shard
 
+os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))  # ranks outnumber cores
 torch._utils._get_available_device_type = lambda: "cpu"
 torch._utils._get_device_module = lambda kind: torch.cpu
 torch.cpu.get_device_name = lambda *_: "cpu"

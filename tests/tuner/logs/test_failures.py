@@ -5,6 +5,7 @@ import pytest
 from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.logs.failures import Classifier
+from tuner.logs.runs import read_run
 
 PEER = "[rank0]: RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:4000"
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "
@@ -89,6 +90,8 @@ def test_without_an_allocators_word_out_of_memory_is_only_suspected(line):
     "line",
     [
         "UserWarning: CUDA out of memory may follow",
+        "Sample 12 of the training set: {'text': 'How do I fix CUDA out of memory?'}",
+        "[W socket.cpp:464] [c10d] failed to bind (errno: 98 - Address already in use).",
         "[rank0]:     except torch.cuda.OutOfMemoryError:",
         "  check_for_nan_in_loss_and_grad .................. True",
         " iteration 3/ 9 | loss scale: 8.0 | grad norm: nan | number of nan iterations:   0 |",
@@ -113,3 +116,12 @@ def test_diagnose_names_the_log_that_shows_the_cause(tmp_path):
     assert "1.log: MemoryError" in tune("diagnose", "0.log", "1.log", cwd=tmp_path).stdout
     found = json.loads(tune("diagnose", tmp_path / "1.log", "--json").stdout)
     assert (found["kind"], found["evidence"]) == ("oom_host", "MemoryError")
+
+
+def test_errors_that_were_handled_or_ignored_are_not_the_cause():
+    def cause(*lines):
+        return read_run(lines).failure
+
+    assert cause("Exception ignored in atexit callback", "FileNotFoundError: x", "done") is None
+    chain = ("TypeError: a", "During handling of the above exception, another", "KeyError: 'b'")
+    assert cause(*chain).line == "KeyError: 'b'"

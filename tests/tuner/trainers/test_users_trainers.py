@@ -169,8 +169,9 @@ def test_a_template_searches_its_placeholders_and_leaves_other_braces():
         (f"python {GPT}", "gpt10b", "model.layers is 48 in the spec and 40"),
         (f"python {GPT} --hf-token abc", None, "holds a secret"),
         ("python pretrain_gpt.py --global-batch-size 8", None, "name a preset"),
+        (f"python {GPT}", "gpt13b", "global batch is 256, and gpt13b's is 1024"),
         ("python t.py {mbs}", None, "Add --gbs"),
-        ("python t.py {mbs} {mbz}", "gpt13b", "Did you mean mbs?"),
+        ("python t.py {mbz}", "gpt13b", "Did you mean mbs?"),
         ("pithon t.py {mbs}", None, "cannot run pithon"),
     ],
 )
@@ -186,3 +187,10 @@ def test_the_manuals_example_of_a_trainer_works(monkeypatch):
     job = job_of("python t.py --device-batch 2 --total-batch 128 --save x")
     assert len(space_of(job)) == 6
     assert launched(job, space_of(job)[-1], "search")[0].endswith("4 --shard --steps 8")
+
+
+@pytest.mark.parametrize(
+    "launcher", ["deepspeed --include a:0,1@b:2,3", "CUDA_VISIBLE_DEVICES=0,1,2,3 deepspeed"]
+)
+def test_a_list_of_devices_gives_the_present_batch(launcher):
+    assert job_of(f"{launcher} t.py --per_device_train_batch_size 8").spec.gbs == (32,)

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tuner.errors import InputError
+from tuner.space.layout import Layout
 from tuner.space.rules import Rule, switched_off
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers import deepspeed_json
@@ -13,7 +14,20 @@ from tuner.trainers.megatron import reading, rules
 from tuner.trainers.megatron.lm import MegatronLM
 from tuner.trainers.users import Arguments, Description, Run, command_of, flags_of
 
+
+def _is_pipelined(x: Layout, flags: Flags) -> bool:
+    """DeepSpeed's pipeline engine refuses ZeRO 2 and 3 even with one stage."""
+    return x.pp > 1 or (x.zero < 2 and not flags.has("no-pipeline-parallel"))
+
+
 _ENGINE_RULES = (
+    Rule(
+        "partitioning-needs-the-pipeline-engine",
+        "partition_activations",
+        lambda x, p: not x.effective().partition_activations or _is_pipelined(x, flags_of(p.spec)),
+        "outside DeepSpeed's pipeline engine, partitioned checkpoints fail in the first step",
+        "Allow knobs.partition_activations false",
+    ),
     switched_off("interleave", "DeepSpeed's pipeline would train only the first chunk"),
     Rule(
         "zero2-needs-pp1",
@@ -100,7 +114,8 @@ class MegatronDeepSpeed(MegatronLM):
         if not flags.has("deepspeed"):
             return super()._with_full_recomputation(flags, run)
         x = run.layout.effective()
-        has_own = flags.has("deepspeed-activation-checkpointing")
+        # Outside the pipeline engine, --checkpoint-activations works only through DeepSpeed.
+        has_own = flags.has("deepspeed-activation-checkpointing") or not _is_pipelined(x, flags)
         return flags.setting(
             [
                 ("checkpoint-activations", True),
@@ -114,8 +129,7 @@ class MegatronDeepSpeed(MegatronLM):
         if not flags.has("deepspeed"):
             return super()._with_zero(flags, run)
         x = run.layout
-        # Its pipeline engine refuses ZeRO 2 and 3 even with one stage.
-        is_plain = x.zero >= 2 or (x.pp == 1 and flags.has("no-pipeline-parallel"))
+        is_plain = not _is_pipelined(x, flags)
         return flags.setting([("zero-stage", str(x.zero)), ("no-pipeline-parallel", is_plain)])
 
     def _environment(self, run: Run) -> dict[str, str]:

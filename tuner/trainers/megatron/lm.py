@@ -181,7 +181,7 @@ class MegatronLM(UsersTrainer):
     def _with_recomputation(self, flags: Flags, run: Run) -> Flags:
         x = run.layout.effective()
         knobs = ("recompute", "recompute_layers", "partition_activations")
-        if run.keeps(*knobs, "mp", "pp", "interleave"):
+        if run.keeps(*knobs, "mp", "pp", "interleave", "zero"):
             return flags
         flags = flags.without(*_RECOMPUTE_FLAGS)
         if x.recompute == "selective":
