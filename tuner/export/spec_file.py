@@ -8,7 +8,7 @@ from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of
 
-_READ_AGAIN = {"present", "features", "deepspeed_json"}  # from the command, at each load
+_READ_AGAIN = {"present", "features", "sizes", "deepspeed_json"}  # from the command, at each load
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:

@@ -55,13 +55,13 @@ def setting_of_job(job: Job) -> Setting | None:
 
 def case_of_row(row: Row, profile: Profile | None = None) -> Case:
     """An empty cell takes the value that is usual for the architecture."""
-    is_llama = row.arch == "llama"
+    is_llama, heads = row.arch == "llama", row.heads or max(1, row.hidden // 128)
     profile = profile or _resized(profile_of_row(row) or profiles()[STAND_BY], row)
     shape = Shape(
         layers=row.layers,
         hidden=row.hidden,
-        heads=row.heads,
-        kv_heads=row.kv_heads or row.heads,
+        heads=heads,
+        kv_heads=row.kv_heads or heads,
         ffn=row.ffn or (8 * row.hidden // 3 if is_llama else 4 * row.hidden),
         vocab=row.vocab or (32000 if is_llama else 50257),
         seq=row.seq,

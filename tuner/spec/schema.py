@@ -148,6 +148,7 @@ class Command(Frozen):
     present: Baseline | None = None
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
+    sizes: dict[str, int] = Field(default_factory=dict)  # that are no knobs, and that rules need
 
 
 class TrialLimits(Frozen):

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal, Self
 
-from pydantic import BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
 
 from tuner.spec.fields import Count, Frozen, Recompute, lower
 
@@ -24,7 +24,7 @@ class Row(Frozen):
     arch: Annotated[Literal["gpt", "llama"], Lower] = "gpt"
     layers: Annotated[int, Field(ge=1, le=10_000)]
     hidden: Count
-    heads: Count
+    heads: Count | None = None
     kv_heads: Count | None = None
     ffn: Count | None = None
     vocab: Count | None = None
@@ -46,8 +46,8 @@ class Row(Frozen):
     partition_activations: bool | None = None
     status: Annotated[Literal["ok", "oom", "failed"] | None, Lower] = None
     step_s: Figure | None = None
-    mem_alloc_mib: Figure | None = None
-    mem_reserved_mib: Figure | None = None
+    mem_alloc_mib: NonNegativeFloat | None = None
+    mem_reserved_mib: NonNegativeFloat | None = None
     note: str = ""
     recompute_layers: Count | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None

@@ -72,6 +72,7 @@ def spec_of(
         "directory": str(directory),
         "present": found.present,
         "features": found.features,
+        "sizes": dict(found.sizes),
         "deepspeed_json": deepspeed_json.read_deepspeed_json(directory / str(config))
         if config
         else found.deepspeed_json,

@@ -24,8 +24,6 @@ from tuner.trainers.users import (
 )
 
 _TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
-_REPLICAS = "replicas-"
-_SEQUENCE = "sequence-"
 _RECOMPUTE = ("activation-checkpoint:", "activation_checkpoint:")
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
 _LLAMA3 = {
@@ -105,7 +103,6 @@ class Torchtitan(UsersTrainer):
                 "recompute": recompute if recompute in ("none", "full") else "selective",
             }
         )
-        features = [f"{_REPLICAS}{replicas if replicas < dp else 1}", f"{_SEQUENCE}{seq}"]
         is_known = not settings.counts_tokens or line.flags.value("config") in _STOCK
         is_fp32 = settings.text("training.mixed_precision_param") == "float32"
         return Description(
@@ -121,16 +118,17 @@ class Torchtitan(UsersTrainer):
                 "recompute_layers": [1],
                 "sequence_parallel": [is_split],
             },
-            features=(*features, _TOKENS) if settings.counts_tokens else (*features,),
+            features=(_TOKENS,) if settings.counts_tokens else (),
+            sizes={"replicas": replicas if replicas < dp else 1, "seq": seq},
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         return _RULES
 
     def arguments(self, run: Run) -> Arguments:
-        x, spec = run.layout, run.job.spec
+        x = run.layout
         flags, _ = _without_recompute_word(run.flags)
-        replicas = _number(spec, _REPLICAS) if x.zero and x.dp > 1 else x.dp
+        replicas = run.command.sizes["replicas"] if x.zero and x.dp > 1 else x.dp
         resharding = "never" if x.zero == 2 else "always" if x.pp > 1 else "default"
         parallelism: dict[str, int | str] = {
             "data_parallel_replicate_degree": replicas,
@@ -207,7 +205,7 @@ def _without_recompute_word(flags: Flags) -> tuple[Flags, str | None]:
 
 
 def _with_batch_in_tokens(flags: Flags, run: Run) -> Flags:
-    x, seq = run.layout, _number(run.job.spec, _SEQUENCE)
+    x, seq = run.layout, run.command.sizes["seq"]
     flags = flags.setting(
         [
             ("training.num_tokens_per_train_step", x.gbs * seq),
@@ -241,11 +239,6 @@ def _for_a_trial(flags: Flags, steps: int, counts_tokens: bool) -> Flags:
     )
 
 
-def _number(spec: Spec, feature: str) -> int:
-    found = (each for each in command_of(spec).features if each.startswith(feature))
-    return int(next(found).removeprefix(feature))
-
-
 def _keeps_precision(x: Layout, p: Problem) -> bool:
     present = command_of(p.spec).present
     was_sharded = present is None or present.mp * present.pp < p.gpus
@@ -268,7 +261,7 @@ _RULES = (
     Rule(
         "sequence-splits",
         "cp",
-        lambda x, p: _number(p.spec, _SEQUENCE) % (2 * x.mp * x.cp) == 0,
+        lambda x, p: command_of(p.spec).sizes["seq"] % (2 * x.mp * x.cp) == 0,
         "the sequence cannot be split over mp {x.mp} and cp {x.cp}",
         "Change knobs.mp",
     ),
@@ -292,7 +285,7 @@ _RULES = (
         lambda x, p: (
             x.dp == 1
             or (x.zero == 0 and x.mp * x.pp * x.cp == 1)
-            or (x.zero >= 2 and x.dp % _number(p.spec, _REPLICAS) == 0)
+            or (x.zero >= 2 and x.dp % command_of(p.spec).sizes["replicas"] == 0)
         ),
         "torchtitan shards as ZeRO 2 or 3 within the command's replicas, and has ZeRO 0 only "
         "without mp and pp",

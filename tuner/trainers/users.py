@@ -38,6 +38,7 @@ class Description:
     knobs: Mapping[str, Any] = field(default_factory=dict)
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
+    sizes: Mapping[str, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

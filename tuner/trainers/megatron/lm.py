@@ -156,7 +156,7 @@ class MegatronLM(UsersTrainer):
         """A preset on a bare checkout. What the user's flags already say stays."""
         if (model.arch, model.kv_heads, model.experts) != ("gpt", None, 1):
             raise InputError("only a plain GPT's flags can be written. Give the model's own flags.")
-        is_current = self.kind == MegatronLM.kind and reading.OLD_LAYOUT not in run.command.features
+        is_current = reading.OLD_LAYOUT not in run.command.features
         precision = run.job.precision
         needed: dict[str, bool | int | str] = {
             "num-layers": model.layers,
@@ -211,7 +211,9 @@ class MegatronLM(UsersTrainer):
     def _for_purpose(self, flags: Flags, run: Run) -> Flags:
         if not run.is_trial:
             return flags
-        is_current = self.kind == MegatronLM.kind and reading.OLD_LAYOUT not in run.command.features
+        is_current = reading.OLD_LAYOUT not in run.command.features
+        if (flags.count("train-iters") or run.steps) < run.steps:
+            flags = flags.setting([("train-iters", run.steps)])
         return flags.without(*_NOT_IN_A_TRIAL).setting(
             [
                 ("exit-interval", run.steps),
