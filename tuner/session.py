@@ -16,7 +16,7 @@ from tuner.loop import Ending, Event, Listener, Notice, TrialStarted
 from tuner.results.standings import Standings
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
-from tuner.spec.job import Job, Request
+from tuner.spec.job import Job, Request, node_size
 from tuner.spec.profile import Profile
 from tuner.store.compatibility import refuse_changes
 from tuner.store.files import write_atomically
@@ -54,9 +54,7 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
 
 def check_request(request: Request) -> None:
     check_sampler(request.sampler)
-    gpus, each = request.gpus, request.gpus_per_node or request.gpus
-    if gpus % each:
-        raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
+    gpus, each = request.gpus, node_size(request.gpus, request.gpus_per_node, request.gpus)
     enumerate_layouts(problem_of(request.spec, gpus, each))
     if request.memory_mib and request.spec.trainer:
         raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")

@@ -9,20 +9,17 @@ import typer
 
 from tuner.session import check_request
 from tuner.space.enumeration import baseline_of, enumerate_layouts
-from tuner.spec.job import Hardware, Job, Request
+from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.trainers.registry import problem_of_job, trainer_of
 from tuner.trainers.specs import why_no_baseline
-
-_USUAL_NODE = 8
 
 
 def show_commands(request: Request, as_json: bool) -> None:
     check_request(request)
-    fitting = (count for count in range(_USUAL_NODE, 0, -1) if request.gpus % count == 0)
     assumed = Hardware(
         name=request.device,
         memory_mib=None,
-        gpus_per_node=request.gpus_per_node or next(fitting),
+        gpus_per_node=node_size(request.gpus, request.gpus_per_node),
         default_precision="fp32" if request.device == "cpu" else "bf16",
         python=sys.executable,
         software={},

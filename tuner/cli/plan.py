@@ -30,16 +30,13 @@ def plan(
     from tuner.predict.plan import Plan
     from tuner.space.enumeration import broken_rules, completed
     from tuner.space.naming import parse_layout
+    from tuner.spec.job import node_size
     from tuner.spec.profile import load_profile
     from tuner.trainers.registry import problem_of
     from tuner.trainers.specs import load_spec
 
     loaded, profile = load_spec(spec, (), gpus, gbs), load_profile(hardware)
-    most = min(gpus, profile.gpus_per_node)
-    each = gpus_per_node or next(count for count in range(most, 0, -1) if gpus % count == 0)
-    each = min(each, gpus)
-    if gpus % each:
-        raise InputError(f"--gpus-per-node {each} must divide --gpus {gpus}.")
+    each = node_size(gpus, gpus_per_node and min(gpus_per_node, gpus), profile.gpus_per_node)
     problem = problem_of(loaded, gpus, each)
     setting = setting_of_spec(loaded, profile, each, options.memory_mib(memory))
     if setting is None:

@@ -4,9 +4,19 @@ from typing import Annotated
 
 from pydantic import Field
 
+from tuner.errors import InputError
 from tuner.spec.fields import MAX_GPUS, Frozen, Precision
 from tuner.spec.profile import STAND_BY, DeviceKind, Profile, profile_of, profiles
 from tuner.spec.schema import Spec
+
+USUAL_NODE = 8
+
+
+def node_size(gpus: int, asked: int | None, most: int = USUAL_NODE) -> int:
+    """The devices to use on each node, where no cluster says."""
+    if asked and gpus % asked:
+        raise InputError(f"--gpus-per-node {asked} must divide --gpus {gpus}.")
+    return asked or next(count for count in range(most, 0, -1) if gpus % count == 0)
 
 
 class Request(Frozen):

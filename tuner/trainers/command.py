@@ -1,7 +1,9 @@
 """The command that a user runs today, taken apart. Its launcher is dropped."""
 
+import os
 import re
 import shutil
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,11 +69,10 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
     start = next(starts, 0)
     prefix, (first, *rest) = (*prefix, *rest[:start]), rest[start:]
     is_launcher = Path(first).name in _LAUNCHERS
-    if not prefix:  # a node's PATH, or a batch job's, need not be this shell's
-        first = _located(first, directory)
     python = str(Path(first).with_name("python")) if is_launcher else first
-    if is_launcher and not prefix and not Path(python).exists():
-        python = _located("python3", directory)
+    if not prefix:  # a node's PATH, or a batch job's, need not be this shell's
+        beside = is_launcher and (found := _found(first, directory)) and found.with_name("python")
+        python = str(beside) if beside and beside.exists() else _located(python, directory)
     launcher = Flags(())
     head, _ = split_command([first, *rest])
     if is_launcher or head[-1] in _LAUNCHER_MODULES:
@@ -132,9 +133,15 @@ def _ranks_of(launcher: Flags, visible: str) -> int | None:
     return size("num-processes") or (each and each * (size("nnodes", "num-nodes") or 1))
 
 
+def _found(program: str, directory: Path) -> Path | None:
+    """On the PATH, or else in tune's own environment. Links are kept: a venv's python is one."""
+    folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    found = shutil.which(directory / program if "/" in program else program, path=folders)
+    return Path(found).absolute() if found else None
+
+
 def _located(program: str, directory: Path) -> str:
-    """Links are kept: a virtual environment's python is one."""
-    found = shutil.which(directory / program if "/" in program else program)
+    found = _found(program, directory)
     if found is None:
         raise InputError(f"cannot run {program}: it is not found. Activate it, or give its path.")
-    return str(Path(found).absolute())
+    return str(found)

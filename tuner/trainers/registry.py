@@ -13,7 +13,7 @@ from tuner.trainers.huggingface import HuggingFace
 from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
 from tuner.trainers.megatron.lm import MegatronLM
 from tuner.trainers.template import Template
-from tuner.trainers.torchtitan import Torchtitan
+from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer
 
 # The first that recognises a command has it.

@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from tuner.errors import InputError
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
+from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import read_spec
 from tuner.spec.schema import SET_FOR_EACH_RANK, Model, Spec
 from tuner.spec.validation import problem_with, validated
@@ -22,7 +23,6 @@ from tuner.trainers.secrets import is_secret, secret_values
 from tuner.trainers.users import Description
 
 Content = dict[str, Any]
-_USUAL_NODE = 8
 
 
 def load_spec(
@@ -112,7 +112,7 @@ def _defaults(found: Description, line: CommandLine, content: Content) -> Conten
         "gbs": found.gbs,
         "precision": found.precision,
         "knobs": dict(found.knobs),
-        "mp_across_nodes": bool(found.present and found.present.mp > _USUAL_NODE),
+        "mp_across_nodes": bool(found.present and found.present.mp > USUAL_NODE),
         "trial": {"shorten": False},  # only the built-in trainer can change its batch in a run
     }
     return {key: value for key, value in defaults.items() if value is not None}

@@ -1,0 +1,63 @@
+"""torchtitan's rules."""
+
+from tuner.space.layout import Layout
+from tuner.space.rules import Problem, Rule, switched_off
+from tuner.trainers.torchtitan.reading import COUNTS_TOKENS
+from tuner.trainers.users import (
+    command_of,
+)
+
+
+def _keeps_precision(x: Layout, p: Problem) -> bool:
+    present = command_of(p.spec).present
+    was_sharded = present is None or present.mp * present.pp < p.gpus
+    is_sharded = x.dp * x.cp > 1 or x.mp * x.pp == 1
+    is_exempt = p.spec.precision == "fp32" or COUNTS_TOKENS in command_of(p.spec).features
+    return is_sharded or is_exempt or not was_sharded
+
+
+RULES = (
+    switched_off("scatter_gather", "torchtitan has no scatter-gather"),
+    switched_off("partition_activations", "torchtitan does not partition checkpoints"),
+    switched_off("recompute_layers", "torchtitan checkpoints each layer"),
+    Rule(
+        "mixed-precision-needs-fsdp",
+        "dp",
+        _keeps_precision,
+        "with dp 1, torchtitan 0.2 would train mp {x.mp} x pp {x.pp} in fp32",
+        "Lower knobs.mp or knobs.pp",
+    ),
+    Rule(
+        "sequence-splits",
+        "cp",
+        lambda x, p: command_of(p.spec).sizes["seq"] % (2 * x.mp * x.cp) == 0,
+        "the sequence cannot be split over mp {x.mp} and cp {x.cp}",
+        "Change knobs.mp",
+    ),
+    Rule(
+        "pipeline-fills",
+        "mbs",
+        lambda x, p: x.micro_batches >= x.pp,
+        "torch's schedules need pp {x.pp} micro-batches or more, not {x.micro_batches}",
+        "Lower knobs.mbs or knobs.pp",
+    ),
+    Rule(
+        "two-chunks-at-most",
+        "interleave",
+        lambda x, p: x.interleave <= 2,
+        "torchtitan's interleaved schedule has two chunks on a rank",
+        "Allow knobs.interleave 1 or 2",
+    ),
+    Rule(
+        "fsdp-or-plain-ddp",
+        "zero",
+        lambda x, p: (
+            x.dp == 1
+            or (x.zero == 0 and x.mp * x.pp * x.cp == 1)
+            or (x.zero >= 2 and x.dp % command_of(p.spec).sizes["replicas"] == 0)
+        ),
+        "torchtitan shards as ZeRO 2 or 3 within the command's replicas, and has ZeRO 0 only "
+        "without mp and pp",
+        "Allow knobs.zero 2 or 3",
+    ),
+)
