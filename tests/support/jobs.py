@@ -1,5 +1,8 @@
 """Values for tests that need no cluster."""
 
+from dataclasses import fields
+
+from trials import config
 from tuner.records import Measurement, Outcome, Result
 from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
@@ -31,6 +34,11 @@ def gpu_job(spec, gpus, device="A100", memory_mib=81050, per_node=8, **request):
     changes = {"name": device, "memory_mib": memory_mib, "default_precision": "bf16"}
     job = make_job(spec, gpus, per_node, device="cuda", **request)
     return job.model_copy(update={"hardware": job.hardware.model_copy(update=changes)})
+
+
+def trainers_knobs(layout):
+    """Those that the built-in trainer has."""
+    return {field.name: getattr(layout, field.name) for field in fields(config.Layout)}
 
 
 def ran(step_s, tokens=1024, peak_mib=None, source="measured"):

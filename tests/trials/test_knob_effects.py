@@ -1,11 +1,12 @@
 """Each knob does its work, as the trainer's own report shows."""
 
 import functools
-from dataclasses import asdict, replace
+from dataclasses import replace
 from itertools import permutations
 
 import pytest
 
+from tests.support.jobs import trainers_knobs
 from tests.support.nccl_rules import Batch
 from tests.support.program import trainer_lines
 from tests.support.ranks import flags
@@ -23,7 +24,7 @@ FULL = replace(SPLIT, recompute="full")
 def peak(ranks):
     @functools.cache
     def measure(layout, **shape):
-        words = flags(**shape, **asdict(layout), device="cpu", steps=2)
+        words = flags(**shape, **trainers_knobs(layout), device="cpu", steps=2)
         ended = ranks.run_trainer(layout.dp * layout.mp * layout.pp, "trials", words)
         return trainer_lines(ended.logs[0])[-1]["mem_alloc_mib"]
 

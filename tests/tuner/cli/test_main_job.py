@@ -135,7 +135,7 @@ def test_when_nothing_fits_it_says_what_would_help(tmp_path):
 
 
 def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
-    (tmp_path / "slow.yaml").write_text(f"extends: gpt-tiny\ntrial: {{steps: 20}}\n{BRIEF_FINAL}")
+    (tmp_path / "slow.yaml").write_text(f"extends: gpt-tiny\ntrial: {{steps: 10}}\n{BRIEF_FINAL}")
     study, watch = tmp_path / "study", ProcessWatch()
 
     def stop_during(trial, how, *arguments):

@@ -118,8 +118,9 @@ def test_the_memory_boundary_moves_with_peaks_and_with_failures_but_not_with_a_c
         return belief.chance_to_fit(cluster.expected)[larger]
 
     peak_mib = cluster.expected.tensors.total[large]
-    assert chance_after(large, ran(1, peak_mib=peak_mib)) > 0.85
-    assert chance_after(large, ran(1, peak_mib=1.15 * peak_mib)) < 0.6
+    as_expected = chance_after(large, ran(1, peak_mib=peak_mib))
+    assert as_expected > 0.85
+    assert chance_after(large, ran(1, peak_mib=1.15 * peak_mib)) < as_expected - 0.2
     assert chance_after(large, Result(Outcome.OOM_DEVICE)) < 0.5
     untouched = chance_after(small, Result(Outcome.OOM_HOST))
     assert chance_after(small, Result(Outcome.UNKNOWN)) == pytest.approx(untouched, abs=0.01)

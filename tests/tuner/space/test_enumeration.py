@@ -1,11 +1,11 @@
-from dataclasses import fields, replace
+from dataclasses import replace
 from itertools import product
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.jobs import make_spec
+from tests.support.jobs import make_spec, trainers_knobs
 from trials import config as trainer
 from trials.models.gpt import GPTShape
 from tuner.errors import InputError
@@ -23,9 +23,8 @@ def space(preset="gpt-tiny", gpus=4, per_node=None, **changes):
 
 def trainer_accepts(layout, model, gpus):
     shape = GPTShape(**model.model_dump(include=SHAPE) | {"ffn": model.ffn_size})
-    knobs = {field.name: getattr(layout, field.name) for field in fields(trainer.Layout)}
     try:
-        trainer.check_layout(shape, trainer.Layout(**knobs), gpus)
+        trainer.check_layout(shape, trainer.Layout(**trainers_knobs(layout)), gpus)
     except trainer.ConfigError:
         return False
     return True
@@ -43,7 +42,12 @@ def test_the_space_is_exactly_what_the_trainer_accepts_each_once(gpus, layers, h
         sizes for sizes in product(range(1, 9), repeat=3) if gpus == sizes[0] * sizes[1] * sizes[2]
     ]
     batches = [mbs for mbs in range(1, gbs + 1) if gbs % mbs == 0]
-    shapes = (Layout(*grid, gbs, mbs, v) for grid in grids for mbs in batches for v in range(1, 7))
+    shapes = (
+        Layout(mp=mp, pp=pp, dp=dp, gbs=gbs, mbs=mbs, interleave=v)
+        for mp, pp, dp in grids
+        for mbs in batches
+        for v in range(1, 7)
+    )
     everything = (
         replace(x, scatter_gather=sg, zero=zero, recompute=mode, partition_activations=split)
         for x in shapes
