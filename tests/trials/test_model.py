@@ -7,7 +7,7 @@ from trials.models.gpt import GPT, Block, GPTShape
 from trials.models.weights import Split, initialise
 from trials.parallel.grid import Axis
 from trials.parallel.tensor import split_block
-from tuner.trainers.builtin import SHAPE
+from tuner.trainers import builtin
 
 SHAPE = GPTShape(layers=2, hidden=16, heads=4, ffn=64, vocab=50, seq=8, dropout=0.5)
 
@@ -41,5 +41,5 @@ def test_mp_ranks_drop_different_scores_and_the_same_activations():
 def test_the_tuner_counts_the_parameters_that_the_model_has():
     model = make_spec("gpt13b").model
     with torch.device("meta"):
-        built = GPT(GPTShape(**model.model_dump(include=SHAPE) | {"ffn": model.ffn_size}))
+        built = GPT(GPTShape(**model.model_dump(include=builtin.SHAPE) | {"ffn": model.ffn_size}))
     assert sum(parameter.numel() for parameter in built.parameters()) == model.parameters
