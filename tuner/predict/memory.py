@@ -51,15 +51,11 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
     last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.85)
     buffers, none = state.buffers, np.zeros_like(everything)
     in_backward = buffers.early_in_backward * has_gradients + held.in_transit
+    late_buffers = np.where(has_gradients, buffers.late_in_backward, buffers.late_in_first_backward)
     moments = (  # gradients, activations, logits, buffers
         (early, everything, held.logits, buffers.at_loss + held.in_transit),
         (early, everything + held.working, none, in_backward),
-        (
-            late,
-            others + last_layer,
-            none,
-            buffers.late_in_backward + held.in_transit,
-        ),
+        (late, others + last_layer, none, late_buffers + held.in_transit),
         (late, others, none, buffers.at_embedding + held.in_transit),
         (state.gradients, none, none, buffers.reducing),
         (state.gradients, none, none, buffers.updating),

@@ -29,6 +29,7 @@ class Buffers:
     at_loss: Array
     early_in_backward: Array
     late_in_backward: Array
+    late_in_first_backward: Array
     at_embedding: Array  # the end of a backward
     reducing: Array
     updating: Array
@@ -59,7 +60,7 @@ def _megatron_buffers(
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes
-    return Buffers(held, held, held, held, held, own * traits.update_bytes)
+    return Buffers(held, held, held, held, held, held, own * traits.update_bytes)
 
 
 def _deepspeed_buffers(
@@ -84,13 +85,16 @@ def _deepspeed_buffers(
     apart = (1 - is_alone) * vocabulary  # a pipeline sums the tied gradient outside DeepSpeed
     flattened = np.where(x.dp > 1, np.minimum(stages.weights, _DEEPSPEED_FLATTENS), 0)
     whole = bucket + vocabulary
+    sharding, gathering = own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
     return Buffers(
         at_loss=by_zero(0, 0, adds_up * (whole - reduces + apart), vocabulary),
         early_in_backward=by_zero(
             early, early + reduces, bucket + whole + apart, 2 * bucket + whole
         ),
-        late_in_backward=by_zero(
-            late, late + reduces, own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
+        late_in_backward=by_zero(late, late + reduces, sharding, gathering),
+        # A pipeline's ZeRO 2 makes its share of the gradients only as that backward ends.
+        late_in_first_backward=by_zero(
+            late, late + reduces, np.where(is_alone, sharding, bucket), gathering
         ),
         at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
         reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
