@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+from tuner.allowance import Allowance
 from tuner.errors import InputError
-from tuner.loop import Listener, Notice, Search
+from tuner.events import Listener, Notice
+from tuner.loop import Search
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.evidence import SILENT
 from tuner.predict.setting import Setting
@@ -19,20 +21,26 @@ from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
 from tuner.trainers.registry import problem_of_job
 
+_FIRST_FAILURES = 3
 
-def search_of(job: Job, study: Study, emit: Listener) -> Search:
+
+def search_of(job: Job, study: Study, emit: Listener, allowance: Allowance | None = None) -> Search:
     problem, setting = problem_of_job(job), setting_of_job(job)
     space = enumerate_layouts(problem)
     sampler, guide = job.sampler, _guide(job, setting, emit) if setting else None
     if sampler == "guided" and guide is None:
         emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
         sampler = "tpe"
+    made = make_sampler(sampler, space, job.seed, guide)
     return Search(
         study,
         Pool(space, job.spec.layers, baseline_of(problem)),
-        make_sampler(sampler, space, job.seed, guide),
+        made,
         budget=job.spec.budget.trials,
         standings_of=lambda trials: Standings(job, tuple(trials)),
+        allowance=allowance,
+        at_once=job.parallel or made.at_once,
+        first_failures=_FIRST_FAILURES,
     )
 
 

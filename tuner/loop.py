@@ -1,51 +1,34 @@
 """Propose, dispatch, record."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
+from tuner.allowance import Allowance
 from tuner.dispatch.base import Dispatcher
-from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Outcome, Phase, Trial
+from tuner.events import Listener, TrialStarted
+from tuner.records import Outcome, Phase, Trial
 from tuner.results.standings import Standings
+from tuner.running import Running
 from tuner.search.base import LayoutSampler
 from tuner.search.candidates import Candidates, Pool, budget_spent
 from tuner.space.layout import Layout
 from tuner.store.study import Study
 
-_FIRST_FAILURES = 3
-
-
-@dataclass(frozen=True)
-class Notice:
-    text: str
-
-
-@dataclass(frozen=True)
-class TrialStarted:
-    trial: Trial
-    place: int  # in its phase, from 1
-    budget: int
-
-
-@dataclass(frozen=True)
-class TrialEnded:
-    trial: Trial
-
-
-Event = Notice | TrialStarted | Step | TrialEnded
-Listener = Callable[[Event], None]
+_TICK_S = 0.2
 
 
 @dataclass(frozen=True)
 class Move:
     layouts: Sequence[Layout]  # the sampler picks one
     phase: Phase
+    wanted: int = 1  # the trials that could start now, this one among them
 
 
 @dataclass(frozen=True)
 class Ending:
     reason: str
     candidates: Candidates
+    is_cut_short: bool = False  # by a limit in time
 
 
 @dataclass(frozen=True)
@@ -56,62 +39,91 @@ class Search:
     budget: int
     # None where a time cannot be measured again, as in a table.
     standings_of: Callable[[Sequence[Trial]], Standings] | None = None
+    allowance: Allowance | None = None
+    at_once: int = 1
+    first_failures: int | None = None  # it gives up after these, if no trial has run
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> Ending:
-        failures = 0
-        while isinstance(move := self.next_move(), Move):
-            trial = self.try_one(move.layouts, move.phase, dispatcher, emit)
-            failures += trial.state == "failed"
-            if reason := self._reason_to_give_up(trial, failures):
-                return Ending(reason, self.pool.candidates(self.study.trials()))
+        ended: list[Trial] = []
+        with Running(self.study, dispatcher, emit) as running:
+            while True:
+                reason = self._reason_to_give_up(ended)
+                move = self._ending(reason) if reason else self.next_move()
+                if isinstance(move, Ending) and not running:
+                    return move
+                has_waited = False
+                while not (just_ended := running.collect(_TICK_S if has_waited else 0)):
+                    if limit := self.allowance and self.allowance.used_up():
+                        return self._ending(limit, is_cut_short=True)
+                    if isinstance(move, Move) and self._has_room(move, running, dispatcher):
+                        if not has_waited:  # else the move is weighed again
+                            self._start(move, running)
+                            just_ended = running.collect(0)
+                        break
+                    has_waited = True
+                ended += just_ended
+
+    def next_move(self) -> Move | Ending:
+        """It follows from the trials and the time alone, so an interruption changes nothing."""
+        trials = self.study.trials()
+        left = self.pool.candidates(trials)
+        standings = self.standings_of and self.standings_of(trials)
+        allowance = self.allowance if standings else None
+        reason, steps_s = self._reason_to_stop(left, trials), 0.0
+        if reason is None and allowance and standings:
+            steps_s = self.sampler.expected_steps_s()
+            reason = allowance.closes_search(standings, steps_s)
+        if reason is None:
+            offered = len(left.urgent) + len(left.untried)
+            move = Move(left.next, "search", min(offered, self.budget - budget_spent(trials)))
+        elif due := standings and standings.final.due:
+            move = Move((due,), "confirm")
+        else:
+            return Ending(reason, left)
+        if allowance and standings:
+            limit = allowance.refuses(standings, move.phase, move.layouts[0], steps_s)
+            return Ending(limit, left, is_cut_short=True) if limit else move
         return move
 
-    def _reason_to_give_up(self, last: Trial, failures: int) -> str | None:
-        """For now: the user may mend something and resume."""
-        if last.outcome is Outcome.USER_ERROR:
+    def try_one(self, move: Move, dispatcher: Dispatcher, emit: Listener) -> None:
+        with Running(self.study, dispatcher, emit) as running:
+            self._start(move, running)
+            while not running.collect(_TICK_S):
+                pass
+
+    def _has_room(self, move: Move, running: Running, dispatcher: Dispatcher) -> bool:
+        seats = (self.at_once if move.phase == "search" else 1) - len(running)
+        return seats > 0 and dispatcher.has_room(move.phase, min(seats, move.wanted))
+
+    def _start(self, move: Move, running: Running) -> None:
+        earlier = self.study.trials()
+        self.sampler.offer(move.layouts, earlier)
+        standings = self.standings_of and self.standings_of(earlier)
+        trial = self.study.begin(self.sampler, self.sampler.coding, move.phase)
+        if standings and move.phase == "confirm":
+            final = standings.final
+            running.start(TrialStarted(trial, final.done + 1, final.planned), None)
+        else:
+            started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
+            running.start(started, standings.to_beat if standings else None)
+
+    def _ending(self, reason: str, *, is_cut_short: bool = False) -> Ending:
+        return Ending(reason, self.pool.candidates(self.study.trials()), is_cut_short)
+
+    def _reason_to_give_up(self, ended: Sequence[Trial]) -> str | None:
+        """For now: the user may mend something and resume. `ended` are this run's."""
+        if any(trial.outcome is Outcome.USER_ERROR for trial in ended):
             return "no layout can run until that error is mended"
-        is_hopeless = self.standings_of is not None and failures >= _FIRST_FAILURES
+        failures = sum(trial.state == "failed" for trial in ended)
+        is_hopeless = self.first_failures is not None and failures >= self.first_failures
         if is_hopeless and not any(trial.measurement for trial in self.study.trials()):
             return f"{failures} trials have failed and none has run, so the fault may be in all"
         return None
-
-    def next_move(self) -> Move | Ending:
-        """It follows from the trials alone, so a study goes on the same after any interruption."""
-        trials = self.study.trials()
-        left = self.pool.candidates(trials)
-        reason = self._reason_to_stop(left, trials)
-        if reason is None:
-            return Move(left.next, "search")
-        due = self.standings_of and self.standings_of(trials).final.due
-        return Move((due,), "confirm") if due else Ending(reason, left)
-
-    def try_one(
-        self, layouts: Sequence[Layout], phase: Phase, dispatcher: Dispatcher, emit: Listener
-    ) -> Trial:
-        earlier = self.study.trials()
-        self.sampler.offer(layouts, earlier)
-        trial = self.study.begin(self.sampler, self.sampler.coding, phase)
-        result = INTERRUPTED
-        try:
-            standings = self.standings_of and self.standings_of(earlier)
-            if standings and phase == "confirm":
-                emit(TrialStarted(trial, standings.final.done + 1, standings.final.planned))
-            else:
-                emit(TrialStarted(trial, budget_spent(earlier) + 1, self.budget))
-            to_beat = standings.to_beat if standings and phase == "search" else None
-            result = dispatcher.run(trial, to_beat, emit)
-        finally:
-            self.study.finish(trial.number, result)
-        trial = replace(trial, result=result)
-        emit(TrialEnded(trial))
-        return trial
 
     def _reason_to_stop(self, left: Candidates, trials: Sequence[Trial]) -> str | None:
         if not left.next:
             return "every layout has been tried or ruled out"
         if budget_spent(trials) >= self.budget:
             return f"the budget of {self.budget} trials is spent"
-        if left.urgent:
-            return None
-        self.sampler.offer(left.untried, trials)
-        return self.sampler.reason_to_stop()
+        self.sampler.offer(left.next, trials)
+        return None if left.urgent else self.sampler.reason_to_stop()

@@ -85,6 +85,8 @@ class Result:
     wall_s: float | None = None
     hosts: tuple[str, ...] = ()
     is_suspected: bool = False  # out of memory, but no allocator has said so
+    software: tuple[tuple[str, str], ...] = ()  # each package with its version
+    blamed: str | None = None  # the host at fault, where a node may be the cause
 
 
 INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tuner.dispatch.table import TableDispatcher
-from tuner.loop import Search
+from tuner.loop import Move, Search
 from tuner.predict.calibration import Calibration
 from tuner.predict.cases import Case
 from tuner.search.candidates import Pool
@@ -51,7 +51,7 @@ def replay_sweep(
     stop = len(search.study.trials())
     for _ in range(stop, min(trials or 0, len(rows))):
         left = search.pool.candidates(search.study.trials())
-        search.try_one(left.next or left.ruled_out, "search", dispatcher, lambda _: None)
+        search.try_one(Move(left.next or left.ruled_out, "search"), dispatcher, lambda _: None)
     places = {layout: place for place, layout in enumerate(layouts)}
     return Replay(tuple(places[t.layout] for t in search.study.trials()), stop, ending.reason)
 

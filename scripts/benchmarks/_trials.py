@@ -42,20 +42,22 @@ def cpu_ranks(ranks: int, trainer: BuiltinTrainer) -> Iterator[Measure]:
     request, numbers = Request(spec=tiny_spec(), gpus=ranks, device="cpu", address="local"), count()
     with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
         from tuner.dispatch.gang import Gang
-        from tuner.dispatch.ray_dispatcher import RayDispatcher
         from tuner.dispatch.survey import survey
+        from tuner.dispatch.trial_runner import TrialRunner
 
         def measure(spec: Spec, layout: Layout) -> Measurement:
             job = Job.of(request.model_copy(update={"spec": spec}), hardware)
-            dispatcher = RayDispatcher(gang, trainer, job, StudyFolder(Path(scratch)))
-            result = dispatcher.run(Trial(next(numbers), layout, None), None, lambda _: None)
+            runner = TrialRunner(gang, trainer, job, StudyFolder(Path(scratch)))
+            result = runner.run(Trial(next(numbers), layout, None), None, lambda _: None)
             if result.measurement is None:
                 raise SystemExit(f"{layout} failed: {result.cause}")
             return result.measurement
 
         gang = Gang(request, cluster, ranks)
         try:
-            hardware = survey(gang, trainer, request)
+            gang.place(set(), lambda: True)
+            gang.check_installations()
+            hardware = survey(gang, trainer, request).hardware
             yield measure
         finally:
             gang.release()

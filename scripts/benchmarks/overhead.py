@@ -13,9 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from tuner.events import Event, TrialEnded
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Step
-from tuner.loop import Event, TrialEnded
 from tuner.session import run_study
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder

@@ -12,7 +12,8 @@ import sys
 import time
 from dataclasses import replace
 
-from tuner.loop import Search
+from tuner.dispatch.base import InTurn
+from tuner.loop import Move, Search
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_spec
 from tuner.predict.forecast import Forecast
@@ -34,10 +35,10 @@ SPEC = load_spec("gpt175b").model_copy(update={"knobs": KNOBS, "gbs": (1536, 230
 SETTING = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
 
 
-class SlowNetwork:
+class SlowNetwork(InTurn):
     """Made-up results: only their number matters here."""
 
-    def run(self, trial: Trial, to_beat: float | None, on_step: object) -> Result:
+    def run(self, trial: Trial) -> Result:
         slow = SETTING.profile.model_copy(update={"network_gb_s": 8})
         true = Forecast.of([Case(replace(SETTING, profile=slow), trial.layout)], fitted())
         if not true.fits[0]:
@@ -53,11 +54,11 @@ def proposal_s(space: list[Layout]) -> float:
     sampler = make_sampler("guided", space, 0, guide)
     search = Search(Study.in_memory(), Pool(space, SPEC.model.layers), sampler, budget=1000)
     for layout in space[:100]:
-        search.try_one([layout], "search", SlowNetwork(), lambda _: None)
+        search.try_one(Move([layout], "search"), SlowNetwork(), lambda _: None)
     taken = []
     for _ in range(7):
         start = time.perf_counter()
-        search.try_one(search.next_move().layouts, "search", SlowNetwork(), lambda _: None)
+        search.try_one(search.next_move(), SlowNetwork(), lambda _: None)
         taken.append(time.perf_counter() - start)
     return statistics.median(taken)
 

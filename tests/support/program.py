@@ -4,8 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
@@ -71,3 +72,30 @@ class ProcessWatch:
             with suppress(psutil.NoSuchProcess):
                 found += [child, *child.children(recursive=True)]
         return [process for process in found if is_alive(process.pid)]
+
+
+@contextmanager
+def running_tune(*arguments, cwd, env=None, inside=()):
+    """Its output goes to a file, whose path is its `log`."""
+    log = Path(tempfile.mkstemp(dir=cwd, prefix="output-")[1])
+    with log.open("wb") as file:
+        command = [*inside, *TUNE, *map(str, arguments)]
+        driver = subprocess.Popen(
+            command, cwd=cwd, env=os.environ | (env or {}), stdout=file, stderr=file
+        )
+    driver.log = log
+    try:
+        yield driver
+    finally:
+        driver.kill()
+        driver.wait()
+
+
+def listening(processes):
+    """The addresses at which they take connections."""
+    found = set()
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            sockets = process.net_connections()
+            found |= {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+    return {address.removeprefix("::ffff:") for address in found}

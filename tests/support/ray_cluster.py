@@ -20,7 +20,7 @@ class RayCluster:
         own |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
         self._kept = Kept(__name__, os.environ | self.env | own)
         try:
-            self.address = self._kept.channel.recv()
+            self.address, self.busy = self._kept.channel.recv()
         except EOFError:
             raise RuntimeError(self._kept.last_words()) from None
 
@@ -35,12 +35,13 @@ def _serve(scratch):
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     from ray.cluster_utils import Cluster
 
-    cluster = Cluster()
+    cluster, busy = Cluster(), scratch / "busy"
+    busy.mkdir()
     for node in range(4):
-        os.environ["TEST_NODE"] = str(node)
+        os.environ.update(TEST_NODE=str(node), SLURMD_NODENAME=f"n{node}", TEST_BUSY=str(busy))
         head = {"include_dashboard": False} if node == 0 else {}
         cluster.add_node(num_cpus=2, num_gpus=8, node_ip_address="127.0.0.1", **head)
-    channel.send(cluster.address)
+    channel.send((cluster.address, busy))
     channel.recv()
 
 

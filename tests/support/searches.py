@@ -1,14 +1,15 @@
 """The real loop, with results from a function."""
 
+from tuner.dispatch.base import InTurn
 from tuner.job_search import search_of
 from tuner.store.study import Study
 
 
-class Scripted:
+class Scripted(InTurn):
     def __init__(self, script):
         self._script = script
 
-    def run(self, trial, to_beat, on_step):
+    def run(self, trial):
         return self._script(trial)
 
 

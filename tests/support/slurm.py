@@ -1,15 +1,15 @@
-"""A real Slurm of two nodes, in a network namespace of its own."""
+"""A real Slurm whose nodes are network namespaces."""
 
-import os
 import socket
 import subprocess
 from contextlib import contextmanager
 
+from tests.support.hosts import hosts, needs
 from tests.support.program import wait_until
 
 CONFIG = """
 ClusterName=test
-SlurmctldHost={host}(127.0.0.1)
+SlurmctldHost={host}(192.0.2.1)
 SlurmUser=root
 AuthType=auth/none
 CredType=cred/none
@@ -23,48 +23,31 @@ StateSaveLocation={folder}/state
 SlurmdSpoolDir={folder}/spool-%n
 SlurmctldPidFile={folder}/controller.pid
 SlurmdPidFile={folder}/%n.pid
-NodeName=n0 NodeHostname={host} NodeAddr=127.0.0.1 Port=17000 CPUs=2
-NodeName=n1 NodeHostname={host} NodeAddr=127.0.0.1 Port=17001 CPUs=2
+GresTypes=gpu
+KillWait=20
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
+{nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
+NODE = "NodeName=n{n} NodeHostname=h{n} NodeAddr={address} CPUs=2 Gres=gpu:2"
 
 
 @contextmanager
-def namespace():
-    """Gives the words that run a command in it. It has an address, and no route out."""
-    name = f"tune-test-{os.getpid()}"
-    inside = ["nsenter", f"--net=/run/netns/{name}"]  # `ip netns exec` would hide the cgroups
-    subprocess.run(["ip", "netns", "add", name], check=True)
-    try:
-        for step in (
-            "link set lo up",
-            "link add name near type veth peer name far",
-            "address add 192.0.2.1/24 dev near",
-            "link set dev near up",
-            "link set dev far up",
-        ):
-            subprocess.run([*inside, "ip", *step.split()], check=True)
-        yield inside
-    finally:
-        subprocess.run(["ip", "netns", "delete", name], check=True)
-
-
-@contextmanager
-def two_node_slurm(folder):
-    config = folder / "slurm.conf"
-    config.write_text(CONFIG.format(host=socket.gethostname().partition(".")[0], folder=folder))
-    with namespace() as in_namespace:
-        inside = [*in_namespace, "env", f"SLURM_CONF={config}"]
-        commands = ["slurmctld -D", "slurmd -D -N n0", "slurmd -D -N n1"]
-        daemons = [subprocess.Popen([*inside, *command.split()]) for command in commands]
-        idle = [*inside, "sinfo", "--noheader", "--Node", "--format=%t"]
-        try:
-            wait_until(
-                lambda: subprocess.run(idle, capture_output=True).stdout == b"idle\nidle\n", 60
-            )
-            yield inside
-        finally:
-            for daemon in daemons:
-                daemon.terminate()
-            for daemon in daemons:
-                daemon.wait(timeout=30)
+def slurm(folder, nodes):
+    """Gives the words that run a command on the first node, and the nodes."""
+    needs("slurmctld", "slurmd")
+    with hosts(nodes) as made:
+        config, host = folder / "slurm.conf", socket.gethostname().partition(".")[0]
+        lines = "\n".join(NODE.format(n=n, address=h.address) for n, h in enumerate(made))
+        config.write_text(CONFIG.format(host=host, folder=folder, nodes=lines))
+        (folder / "gres.conf").write_text("Name=gpu File=/dev/null\nName=gpu File=/dev/zero\n")
+        on = [[*each.inside, "env", f"SLURM_CONF={config}"] for each in made]
+        daemons = [subprocess.Popen([*on[0], "slurmctld", "-D"])]
+        daemons += [subprocess.Popen([*on[n], "slurmd", "-D", f"-Nn{n}"]) for n in range(nodes)]
+        idle = [*on[0], "sinfo", "--noheader", "--Node", "--format=%t"]
+        wait_until(
+            lambda: subprocess.run(idle, capture_output=True).stdout == b"idle\n" * nodes, 60
+        )
+        yield on[0], made
+    for daemon in daemons:
+        daemon.wait()

@@ -1,16 +1,15 @@
 """Exported scripts under the real Slurm, Open MPI and deepspeed."""
 
 import json
-import os
-import shutil
 import subprocess
 import sys
 
 import pytest
 
+from tests.support.hosts import hosts, needs
 from tests.support.jobs import make_job, ran
 from tests.support.program import trainer_lines
-from tests.support.slurm import namespace, two_node_slurm
+from tests.support.slurm import slurm
 from tuner.export.script import launch_script
 from tuner.records import Trial
 from tuner.results.standings import Standings
@@ -56,11 +55,6 @@ def case(request, tmp_path, monkeypatch):
     return write, check
 
 
-def needs(*programs):
-    if os.geteuid() or not all(map(shutil.which, programs)):
-        pytest.skip(f"needs root, and {', '.join(programs)}")
-
-
 def output_of(command):
     done = subprocess.run(command, capture_output=True, text=True, timeout=180)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -68,9 +62,8 @@ def output_of(command):
 
 
 def test_slurm_across_two_nodes(case, tmp_path):
-    needs("ip", "slurmctld", "slurmd")
     write, check = case
-    with two_node_slurm(tmp_path) as inside:
+    with slurm(tmp_path, 2) as (inside, _):
         job = output_of(
             [*inside, "sbatch", "--wait", "--parsable", "-o", "out", *write("slurm", 1)]
         )
@@ -78,18 +71,21 @@ def test_slurm_across_two_nodes(case, tmp_path):
     check((tmp_path / "out").read_text())
 
 
-@pytest.mark.parametrize(("launcher", "hosts"), [("pbs", "PBS_NODEFILE"), ("sge", "PE_HOSTFILE")])
-def test_open_mpi(case, tmp_path, launcher, hosts):
+@pytest.mark.parametrize(("launcher", "listed"), [("pbs", "PBS_NODEFILE"), ("sge", "PE_HOSTFILE")])
+def test_open_mpi(case, tmp_path, launcher, listed):
     needs("ip", "mpirun")
     write, check = case
     (tmp_path / "hosts").write_text("localhost\nlocalhost\n")
-    with namespace() as inside:
-        check(output_of([*inside, "env", *AS_ROOT, f"{hosts}=hosts", "bash", *write(launcher, 2)]))
+    with hosts(1) as (host,):
+        check(
+            output_of(
+                [*host.inside, "env", *AS_ROOT, f"{listed}=hosts", "bash", *write(launcher, 2)]
+            )
+        )
 
 
 def test_the_deepspeed_launcher(case, tmp_path):
-    needs("ip")
     write, check = case
-    with namespace() as inside:
-        check(output_of([*inside, "bash", *write("deepspeed", 2)]))
+    with hosts(1) as (host,):
+        check(output_of([*host.inside, "bash", *write("deepspeed", 2)]))
     assert not list(tmp_path.glob(".tune-*"))

@@ -28,7 +28,7 @@ def search(tmp_path):
         job = make_job(spec, sampler=sampler, seed=seed)
         (tmp_path / study).mkdir(exist_ok=True)
         opened = Study.open(StudyFolder(tmp_path / study))
-        made = replace(search_of(job, opened, print), standings_of=None)
+        made = replace(search_of(job, opened, print), standings_of=None, first_failures=None)
         ending = made.run(Scripted(lambda trial: script(trial.layout)), lambda event: None)
         return made.pool.space, opened.trials(), ending
 

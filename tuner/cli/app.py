@@ -8,7 +8,20 @@ from typing import Annotated, NoReturn
 import typer
 
 import tuner
-from tuner.cli import diagnose, export, import_, init, plan, predict, replay, resume, run, status
+from tuner.cli import (
+    diagnose,
+    doctor,
+    export,
+    import_,
+    init,
+    plan,
+    predict,
+    replay,
+    resume,
+    run,
+    status,
+    submit,
+)
 from tuner.cli.options import TakesCommand
 from tuner.errors import TuneError
 
@@ -20,9 +33,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (run, init, resume, status, export, plan, predict, replay, import_, diagnose):
+for _module in (
+    *(run, submit, init, resume, status, export),
+    *(plan, predict, replay, import_, diagnose, doctor),
+):
     _name = _module.__name__.rpartition(".")[2]
-    app.command(_name.rstrip("_"), cls=TakesCommand)(getattr(_module, _name))
+    _settings = getattr(_module, "CONTEXT", None)
+    app.command(_name.rstrip("_"), cls=TakesCommand, context_settings=_settings)(
+        getattr(_module, _name)
+    )
 
 
 def _show_version(asked: bool) -> None:

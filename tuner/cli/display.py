@@ -10,7 +10,11 @@ from tuner.results.formats import to_json
 from tuner.results.notes import notes
 from tuner.results.standings import Standings
 from tuner.results.verdict import CONFIDENCE, Interval, Verdict
+from tuner.spec.units import clock
 from tuner.store.folder import StudyFolder
+from tuner.store.ledger import read_ledger
+
+_LISTED = 40
 
 
 def verdict(trial: Trial, folder: StudyFolder) -> str:
@@ -32,9 +36,11 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
     out = console()
     if standings.ranked:
         out.print(_ranking(standings), soft_wrap=False)
-    for trial in standings.trials:
-        if trial.measurement is None:
-            out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
+    others = [trial for trial in standings.trials if trial.measurement is None]
+    for trial in others[-_LISTED:]:
+        out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
+    if unlisted := sum(max(0, len(each) - _LISTED) for each in (others, standings.ranked)):
+        out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
     if standings.verdict:
         out.print(_final(standings.verdict), soft_wrap=False)
     if best := standings.best:
@@ -52,12 +58,14 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {_bounds(speedup, '.2f')}")
     for note in notes(standings):
         out.print(note)
+    if (spent := read_ledger(folder)).wall_s:
+        out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
 
 
 def _ranking(standings: Standings) -> Table:
     unit = standings.ranked[0].measurement.unit
     made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
-    for place, each in enumerate(standings.ranked, 1):
+    for place, each in enumerate(standings.ranked[:_LISTED], 1):
         measured = each.measurement
         mark = "~" if measured.source == "extrapolated" else ""
         if mark:

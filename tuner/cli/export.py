@@ -1,8 +1,8 @@
-from pathlib import Path
 from typing import Annotated, Literal
 
 import typer
 
+from tuner.cli import options
 from tuner.cli.options import StudyArgument, trainers_command
 from tuner.errors import InputError, TuneError
 
@@ -10,9 +10,7 @@ from tuner.errors import InputError, TuneError
 def export(
     context: typer.Context,
     study: StudyArgument,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
-    ] = None,
+    output: options.OutputFile = None,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
     launcher: Annotated[
         Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"],

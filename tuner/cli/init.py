@@ -1,10 +1,6 @@
-from pathlib import Path
-from typing import Annotated
-
 import typer
 
 from tuner.cli import options
-from tuner.errors import InputError
 
 
 def init(
@@ -12,11 +8,10 @@ def init(
     gpus: options.Gpus,
     spec: options.OptionalSpec = None,
     gbs: options.Gbs = None,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
-    ] = None,
+    output: options.OutputFile = None,
 ) -> None:
     """Write the spec that `run` would use with these arguments, for you to edit."""
+    from tuner.cli.output import write_new
     from tuner.export.spec_file import to_yaml
     from tuner.trainers.specs import load_spec
 
@@ -24,9 +19,5 @@ def init(
     if output is None:
         typer.echo(text, nl=False)
         return
-    try:
-        with output.open("x", encoding="utf-8") as file:
-            file.write(text)
-    except FileExistsError:
-        raise InputError(f"-o: {output} exists. Give another name, or remove it.") from None
+    write_new(output, text)
     typer.echo(f"Wrote {output}. Next: tune run {output} --gpus {gpus}", err=True)

@@ -1,13 +1,13 @@
 """Arguments that several commands share."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 from typer.core import TyperCommand
 
 from tuner.errors import InputError
-from tuner.spec.units import parse_size_mib
+from tuner.spec.units import LONGEST_S, parse_duration_s, parse_size_mib
 
 _COMMAND = "tune.command"
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
@@ -16,11 +16,31 @@ Trials = Annotated[
     int | None,
     typer.Option(min=1, max=2**24, metavar="N", help="The study's total of search trials."),
 ]
+Time = Annotated[
+    str | None,
+    typer.Option(metavar="DURATION", help="The study's total of wall time, as in 2h or 1:30:00."),
+]
+GpuHours = Annotated[
+    float | None, typer.Option(metavar="N", help="The study's total of GPU-hours.")
+]
+Parallel = Annotated[
+    int | None,
+    typer.Option(
+        min=1, max=2**20, metavar="N", help="The most trials at once. Default: what fits."
+    ),
+]
+Device = Annotated[
+    Literal["cuda", "cpu"], typer.Option(case_sensitive=False, help="What each rank runs on.")
+]
+OutputFile = Annotated[
+    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
+]
 Address = Annotated[
     str | None,
     typer.Option(
         metavar="HOST:PORT",
-        help="A running Ray cluster; `local` for a private one. Default: RAY_ADDRESS, else local.",
+        help="A running Ray cluster; `local` for a private one. Default: RAY_ADDRESS, "
+        "else the job's nodes, else local.",
     ),
 ]
 SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A preset, or a YAML file.")]
@@ -57,11 +77,31 @@ def memory_mib(memory: str | None) -> float | None:
         raise InputError(f"--memory: {error}.") from None
 
 
+def duration_s(text: str | None, flag: str) -> float | None:
+    try:
+        seconds = None if text is None else parse_duration_s(text)
+    except ValueError as error:
+        raise InputError(f"{flag}: {error}.") from None
+    if seconds is not None and not 0 < seconds <= LONGEST_S:
+        raise InputError(f"{flag}: must be above 0 and at most a year, not {text!r}.")
+    return seconds
+
+
+def budget(
+    trials: int | None, time: str | None, gpu_hours: float | None, keep_going: bool
+) -> dict[str, float | None]:
+    """For `Spec.overridden`."""
+    if gpu_hours is not None and not 0 < gpu_hours <= 1e9:
+        raise InputError(f"--gpu-hours: must be a number above 0, not {gpu_hours:g}.")
+    limits = {"trials": trials, "time": duration_s(time, "--time"), "gpu_hours": gpu_hours}
+    return limits | {"min_gain": 0.0 if keep_going else None}
+
+
 class TakesCommand(TyperCommand):
     """Keeps what follows `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args and self.name in ("run", "init", "export"):
+        if "--" in args and self.name in ("run", "init", "export", "submit"):
             place = args.index("--")
             args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
         return super().parse_args(ctx, args)

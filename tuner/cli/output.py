@@ -1,8 +1,12 @@
 """How every command prints."""
 
+from pathlib import Path
+
 from rich import box
 from rich.console import Console
 from rich.table import Table
+
+from tuner.errors import InputError
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -24,3 +28,11 @@ def table(*headings: str, title: str | None = None) -> Table:
 def seconds(value: float) -> str:
     """Four digits, and no exponent."""
     return f"{value:,.0f}" if value >= 999.95 else f"{value:#.4g}"
+
+
+def write_new(path: Path, text: str) -> None:
+    try:
+        with path.open("x", encoding="utf-8", errors="surrogateescape") as file:
+            file.write(text)
+    except FileExistsError:
+        raise InputError(f"-o: {path} exists. Give another name, or remove it.") from None

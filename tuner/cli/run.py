@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
@@ -10,12 +10,12 @@ def run(
     context: typer.Context,
     gpus: options.Gpus,
     spec: options.OptionalSpec = None,
-    device: Annotated[
-        Literal["cuda", "cpu"], typer.Option(case_sensitive=False, help="What each rank runs on.")
-    ] = "cuda",
+    device: options.Device = "cuda",
     memory: options.Memory = None,
     gbs: options.Gbs = None,
     trials: options.Trials = None,
+    time: options.Time = None,
+    gpu_hours: options.GpuHours = None,
     keep_going: options.KeepGoing = False,
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: runs/<spec>-<N>gpu.")
@@ -24,6 +24,7 @@ def run(
     gpus_per_node: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Default: as many as the nodes allow.")
     ] = None,
+    parallel: options.Parallel = None,
     sampler: options.Sampler = "guided",
     seed: options.Seed = 0,
     warm_start: Annotated[
@@ -46,13 +47,14 @@ def run(
         StudyFolder(other).read_job()
     loaded = load_spec(spec, options.trainers_command(context), gpus, gbs)
     request = Request(
-        spec=loaded.overridden(trials=trials, keep_going=keep_going),
+        spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
         gpus=gpus,
         device=device,
         memory_mib=options.memory_mib(memory),
         gpus_per_node=gpus_per_node,
         sampler=sampler.lower(),
         seed=seed,
+        parallel=parallel,
         address=address,
         warm_start=tuple(dict.fromkeys(str(other.resolve()) for other in warm_start or ())),
     )
@@ -60,4 +62,4 @@ def run(
         show_commands(request, as_json)
         return
     folder = StudyFolder(study) if study else StudyFolder.default_for(request.spec.name, gpus)
-    search(request, folder, as_json)
+    (context.obj or search)(request, folder, as_json)  # `submit` takes the request in its place

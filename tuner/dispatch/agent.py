@@ -13,14 +13,18 @@ from pathlib import Path
 import ray
 
 import tuner
+from tuner.dispatch.gpus import occupant, visible_gpus
 from tuner.dispatch.keeper import Kept
-from tuner.dispatch.messages import LEASE_S, Finished, Lost, News, NodeTask, Stop
+from tuner.dispatch.messages import LEASE_S, Finished, Lost, News, NodeTask, Output, Stop
 
+_BYTES_A_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
 _NEWS_A_POLL = 64
+_RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
 
 
 @dataclass(frozen=True)
 class Node:
+    id: str  # Ray's
     host: str
     address: str
     python: str
@@ -41,6 +45,7 @@ class Agent:
         self._env |= restore_env
         self._env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
         self._env["PYTHONUNBUFFERED"] = "1"  # a killed rank's last lines are the ones that matter
+        self._gpus = visible_gpus(self._env["CUDA_VISIBLE_DEVICES"])
         self._server: Kept | None = None
         self._server_env: Mapping[str, str] = {}
         self._heard_at: float | None = None  # None while no task runs
@@ -49,7 +54,16 @@ class Agent:
 
     def describe(self) -> Node:
         address = ray.util.get_node_ip_address()
-        return Node(socket.gethostname(), address, sys.executable, installation())
+        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        node_id = ray.get_runtime_context().get_node_id()
+        return Node(node_id, host, address, sys.executable, installation())
+
+    def occupant(self, most_mib: float) -> str | None:
+        """What holds one of this agent's GPUs, if anything does."""
+        deadline = time.monotonic() + _RELEASE_S
+        while (found := occupant(self._gpus, most_mib)) and time.monotonic() < deadline:
+            time.sleep(0.2)
+        return found
 
     def free_port(self) -> int:
         with socket.socket() as probe:
@@ -80,6 +94,8 @@ class Agent:
             try:
                 while len(news) < _NEWS_A_POLL and self._server.channel.poll(0 if news else wait_s):
                     news.append(self._server.channel.recv())
+                    if sum(len(n.data) for n in news if isinstance(n, Output)) >= _BYTES_A_POLL:
+                        break
             except (EOFError, OSError):
                 news.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
                 self.close()

@@ -1,12 +1,40 @@
 """The dispatcher seam."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Protocol
 
 from tuner.logs.readings import Step
-from tuner.records import Result, Trial
+from tuner.records import Phase, Result, Trial
+
+OnStep = Callable[[Step], None]
 
 
 class Dispatcher(Protocol):
-    def run(self, trial: Trial, to_beat: float | None, on_step: Callable[[Step], None]) -> Result:
+    def has_room(self, phase: Phase, wanted: int) -> bool:
+        """Whether a trial can start now. It prepares for `wanted`, and raises if none ever can."""
+
+    def start(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Future[Result]:
         """A trial that fails is a result too. One far below `to_beat` tokens/s may end early."""
+
+    def interrupt(self) -> None:
+        """Makes every running trial end soon."""
+
+
+class InTurn(ABC):
+    """A dispatcher whose trials have ended by the time that `start` returns."""
+
+    @abstractmethod
+    def run(self, trial: Trial) -> Result: ...
+
+    def has_room(self, phase: Phase, wanted: int) -> bool:
+        return True
+
+    def start(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Future[Result]:
+        ended = Future[Result]()
+        ended.set_result(self.run(trial))
+        return ended
+
+    def interrupt(self) -> None:
+        return

@@ -1,30 +1,38 @@
-"""Connecting to Ray: the user's running cluster, or a private one."""
+"""Connecting to Ray: the user's running cluster, or our own, here or across an allocation."""
 
 import ipaddress
 import logging
 import os
 import signal
 import socket
-from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, chdir, contextmanager
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, chdir, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from tuner.dispatch.private_ray import LOOPBACK_ENV, PrivateRay
+from tuner.dispatch.addresses import address_among
+from tuner.dispatch.allocation import Allocation, find_allocation
+from tuner.dispatch.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
+from tuner.dispatch.ray_worker import start_workers
 from tuner.errors import InputError
 from tuner.spec.job import Request
+from tuner.spec.profile import DeviceKind
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 # CPU ranks may share cores, but thousands of them would only bring the machine down.
 _CPU_RANKS = max(16, os.cpu_count() or 1)
+_LEAVING_S = 5.0
 
 
 @dataclass(frozen=True)
 class Cluster:
-    address: str | None  # None for the private one
+    name: str | None  # None for this machine alone
     devices: tuple[int, ...]  # on each live node
     rank_env: Mapping[str, str]  # what ranks get back from the private Ray's own environment
+    is_allocation: bool = False  # so all of its devices are paid for, used or not
 
 
 def cluster_address(request: Request) -> str | None:
@@ -32,27 +40,69 @@ def cluster_address(request: Request) -> str | None:
     return None if address in (None, "", "local") else address
 
 
-@contextmanager
-def connect(request: Request) -> Iterator[Cluster]:
-    """Ray keeps its settings for the life of a process, so call this once."""
-    address = cluster_address(request)
-    with ExitStack() as stack:
-        private = None
-        if address is None:
-            private = PrivateRay(request.device, cpus=min(request.gpus, _CPU_RANKS))
-            stack.callback(private.close)
-        elif address != "auto":
-            _knock(address)
-        import ray  # here, so that it loads while the private one starts, and sees its settings
+def allocation_of(request: Request) -> Allocation | None:
+    """The one to start Ray across. Any address, `local` too, goes before it."""
+    found = None if request.address or os.environ.get("RAY_ADDRESS") else find_allocation()
+    return None if found is None or found.is_this_machine else found
 
-        _join(private.address() if private else str(address))
-        stack.callback(ray.shutdown)
-        resource = RESOURCE[request.device]
-        yield Cluster(
-            address,
-            tuple(int(node["Resources"].get(resource, 0)) for node in ray.nodes() if node["Alive"]),
-            {"HOME": str(Path.home())} if private else {},
+
+def live_devices(device: DeviceKind) -> dict[str, int]:
+    """By the id of their node."""
+    import ray
+
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: int(node["Resources"].get(RESOURCE[device], 0)) for node in alive}
+
+
+@contextmanager
+def connect(request: Request, notify: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
+    """Ray keeps its settings for the life of a process, so call this once."""
+    address, allocation = cluster_address(request), allocation_of(request)
+    with ExitStack() as stack:
+        if address:
+            notify(f"Joining Ray at {address}")
+            if address != "auto":
+                _knock(address)
+            _join(lambda: address, stack)
+            devices = tuple(live_devices(request.device).values())
+            yield Cluster(f"the Ray cluster at {address}", devices, {})
+            return
+        if allocation:
+            notify(f"Starting Ray on the {len(allocation.hosts)} nodes of {allocation.name}")
+            _start_across(allocation, request, stack, notify)
+        else:
+            notify("Starting a private Ray on loopback")
+            cpus = min(request.gpus * (request.parallel or 1), _CPU_RANKS)
+            head = stack.enter_context(closing(PrivateRay(cpus, has_gpus=request.device == "cuda")))
+            _join(head.address, stack)
+        devices = tuple(filter(None, live_devices(request.device).values()))
+        name = allocation.name if allocation else None
+        yield Cluster(name, devices, {"HOME": str(Path.home())}, allocation is not None)
+
+
+def _start_across(
+    allocation: Allocation, request: Request, stack: ExitStack, notify: Callable[[str], None]
+) -> None:
+    """The head has no devices, so the driver may be on any machine that the nodes can reach."""
+    head = PrivateRay(0, has_gpus=False, host=address_among(allocation.hosts))
+    with ExitStack() as until_up:
+        until_up.callback(head.close)
+        address = head.address()
+        cpus = (request.device == "cpu" and request.gpus_per_node) or 0
+        stack.callback(
+            (workers := start_workers(allocation.once_a_node, address, request.device, cpus)).close
         )
+        stack.callback(workers.channel.poll, _LEAVING_S)  # they follow the head by themselves
+        stack.push(until_up.pop_all())
+    _join(lambda: address, stack)
+    deadline, wanted = time.monotonic() + START_TIMEOUT_S, len(allocation.hosts)
+    while (joined := len(live_devices(request.device)) - 1) < wanted:
+        if workers.channel.poll(0.2) or time.monotonic() > deadline:
+            problem = f"Ray started on {joined} of {wanted} nodes: {workers.last_words()}"
+            if not joined:
+                raise InputError(f"{problem}\nEvery node needs {sys.executable}, with tune in it.")
+            notify(problem)
+            return
 
 
 def _knock(address: str) -> None:
@@ -71,9 +121,10 @@ def _knock(address: str) -> None:
         ) from None
 
 
-def _join(address: str) -> None:
-    import ray
+def _join(address_of: Callable[[], str], stack: ExitStack) -> None:
+    import ray  # here, so that it loads while a private one starts, and sees its settings
 
+    address = address_of()
     on_sigterm = signal.getsignal(signal.SIGTERM)
     try:
         # Ray puts the working directory on its workers' path, where a ./tuner.py would win.
@@ -86,3 +137,4 @@ def _join(address: str) -> None:
         ) from None
     finally:
         signal.signal(signal.SIGTERM, on_sigterm)
+    stack.callback(ray.shutdown)

@@ -4,8 +4,11 @@ import ctypes
 import os
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import psutil
+
+from tuner.dispatch.compile_locks import locks_held_by
 
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 
@@ -28,9 +31,15 @@ def reap() -> dict[int, int]:
 def kill_descendants(patience_s: float = 60) -> None:
     """Returns when they are gone, and so have given their GPUs back."""
     deadline = time.monotonic() + patience_s  # one stuck in a driver call may never die
+    locks: set[Path] = set()
     while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for process in alive:
+            with suppress(psutil.Error, OSError):
+                locks.update(locks_held_by(process))
             with suppress(psutil.Error):
                 process.kill()
         time.sleep(0.01)
         reap()
+    for lock in locks:
+        with suppress(OSError):
+            lock.unlink()

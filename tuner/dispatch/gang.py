@@ -1,8 +1,9 @@
 """All the ranks of a trial, placed together or not at all. It stays placed between trials."""
 
 import os
+import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,7 +22,16 @@ from tuner.trainers.launch import Launch
 
 _POLL_S = 0.25
 _STOP_TIMEOUT_S = 10.0
+_AGENT_START_S = 120.0
 _SAME_INSTALLATION = "Install the same parallelism-tuner[train] in Ray's Python on every node."
+
+
+class NodeError(InputError):
+    """One node cannot take part. Another may."""
+
+    def __init__(self, node: Node, problem: str, *, may_pass: bool = False) -> None:
+        super().__init__(f"node {node.host} {problem}")
+        self.node, self.may_pass = node, may_pass
 
 
 class Gang:
@@ -31,30 +41,38 @@ class Gang:
         self._request, self._cluster = request, cluster
         self.ranks_per_node = ranks_per_node
         self.nodes: list[Node] = []
+        self.blamed: Node | None = None  # for the last failure
+        self.interrupted = threading.Event()  # the one part that another thread may touch
         self._group: PlacementGroup | None = None
         self._agents: list[Any] = []
         self._busy: set[int] = set()
+        self._lost: set[int] = set()
+
+    @property
+    def is_placed(self) -> bool:
+        return bool(self._agents)
 
     @property
     def is_running(self) -> bool:
         return bool(self._busy)
 
-    def host_of(self, rank: int) -> str:
-        return self.nodes[rank // self.ranks_per_node].host
+    def node_of(self, rank: int) -> Node:
+        return self.nodes[rank // self.ranks_per_node]
 
-    def place(self) -> None:
-        if self._group is not None:
-            return
+    def place(self, avoiding: Set[str], goes_on_waiting: Callable[[], bool]) -> bool:
+        """`avoiding` has the ids of nodes. False if the devices did not come free."""
         request, each = self._request, self.ranks_per_node
         resource, nodes = RESOURCE[request.device], request.gpus // each
-        timeout_s = request.spec.trial.startup_timeout
-        self._group = placement_group([{resource: each}] * nodes, strategy="STRICT_SPREAD")
-        if not self._wait_for_devices(self._group, timeout_s):
-            free = ray.available_resources().get(resource, 0)
-            raise InputError(
-                f"{nodes} nodes with {each} free {resource}s each did not come up; the cluster has "
-                f"{free:g} free. Free or add devices, or raise trial.startup_timeout to wait on."
-            )
+        others = [{"ray.io/node-id": f"!in({','.join(avoiding)})"}] * nodes
+        self._group = placement_group(
+            [{resource: each}] * nodes,
+            strategy="STRICT_SPREAD",
+            bundle_label_selector=others if avoiding else None,
+        )
+        while not self._group.wait(1):  # in short waits, which Ctrl-C cannot break
+            if self.interrupted.is_set() or not goes_on_waiting():
+                self.release()
+                return False
         options = {"num_cpus": 0, f"num_{resource.lower()}s": each}
         self._agents = [
             ray.remote(Agent)
@@ -64,7 +82,19 @@ class Gang:
             .remote(self._cluster.rank_env)
             for bundle in range(nodes)
         ]
-        self._check_installations(timeout_s)
+        return True
+
+    def trouble(self) -> NodeError | None:
+        """Between trials: a node that is gone, or whose GPUs something else is using."""
+        most_mib, nodes = self._request.spec.trial.gpu_in_use, range(len(self._agents))
+        answers = self._ask(nodes, lambda agent, _: agent.occupant.remote(most_mib))
+        for node, answer in zip(self.nodes, answers, strict=False):
+            if isinstance(answer, Lost):
+                return NodeError(node, f"was lost: {answer.reason}", may_pass=True)
+            if answer:
+                fix = "End that process, or raise trial.gpu_in_use if it belongs there"
+                return NodeError(node, f"is not free: {answer}. {fix}")
+        return None
 
     def start(self, launch: Launch) -> list[News]:
         self._busy = set(range(len(self._agents)))
@@ -82,7 +112,7 @@ class Gang:
             lost = _lost(answers)
         if lost:
             self.release()
-        return lost
+        return [self._named(each) for each in lost]
 
     def poll(self) -> list[News]:
         nodes = sorted(self._busy)
@@ -93,7 +123,7 @@ class Gang:
                 if isinstance(item, Finished):
                     self._busy.discard(node)
                 elif isinstance(item, Lost):
-                    news.append(Lost(f"node {self.nodes[node].host} was lost: {item.reason}"))
+                    news.append(self._named(Lost(item.reason, node * self.ranks_per_node)))
                 else:
                     news.append(item)
         if _lost(news):
@@ -111,8 +141,9 @@ class Gang:
 
     def release(self) -> None:
         """End all that runs and give the devices back. `place` takes them again."""
-        agents, group = self._agents, self._group
-        self._agents, self._group, self._busy = [], None, set()
+        agents = [agent for node, agent in enumerate(self._agents) if node not in self._lost]
+        group, self._group = self._group, None
+        self._agents, self._busy, self._lost = [], set(), set()
         if agents:
             closing = [agent.close.remote() for agent in agents]
             ray.wait(closing, num_returns=len(closing), timeout=_STOP_TIMEOUT_S)
@@ -125,27 +156,24 @@ class Gang:
         pending = [call(self._agents[node], node) for node in nodes]
         deadline = time.monotonic() + LEASE_S
         answers = []
-        for answer in pending:
+        for node, answer in zip(nodes, pending, strict=True):
             try:
-                answers.append(ray.get(answer, timeout=max(1.0, deadline - time.monotonic())))
-            except GetTimeoutError:
-                answers.append(Lost(f"no answer in {LEASE_S:g} s"))
+                answers.append(ray.get(answer, timeout=max(0.1, deadline - time.monotonic())))
             except RayError as error:
-                answers.append(Lost(f"its agent is gone ({type(error).__name__})"))
+                reason = f"its agent is gone ({type(error).__name__})"
+                if isinstance(error, GetTimeoutError):
+                    reason = f"no answer in {LEASE_S:g} s"
+                answers.append(Lost(reason, node * self.ranks_per_node))
+                self._lost.add(node)
         return answers
 
-    @staticmethod
-    def _wait_for_devices(group: PlacementGroup, timeout_s: float) -> bool:
-        deadline = time.monotonic() + timeout_s
-        while not group.wait(1):  # in short waits, which Ctrl-C cannot break
-            if time.monotonic() > deadline:
-                return False
-        return True
+    def _named(self, lost: Lost) -> News:
+        return Lost(f"node {self.node_of(lost.rank).host} was lost: {lost.reason}", lost.rank)
 
-    def _check_installations(self, timeout_s: float) -> None:
+    def check_installations(self) -> None:
         try:
             asked = [agent.describe.remote() for agent in self._agents]
-            self.nodes = ray.get(asked, timeout=max(timeout_s, LEASE_S))
+            self.nodes = ray.get(asked, timeout=_AGENT_START_S)
         except RayError as error:
             reason = str(error).strip().rpartition("\n")[2]
             raise InputError(
@@ -154,11 +182,9 @@ class Gang:
         own = installation()
         for node in self.nodes:
             if node.installation != own:
-                raise InputError(
-                    f"node {node.host} has tune {node.installation} ({node.python}), "
-                    f"but this is {own}. {_SAME_INSTALLATION}"
-                )
+                found = f"has tune {node.installation} ({node.python}), but this is {own}"
+                raise NodeError(node, f"{found}. {_SAME_INSTALLATION.removesuffix('.')}")
 
 
-def _lost(answers: Sequence[object]) -> list[News]:
+def _lost(answers: Sequence[object]) -> list[Lost]:
     return [answer for answer in answers if isinstance(answer, Lost)]

@@ -1,8 +1,10 @@
-"""The fullest rank's memory, seen from outside, for trainers that print none or print it early."""
+"""Devices, seen from outside. NVML reads a GPU without initialising CUDA, so ranks can still be
+forked afterwards."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 
 import psutil
 import pynvml
@@ -10,33 +12,61 @@ import pynvml
 _MIB = 2**20
 
 
+@dataclass(frozen=True)
+class Gpu:
+    name: str  # as CUDA_VISIBLE_DEVICES has it
+    handle: object
+
+    @property
+    def model(self) -> str:
+        return str(pynvml.nvmlDeviceGetName(self.handle))
+
+    def used_mib(self) -> float:
+        """Without what the driver keeps for itself, where the driver can tell."""
+        with suppress(pynvml.NVMLError):
+            return (
+                int(pynvml.nvmlDeviceGetMemoryInfo(self.handle, pynvml.nvmlMemory_v2).used) / _MIB
+            )
+        with suppress(pynvml.NVMLError):
+            return int(pynvml.nvmlDeviceGetMemoryInfo(self.handle).used) / _MIB
+        return 0
+
+    def occupant(self, most_mib: float) -> str | None:
+        if (used_mib := self.used_mib()) <= most_mib:
+            return None
+        pids = []
+        with suppress(pynvml.NVMLError):
+            pids = [str(p.pid) for p in pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)]
+        by = f" by process {', '.join(pids)}" if pids else ""
+        return f"GPU {self.name} has {used_mib:,.0f} MiB in use{by}"
+
+
+def visible_gpus(listed: str | None) -> list[Gpu]:
+    """`listed` is CUDA_VISIBLE_DEVICES. Without NVML there are none to read."""
+    with suppress(pynvml.NVMLError):
+        if listed != "":
+            pynvml.nvmlInit()
+            names = listed.split(",") if listed else map(str, range(pynvml.nvmlDeviceGetCount()))
+            return [Gpu(name, _handle(name)) for name in names]
+    return []
+
+
+def occupant(gpus: Sequence[Gpu], most_mib: float) -> str | None:
+    return next(filter(None, (gpu.occupant(most_mib) for gpu in gpus)), None)
+
+
 class MemoryWatch:
-    """NVML reads a GPU without initialising CUDA, so ranks can still be forked afterwards."""
+    """The fullest rank's memory, for trainers that print none or print it early."""
 
     def __init__(self) -> None:
-        self._names = [
-            name for name in os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",") if name
-        ]
-        self._gpus = []
-        with suppress(
-            pynvml.NVMLError
-        ):  # then there is no figure, which is better than a wrong one
-            if self._names:
-                pynvml.nvmlInit()
-            self._gpus = [_handle(name) for name in self._names]
+        self._listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
+        self._gpus = visible_gpus(self._listed)
 
     def used_mib(self, ranks: Iterable[int]) -> float:
         """On a GPU, all that is in use there. On CPU, the resident size of a rank's processes."""
-        if not self._names:
-            return max(map(_resident_bytes, ranks), default=0) / _MIB
-        with suppress(pynvml.NVMLError):
-            return (
-                max(
-                    (int(pynvml.nvmlDeviceGetMemoryInfo(gpu).used) for gpu in self._gpus), default=0
-                )
-                / _MIB
-            )
-        return 0
+        if self._listed:
+            return max((gpu.used_mib() for gpu in self._gpus), default=0)
+        return max(map(_resident_bytes, ranks), default=0) / _MIB
 
 
 def _handle(name: str) -> object:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tuner.trainers.launch import Launch
 
 # A node that hears nothing from the driver for this long ends its ranks, and the other way round.
-LEASE_S = 20.0
+LEASE_S = 15.0
 
 
 @dataclass(frozen=True)
@@ -59,6 +59,15 @@ class Lost:
     """The node can no longer run or report the task."""
 
     reason: str
+    rank: int = 0  # one that was there
 
 
-News = Output | Sampled | Exited | Finished | Lost
+@dataclass(frozen=True)
+class OldLock:
+    """A compile lock that is older than any build."""
+
+    rank: int
+    path: str
+
+
+News = Output | Sampled | OldLock | Exited | Finished | Lost

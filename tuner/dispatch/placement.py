@@ -2,6 +2,7 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 
 from tuner.dispatch.cluster import RESOURCE, Cluster
 from tuner.errors import InputError
@@ -17,15 +18,24 @@ def ranks_per_node(request: Request, cluster: Cluster) -> int:
     raise InputError(_shortage(request, cluster))
 
 
+def gangs_that_fit(devices: Sequence[int], each: int, nodes: int) -> int:
+    """Each takes `each` devices on `nodes` different nodes."""
+    seats = [count // each for count in devices]
+    gangs = sum(seats) // nodes
+    while sum(min(count, gangs) for count in seats) < gangs * nodes:
+        gangs -= 1
+    return gangs
+
+
 def _shortage(request: Request, cluster: Cluster) -> str:
     unit, total = RESOURCE[request.device], sum(cluster.devices)
     wanted = f"--gpus {request.gpus}"
     if request.gpus_per_node:
         wanted += f" with --gpus-per-node {request.gpus_per_node}"
-    if cluster.address:
+    if cluster.name:
         shapes = sorted(Counter(cluster.devices).items(), reverse=True)
         nodes = ", ".join(f"{nodes} with {count}" for count, nodes in shapes)
-        found = f"the Ray cluster at {cluster.address} has {total} {unit}s (nodes: {nodes})"
+        found = f"{cluster.name} has {total} {unit}s (nodes: {nodes})"
     elif request.device == "cpu":
         found = f"this machine takes at most {total} CPU ranks"
     else:

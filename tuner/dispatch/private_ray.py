@@ -1,4 +1,4 @@
-"""A Ray of our own, on loopback, that makes no other connection and ends with its owner."""
+"""The head of a Ray of our own. It needs its token, reports to nobody and ends with its owner."""
 
 import os
 import secrets
@@ -9,34 +9,40 @@ from pathlib import Path
 
 from tuner.dispatch.keeper import Kept, owner_channel
 from tuner.errors import TuneError
-from tuner.spec.profile import DeviceKind
 
 # Ray reads these as it is imported. The second keeps it from looking for a route to the internet.
 LOOPBACK_ENV = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-_START_TIMEOUT_S = 120
+NODE_ENV = {
+    "RAY_AUTH_MODE": "token",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_worker_niceness": "0",
+    "RAY_enable_worker_prestart": "0",
+    "RAY_prestart_worker_first_driver": "0",
+    "RAY_memory_monitor_refresh_ms": "0",  # it would kill the agent for its ranks' memory
+    # With Ray's defaults a cut link takes a minute to notice.
+    "RAY_health_check_period_ms": "1000",
+    "RAY_health_check_timeout_ms": "4000",
+    "RAY_health_check_failure_threshold": "4",
+}
+START_TIMEOUT_S = 120
 
 
 class PrivateRay:
     """Create it before importing Ray: it puts its token in this process's environment."""
 
-    def __init__(self, device: DeviceKind, cpus: int) -> None:
+    def __init__(self, cpus: int, *, has_gpus: bool, host: str = "127.0.0.1") -> None:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        env = {
-            **os.environ,
-            "PYTHONUSERBASE": site.getuserbase(),  # HOME is about to change
-            "RAY_worker_niceness": "0",
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
-        }
+        # The head's HOME will be another.
+        env = {**os.environ, **NODE_ENV, "PYTHONUSERBASE": site.getuserbase()}
         self._head = Kept(__name__, env)
-        self._head.channel.send((device, cpus))
+        self._head.channel.send((cpus, has_gpus, host))
 
     def address(self) -> str:
         """Waits until it is up."""
         with suppress(EOFError, OSError):
-            if self._head.channel.poll(_START_TIMEOUT_S):
+            if self._head.channel.poll(START_TIMEOUT_S):
                 return str(self._head.channel.recv())
-        reason = self._head.last_words() or f"no answer in {_START_TIMEOUT_S} s"
+        reason = self._head.last_words() or f"no answer in {START_TIMEOUT_S} s"
         raise TuneError(f"Ray did not start on this machine: {reason}")
 
     def close(self) -> None:
@@ -50,7 +56,7 @@ def prepare_home(folder: Path) -> None:
 
 def _run_head(scratch: Path) -> None:
     channel = owner_channel()
-    device, cpus = channel.recv()
+    cpus, has_gpus, host = channel.recv()
     prepare_home(scratch)
     os.environ["HOME"] = str(scratch)
     import ray
@@ -58,11 +64,11 @@ def _run_head(scratch: Path) -> None:
     ray.init(
         address="local",
         num_cpus=cpus,
-        num_gpus=None if device == "cuda" else 0,
+        num_gpus=None if has_gpus else 0,
         object_store_memory=100 * 2**20,
         include_dashboard=False,
         log_to_driver=False,
-        _node_ip_address="127.0.0.1",
+        _node_ip_address=host,
         _temp_dir=str(scratch),
     )
     channel.send(ray.get_runtime_context().gcs_address)

@@ -5,18 +5,19 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from pathlib import Path
 
 from tuner.dispatch.gang import Gang
-from tuner.dispatch.messages import Exited, Lost, News, Output, Sampled
+from tuner.dispatch.messages import Exited, Lost, News, OldLock, Output, Sampled
+from tuner.dispatch.trial_logs import TrialLogs
 from tuner.logs.failures import Classifier, Evidence
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Peak, Reader, Reading, Started, Step
-from tuner.records import Outcome
+from tuner.records import INTERRUPTED, Outcome
 from tuner.spec.schema import TrialLimits
 from tuner.trainers.launch import Launch
 
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
 
 
 @dataclass(frozen=True)
@@ -27,26 +28,23 @@ class Failure:
     is_suspected: bool = False
 
 
-def log_name(rank: int) -> str:
-    return f"rank{rank}.log"
-
-
 class Supervisor:
     def __init__(
         self,
         gang: Gang,
         new_reader: Callable[[], Reader],
         limits: TrialLimits,
-        folder: Path | None,
+        logs: TrialLogs | None,
         on_reading: Callable[[int, Reading], None],
     ) -> None:
         self._gang, self._limits = gang, limits
         self._readers = defaultdict[int, Reader](new_reader)
-        self._folder, self._on_reading = folder, on_reading
+        self._logs, self._on_reading = logs, on_reading
         self.classifier = Classifier()
         self._lines = defaultdict[int, Lines](Lines)
         self._failed: list[Exited] = []
         self._lost: Lost | None = None
+        self._old_lock: OldLock | None = None
         self._progress_at: float | None = None  # None during start-up
 
     def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
@@ -55,6 +53,9 @@ class Supervisor:
         self._take(gang.start(launch))
         overdue = None
         while gang.is_running and not (self._failed or overdue):
+            if gang.interrupted.is_set():
+                gang.release()
+                return Failure(Outcome.INTERRUPTED, str(INTERRUPTED.cause), 0)
             self._take(gang.poll())
             if until and until() and not (self._failed or self._lost):
                 # Ranks that fail from here on have only lost their peers.
@@ -88,11 +89,12 @@ class Supervisor:
                 self._failed.append(item)
             elif isinstance(item, Lost):
                 self._lost = self._lost or item
+            elif isinstance(item, OldLock):
+                self._old_lock = item
 
     def _write(self, output: Output) -> None:
-        if self._folder is not None:
-            with (self._folder / log_name(output.rank)).open("ab") as log:
-                log.write(output.data)
+        if self._logs is not None:
+            self._logs.write(output.rank, output.data)
 
     def _read(self, rank: int, lines: Iterable[str]) -> None:
         for line in lines:
@@ -110,8 +112,16 @@ class Supervisor:
         if evidence and not evidence.sign.is_secondary:
             return self.failure_by(evidence)
         if self._lost:
-            return Failure(Outcome.INFRA, self._lost.reason, 0)
+            return Failure(Outcome.INFRA, self._lost.reason, self._lost.rank)
+        if ended := next((each for each in self._failed if each.status in _TERMINATED), None):
+            return self._blame(Outcome.INFRA, ended.rank, "something else sent it SIGTERM")
         if overdue and not self._failed:
+            if self._old_lock and self._progress_at is None:
+                what = (
+                    f"{overdue}, and torch waits without end for a compile lock such as "
+                    f"{self._old_lock.path}. Remove it if no build is running"
+                )
+                return self._blame(Outcome.USER_ERROR, self._old_lock.rank, what)
             return Failure(Outcome.HANG_TIMEOUT, overdue, 0)
         if killed:
             what = "signal 9, as the kernel sends when the host is out of memory"
@@ -133,5 +143,5 @@ class Supervisor:
         return self._blame(sign.outcome, evidence.rank, evidence.line, sign.is_suspected)
 
     def _blame(self, outcome: Outcome, rank: int, what: str, is_suspected: bool = False) -> Failure:
-        cause = f"rank {rank} on {self._gang.host_of(rank)}: {what}"
+        cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
         return Failure(outcome, cause, rank, is_suspected)

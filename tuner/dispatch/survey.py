@@ -1,9 +1,12 @@
 """Asking every rank of a gang what it would train on, before any trial is paid for."""
 
 import statistics
+import time
 from collections.abc import Mapping
+from dataclasses import dataclass
 
-from tuner.dispatch.gang import Gang
+from tuner.dispatch.agent import Node
+from tuner.dispatch.gang import Gang, NodeError
 from tuner.dispatch.supervise import Supervisor
 from tuner.errors import InputError
 from tuner.logs.own import OwnLog
@@ -13,17 +16,27 @@ from tuner.spec.job import Hardware, Job, Request
 from tuner.trainers.base import Trainer
 
 
-def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
+@dataclass(frozen=True)
+class Survey:
+    hardware: Hardware
+    tflops: Mapping[Node, float]  # of each node's slowest device, where it was timed
+    took_s: float
+
+
+def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
     reports: dict[int, DeviceReport] = {}
 
     def collect(rank: int, reading: Reading) -> None:
         if isinstance(reading, DeviceReport):
             reports[rank] = reading
 
-    gang.place()
+    began = time.monotonic()
     failure = Supervisor(gang, OwnLog, request.spec.trial, None, collect).run(
         trainer.probe(request)
     )
+    if failure and failure.outcome is Outcome.INFRA:
+        problem = f"failed its check: {failure.cause}"
+        raise NodeError(gang.node_of(failure.rank), problem, may_pass=True)
     if failure or len(reports) < request.gpus:
         cause = failure.cause if failure else "a rank did not describe its device"
         if failure and failure.outcome is Outcome.USER_ERROR and request.spec.trainer is None:
@@ -36,8 +49,8 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
             if ours.get(fact) != theirs.get(fact):
                 raise InputError(
                     f"{fact} differs between ranks: {ours.get(fact)} for rank 0 on "
-                    f"{gang.host_of(0)}, {theirs.get(fact)} for rank {rank} on "
-                    f"{gang.host_of(rank)}. Use nodes with the same devices and installation."
+                    f"{gang.node_of(0).host}, {theirs.get(fact)} for rank {rank} on "
+                    f"{gang.node_of(rank).host}. Use nodes with the same devices and installation."
                 )
     hardware = Hardware(
         name=first.name,
@@ -54,7 +67,12 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Hardware:
         for name in first.rates
     }
     profile = Job.of(request, hardware).profile.model_copy(update=rates)
-    return hardware.model_copy(update={"profile": profile})
+    tflops: dict[Node, float] = {}
+    for rank, report in reports.items():
+        if rate := report.rates.get("matmul_tflops"):
+            tflops[gang.node_of(rank)] = min(rate, tflops.get(gang.node_of(rank), rate))
+    measured = hardware.model_copy(update={"profile": profile})
+    return Survey(measured, tflops, time.monotonic() - began)
 
 
 def _facts(report: DeviceReport) -> Mapping[str, str]:

@@ -1,19 +1,19 @@
 """A table of earlier runs, standing in for the cluster. Only `tune replay` uses it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tuner.logs.readings import Step
+from tuner.dispatch.base import InTurn
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.space.layout import Layout
 from tuner.tables.rows import Row
 
 
 @dataclass(frozen=True)
-class TableDispatcher:
+class TableDispatcher(InTurn):
     rows: Mapping[Layout, Row]
 
-    def run(self, trial: Trial, to_beat: float | None, on_step: Callable[[Step], None]) -> Result:
+    def run(self, trial: Trial) -> Result:
         row = self.rows[trial.layout]
         if not (row.samples_per_s and row.step_s):
             outcome = Outcome.OOM_DEVICE if row.status == "oom" else Outcome.UNKNOWN

@@ -2,14 +2,14 @@
 
 import math
 import time
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
+from tuner.dispatch.base import OnStep
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.stopwatch import Stopwatch
-from tuner.dispatch.supervise import Failure, Supervisor, log_name
+from tuner.dispatch.supervise import Failure, Supervisor
+from tuner.dispatch.trial_logs import TrialLogs, log_name
 from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.records import Outcome, Result, Trial
 from tuner.spec.job import Job
@@ -20,7 +20,7 @@ from tuner.trainers.base import Trainer
 class _Observer:
     """Takes all that a trial's ranks report."""
 
-    def __init__(self, stopwatch: Stopwatch, job: Job, on_step: Callable[[Step], None]) -> None:
+    def __init__(self, stopwatch: Stopwatch, job: Job, on_step: OnStep) -> None:
         self._stopwatch, self._on_step = stopwatch, on_step
         self._asked = {"gbs": stopwatch.layout.gbs, "gpus": job.gpus}
         for knob in ("mp", "pp"):  # at 1 it may be no knob, and fixed inside a template
@@ -50,23 +50,22 @@ class _Observer:
 
 
 @dataclass(frozen=True)
-class RayDispatcher:
+class TrialRunner:
     gang: Gang
     trainer: Trainer
     job: Job
     study: StudyFolder
 
-    def run(self, trial: Trial, to_beat: float | None, on_step: Callable[[Step], None]) -> Result:
+    def run(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Result:
         spec = self.job.spec
         stopwatch = Stopwatch(trial.layout, spec, to_beat)
         observer = _Observer(stopwatch, self.job, on_step)
         has_enough = stopwatch.has_enough if trial.phase == "search" else stopwatch.has_run_long
-        self.gang.place()
         folder = self.study.trial(trial.number)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / log_name(0)).touch()
+        logs = TrialLogs(folder)
         began, new_reader = time.monotonic(), partial(self.trainer.reader, spec)
-        supervisor = Supervisor(self.gang, new_reader, spec.trial, folder, observer.take)
+        supervisor = Supervisor(self.gang, new_reader, spec.trial, logs, observer.take)
         failure = supervisor.run(
             self.trainer.launch(self.job, trial.layout, trial.phase),
             until=lambda: observer.failure is not None or has_enough(),
@@ -76,17 +75,25 @@ class RayDispatcher:
             failure = _too_few_steps(supervisor, stopwatch)
         result = Result(Outcome.OK, stopwatch.measurement, log=observer.log)
         if failure:
-            result = self._failed(failure, folder)
+            result = self._failed(failure)
+        logs.close(also=failure.rank if failure else 0)
         hosts = tuple(node.host for node in self.gang.nodes)
-        return replace(result, wall_s=time.monotonic() - began, hosts=hosts)
+        software = tuple(self.job.hardware.software.items())
+        return replace(result, wall_s=time.monotonic() - began, hosts=hosts, software=software)
 
-    def _failed(self, failure: Failure, folder: Path) -> Result:
+    def _failed(self, failure: Failure) -> Result:
         outcome, log = failure.outcome, log_name(failure.rank)
-        (folder / log).touch()
         is_capped = self.job.device == "cpu" and self.job.memory_mib
         if outcome is Outcome.OOM_HOST and is_capped and not failure.is_suspected:
             outcome = Outcome.OOM_DEVICE  # on CPU the cap is the device's memory
-        return Result(outcome, cause=failure.cause, log=log, is_suspected=failure.is_suspected)
+        cause, node = failure.cause, self.gang.node_of(failure.rank)
+        if outcome is Outcome.OOM_DEVICE and (trouble := self.gang.trouble()):
+            outcome, cause, node = Outcome.INFRA, f"out of memory, but {trouble}", trouble.node
+        is_suspected = failure.is_suspected and outcome is not Outcome.INFRA
+        may_be_the_node = outcome in (Outcome.INFRA, Outcome.UNKNOWN)
+        self.gang.blamed = node if may_be_the_node else None
+        blamed = node.host if may_be_the_node else None
+        return Result(outcome, cause=cause, log=log, is_suspected=is_suspected, blamed=blamed)
 
 
 def _too_few_steps(supervisor: Supervisor, stopwatch: Stopwatch) -> Failure:

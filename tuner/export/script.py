@@ -3,25 +3,15 @@
 import json
 import shlex
 from collections.abc import Sequence
-from pathlib import Path, PurePath
+from pathlib import PurePath
 
-import jinja2
-
+from tuner.export.templating import render
 from tuner.records import Trial
 from tuner.results.standings import Standings
 from tuner.spec.job import Job
 from tuner.trainers.command import split_command
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.registry import trainer_of
-
-_TEMPLATES = jinja2.Environment(
-    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
-    undefined=jinja2.StrictUndefined,
-    trim_blocks=True,
-    keep_trailing_newline=True,
-)
-_TEMPLATES.filters["quote"] = shlex.quote
-_TEMPLATES.filters["one_line"] = lambda text: "".join(c if c.isprintable() else " " for c in text)
 
 
 def trial_script(job: Job, trial: Trial) -> str:
@@ -48,7 +38,8 @@ def launch_script(
 
 
 def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> str:
-    return _TEMPLATES.get_template(f"{launcher}.sh.jinja").render(
+    return render(
+        launcher,
         header=header,
         gpus=job.gpus,
         nodes=job.nodes,

@@ -9,6 +9,7 @@ from tuner.results.notes import notes
 from tuner.results.standings import Standings
 from tuner.results.verdict import Verdict
 from tuner.store.folder import StudyFolder
+from tuner.store.ledger import read_ledger
 from tuner.tables.rows import Row
 
 _FIGURES = ("step_s", "tokens_per_s", "mem_alloc_mib", "mem_reserved_mib", "steps_s", "loss")
@@ -30,6 +31,7 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "log": str(log) if (log := folder.log_of(trial)) else None,
             "wall_s": result and result.wall_s,
             "hosts": result.hosts if result else [],
+            "software": dict(result.software) if result else {},
         }
 
     return json.dumps(
@@ -38,6 +40,7 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "best": standings.best and describe(standings.best),
             "final": standings.verdict and _describe_verdict(standings.verdict),
             "notes": notes(standings),
+            "spent": read_ledger(folder).model_dump(include={"wall_s", "gpu_hours"}),
         }
     )
 

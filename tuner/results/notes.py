@@ -1,9 +1,24 @@
-"""What a reader should know about the winner."""
+"""What a reader should know about the winner, and about the nodes."""
 
+from collections import Counter
+
+from tuner.records import Outcome
 from tuner.results.standings import Standings
 
 
 def notes(standings: Standings) -> list[str]:
+    return [*_on_the_winner(standings), *_on_nodes(standings)]
+
+
+def _on_nodes(standings: Standings) -> list[str]:
+    results = [trial.result for trial in standings.trials if trial.result]
+    faults = Counter(each.blamed for each in results if each.outcome is Outcome.INFRA)
+    return [
+        f"Node {host} was at fault in {n} trials." for host, n in faults.items() if host and n > 1
+    ]
+
+
+def _on_the_winner(standings: Standings) -> list[str]:
     verdict, headroom = standings.verdict, standings.job.spec.headroom
     if verdict is None:
         if standings.leader is None:

@@ -21,6 +21,8 @@ class LayoutSampler(BaseSampler):
     Knobs drawn one by one would make invalid layouts and repeats. Subclasses write `choose`.
     """
 
+    at_once = 2**20  # the most trials that should run before any of their results is known
+
     def __init__(self, space: Sequence[Layout], seed: int) -> None:
         self.coding = Coding(space)
         self._seed = seed
@@ -33,6 +35,10 @@ class LayoutSampler(BaseSampler):
     def reason_to_stop(self) -> str | None:
         """Why none of those on offer is worth a trial, if that is so."""
         return None
+
+    def expected_steps_s(self) -> float:
+        """The time that its next choice would spend in steps, or 0 if it cannot tell."""
+        return 0
 
     @abstractmethod
     def choose(

@@ -40,8 +40,14 @@ class _Outlook:
     timed: int  # 0 while no trial can win
     tried: int
 
+    @property
+    def choice(self) -> int:
+        return int(np.argmax(self.gain / self.trial_s))
+
 
 class Guided(LayoutSampler):
+    at_once = 4  # a whole search takes about five, so more would be wasted
+
     def __init__(self, space: Sequence[Layout], seed: int, guide: Guide) -> None:
         super().__init__(space, seed)
         self._guide = guide
@@ -68,8 +74,11 @@ class Guided(LayoutSampler):
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
     ) -> Layout:
+        return candidates[self._look_ahead().choice]
+
+    def expected_steps_s(self) -> float:
         outlook = self._look_ahead()
-        return candidates[int(np.argmax(outlook.gain / outlook.trial_s))]
+        return float(outlook.trial_s[outlook.choice]) - self._start_s
 
     def reason_to_stop(self) -> str | None:
         outlook, min_gain = self._look_ahead(), self._guide.min_gain

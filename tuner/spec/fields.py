@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
-from tuner.spec.units import parse_duration_s, parse_share, parse_size_mib
+from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_size_mib
 
 VERSION = 1
 MAX_GPUS = 2**20
@@ -38,7 +38,7 @@ def _known_version(version: int) -> int:
 
 Version = Annotated[int, AfterValidator(_known_version)]
 Count = Annotated[int, Field(ge=1, le=2**24)]
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=7 * 24 * 3600)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=LONGEST_S)]
 Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Field(gt=0)]
 Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]
 Precision = Literal["fp32", "bf16", "fp16"]

@@ -30,6 +30,7 @@ class Request(Frozen):
     sampler: str = "guided"
     seed: int = 0
     address: str | None = None
+    parallel: int | None = None  # the most trials at once; None leaves it to the cluster's size
     warm_start: tuple[str, ...] = ()  # study folders
 
 

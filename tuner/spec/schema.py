@@ -10,6 +10,7 @@ from tuner.spec.fields import (
     VERSION,
     Count,
     Frozen,
+    Mebibytes,
     Precision,
     Recompute,
     Seconds,
@@ -160,6 +161,7 @@ class TrialLimits(Frozen):
     warmup_steps: Annotated[int, Field(ge=2, le=1000)] = 2
     startup_timeout: Seconds = 600
     step_timeout: Seconds = 900
+    gpu_in_use: Mebibytes = 512  # a GPU that holds more before a trial is someone else's
 
     @property
     def most_steps(self) -> int:
@@ -168,6 +170,8 @@ class TrialLimits(Frozen):
 
 class Budget(Frozen):
     trials: Count = 20
+    time: Seconds | None = None
+    gpu_hours: Annotated[float, Field(gt=0, le=1e9)] | None = None
     min_gain: Share = 0.0005  # that the next trial must promise; 0 spends the whole budget
 
 
@@ -207,12 +211,7 @@ class Spec(Frozen):
         """Where the model is not known, enough for any pipeline."""
         return self.model.layers if self.model else _MOST_LAYERS
 
-    def overridden(self, *, trials: int | None = None, keep_going: bool = False) -> "Spec":
-        """With the values that the command line gave."""
-        budget = self.budget.model_copy(
-            update={
-                "trials": trials or self.budget.trials,
-                "min_gain": 0.0 if keep_going else self.budget.min_gain,
-            }
-        )
-        return self.model_copy(update={"budget": budget})
+    def overridden(self, **budget: float | None) -> "Spec":
+        """With the parts of the budget that the command line gave."""
+        given = {name: value for name, value in budget.items() if value is not None}
+        return self.model_copy(update={"budget": self.budget.model_copy(update=given)})

@@ -2,9 +2,10 @@
 
 import re
 
+LONGEST_S = 365 * 24 * 3600
 _NUMBER = r"(\d+(?:\.\d*)?|\.\d+)"
 _MIB = {"k": 2**-10, "m": 1, "g": 2**10, "t": 2**20}
-_SECONDS = {"": 1, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600}
+_SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def parse_size_mib(text: str) -> float:
@@ -16,13 +17,24 @@ def parse_size_mib(text: str) -> float:
 
 
 def parse_duration_s(text: str) -> float:
+    """`1:30` is refused: it is minutes to Slurm, and hours to most people."""
     cleaned = text.strip().lower()
-    if match := re.fullmatch(r"(\d+):([0-5]\d):([0-5]\d)", cleaned):
-        return 3600.0 * int(match[1]) + 60 * int(match[2]) + int(match[3])
-    match = re.fullmatch(rf"{_NUMBER}\s*([a-z]*)", cleaned)
-    if not match or match[2] not in _SECONDS:
-        raise ValueError(f"{text!r} is not a duration, such as 90s, 10m, 2h or 1:30:00")
-    return float(match[1]) * _SECONDS[match[2]]
+    if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", cleaned):
+        days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
+        return ((days * 24 + hours) * 60 + minutes) * 60 + seconds
+    if re.fullmatch(rf"{_NUMBER}(e[+-]?\d{{1,2}})?", cleaned):
+        return float(cleaned)
+    parts = re.findall(rf"{_NUMBER}\s*([a-z]+)", cleaned[:100])
+    is_whole = "".join(number + unit for number, unit in parts) == cleaned.replace(" ", "")
+    if not (parts and is_whole and all(unit in _SECONDS for _, unit in parts)):
+        raise ValueError(f"{text[:60]!r} is not a duration, such as 90s, 10m, 1h30m or 1:30:00")
+    return sum(float(number) * _SECONDS[unit] for number, unit in parts)
+
+
+def clock(seconds: float) -> str:
+    """As in 1:30:00, which schedulers read too."""
+    minutes, seconds = divmod(max(0, round(seconds)), 60)
+    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def parse_share(text: str) -> float:

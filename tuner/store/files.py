@@ -13,5 +13,8 @@ def write_atomically(path: Path, text: str, *, executable: bool = False) -> None
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)
+        raise
     finally:
         draft.unlink(missing_ok=True)

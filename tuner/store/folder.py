@@ -20,6 +20,8 @@ from tuner.spec.job import Job
 from tuner.store.files import write_atomically
 
 FORMAT = 1
+_JOBS_MARK = ".tune"
+_RESERVE_BYTES = 2**18
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,23 @@ class StudyFolder:
     def script(self) -> Path:
         return self.path / "launch.sh"
 
+    @property
+    def ledger(self) -> Path:
+        return self.path / "spent.json"
+
+    @property
+    def jobs(self) -> Path:
+        return self.path / "jobs"
+
+    @property
+    def reserve(self) -> Path:
+        """Room on the disk, given up when a result would not fit."""
+        return self.path / ".reserve"
+
+    @property
+    def _lock(self) -> Path:
+        return self.path / ".lock"
+
     def trial(self, number: int) -> Path:
         return self.path / "trials" / f"{number:04}"
 
@@ -55,12 +74,27 @@ class StudyFolder:
 
     def refuse_if_taken(self) -> None:
         """A new study goes only where it can overwrite nothing."""
-        if self.holds_a_study() or not self.path.exists():
+        if self.holds_a_study() or self._is_submitted() or not self.path.exists():
             return
         if not self.path.is_dir() or any(not e.name.startswith(".") for e in self.path.iterdir()):
             raise InputError(f"{self.path} is not a study and not empty. Give another --study.")
 
+    def new_job_script(self) -> Path:
+        """A free name. The folder is from now on kept for this study."""
+        self.jobs.mkdir(parents=True, exist_ok=True)
+        (self.jobs / _JOBS_MARK).touch()
+        return next(path for n in count(1) if not (path := self.jobs / f"job-{n}.sh").exists())
+
+    def _is_submitted(self) -> bool:
+        return (self.jobs / _JOBS_MARK).exists()
+
+    def keep_reserve(self) -> None:
+        if not self.reserve.exists():
+            write_atomically(self.reserve, os.urandom(_RESERVE_BYTES // 2).hex())
+
     def read_job(self) -> Job:
+        if not self.holds_a_study() and self._is_submitted():
+            raise InputError(f"{self.path} has not started yet. Its jobs' logs go to {self.jobs}.")
         if not self.holds_a_study():
             raise InputError(
                 f"{self.path} is not a study: it has no {self.settings.name}. "
@@ -102,8 +136,9 @@ class StudyFolder:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """A POSIX lock: it works over NFS, and ends with this process however that ends."""
+        made = [folder for folder in (self.path, *self.path.parents) if not folder.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
-        with (self.path / ".lock").open("ab") as file:
+        with self._lock.open("ab") as file:
             try:
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
@@ -112,17 +147,27 @@ class StudyFolder:
                         f"{self.path} is on a file system without locks ({error.strerror}). "
                         "Give a --study on another."
                     ) from None
-                raise InputError(
-                    f"another tune is running {self.path}. Watch it with `tune status`, "
-                    "or give another --study."
-                ) from None
-            yield
+                raise self.in_use() from None
+            try:
+                yield
+            finally:
+                if not self.holds_a_study():  # it never began, so it leaves nothing
+                    with suppress(OSError):
+                        self._lock.unlink()
+                        for folder in made:
+                            folder.rmdir()
+
+    def in_use(self, where: str = "") -> InputError:
+        return InputError(
+            f"another tune is running {self.path}{where}. Watch it with `tune status`, "
+            "or give another --study."
+        )
 
     def is_locked(self) -> bool:
         """Never ask while holding the lock: closing the file would release it."""
-        with suppress(FileNotFoundError), (self.path / ".lock").open("rb") as file:
+        with suppress(FileNotFoundError), self._lock.open("rb") as file:
             try:
                 os.lockf(file.fileno(), os.F_TEST, 0)
-            except OSError:
-                return True
+            except OSError as error:
+                return error.errno in (errno.EACCES, errno.EAGAIN)
         return False

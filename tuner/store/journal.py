@@ -1,5 +1,6 @@
 """Optuna's journal file, made safe against `kill -9` and a full disk."""
 
+import errno
 import os
 from pathlib import Path
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
 from optuna.storages.journal._file import BaseJournalFileLock
+
+from tuner.store.folder import StudyFolder
 
 
 class _NoLock(BaseJournalFileLock):
@@ -20,16 +23,32 @@ class _NoLock(BaseJournalFileLock):
 
 
 class _SelfMendingBackend(JournalFileBackend):
+    def __init__(self, folder: StudyFolder) -> None:
+        super().__init__(str(folder.journal.absolute()), lock_obj=_NoLock())
+        self._folder = folder
+
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
-        # A record appended to a torn line would be lost, and the next would break the study.
+        whole = self._cut_torn_line()
+        try:
+            super().append_logs(logs)
+        except OSError as error:
+            error.filename = str(self._folder.journal)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._folder.reserve.exists():
+                raise
+            self._folder.reserve.unlink()
+            os.truncate(self._file_path, whole)
+            self.append_logs(logs)
+
+    def _cut_torn_line(self) -> int:
+        """A record appended to a torn line would be lost, and the next would break the study."""
         with Path(self._file_path).open("rb+") as file:
-            if file.seek(0, os.SEEK_END):
+            if size := file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":
                     file.seek(0)
-                    file.truncate(file.read().rfind(b"\n") + 1)
-        super().append_logs(logs)
+                    size = file.truncate(file.read().rfind(b"\n") + 1)
+        return size
 
 
-def open_journal(path: Path) -> JournalStorage:
-    return JournalStorage(_SelfMendingBackend(str(path.absolute()), lock_obj=_NoLock()))
+def open_journal(folder: StudyFolder) -> JournalStorage:
+    return JournalStorage(_SelfMendingBackend(folder))

@@ -14,6 +14,7 @@ from tuner.space.coding import Coding
 from tuner.space.layout import Layout
 from tuner.store.folder import StudyFolder
 from tuner.store.journal import open_journal
+from tuner.store.ledger import read_ledger
 
 STUDY_NAME = "tune"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
@@ -24,8 +25,8 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 def read_trials(folder: StudyFolder) -> list[Trial]:
     """For a process that is not the writer. It writes nothing."""
-    is_live = folder.is_locked()
-    trials = _trials_of(study) if (study := _load(folder)) else []
+    is_live = folder.is_locked() or read_ledger(folder).is_kept_elsewhere
+    trials = study.trials() if (study := _load(folder)) else []
     return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials]
 
 
@@ -37,7 +38,7 @@ class Study:
     @classmethod
     def open(cls, folder: StudyFolder) -> "Study":
         """For the holder of the folder's lock. Settles the trials that a crash left open."""
-        study = cls(_load(folder) or _create(open_journal(folder.journal)))
+        study = _load(folder) or cls(_create(open_journal(folder)))
         for frozen in study._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             trial = _trial_of(frozen)
             study.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
@@ -64,6 +65,8 @@ class Study:
     def finish(self, number: int, result: Result) -> None:
         # The result goes first, in one record: a crash before the state is told loses nothing.
         frozen = self._study.get_trials(deepcopy=False)[number]
+        if frozen.state.is_finished():  # a signal came between this call and its caller's note
+            return
         attribute = _RESULT.dump_python(result, mode="json")
         optuna.Trial(self._study, frozen._trial_id).set_user_attr("result", attribute)
         value = result.measurement.tokens_per_s if result.measurement else None
@@ -74,25 +77,21 @@ def _create(storage: BaseStorage) -> optuna.Study:
     return optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
 
 
-def _load(folder: StudyFolder) -> optuna.Study | None:
+def _load(folder: StudyFolder) -> Study | None:
     if not folder.journal.exists():
         return None
     try:
-        storage = open_journal(folder.journal)
+        storage = open_journal(folder)
         if not storage.get_all_studies():
             return None
-        study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
-        _trials_of(study)
+        study = Study(optuna.load_study(study_name=STUDY_NAME, storage=storage))
+        study.trials()
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         raise InputError(
             f"{folder.journal} is damaged ({type(error).__name__}: {error}). "
             "Restore a copy, or start again with another --study."
         ) from None
     return study
-
-
-def _trials_of(study: optuna.Study) -> list[Trial]:
-    return [trial for each in study.get_trials(deepcopy=False) if (trial := _trial_of(each))]
 
 
 def _trial_of(frozen: FrozenTrial) -> Trial | None:

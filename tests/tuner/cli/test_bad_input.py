@@ -20,6 +20,8 @@ TINY = ("run", "gpt-tiny", "--gpus", "4", "--device", "cpu")
         (("run", "--gpus", "4"), "give a preset or a spec file"),
         (("run", "--gpus", "4", "--", "bash", "train.sh"), "use the template form"),
         (("import", "nothing.log"), "nothing.log: No such file"),
+        ((*TINY, "--time", "1:30"), "--time: '1:30' is not a duration"),
+        (("submit", *TINY[1:], "--account", "a\nb"), "--account"),
         (("resume", "nowhere"), "nowhere is not a study"),
         (("export", "."), "is not a study"),
     ],

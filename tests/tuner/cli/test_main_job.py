@@ -11,6 +11,7 @@ import pytest
 from tests.support.program import (
     TUNE,
     ProcessWatch,
+    listening,
     shellcheck,
     status_of,
     trainer_lines,
@@ -145,6 +146,7 @@ def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
         try:
             wait_until(lambda: log.exists() and '"step": 1' in log.read_text())
             assert len(watch.alive()) > 8
+            assert listening(watch.alive()) == {"127.0.0.1"}
         finally:
             os.killpg(driver.pid, how)  # as a terminal does
         exit_status = driver.wait(timeout=60)

@@ -65,7 +65,7 @@ env: {FAULTS: '{"2": "crash"}'}
 def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_path):
     def run(mbs, status):
         (tmp_path / "s.yaml").write_text(SEVERAL % mbs)
-        arguments = ("--gpus", 1, "--study", "s", "--address", ray_cluster.address)
+        arguments = ("--gpus", 1, "--parallel", 1, "--study", "s", "--address", ray_cluster.address)
         return tune("run", "s.yaml", *arguments, cwd=tmp_path, env=ray_cluster.env, status=status)
 
     failed = run("2", status=1)

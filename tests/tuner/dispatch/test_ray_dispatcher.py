@@ -9,11 +9,13 @@ from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from tests.support.jobs import make_spec
 from tests.support.program import is_alive, wait_until
 from tuner.dispatch.cluster import Cluster, connect
-from tuner.dispatch.placement import ranks_per_node
+from tuner.dispatch.placement import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.space.layout import Layout
@@ -21,7 +23,7 @@ from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
 
 FAULTS = ["oom", "crash", "killed", "silent", "stuck_starting", "stuck_in_step", "no_steps"]
-FAULTS += ["bad_import", "daemon", "endless"]
+FAULTS += ["bad_import", "daemon", "endless", "flood", "terminated", "compiling"]
 MBS = {fault: mbs for mbs, fault in enumerate(FAULTS, 2)} | {None: 1}
 ENV = {"FAULTS": json.dumps({mbs: fault for fault, mbs in MBS.items()})}
 
@@ -31,16 +33,16 @@ def place(ray_cluster):
     gangs = []
 
     def placed(gpus=4, each=2, env=ENV):
-        from tuner.dispatch.gang import Gang
-        from tuner.dispatch.ray_dispatcher import RayDispatcher
-        from tuner.dispatch.survey import survey
+        from tuner.dispatch.recruiting import Recruiter
+        from tuner.dispatch.trial_runner import TrialRunner
 
-        request = Request(spec=make_spec(env=env), gpus=gpus)
-        gangs.append(gang := Gang(request, cluster, each))
-        hardware = survey(gang, BuiltinTrainer(), request)
+        request = Request(spec=make_spec(env=env), gpus=gpus, gpus_per_node=each)
+        recruiter = Recruiter(request, cluster, BuiltinTrainer(), print)
+        gangs.append(gang := recruiter.new_gang())
+        recruiter.recruit(gang, is_needed=True)
         hasty = make_spec(env=env, trial={"startup_timeout": 6, "step_timeout": 3})
-        job = Job.of(Request(spec=hasty, gpus=gpus), hardware)
-        return RayDispatcher(gang, BuiltinTrainer(), job, None)
+        job = Job.of(Request(spec=hasty, gpus=gpus), recruiter.first.hardware)
+        return TrialRunner(gang, BuiltinTrainer(), job, None)
 
     with pytest.MonkeyPatch.context() as patch:
         for name, value in ray_cluster.env.items():
@@ -96,6 +98,7 @@ def test_the_profile_has_the_rates_that_were_timed_and_the_known_ones_for_the_re
         ("bad_import", "failed", "user_error", "transformer_engine", "rank3.log"),
         ("stuck_starting", "failed", "hang_timeout", "start-up took over 6 s", "rank0.log"),
         ("stuck_in_step", "failed", "hang_timeout", "no step ended in 3 s", "rank0.log"),
+        ("terminated", "failed", "infra", "SIGTERM", "rank3.log"),
         ("no_steps", "failed", "unknown", "status 0 after 0 of 3", "rank0.log"),
     ],
 )
@@ -114,6 +117,28 @@ def test_a_fault_ends_the_gang_and_is_named(
 def test_a_trials_daemons_end_with_it(dispatcher, tmp_path):
     assert run(dispatcher, tmp_path, "daemon", "confirm").outcome == "ok"
     assert [is_alive(rank["daemon"]) for rank in seen(tmp_path)] == [False] * 4
+
+
+def test_a_flood_hides_no_step_and_fills_no_disk(dispatcher, tmp_path):
+    patient = replace(
+        dispatcher, job=dispatcher.job.model_copy(update={"spec": make_spec(env=ENV)})
+    )
+    result = run(patient, tmp_path, "flood", "confirm")
+    assert len(result.measurement.steps_s) == 5, "as many as trial.timed_for allows"
+    assert "are left out" in (tmp_path / "rank0.log").read_text()
+    assert (tmp_path / "rank0.log").stat().st_size < 9 * 2**20
+
+
+def test_a_lock_that_a_killed_rank_held_goes_and_an_old_one_is_named(place, tmp_path):
+    ours, theirs = (tmp_path / "cache" / name / "lock" for name in ("ours", "theirs"))
+    theirs.parent.mkdir(parents=True)
+    theirs.touch()
+    os.utime(theirs, (0, 0))
+    waiting = place(gpus=1, each=1, env=ENV | {"TORCH_EXTENSIONS_DIR": str(tmp_path / "cache")})
+    result = run(waiting, tmp_path, "compiling")
+    waiting.gang.release()
+    assert (result.outcome, str(theirs) in result.cause) == ("user_error", True)
+    assert (ours.parent.exists(), ours.exists(), theirs.exists()) == (True, False, True)
 
 
 def test_two_gangs_share_no_gpu_and_no_port_and_ranks_see_no_token(dispatcher, place, tmp_path):
@@ -148,6 +173,8 @@ def test_a_dead_agent_is_an_infrastructure_fault_and_the_gang_is_placed_again(di
     assert result.outcome == "infra"
     assert "was lost" in result.cause
     wait_until(lambda: not any(is_alive(rank["pid"]) for rank in seen(tmp_path)), timeout_s=10)
+    assert dispatcher.gang.place(set(), lambda: True)
+    dispatcher.gang.check_installations()
     assert run(dispatcher, tmp_path / "next").outcome == "ok"
 
 
@@ -182,6 +209,15 @@ def test_a_node_with_another_tune_is_refused(place, monkeypatch):
 )
 def test_ranks_go_on_as_few_nodes_as_can_be(gpus, devices, each):
     assert ranks_per_node(Request(spec=make_spec(), gpus=gpus), Cluster("a:1", devices, {})) == each
+
+
+@given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 4), st.integers(1, 4))
+def test_as_many_gangs_fit_as_can_be_placed_one_by_one(devices, each, nodes):
+    left, placed = sorted(devices, reverse=True), 0
+    while len(left) >= nodes and left[nodes - 1] >= each:
+        left = sorted([count - each for count in left[:nodes]] + left[nodes:], reverse=True)
+        placed += 1
+    assert gangs_that_fit(devices, each, nodes) == placed
 
 
 def test_too_few_devices_says_what_was_found():

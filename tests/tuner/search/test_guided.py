@@ -7,8 +7,8 @@ import pytest
 
 from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.searches import run_search
+from tuner.events import Notice
 from tuner.job_search import search_of
-from tuner.loop import Notice
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.evidence import Evidence

@@ -1,8 +1,10 @@
 import json
 import random
 import shutil
+import socket
 import subprocess
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -10,11 +12,13 @@ import pytest
 from optuna_dashboard._storage_url import get_storage
 
 from tests.support.jobs import make_job, make_spec, ran
+from tests.support.program import wait_until
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.records import Outcome, Result
 from tuner.search.samplers import Grid
 from tuner.space.layout import Layout
+from tuner.store import ledger
 from tuner.store.compatibility import refuse_changes
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
@@ -152,3 +156,19 @@ def test_a_specs_name_cannot_lead_out_of_runs():
 def test_other_conditions_are_refused_by_name(folder, job, message):
     with pytest.raises(InputError, match=message):
         refuse_changes(folder, make_job(), job)
+
+
+def test_a_writer_on_another_machine_is_seen_where_locks_do_not_reach(folder, monkeypatch):
+    add(Study.open(folder), None)
+    monkeypatch.setattr(ledger, "_RENEWAL_S", 0.2)
+    here = threading.current_thread()
+    monkeypatch.setattr(
+        socket, "gethostname", lambda: "here" if threading.current_thread() is here else "there"
+    )
+    with ledger.Meter(folder).running():
+        wait_until(lambda: ledger.read_ledger(folder).writer == "there")
+        assert read_trials(folder)[-1].state == "running"
+        with pytest.raises(InputError, match="on there"):
+            ledger.refuse_a_remote_writer(folder)
+    assert read_trials(folder)[-1].outcome is Outcome.INTERRUPTED
+    assert ledger.read_ledger(folder).wall_s > 0.5

@@ -21,7 +21,7 @@ def emit(event, **fields):
 
 def meet():
     """As in a real run, rank 0 takes no step until all have started."""
-    address = ("127.0.0.1", int(os.environ["MASTER_PORT"]))
+    address = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
     if rank == 0:
         with socket.create_server(address) as server:
             for _ in range(last):
@@ -47,12 +47,17 @@ if fault == "daemon":
 print("seen", json.dumps(seen), flush=True)
 meet()
 
-if fault == "stuck_starting":
+if fault == "compiling":
+    build = Path(os.environ["TORCH_EXTENSIONS_DIR"], "ours")
+    build.mkdir()
+    (build / "build.ninja").touch()
+    os.open(build / "lock", os.O_CREAT | os.O_EXCL)  # as torch's FileBaton does
+if fault in ("stuck_starting", "compiling"):
     time.sleep(600)
 emit("start")
 if fault == "no_steps":
     sys.exit(0)
-if fault in ("crash", "killed", "silent", "stuck_in_step", "bad_import"):
+if fault in ("crash", "killed", "terminated", "silent", "stuck_in_step", "bad_import"):
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if rank == 0:
         print("RuntimeError: [gloo/transport/tcp/pair.cc:534] Connection closed by peer")
@@ -60,6 +65,9 @@ if fault in ("crash", "killed", "silent", "stuck_in_step", "bad_import"):
         time.sleep(0.5)
         if fault == "killed":
             os.kill(os.getpid(), signal.SIGKILL)
+        if fault == "terminated":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.kill(os.getpid(), signal.SIGTERM)
         if fault == "silent":
             sys.exit(3)
         if fault == "bad_import":
@@ -83,6 +91,8 @@ emit("step", step=0, step_s=0.001, micro_batches=whole, warmup=False, skipped=Tr
 for step in range(1, int(flag("steps")) + 1):
     warmup, count = step <= int(flag("warmup-steps")), counts[(step - 1) % len(counts)]
     step_s = (0.25 + count * each_s) * (9 if warmup else 1)
+    if fault == "flood" and rank == 0:
+        sys.stdout.write("".join(f"loading sample {n} {'.' * 70}\n" for n in range(100_000)))
     emit(
         "step",
         step=step,

@@ -1,0 +1,25 @@
+"""NVML for nodes with no GPU. A file named after a node says that its GPUs are in use."""
+
+import os
+from pathlib import Path
+from types import SimpleNamespace
+
+NVMLError = OSError
+nvmlMemory_v2 = 2
+
+
+def nvmlInit():
+    pass
+
+
+def nvmlDeviceGetHandleByIndex(index):
+    return index
+
+
+def nvmlDeviceGetMemoryInfo(handle, version=1):
+    is_busy = Path(os.environ["TEST_BUSY"], os.environ["TEST_NODE"]).exists()
+    return SimpleNamespace(used=is_busy * 9000 * 2**20)
+
+
+def nvmlDeviceGetComputeRunningProcesses(handle):
+    return [SimpleNamespace(pid=4242)]

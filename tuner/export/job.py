@@ -1,0 +1,115 @@
+"""A whole study as a scheduler's job."""
+
+import hashlib
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from tuner.errors import InputError
+from tuner.export.templating import render
+from tuner.spec.job import USUAL_NODE, Request, node_size
+from tuner.spec.units import clock
+from tuner.store.files import write_atomically
+from tuner.store.folder import StudyFolder
+
+_BEYOND_THE_BUDGET_S = 300  # to start and to end
+_CORES_A_GPU = 4
+
+
+@dataclass(frozen=True)
+class Wish:
+    """What to ask the scheduler for."""
+
+    scheduler: str
+    nodes: int | None
+    walltime_s: float | None
+    partition: str | None
+    account: str | None
+    directives: tuple[str, ...]
+
+
+def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequence[str]) -> str:
+    """`words` are the arguments of `tune run`, which goes on with the study whenever it is run."""
+    _refuse_stray_text(wish)
+    nodes, each = _shape(wish, request)
+    budget_s = request.spec.budget.time
+    walltime_s = wish.walltime_s or (budget_s and budget_s + _BEYOND_THE_BUDGET_S)
+    path = str(folder.path.resolve()).encode(errors="surrogateescape")
+    has_gpus = request.device == "cuda"
+    return render(
+        "job",
+        wish=wish,
+        name=f"tune-{hashlib.sha256(path).hexdigest()[:8]}",
+        study=str(folder.path),
+        nodes=nodes,
+        each=each,
+        has_gpus=has_gpus,
+        cores=each * (_CORES_A_GPU if has_gpus else 1),
+        takes_whole_nodes=nodes > 1 or each >= USUAL_NODE,
+        walltime=walltime_s and clock(walltime_s),
+        walltime_s=walltime_s and round(walltime_s),
+        directory=str(Path.cwd()),
+        python=sys.executable,
+        secrets=request.spec.secrets,
+        words=[
+            *([] if request.gpus_per_node else ["--gpus-per-node", str(each)]),
+            *(_without_secret(word, request.spec.secrets) for word in words),
+        ],
+    )
+
+
+def submit_to_slurm(script: str, folder: StudyFolder) -> tuple[str, Path]:
+    """Returns the job's id and its log."""
+    if not shutil.which("sbatch"):
+        raise InputError(
+            "there is no sbatch on the PATH. Run this on a login node, or write the job with "
+            "--print; --scheduler pbs and sge write theirs."
+        )
+    path = folder.new_job_script()
+    write_atomically(path, script, executable=True)
+    logs = str(folder.jobs.resolve()).replace("%", "%%")
+    command = ["sbatch", "--parsable", f"--output={logs}/slurm-%j.log", str(path.resolve())]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise InputError(
+            f"sbatch refused {path}: {done.stderr.strip()}\n"
+            "Change --nodes, --gpus-per-node, --partition, --account or --walltime to suit."
+        )
+    job = done.stdout.strip().rpartition("\n")[2].partition(";")[0]
+    return job, folder.jobs / f"slurm-{job}.log"
+
+
+def _shape(wish: Wish, request: Request) -> tuple[int, int]:
+    """The job's nodes, and the devices on each."""
+    gpus, asked = request.gpus, request.gpus_per_node
+    if wish.nodes and not asked:
+        if gpus % wish.nodes:
+            raise InputError(
+                f"--nodes {wish.nodes} must divide --gpus {gpus}, or give --gpus-per-node."
+            )
+        asked = gpus // wish.nodes
+    each = node_size(gpus, asked)
+    nodes = wish.nodes or gpus // each * (request.parallel or 1)
+    if nodes * each < gpus:
+        raise InputError(f"--nodes {nodes} of {each} devices are fewer than --gpus {gpus}.")
+    return nodes, each
+
+
+def _refuse_stray_text(wish: Wish) -> None:
+    """A directive has no quoting that every scheduler reads alike."""
+    for flag, name in (("--partition", wish.partition), ("--account", wish.account)):
+        if name is not None and not re.fullmatch(r"[\w.,:@/+-]+", name):
+            raise InputError(f"{flag}: {name!r} is no name. Use letters, digits and . , : @ / + -")
+    for directive in wish.directives:
+        if not (directive.isprintable() and directive.startswith("-")):
+            raise InputError(f"--directive: {directive!r} must be one line that starts with -.")
+
+
+def _without_secret(word: str, secrets: Sequence[str]) -> str:
+    name, is_set, _ = word.partition("=")
+    return f'"{name}=${name}"' if is_set and name in secrets else shlex.quote(word)

@@ -1,0 +1,19 @@
+"""The shell scripts' templates."""
+
+import shlex
+from pathlib import Path
+
+import jinja2
+
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+    undefined=jinja2.StrictUndefined,
+    trim_blocks=True,
+    keep_trailing_newline=True,
+)
+_TEMPLATES.filters["quote"] = shlex.quote
+_TEMPLATES.filters["one_line"] = lambda text: "".join(c if c.isprintable() else " " for c in text)
+
+
+def render(template: str, **values: object) -> str:
+    return _TEMPLATES.get_template(f"{template}.sh.jinja").render(values)

@@ -1,0 +1,54 @@
+"""The trials under way. However the search ends, each is recorded."""
+
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import replace
+from typing import Self
+
+from tuner.dispatch.base import Dispatcher
+from tuner.events import Listener, Stepped, TrialEnded, TrialStarted
+from tuner.records import INTERRUPTED, Result, Trial
+from tuner.store.study import Study
+
+_STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
+
+
+class Running:
+    def __init__(self, study: Study, dispatcher: Dispatcher, emit: Listener) -> None:
+        self._study, self._dispatcher, self._emit = study, dispatcher, emit
+        self._trials: dict[Trial, Future[Result] | None] = {}
+
+    def __len__(self) -> int:
+        return len(self._trials)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._trials:
+            return
+        self._dispatcher.interrupt()
+        wait(filter(None, self._trials.values()), _STOPPING_S)
+        for trial, work in self._trials.items():
+            has_result = work is not None and work.done() and not work.exception()
+            self._study.finish(trial.number, work.result() if work and has_result else INTERRUPTED)
+
+    def start(self, started: TrialStarted, to_beat: float | None) -> None:
+        trial = started.trial
+        self._trials[trial] = None
+        self._emit(started)
+        self._trials[trial] = self._dispatcher.start(
+            trial, to_beat, lambda step: self._emit(Stepped(trial, step))
+        )
+
+    def collect(self, wait_s: float) -> list[Trial]:
+        """Records those that have ended, and returns them."""
+        # A future that never ends makes this wait also while no trial runs.
+        wait([Future(), *filter(None, self._trials.values())], wait_s, FIRST_COMPLETED)
+        ended = []
+        for trial, work in list(self._trials.items()):
+            if work and work.done():
+                self._study.finish(trial.number, work.result())
+                del self._trials[trial]
+                ended.append(replace(trial, result=work.result()))
+                self._emit(TrialEnded(ended[-1]))
+        return ended

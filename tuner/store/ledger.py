@@ -1,0 +1,98 @@
+"""What a study has cost over all of its runs. The writer renews it, so it shows life too."""
+
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Literal
+
+from pydantic import NonNegativeFloat, ValidationError
+
+from tuner.errors import InputError
+from tuner.spec.fields import Frozen
+from tuner.store.files import write_atomically
+from tuner.store.folder import StudyFolder
+
+_RENEWAL_S = 3.0
+_FRESH_S = 60.0  # allows for clocks that differ, and for a file system's caches
+
+
+class Ledger(Frozen):
+    format: Literal[1] = 1
+    wall_s: NonNegativeFloat = 0
+    gpu_hours: NonNegativeFloat = 0
+    writer: str | None = None  # its host, until it has left in good order
+    written_at: float = 0
+
+    @property
+    def is_kept_elsewhere(self) -> bool:
+        """Some file systems keep a lock only from other processes on the same machine."""
+        is_fresh = abs(time.time() - self.written_at) < _FRESH_S
+        return is_fresh and self.writer not in (None, socket.gethostname())
+
+
+def read_ledger(folder: StudyFolder) -> Ledger:
+    try:
+        return Ledger.model_validate_json(folder.ledger.read_bytes())
+    except FileNotFoundError:
+        return Ledger()
+    except ValidationError as error:
+        raise InputError(
+            f"{folder.ledger} is damaged ({error.errors()[0]['msg']}). "
+            "Restore a copy, or remove it to count the study's time from zero."
+        ) from None
+
+
+def refuse_a_remote_writer(folder: StudyFolder) -> None:
+    before = read_ledger(folder)
+    if before.is_kept_elsewhere:
+        time.sleep(2.5 * _RENEWAL_S)
+        if read_ledger(folder).writer and read_ledger(folder) != before:
+            raise folder.in_use(f" on {before.writer}")
+
+
+class Meter:
+    """Adds this run to the ledger. `devices` tells how many the run is holding."""
+
+    def __init__(self, folder: StudyFolder) -> None:
+        self._folder, self._ledger = folder, read_ledger(folder)
+        self.devices: Callable[[], int] = lambda: 0
+        self._read_at: float | None = None  # None while it stands still
+        self._lock = threading.Lock()
+
+    def read(self) -> Ledger:
+        with self._lock:
+            if self._read_at is not None:
+                passed_s = time.monotonic() - self._read_at
+                self._read_at += passed_s
+                self._ledger = Ledger(
+                    wall_s=self._ledger.wall_s + passed_s,
+                    gpu_hours=self._ledger.gpu_hours + passed_s * self.devices() / 3600,
+                )
+            return self._ledger
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        self._read_at, stopped = time.monotonic(), threading.Event()
+
+        def renew() -> None:
+            while not stopped.wait(_RENEWAL_S):
+                self._write(socket.gethostname())
+
+        renewer = threading.Thread(target=renew, daemon=True)
+        renewer.start()
+        try:
+            self._write(socket.gethostname())
+            yield
+        finally:
+            stopped.set()
+            renewer.join()
+            self._write(None)
+            self._read_at = None
+
+    def _write(self, writer: str | None) -> None:
+        entry = self.read().model_copy(update={"writer": writer, "written_at": time.time()})
+        if self._folder.holds_a_study():
+            with suppress(OSError):  # a full disk is reported before the next trial
+                write_atomically(self._folder.ledger, entry.model_dump_json() + "\n")
