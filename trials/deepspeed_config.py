@@ -26,7 +26,7 @@ def resolve(config: Config, precision: Precision) -> dict[str, Any]:
         },
     }
     decided: dict[str, Any] = {
-        "train_batch_size": layout.gbs,
+        "train_batch_size": layout.gbs * layout.cp,  # it takes cp ranks for dp ranks
         "train_micro_batch_size_per_gpu": layout.mbs,
         "gradient_accumulation_steps": layout.micro_batches,
         "fp16": {"enabled": precision == "fp16"},
@@ -39,7 +39,8 @@ def resolve(config: Config, precision: Precision) -> dict[str, Any]:
         # Overlap reduces inside the last backward only, and so misses the other chunks.
         decided["zero_optimization"]["overlap_comm"] = False
     _refuse_conflicts(config.deepspeed_json, decided)
-    return _merged(_merged(defaults, config.deepspeed_json), decided)
+    clip = {} if config.clip is None else {"gradient_clipping": config.clip}
+    return _merged(_merged(defaults, config.deepspeed_json), decided) | clip
 
 
 def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,9 @@ from torch import Tensor, nn
 
 from trials import deepspeed_config
 from trials.config import Config, Precision
-from trials.data import MicroBatch
+from trials.data.batches import MicroBatch
 from trials.devices.base import DTYPES
+from trials.expert_optimizer import ExpertOptimizer
 from trials.parallel.grid import Grid
 from trials.parallel.stage import Stage
 
@@ -33,13 +34,13 @@ class _Groups:
     grid: Grid
 
     def get_data_parallel_group(self) -> dist.ProcessGroup:
-        return self.grid.dp.group
+        return self.grid.data.group
 
     def get_data_parallel_rank(self) -> int:
-        return self.grid.dp.index
+        return self.grid.data.index
 
     def get_data_parallel_world_size(self) -> int:
-        return self.grid.dp.size
+        return self.grid.data.size
 
     def get_model_parallel_group(self) -> dist.ProcessGroup:
         return self.grid.replica.group
@@ -59,15 +60,17 @@ class Engine:
         settings = deepspeed_config.resolve(config, precision)
         # Without ZeRO, DeepSpeed's norm counts the tied embedding twice in fp32 and misses mp
         # shards in half precision, so the clipping is done here.
-        self._own_clip: float | None = None
-        if config.layout.zero == 0:
-            self._own_clip, settings["gradient_clipping"] = settings["gradient_clipping"], 0.0
+        self._zero, self._limit = config.layout.zero, float(settings["gradient_clipping"])
+        if self._zero == 0:
+            settings["gradient_clipping"] = 0.0
         attach_deepspeed(device)
         groups = _Groups(grid)
 
         def partition(module: nn.Module) -> None:
             if config.layout.zero == 3:
-                deepspeed.zero.Init(module, grid.dp.group, config_dict_or_path=settings, mpu=groups)
+                deepspeed.zero.Init(
+                    module, grid.data.group, config_dict_or_path=settings, mpu=groups
+                )
 
         self.stage = Stage(config, grid, device, DTYPES[precision], partition)
         optimizer = build_optimizer(self.stage, config)
@@ -77,11 +80,11 @@ class Engine:
         self._engine: Any = deepspeed.initialize(
             model=self.stage, optimizer=optimizer, mpu=groups, config=settings
         )[0]
-        if config.layout.zero == 0 and grid.dp.size == 1:
+        if config.layout.zero == 0 and grid.data.size == 1:
             self._engine.enable_backward_allreduce = False  # or it copies every gradient
         optimizer.state.clear()
-        for group in optimizer.param_groups:
-            group["lr"] = config.adamw.lr
+        self._optimizers: list[torch.optim.Optimizer] = [optimizer]
+        self._experts = self._optimize_experts(config) if self.stage.spread_experts else None
 
     @property
     def loss_scale(self) -> float:
@@ -99,11 +102,69 @@ class Engine:
         self._engine.set_gradient_accumulation_boundary(is_last)
         self._engine.backward(root, scale_wrt_gas=False)
 
-    def step(self) -> Update:
-        norm = None if self._own_clip is None else self._clip(self._own_clip)
+    def close_experts(self) -> Tensor | float:
+        if self._experts is None:
+            return 0.0
+        self._experts.reduce()
+        return 0 * self._experts.norm
+
+    def step(self, lr: float) -> Update:
+        for group in (group for each in self._optimizers for group in each.param_groups):
+            group["lr"] = lr
+        scale = self.loss_scale
+        norm = self._clip(self._limit) if self._zero == 0 else None
         self._engine.step()
         norm = self._engine.get_global_grad_norm() if norm is None else norm
-        return Update(applied=self._engine.was_step_applied(), grad_norm=float(norm))
+        update = Update(applied=self._engine.was_step_applied(), grad_norm=float(norm))
+        if self._experts:
+            clipped = min(1, self._limit / (update.grad_norm + 1e-6)) if self._limit > 0 else 1
+            self._experts.step(clipped / scale if update.applied else None)
+        if mixtures := self.stage.mixtures:
+            loads = self._grid.data.sum_(torch.stack([mixture.load_E for mixture in mixtures]))
+            for mixture, load_E in zip(mixtures, loads, strict=True):
+                mixture.even_out(load_E * update.applied)
+                mixture.load_E.zero_()
+        return update
+
+    def shared_state(self) -> dict[str, Any]:
+        """What is the same on every rank of `grid.data`."""
+        return {
+            "weights": self.stage.state_dict() if self._zero < 3 else None,
+            "optimizer": self._engine.optimizer.state_dict() if self._zero == 0 else None,
+            "routing": [mixture.bias_E for mixture in self.stage.mixtures],
+        }
+
+    def own_state(self) -> dict[str, Any]:
+        return {
+            "optimizer": self._engine.optimizer.state_dict() if self._zero else None,
+            "experts": self._experts and self._experts.state(),
+        }
+
+    def restore(self, shared: dict[str, Any], own: dict[str, Any]) -> None:
+        optimizer = self._engine.optimizer
+        if shared["weights"]:
+            self.stage.load_state_dict(shared["weights"])
+        if self._zero == 0:
+            optimizer.load_state_dict(shared["optimizer"])
+        else:  # it takes a list by rank, and reads only its own
+            optimizer.load_state_dict([own["optimizer"]] * self._grid.data.size, True, True)
+        if self._experts:
+            self._experts.restore(own["experts"])
+        for mixture, bias_E in zip(self.stage.mixtures, shared["routing"], strict=True):
+            mixture.bias_E = bias_E.clone()
+
+    def _optimize_experts(self, config: Config) -> ExpertOptimizer:
+        experts = ExpertOptimizer(
+            [parameter for each in self.stage.spread_experts for parameter in each.parameters()],
+            self._grid,
+            lambda weights: _adamw([{"params": [weights]}], config),
+            is_split=self._zero > 0,
+        )
+        self._optimizers.append(experts.optimizer)
+        if self._zero:  # it clips by this norm, so the experts' must be in it
+            zero, of_the_rest = self._engine.optimizer, self._engine.optimizer.scaled_global_norm
+            zero.scaled_global_norm = lambda: of_the_rest().hypot(experts.norm)
+        return experts
 
     @torch.no_grad()
     def _clip(self, limit: float) -> Tensor:
@@ -116,7 +177,8 @@ class Engine:
             if is_mine and not marks.get("ds_pipe_replicated"):
                 counted.append(parameter.grad)
         squares = torch.stack(torch._foreach_norm(counted, dtype=torch.float32)).square().sum()
-        norm = self._grid.replica.sum_(squares).sqrt() / self.loss_scale
+        squares = self._grid.replica.sum_(squares) + (self._experts.norm**2 if self._experts else 0)
+        norm = squares.sqrt() / self.loss_scale
         if limit > 0:
             # An overflow stays one for DeepSpeed to find: infinity times this is not a number.
             torch._foreach_mul_(gradients, (limit / (norm + 1e-6)).clamp(max=1.0))
@@ -137,7 +199,10 @@ def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:
     vectors: list[Tensor] = []
     for name, parameter in model.named_parameters():
         (vectors if name.endswith("bias") or "norm" in name else matrices).append(parameter)
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": vectors, "weight_decay": 0.0}]
+    return _adamw([{"params": matrices}, {"params": vectors, "weight_decay": 0.0}], config)
+
+
+def _adamw(groups: list[dict[str, Any]], config: Config) -> torch.optim.AdamW:
     return torch.optim.AdamW(
         groups,
         lr=config.adamw.lr,

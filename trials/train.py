@@ -12,8 +12,9 @@ import torch
 import torch.distributed as dist
 
 from trials import rendezvous, report
+from trials.checkpoints import Checkpoints
 from trials.config import Config
-from trials.data import micro_batches
+from trials.data.batches import Batches
 from trials.devices import open_device
 from trials.devices.base import DTYPES, Device
 from trials.engine import Engine
@@ -30,6 +31,7 @@ class Step:
     step_s: float  # the slowest rank's
     loss: float
     grad_norm: float
+    lr: float
     skipped: bool
     micro_batches: int
     # The worst rank's peaks. Optimizer state appears with the first applied step, so only a
@@ -43,11 +45,14 @@ class Trainer:
         layout, shape, where = config.layout, config.shape, device.torch_device
         self.config, self.grid, self.device = config, grid, device
         self.precision = config.precision or device.default_precision
+        self._batches = Batches(config, grid.dp_index, grid.cp.index, where)
         self.engine = Engine(config, self.precision, grid, where)
+        self.checkpoints = Checkpoints(config, self.precision, grid, self.engine)
+        length = shape.seq // (layout.cp * (layout.mp if layout.sequence_parallel else 1))
         links = Links(
             grid.pp,
             grid.mp if layout.scatter_gather else None,
-            (layout.mbs, shape.seq, shape.hidden),
+            (layout.mbs, length, shape.hidden),
             DTYPES[self.precision],
             where,
         )
@@ -57,18 +62,18 @@ class Trainer:
             Pipeline(schedule, self.engine.stage, self.engine, links, where)
             for schedule in schedules
         ]
-        self.applied_steps = 0
+        self.applied_steps = self.checkpoints.resume() if config.saving.folder else 0
 
     def step(self) -> Step:
         """One attempt at an optimizer step. After a skipped one, the same data comes again."""
-        grid, where = self.grid, self.device.torch_device
+        grid, lr = self.grid, self.config.adamw.lr_at(self.applied_steps + 1)
         turn = self.applied_steps % len(self._counts)
         count = self._counts[turn]
         self.device.synchronize()
         start = time.perf_counter()
-        batches = micro_batches(self.config, self.applied_steps, grid.dp.index, where)
+        batches = self._batches.of_step(self.applied_steps)
         own_loss = self._pipelines[turn].accumulate_gradients(batches[:count])
-        update = self.engine.step()
+        update = self.engine.step(lr)
         self.device.synchronize()
         own_s = time.perf_counter() - start
 
@@ -76,7 +81,7 @@ class Trainer:
         times_s, losses, allocated_mib, reserved_mib = self.from_every_rank(
             own_s, own_loss.item(), peak.allocated_mib, peak.reserved_mib
         )
-        loss = sum(losses) / (grid.dp.size * grid.mp.size)
+        loss = sum(losses) / (grid.data.size * grid.mp.size)
         may_overflow = self.precision == "fp16" and not update.applied
         if not (may_overflow or (update.applied and math.isfinite(loss + update.grad_norm))):
             raise FloatingPointError(
@@ -89,6 +94,7 @@ class Trainer:
             step_s=max(times_s),
             loss=loss,
             grad_norm=update.grad_norm,
+            lr=lr,
             skipped=not update.applied,
             micro_batches=count,
             mem_alloc_mib=max(allocated_mib) if is_steady else None,
@@ -109,7 +115,9 @@ def connect(config: Config, place: rendezvous.Place) -> tuple[Grid, Device]:
     device = open_device(config.device, place.local_rank)
     timeout = timedelta(seconds=config.timeout_s)
     rendezvous.join(place, device.backend, timeout, config.local_store)
-    return build_grid(config.layout, device.torch_device, timeout), device
+    return build_grid(
+        config.layout, config.shape.tied_embeddings, device.torch_device, timeout
+    ), device
 
 
 def run(config: Config, place: rendezvous.Place) -> None:
@@ -126,22 +134,42 @@ def _train(config: Config, grid: Grid, device: Device) -> None:
         if grid.world.index == 0:
             report.emit(event, **fields)
 
-    warmup_steps = max(config.warmup_steps, 2)
+    saving, timed_s = config.saving, list[float]()
+    step: Step | None = None
+
+    def steps_until(last: int, *, is_warmup: bool) -> None:
+        nonlocal step
+        for step in trainer.steps_until(min(last, config.steps)):
+            number = trainer.applied_steps
+            emit("step", step=number, warmup=is_warmup, **asdict(step))
+            if (
+                not (is_warmup or step.skipped)
+                and step.micro_batches == config.layout.micro_batches
+            ):
+                timed_s.append(step.step_s)
+            is_due = number % saving.every == 0 or number == config.steps
+            if saving.folder and is_due and not step.skipped:
+                trainer.checkpoints.save(number)
+                emit("save", step=number)
+
     with device.watching_memory():
         trainer = Trainer(config, grid, device)
-        emit("start", layout=asdict(config.layout), device=device.name, precision=trainer.precision)
-        for step in trainer.steps_until(min(warmup_steps, config.steps)):
-            emit("step", step=trainer.applied_steps, warmup=True, **asdict(step))
-    timed_s = []
-    for step in trainer.steps_until(config.steps):
-        emit("step", step=trainer.applied_steps, warmup=False, **asdict(step))
-        if not step.skipped and step.micro_batches == config.layout.micro_batches:
-            timed_s.append(step.step_s)
+        about = {"layout": asdict(config.layout), "model": asdict(config.shape)}
+        first = trainer.applied_steps
+        emit("start", **about, device=device.name, precision=trainer.precision, resumed=first)
+        steps_until(first + max(config.warmup_steps, 2), is_warmup=True)
+        if saving.rehearses:
+            trainer.checkpoints.rehearse()
+            emit("save", step=trainer.applied_steps, rehearsed=True)
+    steps_until(config.steps, is_warmup=False)
+    if step is None:  # the checkpoint was of the last step
+        return
 
     step_s = statistics.median(timed_s) if timed_s else None
     emit(
         "result",
         step_s=step_s,
+        samples_per_s=step_s and config.layout.gbs / step_s,
         tokens_per_s=step_s and config.layout.gbs * config.shape.seq / step_s,
         loss=step.loss,
         mem_alloc_mib=step.mem_alloc_mib,

@@ -2,10 +2,12 @@
 
 from dataclasses import fields
 
-from trials import config
+from trials import arguments, config
 from tuner.records import Measurement, Outcome, Result
+from tuner.space.layout import Layout
 from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
+from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.specs import load_spec
 
 
@@ -43,3 +45,15 @@ def trainers_knobs(layout):
 
 def ran(step_s, tokens=1024, peak_mib=None, source="measured"):
     return Result(Outcome.OK, Measurement((step_s,), tokens, 5.0, peak_mib, peak_mib, source))
+
+
+def trainers_shape(spec):
+    """What the built-in trainer makes of the flags that the tuner gives it."""
+    command = BuiltinTrainer().launch(make_job(spec, 1), Layout(), "export").command
+    return arguments.parse(command[3:-4], 1).shape
+
+
+def built_model(spec):
+    from trials.models.transformer import Transformer  # few tests need torch
+
+    return Transformer(trainers_shape(spec))

@@ -53,6 +53,8 @@ class Recorder(TorchDispatchMode):
         if name in ("send", "recv_"):
             assert self._batch is not None, "a transfer outside a batch uses another communicator"
             self._batch[name].append((group.ranks[args[2]], sizes[0]))
+        elif name == "alltoall_base_":  # its sizes differ by rank; gloo has checked that they pair
+            self.calls.append(Collective(group, (name, sizes[0][0], None, None)))
         else:
             reduction = named["reduce_op"].op() if "reduce_op" in named else None
             self.calls.append(Collective(group, (name, sizes, reduction, named.get("root_rank"))))
@@ -103,6 +105,8 @@ def main(folder, fault, *argv):
         if fault == "overflow" and place.rank == place.world_size - 1:
             # A weight's gradient goes to no other stage, so only the shared flag can tell them.
             _overflow_once(next(trainer.engine.stage.blocks.parameters()))
+        if fault == "expert-overflow" and place.rank == place.world_size - 1:
+            _overflow_once(next(trainer.engine.stage.spread_experts[0].parameters()))
         steps, scales, weights = [], [trainer.engine.loss_scale], [_digests(trainer)]
         for step in trainer.steps_until(config.steps):
             steps.append(step)

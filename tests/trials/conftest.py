@@ -1,5 +1,6 @@
 import functools
 import json
+import math
 import pickle
 from types import SimpleNamespace
 
@@ -8,8 +9,9 @@ import torch
 
 from tests.support.ranks import flags
 from trials import arguments
-from trials.data import micro_batches
-from trials.models.gpt import GPT
+from trials.data.batches import Batches
+from trials.models.experts import Mixture
+from trials.models.transformer import Transformer
 from trials.models.weights import Split, initialise
 
 # Five layers are uneven over 2 or 4 stages. 100 words leave padding, and at mp 4 a rank with only
@@ -30,7 +32,7 @@ def observe(ranks, tmp_path_factory):
         config.write_text(
             json.dumps({"gradient_clipping": CLIP, "fp16": {"initial_scale_power": 10}})
         )
-        count = settings.get("dp", 1) * settings.get("mp", 1) * settings.get("pp", 1)
+        count = math.prod(settings.get(knob, 1) for knob in ("dp", "mp", "pp", "cp"))
         words = flags(**RUN | settings, deepspeed_config=config)
         ranks.run_trainer(count, "tests.support.observed_rank", [str(folder), fault, *words])
         seen = (pickle.loads((folder / f"{rank}.pickle").read_bytes()) for rank in range(count))
@@ -46,7 +48,7 @@ def single_process():
     @functools.cache
     def run(**settings):
         config = arguments.parse(flags(**RUN | settings), world_size=1)
-        model = GPT(config.shape)
+        model = Transformer(config.shape)
         for name, parameter in model.named_parameters():
             initialise(parameter, name, Split(), layers=config.shape.layers, seed=config.seed)
         groups = [
@@ -56,13 +58,16 @@ def single_process():
         optimizer = torch.optim.AdamW(groups, RUN["lr"], (0.9, 0.95), RUN["adam_eps"])
         losses, norms = [], []
         for step in range(config.steps):
-            batches = micro_batches(config, step, 0, torch.device("cpu"))
-            loss = torch.stack([model(b.tokens, b.labels, b.seed) for b in batches]).mean()
+            batches = Batches(config, 0, 0, torch.device("cpu")).of_step(step)
+            loss = torch.stack([model(b.inputs(), b.labels, b.seed) for b in batches]).mean()
             optimizer.zero_grad()
             loss.backward()
             losses.append(loss.item())
             norms.append(torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP).item())
             optimizer.step()
+            for mixture in (each for each in model.modules() if isinstance(each, Mixture)):
+                mixture.even_out(mixture.load_E)
+                mixture.load_E.zero_()
         assert max(norms) > CLIP, "the clipping must take part"
         return losses, norms
 

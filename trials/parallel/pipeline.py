@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from trials.data import MicroBatch
+from trials.data.batches import MicroBatch
 from trials.parallel.links import Links
 from trials.parallel.schedule import Schedule, Work
 from trials.parallel.stage import Stage
@@ -20,6 +20,9 @@ class Passes(Protocol):
     def forward(self, chunk: int, x: Tensor | None, batch: MicroBatch) -> Tensor: ...
 
     def backward(self, root: Tensor, *, is_last: bool) -> None: ...
+
+    def close_experts(self) -> Tensor | float:
+        """Reduces the gradients of experts under ep. Gives 0, or not a number on an overflow."""
 
 
 class _Inlet(torch.autograd.Function):
@@ -81,15 +84,16 @@ class Pipeline:
         self._loss.zero_()
         if self._stage.tied:
             self._stage.tied.begin_step()
+        needs_closing = self._schedule.stages > 1 or bool(self._stage.spread_experts)
         for tick in self._ticks:
             if tick.work and tick.work.backward:
-                is_last = self._schedule.stages == 1 and tick is self._ticks[-1]
+                is_last = not needs_closing and tick is self._ticks[-1]
                 self._passes.backward(self._roots.pop(tick.work), is_last=is_last)
             elif tick.work:
                 self._forward(tick.work, batches[tick.work.micro_batch])
             self._links.exchange(tick)
         self._links.settle()
-        if self._schedule.stages > 1:
+        if needs_closing:
             self._passes.backward(self._closing_root(), is_last=True)
         return self._loss / len(batches)
 
@@ -98,11 +102,13 @@ class Pipeline:
 
         In the schedule's own last backward, that would hold up the gradient that the stage
         before is waiting for. At the two ends, it also brings in the tied embedding's gradient.
+        And it is how an overflow in experts, which DeepSpeed does not see, comes to its notice.
         """
+        overflow = self._passes.close_experts()
         if tied := self._stage.tied:
-            return _root(tied.weight, tied.summed_gradient)
+            return _root(tied.weight, lambda: tied.summed_gradient().add_(overflow))
         smallest = min(self._stage.parameters(), key=Tensor.numel)
-        return _root(smallest, partial(torch.zeros_like, smallest))
+        return _root(smallest, lambda: torch.zeros_like(smallest).add_(overflow))
 
     def _forward(self, work: Work, batch: MicroBatch) -> None:
         links, backward = self._links, work._replace(backward=True)

@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
-from trials.models.gpt import MLP, Block
+from trials.models.experts import Mixture
+from trials.models.mlp import MLP
+from trials.models.transformer import Block
 from trials.parallel.grid import Axis
 
 
@@ -30,7 +32,13 @@ def recompute_selectively(block: Block) -> None:
     A fused attention kernel stores no scores, and there the activation is the whole saving.
     """
     block.attention.core = _RecomputedCore(block.attention.core)
-    block.mlp = _RecomputedActivationMLP(block.mlp.up, block.mlp.out)
+    if isinstance(block.mlp, Mixture):
+        experts = block.mlp.experts
+        experts.update(
+            {name: _RecomputedActivationMLP(*mlp.children()) for name, mlp in experts.items()}
+        )
+    else:
+        block.mlp = _RecomputedActivationMLP(*block.mlp.children())
 
 
 class _RecomputedCore(nn.Module):

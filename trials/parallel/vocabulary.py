@@ -6,9 +6,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trials.models.gpt import Embeddings, GPTShape, Head
+from trials.models.shape import Shape
+from trials.models.transformer import Embeddings, Head
 from trials.parallel.grid import Axis
-from trials.parallel.tensor import ColumnLinear, SplitModule, sum_over
+from trials.parallel.tensor import ColumnLinear, SplitModule
+from trials.parallel.transfers import sum_over
 
 # Tensor cores are far slower on odd sizes such as 50257, so each rank's share is padded.
 _ROW_MULTIPLE = 64
@@ -81,11 +83,12 @@ def _rows_a_rank(vocab: int, mp: Axis) -> int:
     return -(-vocab // (_ROW_MULTIPLE * mp.size)) * _ROW_MULTIPLE
 
 
-def split_embeddings(embeddings: Embeddings, shape: GPTShape, mp: Axis) -> None:
-    embeddings.tokens = SplitEmbedding(_rows_a_rank(shape.vocab, mp), shape.hidden, mp)
+def split_embeddings(embeddings: Embeddings, shape: Shape, mp: Axis) -> None:
+    if shape.arch != "vit":
+        embeddings.tokens = SplitEmbedding(_rows_a_rank(shape.vocab, mp), shape.hidden, mp)
 
 
-def split_head(head: Head, shape: GPTShape, mp: Axis) -> None:
+def split_head(head: Head, shape: Shape, mp: Axis) -> None:
     padded = _rows_a_rank(shape.vocab, mp) * mp.size
-    head.logits = ColumnLinear(shape.hidden, padded, mp, bias=False)
+    head.logits = ColumnLinear(shape.hidden, padded, mp, bias=head.classifies)
     head.loss = SplitCrossEntropy(shape.vocab, mp)

@@ -1,0 +1,1 @@
+"""What is trained on. A step's samples are the same under every layout."""
