@@ -1,11 +1,14 @@
 """A job's search: its layouts, its sampler, and what other studies have shown."""
 
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.allowance import Allowance
 from tuner.errors import InputError
 from tuner.events import Listener, Notice
 from tuner.loop import Search
+from tuner.predict.borrowing import layout_in, result_of
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.evidence import SILENT
 from tuner.predict.setting import Setting
@@ -16,25 +19,45 @@ from tuner.search.candidates import Pool
 from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
 from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.layout import Layout
+from tuner.space.rules import Problem
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
+from tuner.tables.rows import Run
 from tuner.trainers.registry import problem_of_job
 
 _FIRST_FAILURES = 3
 
 
-def search_of(job: Job, study: Study, emit: Listener, allowance: Allowance | None = None) -> Search:
+def search_of(
+    job: Job,
+    study: Study,
+    emit: Listener,
+    allowance: Allowance | None = None,
+    imported: Sequence[Run] = (),
+) -> Search:
     problem, setting = problem_of_job(job), setting_of_job(job)
     space = enumerate_layouts(problem)
-    sampler, guide = job.sampler, _guide(job, setting, emit) if setting else None
+    usable = [(run, layout) for run in imported if (layout := layout_in(run, job))]
+    if imported:
+        emit(
+            Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
+        )
+    sampler, guide = job.sampler, None
+    if setting and not job.spec.own_knobs:
+        guide = _guide(job, setting, usable, emit)
     if sampler == "guided" and guide is None:
-        emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
+        emit(
+            Notice(
+                "The cost models do not cover this model or its own knobs, so the sampler is tpe"
+            )
+        )
         sampler = "tpe"
     made = make_sampler(sampler, space, job.seed, guide)
     return Search(
         study,
-        Pool(space, job.spec.layers, baseline_of(problem)),
+        Pool(space, job.spec.layers, _to_try_first(problem, space, usable)),
         made,
         budget=job.spec.budget.trials,
         standings_of=lambda trials: Standings(job, tuple(trials)),
@@ -44,14 +67,35 @@ def search_of(job: Job, study: Study, emit: Listener, allowance: Allowance | Non
     )
 
 
-def _guide(job: Job, setting: Setting, emit: Listener) -> Guide:
+def _to_try_first(
+    problem: Problem, space: Sequence[Layout], imported: Sequence[tuple[Run, Layout]]
+) -> list[Layout]:
+    """The baseline; and the fastest import, which can win only once it has been measured here."""
+    model, known = problem.spec.model, {x.effective() for x in space} if imported else set()
+    rates = {
+        layout: run.samples_per_s
+        for run, layout in imported
+        if run.has_run and run.samples_per_s and layout in known
+        if model is None or run.seq in (None, model.seq)
+    }
+    fastest = max(rates, key=rates.__getitem__, default=None)
+    return [layout for layout in (baseline_of(problem), fastest) if layout]
+
+
+def _guide(
+    job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
+) -> Guide:
+    borrowed = [each for path in job.warm_start for each in _lessons(path, job, emit)]
+    for run, layout in imported:
+        shape = replace(setting.shape, seq=run.seq or setting.shape.seq)
+        borrowed.append((Case(replace(setting, shape=shape), layout), result_of(run, shape.units)))
     return Guide(
         case_of=lambda layout: Case(setting, layout),
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
         headroom=job.spec.headroom,
         has_headroom=lambda measurement: has_headroom(job, measurement),
-        borrowed=tuple(each for path in job.warm_start for each in _lessons(path, job, emit)),
+        borrowed=tuple(borrowed),
     )
 
 

@@ -37,6 +37,17 @@ class Outcome(StrEnum):
         return "pruned" if self in (Outcome.OOM_DEVICE, Outcome.OOM_HOST) else "failed"
 
 
+def rate(per_s: float) -> str:
+    return f"{per_s:,.0f}" if per_s >= 999.5 else f"{per_s:.4g}"
+
+
+def standard_error(times: Sequence[float]) -> float:
+    """Of their mean, as a share of it."""
+    if len(times) < 2:
+        return _LONE_STEP_ERROR
+    return max(_LEAST_ERROR, statistics.stdev(map(math.log, times)) / math.sqrt(len(times)))
+
+
 @dataclass(frozen=True)
 class Measurement:
     steps_s: tuple[float, ...]  # applied steps after the warm-up, at the full batch
@@ -45,7 +56,8 @@ class Measurement:
     mem_alloc_mib: float | None = None
     mem_reserved_mib: float | None = None
     source: Source = "measured"
-    unit: Literal["tokens", "samples"] = "tokens"  # samples, where their length is not known
+    unit: Literal["tokens", "samples"] = "tokens"  # samples, for images or an unknown length
+    data_wait_s: float | None = None  # of a step, where the trainer reports it
 
     @property
     def step_s(self) -> float:
@@ -61,18 +73,16 @@ class Measurement:
 
     @property
     def error(self) -> float:
-        """The standard error of the step time, as a share of it."""
-        if len(self.steps_s) < 2:
-            return _LONE_STEP_ERROR
-        spread = statistics.stdev(map(math.log, self.steps_s))
-        return max(_LEAST_ERROR, spread / math.sqrt(len(self.steps_s)))
+        return standard_error(self.steps_s)
 
     def __str__(self) -> str:
-        text = f"{self.step_s:#.4g} s a step, {self.tokens_per_s:,.0f} {self.unit}/s"
+        text = f"{self.step_s:#.4g} s a step, {rate(self.tokens_per_s)} {self.unit}/s"
         if self.source != "measured":
             text += f" ({self.source})"
         if self.peak_mib is not None:
             text += f", {self.peak_mib:,.1f} MiB at the peak"
+        if self.data_wait_s is not None:
+            text += f", {self.data_wait_s / self.step_s:.0%} waiting for data"
         return text
 
 

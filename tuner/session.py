@@ -23,6 +23,7 @@ from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.store.compatibility import refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
 from tuner.store.ledger import Meter, refuse_a_remote_writer
 from tuner.store.study import Study
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
@@ -62,7 +63,8 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             folder.write_job(job)
             allowance = Allowance(job, meter, allocation_end(), found.took_s)
-            search = search_of(job, study or Study.open(folder), emit, allowance)
+            study = study or Study.open(folder)
+            search = search_of(job, study, emit, allowance, read_imported(folder))
             _announce(search, job, folder, emit)
             ending = search.run(dispatcher, _keeping_commands(job, folder, emit))
         return _conclude(search, folder, ending, emit)
@@ -91,7 +93,8 @@ def _search_as_stored(
     each = request.gpus_per_node or stored.hardware.gpus_per_node
     job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
     refuse_changes(folder, stored, job)
-    search = search_of(job, study, lambda _: None, Allowance(job, meter, allocation_end()))
+    allowance = Allowance(job, meter, allocation_end())
+    search = search_of(job, study, lambda _: None, allowance, read_imported(folder))
     folder.write_job(job)
     return search
 

@@ -63,7 +63,7 @@ def _in_order(
     """Rows that the rules skip come last, so that a longer budget is not wasted."""
     order: list[int] = []
     for n in places:
-        if not any(skips(layouts[n], layouts[m], rows[m].samples_per_s > 0) for m in order):
+        if not any(skips(layouts[n], layouts[m], rows[m].rate > 0) for m in order):
             order.append(n)
     return order + [n for n in places if n not in order]
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from trials import arguments, deepspeed_config, train
-from trials.data import micro_batches
+from trials.data.batches import Batches
 from trials.devices.base import DTYPES
 from trials.engine import build_optimizer
 from trials.parallel.stage import Stage
@@ -73,8 +73,8 @@ def pipeline_engine(ours: train.Trainer) -> Callable[[], float]:
     engine = deepspeed.initialize(model=module, optimizer=optimizer, config=settings)[0]
 
     def step() -> float:
-        batches = micro_batches(config, engine.global_steps, grid.dp.index, where)
-        return engine.train_batch((batch.tokens, batch.labels) for batch in batches).item()
+        batches = Batches(config, grid.dp_index, 0, where).of_step(engine.global_steps)
+        return engine.train_batch((batch.inputs(), batch.labels) for batch in batches).item()
 
     return step
 

@@ -48,13 +48,13 @@ def runs_of(tables: Tables, trainers: list[str]) -> Runs:
     sweeps = [(sweep, len(rows)) for rows in tables.values() for sweep in sweeps_of(rows)]
     rows = [row for sweep, _ in sweeps for row in sweep]
     sizes = [len(sweep) for sweep, _ in sweeps]
-    best = np.repeat([max(row.samples_per_s for row in sweep) or 1 for sweep, _ in sweeps], sizes)
+    best = np.repeat([max(row.rate for row in sweep) or 1 for sweep, _ in sweeps], sizes)
     return Runs(
         rows=rows,
         forecast=Forecast.of([case_of_row(row) for row in rows], NEUTRAL),
         table=np.repeat(np.arange(len(tables)), [len(rows) for rows in tables.values()]),
         trainer=np.array([trainers.index(row.framework.lower()) for row in rows]),
-        share=np.array([row.samples_per_s for row in rows]) / best,
+        share=np.array([row.rate for row in rows]) / best,
         weight=np.repeat([min(1, np.sqrt(60 / count)) for _, count in sweeps], sizes),
     )
 
@@ -63,7 +63,7 @@ def fit_scales(runs: Runs, trainers: int) -> Array:
     """Logarithms: a row for the general values, and one for each trainer."""
     ran = runs.share > 0
     work, table, trainer = runs.forecast.work.take(ran), runs.table[ran], runs.trainer[ran]
-    measured = np.log([row.step_s for row in runs.rows if row.samples_per_s])
+    measured = np.log([row.step_s for row in runs.rows if row.rate])
     weight = runs.weight[ran] * (0.1 + runs.share[ran] ** 2)
     count = (1 + trainers) * len(SPREADS)
     spreads = np.array([GENERAL_SHARE, *[TRAINER_SHARE] * trainers])[:, None] * SPREADS

@@ -1,8 +1,7 @@
 """The built-in trainer on one device, beside a plain torch loop over the same model.
 
 Targets, for gpt1.3b in bf16 on an H100: 40% MFU or more, and at most 1.05 times the plain loop's
-step. MFU counts 6 x parameters + 12 x layers x hidden x seq operations a token (Chowdhery et al.
-2022, "PaLM", appendix B).
+step. MFU counts the operations of `Model.flops`.
 """
 
 import argparse
@@ -19,9 +18,9 @@ import torch
 
 from trials import arguments
 from trials.config import Config
-from trials.data import micro_batches
+from trials.data.batches import Batches
 from trials.devices.base import Device
-from trials.models.gpt import GPT
+from trials.models.transformer import Transformer
 from trials.rendezvous import Place
 from tuner.trainers.specs import load_spec
 
@@ -33,7 +32,7 @@ def plain_loop_s(config: Config, device: Device) -> float:
     """Autocast, fused AdamW, clipping and a padded vocabulary: a careful user's loop."""
     where = device.torch_device
     with where:
-        model = GPT(replace(config.shape, vocab=-(-config.shape.vocab // 64) * 64))
+        model = Transformer(replace(config.shape, vocab=-(-config.shape.vocab // 64) * 64))
     for matrix in (parameter for parameter in model.parameters() if parameter.dim() == 2):
         torch.nn.init.normal_(matrix, std=0.02)
     optimizer = torch.optim.AdamW(model.parameters(), lr=config.adamw.lr, fused=True)
@@ -41,10 +40,10 @@ def plain_loop_s(config: Config, device: Device) -> float:
     for step in range(config.steps):
         device.synchronize()
         start = time.perf_counter()
-        batches = micro_batches(config, step, 0, where)
+        batches = Batches(config, 0, 0, where).of_step(step)
         for batch in batches:
             with torch.autocast(where.type, torch.bfloat16):
-                loss = model(batch.tokens, batch.labels, batch.seed)
+                loss = model(batch.inputs(), batch.labels, batch.seed)
             (loss / len(batches)).backward()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()
@@ -69,7 +68,8 @@ def main() -> int:
     from trials import train  # DeepSpeed reads DS_ACCELERATOR as it loads
 
     model = load_spec(args.spec).model
-    flags = [f"--{name}={value}" for name, value in model.model_dump(exclude_none=True).items()]
+    shape = model.model_dump(exclude_defaults=True)
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in shape.items()]
     flags += [f"--{name}={getattr(args, name)}" for name in ("device", "mbs", "gbs")]
     with tempfile.TemporaryDirectory() as scratch:
         flags += ["--precision=bf16", "--steps=10", f"--local-store={Path(scratch, 'store')}"]
@@ -85,8 +85,7 @@ def main() -> int:
     print(f"{device.name}: ours {ours_s:.3f} s, plain {plain_s:.3f} s, ratio {ratio:.3f}")
     if args.device == "cpu":
         return 0
-    a_token = 6 * model.parameters + 12 * model.layers * model.hidden * model.seq
-    mfu = a_token * config.layout.gbs * model.seq / ours_s / (args.peak_tflops * 1e12)
+    mfu = model.flops * config.layout.gbs / ours_s / (args.peak_tflops * 1e12)
     print(
         f"MFU {mfu:.1%} of {args.peak_tflops:g} TFLOP/s; targets {MFU_TARGET:.0%}, {RATIO_TARGET}"
     )

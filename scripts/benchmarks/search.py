@@ -38,17 +38,17 @@ class Curve:
 
 def is_scored(sweep: list[Row]) -> bool:
     """It has rows enough to search, and no lone lucky timing far above the rest."""
-    speeds = sorted((row.samples_per_s for row in sweep if row.samples_per_s), reverse=True)
+    speeds = sorted((row.rate for row in sweep if row.rate), reverse=True)
     is_lucky = len(speeds) >= 20 and speeds[1] < 0.75 * speeds[0]
     return len(sweep) >= 20 and len(speeds) >= 3 and not is_lucky
 
 
 def curves_of(rows: list[Row], held_out: Calibration) -> dict[str, list[Curve]]:
     rows = random.Random(0).sample(rows, len(rows))  # a table may be sorted by its results
-    cases, best = [case_of_row(row) for row in rows], max(row.samples_per_s for row in rows)
+    cases, best = [case_of_row(row) for row in rows], max(row.rate for row in rows)
 
     def curve(order: list[int], stop: int | None = None) -> Curve:
-        shares = [rows[n].samples_per_s / best for n in order[:TRIALS]] + [0] * TRIALS
+        shares = [rows[n].rate / best for n in order[:TRIALS]] + [0] * TRIALS
         return Curve(np.maximum.accumulate(shares)[:TRIALS].tolist(), stop)
 
     def replayed(calibration: Calibration, sampler: str, seed: int = 0) -> Curve:

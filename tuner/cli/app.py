@@ -1,5 +1,6 @@
 """The `tune` program. Commands import what they need as they run, so that help is instant."""
 
+import io
 import signal
 import sys
 from types import FrameType
@@ -9,6 +10,7 @@ import typer
 
 import tuner
 from tuner.cli import (
+    compare,
     diagnose,
     doctor,
     export,
@@ -17,6 +19,8 @@ from tuner.cli import (
     plan,
     predict,
     replay,
+    report,
+    rerun,
     resume,
     run,
     status,
@@ -35,7 +39,8 @@ app = typer.Typer(
 )
 for _module in (
     *(run, submit, init, resume, status, export),
-    *(plan, predict, replay, import_, diagnose, doctor),
+    *(report, import_, compare, rerun),
+    *(plan, predict, replay, diagnose, doctor),
 ):
     _name = _module.__name__.rpartition(".")[2]
     _settings = getattr(_module, "CONTEXT", None)
@@ -70,6 +75,8 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
+        sys.stdout.reconfigure(encoding="utf-8")  # as a batch job's locale may have it
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)

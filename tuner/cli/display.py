@@ -1,10 +1,12 @@
 """A study, for people to read."""
 
+from collections.abc import Callable
+
 import typer
 from rich.table import Table
 
 from tuner.cli.output import console, seconds, table
-from tuner.records import Trial
+from tuner.records import Trial, rate
 from tuner.results.entrants import Entrant
 from tuner.results.formats import to_json
 from tuner.results.notes import notes
@@ -12,6 +14,7 @@ from tuner.results.standings import Standings
 from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.spec.units import clock
 from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
 
 _LISTED = 40
@@ -55,9 +58,12 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
         if standings.verdict.winner.entrant.is_baseline:
             out.print("That is the baseline: nothing was found that beats it.")
         else:
-            out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {_bounds(speedup, '.2f')}")
+            bounds = _bounds(speedup, "{:.2f}".format)
+            out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
     for note in notes(standings):
         out.print(note)
+    if imported := read_imported(folder):
+        out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
     if (spent := read_ledger(folder)).wall_s:
         out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
 
@@ -75,7 +81,7 @@ def _ranking(standings: Standings) -> Table:
             str(each.trial.number),
             _name(each),
             f"{mark}{seconds(measured.step_s)}",
-            f"{mark}{measured.tokens_per_s:,.0f}",
+            f"{mark}{rate(measured.tokens_per_s)}",
             f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
         )
     return made
@@ -96,8 +102,8 @@ def _final(decided: Verdict) -> Table:
         made.add_row(
             _name(each.entrant) + (" (tied)" if each.is_tied else ""),
             str(len(each.runs)),
-            f"{each.tokens_per_s.value:,.0f}",
-            _bounds(each.tokens_per_s, ",.0f"),
+            rate(each.tokens_per_s.value),
+            _bounds(each.tokens_per_s, rate),
             "" if spare is None else f"{spare:.0%}",
         )
     return made
@@ -108,5 +114,9 @@ def _name(entrant: Entrant) -> str:
     return f"{entrant.layout}{remark if entrant.is_eligible else ' (outside the present space)'}"
 
 
-def _bounds(interval: Interval, style: str) -> str:
-    return "" if interval.low is None else f"({interval.low:{style}} to {interval.high:{style}})"
+def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
+    return (
+        ""
+        if interval.low is None or interval.high is None
+        else f"({style(interval.low)} to {style(interval.high)})"
+    )

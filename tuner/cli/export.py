@@ -18,10 +18,10 @@ def export(
     ] = "torchrun",
 ) -> None:
     """Write the best layout's launch script. A command after `--` names another trainer for it."""
+    from tuner.cli.output import write_over
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
     from tuner.results.standings import Standings
-    from tuner.store.files import write_atomically
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
 
@@ -50,10 +50,5 @@ def export(
     if output is None or str(output) in ("-", "/dev/stdout"):
         typer.echo(script, nl=False)
         return
-    target = output.resolve()
-    is_study_file = target in (folder.journal.resolve(), folder.settings.resolve())
-    if is_study_file or (target.exists() and not target.is_file()):
-        raise InputError(f"-o: {output} is not a file that a script can replace. Give another.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, script, executable=launcher not in ("flags", "json"))
+    write_over(output, script, folder, executable=launcher not in ("flags", "json"))
     typer.echo(f"Wrote {output}: trial {trial}, {chosen.layout}", err=True)

@@ -8,6 +8,7 @@ def init(
     gpus: options.Gpus,
     spec: options.OptionalSpec = None,
     gbs: options.Gbs = None,
+    seq: options.Seq = None,
     output: options.OutputFile = None,
 ) -> None:
     """Write the spec that `run` would use with these arguments, for you to edit."""
@@ -15,7 +16,7 @@ def init(
     from tuner.export.spec_file import to_yaml
     from tuner.trainers.specs import load_spec
 
-    text = to_yaml(load_spec(spec, options.trainers_command(context), gpus, gbs), gpus)
+    text = to_yaml(load_spec(spec, options.trainers_command(context), gpus, gbs, seq), gpus)
     if output is None:
         typer.echo(text, nl=False)
         return

@@ -12,6 +12,8 @@ from tuner.spec.units import LONGEST_S, parse_duration_s, parse_size_mib
 _COMMAND = "tune.command"
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
 Json = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
+Csv = Annotated[bool, typer.Option("--csv", help="Write a row a run, as CSV.")]
+Markdown = Annotated[bool, typer.Option("--markdown", help="Write a table to paste.")]
 Trials = Annotated[
     int | None,
     typer.Option(min=1, max=2**24, metavar="N", help="The study's total of search trials."),
@@ -43,11 +45,10 @@ Address = Annotated[
         "else the job's nodes, else local.",
     ),
 ]
-SpecArgument = Annotated[str, typer.Argument(metavar="SPEC", help="A preset, or a YAML file.")]
 OptionalSpec = Annotated[
     str | None,
     typer.Argument(
-        metavar="[SPEC] [-- COMMAND]", help="A preset or a file; your trainer's command."
+        metavar="[SPEC] [-- COMMAND]", help="A preset, a file or a hub id; your command."
     ),
 ]
 TableArgument = Annotated[Path, typer.Argument(metavar="TABLE.csv", help="A row for each run.")]
@@ -55,6 +56,10 @@ Gpus = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="Devices 
 Gbs = Annotated[
     int | None,
     typer.Option(min=1, max=2**24, metavar="N", help="The global batch, over the spec's."),
+]
+Seq = Annotated[
+    int | None,
+    typer.Option(min=1, max=2**24, metavar="N", help="The sequence's length, over the spec's."),
 ]
 Memory = Annotated[
     str | None, typer.Option(metavar="SIZE", help="Cap each rank's memory, as in 16GiB.")
@@ -101,7 +106,7 @@ class TakesCommand(TyperCommand):
     """Keeps what follows `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if "--" in args and self.name in ("run", "init", "export", "submit"):
+        if "--" in args and self.name in ("run", "init", "export", "submit", "rerun", "plan"):
             place = args.index("--")
             args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
         return super().parse_args(ctx, args)

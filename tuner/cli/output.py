@@ -3,10 +3,12 @@
 from pathlib import Path
 
 from rich import box
-from rich.console import Console
+from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from tuner.errors import InputError
+from tuner.store.files import write_atomically
+from tuner.store.folder import StudyFolder
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -20,9 +22,15 @@ def console(*, stderr: bool = False) -> Console:
 def table(*headings: str, title: str | None = None) -> Table:
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
     for heading in headings:
-        is_text = heading in ("layout", "sweep", "file")
-        made.add_column(heading, justify="left" if is_text else "right", no_wrap=not is_text)
+        is_text = heading in ("layout", "sweep", "case", "build")
+        justify: JustifyMethod = "left" if is_text else "right"
+        made.add_column(heading, justify=justify, no_wrap=not is_text, overflow="fold")
     return made
+
+
+def printable(text: str) -> str:
+    """A file's text must not steer the terminal."""
+    return "".join(each if each.isprintable() else " " for each in text)
 
 
 def seconds(value: float) -> str:
@@ -36,3 +44,12 @@ def write_new(path: Path, text: str) -> None:
             file.write(text)
     except FileExistsError:
         raise InputError(f"-o: {path} exists. Give another name, or remove it.") from None
+
+
+def write_over(path: Path, text: str, study: StudyFolder, *, executable: bool = False) -> None:
+    target = path.resolve()
+    own = (study.journal, study.settings, study.ledger, study.imported)
+    if target in map(Path.resolve, own) or (target.exists() and not target.is_file()):
+        raise InputError(f"-o: {path} is not a file that may be replaced. Give another.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(target, text, executable=executable)

@@ -20,16 +20,19 @@ _SAVERS = {
 
 
 def to_json(plan: Plan) -> str:
-    forecast = plan.forecast
+    return json.dumps({"source": "predicted", "layouts": layout_rows(plan, len(plan.layouts))})
+
+
+def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
+    forecast = plan.forecast.take(slice(top))
     columns = {
-        "layout": [layout.values() for layout in plan.layouts],
+        "layout": [layout.values() for layout in plan.layouts[:top]],
         "step_s": forecast.step_s.tolist(),
         "tokens_per_s": (forecast.tokens / forecast.step_s).tolist(),
         "mem_alloc_mib": forecast.tensors.total.tolist(),
         "fits": forecast.fits.tolist(),
     }
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    return json.dumps({"source": "predicted", "layouts": rows})
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def show_plan(plan: Plan, top: int) -> None:
@@ -43,7 +46,9 @@ def show_plan(plan: Plan, top: int) -> None:
         out.print("Use more devices, or allow knobs that save memory. This one comes nearest:")
         show_layout(plan, int(np.argmin(forecast.needed_mib / forecast.limit_mib)))
         return
-    listed = table("rank", "layout", "step s", "tokens/s", "peak MiB", title="Predicted")
+    listed = table(
+        "rank", "layout", "step s", f"{problem.spec.unit}/s", "peak MiB", title="Predicted"
+    )
     for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
         step_s = forecast.step_s[place]
         figures = seconds(step_s), f"{forecast.tokens[place] / step_s:,.0f}"
@@ -53,6 +58,8 @@ def show_plan(plan: Plan, top: int) -> None:
     out.print(listed, soft_wrap=False)
     show_layout(plan)
     usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
+    if plan.setting.shape.experts > 1:
+        out.print("This assumes that every expert gets the same number of tokens.")
     out.print(f"A search should take about {_describe(usual, problem.gpus)}.")
     if most.trials > usual.trials:
         out.print(f"With the whole budget, {_describe(most, problem.gpus)}.")

@@ -42,8 +42,8 @@ def replay(
         if as_json:
             line = {"sweep": name, "order": order, "stop": done.stop, "reason": done.reason}
             typer.echo(json.dumps(line))
-        found = max(order[: done.stop], key=lambda number: rows[number].samples_per_s)
-        speed, best = rows[found].samples_per_s, max(row.samples_per_s for row in own_rows)
+        found = max(order[: done.stop], key=lambda number: rows[number].rate)
+        speed, best = rows[found].rate, max(row.rate for row in own_rows)
         layout = f"row {found}: {cases[found].layout}" if speed else "none that ran"
         share = f"{speed / best:.1%}" if best else ""
         listed.add_row(name, str(len(members)), str(done.stop), layout, share)

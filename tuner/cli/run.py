@@ -13,6 +13,7 @@ def run(
     device: options.Device = "cuda",
     memory: options.Memory = None,
     gbs: options.Gbs = None,
+    seq: options.Seq = None,
     trials: options.Trials = None,
     time: options.Time = None,
     gpu_hours: options.GpuHours = None,
@@ -45,7 +46,7 @@ def run(
 
     for other in warm_start or ():
         StudyFolder(other).read_job()
-    loaded = load_spec(spec, options.trainers_command(context), gpus, gbs)
+    loaded = load_spec(spec, options.trainers_command(context), gpus, gbs, seq)
     request = Request(
         spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
         gpus=gpus,

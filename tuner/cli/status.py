@@ -1,29 +1,28 @@
-from typing import Annotated
-
 import typer
 
-from tuner.cli.options import Json, StudyArgument
-from tuner.errors import InputError
+from tuner.cli import options
 
 
 def status(
-    study: StudyArgument,
-    as_csv: Annotated[bool, typer.Option("--csv", help="Write a row a trial, as CSV.")] = False,
-    as_json: Json = False,
+    study: options.StudyArgument,
+    as_csv: options.Csv = False,
+    as_markdown: options.Markdown = False,
+    as_json: options.Json = False,
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.cli.display import show_standings
-    from tuner.results.formats import to_rows
+    from tuner.cli.runs import one_format, show_runs
+    from tuner.results.formats import imported_to_json
+    from tuner.results.importing import runs_of_study
     from tuner.results.standings import Standings
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
-    from tuner.tables.writing import to_csv
 
-    if as_csv and as_json:
-        raise InputError("give --csv or --json, not both.")
-    folder = StudyFolder(study)
-    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
-    if as_csv:
-        typer.echo(to_csv(to_rows(standings)), nl=False)
+    form, folder = one_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
+    has_only_imports = folder.imported.exists() and not folder.holds_a_study()
+    if has_only_imports and as_json:
+        typer.echo(imported_to_json(folder))
+    elif has_only_imports or as_csv or as_markdown:
+        show_runs(runs_of_study(folder), form)
     else:
-        show_standings(standings, folder, as_json)
+        show_standings(Standings(folder.read_job(), tuple(read_trials(folder))), folder, as_json)

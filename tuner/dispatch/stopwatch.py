@@ -1,5 +1,6 @@
 """A trial's steps, as they come: what they measure, and when more would tell nothing."""
 
+import statistics
 from dataclasses import dataclass, field
 
 from tuner.logs.readings import Peak, Step
@@ -21,6 +22,7 @@ class Stopwatch:
     to_beat: float | None  # in tokens a second
     peak: Peak = field(default_factory=Peak)
     _whole_steps_s: list[float] = field(default_factory=list)
+    _waits_s: list[float] = field(default_factory=list)
     _short: tuple[int, float] | None = None  # the first of a pair
     _last: Step | None = None
     _applied: int = 0
@@ -40,6 +42,8 @@ class Stopwatch:
         else:
             self._short = count, step.step_s
         self._last = step
+        if step.data_wait_s is not None:
+            self._waits_s.append(step.data_wait_s)
         self._timed_s += step.step_s
 
     @property
@@ -59,7 +63,8 @@ class Stopwatch:
             mem_alloc_mib=self.peak.alloc_mib,
             mem_reserved_mib=self.peak.reserved_mib,
             source="measured" if is_whole else "extrapolated",
-            unit="tokens" if self.spec.model else "samples",
+            unit=self.spec.unit,
+            data_wait_s=statistics.median(self._waits_s) if self._waits_s else None,
         )
 
     def has_run_long(self) -> bool:

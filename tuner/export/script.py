@@ -2,11 +2,13 @@
 
 import json
 import shlex
+import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
 from tuner.export.templating import render
 from tuner.records import Trial
+from tuner.results.notes import on_routing
 from tuner.results.standings import Standings
 from tuner.spec.job import Job
 from tuner.trainers.command import split_command
@@ -81,9 +83,10 @@ def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]
         kind = other.spec.trainer_kind
         lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")
         lines.append("speed and its memory will differ.")
+    lines += [line for note in on_routing(standings.job.spec) for line in textwrap.wrap(note, 96)]
     trainer = (other or standings.job).spec.trainer
     present, x = trainer and trainer.present, trial.layout
-    sizes = ("mp", "pp", "interleave", "zero")
+    sizes = ("mp", "pp", "ep", "interleave", "zero")
     if present and any(getattr(present, knob) != getattr(x, knob) for knob in sizes):
         lines.append(
             "A checkpoint of your own layout may need converting before this one loads it."

@@ -19,6 +19,8 @@ def to_yaml(spec: Spec, gpus: int) -> str:
         leave_out["baseline"] = True
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
     layouts = enumerate_layouts(problem_of(spec, gpus, gpus))
+    if spec.model and spec.model.arch == "vit":
+        del content["model"]["seq"]  # it follows from the image
     content["knobs"] = {
         knob: "free" if allowed is None else list(allowed)
         for knob, allowed in spec.knobs

@@ -1,13 +1,18 @@
-"""A study's layout, for another trainer than the one that was measured."""
+"""A study's layouts, for another trainer or build than the one that was measured."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict
+from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.space.enumeration import broken_rules
 from tuner.space.layout import Layout
-from tuner.spec.job import Job
+from tuner.spec.document import Document
+from tuner.spec.job import Job, Request
+from tuner.spec.schema import Spec
+from tuner.spec.validation import validated
 from tuner.trainers.registry import problem_of_job
-from tuner.trainers.specs import spec_of
+from tuner.trainers.specs import spec_of, without_secrets
 
 
 def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
@@ -20,3 +25,28 @@ def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
         heading = f"{layout} is not valid for {other.spec.trainer_kind}. Choose another --trial."
         raise InputError("\n  ".join([heading, *broken]))
     return other
+
+
+def request_to_rerun(
+    job: Job, layouts: Sequence[Layout], env: Mapping[str, str], command: Sequence[str]
+) -> Request:
+    spec = job.spec
+    content = spec.model_dump(exclude_defaults=True, exclude={"trainer", "baseline", "budget"})
+    content |= {
+        "env": spec.env | dict(env),
+        "baseline": None,
+        "layouts": [{**asdict(layout), "own": dict(layout.own)} for layout in layouts],
+        "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
+    }
+    if command:
+        kept = {"trial_args", "step_time"}
+        section = (
+            spec.trainer.model_dump(include=kept, exclude_defaults=True) if spec.trainer else {}
+        )
+        again = spec_of(content | {"trainer": section}, [], command, job.gpus)
+    else:
+        stored = without_secrets(content | {"trainer": spec.trainer})
+        again = validated(Spec, stored, [Document(Path("--env"))])
+    changes = {"spec": again, "sampler": "grid", "warm_start": ()}
+    own = {name: getattr(job, name) for name in Request.model_fields}
+    return Request(**own | changes | {"gpus_per_node": job.hardware.gpus_per_node})

@@ -27,6 +27,14 @@ class _ProbeLine(BaseModel):
 
 class _StartLine(BaseModel):
     event: Literal["start"]
+    layout: dict[str, bool | int | str] = Field(default_factory=dict)
+    model: dict[str, bool | int | float | str] = Field(default_factory=dict)
+    device: str | None = None
+    precision: str | None = None
+
+    def facts(self) -> Iterator[Fact]:
+        stated = {"gpu": self.device, "precision": self.precision, **self.model, **self.layout}
+        yield from (Fact(name, value) for name, value in stated.items() if value is not None)
 
 
 class _StepLine(BaseModel):
@@ -38,6 +46,7 @@ class _StepLine(BaseModel):
     micro_batches: int | None = None
     mem_alloc_mib: Size | None = None
     mem_reserved_mib: Size | None = None
+    data_wait_s: Size | None = None
     gbs: int | None = None
     gpus: int | None = None
 
@@ -62,6 +71,7 @@ class OwnLog(Reader):
     def _readings(self, line: _ProbeLine | _StartLine | _StepLine) -> Iterator[Reading]:
         if isinstance(line, _StartLine):
             yield Started()
+            yield from line.facts()
         elif isinstance(line, _ProbeLine):
             rates = {name: rate for name, rate in line.rates.items() if rate}
             yield DeviceReport(
@@ -74,7 +84,14 @@ class OwnLog(Reader):
             )
             yield Peak(line.mem_alloc_mib, line.mem_reserved_mib)
             number = self._steps if line.step is None else line.step
-            yield Step(number, line.step_s, line.loss, not line.skipped, line.micro_batches)
+            yield Step(
+                number,
+                line.step_s,
+                line.loss,
+                not line.skipped,
+                line.micro_batches,
+                line.data_wait_s,
+            )
 
 
 class PatternLog(Reader):

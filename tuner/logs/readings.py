@@ -30,6 +30,7 @@ class Step:
     loss: float | None = None
     is_applied: bool = True  # False if the optimizer skipped it
     micro_batches: int | None = None  # fewer than the layout's in a short step
+    data_wait_s: float | None = None  # a part of `step_s`
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Fact:
     """A setting that the run really had, named as a table's column is."""
 
     column: str
-    value: bool | int | str
+    value: bool | int | float | str
 
 
 Reading = DeviceReport | Started | Step | Peak | Fact

@@ -16,16 +16,17 @@ _SIGNS_OF_DEEPSPEED = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seql
 @dataclass(frozen=True)
 class LoggedRun:
     framework: str | None
-    facts: Mapping[str, bool | int | str]
+    facts: Mapping[str, bool | int | float | str]
     steps_s: list[float]  # every one that was read
-    step_s: float | None  # their median, without warm-up and skipped steps
+    steady_s: list[float]  # without warm-up and skipped steps
+    step_s: float | None  # their median
     peak: Peak
     failure: Evidence | None
 
 
 @dataclass
 class _Tally:
-    facts: dict[str, bool | int | str] = field(default_factory=dict)
+    facts: dict[str, bool | int | float | str] = field(default_factory=dict)
     steps_s: "array[float]" = field(default_factory=lambda: array("d"))
     steady_s: "array[float]" = field(default_factory=lambda: array("d"))
     peak: Peak = field(default_factory=Peak)
@@ -75,6 +76,7 @@ def read_run(lines: Iterable[str]) -> LoggedRun:
         framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name,
         facts=below.facts | found.facts,
         steps_s=found.steps_s.tolist(),
+        steady_s=found.steady_s.tolist(),
         step_s=found.step_s,
         peak=below.peak if found.peak == Peak() else found.peak,
         failure=classifier.evidence,

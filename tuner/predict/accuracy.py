@@ -22,14 +22,14 @@ class Accuracy:
     def of(cls, rows: Sequence[Row], forecast: Forecast) -> "Accuracy":
         best: defaultdict[str, float] = defaultdict(float)
         for row in rows:
-            best[row.sweep] = max(best[row.sweep], row.samples_per_s)
+            best[row.sweep] = max(best[row.sweep], row.rate)
         times, peaks = [], []
         calls: defaultdict[str | None, list[bool]] = defaultdict(list)
         predicted = zip(forecast.step_s, forecast.tensors.total, forecast.fits, strict=True)
         for row, (step_s, peak_mib, fits) in zip(rows, predicted, strict=True):
-            if row.step_s and 2 * row.samples_per_s >= best[row.sweep] > 0:
+            if row.step_s and 2 * row.rate >= best[row.sweep] > 0:
                 times.append(abs(step_s / row.step_s - 1))
-            if row.samples_per_s and row.mem_alloc_mib:
+            if row.rate and row.mem_alloc_mib:
                 peaks.append(abs(peak_mib / row.mem_alloc_mib - 1))
             if row.gpu_mem_gib:
                 calls[row.status].append(bool(fits) == (row.status == "ok"))

@@ -32,8 +32,8 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
     stream = whole_stream / x.stream_split
     mask = shape.has_dropout * (1 if is_cpu else 1 / element)  # for each byte that is dropped from
 
-    heads = tokens * element * (shape.hidden + 2 * shape.kv_size) / x.mp
-    hidden_units = tokens * element * shape.ffn / x.mp
+    heads = tokens * element * (shape.q_size + 2 * shape.kv_size) / x.mp
+    hidden_units = tokens * shape.top_k * element * shape.ffn / x.mp
     scores = tokens * shape.seq * shape.heads / x.mp * (not setting.has_flash)
     if is_cpu and not setting.has_flash:
         # torch's plain kernel keeps fp32 copies of its inputs, and lets the inputs go.
@@ -44,7 +44,16 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
         core = scores * score_bytes * (1 + shape.has_dropout + mask)
     mlp = hidden_units * (3 if shape.is_llama else 2)
     # Two norms' inputs and outputs, two dropout masks, and the attention's output.
-    rest = stream * (4 + 2 * mask) + whole_stream / x.mp
+    attended = tokens * element * shape.q_size / x.mp
+    rest = stream * (4 + 2 * mask) + attended
+    if shape.experts > 1:  # each token's copies on the way to its experts, and on the way back
+        mlp += 2 * shape.top_k * whole_stream
+        rest += traits.is_deepspeed_engine * (whole_stream - stream)  # the router's whole input
+    # On a CPU, RMSNorm is made of several operators, which keep fp32 tensors between them.
+    norm = is_cpu * shape.is_llama * (1 if element == 4 else 3)
+    rest += 2 * norm * stream
+    # The kernel's output stays beside the copy that went back to the sequence's ranks.
+    core += traits.trades_heads * (x.cp > 1) * setting.has_flash * attended
     whole_layer = rest + kept_heads + core + mlp
     recomputed = x.selective * (core + hidden_units * traits.recomputes_activation)
 
@@ -63,14 +72,17 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
     in_flight = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
     output = traits.keeps_stage_outputs * (x.pp > 1) * stream
     embedded = np.minimum(in_flight, x.pp * np.minimum(x.interleave, 2))
-    logits = stages.is_last * tokens * stages.vocabulary_weights / shape.hidden
+    ends_stream = whole_stream if traits.is_deepspeed_engine else stream
+    predicted = x.mbs if shape.is_vit else tokens
+    logits = stages.is_last * predicted * stages.vocabulary_weights / shape.hidden
     sent = np.where(x.scatter_gather, whole_stream / x.mp, stream) * (x.pp > 1)
     return Activations(
         chunks_in_flight=in_flight,
         chunk=np.where(x.full, checkpoints, layers) * layer + output,
         layer=layer,
         working=working,
-        ends=stages.is_first * embedded * stream * mask + stages.is_last * 2 * stream,
+        ends=stages.is_first * embedded * (ends_stream * mask + tokens * shape.patch_size * element)
+        + stages.is_last * ends_stream * (1 if shape.is_vit else 2 + norm),
         logits=logits * traits.logit_bytes,
         in_transit=sent * np.minimum(3, x.micro_batches * x.interleave - 1),
     )

@@ -55,6 +55,7 @@ class Knobs(Columns):
     mp: Array
     pp: Array
     cp: Array
+    ep: Array
     mbs: Array
     gbs: Array
     interleave: Array

@@ -21,9 +21,9 @@ class Case:
 def setting_of_spec(
     spec: Spec, profile: Profile, gpus_per_node: int, cap_mib: float | None = None
 ) -> Setting | None:
-    """None for a model that the formulas do not cover."""
+    """None where the spec has no model."""
     model, trainer = spec.model, spec.trainer
-    if model is None or model.experts > 1:
+    if model is None:
         return None
     shape = Shape(
         layers=model.layers,
@@ -33,9 +33,14 @@ def setting_of_spec(
         ffn=model.ffn_size,
         vocab=model.vocab,
         seq=model.seq,
-        is_llama=model.arch == "llama",
-        is_tied=model.tied_embeddings,
+        arch=model.arch,
+        is_tied=model.is_tied,
         has_dropout=model.dropout > 0,
+        head_size=model.head_width,
+        experts=model.experts,
+        top_k=model.active_experts,
+        patch_size=model.patch_size,
+        positions=model.positions or 0,
     )
     has_kernel = profile.kind == "cuda" or not model.dropout  # the CPU's has no dropout
     return Setting(
@@ -65,8 +70,11 @@ def case_of_row(row: Row, profile: Profile | None = None) -> Case:
         ffn=row.ffn or (8 * row.hidden // 3 if is_llama else 4 * row.hidden),
         vocab=row.vocab or (32000 if is_llama else 50257),
         seq=row.seq,
-        is_llama=is_llama,
-        is_tied=not is_llama if row.tied_embeddings is None else row.tied_embeddings,
+        arch=row.arch,
+        head_size=row.hidden / heads,
+        experts=row.experts or 1,
+        top_k=min(row.top_k or 2, row.experts or 1),
+        is_tied=row.arch == "gpt" if row.tied_embeddings is None else row.tied_embeddings,
         has_dropout=not (is_llama or row.flash) if row.dropout is None else row.dropout > 0,
     )
     is_cpu = profile.kind == "cpu"
@@ -84,6 +92,7 @@ def case_of_row(row: Row, profile: Profile | None = None) -> Case:
         mp=row.mp,
         pp=row.pp,
         cp=row.cp,
+        ep=row.ep or 1,
         gbs=row.gbs,
         mbs=row.mbs,
         interleave=row.interleave or 1,

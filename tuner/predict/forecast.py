@@ -59,7 +59,7 @@ class Forecast(Columns):
             tensors=tensors,
             slack_mib=_CPU_SLACK * tensors.total if setting.profile.kind == "cpu" else slack_mib,
             limit_mib=limit_mib(setting, x),
-            tokens=x.gbs * setting.shape.seq,
+            tokens=x.gbs * setting.shape.units,
             peak_error=np.full_like(x.mp, traits_of(setting).peak_error),
         )
 

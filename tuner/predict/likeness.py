@@ -16,6 +16,7 @@ def features(forecast: Forecast) -> Array:
             0.3 * np.log2(x.pp),
             0.8 * (x.pp > 1),
             0.6 * np.log2(x.cp),
+            0.6 * np.log2(x.ep),
             0.5 * np.log2(x.mbs),
             0.6 * np.log2(x.interleave),
             0.5 * np.log2(x.gbs),

@@ -45,8 +45,8 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
     # that chunk's. Where no forward follows, that is when it holds the most activations.
     forwards_go_on = x.micro_batches * x.interleave > held.chunks_in_flight
     has_gradients = traits.keeps_gradients | forwards_go_on | (x.zero == 3)
-    early = state.gradients * has_gradients
-    late = np.where(has_gradients, state.gradients, state.gradients / x.interleave)
+    early = np.where(has_gradients, state.gradients, state.kept_gradients)
+    late = early + (state.gradients - early) / x.interleave
     # While a layer's gradients first appear, its activations go.
     last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.85)
     buffers, none = state.buffers, np.zeros_like(everything)
@@ -75,7 +75,7 @@ def context_mib(setting: Setting, x: Knobs) -> Array:
     """What counts against the limit before any tensor does."""
     if setting.profile.kind == "cpu":
         return np.full_like(x.mp, _CPU_OBJECTS_MIB)
-    groups: Array = 1.0 * (x.replicas > 1) + (x.mp > 1) + (x.pp > 1) + (x.cp > 1)
+    groups: Array = 1.0 * (x.replicas > 1) + (x.mp > 1) + (x.pp > 1) + (x.cp > 1) + (x.ep > 1)
     return _CUDA_CONTEXT_MIB + groups * _COMMUNICATOR_MIB
 
 

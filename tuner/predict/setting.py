@@ -2,6 +2,8 @@
 
 from dataclasses import dataclass
 
+from tuner.predict.arrays import Array
+from tuner.spec.fields import Arch
 from tuner.spec.profile import Profile
 
 
@@ -14,24 +16,63 @@ class Shape:
     ffn: int
     vocab: int
     seq: int
-    is_llama: bool  # a gated MLP, rotary positions and no biases
+    arch: Arch
     is_tied: bool
     has_dropout: bool
+    head_size: float
+    experts: int = 1
+    top_k: int = 1  # the experts that a token visits
+    patch_size: int = 0
+    positions: int = 0  # that are learned, if more than `seq`
+
+    @property
+    def is_llama(self) -> bool:
+        """A gated MLP, RMSNorm and no biases."""
+        return self.arch == "llama"
+
+    @property
+    def is_vit(self) -> bool:
+        return self.arch == "vit"
+
+    @property
+    def is_rotary(self) -> bool:
+        return self.arch in ("llama", "neox")
+
+    @property
+    def units(self) -> int:
+        """What a sample adds to a speed: its tokens, or 1 for an image."""
+        return 1 if self.is_vit else self.seq
+
+    @property
+    def q_size(self) -> float:
+        return self.heads * self.head_size
 
     @property
     def kv_size(self) -> float:
-        return self.hidden * self.kv_heads / self.heads
+        return self.kv_heads * self.head_size
 
     @property
-    def matrices(self) -> tuple[tuple[int, float], ...]:
-        """A layer's weights, each as the side that mp leaves whole and the side that it splits."""
-        hidden, up = self.hidden, self.ffn * (2 if self.is_llama else 1)
-        qkv = hidden + 2 * self.kv_size
-        return (hidden, qkv), (hidden, hidden), (hidden, up), (hidden, self.ffn)
+    def attention_widths(self) -> tuple[float, float]:
+        """Of its matrices, whose other side is `hidden`. mp splits these."""
+        return self.q_size + 2 * self.kv_size, self.q_size
 
     @property
-    def layer_weights(self) -> float:
-        return sum(whole * split for whole, split in self.matrices)
+    def mlp_widths(self) -> tuple[float, float]:
+        return self.ffn * (2 if self.is_llama else 1), self.ffn
+
+    @property
+    def mlp_weights(self) -> float:
+        """Of one expert."""
+        return self.hidden * sum(self.mlp_widths)
+
+    @property
+    def active_weights(self) -> float:
+        """That a token meets in a layer."""
+        return self.hidden * sum(self.attention_widths) + self.top_k * self.mlp_weights
+
+    def layer_weights(self, ep: Array) -> Array:
+        """That the mp ranks of a layer hold between them."""
+        return self.active_weights + (self.experts / ep - self.top_k) * self.mlp_weights
 
 
 @dataclass(frozen=True)

@@ -20,10 +20,11 @@ class Stages:
     is_last: Array
     vocabulary_weights: Array  # one copy of the embedding, on one rank
     weights: Array  # all of a rank's
+    spread_weights: Array  # those of them that are experts under ep
 
     @classmethod
     def of(cls, shape: Shape, traits: Traits, x: Knobs) -> "Stages":
-        head_layers = shape.vocab * shape.hidden / shape.layer_weights
+        head_layers = shape.vocab * shape.hidden / shape.active_weights
         depths, inverse = np.unique(x.pp, return_inverse=True)
         picked = [
             _candidates(shape.layers, int(pp), head_layers if traits.balances_head else None)
@@ -35,11 +36,13 @@ class Stages:
         is_first, is_last = 1.0 * (index == 0), 1.0 * (index == x.pp - 1)
         vocabulary = np.ceil(shape.vocab / (64 * x.mp)) * 64 * shape.hidden
         copies = np.maximum(is_first, is_last) if shape.is_tied else is_first + is_last
-        positions = 0 if shape.is_llama else shape.seq * shape.hidden
-        norms_and_biases = (2 if shape.is_llama else 6) * shape.hidden
-        weights = layers * (shape.layer_weights / x.mp + norms_and_biases)
-        weights += copies * vocabulary + is_first * positions
-        return cls(index, layers, is_first, is_last, vocabulary, weights)
+        inputs = shape.patch_size + (0 if shape.is_rotary else max(shape.seq, shape.positions))
+        unsplit = (2 if shape.is_llama else 6) + (shape.experts if shape.experts > 1 else 0)
+        weights = layers * (shape.layer_weights(x.ep) / x.mp + unsplit * shape.hidden)
+        weights += (is_last if shape.is_vit else copies) * vocabulary
+        weights += is_first * inputs * shape.hidden
+        spread = (x.ep > 1) * layers * shape.experts / x.ep * shape.mlp_weights / x.mp
+        return cls(index, layers, is_first, is_last, vocabulary, weights, spread)
 
 
 @cache

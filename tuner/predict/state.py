@@ -18,6 +18,7 @@ _DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO
 class State:
     weights: Array
     gradients: Array
+    kept_gradients: Array  # between steps, by a trainer that frees the rest
     optimizer: Array
     buffers: "Buffers"
 
@@ -36,54 +37,65 @@ class Buffers:
 
 
 def state_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> State:
-    element, count = setting.element_bytes, stages.weights
+    element, spread = setting.element_bytes, stages.spread_weights
+    is_own_engine = traits.is_deepspeed_engine
 
     def share(from_stage: int) -> Array:
-        return count / np.where(x.zero >= from_stage, x.replicas, 1)
+        return (stages.weights - spread) / np.where(x.zero >= from_stage, x.replicas, 1)
+
+    def spread_share(from_stage: int) -> Array:
+        """The built-in trainer splits no more of its experts than ZeRO 1 does."""
+        is_split = (x.zero >= from_stage) & (from_stage == 1 or not is_own_engine)
+        return spread / np.where(is_split, np.maximum(1, x.replicas / x.ep), 1)
 
     # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
-    has_master = (element == 2) | (traits.is_deepspeed_engine & (x.zero > 0))
-    buffers = _deepspeed_buffers if traits.is_deepspeed_engine else _megatron_buffers
+    has_master = (element == 2) | (is_own_engine & (x.zero > 0))
+    buffers = _deepspeed_buffers if is_own_engine else _megatron_buffers
     return State(
-        weights=share(3) * element,
-        gradients=share(2) * traits.gradient_bytes,
-        optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES),
-        buffers=buffers(setting, traits, x, stages, share(1)),
+        weights=(share(3) + spread_share(3)) * element,
+        gradients=(share(2) + spread_share(2)) * traits.gradient_bytes,
+        kept_gradients=spread_share(2) * traits.gradient_bytes,
+        optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES)
+        + spread_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
+        buffers=buffers(setting, traits, x, stages, share(1), spread_share(1)),
     )
 
 
 def _megatron_buffers(
-    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array
+    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array, own_experts: Array
 ) -> Buffers:
-    layer = setting.shape.layer_weights / x.mp
+    layer = setting.shape.layer_weights(x.ep) / x.mp
     spare = traits.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes
-    return Buffers(held, held, held, held, held, held, own * traits.update_bytes)
+    return Buffers(held, held, held, held, held, held, (own + own_experts) * traits.update_bytes)
 
 
 def _deepspeed_buffers(
-    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array
+    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array, own_experts: Array
 ) -> Buffers:
     """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
     shape, element = setting.shape, setting.element_bytes
+    weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
 
     def by_zero(*counts: Array | int) -> Array:
         elements: Array = np.select([x.zero == stage for stage in range(4)], counts)
         return elements * element
 
-    matrix = shape.hidden * max(shape.ffn, 3 * shape.hidden) / x.mp
-    bucket = np.minimum(2 * matrix, 1e8)
-    vocabulary: Array = np.maximum(stages.is_first, stages.is_last) * stages.vocabulary_weights
+    matrix = shape.hidden * max(*shape.mlp_widths, *shape.attention_widths) / x.mp
+    bucket = np.minimum(2 * shape.hidden * max(shape.ffn, 3 * shape.hidden) / x.mp, 1e8)
+    has_words = stages.is_last if shape.is_vit else np.maximum(stages.is_first, stages.is_last)
+    vocabulary: Array = has_words * stages.vocabulary_weights
+    tied = shape.is_tied * vocabulary
     # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
     adds_up, is_alone = np.where(x.micro_batches > 1, 1.0, 0.0), np.where(x.pp == 1, 1.0, 0.0)
-    late = adds_up * (matrix + is_alone * vocabulary)
+    late = adds_up * (matrix + is_alone * tied)
     early = np.maximum(late, adds_up * stages.is_last * vocabulary)
-    last = (adds_up + 2 * is_alone) * vocabulary  # its two uses' gradients, and their sum
-    reduces = is_alone * bucket  # a pipeline leaves that to a closing backward
-    apart = (1 - is_alone) * vocabulary  # a pipeline sums the tied gradient outside DeepSpeed
-    flattened = np.where(x.dp > 1, np.minimum(stages.weights, _DEEPSPEED_FLATTENS), 0)
+    last = adds_up * vocabulary + 2 * is_alone * tied  # its two uses' gradients, and their sum
+    reduces = is_alone * (x.ep == 1) * bucket  # else that is left to a closing backward
+    apart = (1 - is_alone) * tied  # a pipeline sums the tied gradient outside DeepSpeed
+    flattened = np.where(x.replicas > 1, np.minimum(weights, _DEEPSPEED_FLATTENS), 0)
     whole = bucket + vocabulary
     sharding, gathering = own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
     return Buffers(
@@ -98,6 +110,8 @@ def _deepspeed_buffers(
         ),
         at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
         reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
-        updating=by_zero(0, 2 * own - stages.weights, own, own + bucket)
-        + own * traits.update_bytes,
+        updating=np.maximum(
+            by_zero(0, 2 * own - weights, own, own + bucket) + own * traits.update_bytes,
+            own_experts * traits.update_bytes - by_zero(weights, weights, own, own),
+        ),
     )

@@ -49,6 +49,7 @@ class Timing(Parts):
     last_stage: Array
     mp: Array
     cp: Array
+    ep: Array
     pp: Array
     dp: Array
     bubble: Array
@@ -68,8 +69,9 @@ def timing(w: Work, c: Scales) -> Timing:
     attention = c.flash * w.flash_s + c.scores * w.scores_s
     elementwise = c.elementwise * w.elementwise_s + c.accumulate * w.accumulate_s
     mp = traffic(w.mp_s)
-    cp = waiting(attention, traffic(w.cp_s), 0.7 * w.is_asynchronous)
-    busy = matmul + attention + elementwise + mp + cp
+    cp = waiting(attention, traffic(w.cp_s), 0.7 * w.hides_cp * w.is_asynchronous)
+    ep = traffic(w.ep_s)
+    busy = matmul + attention + elementwise + mp + cp + ep
     host = c.launch * w.launch_s + c.collective_launch * w.collective_launch_s
     launch = waiting(busy, host, w.is_asynchronous)
     layer = busy + launch
@@ -96,6 +98,7 @@ def timing(w: Work, c: Scales) -> Timing:
         last_stage=w.micro_batches * is_last_slowest * head,
         mp=passes * mp,
         cp=passes * cp,
+        ep=passes * ep,
         pp=w.micro_batches * pp + traffic(w.tied_s),
         dp=dp,
         bubble=other_stages / w.interleave,

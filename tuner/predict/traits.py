@@ -25,6 +25,7 @@ class Traits:
     # With stages on several nodes, the least time for a micro-batch in a layer, for each mp rank.
     lockstep_s: float = 0.2e-3
     peak_error: float = 0.25  # its reported peak may be one rank's, or reserved, or read too early
+    trades_heads: bool = False  # cp by all-to-alls, not by a ring of keys and values
     is_deepspeed_engine: bool = False  # with its buckets and copies; see state.py
 
 
@@ -54,6 +55,7 @@ _TRAITS = {
         recomputes_activation=True,
         keeps_stage_outputs=False,
         peak_error=0.01,
+        trades_heads=True,
         is_deepspeed_engine=True,
     ),
 }

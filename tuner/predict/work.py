@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.predict.arrays import Array, Columns, Knobs
+from tuner.predict.arrays import Array, Columns, Knobs, Mask
 from tuner.predict.setting import Setting
 from tuner.predict.stages import Stages
 from tuner.predict.traits import traits_of
@@ -39,6 +39,7 @@ class Work(Columns):
     collective_launch_s: Array
     mp_s: Array
     cp_s: Array
+    ep_s: Array
     # For one micro-batch.
     head_s: Array
     loss_s: Array
@@ -59,6 +60,7 @@ class Work(Columns):
     interleave: Array
     micro_batches: Array
     overlaps_dp: Array
+    hides_cp: Array  # behind the attention
     is_asynchronous: Array  # the host runs ahead of the device
 
 
@@ -70,25 +72,44 @@ def work_of(setting: Setting, x: Knobs) -> Work:
     passes = 3 + x.full  # a backward is two
     attention_passes = passes + x.selective
 
-    sides = sum(whole + split / x.mp for whole, split in shape.matrices)
-    layer_weights = shape.layer_weights / x.mp
-    attention_flops = 4 * tokens * shape.seq * hidden / x.mp
+    def sides(widths: tuple[float, float]) -> Array:
+        return 2 * hidden + sum(widths) / x.mp
+
+    operands = sides(shape.attention_widths) + shape.top_k * sides(shape.mlp_widths)
+    layer_weights, has_experts = shape.layer_weights(x.ep) / x.mp, shape.experts > 1
+    # Each of a rank's experts is a small MLP, which is about a third of a layer's kernels.
+    kernels = 1 + has_experts * (1 + shape.experts / x.ep) / 3
+    attention_flops = 4 * tokens * shape.seq * shape.q_size / x.mp
     scores = 0 if setting.has_flash else tokens * shape.seq * shape.heads / x.mp
     # A causal kernel skips half the scores, and computes the rest again in its backward.
-    flash_flops = attention_flops / 2 * (attention_passes + 0.5) * setting.has_flash
+    flash_flops = (
+        attention_flops / (1 if shape.is_vit else 2) * (attention_passes + 0.5) * setting.has_flash
+    )
     plain_flops = attention_flops * attention_passes * (not setting.has_flash)
-    elementwise = tokens * (10 * hidden / x.stream_split + (6 * hidden + 3 * shape.ffn) / x.mp)
+    inner = (6 * hidden + 3 * shape.top_k * shape.ffn) / x.mp
+    elementwise = tokens * (
+        10 * hidden / x.stream_split + inner + has_experts * 4 * shape.top_k * hidden
+    )
+    predicted = x.mbs if shape.is_vit else tokens
 
     stream_bytes = tokens * hidden * element
     # An all-reduce is two halves. Sequence parallelism gathers each block's input once more.
     mp_halves = 8 + 4 * x.full + 2 * x.sequence_parallel
     mp_calls = (x.mp > 1) * np.where(x.sequence_parallel, mp_halves, mp_halves / 2)
-    kv_bytes = 2 * tokens * x.cp * element * np.maximum(shape.kv_size / x.mp, hidden / shape.heads)
+    kv_bytes = 2 * tokens * x.cp * element * np.maximum(shape.kv_size / x.mp, shape.head_size)
 
     # DeepSpeed runs Python for each parameter: to reduce it, and under ZeRO 3 to fetch it too.
     hooks = traits.is_deepspeed_engine * np.select([x.zero == 2, x.zero == 3], [1.0, 2 * passes])
 
     links = _Links(setting)
+    cp_s = attention_passes * links.ring(kv_bytes, x.cp, x.mp)
+    if traits.trades_heads:
+        traded_bytes = 2 * tokens * element * (shape.q_size + shape.kv_size) / x.mp
+        cp_s = (2 + x.full) * links.all_to_all(traded_bytes, x.cp, x.mp, calls=4)
+    # Under sequence parallelism Megatron's mp ranks each send their own tokens.
+    routed_bytes = (
+        shape.top_k * stream_bytes / (1 if traits.is_deepspeed_engine else x.stream_split)
+    )
     sent_bytes = stream_bytes / np.maximum(x.stream_split, np.where(x.scatter_gather, x.mp, 1))
     regathered = x.scatter_gather * (1 - x.sequence_parallel) * links.ring(stream_bytes, x.mp, ones)
     crosses_nodes = np.where(x.mp * x.replicas * x.pp > setting.gpus_per_node, 1.0 * (x.pp > 1), 0)
@@ -96,24 +117,31 @@ def work_of(setting: Setting, x: Knobs) -> Work:
 
     weights = stages.weights.max(axis=0)
     buckets = 1 + stages.layers.max(axis=0)
-    reduce_half = links.ring(weights * traits.reduced_bytes, x.replicas, x.mp, buckets)
-    gather = links.ring(weights * element, x.replicas, x.mp, buckets)
+    spread, twins = stages.spread_weights.max(axis=0), np.maximum(1, x.replicas / x.ep)
+
+    def over_replicas(bytes_each: float) -> Array:
+        experts = links.ring(spread * bytes_each, twins, x.mp * x.ep, x.ep > 1)
+        return links.ring((weights - spread) * bytes_each, x.replicas, x.mp, buckets) + experts
+
+    reduce_half, gather = over_replicas(traits.reduced_bytes), over_replicas(element)
     tied_bytes = shape.is_tied * (x.pp > 1) * stages.vocabulary_weights * traits.reduced_bytes
     return Work(
-        matmul_s=(2 * passes * tokens * layer_weights + plain_flops) / flops,
-        operands_s=passes * element * (layer_weights + tokens * sides) / bandwidth,
-        tails_s=passes * _KERNEL_TAILS_S,
+        matmul_s=(2 * passes * tokens * shape.active_weights / x.mp + plain_flops) / flops,
+        operands_s=passes * element * (layer_weights + tokens * operands) / bandwidth,
+        tails_s=passes * kernels * _KERNEL_TAILS_S,
         flash_s=flash_flops / (flops * _FLASH_EFFICIENCY),
         scores_s=attention_passes * scores * 6 * element / bandwidth,
         elementwise_s=passes * elementwise * element / bandwidth,
         accumulate_s=layer_weights * (element + 2 * traits.reduced_bytes) / bandwidth,
-        launch_s=(passes + x.selective / 4 + hooks) * _LAUNCH_PASS_S,
+        launch_s=(passes + x.selective / 4 + hooks) * kernels * _LAUNCH_PASS_S,
         collective_launch_s=mp_calls * _LAUNCH_COLLECTIVE_S,
         mp_s=mp_halves * links.ring(stream_bytes, x.mp, ones)
         + x.partition_activations * links.ring(stream_bytes, x.mp, ones),
-        cp_s=attention_passes * links.ring(kv_bytes, x.cp, x.mp),
-        head_s=6 * tokens * stages.vocabulary_weights / flops,
-        loss_s=tokens * shape.vocab / x.mp * 5 * traits.logit_bytes / bandwidth,
+        cp_s=cp_s,
+        hides_cp=ones * (not traits.trades_heads),
+        ep_s=2 * (2 + x.full) * links.all_to_all(routed_bytes, x.ep, x.mp),
+        head_s=6 * predicted * stages.vocabulary_weights / flops,
+        loss_s=predicted * shape.vocab / x.mp * 5 * traits.logit_bytes / bandwidth,
         pp_s=2 * hops * (links.hop(sent_bytes, crosses_nodes) + regathered),
         hop_s=hops * _HOP_S,
         lockstep_s=crosses_nodes
@@ -126,7 +154,9 @@ def work_of(setting: Setting, x: Knobs) -> Work:
         dp_s=(x.zero < 2) * reduce_half * np.where(x.zero == 1, traits.reduce_halves, 2),
         gather_s=((x.zero == 1) | (x.zero == 2)) * gather,
         tied_s=links.hop(tied_bytes, crosses_nodes) * (tied_bytes > 0),
-        optimizer_s=weights / np.where(x.zero > 0, x.replicas, 1) * 40 / bandwidth,
+        optimizer_s=np.where(x.zero > 0, (weights - spread) / x.replicas + spread / twins, weights)
+        * 40
+        / bandwidth,
         layers=shape.layers * ones,
         most_layers=stages.layers.max(axis=0),
         last_layers=stages.layers[-1],
@@ -143,7 +173,7 @@ class _Links:
     setting: Setting
 
     def ring(
-        self, whole_bytes: Array, ranks: Array, stride: Array, calls: Array | int = 1
+        self, whole_bytes: Array, ranks: Array, stride: Array, calls: Array | Mask | int = 1
     ) -> Array:
         """A reduce-scatter or an all-gather among `ranks` that lie `stride` apart."""
         profile = self.setting.profile
@@ -156,6 +186,15 @@ class _Links:
         hop_us = np.where(nodes > 1, profile.network_latency_us, profile.link_latency_us)
         latency_us = (ranks - 1) * hop_us
         return np.array([inside, across, calls * latency_us * 1e-6])
+
+    def all_to_all(self, own_bytes: Array, ranks: Array, stride: Array, calls: int = 1) -> Array:
+        """Each rank sends an equal share to each other, so what crosses nodes is not pooled."""
+        profile = self.setting.profile
+        local = np.clip(np.floor(self.setting.gpus_per_node / stride), 1, ranks)
+        inside = own_bytes * (local - 1) / ranks / (profile.link_gb_s * 1e9)
+        across = own_bytes * (ranks - local) / ranks / (profile.network_gb_s * 1e9)
+        hop_us = np.where(ranks > local, profile.network_latency_us, profile.link_latency_us)
+        return np.array([inside, across, calls * (ranks - 1) * hop_us * 1e-6])
 
     def hop(self, sent_bytes: Array, crosses_nodes: Array) -> Array:
         profile = self.setting.profile

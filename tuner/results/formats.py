@@ -8,9 +8,11 @@ from tuner.records import Outcome, Trial
 from tuner.results.notes import notes
 from tuner.results.standings import Standings
 from tuner.results.verdict import Verdict
+from tuner.space.layout import KNOBS
 from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
-from tuner.tables.rows import Row
+from tuner.tables.rows import Run
 
 _FIGURES = ("step_s", "tokens_per_s", "mem_alloc_mib", "mem_reserved_mib", "steps_s", "loss")
 _STATUS = {"complete": "ok", "pruned": "oom", "failed": "failed"}
@@ -27,6 +29,9 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "source": measurement.source if measurement else "measured",
             "layout": trial.layout.values(),
             **{name: getattr(measurement, name, None) for name in _FIGURES},
+            "unit": standings.job.spec.unit,
+            "samples_per_s": measurement and trial.layout.gbs / measurement.step_s,
+            "data_wait_s": measurement and measurement.data_wait_s,
             "cause": result and result.cause,
             "log": str(log) if (log := folder.log_of(trial)) else None,
             "wall_s": result and result.wall_s,
@@ -36,13 +41,38 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
 
     return json.dumps(
         {
-            "trials": [describe(trial) for trial in standings.trials],
+            "trials": [*map(describe, standings.trials), *_imported(folder)],
             "best": standings.best and describe(standings.best),
             "final": standings.verdict and _describe_verdict(standings.verdict),
             "notes": notes(standings),
             "spent": read_ledger(folder).model_dump(include={"wall_s", "gpu_hours"}),
         }
     )
+
+
+def imported_to_json(folder: StudyFolder) -> str:
+    """For a study that has only imported runs so far."""
+    return json.dumps({"trials": _imported(folder), "best": None, "final": None, "notes": []})
+
+
+def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
+    """They count down from -1, so that importing more renumbers nothing."""
+    outcomes = {"ok": Outcome.OK, "oom": Outcome.OOM_DEVICE}
+    described: list[dict[str, Any]] = []
+    for place, run in enumerate(read_imported(folder), 1):
+        outcome, rate = outcomes.get(run.status or "ok", Outcome.UNKNOWN), run.samples_per_s
+        figures = {name: getattr(run, name, None) for name in (*_FIGURES, "samples_per_s")}
+        described.append(
+            {"number": -place, "state": outcome.state, "outcome": outcome, "phase": "search"}
+            | {
+                "source": "imported",
+                "layout": run.model_dump(include=set(KNOBS), exclude_none=True),
+            }
+            | figures
+            | {"tokens_per_s": rate and run.seq and rate * run.seq, "cause": run.note or None}
+            | {"log": None, "wall_s": None, "hosts": [], "software": {}, "build": run.build or None}
+        )
+    return described
 
 
 def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
@@ -60,33 +90,34 @@ def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
     return {"finalists": finalists, "speedup": verdict.speedup and verdict.speedup._asdict()}
 
 
-def to_rows(standings: Standings) -> list[Row]:
+def to_runs(standings: Standings) -> list[Run]:
     """One for each trial that came to an end of its own. An unknown model leaves cells empty."""
     job, setting = standings.job, setting_of_job(standings.job)
     model, memory_mib = job.spec.model, job.memory_mib or job.hardware.memory_mib
     common: dict[str, Any] = {
-        **(
-            model.model_dump()
-            if model
-            else dict.fromkeys(("arch", "layers", "hidden", "heads", "seq"))
-        ),
         "sweep": f"{job.spec.name}-{job.gpus}gpu",
         "framework": job.spec.trainer_kind,
         "gpu": job.hardware.name,
         "gpu_mem_gib": memory_mib and memory_mib / 1024,
         "gpus": job.gpus,
         "gpus_per_node": job.hardware.gpus_per_node,
-        "kv_heads": model and (model.kv_heads or model.heads),
-        "ffn": model and model.ffn_size,
         "precision": job.precision,
         "flash": setting and setting.has_flash,
     }
-    rows = []
+    if model:
+        common |= model.model_dump() | {"kv_heads": model.kv_heads or model.heads}
+        common |= {"ffn": model.ffn_size, "tied_embeddings": model.is_tied}
+    runs = []
     for trial in standings.trials:
         if trial.result and trial.outcome is not Outcome.INTERRUPTED:
-            cells = common.copy()
-            cells |= {key: getattr(trial.measurement, key, None) for key in (*_FIGURES, "source")}
-            cells |= {"status": _STATUS[trial.state], "note": trial.result.cause}
-            cells |= trial.layout.values()
-            rows.append(Row.model_construct(**cells))
-    return rows
+            x = trial.layout.effective()
+            cells = common | {knob: getattr(x, knob) for knob in KNOBS}
+            cells |= {"own": " ".join(f"{name}={value}" for name, value in x.own)}
+            cells |= {"status": _STATUS[trial.state], "note": trial.result.cause or ""}
+            if found := trial.measurement:
+                cells |= {key: getattr(found, key) for key in (*_FIGURES, "source")}
+                cells |= {"samples_per_s": x.gbs / found.step_s, "step_error": found.error}
+                if model:
+                    cells["tflops"] = model.flops * x.gbs / found.step_s / job.gpus / 1e12
+            runs.append(Run.model_validate(cells))
+    return runs

@@ -4,10 +4,25 @@ from collections import Counter
 
 from tuner.records import Outcome
 from tuner.results.standings import Standings
+from tuner.spec.schema import Spec
+from tuner.trainers.registry import trainer_of
+
+_STARVED = 0.1
 
 
 def notes(standings: Standings) -> list[str]:
     return [*_on_the_winner(standings), *_on_nodes(standings)]
+
+
+def on_routing(spec: Spec) -> list[str]:
+    if trainer_of(spec).balances_routing(spec):
+        return [
+            "Trials forced even routing, as a fresh router misleads. The launch script does not: "
+            "while experts are unevenly loaded, it is slower and needs more memory."
+        ]
+    if spec.model and spec.model.experts > 1:
+        return ["This trainer cannot force even routing, so the speeds are a fresh router's."]
+    return []
 
 
 def _on_nodes(standings: Standings) -> list[str]:
@@ -46,6 +61,12 @@ def _on_the_winner(standings: Standings) -> list[str]:
                 f"{passed_over} has {each.spare:.1%} of the device to spare, under the "
                 f"{headroom:.0%} of `headroom`."
             )
+    measured = verdict.winner.trial.measurement
+    if measured and (share := (measured.data_wait_s or 0) / measured.step_s) > _STARVED:
+        found.append(
+            f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
+        )
+    found += on_routing(standings.job.spec)
     if standings.job.spec.baseline and verdict.speedup is None:
         found.append("The baseline did not run, so there is no speed-up to give.")
     return found

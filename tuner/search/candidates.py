@@ -12,7 +12,7 @@ from tuner.space.layout import Layout
 
 @dataclass(frozen=True)
 class Candidates:
-    urgent: tuple[Layout, ...]  # the baseline, or those that were tried with no verdict
+    urgent: tuple[Layout, ...]  # one to try first, or those that were tried with no verdict
     untried: tuple[Layout, ...]
     ruled_out: tuple[Layout, ...]  # untried, and sure to need more than one that ran out of memory
 
@@ -28,13 +28,11 @@ def budget_spent(trials: Sequence[Trial]) -> int:
 class Pool:
     """A space, indexed so that a large one is not searched again for each trial."""
 
-    def __init__(
-        self, space: Sequence[Layout], layers: int, baseline: Layout | None = None
-    ) -> None:
+    def __init__(self, space: Sequence[Layout], layers: int, first: Sequence[Layout] = ()) -> None:
         self.space, self._layers = space, layers
         self._effective = [layout.effective() for layout in space]
         self._places = {layout: place for place, layout in enumerate(self._effective)}
-        self._baseline = self._places[baseline.effective()] if baseline else None
+        self._first = [self._places[layout.effective()] for layout in first]
         self._families: defaultdict[Hashable, list[int]] = defaultdict(list)
         for place, layout in enumerate(self._effective):
             self._families[family(layout)].append(place)
@@ -53,8 +51,7 @@ class Pool:
                     too_big.update(self._needing_at_least(layout))
                 suspected.add(layout)
         urgent = sorted(place for place, seen in history.items() if deserves_another_try(seen))
-        if self._baseline is not None and self._baseline not in history:
-            urgent = [self._baseline]
+        urgent = [place for place in self._first if place not in history][:1] or urgent
         is_open = [True] * len(self.space)
         for place in (*history, *too_big):
             is_open[place] = False

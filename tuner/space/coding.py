@@ -16,22 +16,25 @@ _OFF = Layout()
 
 class Coding:
     def __init__(self, space: Sequence[Layout]) -> None:
-        # These are numbered by their place in the list.
-        self._listed: dict[str, Sequence[object]] = {"recompute": get_args(Recompute)}
-        if any(layout.own for layout in space):
-            self._listed["own"] = list(dict.fromkeys(layout.own for layout in space))
+        # These are numbered by their place in a list.
+        self._listed: dict[str, list[Any]] = {"recompute": list(get_args(Recompute))}
+        for name, value in dict.fromkeys(pair for layout in space for pair in layout.own):
+            self._listed.setdefault(name, []).append(value)
         self.distributions: dict[str, BaseDistribution] = {}
         for knob in dict.fromkeys([*KNOBS, *self._listed]):
-            values = [self._number(knob, value) for value in {getattr(x, knob) for x in space}]
+            values = {getattr(x, knob) for x in space} if knob in KNOBS else self._listed[knob]
+            numbers = [self._number(knob, value) for value in values]
             # Sizes count from 1 and matter by ratio; switches and levels count from 0.
-            is_size = getattr(_OFF, knob) == 1
-            self.distributions[knob] = IntDistribution(min(values), max(values), log=is_size)
+            is_size = getattr(_OFF, knob, None) == 1
+            self.distributions[knob] = IntDistribution(min(numbers), max(numbers), log=is_size)
 
     def encode(self, layout: Layout) -> dict[str, int]:
-        return {knob: self._number(knob, getattr(layout, knob)) for knob in self.distributions}
+        return {knob: self._number(knob, value) for knob, value in layout.values().items()}
 
     def decode(self, params: Mapping[str, int]) -> Layout:
-        return Layout(**{knob: self._value(knob, params[knob]) for knob in self.distributions})
+        values = {knob: self._value(knob, params[knob]) for knob in self.distributions}
+        own = tuple((name, values.pop(name)) for name in self._listed if name not in KNOBS)
+        return Layout(**values, own=own)
 
     def _number(self, knob: str, value: Any) -> int:
         return self._listed[knob].index(value) if knob in self._listed else int(value)

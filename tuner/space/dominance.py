@@ -7,7 +7,8 @@ from tuner.space.layout import Layout
 
 def family(x: Layout) -> Hashable:
     """Only layouts of one family are compared."""
-    return x.dp, x.mp, x.pp, x.cp, x.interleave, x.scatter_gather, x.sequence_parallel, x.own
+    sizes = x.dp, x.mp, x.pp, x.cp, x.ep, x.interleave
+    return sizes, x.scatter_gather, x.sequence_parallel, x.own
 
 
 def needs_at_least(a: Layout, b: Layout, layers: int) -> bool:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
+from itertools import islice, product
 from typing import Any, get_args
 
 from tuner.errors import InputError
@@ -27,6 +28,7 @@ _FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
     "pp": lambda x, p: _divisors(p.gpus // x.mp),
     "cp": lambda x, p: _divisors(p.gpus // (x.mp * x.pp)),
     "dp": lambda x, p: [max(1, p.gpus // (x.mp * x.pp * x.cp))],
+    "ep": lambda x, p: _divisors(p.spec.model.experts if p.spec.model else 1),
     "mbs": lambda x, p: _divisors(x.gbs // x.dp),
     "interleave": lambda x, p: range(1, p.spec.layers // x.pp + 1 if x.pp > 1 else 2),
     "scatter_gather": lambda x, p: (False, True),
@@ -39,31 +41,48 @@ _FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
 
 
 def enumerate_layouts(problem: Problem) -> list[Layout]:
-    """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
-    layouts = [Layout()]
-    earlier_rules: list[str] = []
-    for knob in KNOBS:
-        layouts, refused = _extend(layouts, knob, problem)
-        if not layouts:
-            raise InputError(_why_empty(problem, refused, earlier_rules))
-        earlier_rules += [rule.name for rule in refused]
+    layouts = _listed(problem) or _allowed_by_knobs(problem)
     baseline = baseline_of(problem)
     if baseline and not _is_listed(baseline, problem):
         layouts.append(baseline)
     return layouts
 
 
+def _listed(problem: Problem) -> list[Layout]:
+    layouts = (_runnable(named, problem, "layouts") for named in problem.spec.layouts)
+    return list({layout.effective(): layout for layout in layouts}.values())
+
+
+def _allowed_by_knobs(problem: Problem) -> list[Layout]:
+    """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
+    own = [
+        [(name, v) for v in dict.fromkeys(values)]
+        for name, values in problem.spec.own_knobs.items()
+    ]
+    layouts = [Layout(own=each) for each in islice(product(*own), MAX_LAYOUTS + 1)]
+    earlier_rules: list[str] = []
+    for knob in KNOBS:
+        layouts, refused = _extend(layouts, knob, problem)
+        if not layouts:
+            raise InputError(_why_empty(problem, refused, earlier_rules))
+        earlier_rules += [rule.name for rule in refused]
+    return layouts
+
+
 def baseline_of(problem: Problem) -> Layout | None:
     """The user's present layout. It need not be among the knobs' values, but must be valid."""
-    spec = problem.spec
-    if spec.baseline is None:
-        return None
-    layout = completed(spec.baseline, problem)
+    named = problem.spec.baseline
+    return _runnable(named, problem, "baseline") if named else None
+
+
+def _runnable(named: Baseline, problem: Problem, field: str) -> Layout:
+    spec, layout = problem.spec, completed(named, problem)
     broken = broken_rules(layout, problem)
     if layout.gbs not in spec.gbs:
         broken.append(f"its gbs {layout.gbs} is not the spec's, so speeds would not compare.")
+    broken += [f"{name} is not under own_knobs." for name in named.own.keys() - spec.own_knobs]
     if broken:
-        heading = f"{spec.name}: baseline: {layout} cannot run on {problem.gpus} GPUs."
+        heading = f"{spec.name}: {field}: {layout} cannot run on {problem.gpus} GPUs."
         raise InputError("\n  ".join([f"{heading} Change or remove it.", *broken]))
     return layout
 
@@ -72,6 +91,9 @@ def completed(named: Baseline, problem: Problem) -> Layout:
     derived: dict[str, Any] = {
         "dp": named.dp or max(1, problem.gpus // (named.mp * named.pp * named.cp)),
         "gbs": named.gbs or problem.spec.gbs[0],
+        "own": tuple(
+            (k, named.own.get(k, values[0])) for k, values in problem.spec.own_knobs.items()
+        ),
     }
     return Layout(**named.model_dump() | derived)
 
@@ -89,6 +111,13 @@ def is_in_space(layout: Layout, problem: Problem) -> bool:
 
 
 def _is_listed(layout: Layout, problem: Problem) -> bool:
+    if problem.spec.layouts:
+        return any(
+            completed(x, problem).effective() == layout.effective() for x in problem.spec.layouts
+        )
+    own, values = problem.spec.own_knobs, dict(layout.own)
+    if values.keys() != own.keys() or any(values[name] not in own[name] for name in own):
+        return False
     for knob in KNOBS:
         allowed = _allowed(problem.spec, knob)
         if allowed and getattr(layout, knob) not in allowed and not layout.is_moot(knob):

@@ -17,6 +17,7 @@ class Layout:
     pp: int = 1
     cp: int = 1
     dp: int = 1
+    ep: int = 1
     gbs: int = 1
     mbs: int = 1
     interleave: int = 1
@@ -62,6 +63,7 @@ class Layout:
             (self.partition_activations, "partitioned"),
             (self.sequence_parallel and self.mp > 1, "sequence-parallel"),
             (self.cp > 1, f"cp{self.cp}"),
+            (self.ep > 1, f"ep{self.ep}"),
             *((True, f"{name}={value}") for name, value in self.own),
         )
         sizes = f"dp{self.dp} mp{self.mp} pp{self.pp} mbs{self.mbs} gbs{self.gbs}"

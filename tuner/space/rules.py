@@ -44,6 +44,36 @@ def switched_off(knob: str, why: str) -> Rule:
     )
 
 
+def _sequence_splits(x: Layout, p: Problem) -> bool:
+    parts = (2 * x.cp if x.cp > 1 else 1) * (x.mp if x.sequence_parallel else 1)
+    return not p.spec.model or p.spec.model.seq % parts == 0
+
+
+# For the trainers that have these knobs.
+SEQUENCE_RULES = (
+    Rule(
+        "sequence-splits",
+        "sequence_parallel",
+        _sequence_splits,
+        "a sequence of {m.seq} cannot be split over mp {x.mp} and cp {x.cp}",
+        "Change knobs.mp or knobs.cp",
+    ),
+    Rule(
+        "one-way-to-split-activations",
+        "sequence_parallel",
+        lambda x, p: not (x.effective().partition_activations and x.sequence_parallel),
+        "sequence parallelism has split the checkpoints already",
+        "Allow knobs.partition_activations false",
+    ),
+)
+ONE_WAY_TO_SPLIT_TRANSFERS = Rule(
+    "one-way-to-split-transfers",
+    "sequence_parallel",
+    lambda x, p: not (x.effective().scatter_gather and x.sequence_parallel),
+    "sequence parallelism has split what stages send already",
+    "Allow knobs.scatter_gather false",
+)
+
 COMMON_RULES = (
     Rule(
         "mp-divides-gpus",
@@ -95,11 +125,25 @@ COMMON_RULES = (
         "Lower knobs.pp",
     ),
     Rule(
+        "cp-divides-gpus",
+        "cp",
+        lambda x, p: p.gpus % (x.mp * x.pp * x.cp) == 0,
+        "mp {x.mp} x pp {x.pp} x cp {x.cp} does not divide {p.gpus} GPUs",
+        "Change knobs.cp or --gpus",
+    ),
+    Rule(
         "uses-every-gpu",
         "dp",
         lambda x, p: x.dp * x.mp * x.pp * x.cp == p.gpus,
         "dp {x.dp} x mp {x.mp} x pp {x.pp} x cp {x.cp} is not {p.gpus} GPUs",
         "Free one of knobs.dp, knobs.mp and knobs.pp, or change --gpus",
+    ),
+    Rule(
+        "ep-divides-experts",
+        "ep",
+        lambda x, p: not p.spec.model or p.spec.model.experts % x.ep == 0,
+        "an ep rank holds whole experts, and ep {x.ep} does not divide {m.experts}",
+        "Choose a knobs.ep that divides model.experts",
     ),
     Rule(
         "batch-divides",

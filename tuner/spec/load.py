@@ -1,12 +1,25 @@
 """From a preset's name or a file to its content."""
 
 from pathlib import Path
+from typing import Any
 
 import search_spaces
 from tuner.errors import InputError, suggest
-from tuner.spec.document import Document, Value, read_document
+from tuner.spec.document import MAX_MIB, Document, Value, read_document, read_text
+from tuner.spec.hub import config_path, is_a_hub_id, model_in
 
-_SECTIONS = {"trainer", "model", "knobs", "budget", "trial", "final", "baseline", "env"}
+_SECTIONS = {
+    "trainer",
+    "model",
+    "knobs",
+    "own_knobs",
+    "budget",
+    "trial",
+    "final",
+    "training",
+    "baseline",
+    "env",
+}
 
 
 def presets() -> dict[str, Path]:
@@ -14,22 +27,80 @@ def presets() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def read_spec(source: str) -> tuple[dict[str, Value], list[Document]]:
+def read_spec(source: str, seq: int | None = None) -> tuple[dict[str, Value], list[Document]]:
     """Its content, merged with what it extends; and the files, the one that wins first."""
-    documents = _with_ancestors(source)
+    documents = [_around_a_config(source)] if _names_a_config(source) else _with_ancestors(source)
     content: dict[str, Value] = {}
     for document in reversed(documents):
         content.pop("name", None)  # a preset does not name what extends it
-        for key, value in document.content.items():
-            inherited = content.get(key, {})
-            if key in _SECTIONS and value == "":
-                continue
-            if isinstance(inherited, dict) and isinstance(value, dict):
-                value = inherited | value
-            content[key] = value
+        own = {k: v for k, v in document.content.items() if not (k in _SECTIONS and v == "")}
+        if (named := _config_named(own)) is not None:
+            content.pop("model", None)  # another model, not changes to the inherited one
+            own["model"] = _with_config(*named, document, seq)
+        if isinstance(training := own.get("training"), dict):
+            own["training"] = _with_whole_paths(training, document.path.parent)
+        content = merged(content, own)
     content.pop("extends", None)
+    if seq:
+        content = merged(content, {"model": {"seq": seq}})
     content.setdefault("name", documents[0].path.stem)
     return content, documents
+
+
+def _names_a_config(source: str) -> bool:
+    path = _locate(source, Path())
+    if path is None:
+        return is_a_hub_id(source, Path())
+    return path.is_dir() or (
+        path.suffix.lower() == ".json" and "model_type" in read_text(path, MAX_MIB, "spec")
+    )
+
+
+def _around_a_config(source: str) -> Document:
+    path = Path(source).expanduser()
+    name = path.absolute().parent.name if path.name == "config.json" else path.absolute().name
+    knobs: dict[str, Value] = {"mbs": ["1", "2", "4", "8"], "interleave": ["1", "2", "4"]}
+    knobs |= {"recompute_layers": "1", "sequence_parallel": "free", "cp": ["1", "2", "4", "8"]}
+    content = {"name": name.removesuffix(".json"), "model": str(path)}
+    return Document(Path(path.name or "."), {**content, "knobs": knobs})
+
+
+def _config_named(content: dict[str, Value]) -> tuple[Value, dict[str, Value]] | None:
+    """`model: NAME`, or `model: {config: NAME}` with keys that go over it."""
+    model = content.get("model")
+    if isinstance(model, dict) and "config" in model:
+        return model["config"], {key: value for key, value in model.items() if key != "config"}
+    return (model, {}) if isinstance(model, str) else None
+
+
+def _with_config(name: Value, own: dict[str, Value], document: Document, seq: int | None) -> Value:
+    path = config_path(str(name), document.path.parent, may_download=True)
+    if path is None:
+        problem = "is neither a config.json, a folder with one, nor a hub id such as org/name"
+        raise document.error(document.lines.get(("model",)), f"model: {name!r} {problem}.")
+    stated = str(own.get("seq", ""))
+    return model_in(path, seq or (int(stated) if stated.isdecimal() else None)) | own
+
+
+def _with_whole_paths(training: dict[str, Value], folder: Path) -> dict[str, Value]:
+    """The script may be started anywhere."""
+
+    def whole(value: Value) -> Value:
+        if isinstance(value, list):
+            return [whole(each) for each in value]
+        is_a_path = value and isinstance(value, str)
+        return str((folder / Path(str(value)).expanduser()).absolute()) if is_a_path else value
+
+    return {k: whole(v) if k in ("data", "checkpoints") else v for k, v in training.items()}
+
+
+def merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
+    """Sections are merged key by key."""
+    both = below | above
+    for key, value in above.items():
+        if isinstance(value, dict) and isinstance(below.get(key), dict):
+            both[key] = below[key] | value
+    return both
 
 
 def _with_ancestors(source: str) -> list[Document]:

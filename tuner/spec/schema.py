@@ -1,10 +1,19 @@
 """The spec's fields."""
 
+import math
 import re
 import shlex
-from typing import Annotated, Literal, Self, TypeVar
+from contextlib import suppress
+from typing import Annotated, Literal, TypeVar
 
-from pydantic import AfterValidator, BeforeValidator, Field, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+)
 
 from tuner.spec.fields import (
     VERSION,
@@ -18,6 +27,7 @@ from tuner.spec.fields import (
     Version,
     lower,
 )
+from tuner.spec.model import MOST_LAYERS, Model
 
 
 def _listed(value: object) -> object:
@@ -56,9 +66,27 @@ def _exportable(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
+def _typed(value: object) -> object:
+    """Text becomes a number or a switch only if the command would get the same text back."""
+    if isinstance(value, str):
+        for kind in (int, float):
+            with suppress(ValueError):
+                if str(kind(value)) == value and math.isfinite(kind(value)):
+                    return kind(value)
+    return {"true": True, "false": False}.get(value, value) if isinstance(value, str) else value
+
+
+def _well_named(knobs: dict[str, "OwnValues"]) -> dict[str, "OwnValues"]:
+    for name in knobs:
+        if not re.fullmatch(r"[a-z_]+", name):
+            raise ValueError(f"{name!r} is no name for a knob; use small letters and _")
+        if name in (*Baseline.model_fields, "gpus", "micro_batches", "steps", "scratch"):
+            raise ValueError(f"{name} is one of tune's own; set it under `knobs`, or rename yours")
+    return knobs
+
+
 BUILT_IN = "trials"
 PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
-_MOST_LAYERS = 10_000
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"),
@@ -70,37 +98,8 @@ VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
 Zero = Annotated[int, Field(ge=0, le=3)]
 RecomputeWord = Annotated[Recompute, BeforeValidator(lower)]
 Choices = Annotated[tuple[T, ...] | None, BeforeValidator(_listed_or_free)]  # None is free
-
-
-class Model(Frozen):
-    layers: Annotated[int, Field(ge=1, le=_MOST_LAYERS)]
-    hidden: Count
-    heads: Count
-    ffn: Count | None = None
-    vocab: Count
-    seq: Count
-    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
-    # The built-in trainer takes only the defaults of these.
-    arch: Annotated[Literal["gpt", "llama"], BeforeValidator(lower)] = "gpt"
-    kv_heads: Count | None = None
-    tied_embeddings: bool = True
-    experts: Count = 1
-
-    @property
-    def ffn_size(self) -> int:
-        return self.ffn or 4 * self.hidden
-
-    @property
-    def parameters(self) -> int:
-        hidden, ffn = self.hidden, self.ffn_size
-        layer = 4 * hidden * hidden + 2 * hidden * ffn + ffn + 9 * hidden
-        return self.layers * layer + (self.vocab + self.seq + 2) * hidden
-
-    @model_validator(mode="after")
-    def _heads_divide_hidden(self) -> Self:
-        if self.hidden % self.heads:
-            raise ValueError(f"hidden {self.hidden} must be a multiple of heads {self.heads}")
-        return self
+OwnValue = Annotated[bool | int | float | Text, BeforeValidator(_typed)]
+OwnValues = Annotated[tuple[OwnValue, ...], BeforeValidator(_listed)]
 
 
 class Knobs(Frozen):
@@ -116,6 +115,7 @@ class Knobs(Frozen):
     partition_activations: Choices[bool] = None
     sequence_parallel: Choices[bool] = (False,)
     cp: Choices[Count] = (1,)
+    ep: Choices[Count] = None
 
 
 class Baseline(Frozen):
@@ -134,6 +134,8 @@ class Baseline(Frozen):
     partition_activations: bool = False
     sequence_parallel: bool = False
     cp: Count = 1
+    ep: Count = 1
+    own: dict[str, OwnValue] = Field(default_factory=dict)  # one that is not named takes its first
 
 
 class Command(Frozen):
@@ -157,6 +159,7 @@ class TrialLimits(Frozen):
     max_steps: Count = 6  # while the step time is not stable
     timed_for: Seconds = 60  # steps that add up to this need no more beside them
     shorten: bool = True
+    real_data: bool = False  # `training.data`, in place of synthetic samples
     # Optimizer state appears with the first step, so only the second shows the true peak.
     warmup_steps: Annotated[int, Field(ge=2, le=1000)] = 2
     startup_timeout: Seconds = 600
@@ -180,6 +183,23 @@ class Final(Frozen):
     rounds: Annotated[int, Field(ge=1, le=100)] = 2
 
 
+class Training(Frozen):
+    """For the built-in trainer's exported script."""
+
+    steps: Count | None = None
+    data: Annotated[tuple[Text, ...] | None, BeforeValidator(_listed_or_free)] = None
+    data_type: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
+    lr: PositiveFloat | None = None
+    min_lr: NonNegativeFloat | None = None
+    lr_warmup: NonNegativeInt | None = None
+    lr_decay: Annotated[Literal["none", "cosine", "linear"] | None, BeforeValidator(lower)] = None
+    weight_decay: NonNegativeFloat | None = None
+    clip: NonNegativeFloat | None = None
+    checkpoints: Text | None = None  # their folder
+    save_every: Count | None = None
+    keep: Count | None = None
+
+
 class Spec(Frozen):
     version: Version = VERSION
     name: Annotated[str, Field(min_length=1, max_length=200)]
@@ -188,12 +208,17 @@ class Spec(Frozen):
     gbs: Annotated[tuple[Count, ...], BeforeValidator(_listed)]
     precision: Annotated[Literal["auto", Precision], BeforeValidator(lower)] = "auto"
     knobs: Knobs = Knobs()
+    own_knobs: Annotated[dict[str, OwnValues], AfterValidator(_well_named)] = Field(
+        default_factory=dict
+    )
+    layouts: tuple[Baseline, ...] = ()  # the only ones to try, in place of all that `knobs` allow
     mp_across_nodes: bool = False
     baseline: Baseline | None = None
     headroom: Share = 0.05
     budget: Budget = Budget()
     trial: TrialLimits = TrialLimits()
     final: Final = Final()
+    training: Training = Training()
     env: Annotated[dict[str, str], AfterValidator(_exportable)] = Field(default_factory=dict)
 
     secrets: tuple[VariableName, ...] = ()  # variables that ranks get, and nothing stores
@@ -204,12 +229,17 @@ class Spec(Frozen):
 
     @property
     def tokens_per_sample(self) -> int:
-        return self.model.seq if self.model else 1
+        return self.model.seq if self.model and self.unit == "tokens" else 1
+
+    @property
+    def unit(self) -> Literal["tokens", "samples"]:
+        """What speeds are counted in."""
+        return "tokens" if self.model and self.model.arch != "vit" else "samples"
 
     @property
     def layers(self) -> int:
         """Where the model is not known, enough for any pipeline."""
-        return self.model.layers if self.model else _MOST_LAYERS
+        return self.model.layers if self.model else MOST_LAYERS
 
     def overridden(self, **budget: float | None) -> "Spec":
         """With the parts of the budget that the command line gave."""

@@ -46,3 +46,10 @@ def parse_share(text: str) -> float:
     if rest or not 0 <= share < 1:
         raise ValueError(f"{text!r} is not a share below the whole, such as 5% or 0.05")
     return share
+
+
+def parse_amount(text: str) -> float:
+    match = re.fullmatch(rf"{_NUMBER}(e\d{{1,2}})?\s*([kmbt]?)", text.strip().lower()[:100])
+    if not match or not float(match[1]):
+        raise ValueError(f"{text!r} is not a number above 0, such as 300B, 1.4T or 3e11")
+    return float(match[1] + (match[2] or "")) * 1000.0 ** ("", "k", "m", "b", "t").index(match[3])

@@ -50,6 +50,10 @@ class StudyFolder:
         return self.path / "spent.json"
 
     @property
+    def imported(self) -> Path:
+        return self.path / "imported.json"
+
+    @property
     def jobs(self) -> Path:
         return self.path / "jobs"
 
@@ -74,7 +78,8 @@ class StudyFolder:
 
     def refuse_if_taken(self) -> None:
         """A new study goes only where it can overwrite nothing."""
-        if self.holds_a_study() or self._is_submitted() or not self.path.exists():
+        is_ours = self.holds_a_study() or self._is_submitted() or self.imported.exists()
+        if is_ours or not self.path.exists():
             return
         if not self.path.is_dir() or any(not e.name.startswith(".") for e in self.path.iterdir()):
             raise InputError(f"{self.path} is not a study and not empty. Give another --study.")
@@ -95,6 +100,8 @@ class StudyFolder:
     def read_job(self) -> Job:
         if not self.holds_a_study() and self._is_submitted():
             raise InputError(f"{self.path} has not started yet. Its jobs' logs go to {self.jobs}.")
+        if not self.holds_a_study() and self.imported.exists():
+            raise InputError(f"{self.path} has only imported runs. Give it to `tune run --study`.")
         if not self.holds_a_study():
             raise InputError(
                 f"{self.path} is not a study: it has no {self.settings.name}. "

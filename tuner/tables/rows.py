@@ -4,40 +4,44 @@ from typing import Annotated, Literal, Self
 
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
 
-from tuner.spec.fields import Count, Frozen, Recompute, lower
+from tuner.spec.fields import Arch, Count, Frozen, Recompute, lower
 
 Figure = Annotated[float, Field(gt=0)]
+Depth = Annotated[int, Field(ge=1, le=10_000)]
 Lower = BeforeValidator(lower)
 
+MODEL_COLUMNS = ("model", "arch", "layers", "hidden", "heads", "seq", "experts", "precision")
+SIZE_COLUMNS = ("gpus", "dp", "mp", "pp", "mbs", "gbs")
 
-class Row(Frozen):
-    """The columns, in the order in which they are written. Others are ignored."""
+
+class Run(Frozen):
+    """The columns, in the order in which they are written. Stored, so none is ever renamed."""
 
     model_config = ConfigDict(extra="ignore")
 
     sweep: str = ""
     framework: str = ""
-    gpu: str
+    gpu: str = ""
     gpu_mem_gib: Figure | None = None
     gpus: Count | None = None
     gpus_per_node: Count | None = None
-    arch: Annotated[Literal["gpt", "llama"], Lower] = "gpt"
-    layers: Annotated[int, Field(ge=1, le=10_000)]
-    hidden: Count
+    arch: Annotated[Arch | None, Lower] = None
+    layers: Depth | None = None
+    hidden: Count | None = None
     heads: Count | None = None
     kv_heads: Count | None = None
     ffn: Count | None = None
     vocab: Count | None = None
     tied_embeddings: bool | None = None
-    seq: Count
+    seq: Count | None = None
     precision: Annotated[Literal["fp32", "bf16", "fp16", "fp8"] | None, Lower] = None
     flash: bool | None = None
     dp: Count | None = None
-    mp: Count = 1
-    pp: Annotated[int, Field(ge=1, le=10_000)] = 1
-    cp: Count = 1
-    mbs: Count
-    gbs: Count
+    mp: Count | None = None
+    pp: Depth | None = None
+    cp: Count | None = None
+    mbs: Count | None = None
+    gbs: Count | None = None
     interleave: Count | None = None
     scatter_gather: bool | None = None
     sequence_parallel: bool | None = None
@@ -52,6 +56,39 @@ class Row(Frozen):
     recompute_layers: Count | None = None
     dropout: Annotated[float, Field(ge=0, lt=1)] | None = None
     source: str = ""
+    ep: Count | None = None
+    experts: Count | None = None
+    top_k: Count | None = None
+    own: str = ""  # the spec's own knobs, as `name=value` words
+    model: str = ""  # a name or a size
+    case: str = ""
+    build: str = ""
+    samples_per_s: Figure | None = None
+    step_error: NonNegativeFloat | None = None  # the standard error of `step_s`, as a share of it
+    tflops: Figure | None = None  # for each device
+
+    @property
+    def has_run(self) -> bool:
+        return self.status in ("ok", None) and bool(self.step_s or self.samples_per_s)
+
+    @property
+    def peak_mib(self) -> float | None:
+        return self.mem_alloc_mib or self.mem_reserved_mib
+
+
+class Row(Run):
+    """A run that says enough to be predicted."""
+
+    gpu: str = Field()
+    arch: Annotated[Arch, Lower] = "gpt"
+    layers: Depth = Field()
+    hidden: Count = Field()
+    seq: Count = Field()
+    mp: Count = 1
+    pp: Depth = 1
+    cp: Count = 1
+    mbs: Count = Field()
+    gbs: Count = Field()
 
     @model_validator(mode="after")
     def _has_a_size(self) -> Self:
@@ -62,6 +99,6 @@ class Row(Frozen):
         return self
 
     @property
-    def samples_per_s(self) -> float:
-        """0 for a run that did not end well."""
-        return self.gbs / self.step_s if self.step_s and self.status in ("ok", None) else 0.0
+    def rate(self) -> float:
+        """Samples a second; 0 for a run that did not end well."""
+        return self.gbs / self.step_s if self.step_s and self.has_run else 0.0

@@ -25,5 +25,8 @@ class Trainer(Protocol):
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         """Every purpose trains the same way. A trial is only shorter, and leaves nothing behind."""
 
+    def balances_routing(self, spec: Spec) -> bool:
+        """Whether its trials send every expert the same number of tokens. No export does."""
+
     def reader(self, spec: Spec) -> Reader:
         """A new one for each rank's output."""

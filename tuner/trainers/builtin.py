@@ -5,22 +5,19 @@ from collections.abc import Sequence
 
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
-from tuner.space.layout import Layout
-from tuner.space.rules import Rule, switched_off
+from tuner.space.layout import KNOBS, Layout
+from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, switched_off
 from tuner.space.shortening import short_counts
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import Model, Spec
+from tuner.spec.model import Model
+from tuner.spec.schema import Spec
 from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.launch import File, Launch, Python
+from tuner.trainers.own_knobs import with_own_values
 
-SHAPE = {"layers", "hidden", "heads", "ffn", "vocab", "seq", "dropout"}
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
-_KNOBS = (
-    *("dp", "mp", "pp", "gbs", "mbs", "interleave", "scatter_gather", "zero"),
-    *("recompute", "recompute_layers", "partition_activations"),
-)
 _RULES = (
     Rule(
         "zero3-needs-pp1",
@@ -29,8 +26,29 @@ _RULES = (
         "ZeRO 3 gathers weights in an order that a pipeline (pp {x.pp}) does not keep",
         "Allow knobs.pp 1, or a lower knobs.zero",
     ),
-    switched_off("cp", "the built-in trainer has no context parallelism"),
-    switched_off("sequence_parallel", "the built-in trainer has no sequence parallelism"),
+    Rule(
+        "cp-divides-heads",
+        "cp",
+        lambda x, p: x.cp == 1 or _model_of(p.spec).heads % (x.mp * x.cp) == 0,
+        "cp ranks trade tokens for heads, and mp {x.mp} x cp {x.cp} does not divide {m.heads}",
+        "Lower knobs.cp or knobs.mp",
+    ),
+    Rule(
+        "ep-divides-replicas",
+        "ep",
+        lambda x, p: x.dp * x.cp % x.ep == 0,
+        "experts are spread over dp {x.dp} x cp {x.cp}, which ep {x.ep} does not divide",
+        "Lower knobs.ep, knobs.mp or knobs.pp",
+    ),
+    Rule(
+        "zero3-needs-ep1",
+        "zero",
+        lambda x, p: x.zero < 3 or x.ep == 1,
+        "ZeRO 3 cannot gather experts that ep {x.ep} has spread",
+        "Allow knobs.ep 1, or a lower knobs.zero",
+    ),
+    *SEQUENCE_RULES,
+    ONE_WAY_TO_SPLIT_TRANSFERS,
 )
 
 
@@ -42,22 +60,24 @@ class BuiltinTrainer:
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         model, limits = _model_of(job.spec), job.spec.trial
         settings = {
-            **model.model_dump(include=SHAPE),
+            **model.model_dump(exclude_defaults=True, exclude={"tied_embeddings"}),
             "ffn": model.ffn_size,
-            **{knob: getattr(layout, knob) for knob in _KNOBS},
+            "tied_embeddings" if model.is_tied else "no_tied_embeddings": model.tied_embeddings
+            is not None,
+            **{knob: getattr(layout, knob) for knob in KNOBS},
             "device": job.device,
             "precision": job.precision,
             "memory_mib": job.memory_mib,
             # Longer than the tuner's own limits, so that it is the tuner that calls a hang.
             "timeout_s": round(2 * max(limits.startup_timeout, limits.step_timeout)) + 1,
             "warmup_steps": limits.warmup_steps,
-            **_length(job, layout, purpose),
+            **(_training(job.spec) if purpose == "export" else self._trial(job, layout, purpose)),
         }
         flags = [word for name, value in settings.items() for word in _flag(name, value)]
         files = ("--deepspeed-config", File(_DEEPSPEED_JSON), "--local-store", File(_STORE))
         return Launch(
             command=(Python(), "-m", "trials", *flags, *files),
-            env=_environment(job),
+            env={name: with_own_values(text, layout) for name, text in _environment(job).items()},
             files={_DEEPSPEED_JSON: _deepspeed_json(job, layout), _STORE: ""},
             preload=_PRELOAD if purpose == "search" else None,
             secrets=job.spec.secrets,
@@ -67,7 +87,29 @@ class BuiltinTrainer:
         return OwnLog()
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        return _RULES
+        has_class_token = spec.model and spec.model.arch == "vit"
+        return (
+            (*_RULES, switched_off("cp", "a ViT has no context to split"))
+            if has_class_token
+            else _RULES
+        )
+
+    def balances_routing(self, spec: Spec) -> bool:
+        return _model_of(spec).experts > 1
+
+    def _trial(self, job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
+        spec, limits = job.spec, job.spec.trial
+        counts = short_counts(layout) if purpose == "search" and limits.shorten else None
+        return {
+            # The tuner ends it sooner if it can.
+            "steps": limits.warmup_steps + limits.most_steps * (2 if counts else 1),
+            "short_steps": counts and ",".join(map(str, counts)),
+            "balanced_routing": self.balances_routing(spec),
+            "rehearse_save": purpose == "confirm" and spec.training.checkpoints is not None,
+            **spec.training.model_dump(
+                include={"data", "data_type"} if limits.real_data else set()
+            ),
+        }
 
 
 def _model_of(spec: Spec) -> Model:
@@ -75,20 +117,20 @@ def _model_of(spec: Spec) -> Model:
     return spec.model
 
 
-def _length(job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
-    limits = job.spec.trial
-    if purpose == "export":
-        return {"steps": EXPORT_STEPS}
-    most = limits.most_steps  # the tuner ends it sooner if it can
-    if purpose == "search" and limits.shorten and (counts := short_counts(layout)):
-        return {"steps": limits.warmup_steps + 2 * most, "short_steps": ",".join(map(str, counts))}
-    return {"steps": limits.warmup_steps + most}
+def _training(spec: Spec) -> dict[str, object]:
+    settings = spec.training.model_dump(exclude={"checkpoints"})
+    return settings | {
+        "steps": spec.training.steps or EXPORT_STEPS,
+        "save": spec.training.checkpoints,
+    }
 
 
 def _flag(name: str, value: object) -> list[str]:
     flag = f"--{name.replace('_', '-')}"
     if value is None or value is False:
         return []
+    if isinstance(value, tuple):
+        return [flag, *value]
     return [flag] if value is True else [flag, str(value)]
 
 
@@ -117,7 +159,7 @@ def _deepspeed_json(job: Job, layout: Layout) -> str:
             "stage3_param_persistence_threshold": widest,
         }
     config = {
-        "train_batch_size": layout.gbs,
+        "train_batch_size": layout.gbs * layout.cp,  # it takes cp ranks for dp ranks
         "train_micro_batch_size_per_gpu": layout.mbs,
         "gradient_accumulation_steps": layout.micro_batches,
         "gradient_clipping": 1.0,

@@ -1,15 +1,15 @@
 """Any script that hands its flags to Hugging Face's Trainer."""
 
-import os
 from collections.abc import Sequence
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
+from tuner.errors import InputError
 from tuner.logs.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, switched_off
 from tuner.spec.fields import Precision
+from tuner.spec.hub import config_path, model_in
 from tuner.spec.schema import PLAIN_ATTENTION, Baseline, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.accelerate import accelerate_settings, deepspeed_json_of
@@ -32,21 +32,11 @@ _NOT_IN_A_TRIAL = (
     *("eval_strategy", "evaluation_strategy", "eval_on_start", "do_eval", "do_predict"),
     *("push_to_hub*", "hub_model_id", "hub_strategy", "auto_find_batch_size", "trackio_*"),
 )
-_SHAPE = {  # by the names in config.json: most models', then GPT-2's
-    "layers": ("num_hidden_layers", "n_layer"),
-    "hidden": ("hidden_size", "n_embd"),
-    "heads": ("num_attention_heads", "n_head"),
-    "vocab": ("vocab_size",),
-    "kv_heads": ("num_key_value_heads",),
-    "ffn": ("intermediate_size", "n_inner", "ffn_dim"),
-    "dropout": ("hidden_dropout", "resid_pdrop"),
-    "experts": ("num_local_experts", "num_experts", "n_routed_experts"),
-    "tied_embeddings": ("tie_word_embeddings",),
-}
 _OFF = {
     "mp": "the Trainer has no tensor parallelism that a flag can set",
     "pp": "the Trainer has no pipeline",
     "cp": "the Trainer has no context parallelism that a flag can set",
+    "ep": "the Trainer has no expert parallelism that a flag can set",
     "recompute_layers": "the Trainer checkpoints each layer",
 }
 
@@ -143,29 +133,12 @@ def _model_of(line: CommandLine) -> dict[str, Any] | None:
         "block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"
     )
     name = flags.value("config_name") or flags.value("model_name_or_path")
-    path = _config_path(name, line.directory) if name else None
-    if path is None or seq is None or flags.has("*lora*", "use_peft", "config_overrides"):
+    if not (name and seq) or flags.has("*lora*", "use_peft", "config_overrides"):
         return None
-    config = deepspeed_json.read_json(path)
-    model: dict[str, Any] = {"seq": seq}
-    for key, names in _SHAPE.items():
-        if found := [config[name] for name in names if config.get(name) is not None]:
-            model[key] = found[0]
-    is_gated = config.get("hidden_act") == "silu" or "rms_norm_eps" in config
-    is_gated |= config.get("model_type") == "llama"
-    model["arch"] = "llama" if is_gated else "gpt"
-    return model if model.keys() >= {"layers", "hidden", "heads", "vocab"} else None
-
-
-def _config_path(name: str, directory: Path) -> Path | None:
-    home = Path(os.environ.get("HF_HOME", "~/.cache/huggingface")).expanduser()
-    cached = Path(
-        os.environ.get("HF_HUB_CACHE", home / "hub"), f"models--{name.replace('/', '--')}"
-    )
-    paths = [directory / name / "config.json", directory / name]
-    with suppress(OSError):
-        paths.append(cached / "snapshots" / (cached / "refs/main").read_text() / "config.json")
-    return next((path for path in paths if path.suffix == ".json" and path.is_file()), None)
+    with suppress(InputError):  # any other model is searched without the cost models
+        if path := config_path(name, line.directory, may_download=False):
+            return model_in(path, seq)
+    return None
 
 
 def _recompute_flag(flags: Flags) -> str:

@@ -12,6 +12,7 @@ from tuner.trainers.command import CommandLine, is_python
 from tuner.trainers.huggingface import HuggingFace
 from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
 from tuner.trainers.megatron.lm import MegatronLM
+from tuner.trainers.own_knobs import refuse_unused
 from tuner.trainers.template import Template
 from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer
@@ -50,6 +51,7 @@ def recognised(line: CommandLine) -> UsersTrainer:
 
 
 def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
+    refuse_unused(spec)
     return Problem(spec, gpus, gpus_per_node, (*trainer_of(spec).rules(spec), *COMMON_RULES))
 
 

@@ -12,11 +12,11 @@ from tuner.errors import InputError
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
 from tuner.spec.job import USUAL_NODE
-from tuner.spec.load import read_spec
-from tuner.spec.schema import SET_FOR_EACH_RANK, Model, Spec
+from tuner.spec.load import merged, read_spec
+from tuner.spec.model import Model
+from tuner.spec.schema import SET_FOR_EACH_RANK, Spec, Training
 from tuner.spec.validation import problem_with, validated
 from tuner.trainers import deepspeed_json
-from tuner.trainers.builtin import SHAPE
 from tuner.trainers.command import CommandLine, parse_command
 from tuner.trainers.registry import problem_of, recognised, trainer_named
 from tuner.trainers.secrets import is_secret, secret_values
@@ -26,11 +26,17 @@ Content = dict[str, Any]
 
 
 def load_spec(
-    source: str | None, command: Sequence[str] = (), gpus: int = 1, gbs: int | None = None
+    source: str | None,
+    command: Sequence[str] = (),
+    gpus: int = 1,
+    gbs: int | None = None,
+    seq: int | None = None,
 ) -> Spec:
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
-    content, documents = read_spec(source) if source is not None else ({}, [])
+    content, documents = read_spec(source, seq) if source is not None else ({}, [])
+    if seq and source is None:
+        raise InputError("--seq changes a spec or a preset. Set the length in the command itself.")
     return spec_of(content, documents, command, gpus, gbs)
 
 
@@ -48,15 +54,21 @@ def spec_of(
     if not isinstance(section, dict):
         section = {"command": section}
     if not (command or section):
-        spec = validated(Spec, _without_secrets(content), documents)
+        if "gbs" not in content and "model" in content:
+            raise documents[0].error(
+                None, "gbs: is missing. Set the global batch, or give --gbs N."
+            )
+        spec = validated(Spec, without_secrets(content), documents)
         _refuse_what_the_built_in_trainer_lacks(spec, documents[0])
         return spec
-    directory = Path(str(section.get("directory", ""))).expanduser().absolute()
+    # A folder that a file names is beside that file.
+    beside = next((d.path.parent for d in documents if ("trainer", "directory") in d.lines), Path())
+    directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
     words = command or _words(section, "command", documents[0])
     line = parse_command(words, _words(section, "prefix", documents[0]), directory)
     own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
-    content = _without_secrets(_merged({"env": own_env}, content))
+    content = without_secrets(merged({"env": own_env}, content))
     _refuse_secrets_in(line)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     try:
@@ -77,11 +89,13 @@ def spec_of(
         if config
         else found.deepspeed_json,
     }
-    content = _merged(_defaults(found, line, content), content)
+    content = merged(_defaults(found, line, content), content)
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
     spec = validated(Spec, content, documents)
     _refuse_contradictions(spec, found)
+    if spec.training != Training():
+        raise InputError("training: is for the built-in trainer. Yours takes its own flags.")
     if command and not gbs and found.gbs not in (None, *spec.gbs):
         raise InputError(
             f"the command's global batch is {found.gbs}, and {spec.name}'s is {spec.gbs[0]}. "
@@ -118,15 +132,7 @@ def _defaults(found: Description, line: CommandLine, content: Content) -> Conten
     return {key: value for key, value in defaults.items() if value is not None}
 
 
-def _merged(below: Content, above: Content) -> Content:
-    merged = below | above
-    for key, value in above.items():
-        if isinstance(value, dict) and isinstance(below.get(key), dict):
-            merged[key] = below[key] | value
-    return merged
-
-
-def _without_secrets(content: Content) -> Content:
+def without_secrets(content: Content) -> Content:
     env, named = content.get("env", {}), content.get("secrets", [])
     if not isinstance(env, dict):
         return content
@@ -157,9 +163,14 @@ def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> N
         raise document.error(
             None, "model: is missing. Set it, or start from a preset with `extends`."
         )
-    for name in spec.model.model_dump(exclude=SHAPE, exclude_defaults=True):
-        line = document.lines.get(("model", name))
-        raise document.error(line, f"model.{name}: the built-in trainer is a plain GPT. Remove it.")
+    if spec.model.experts > 1 and spec.model.arch != "llama":
+        line = document.lines.get(("model", "experts"))
+        raise document.error(
+            line, "model.experts: the built-in trainer has them only in arch llama."
+        )
+    if spec.model.arch == "vit" and spec.training.data:
+        line = document.lines.get(("training", "data"))
+        raise document.error(line, "training.data: the built-in ViT has only synthetic images.")
 
 
 def _refuse_contradictions(spec: Spec, found: Description) -> None:

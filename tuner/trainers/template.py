@@ -15,6 +15,7 @@ from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Word
+from tuner.trainers.own_knobs import PLACEHOLDER
 from tuner.trainers.users import (
     MICRO_BATCHES,
     Arguments,
@@ -24,8 +25,6 @@ from tuner.trainers.users import (
     command_of,
 )
 
-# {name}, or {name?text} for text that appears only while the knob is on. ${NAME} is a shell's.
-_PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)(?:\?([^{}]*))?\}")
 _FILES = {"deepspeed_config": deepspeed_json.FILE.name, "scratch": "scratch"}
 _NAMES = (*KNOBS, "tp", "gpus", "micro_batches", "steps", *_FILES)
 _SETS = {"tp": ("mp",), "deepspeed_config": ("mbs", "zero"), "micro_batches": ("mbs",)}
@@ -51,8 +50,8 @@ class Template(UsersTrainer):
         command = command_of(spec)
         names = _names_in([*command.command, *spec.env.values()])
         for name in _names_in(command.trial_args) | names:
-            if name not in _NAMES:
-                raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, _NAMES)}")
+            if name not in (known := (*_NAMES, *spec.own_knobs)):
+                raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
         honoured = {"dp", "gbs", *(knob for name in names for knob in _SETS.get(name, (name,)))}
         return [
             switched_off(knob, f"the command has no {{{{{knob}}}}} to set it by")
@@ -76,7 +75,7 @@ class Template(UsersTrainer):
 
 def _names_in(words: Iterable[str]) -> dict[str, bool]:
     """Each with whether it is a switch."""
-    matches = (match for word in words for match in _PLACEHOLDER.finditer(word))
+    matches = (match for word in words for match in PLACEHOLDER.finditer(word))
     return {match[1]: match[2] is not None for match in matches}
 
 
@@ -86,8 +85,8 @@ def _filled(word: str, run: Run) -> Iterator[Word]:
         if found:
             yield File(file, _text(before, run), _text(after, run))
             return
-    text, whole = _text(word, run), _PLACEHOLDER.fullmatch(word)
-    yield from text.split() if whole and whole[2] is not None else [text]
+    text, whole = _text(word, run), PLACEHOLDER.fullmatch(word)
+    yield from text.split() if whole and whole[2] is not None and text != word else [text]
 
 
 def _text(word: str, run: Run) -> str:
@@ -97,10 +96,12 @@ def _text(word: str, run: Run) -> str:
 
     def fill(match: re.Match[str]) -> str:
         name, text = match.groups()
+        if name in dict(x.own):  # filled in later, as for any trainer
+            return match[0]
         if name not in values:
             raise InputError(f"trainer: {{{name}}} is a path, and can stand only in an argument.")
         if text is None:
             return str(values[name]).lower()
         return text if values[name] != getattr(Layout(), name, 1) else ""
 
-    return _PLACEHOLDER.sub(fill, word)
+    return PLACEHOLDER.sub(fill, word)

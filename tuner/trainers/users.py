@@ -16,6 +16,7 @@ from tuner.trainers.base import Purpose
 from tuner.trainers.command import CommandLine, is_python, split_command
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import Launch, Python, Word
+from tuner.trainers.own_knobs import with_own_values, words_with_own_values
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
 _SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
@@ -95,6 +96,9 @@ class UsersTrainer(ABC):
     @abstractmethod
     def reader(self, spec: Spec) -> Reader: ...
 
+    def balances_routing(self, spec: Spec) -> bool:
+        return False
+
     def probe(self, request: Request) -> Launch:
         command, script = command_of(request.spec), _PROBE.read_text()
         python = command.command[0] if is_python(command.command[0]) else None
@@ -113,8 +117,8 @@ class UsersTrainer(ABC):
         env = {"OMP_NUM_THREADS": "1"} | ({"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {})
         env |= {**job.spec.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
         return Launch(
-            command=(program, *head, *arguments.flags.words),
-            env=env,
+            command=(program, *head, *words_with_own_values(arguments.flags.words, layout)),
+            env={name: with_own_values(value, layout) for name, value in env.items()},
             files=arguments.files,
             python=first if is_python(first) else None,
             prefix=run.command.prefix,

@@ -64,3 +64,39 @@ def test_a_dry_run_prints_each_command_and_writes_nothing(tmp_path):
     commands = tune("run", *arguments, cwd=tmp_path).stdout.splitlines()[1::2]
     assert [command.rpartition(" ")[2] for command in commands] == ["-b=1", "-b=2", "-b=4"]
     assert not list(tmp_path.iterdir())
+
+
+OWN = """
+gbs: 1
+trainer:
+  command: %s t.py {workers} {pin?--pin now}
+own_knobs: {workers: [1, 4], pin: [false, true]}
+baseline: {own: {workers: 1}}
+final: {finalists: 1, rounds: 1}
+"""
+LOADER = """
+import json, os, sys
+wait_s = 1 / int(sys.argv[1]) / len(sys.argv) * float(os.environ.get("DISK", 1))
+for _ in range(9):
+    print("[tune]", json.dumps({"step_s": 0.25 + wait_s, "data_wait_s": wait_s}))
+"""
+
+
+def test_a_specs_own_knobs_are_searched_and_run_again_in_another_environment(ray_cluster, tmp_path):
+    (tmp_path / "t.py").write_text(LOADER)
+    (tmp_path / "own.yaml").write_text(OWN % sys.executable)
+    there = {"cwd": tmp_path, "env": ray_cluster.env | {"RAY_ADDRESS": ray_cluster.address}}
+    one = ("--gpus", 1, "--device", "cpu", "--parallel", 1, "--study", "a", "--json")
+    study = json.loads(tune("run", "own.yaml", *one, **there).stdout)
+    best = study["best"]
+    assert (best["layout"]["workers"], best["layout"]["pin"], best["data_wait_s"]) == (
+        4,
+        True,
+        1 / 16,
+    )
+    assert "waits for data for 20%" in study["notes"][0]
+    assert tune("export", "a", "--launcher", "flags", **there).stdout == "4 --pin now\n"
+    tune("rerun", "a", "--study", "b", "--top", 2, "--env", "DISK=6", **there)
+    compared = json.loads(tune("compare", "b", "a", "--json", **there).stdout)
+    assert sorted(each["ratio"] for each in compared["ratios"]) == pytest.approx([0.375, 0.5])
+    assert (len(compared["ratios"]), len(compared["only_in"]["a"])) == (2, 2)

@@ -115,3 +115,11 @@ def test_the_published_sweeps_meet_their_targets(what):
         most, least = {"time_error": 0.1, "memory_error": 0.03}, {"fit_called_fit": 0.97}
     assert all(found[name] <= bound for name, bound in most.items()), found
     assert all(found[name] >= bound for name, bound in least.items()), found
+
+
+def test_plan_says_how_few_gpus_will_do_and_what_doubling_buys():
+    (found,) = lines("plan", "llama3-70b", "--gpus", "8-64", "--hardware", "h100")
+    assert [each["gpus"] for each in found["plans"]] == [8, 16, 32, 64]
+    assert (found["plans"][0]["best"], found["fewest_gpus"]) in [(None, 16), (None, 32)]
+    on_32, on_64 = (each["best"]["tokens_per_s"] for each in found["plans"][2:])
+    assert 1.5 < on_64 / on_32 < 2.5

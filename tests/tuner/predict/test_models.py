@@ -36,7 +36,7 @@ def test_weights_are_the_models_parameters():
 
 
 def test_llama_3_8b_has_its_published_size():
-    shape = Shape(32, 4096, 32, 8, 14336, 128256, 8192, True, False, False)
+    shape = Shape(32, 4096, 32, 8, 14336, 128256, 8192, "llama", False, False, 128)
     weights_mib = forecast(replace(MEGATRON, shape=shape), Layout()).tensors.weights[0]
     assert weights_mib * MIB / 2 == pytest.approx(8_030_261_248, rel=1e-5)
 

@@ -5,15 +5,13 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tests.support.jobs import make_spec, trainers_knobs
+from tests.support.jobs import make_spec, trainers_knobs, trainers_shape
 from trials import config as trainer
-from trials.models.gpt import GPTShape
 from tuner.errors import InputError
 from tuner.space.coding import Coding
 from tuner.space.dominance import needs_at_least
 from tuner.space.enumeration import enumerate_layouts, is_in_space
 from tuner.space.layout import Layout
-from tuner.trainers.builtin import SHAPE
 from tuner.trainers.registry import problem_of
 
 
@@ -21,8 +19,7 @@ def space(preset="gpt-tiny", gpus=4, per_node=None, **changes):
     return enumerate_layouts(problem_of(make_spec(preset, **changes), gpus, per_node or gpus))
 
 
-def trainer_accepts(layout, model, gpus):
-    shape = GPTShape(**model.model_dump(include=SHAPE) | {"ffn": model.ffn_size})
+def trainer_accepts(layout, shape, gpus):
     try:
         trainer.check_layout(shape, trainer.Layout(**trainers_knobs(layout)), gpus)
     except trainer.ConfigError:
@@ -38,6 +35,7 @@ def test_the_space_is_exactly_what_the_trainer_accepts_each_once(gpus, layers, h
         gbs=gbs, model={"layers": layers, "heads": heads, "hidden": 12}, knobs={"mbs": "free"}
     )
     problem, switch = problem_of(spec, gpus, gpus), (False, True)
+    shape = trainers_shape(spec)
     grids = [
         sizes for sizes in product(range(1, 9), repeat=3) if gpus == sizes[0] * sizes[1] * sizes[2]
     ]
@@ -51,12 +49,12 @@ def test_the_space_is_exactly_what_the_trainer_accepts_each_once(gpus, layers, h
     everything = (
         replace(x, scatter_gather=sg, zero=zero, recompute=mode, partition_activations=split)
         for x in shapes
-        if trainer_accepts(x, spec.model, gpus)
+        if trainer_accepts(x, shape, gpus)
         for sg, zero, mode, split in product(
             switch, range(4), ("none", "selective", "full"), switch
         )
     )
-    expected = {x.effective() for x in everything if trainer_accepts(x, spec.model, gpus)}
+    expected = {x.effective() for x in everything if trainer_accepts(x, shape, gpus)}
     layouts = enumerate_layouts(problem)
     assert len(layouts) == len(expected)
     assert set(layouts) == expected
@@ -86,8 +84,20 @@ def test_the_batch_is_only_ever_one_that_the_spec_lists():
 
 
 EMPTIED_BY = {
-    "no-cp": {"knobs": {"cp": 2}},
-    "no-sequence-parallel": {"knobs": {"mp": 2, "sequence_parallel": True}},
+    "no-cp": {"preset": "vit-tiny", "knobs": {"cp": 2}},
+    "cp-divides-gpus": {"knobs": {"cp": 3}},
+    "cp-divides-heads": {"gpus": 8, "knobs": {"cp": 8}},
+    "ep-divides-experts": {"knobs": {"ep": 2}},
+    "ep-divides-replicas": {"preset": "moe-tiny", "knobs": {"ep": 4, "pp": 2}},
+    "zero3-needs-ep1": {"preset": "moe-tiny", "knobs": {"ep": 2, "zero": 3, "pp": 1}},
+    "sequence-splits": {"preset": "vit-tiny", "knobs": {"mp": 2, "sequence_parallel": True}},
+    "one-way-to-split-transfers": {
+        "knobs": {"mp": 2, "pp": 2, "sequence_parallel": True, "scatter_gather": True}
+    },
+    "one-way-to-split-activations": {
+        "knobs": {"mp": 2, "recompute": "full"}
+        | {"sequence_parallel": True, "partition_activations": True}
+    },
     "mp-divides-kv-heads": {"model": {"kv_heads": 1}, "knobs": {"mp": 2}},
     "mp-divides-gpus": {"gpus": 2, "knobs": {"mp": 4}},
     "mp-divides-heads": {"gpus": 8, "knobs": {"mp": 8}},

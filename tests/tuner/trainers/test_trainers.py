@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.support.jobs import make_job, make_spec
-from trials import arguments, deepspeed_config
+from tests.support.jobs import make_job, make_spec, trainers_knobs, trainers_shape
+from trials import arguments, config, deepspeed_config
 from tuner.logs.readings import DeviceReport, Peak, Started, Step
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
@@ -57,7 +57,29 @@ def test_the_builtin_trainer_gets_the_layout_and_its_own_deepspeed_defaults(
     for name, content in launch.files.items():
         (folder / name).write_text(content)
     argv = [str(folder / w.name) if isinstance(w, File) else w for w in launch.command[3:]]
-    config = arguments.parse(argv, world_size=32)
-    assert Layout(**asdict(config.layout)) == layout
-    with_json = deepspeed_config.resolve(config, "fp16")
+    parsed = arguments.parse(argv, world_size=32)
+    assert Layout(**asdict(parsed.layout)) == layout
+    with_json = deepspeed_config.resolve(parsed, "fp16")
     assert with_json == deepspeed_config.resolve(arguments.parse(argv[:-4], 32), "fp16")
+
+
+def test_only_an_export_trains_for_real_and_only_trials_force_the_routing():
+    training = {"data": ["/a b", "/c"], "checkpoints": "/saves", "lr_decay": "cosine"}
+    job = make_job(make_spec("moe-tiny", training=training))
+    search, confirm, export = (
+        arguments.parse(trainer.launch(job, Layout(dp=4, gbs=16), purpose).command[3:-4], 4)
+        for purpose in ("search", "confirm", "export")
+    )
+    for trial in (search, confirm):
+        assert (trial.data, trial.saving.folder, trial.shape.balanced_routing) == ((), None, True)
+    assert [each.saving.rehearses for each in (search, confirm, export)] == [False, True, False]
+    assert [*map(str, (*export.data, export.saving.folder))] == ["/a b", "/c", "/saves"]
+    assert (export.adamw.lr_decay, export.shape.balanced_routing) == ("cosine", False)
+
+
+@pytest.mark.parametrize("preset", ["moe-tiny", "vit-tiny"])
+def test_the_trainer_accepts_every_layout_of_the_space(preset):
+    job = make_job(make_spec(preset, knobs={"mbs": [1], "sequence_parallel": None, "cp": None}), 8)
+    shape = trainers_shape(job.spec)
+    for layout in enumerate_layouts(problem_of_job(job)):
+        config.check_layout(shape, config.Layout(**trainers_knobs(layout)), 8)

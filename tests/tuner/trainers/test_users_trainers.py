@@ -7,14 +7,15 @@ from pathlib import PurePath
 
 import pytest
 
-from tests.support.jobs import make_job
+from tests.support.jobs import gpu_job, make_job
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.export.spec_file import to_yaml
-from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.enumeration import baseline_of, broken_rules, enumerate_layouts
 from tuner.space.layout import Layout
 from tuner.trainers.flags import Flags
-from tuner.trainers.registry import problem_of_job, trainer_of
+from tuner.trainers.megatron import reading
+from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
 from tuner.trainers.specs import load_spec
 
 GPT = """pretrain_gpt.py --num-layers 40 --hidden-size 5120 --num-attention-heads 40
@@ -194,3 +195,23 @@ def test_the_manuals_example_of_a_trainer_works(monkeypatch):
 )
 def test_a_list_of_devices_gives_the_present_batch(launcher):
     assert job_of(f"{launcher} t.py --per_device_train_batch_size 8").spec.gbs == (32,)
+
+
+@pytest.mark.parametrize(
+    ("preset", "gpus", "seq"), [("mixtral-8x7b", 64, None), ("llama3-70b", 256, 32768)]
+)
+def test_megatron_takes_every_layout_of_todays_presets(preset, gpus, seq):
+    planned = enumerate_layouts(problem_of(load_spec(preset, seq=seq), gpus, 8))
+    spec = load_spec(preset, ["python", "pretrain_gpt.py"], gpus, seq=seq)
+    assert not [x for x in planned if broken_rules(x, problem_of(spec, gpus, 8))]
+    layout = next(x for x in planned if x.cp == 2 and (x.ep > 1 or spec.model.experts == 1))
+    trial, export = (
+        Flags(trainer_of(spec).launch(gpu_job(spec, gpus), layout, purpose).command)
+        for purpose in ("confirm", "export")
+    )
+    assert reading.model_of(export).items() >= {"arch": "llama", "kv_heads": 8}.items()
+    assert (export.count("context-parallel-size"), export.count("expert-model-*") or 1) == (
+        2,
+        layout.ep,
+    )
+    assert [each.has("moe-router-force-*") for each in (trial, export)] == [layout.ep > 1, False]

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tuner.errors import InputError
 from tuner.space.layout import Layout
-from tuner.space.rules import Rule, switched_off
+from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, Rule, switched_off
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.command import CommandLine
@@ -36,13 +36,7 @@ _ENGINE_RULES = (
         "DeepSpeed's pipeline (pp {x.pp}) has no ZeRO {x.zero}",
         "Allow knobs.pp 1, or a lower knobs.zero",
     ),
-    Rule(
-        "one-way-to-split-transfers",
-        "sequence_parallel",
-        lambda x, p: not (x.effective().scatter_gather and x.sequence_parallel),
-        "sequence parallelism has split what stages send already",
-        "Allow knobs.scatter_gather false",
-    ),
+    ONE_WAY_TO_SPLIT_TRANSFERS,
 )
 _NO_SELECTIVE = Rule(
     "selective-needs-plain-attention",
@@ -55,6 +49,7 @@ _NO_SELECTIVE = Rule(
 
 class MegatronDeepSpeed(MegatronLM):
     kind = "megatron-deepspeed"
+    _ep_flag = "moe-expert-parallel-size"
 
     def recognises(self, line: CommandLine) -> bool:
         has_deepspeed = "deepspeed" in reading.old_source(line, "arguments.py")
@@ -62,7 +57,9 @@ class MegatronDeepSpeed(MegatronLM):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         found, flags = super().describe(line, gpus), line.flags
-        found = replace(found, features=tuple(dict.fromkeys([*found.features, reading.OLD_LAYOUT])))
+        features = tuple(dict.fromkeys([*found.features, reading.OLD_LAYOUT]))
+        own_cp = found.present.cp if found.present else 1
+        found = replace(found, features=features, knobs={**found.knobs, "cp": [own_cp]})
         if not flags.has("deepspeed"):
             return found
         if flags.has("num-layers-per-virtual-pipeline-stage"):

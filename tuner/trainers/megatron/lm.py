@@ -6,10 +6,12 @@ from tuner.errors import InputError
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, switched_off
-from tuner.spec.schema import PLAIN_ATTENTION, Baseline, Model, Spec
+from tuner.spec.model import Model
+from tuner.spec.schema import PLAIN_ATTENTION, Baseline, Spec
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading, rules
+from tuner.trainers.megatron.model_flags import model_flags
 from tuner.trainers.users import (
     MICRO_BATCHES,
     Arguments,
@@ -38,11 +40,13 @@ _NEED_INTERLEAVE = (
     *("overlap-param-gather-with-optimizer-step", "overlap-moe-expert-parallel-comm"),
 )
 _NEED_ZERO = ("use-precision-aware-optimizer", "fp8-param-gather", "optimizer-cpu-offload")
+_LONG_SEQUENCE = 8192  # from which cp is searched unasked
 _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
 
 
 class MegatronLM(UsersTrainer):
     kind = "megatron-lm"
+    _ep_flag = "expert-model-parallel-size"
 
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
@@ -58,13 +62,16 @@ class MegatronLM(UsersTrainer):
         if gbs is None and present:
             gbs = own.mbs * max(1, (line.ranks or gpus) // (own.mp * own.pp * own.cp))
         is_bound = flags.has(*reading.FSDP, *_NEED_ZERO)
+        is_long = (flags.count("seq-length") or 0) >= _LONG_SEQUENCE
+        may_split_context = is_long and reading.OLD_LAYOUT not in features and not is_bound
+        may_split_context &= PLAIN_ATTENTION not in features  # it needs Transformer Engine's
         knobs = {
             "mbs": sorted({*MICRO_BATCHES[:5], own.mbs}),
             "interleave": sorted({1, 2, 3, 4, 5, 6, own.interleave}),
             "zero": [own.zero] if is_bound else [0, 1],
             "recompute_layers": sorted({1, own.recompute_layers}),
             "sequence_parallel": [False, True],
-            "cp": [own.cp],
+            "cp": sorted({own.cp, *((1, 2, 4, 8) if may_split_context else ())}),
         }
         return Description(
             reading.model_of(flags),
@@ -101,6 +108,10 @@ class MegatronLM(UsersTrainer):
 
     def reader(self, spec: Spec) -> Reader:
         return MegatronLog()
+
+    def balances_routing(self, spec: Spec) -> bool:
+        is_current = reading.OLD_LAYOUT not in command_of(spec).features
+        return is_current and bool(spec.model and spec.model.experts > 1)
 
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
         is_plain = flags.value("attention-backend", "transformer-impl") in ("local", "unfused")
@@ -142,6 +153,10 @@ class MegatronLM(UsersTrainer):
             flags = flags.setting([("no-scatter-gather-tensors-in-pipeline", not x.scatter_gather)])
         if not run.keeps("cp") and (x.cp > 1 or flags.has("context-parallel-size")):
             flags = flags.setting([("context-parallel-size", x.cp)])
+        if x.ep > 1 or flags.has(self._ep_flag):
+            flags = flags.setting([(self._ep_flag, x.ep)])
+        if x.ep == 1:
+            flags = flags.without("overlap-moe-expert-parallel-comm")
         return flags.without("decrease-batch-size-if-needed").setting(
             [
                 ("tensor-model-parallel-size", x.mp),
@@ -154,20 +169,10 @@ class MegatronLM(UsersTrainer):
 
     def _with_model(self, flags: Flags, model: Model, run: Run) -> Flags:
         """A preset on a bare checkout. What the user's flags already say stays."""
-        if (model.arch, model.kv_heads, model.experts) != ("gpt", None, 1):
-            raise InputError("only a plain GPT's flags can be written. Give the model's own flags.")
         is_current = reading.OLD_LAYOUT not in run.command.features
         precision = run.job.precision
         needed: dict[str, bool | int | str] = {
-            "num-layers": model.layers,
-            "hidden-size": model.hidden,
-            "ffn-hidden-size": model.ffn_size,
-            "num-attention-heads": model.heads,
-            "seq-length": model.seq,
-            "max-position-embeddings": model.seq,
-            "hidden-dropout": str(model.dropout),
-            "attention-dropout": str(model.dropout),
-            "untie-embeddings-and-output-weights": not model.tied_embeddings,
+            **model_flags(model, is_current=is_current),
             "lr": "1e-4",
             "train-iters": not flags.has("train-samples") and 1000,
             "eval-interval": 1000,
@@ -212,6 +217,8 @@ class MegatronLM(UsersTrainer):
         if not run.is_trial:
             return flags
         is_current = reading.OLD_LAYOUT not in run.command.features
+        if self.balances_routing(run.job.spec):
+            flags = flags.setting([("moe-router-force-load-balancing", True)])
         if (flags.count("train-iters") or run.steps) < run.steps:
             flags = flags.setting([("train-iters", run.steps)])
         return flags.without(*_NOT_IN_A_TRIAL).setting(

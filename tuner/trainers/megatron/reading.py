@@ -54,7 +54,8 @@ def model_of(flags: Flags) -> dict[str, Any]:
         "layers": flags.count("num-layers"),
         "hidden": hidden,
         "heads": flags.count("num-attention-heads"),
-        "ffn": flags.count("ffn-hidden-size")
+        "ffn": flags.count("moe-ffn-hidden-size")
+        or flags.count("ffn-hidden-size")
         or (is_gated and 8 * (hidden or 0) // 192 * 64)
         or None,
         "seq": flags.count("seq-length"),
@@ -69,6 +70,8 @@ def model_of(flags: Flags) -> dict[str, Any]:
         "kv_heads": groups if is_grouped else flags.count("num-key-value-heads"),
         "tied_embeddings": not flags.has("untie-embeddings-and-output-weights"),
         "experts": (flags.value("num-experts") or "1").split()[0],
+        "top_k": flags.count("moe-router-topk", "topk") or (1 if flags.has("deepspeed") else None),
+        "head_size": flags.count("kv-channels"),
     }
     return {key: value for key, value in model.items() if value is not None}
 
@@ -106,6 +109,7 @@ def present_layout(flags: Flags, has_scatter_gather: bool) -> dict[str, Any] | N
         "mp": mp,
         "pp": pp,
         "cp": flags.count("context-parallel-size", "ds-sequence-parallel-size") or 1,
+        "ep": flags.count("expert-model-parallel-size", "moe-expert-parallel-size") or 1,
         "mbs": mbs,
         "interleave": chunks or 1,
         "scatter_gather": has_scatter_gather and not flags.has("no-scatter-gather-tensors-*"),

@@ -1,7 +1,7 @@
 """Megatron's rules, among them those that it does not check."""
 
 from tuner.space.layout import Layout
-from tuner.space.rules import Problem, Rule
+from tuner.space.rules import SEQUENCE_RULES, Problem, Rule
 from tuner.trainers.megatron.reading import UNEVEN
 from tuner.trainers.users import command_of, flags_of, is_as_present
 
@@ -14,18 +14,12 @@ def _is_users_own_split(x: Layout, p: Problem) -> bool:
 
 def _experts_fit(x: Layout, p: Problem) -> bool:
     flags = flags_of(p.spec)
-    size = flags.count("expert-model-parallel-size", "moe-expert-parallel-size") or 1
-    return p.gpus % (size * (flags.count("expert-tensor-parallel-size") or x.mp) * x.pp) == 0
+    return p.gpus % (x.ep * (flags.count("expert-tensor-parallel-size") or x.mp) * x.pp) == 0
 
 
 def _ramp_divides(x: Layout, p: Problem) -> bool:
     start_and_step = (flags_of(p.spec).value("rampup-batch-size") or "").split()[:2]
     return all(int(size) % (x.dp * x.mbs) == 0 for size in start_and_step if size.isdecimal())
-
-
-def _sequence_splits(x: Layout, p: Problem) -> bool:
-    parts = (2 * x.cp if x.cp > 1 else 1) * (x.mp if x.sequence_parallel else 1)
-    return p.spec.tokens_per_sample % parts == 0
 
 
 EVEN_STAGES = Rule(
@@ -53,10 +47,10 @@ EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
 SHARED = (
     Rule(
         "experts-fit",
-        "pp",
+        "ep",
         _experts_fit,
-        "the command's expert parallelism does not divide what mp {x.mp} x pp {x.pp} leaves",
-        "Lower knobs.mp or knobs.pp",
+        "ep {x.ep} does not divide what mp {x.mp} x pp {x.pp} leaves",
+        "Lower knobs.ep, knobs.mp or knobs.pp",
     ),
     Rule(
         "ramp-divides",
@@ -75,18 +69,5 @@ SHARED = (
         "recompute_layers {x.recompute_layers} does not divide a chunk at pp {x.pp}",
         "Allow knobs.recompute_layers 1",
     ),
-    Rule(
-        "sequence-splits",
-        "sequence_parallel",
-        _sequence_splits,
-        "a sequence of {m.seq} cannot be split over mp {x.mp} and cp {x.cp}",
-        "Change knobs.mp or knobs.cp",
-    ),
-    Rule(
-        "one-way-to-split-activations",
-        "sequence_parallel",
-        lambda x, p: not (x.effective().partition_activations and x.sequence_parallel),
-        "sequence parallelism has split the checkpoints already",
-        "Allow knobs.partition_activations false",
-    ),
+    *SEQUENCE_RULES,
 )

@@ -16,6 +16,10 @@ def _keeps_precision(x: Layout, p: Problem) -> bool:
     return is_sharded or is_exempt or not was_sharded
 
 
+def _shards(x: Layout, p: Problem) -> int:
+    return max(1, x.dp // command_of(p.spec).sizes["replicas"]) if x.zero else 1
+
+
 RULES = (
     switched_off("scatter_gather", "torchtitan has no scatter-gather"),
     switched_off("partition_activations", "torchtitan does not partition checkpoints"),
@@ -33,6 +37,13 @@ RULES = (
         lambda x, p: command_of(p.spec).sizes["seq"] % (2 * x.mp * x.cp) == 0,
         "the sequence cannot be split over mp {x.mp} and cp {x.cp}",
         "Change knobs.mp",
+    ),
+    Rule(
+        "experts-fit",
+        "zero",
+        lambda x, p: x.ep == 1 or (_shards(x, p) * x.cp * x.mp) % x.ep == 0,
+        "ep {x.ep} does not divide the ranks that shard the model at mp {x.mp} and pp {x.pp}",
+        "Lower knobs.ep or knobs.pp",
     ),
     Rule(
         "pipeline-fills",

@@ -25,6 +25,7 @@ from tuner.trainers.users import (
     Description,
     Run,
     UsersTrainer,
+    command_of,
 )
 
 
@@ -37,9 +38,9 @@ class Torchtitan(UsersTrainer):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         settings = Settings(line)
-        mp, pp, cp = (
+        mp, pp, cp, ep = (
             settings.size(f"parallelism.{kind}_parallel_degree")
-            for kind in ("tensor", "pipeline", "context")
+            for kind in ("tensor", "pipeline", "context", "expert")
         )
         dp = max(1, (line.ranks or gpus) // (mp * pp * cp))
         replicas = settings.size("parallelism.data_parallel_replicate_degree")
@@ -54,6 +55,7 @@ class Torchtitan(UsersTrainer):
                 "mp": mp,
                 "pp": pp,
                 "cp": cp,
+                "ep": ep,
                 "mbs": mbs,
                 "sequence_parallel": is_split,
                 "interleave": 1 if pp == 1 or schedule in ("1f1b", "gpipe") else 2,
@@ -72,6 +74,9 @@ class Torchtitan(UsersTrainer):
                 "mbs": sorted({*MICRO_BATCHES[:5], mbs}),
                 "interleave": [1, 2],
                 "cp": [cp],
+                "ep": [
+                    size for size in range(1, ep + 1) if ep % size == 0
+                ],  # so divide the experts
                 "zero": [0, 2, 3],
                 "recompute_layers": [1],
                 "sequence_parallel": [is_split],
@@ -100,6 +105,8 @@ class Torchtitan(UsersTrainer):
             "pipeline_parallel_degree": x.pp,
             "context_parallel_degree": x.cp,
         }
+        if x.ep > 1 or not run.keeps("ep"):
+            parallelism["expert_parallel_degree"] = x.ep
         if not run.keeps("pp", "interleave"):
             parallelism["pipeline_parallel_schedule"] = (
                 "1F1B" if x.interleave == 1 else "Interleaved1F1B"
@@ -109,8 +116,14 @@ class Torchtitan(UsersTrainer):
         counts_tokens = COUNTS_TOKENS in run.command.features
         if run.is_trial:
             flags = _for_a_trial(flags, run.steps, counts_tokens)
+            if self.balances_routing(run.job.spec):
+                flags = flags.setting([("debug.moe_force_load_balance", True)])
         with_batch = _with_batch_in_tokens if counts_tokens else _with_batch_in_sequences
         return Arguments(with_batch(flags, run))
+
+    def balances_routing(self, spec: Spec) -> bool:
+        present = command_of(spec).present
+        return bool((spec.model and spec.model.experts > 1) or (present and present.ep > 1))
 
     def reader(self, spec: Spec) -> Reader:
         return TorchtitanLog()

@@ -1,0 +1,94 @@
+import json
+import re
+
+import pytest
+
+from tests.support.jobs import make_job, make_spec, ran
+from tests.support.program import status_of, tune
+from tests.support.searches import Scripted
+from tests.tuner.tables.test_pasted import shared
+from tuner.job_search import search_of
+from tuner.results.comparison import Comparison
+from tuner.results.sides import cases_of, sides_of
+from tuner.store.study import Study
+from tuner.tables.rows import Run
+
+OLD = "dp mp pp mbs gbs step_s\n4 1 1 1 16 2.0\n1 2 2 2 16 1.0\n2 2 1 2 16 4.0\n4 1 1 3 16 1\n"
+NEW = "dp mp pp mbs gbs step_s\n4 1 1 1 16 2.5\n1 2 2 2 16 0.8\n2 1 2 2 16 4.0\n"
+
+
+def test_a_folder_joins_a_study_once_and_the_rest_is_reported(tmp_path):
+    (tmp_path / "old").mkdir()
+    (tmp_path / "old/t.txt").write_text(OLD)
+    (tmp_path / "old/a.log").write_text('[tune] {"step_s": 2, "gbs": 8}\n')
+    (tmp_path / "old/notes").write_text("nothing")
+    for added in (4, 0):
+        done = tune("import", "old", "--study", "s", "--json", cwd=tmp_path)
+        assert f"Added {added} runs" in done.stderr
+    assert "old/t.txt, line 5: gbs 16 is not a multiple" in done.stderr
+    assert "old/notes: it has no step time" in done.stderr
+    assert [json.loads(line)["samples_per_s"] for line in done.stdout.splitlines()] == [4, 8, 16, 4]
+    study = status_of(tmp_path / "s")
+    assert ([t["source"] for t in study["trials"]], study["best"]) == (["imported"] * 4, None)
+
+
+@pytest.mark.parametrize("sampler", ["guided", "random"])
+def test_the_fastest_import_is_measured_first_and_wins_only_if_it_is_fast_here(sampler):
+    claim = Run(dp=1, mp=2, pp=2, mbs=2, gbs=16, status="ok", step_s=0.01, samples_per_s=1600)
+    other_model = claim.model_copy(update={"hidden": 64, "mbs": 1, "samples_per_s": 9999})
+    job, study = (
+        make_job(make_spec(budget={"trials": 6, "min_gain": 0}), sampler=sampler),
+        Study.in_memory(),
+    )
+    search = search_of(job, study, print, imported=[other_model, claim])
+    search.run(Scripted(lambda trial: ran(9 if trial.number == 0 else 1)), print)
+    assert str(study.trials()[0].layout) == "dp1 mp2 pp2 mbs2 gbs16"
+    assert search.standings_of(study.trials()).best.layout != study.trials()[0].layout
+
+
+def test_an_import_moves_the_guided_samplers_choice():
+    def first_choice(imported):
+        job, study = make_job(make_spec(budget={"trials": 1}), memory_mib=36), Study.in_memory()
+        search_of(job, study, print, imported=imported).run(Scripted(lambda trial: ran(1)), print)
+        return study.trials()[0].layout
+
+    usual = first_choice([])
+    assert first_choice([Run(**usual.values(), status="oom")]) != usual
+
+
+def test_compare_lists_lone_cases_and_is_a_gate(tmp_path):
+    (tmp_path / "old").write_text(OLD)
+    (tmp_path / "new").write_text(NEW)
+    text = tune("compare", "new", "old", "--min-ratio", 0.75, cwd=tmp_path).stdout
+    assert "Relative speed: 0.80 (= 2000.0 ms / 2500.0 ms)" in text
+    assert "Only in new:\n  dp2 mp1 pp2 mbs2 gbs16" in text
+    failed = tune("compare", "new", "old", "--min-ratio", 0.9, "--markdown", cwd=tmp_path, status=1)
+    assert "dp4 mp1 pp1 mbs1 gbs16: 0.800" in failed.stderr
+
+
+def compared(new, old):
+    sides = sides_of({"new": new, "old": old}, ())
+    return Comparison(list(sides), cases_of(sides))
+
+
+def test_noise_excuses_a_small_loss_and_running_out_of_memory_is_none():
+    def timed(*times):
+        return [Run(mbs=1, step_s=step_s) for step_s in times]
+
+    assert compared(timed(1.1), timed(1.0)).below(0.95)
+    noisy = compared(timed(1.0, 1.1, 1.3), timed(0.9, 1.0, 1.2))
+    assert (noisy.ratios[0].is_within_noise, noisy.below(0.95), noisy.outliers) == (True, [], [])
+    assert compared([Run(mbs=1, status="oom")], timed(1.0)).below(0.1)
+
+
+def test_the_cells_that_libais_author_marked_are_outliers():
+    found = json.loads(tune("compare", shared("libai_vit_three_builds.md"), "--json").stdout)
+    marks = {each["value"]: each["mark"] for each in found["outliers"]}
+    assert (marks[978.03], marks[454.2]) == ("high", "low")
+    assert len(marks) < 42 / 5
+
+
+def test_the_speed_stats_give_their_own_ratios():
+    path, pattern = shared("speed_stats_run1.txt"), r"Relative speed: .*"
+    stated = [line.replace("ms", " ms") for line in re.findall(pattern, path.read_text())]
+    assert re.findall(pattern, tune("compare", path).stdout) == stated

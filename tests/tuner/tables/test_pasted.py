@@ -1,0 +1,187 @@
+import csv
+import io
+import re
+from contextlib import suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests.support.ranks import ROOT
+from tuner.errors import InputError
+from tuner.results.importing import read_runs
+from tuner.results.pasting import to_cells
+from tuner.tables.checking import Found, Skipped
+from tuner.tables.pasted import read_pasted
+from tuner.tables.rows import Run
+from tuner.tables.writing import markdown_table, to_csv
+
+TABLE = [
+    [
+        "#GPUs",
+        "DP",
+        "TP",
+        "PP",
+        "MBS",
+        "GBS",
+        "AC",
+        "Max Mem (allocated)",
+        "lantency (ms)",
+        "Notes",
+    ],
+    ["8", "2", "4", "1", "2", "64", "Yes", "7875 MiB", "1250.5", "first try"],
+    ["8", "2", "2", "2", "4", "64", "No", "12243 MiB (OOM)", "900.25", ""],
+    ["8", "8", "1", "1", "1", "64", "No", "- MiB", "800", "fast"],
+]
+
+
+def runs(text):
+    read = read_pasted(text, "t")
+    assert all(isinstance(each, Found) for each in read), read
+    return [each.run for each in read]
+
+
+def saved(rows, separator):
+    if separator in " |":
+        return "\n".join(f" {separator} ".join(["", *row, ""]) for row in rows)
+    text = io.StringIO()
+    csv.writer(text, delimiter=separator).writerows(rows)
+    return text.getvalue()
+
+
+def test_cells_are_read_with_their_units_and_nothing_is_invented():
+    first, out, last = runs(saved(TABLE, " "))
+    assert first.model_dump(exclude_defaults=True) == {
+        "gpus": 8,
+        "dp": 2,
+        "mp": 4,
+        "pp": 1,
+        "mbs": 2,
+        "gbs": 64,
+        "recompute": "full",
+        "status": "ok",
+        "step_s": 1.2505,
+        "samples_per_s": 64 / 1.2505,
+        "mem_alloc_mib": 7875,
+        "note": "first try",
+    }
+    assert (out.status, out.step_s, out.samples_per_s) == ("oom", None, None)
+    assert (last.mem_alloc_mib, last.step_s) == (None, 0.8)
+
+
+@given(st.sampled_from(" |\t;,"), st.booleans(), st.booleans(), st.booleans(), st.booleans())
+def test_however_it_was_saved(separator, has_commas, has_title, has_gaps, is_windows):
+    rows = [[cell.replace(".", ",") if has_commas else cell for cell in row] for row in TABLE]
+    width = len(rows[0])
+    if has_gaps:
+        rows.insert(2, [""] * width)
+    if has_title:
+        rows.insert(0, ["Sweep of 28 April", *[""] * (width - 1)])
+    text = saved(rows, separator) + "\n\nIt seems to grow after logging?\n"
+    text = "\ufeff" + re.sub(r"\r?\n", "\r\n", text) if is_windows else text
+    assert runs(text) == runs(saved(TABLE, " "))
+
+
+@pytest.mark.parametrize(
+    ("row", "reason"),
+    [
+        ("8 2 4 1 2 64 2048 Yes 1MiB 800 x", "11 cells, and the header on line 1 has 10"),
+        ("8 2 4 1 2 64 Yes 800", "8 cells"),
+        ("32 2 4 1 2 64 Yes 1MiB 800", "dp 2 x mp 4 x pp 1 is 8, and it has 32 GPUs"),
+        ("8 2 4 1 3 64 Yes 1MiB 800", "gbs 64 is not a multiple"),
+        ("8 2 4 1 2 64 Yes 1MiB 1,250", "decimal comma or a thousands comma"),
+        ("8 2 4 1 2 64 Yes 1000 800", "has no unit"),
+        ("8 2 4 1 2 64 Yes 60 / 90 MiB 800", "has no unit"),
+        ("8 2 4 1 2 64 Yes 1MiB 800-900", "is a range"),
+        ("8 2 4 1 2 64 Yes - -", "no time"),
+    ],
+)
+def test_a_doubtful_row_is_reported_with_its_line(row, reason):
+    (skipped,) = read_pasted(f"{' '.join(TABLE[0])}\n\n{row}\n", "t")
+    assert (skipped.line, reason in skipped.reason) == (3, True), skipped
+
+
+def test_rows_under_a_header_that_is_not_known_are_not_read_under_the_last():
+    read = read_pasted("mbs,gbs,step_s\n1,8,2.5\n\nyear,month,rain\n2,4,3.5\n", "t")
+    assert [type(each) for each in read] == [Found, Skipped]
+
+
+def test_a_column_for_each_build():
+    text = """
+    | V100 | old | new one |
+    |---|---|---|
+    | 1n8g_dp2_mp4_pp1_mbs16_gbs32_na1_l24 | 11002 MiB / 16 samples/s noisy | OOM |
+    """
+    old, new = runs(text)
+    assert (old.build, old.gpu, old.gpus, old.layers, old.note) == ("old", "V100", 8, 24, "noisy")
+    assert (old.step_s, old.mem_reserved_mib, new.build, new.status) == (2, 11002, "new one", "oom")
+
+
+@pytest.mark.parametrize("text", ["=1+1", "<script>alert(1)</script>", "a | b_ *c*", '@x, "y"'])
+def test_text_stays_text_and_comes_back(text):
+    run = Run(case=text, status="ok", step_s=2, samples_per_s=4, mem_reserved_mib=100)
+    assert not any(
+        cell.startswith(("=", "@"))
+        for row in csv.reader(to_csv([run]).splitlines())
+        for cell in row
+    )
+    assert not re.search(r"(?<!\\)<", markdown_table(*to_cells([run])))
+    assert runs(to_csv([run])) == runs(markdown_table(*to_cells([run]))) == [run]
+
+
+PIECES = [
+    *TABLE[0],
+    *TABLE[1],
+    "|",
+    ",",
+    ";",
+    "\t",
+    "\n",
+    "\n",
+    '"',
+    "0",
+    "1e99",
+    "OOM",
+    "/",
+    "(",
+    ".",
+]
+
+
+@given(st.lists(st.sampled_from(PIECES), max_size=60))
+def test_no_text_crashes_it(tmp_path_factory, pieces):
+    path = tmp_path_factory.getbasetemp() / "any.txt"
+    path.write_text(" ".join(TABLE[0]) + "\n" + " ".join(pieces))
+    with suppress(InputError):
+        assert all(isinstance(each, Found | Skipped) for each in read_runs(path))
+
+
+def shared(name):
+    if not (path := ROOT.parent / "shared/tables" / name).exists():
+        pytest.skip("the pasted tables are not beside this checkout")
+    return path
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "builds"),
+    [
+        ("dlperf_gpt_cases.txt", 22, 1),
+        ("libai_vit_three_builds.md", 42, 3),
+        ("speed_stats_run1.txt", 20, 2),
+        ("speed_stats_run2.txt", 20, 2),
+    ],
+)
+def test_real_tables(name, count, builds):
+    found = runs(shared(name).read_text())
+    assert (len(found), len({run.build for run in found})) == (count, builds)
+
+
+def test_every_row_of_the_abci_sweeps_is_read_or_reported():
+    text = shared("abci_sweeps.txt").read_text()
+    read = read_pasted(text, "t")
+    rows = [number for number, line in enumerate(text.splitlines(), 1) if line[:1].isdigit()]
+    assert [each.line for each in read] == rows
+    large = [each.run for each in read if isinstance(each, Found) and each.run.model == "13B"]
+    best = min((run for run in large if run.gbs == 90 and run.has_run), key=lambda run: run.step_s)
+    assert (best.mp, best.pp, best.mbs, best.step_s) == (4, 8, 2, 12.8)
+    assert [run.status for run in large if run.mbs == 4] == ["oom"]

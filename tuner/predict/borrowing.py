@@ -1,0 +1,50 @@
+"""Imported runs, as far as they can speak for a job."""
+
+import re
+
+from tuner.records import Measurement, Outcome, Result
+from tuner.space.layout import KNOBS, Layout
+from tuner.spec.job import Job
+from tuner.spec.profile import profile_of
+from tuner.tables.rows import Run
+
+_SAME_SIZE = 0.15  # "13B" is rounded, and may leave out the embeddings
+
+
+def layout_in(run: Run, job: Job) -> Layout | None:
+    """None if the run states too little, or another device, trainer, precision or model.
+
+    The length of a sequence and the number of devices may differ. A knob that it leaves out is off.
+    """
+    stated = run.model_dump(include=set(KNOBS), exclude_none=True)
+    others = (run.mp or 1) * (run.pp or 1) * (run.cp or 1)
+    dp = run.dp or (run.gpus or 0) // others
+    if not (run.mbs and run.gbs and dp and _is_alike(run, job)):
+        return None
+    return Layout(**stated).with_knob("dp", dp).effective()
+
+
+def result_of(run: Run, tokens_per_sample: int) -> Result:
+    if not (run.has_run and run.step_s and run.gbs):
+        return Result(Outcome.OOM_DEVICE if run.status == "oom" else Outcome.UNKNOWN)
+    peaks = run.mem_alloc_mib, run.mem_reserved_mib
+    measurement = Measurement((run.step_s,), run.gbs * tokens_per_sample, None, *peaks, "imported")
+    return Result(Outcome.OK, measurement)
+
+
+def _is_alike(run: Run, job: Job) -> bool:
+    model, device = job.spec.model, profile_of(run.gpu, run.gpu_mem_gib and run.gpu_mem_gib * 1024)
+    if run.gpu not in ("", job.hardware.name) and (device and device.name) != job.profile.name:
+        return False
+    if run.precision not in (None, job.precision):
+        return False
+    if run.framework.lower() not in ("", job.spec.trainer_kind):
+        return False
+    if model is None:
+        return True
+    if size := re.fullmatch(r"(?i)(\d+(?:\.\d+)?) ?([BM])", run.model):
+        parameters = float(size[1]) * (1e9 if size[2] in "Bb" else 1e6)
+        if abs(parameters / model.parameters - 1) > _SAME_SIZE:
+            return False
+    shape = ("arch", "layers", "hidden", "heads", "experts")
+    return all(getattr(run, name) in (None, getattr(model, name)) for name in shape)

@@ -1,0 +1,181 @@
+"""The report's charts. Measured figures are filled, and extrapolated or predicted ones are open."""
+
+import html
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+import plotly.graph_objects as go
+
+from tuner.records import Trial
+from tuner.report.facts import forecast_of
+from tuner.results.standings import Standings
+
+_BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"
+
+
+@dataclass(frozen=True)
+class Chart:
+    title: str
+    caption: str
+    figure: Any
+
+
+def charts_of(standings: Standings) -> Iterator[Chart]:
+    ran = [trial for trial in standings.trials if trial.measurement]
+    if not ran:
+        return
+    yield _memory(standings, ran)
+    yield _progress(standings, ran)
+    if effects := _effects(standings):
+        yield effects
+    if accuracy := _accuracy(standings, ran):
+        yield accuracy
+    if standings.best:
+        yield from _parts(standings, standings.best)
+
+
+def _figure(x: str, y: str, *traces: Any) -> Any:
+    layout = go.Layout(
+        template="simple_white",
+        height=310,
+        margin={"l": 10, "r": 10, "t": 10, "b": 10},
+        font={"family": "system-ui, sans-serif", "size": 12},
+        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
+        xaxis={"title": x},
+        yaxis={"title": y},
+    )
+    return go.Figure(list(traces), layout)
+
+
+def _label(trial: Trial) -> str:
+    return html.escape(f"trial {trial.number}: {trial.layout}")  # plotly reads tags in its text
+
+
+def _speed(trial: Trial) -> float:
+    return trial.measurement.tokens_per_s if trial.measurement else 0
+
+
+def _points(standings: Standings, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
+    groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
+    for place, trial in zip(x, trials, strict=True):
+        source = trial.measurement.source if trial.measurement else ""
+        groups["winner" if trial == standings.best else source].append((place, trial))
+    markers = {"winner": ("star", _GOLD, 15), "extrapolated": ("circle-open", _BLUE, 9)}
+    for name, points in groups.items():
+        symbol, color, size = markers.get(name, ("circle", _BLUE, 9))
+        yield go.Scatter(
+            x=[place for place, _ in points],
+            y=[_speed(trial) for _, trial in points],
+            text=[_label(trial) for _, trial in points],
+            name=name,
+            mode="markers",
+            marker={"symbol": symbol, "color": color, "size": size},
+        )
+
+
+def _memory(standings: Standings, ran: Sequence[Trial]) -> Chart:
+    job, peaks = standings.job, []
+    for trial in ran:
+        found = trial.measurement
+        peaks.append((found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0)
+    figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(standings, ran, peaks))
+    failed = [t for t in standings.trials if t.result and not (t.measurement or t.is_void)]
+    forecast, edge = forecast_of(standings, failed), job.usable_mib or max(peaks)
+    needs = forecast.needed_mib.tolist() if forecast else [edge] * len(failed)
+    for state, name, color in (("pruned", "out of memory", _RED), ("failed", "failed", _GREY)):
+        if own := [(need, t) for need, t in zip(needs, failed, strict=True) if t.state == state]:
+            figure.add_scatter(
+                x=[need for need, _ in own],
+                y=[0] * len(own),
+                text=[_label(trial) for _, trial in own],
+                name=name,
+                mode="markers",
+                marker={"symbol": "x-thin-open", "color": color, "size": 10, "line_width": 2},
+            )
+    if job.usable_mib:
+        figure.add_vline(job.usable_mib, line_dash="dash", line_color=_RED, line_width=2, opacity=1)
+    figure.update_layout(xaxis_rangemode="tozero", yaxis_rangemode="tozero")
+    caption = "The dashed line is the limit." if job.usable_mib else "This device has no limit."
+    where = "their predicted memory" if forecast else "the right, as their memory is not known"
+    return Chart(
+        "Throughput against memory", caption + f" Failures lie at {where}." * bool(failed), figure
+    )
+
+
+def _progress(standings: Standings, ran: Sequence[Trial]) -> Chart:
+    searched = [trial for trial in standings.trials if trial.phase == "search"]
+    line = go.Scatter(
+        x=[trial.number for trial in searched],
+        y=[speed or None for speed in accumulate(map(_speed, searched), max)],
+        name="best so far",
+        mode="lines",
+        line={"shape": "hv", "color": _GREY},
+    )
+    points = _points(standings, ran, [trial.number for trial in ran])
+    figure = _figure("trial", f"{standings.job.spec.unit}/s", line, *points)
+    figure.update_xaxes(dtick=1 if len(standings.trials) <= 25 else None)
+    return Chart(
+        "The best so far", "The line is the search. Points after it are the final.", figure
+    )
+
+
+def _effects(standings: Standings) -> Chart | None:
+    speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
+    for entrant in standings.ranked:
+        for knob, value in entrant.layout.effective().values().items():
+            speeds[knob][value].append(entrant.measurement.tokens_per_s)
+    varied = [
+        (knob, value, own[value])
+        for knob, own in speeds.items()
+        for value in sorted(own, key=lambda value: (isinstance(value, str), value))
+        if len(own) > 1
+    ]
+    if not varied:
+        return None
+    top = standings.ranked[0].measurement.tokens_per_s
+    bars = go.Bar(
+        x=[[knob for knob, _, _ in varied], [html.escape(str(v).lower()) for _, v, _ in varied]],
+        y=[max(found) / top for _, _, found in varied],
+        hovertext=[f"{len(found)} layouts" for _, _, found in varied],
+        marker_color=[_GOLD if max(found) == top else _BLUE for _, _, found in varied],
+    )
+    figure = _figure("", "share of the fastest", bars).update_yaxes(tickformat=".0%")
+    caption = "The fastest layout of the search with each value. Other knobs differ too."
+    return Chart("Each knob's effect", caption, figure)
+
+
+def _accuracy(standings: Standings, ran: list[Trial]) -> Chart | None:
+    forecast = forecast_of(standings, ran)
+    if forecast is None:
+        return None
+    predicted, unit = (forecast.tokens / forecast.step_s).tolist(), standings.job.spec.unit
+    ends = [0, 1.05 * max(*predicted, *map(_speed, ran))]
+    line = go.Scatter(
+        x=ends, y=ends, mode="lines", name="equal", line={"dash": "dot", "color": _GREY}
+    )
+    points = _points(standings, ran, predicted)
+    figure = _figure(f"predicted {unit}/s", f"measured {unit}/s", line, *points)
+    return Chart("Predicted against measured", "As predicted before any trial had run.", figure)
+
+
+def _parts(standings: Standings, best: Trial) -> Iterator[Chart]:
+    forecast = forecast_of(standings, [best])
+    if forecast is None:
+        return
+    for title, unit, parts in (("time", "s", forecast.timing), ("memory", "MiB", forecast.tensors)):
+        sizes = sorted((float(part[0]), name.replace("_", " ")) for name, part in parts.items())
+        sizes = [(size, name) for size, name in sizes if size > parts.total[0] / 1000]
+        bars = go.Bar(
+            x=[size for size, _ in sizes],
+            y=[name for _, name in sizes],
+            text=[f"{size / parts.total[0]:.0%}" for size, _ in sizes],
+            orientation="h",
+            marker={"color": "#dbeafe", "line": {"color": _BLUE, "width": 1}},
+        )
+        caption = "From the cost model, not measured part by part."
+        yield Chart(
+            f"Where the winner's {title} goes", caption, _figure(f"predicted {unit}", "", bars)
+        )

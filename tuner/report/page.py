@@ -1,0 +1,63 @@
+"""The page. It holds its scripts and its data, and its own policy forbids any request."""
+
+from pathlib import Path
+
+import jinja2
+from plotly.offline import get_plotlyjs
+
+from tuner.export.script import launch_script
+from tuner.records import rate
+from tuner.report.charts import charts_of
+from tuner.report.facts import Facts
+from tuner.results.notes import notes
+from tuner.results.pasting import figure, to_cells
+from tuner.results.standings import Standings
+from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
+from tuner.store.ledger import read_ledger
+from tuner.store.study import read_trials
+
+_USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
+
+
+def report_of(folder: StudyFolder, amount: float | None) -> str:
+    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
+    job, best, facts = standings.job, standings.best, None
+    if best and best.measurement:
+        amount = amount or _USUAL_AMOUNT[job.spec.unit]
+        facts = Facts(standings, best, best.measurement, read_ledger(folder), amount)
+    pages = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    pages.filters |= {"rate": rate, "figure": figure, "span": _span, "amount": _amount}
+    charts = list(charts_of(standings))
+    return pages.get_template("page.html.jinja").render(
+        job=job,
+        standings=standings,
+        facts=facts,
+        notes=notes(standings),
+        charts=charts,
+        figures=[chart.figure.to_dict() for chart in charts],
+        imported=to_cells(read_imported(folder)),
+        script=best and launch_script(standings, best),
+        plotly=get_plotlyjs() if charts else "",
+    )
+
+
+def _span(hours: float) -> str:
+    if hours >= 48:
+        return f"{hours / 24:,.1f} days"
+    if hours >= 1:
+        return f"{hours:.1f} hours"
+    return f"{hours * 60:.0f} minutes" if hours > 1 / 30 else f"{hours * 3600:.0f} seconds"
+
+
+def _amount(count: float) -> str:
+    for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
+        if count >= size:
+            return f"{count / size:g}{letter}"
+    return f"{count:,.0f}"

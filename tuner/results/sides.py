@@ -1,0 +1,119 @@
+"""Runs, gathered into the sides and the cases of a comparison."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tuner.errors import InputError
+from tuner.records import standard_error
+from tuner.space.layout import KNOBS, Layout
+from tuner.tables.case_names import name_of
+from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS, Run
+
+
+@dataclass(frozen=True)
+class Cell:
+    """One side's runs of one case."""
+
+    status: str
+    step_s: float | None = None
+    samples_per_s: float | None = None
+    peak_mib: float | None = None
+    error: float | None = None  # the standard error of its speed as a share, if anything shows it
+    source: str = ""
+
+    @classmethod
+    def of(cls, runs: Sequence[Run]) -> "Cell":
+        good = [run for run in runs if run.has_run]
+        good = [run for run in good if run.source != "extrapolated"] or good
+        if not good:
+            return cls(runs[-1].status or "failed")
+        errors = [run.step_error for run in good if run.step_error]
+        error = statistics.median(errors) / math.sqrt(len(good)) if errors else None
+        rates = [run.samples_per_s for run in good if run.samples_per_s]
+        times = [run.step_s for run in good if run.step_s]
+        if len(repeats := max(rates, times, key=len)) > 1:
+            error = max(error or 0, standard_error(repeats))
+        step_s, rate = (statistics.median(each) if each else None for each in (times, rates))
+        peak_mib = max(filter(None, (run.peak_mib for run in good)), default=None)
+        return cls("ok", step_s, rate, peak_mib, error, good[0].source)
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    cells: Mapping[str, Cell]  # by side; one that lacks the case is missing
+
+
+def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dict[str, list[Run]]:
+    """Each build is a side, unless the sources have the same ones: then each source is."""
+    known = list(dict.fromkeys(run.build for runs in sources.values() for run in runs))
+    chosen = [_build_named(name, known) for name in builds] or known
+    own = [{run.build for run in runs} & set(chosen) for runs in sources.values()]
+    by_source = len(sources) > 1 and bool(set.intersection(*own))
+    sides: dict[str, list[Run]] = {}
+    pairs = [(source, build) for source in sources for build in chosen]
+    if builds and not by_source:
+        pairs.sort(key=lambda pair: chosen.index(pair[1]))
+    for source, build in pairs:
+        for run in (run for run in sources[source] if run.build == build):
+            side = source if by_source or not build else build
+            kept = run if by_source else run.model_copy(update={"build": ""})
+            sides.setdefault(side, []).append(kept)
+    if len(sides) < 2:
+        raise InputError(
+            f"{', '.join(sources)} has only one side. Give a second study or table, or a table "
+            "with several builds."
+        )
+    return sides
+
+
+def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[Case]:
+    key = _key_for(sides)
+    found: defaultdict[Hashable, defaultdict[str, list[Run]]] = defaultdict(
+        lambda: defaultdict(list)
+    )
+    for side, runs in sides.items():
+        for run in runs:
+            found[key(run)][side].append(run)
+    cases = []
+    for by_side in found.values():
+        first = next(iter(by_side.values()))[0]
+        name = name_of(first) + f" [{first.build}]" * bool(first.build)
+        cases.append(Case(name, {side: Cell.of(runs) for side, runs in by_side.items()}))
+    return cases
+
+
+def _build_named(name: str, known: Sequence[str]) -> str:
+    alike = [name] if name in known else [each for each in known if name.lower() in each.lower()]
+    if len(alike) != 1:
+        listed = "; ".join(filter(None, known)) or "none"
+        raise InputError(f"--build: {name!r} must name one of the builds. They are: {listed}.")
+    return alike[0]
+
+
+def _key_for(sides: Mapping[str, Sequence[Run]]) -> Callable[[Run], Hashable]:
+    """Cases match on the sizes that every side states. A knob that is not stated is off."""
+    stated = [
+        column
+        for column in (*MODEL_COLUMNS, *SIZE_COLUMNS)
+        if all(any(getattr(run, column) for run in runs) for runs in sides.values())
+    ]
+    knobs = [knob for knob in KNOBS if knob not in (*stated, "dp", "mbs", "gbs")]
+
+    def settings(run: Run) -> Hashable:
+        switches = (getattr(run, knob) or getattr(Layout(), knob) for knob in knobs)
+        return (*(getattr(run, column) for column in stated), *switches, run.own, run.build)
+
+    def identity(run: Run) -> Hashable:
+        return run.case, *(getattr(run, column) for column in (*MODEL_COLUMNS, *SIZE_COLUMNS))
+
+    def merges_cases(runs: Sequence[Run]) -> bool:
+        return len({(settings(run), identity(run)) for run in runs}) > len(set(map(settings, runs)))
+
+    is_named = all(run.case for runs in sides.values() for run in runs)
+    if any(map(merges_cases, sides.values())) or (is_named and not stated):
+        return lambda run: (settings(run), identity(run))
+    return settings

@@ -1,0 +1,64 @@
+"""The settings in a case's name, as in `1n8g_dp2_mp4_pp1_mbs16_gbs32_na1_l24_hs1536`."""
+
+import re
+
+from tuner.tables.headings import ACCUMULATION, NODES
+from tuner.tables.rows import Run
+
+_SIZES = {name: name for name in ("dp", "mp", "pp", "cp", "ep", "mbs", "gbs", "zero", "interleave")}
+_SIZES |= {"tp": "mp", "na": ACCUMULATION, "acc": ACCUMULATION, "stage": "zero"}
+_SIZES |= {"l": "layers", "nl": "layers", "hs": "hidden", "nah": "heads", "sl": "seq"}
+_WORDS: dict[str, tuple[str, bool | str]] = {
+    **{name: ("precision", name) for name in ("fp32", "fp16", "bf16", "fp8")},
+    "vit": ("arch", "vit"),
+    "gpt": ("arch", "gpt"),
+    "gpt2": ("arch", "gpt"),
+    "llama": ("arch", "llama"),
+    "libai": ("framework", "libai"),
+    "actrue": ("recompute", "full"),
+    "acfalse": ("recompute", "none"),
+    **{f"recompute={mode}": ("recompute", mode) for mode in ("none", "selective", "full")},
+    "scatter-gather": ("scatter_gather", True),
+    "partitioned": ("partition_activations", True),
+    "sequence-parallel": ("sequence_parallel", True),
+}
+_LEAST_SIZES = 2
+
+
+def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
+    """Nothing for a name that holds no layout."""
+    words = re.split(r"[_\s]+", name[:1000].strip("*` ").lower())
+    columns: dict[str, bool | int | float | str] = {}
+    for word in words:
+        if size := re.fullmatch(r"([a-z]+)(\d{1,9})", word):
+            if size[1] in _SIZES:
+                columns[_SIZES[size[1]]] = int(size[2])
+        elif nodes := re.fullmatch(r"(\d{1,9})n(\d{1,9})g", word):
+            columns |= {NODES: int(nodes[1]), "gpus_per_node": int(nodes[2])}
+        elif span := re.fullmatch(r"recompute=full/(\d{1,9})", word):
+            columns |= {"recompute": "full", "recompute_layers": int(span[1])}
+    if len(columns) < _LEAST_SIZES:
+        return {}
+    if "zerofalse" in words:  # LiBai names a stage all the same
+        columns["zero"] = 0
+    return columns | dict(_WORDS[word] for word in words if word in _WORDS)
+
+
+def name_of(run: Run) -> str:
+    """Its own name, or one made of what it states, which `columns_in_name` reads back."""
+    if run.case:
+        return run.case
+    words = [run.model]
+    if run.gpus and not run.dp:
+        words.append(f"{run.gpus} GPUs")
+    for word in ("l", "hs", "sl", "dp", "mp", "pp", "mbs", "gbs"):
+        if size := getattr(run, _SIZES[word]):
+            words.append(f"{word}{size}")
+    for knob, off in (("cp", 1), ("ep", 1), ("interleave", 1), ("zero", 0)):
+        if (size := getattr(run, knob)) not in (None, off):
+            words.append(f"{knob}{size}")
+    if run.recompute not in (None, "none"):
+        has_span = run.recompute == "full" and (run.recompute_layers or 1) > 1
+        words.append(f"recompute={run.recompute}" + f"/{run.recompute_layers}" * has_span)
+    words += [word for word, (knob, on) in _WORDS.items() if on is True and getattr(run, knob)]
+    return " ".join(filter(None, [*words, run.own])) or run.sweep or "run"

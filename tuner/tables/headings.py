@@ -1,0 +1,115 @@
+"""What a column's heading means, as people write it."""
+
+import difflib
+import re
+from dataclasses import dataclass
+from functools import lru_cache
+
+from tuner.tables.numbers import UNIT, unit_of
+from tuner.tables.rows import Run
+
+# These are read, and are no columns of a run.
+NODES, ACCUMULATION, TOKENS_PER_S = "nodes", "accumulation", "tokens_per_s"
+SPEED = "speed"  # its unit tells which figure it is
+SPLIT_RECOMPUTE = "recompute+partition_activations"
+DERIVED = "derived"  # follows from the other columns
+
+_NAMES = {
+    "case": "case casename name test testcase config experiment run benchmark",
+    "model": "size modelsize modelname params parameters",
+    "build": "version commit branch",
+    "gpu": "gpuname gputype device hardware",
+    "gpus": "ngpus numgpus gpucount worldsize devices",
+    NODES: "nodes nnodes numnodes",
+    "layers": "numlayers nlayers",
+    "hidden": "hiddensize hs dmodel",
+    "heads": "numheads attentionheads nah",
+    "seq": "sl seqlen seqlength sequencelength sequence",
+    "vocab": "vocabsize vocabulary",
+    "precision": "dtype",
+    "dp": "dataparallel dpsize",
+    "mp": "tp tensorparallel modelparallel tpsize mpsize",
+    "pp": "pipelineparallel ppsize",
+    "cp": "contextparallel",
+    "ep": "expertparallel",
+    "mbs": "microbatch microbatchsize",
+    "gbs": "globalbatch globalbatchsize",
+    ACCUMULATION: "gas acc accumulation gradacc microbatches",
+    "interleave": "interleaved vpp",
+    "scatter_gather": "scattered",
+    "sequence_parallel": "sp",
+    "zero": "zerostage",
+    "recompute": "ac checkpointing activationcheckpointing recomputation",
+    "recompute_layers": "acchunk acchunks",
+    "partition_activations": "dac partitioned",
+    SPLIT_RECOMPUTE: "acdac",
+    "mem_alloc_mib": "maxmemallocated memallocated memoryallocated allocated maxallocated",
+    "mem_reserved_mib": "maxmemreserved memreserved memoryreserved reserved maxreserved "
+    "memory mem maxmem peakmemory gpumemory maxmemory peakmem",
+    "step_s": "latency time steptime itertime iterationtime timeperiteration timeperstep",
+    SPEED: "throughput speed",
+    "tflops": "tflop tflopsgpu tflopspergpu",
+    "status": "result state",
+    "note": "notes comment comments remark remarks",
+    DERIVED: "btokens btokensday estaggrpetaflops mfu",
+}
+_FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
+_FIELDS |= {name.replace("_", ""): name for name in Run.model_fields}
+_UNITS_IN_NAMES = {"memallocmib": "mib", "memreservedmib": "mib"}
+_FIELDS.pop("steps")  # a count of steps, unless it is spelt step_s
+_IMPLIED = {"step_s": "s", "samples_per_s": "samples/s", TOKENS_PER_S: "tokens/s"}
+_WITH_UNIT = re.compile(rf"(?i)(?P<name>.*?)(?:^|[\s(\[,_]+)(?:in )?(?P<unit>{UNIT})[)\]]?")
+FIGURES = {  # each with its units
+    "mem_alloc_mib": ("mib", "gib"),
+    "mem_reserved_mib": ("mib", "gib"),
+    "step_s": ("s", "ms"),
+    SPEED: ("samples/s", "tokens/s", "steps/s"),
+}
+_LONGEST = 200
+
+
+@dataclass(frozen=True)
+class Heading:
+    text: str
+    field: str | None  # None if it is not known
+    unit: str | None = None
+    build: str = ""  # where each build has columns of its own
+
+
+@lru_cache(maxsize=4096)
+def heading_of(text: str) -> Heading:
+    name, unit = text[:_LONGEST].strip("*` "), None
+    if implied := _IMPLIED.get(name.lower()):
+        return Heading(text, SPEED, implied)
+    if field := _field_of(name, may_guess=False):
+        return Heading(text, field, _UNITS_IN_NAMES.get(_key(name)))
+    if match := _WITH_UNIT.fullmatch(name):
+        name, unit = match["name"], unit_of(match["unit"])
+        if not name and unit not in ("mib", "gib") and "/" in match["unit"]:
+            return Heading(text, SPEED, unit)
+    field = _field_of(name, may_guess=True)
+    if field and unit and unit not in FIGURES.get(field, ()):  # two headings, as in `TFLOPs Sec/it`
+        return Heading(text, None)
+    return Heading(text, field, unit)
+
+
+def as_a_builds(heading: Heading) -> Heading:
+    """For an unknown heading over figures, as in `nightly`, or `nightly memory (MiB)`."""
+    match = _WITH_UNIT.fullmatch(heading.text[:_LONGEST])
+    name = match["name"] if match else heading.text
+    build, _, last = name.rpartition(" ")
+    if build and (field := _field_of(last, may_guess=True)) in FIGURES:
+        return Heading(heading.text, field, heading.unit, build)
+    return Heading(heading.text, SPEED, heading.unit, name)
+
+
+def _key(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def _field_of(name: str, *, may_guess: bool) -> str | None:
+    key = _key(name)
+    if key in _FIELDS or not may_guess or len(key) < 6:
+        return _FIELDS.get(key)
+    alike = [known for known in _FIELDS if abs(len(known) - len(key)) <= 1 and known[0] == key[0]]
+    return next((_FIELDS[known] for known in difflib.get_close_matches(key, alike, 1, 0.84)), None)

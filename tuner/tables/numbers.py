@@ -1,0 +1,56 @@
+"""Numbers and units in cells."""
+
+import re
+from collections.abc import Iterable
+from typing import Literal
+
+Mark = Literal[".", ","] | None  # the decimal mark, where a table shows it
+
+_GAP = r"[ '\u2019\u202f\xa0]"  # between thousands
+NUMBER = rf"(?:\d{{1,3}}(?:{_GAP}\d{{3}})+(?:[.,]\d+)?|"
+NUMBER += r"\d[\d.,]{0,40}|[.,]\d+)(?:[eE][+-]?\d{1,2})?"
+_SECOND, _STEP = r"s(?:ec(?:ond)?s?)?", r"(?:it(?:er(?:ation)?)?|step|batch)"
+_UNITS = {
+    "samples/s": rf"(?:samples?|images?|imgs?|seqs?|sequences?) ?(?:/|per) ?{_SECOND}",
+    "tokens/s": rf"tok(?:en)?s? ?(?:/|per) ?{_SECOND}",
+    "steps/s": rf"{_STEP}s? ?/ ?{_SECOND}",
+    "ms": rf"ms(?:ec)?(?: ?/ ?{_STEP})?",
+    "s": rf"{_SECOND}(?: ?/ ?{_STEP})?",
+    "mib": r"mi?b",
+    "gib": r"gi?b",
+}
+UNIT = rf"(?:{'|'.join(_UNITS.values())})(?![a-z/])"
+_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
+_PLAIN = re.compile(r"(?<![\w.,/-])\d+(?:[.,]\d+)+(?![\d.,/])")
+
+
+class UnreadableError(ValueError):
+    """Says why a row cannot be taken."""
+
+
+def unit_of(text: str) -> str:
+    return next(unit for unit, pattern in _UNITS.items() if re.fullmatch(pattern, text.lower()))
+
+
+def decimal_mark(cells: Iterable[str]) -> Mark:
+    """From the numbers that can be read only one way. Both marks leave it open."""
+    marks: set[Mark] = set()
+    for number in (found for cell in cells for found in _PLAIN.findall(cell)):
+        last = re.findall(r"[.,]", number)[-1]
+        if not _GROUPED.fullmatch(number) and number.count(last) == 1:
+            marks.add(last)
+    return marks.pop() if len(marks) == 1 else None
+
+
+def number_of(text: str, mark: Mark, *, is_whole: bool = False) -> float:
+    digits = re.sub(_GAP, "", text).rstrip(".,")
+    marks = re.findall(r"[.,]", digits)
+    decimal = marks[-1] if marks and marks.count(marks[-1]) == 1 else None
+    if _GROUPED.fullmatch(digits) and (is_whole or mark not in (None, decimal)):
+        decimal = None
+    elif _GROUPED.fullmatch(digits) and mark is None and decimal == ",":
+        raise UnreadableError(f"{text!r} may have a decimal comma or a thousands comma")
+    whole, _, fraction = digits.rpartition(decimal) if decimal else (digits, "", "")
+    if not re.fullmatch(r"\d*(?:[eE][+-]?\d+)?|\d{1,3}([.,])\d{3}(?:\1\d{3})*", whole):
+        raise UnreadableError(f"{text!r} is not a number")
+    return float(re.sub(r"[.,]", "", whole) + (f".{fraction}" if decimal else ""))
