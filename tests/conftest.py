@@ -11,6 +11,13 @@ settings.load_profile("seeded")
 os.environ.pop("RAY_ADDRESS", None)
 
 
+def pytest_configure(config):
+    """Each worker keeps to its own cores, as ranks that wait for each other share them badly."""
+    if worker := getattr(config, "workerinput", None):
+        cores, place = sorted(os.sched_getaffinity(0)), int(worker["workerid"].removeprefix("gw"))
+        os.sched_setaffinity(0, cores[place :: worker["workercount"]] or cores)
+
+
 def pytest_addoption(parser):
     parser.addoption("--system", action="store_true", help="also run the tests marked system")
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-import shlex
 from contextlib import suppress
 from typing import Annotated, Literal, TypeVar
 
@@ -28,6 +27,7 @@ from tuner.spec.fields import (
     lower,
 )
 from tuner.spec.model import MOST_LAYERS, Model
+from tuner.spec.placeholders import split_words
 
 
 def _listed(value: object) -> object:
@@ -43,7 +43,7 @@ def _listed_or_free(value: object) -> object:
 
 
 def _words(value: object) -> object:
-    return shlex.split(value) if isinstance(value, str) else value
+    return split_words(value) if isinstance(value, str) else value
 
 
 def _has_a_group(pattern: str | None) -> str | None:

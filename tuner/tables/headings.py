@@ -93,6 +93,11 @@ def heading_of(text: str) -> Heading:
     return Heading(text, field, unit)
 
 
+def is_spelt_right(text: str) -> bool:
+    match = _WITH_UNIT.fullmatch(text[:_LONGEST])
+    return _key(text) in _FIELDS or bool(match and _key(match["name"]) in _FIELDS)
+
+
 def as_a_builds(heading: Heading) -> Heading:
     """For an unknown heading over figures, as in `nightly`, or `nightly memory (MiB)`."""
     match = _WITH_UNIT.fullmatch(heading.text[:_LONGEST])

@@ -33,7 +33,7 @@ def read_pasted(text: str, file: str) -> list[Found | Skipped]:
     timings = [line for line in lines if speed_stats.is_a_timing(line.text)]
     read = list(_timings(lines, file)) if timings else []
     lines = [line for line in lines if not re.search("input_shape|Relative.speed:", line.text)]
-    tables = _tables(lines)
+    tables = [(header, rows) for header, rows in _tables(lines) if rows]  # else it was a title
     if any(header for header, _ in tables):
         for header, rows in tables:
             read += _rows(header, rows, file)

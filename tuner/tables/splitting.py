@@ -3,7 +3,7 @@
 import csv
 import re
 
-from tuner.tables.headings import heading_of
+from tuner.tables.headings import heading_of, is_spelt_right
 from tuner.tables.numbers import UNIT
 
 SPACE = " "
@@ -47,8 +47,10 @@ def phrases(words: list[str]) -> list[str]:
     joined, start = [], 0
     while start < len(words):
         lengths = range(min(_LONGEST_HEADING, len(words) - start), 1, -1)
-        known = (n for n in lengths if heading_of(" ".join(words[start : start + n])).field)
-        length = next(known, 1)
+        texts = {n: " ".join(words[start : start + n]) for n in lengths}
+        known = [n for n, text in texts.items() if heading_of(text).field]
+        # A guess at a misspelling must not take the next heading's first word.
+        length = next((n for n in known if is_spelt_right(texts[n])), max(known, default=1))
         joined.append(" ".join(words[start : start + length]))
         start += length
     return joined

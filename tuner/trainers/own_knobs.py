@@ -5,11 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from tuner.errors import InputError
 from tuner.space.layout import Layout
+from tuner.spec.placeholders import PLACEHOLDER
 from tuner.spec.schema import Spec
 from tuner.trainers.launch import Word
-
-# {name}, or {name?text} for text that appears only while the knob is on. ${NAME} is a shell's.
-PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)(?:\?([^{}]*))?\}")
 
 
 def refuse_unused(spec: Spec) -> None:

@@ -1,7 +1,6 @@
 """A spec from a file or a preset, from a trainer's command, or from both."""
 
 import os
-import shlex
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -14,6 +13,7 @@ from tuner.spec.document import Document
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.model import Model
+from tuner.spec.placeholders import split_words
 from tuner.spec.schema import SET_FOR_EACH_RANK, Spec, Training
 from tuner.spec.validation import problem_with, validated
 from tuner.trainers import deepspeed_json
@@ -108,7 +108,7 @@ def _words(section: Content, key: str, document: Document) -> list[str]:
     value = section.get(key, [])
     try:
         if isinstance(value, str):
-            return shlex.split(value.replace("\\\n", " "))
+            return split_words(value)
         if all(isinstance(word, str) for word in value) and isinstance(value, list):
             return value
         problem = "must be one line, or a list of words; quote a word that starts with {"

@@ -9,13 +9,13 @@ from tuner.logs.own import PatternLog
 from tuner.logs.readings import Reader
 from tuner.space.layout import KNOBS, Layout
 from tuner.space.rules import Rule, switched_off
+from tuner.spec.placeholders import PLACEHOLDER
 from tuner.spec.schema import Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Word
-from tuner.trainers.own_knobs import PLACEHOLDER
 from tuner.trainers.users import (
     MICRO_BATCHES,
     Arguments,
