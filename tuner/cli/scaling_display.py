@@ -37,9 +37,7 @@ def show_scaling(plans: Plans, spec: Spec) -> None:
         before = gpus, speed
     out, fewest = console(), _fewest(plans)
     out.print(listed, soft_wrap=False)
-    out.print(
-        f"Of these, {spec.name} should fit on {f'as few as {fewest} GPUs' if fewest else 'none'}."
-    )
+    out.print(f"Of these counts, the fewest that {spec.name} should fit on: {fewest or 'none'}.")
 
 
 def _fewest(plans: Plans) -> int | None:

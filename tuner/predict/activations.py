@@ -25,6 +25,17 @@ class Activations:
     in_transit: Array  # between stages
 
 
+def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
+    """The most that await their backward under 1F1B, and their mean count of layers then."""
+    later = x.pp - stages.index - 1
+    warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
+    count = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
+    # A stage's spare layers are in its first chunks, which wait longest.
+    each, spare = np.divmod(stages.layers, x.interleave)
+    larger = np.minimum(count, np.minimum((spare + 1) * x.pp, spare * x.micro_batches))
+    return count, each + larger / count
+
+
 def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> Activations:
     shape, element, is_cpu = setting.shape, setting.element_bytes, setting.profile.kind == "cpu"
     tokens = x.mbs * shape.seq / x.cp
@@ -57,7 +68,7 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
     whole_layer = rest + kept_heads + core + mlp
     recomputed = x.selective * (core + hidden_units * traits.recomputes_activation)
 
-    layers = stages.layers / x.interleave
+    in_flight, layers = chunks_in_flight(x, stages)
     span = np.clip(np.ceil(layers), 1, x.recompute_layers)
     checkpoint = np.where(x.partition_activations, whole_stream / x.mp, stream)
     checkpoints = np.where(span > 1, np.ceil(layers / span), layers)
@@ -67,9 +78,6 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
     working = x.full * (span * whole_layer - stream) + stream
     working += np.maximum(hidden_units + stream, in_attention)
 
-    later = x.pp - stages.index - 1
-    warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
-    in_flight = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
     output = traits.keeps_stage_outputs * (x.pp > 1) * stream
     embedded = np.minimum(in_flight, x.pp * np.minimum(x.interleave, 2))
     ends_stream = whole_stream if traits.is_deepspeed_engine else stream

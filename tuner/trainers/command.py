@@ -65,6 +65,8 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
         raise InputError("the command is empty. Give the one that you train with, after `--`.")
     if Path(rest[0]).name in ("mpirun", "mpiexec", "sbatch", "qsub"):
         raise InputError(f"tune starts the ranks itself. Give what follows {rest[0]}'s options.")
+    if rest[0].endswith(".py") and not prefix and not _found(rest[0], directory):
+        rest = [sys.executable, *rest]  # it cannot run by itself
     starts = (n for n, word in enumerate(rest) if is_python(word) or Path(word).name in _LAUNCHERS)
     start = next(starts, 0)
     prefix, (first, *rest) = (*prefix, *rest[:start]), rest[start:]

@@ -3,7 +3,7 @@ name: resnet50
 gbs: 16  # small, for a CPU. On GPUs, give --gbs 256.
 trainer:
   directory: .
-  command: python train.py --batch {mbs} --accumulate {micro_batches} --workers {workers} --steps {steps}
+  command: train.py --batch {mbs} --accumulate {micro_batches} --workers {workers} --steps {steps}
 knobs:
   mbs: [4, 8, 32, 64, 128]
 own_knobs:

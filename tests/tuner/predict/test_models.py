@@ -1,6 +1,7 @@
 """The models against published formulas, and the directions in which knobs must move them."""
 
 from dataclasses import replace
+from itertools import accumulate
 
 import numpy as np
 import pytest
@@ -8,12 +9,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import make_spec
+from trials.parallel.schedule import Schedule
 from trials.parallel.stage import chunk_layers
+from tuner.predict.activations import chunks_in_flight
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_spec
 from tuner.predict.forecast import Forecast
 from tuner.predict.setting import Shape
-from tuner.predict.stages import layers_by_stage
+from tuner.predict.stages import Stages, layers_by_stage
+from tuner.predict.traits import traits_of
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.layout import Layout
 from tuner.spec.profile import profiles
@@ -100,3 +104,18 @@ def test_cases_of_several_settings_keep_their_order():
     mixed = Forecast.of(list(map(Case, settings, SPACE)), fitted())
     alone = [forecast(*case).step_s[0] for case in zip(settings, SPACE, strict=False)]
     assert mixed.step_s == pytest.approx(alone)
+
+
+@given(st.integers(2, 8), st.integers(1, 5), st.integers(1, 4), st.integers(0, 40))
+def test_the_layers_in_flight_are_those_of_the_real_schedule(pp, interleave, rounds, more):
+    shape = replace(OURS.shape, layers=pp * interleave + more)
+    x = forecast(OURS, Layout(pp=pp, interleave=interleave, gbs=pp * rounds)).knobs
+    stages, chunks = (
+        Stages.of(shape, traits_of(OURS), x),
+        chunk_layers(shape.layers, pp, interleave),
+    )
+    count, layers = chunks_in_flight(x, stages)
+    for stage, predicted in zip(stages.index[:, 0], (count * layers)[:, 0], strict=True):
+        order = Schedule(pp, interleave, pp * rounds).order(int(stage))
+        held = accumulate(len(chunks[w.chunk]) * (-1 if w.backward else 1) for w in order)
+        assert predicted == pytest.approx(max(held))

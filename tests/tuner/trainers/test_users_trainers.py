@@ -118,6 +118,10 @@ def test_a_launcher_is_replaced(launcher):
     assert job_of(f"{launcher} {GPT}").spec == job_of(f"python {GPT}").spec
 
 
+def test_a_bare_script_gets_tunes_own_python():
+    assert job_of(GPT).spec.trainer.command[:2] == (sys.executable, "pretrain_gpt.py")
+
+
 def test_a_prefix_is_kept_and_accelerates_settings_are_carried_over():
     launcher = "accelerate launch --num_processes 16 --use_deepspeed --mixed_precision bf16"
     job = job_of(f"apptainer exec --nv a.sif {launcher} t.py --per_device_train_batch_size 4")
