@@ -30,9 +30,9 @@ def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
     later = x.pp - stages.index - 1
     warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
     count = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
-    # A stage's spare layers are in its first chunks, which wait longest.
+    # A stage's spare layers are in its first chunks, which wait longest: up to two rounds.
     each, spare = np.divmod(stages.layers, x.interleave)
-    larger = np.minimum(count, np.minimum((spare + 1) * x.pp, spare * x.micro_batches))
+    larger = np.minimum(count, spare * np.minimum(2 * x.pp, x.micro_batches))
     return count, each + larger / count
 
 
