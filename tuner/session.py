@@ -27,7 +27,7 @@ from tuner.store.imported import read_imported
 from tuner.store.ledger import Meter, refuse_a_remote_writer
 from tuner.store.study import Study
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
-from tuner.trainers.specs import why_no_baseline
+from tuner.trainers.specs import cautions
 
 if TYPE_CHECKING:
     from tuner.dispatch.survey import Survey
@@ -134,7 +134,7 @@ def _job_on(
 
 
 def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> None:
-    if notice := why_no_baseline(job.spec, job.gpus):
+    for notice in cautions(job.spec, job.gpus):
         emit(Notice(notice))
     emit(
         Notice(

@@ -93,6 +93,6 @@ def _relative(ratio: Ratio) -> str:
     text = f"Relative speed: {ratio.value:.2f} (= {working})"
     if ratio.margin is None:
         return text
-    return (
-        f"{text}, {'within' if ratio.is_within_noise else 'beyond'} the noise of {ratio.margin:.1%}"
-    )
+    low, high = ratio.value / (1 + ratio.margin), ratio.value * (1 + ratio.margin)
+    verdict = "within" if ratio.is_within_noise else "beyond"
+    return f"{text}, {verdict} the noise ({low:.2f} to {high:.2f})"

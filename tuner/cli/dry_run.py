@@ -11,7 +11,7 @@ from tuner.session import check_request
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.trainers.registry import problem_of_job, trainer_of
-from tuner.trainers.specs import why_no_baseline
+from tuner.trainers.specs import cautions
 
 
 def show_commands(request: Request, as_json: bool) -> None:
@@ -34,7 +34,7 @@ def show_commands(request: Request, as_json: bool) -> None:
         f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
         err=True,
     )
-    if notice := why_no_baseline(job.spec, job.gpus):
+    for notice in cautions(job.spec, job.gpus):
         typer.echo(notice, err=True)
     for layout in layouts:
         launch, is_own = trainer.launch(job, layout, "search"), layout.effective() == own

@@ -1,6 +1,7 @@
 """A plan, for people and as JSON."""
 
 import json
+from collections.abc import Iterator
 from itertools import zip_longest
 
 import numpy as np
@@ -8,6 +9,7 @@ import numpy as np
 from tuner.cli.output import console, seconds, table
 from tuner.predict.memory import context_mib
 from tuner.predict.plan import USUAL_TRIALS, Cost, Plan
+from tuner.space.enumeration import baseline_of
 
 _SAVERS = {
     "weights": "more mp or pp, or ZeRO 3",
@@ -38,7 +40,8 @@ def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
 def show_plan(plan: Plan, top: int) -> None:
     out, forecast, problem = console(), plan.forecast, plan.problem
     out.print(
-        f"{problem.spec.name} in {plan.setting.precision} on {problem.gpus} x "
+        f"{problem.spec.name} at length {plan.setting.shape.seq} in {plan.setting.precision} "
+        f"on {problem.gpus} x "
         f"{plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
         f"{len(plan.layouts):,} valid layouts, of which {plan.fitting:,} should fit."
     )
@@ -57,9 +60,9 @@ def show_plan(plan: Plan, top: int) -> None:
         )
     out.print(listed, soft_wrap=False)
     show_layout(plan)
+    for remark in _remarks(plan):
+        out.print(remark)
     usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
-    if plan.setting.shape.experts > 1:
-        out.print("This assumes that every expert gets the same number of tokens.")
     out.print(f"A search should take about {_describe(usual, problem.gpus)}.")
     if most.trials > usual.trials:
         out.print(f"With the whole budget, {_describe(most, problem.gpus)}.")
@@ -97,6 +100,25 @@ def show_layout(plan: Plan, place: int = 0) -> None:
             f"It does not fit: {need}. The largest part is {largest}; "
             f"{_SAVERS[largest]} shrinks it."
         )
+
+
+def _remarks(plan: Plan) -> Iterator[str]:
+    forecast, headroom = plan.forecast, plan.problem.spec.headroom
+    is_roomy = forecast.needed_mib <= (1 - headroom) * forecast.limit_mib
+    if place := int(is_roomy.argmax()):
+        yield (
+            f"A search keeps {headroom:.0%} of `headroom`. The first with that is rank "
+            f"{place + 1}, {plan.layouts[place]}."
+        )
+    if baseline := baseline_of(plan.problem):
+        own = Plan.of(plan.problem, plan.setting, [baseline]).forecast
+        speeds = [(each.tokens / each.step_s)[0] for each in (forecast, own)]
+        yield (
+            f"Your own layout, {baseline}, should take {seconds(own.step_s[0])} s a step. "
+            f"Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed."
+        )
+    if plan.setting.shape.experts > 1:
+        yield "This assumes that every expert gets the same number of tokens."
 
 
 def _describe(cost: Cost, gpus: int) -> str:

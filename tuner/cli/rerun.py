@@ -35,7 +35,9 @@ def rerun(
         raise InputError(f"--env: {wrong[0]!r} is not of the form NAME=VALUE.")
     folder = StudyFolder(source)
     standings = Standings(folder.read_job(), tuple(read_trials(folder)))
-    layouts = [each.layout for each in standings.ranked[:top]]
+    placed = [each.entrant for each in standings.verdict.placings] if standings.verdict else []
+    first = [each for each in placed if not each.is_baseline or each is placed[0]]
+    layouts = list(dict.fromkeys(each.layout for each in (*first, *standings.ranked)))[:top]
     if not layouts:
         raise InputError(f"no layout has run in {source}. Continue it with `tune resume`.")
     variables = dict(each.split("=", 1) for each in env or ())

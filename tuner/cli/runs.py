@@ -18,7 +18,8 @@ def read_reporting(path: Path) -> list[Found]:
     """Each row that is skipped goes to stderr, with its line and the reason."""
     read = read_runs(path)
     for skipped in (each for each in read if isinstance(each, Skipped)):
-        typer.echo(output.printable(f"Skipped {skipped}."), err=True)
+        verb = "In" if skipped.is_a_column else "Skipped"
+        typer.echo(output.printable(f"{verb} {skipped}."), err=True)
     if found := [each for each in read if isinstance(each, Found)]:
         return found
     raise InputError(f"{path} has no run that can be read. Mend what was skipped.")

@@ -52,6 +52,8 @@ def submit(
 
     command = options.trainers_command(context)
     words = [*context.args, *(["--", *command] if command else [])]
+    if walltime and walltime.strip().isdecimal():
+        raise InputError(f"--walltime: {walltime} has no unit. Write {walltime}m for minutes.")
     walltime_s = options.duration_s(walltime, "--walltime")
     wish = Wish(scheduler, nodes, walltime_s, partition, account, tuple(directive or ()))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tuner.logs.readings import Peak, Step
 from tuner.records import Measurement
 from tuner.space.layout import Layout
-from tuner.space.shortening import extrapolated_s
+from tuner.space.shortening import Pairing
 from tuner.spec.schema import Spec
 
 _STABLE_ERROR = 0.015
@@ -23,7 +23,7 @@ class Stopwatch:
     peak: Peak = field(default_factory=Peak)
     _whole_steps_s: list[float] = field(default_factory=list)
     _waits_s: list[float] = field(default_factory=list)
-    _short: tuple[int, float] | None = None  # the first of a pair
+    _pairing: Pairing = field(default_factory=Pairing)
     _last: Step | None = None
     _applied: int = 0
     _timed_s: float = 0
@@ -32,15 +32,8 @@ class Stopwatch:
         self._applied += step.is_applied
         if not step.is_applied or self._applied <= self.spec.trial.warmup_steps:
             return
-        count = step.micro_batches or self.layout.micro_batches
-        if count == self.layout.micro_batches:
-            self._whole_steps_s.append(step.step_s)
-        elif self._short and self._short[0] != count:
-            few, many = sorted([self._short, (count, step.step_s)])
-            self._whole_steps_s.append(extrapolated_s(few, many, self.layout.micro_batches))
-            self._short = None
-        else:
-            self._short = count, step.step_s
+        whole = self.layout.micro_batches
+        self._whole_steps_s += self._pairing.whole_s(step.micro_batches, step.step_s, whole)
         self._last = step
         if step.data_wait_s is not None:
             self._waits_s.append(step.data_wait_s)

@@ -27,7 +27,10 @@ def launch_script(
     """`other` is the same job with another trainer."""
     job = other or standings.job
     launch = trainer_of(job.spec).launch(job, trial.layout, "export")
-    header = [*_header(standings.job, trial), *_remarks(standings, trial, other)]
+    winner = standings.verdict and standings.verdict.winner
+    measured = winner if winner and winner.trial == trial else trial.measurement
+    header = [*_header(standings.job, trial), f"Measured: {measured}"]
+    header += _remarks(standings, trial, other)
     if launcher not in ("flags", "json"):
         return _script(launcher, job, launch, header)
     command = launch.spelled(PurePath(), job.hardware.python)
@@ -57,16 +60,13 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
 def _header(job: Job, trial: Trial) -> list[str]:
     hardware = job.hardware
     software = ", ".join(f"{name} {version}" for name, version in hardware.software.items())
-    lines = [
+    return [
         f"Layout:   {trial.layout}",
         f"Study:    {job.spec.name} in {job.precision}, trial {trial.number}",
         f"Trainer:  {job.spec.trainer_kind}",
         f"Devices:  {job.gpus} x {hardware.name}, {hardware.gpus_per_node} to a node",
         f"Software: {software}",
     ]
-    if trial.measurement:
-        lines.append(f"Measured: {trial.measurement}")
-    return lines
 
 
 def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from tuner.logs.failures import Classifier, Evidence
 from tuner.logs.formats import FORMATS
 from tuner.logs.readings import Fact, Peak, Reading, Step
+from tuner.space.shortening import Pairing
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
 _SIGNS_OF_DEEPSPEED = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
@@ -22,6 +23,7 @@ class LoggedRun:
     step_s: float | None  # their median
     peak: Peak
     failure: Evidence | None
+    is_extrapolated: bool = False  # `steady_s` are, from a trial's short steps
 
 
 @dataclass
@@ -31,6 +33,7 @@ class _Tally:
     steady_s: "array[float]" = field(default_factory=lambda: array("d"))
     peak: Peak = field(default_factory=Peak)
     last: Step | None = None
+    pairing: Pairing = field(default_factory=Pairing)
 
     def add(self, readings: Iterable[Reading]) -> None:
         for reading in readings:
@@ -48,14 +51,28 @@ class _Tally:
             ):
                 self.steps_s.append(reading.step_s)
                 if reading.is_applied and self.last and reading.number > _WARM_UP:
-                    self.steady_s.append(reading.step_s)
+                    timed = reading.micro_batches, reading.step_s
+                    self.steady_s.extend(self.pairing.whole_s(*timed, self._micro_batches))
                 self.last = reading
 
     @property
     def step_s(self) -> float | None:
         if self.steady_s:
             return statistics.median(self.steady_s)
-        return self.last.step_s if self.last and self.last.is_applied else None
+        is_usable = self.last and self.last.is_applied and not self.is_short
+        return self.last.step_s if self.last and is_usable else None
+
+    @property
+    def is_short(self) -> bool:
+        return self.last is not None and self.last.micro_batches not in (None, self._micro_batches)
+
+    @property
+    def _micro_batches(self) -> int:
+        """Of a whole step."""
+        match [self.facts.get(name) for name in ("gbs", "dp", "mbs")]:
+            case [int(gbs), int(dp), int(mbs)] if dp * mbs:
+                return gbs // (dp * mbs)
+        return (self.last and self.last.micro_batches) or 1
 
 
 def read_run(lines: Iterable[str]) -> LoggedRun:
@@ -80,4 +97,5 @@ def read_run(lines: Iterable[str]) -> LoggedRun:
         step_s=found.step_s,
         peak=below.peak if found.peak == Peak() else found.peak,
         failure=classifier.evidence,
+        is_extrapolated=found.is_short,
     )

@@ -100,6 +100,7 @@ def _logged(log: LoggedRun, path: Path) -> Found | Skipped:
         **log.facts,
         "status": status,
         "step_s": log.step_s,
+        "source": "extrapolated" if log.is_extrapolated else None,
         "step_error": standard_error(log.steady_s) if len(log.steady_s) > 1 else None,
         "samples_per_s": int(gbs) / log.step_s if gbs and log.step_s else None,
         "mem_alloc_mib": log.peak.alloc_mib,

@@ -34,7 +34,8 @@ class Placing:
     def __str__(self) -> str:
         searched, speed = self.entrant.measurement, self.tokens_per_s.value
         steps_s = (searched.tokens_per_step / speed,)
-        return str(replace(self.trial.measurement or searched, steps_s=steps_s))
+        mean = replace(self.trial.measurement or searched, steps_s=steps_s)
+        return f"{mean}, over {len(self.runs)} runs" if len(self.runs) > 1 else str(mean)
 
 
 @dataclass(frozen=True)

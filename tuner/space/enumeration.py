@@ -99,9 +99,9 @@ def completed(named: Baseline, problem: Problem) -> Layout:
 
 
 def broken_rules(layout: Layout, problem: Problem) -> list[str]:
-    return [
-        rule.explain(layout, problem) for rule in problem.rules if not rule.holds(layout, problem)
-    ]
+    """In the order of the knobs, so that a cause comes before what follows from it."""
+    rules = sorted(problem.rules, key=lambda rule: KNOBS.index(rule.knob))
+    return [rule.explain(layout, problem) for rule in rules if not rule.holds(layout, problem)]
 
 
 def is_in_space(layout: Layout, problem: Problem) -> bool:

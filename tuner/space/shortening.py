@@ -4,6 +4,8 @@ Once the pipeline is full, each further micro-batch adds the same time and no me
 through two short steps gives the whole one.
 """
 
+from dataclasses import dataclass
+
 from tuner.space.layout import Layout
 
 _LEAST_GAP = 3  # in micro-batches; a narrower one would multiply the noise
@@ -24,3 +26,20 @@ def extrapolated_s(few: tuple[int, float], many: tuple[int, float], micro_batche
     # Noise must not make a micro-batch free, nor the rest of the step negative.
     each_s = min(max(each_s, 0.1 * step_s / count), step_s / count)
     return step_s + each_s * (micro_batches - count)
+
+
+@dataclass
+class Pairing:
+    """Turns steps, as they come, into the times of whole ones."""
+
+    _waiting: tuple[int, float] | None = None
+
+    def whole_s(self, count: int | None, step_s: float, micro_batches: int) -> list[float]:
+        """Empty for the first of a pair."""
+        if count is None or count == micro_batches:
+            return [step_s]
+        first, self._waiting = self._waiting, (count, step_s)
+        if first is None or first[0] == count:
+            return []
+        (few, many), self._waiting = sorted([first, (count, step_s)]), None
+        return [extrapolated_s(few, many, micro_batches)]

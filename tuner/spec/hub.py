@@ -62,7 +62,7 @@ def is_a_hub_id(name: str, folder: Path) -> bool:
 
 def config_path(name: str, folder: Path, *, may_download: bool) -> Path | None:
     for path in (folder / name / "config.json", folder / name):
-        if path.suffix == ".json" and path.is_file():
+        if path.suffix.lower() == ".json" and path.is_file():
             return path
     if (folder / name).exists() or not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         return None
@@ -101,8 +101,11 @@ def model_in(path: Path, seq: int | None = None) -> dict[str, Any]:
     for ours in {"layers", "hidden", "heads", "vocab"} - model.keys():
         raise InputError(f"{path}: {names[ours]} is missing. Give the model's whole config.")
     if family != "vit":
-        limits = model.get("seq"), _window(config), _USUAL_SEQ
-        model["seq"] = seq or min(limit for limit in limits if isinstance(limit, int))
+        stated = model.get("seq"), _window(config)
+        limits: list[Any] = [each for each in stated if each is not None]
+        for wrong in (each for each in limits if not isinstance(each, int)):
+            raise InputError(f"{path}: a length must be a plain whole number, not {wrong!r}.")
+        model["seq"] = seq or min([*limits, _USUAL_SEQ])
     _refuse_variants(config, model, path)
     return model
 

@@ -51,9 +51,9 @@ def _names_a_config(source: str) -> bool:
     path = _locate(source, Path())
     if path is None:
         return is_a_hub_id(source, Path())
-    return path.is_dir() or (
-        path.suffix.lower() == ".json" and "model_type" in read_text(path, MAX_MIB, "spec")
-    )
+    if path.is_dir() or path.name == "config.json":
+        return True
+    return path.suffix.lower() == ".json" and "model_type" in read_text(path, MAX_MIB, "spec")
 
 
 def _around_a_config(source: str) -> Document:

@@ -27,10 +27,10 @@ _LEAST_SIZES = 2
 
 def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
     """Nothing for a name that holds no layout."""
-    words = re.split(r"[_\s]+", name[:1000].strip("*` ").lower())
+    words = re.split(r"[_\s,]+", name[:1000].strip("*` ").lower())
     columns: dict[str, bool | int | float | str] = {}
     for word in words:
-        if size := re.fullmatch(r"([a-z]+)(\d{1,9})", word):
+        if size := re.fullmatch(r"([a-z]+)[=:]?(\d{1,9})", word):
             if size[1] in _SIZES:
                 columns[_SIZES[size[1]]] = int(size[2])
         elif nodes := re.fullmatch(r"(\d{1,9})n(\d{1,9})g", word):

@@ -6,24 +6,30 @@ from collections.abc import Callable
 from tuner.tables import headings
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.headings import Heading
-from tuner.tables.numbers import NUMBER, UNIT, Mark, UnreadableError, number_of, unit_of
+from tuner.tables.numbers import NUMBER, PER_GPU, UNIT, Mark, UnreadableError, number_of, unit_of
 from tuner.tables.rows import Run
 
 Columns = dict[str, bool | int | float | str]
+UNKNOWN = "unknown"  # cells under a heading that is not known, which join the note unread
 
 _MISSING = re.compile(rf"(?i)(?:[-\u2013\u2014?]*|n/?a|null|nan|#n/a)\s*(?:{UNIT})?")
 _OOM = re.compile(
     r"(?i)(?<!\bno )(?<!\bnot )(?<!\bwithout )(?<![a-z])(?:OOM|out.of.memory)(?![a-z])"
 )
+# In a remark it marks the row only if it leads, and names no condition.
+_PLAIN_OOM = re.compile(
+    r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
+    r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
+)
 _FAILED = re.compile(r"(?i)\b(?:fail(?:ed|ure)?|error|crash(?:ed)?|hang|hung|timeout)\b")
 _FIGURE = re.compile(rf"(?i)(?<![\w.,-])({NUMBER})\s*({UNIT})?")
-_SWITCH = dict.fromkeys(("yes", "y", "true", "on", "1", "\u2713", "\u2714"), True)
-_SWITCH |= dict.fromkeys(("no", "n", "false", "off", "none", "0", "\u2717"), False)
+_SWITCH = dict.fromkeys(("yes", "y", "true", "on", "1", *"\u2713\u2714\u2705"), True)
+_SWITCH |= dict.fromkeys(("no", "n", "false", "off", "none", "0", *"\u2717\u274c"), False)
 _SWITCHES = {name for name, field in Run.model_fields.items() if field.annotation == bool | None}
 _TEXTS = {name for name, field in Run.model_fields.items() if field.annotation is str}
 _FRACTIONS = {"gpu_mem_gib", "dropout", "step_error", "tflops"}
 _WORDS = {"arch", "precision"}
-_STATUS = dict.fromkeys(("ok", "pass", "passed", "success", "complete", "done"), "ok")
+_STATUS = dict.fromkeys(("ok", "pass", "passed", "success", "complete", "done", "\u2705"), "ok")
 
 
 def is_a_value(cell: str) -> bool:
@@ -47,10 +53,12 @@ def read_cell(heading: Heading, cell: str, mark: Mark) -> Columns:
     if _MISSING.fullmatch(text) or field == headings.DERIVED:
         return {}
     if field is None:
-        return {"note": f"{heading.text}: {cell}"} | _marked(text, _OOM.match)
+        return {UNKNOWN: f"{heading.text}: {cell}"} | _marked(text, _OOM.match)
+    if field == headings.OOM and text.lower() in _SWITCH:
+        return {"status": "oom"} if _SWITCH[text.lower()] else {}
     if field in headings.FIGURES:
         return _figures(heading, text, mark)
-    if field == "status":
+    if field in ("status", headings.OOM):
         if found := _marked(text) or (text.lower() in _STATUS and {"status": "ok"}):
             return found
         if _FAILED.search(text):
@@ -65,6 +73,10 @@ def read_cell(heading: Heading, cell: str, mark: Mark) -> Columns:
 
 def says_oom(text: str) -> bool:
     return _OOM.search(text) is not None
+
+
+def plainly_says_oom(remark: str) -> bool:
+    return _PLAIN_OOM.search(remark) is not None
 
 
 def _marked(text: str, find: Callable[[str], object] = _OOM.search) -> Columns:
@@ -84,6 +96,10 @@ def _setting(field: str, text: str, mark: Mark) -> Columns:
         return {field: switch}
     if switch is False and field in ("zero", "interleave"):
         return {field: int(field == "interleave")}
+    if field == "zero":
+        text = re.sub(r"^(?:zero|stage|z)[ _-]*", "", text)
+    if field == "seq" and re.fullmatch(r"\d{1,4}k", text):
+        return {field: int(text[:-1]) * 1024}
     if not re.fullmatch(NUMBER, text):
         raise UnreadableError(f"{text!r} is not a number")
     number = number_of(text, mark, is_whole=field not in _FRACTIONS)
@@ -95,12 +111,15 @@ def _figures(heading: Heading, text: str, mark: Mark) -> Columns:
     if says_oom(text):  # its figures are of a run that did not last
         return {"status": "oom", "note": text} if _FIGURE.search(text) else {"status": "oom"}
     columns: Columns = {}
-    rest = text
+    rest, is_per_gpu = PER_GPU.subn("", text.removeprefix("~"))
     while found := _FIGURE.match(rest):
         unit = unit_of(found[2]) if found[2] else heading.unit
         if unit is None:
             raise UnreadableError(f"{found[1]!r} has no unit, here or in its heading")
         name, value = _in_our_units(heading.field, unit, number_of(found[1], mark))
+        if name in ("samples_per_s", headings.TOKENS_PER_S):
+            value *= 1 if found[2] else heading.scale
+            name += headings.EACH * bool(is_per_gpu or heading.is_per_gpu)
         if name in columns:
             raise UnreadableError(f"{text!r} has two values for one figure")
         columns[name], rest = value, rest[found.end() :].lstrip(" /,;")
@@ -108,7 +127,7 @@ def _figures(heading: Heading, text: str, mark: Mark) -> Columns:
         if _FAILED.search(text):
             return {"status": "failed", "note": text}
         raise UnreadableError(f"{text!r} is not a figure")
-    if rest.startswith(("-", "\u2013", "~")) and _FIGURE.match(rest[1:].lstrip()):
+    if re.match(r"[-\u2013~\u2192]>? *\d", rest):
         raise UnreadableError(f"{text!r} is a range")
     if re.match(r"(?i)(?:min|h|us|[kmg%]|tokens?|samples?)\b|[%/]", rest):
         raise UnreadableError(f"{text!r} has a unit that is not known")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from tuner.spec.validation import problem_with
-from tuner.tables.cells import Columns, says_oom
-from tuner.tables.headings import ACCUMULATION, NODES, TOKENS_PER_S
+from tuner.tables.cells import UNKNOWN, Columns, plainly_says_oom, says_oom
+from tuner.tables.headings import ACCUMULATION, EACH, NODES, TOKENS_PER_S
 from tuner.tables.numbers import UnreadableError
 from tuner.tables.rows import Run
 
@@ -28,6 +28,7 @@ class Skipped:
     file: str
     line: int | None
     reason: str
+    is_a_column: bool = False  # and no row
 
     def __str__(self) -> str:
         return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.reason}"
@@ -35,8 +36,11 @@ class Skipped:
 
 def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
     stated = _joined(parts)
-    if says_oom(str(stated.get("note", ""))):
+    remark = str(stated.get("note", ""))
+    if plainly_says_oom(remark):
         stated.setdefault("status", "oom")
+    if unread := stated.pop(UNKNOWN, None):
+        stated["note"] = "; ".join(filter(None, [remark, str(unread)]))
     figures = {name: float(v) for name, v in stated.items() if isinstance(v, int | float)}
     if nodes := figures.get(NODES):
         if "gpus_per_node" in figures:
@@ -44,6 +48,9 @@ def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
             stated = _joined([stated, {"gpus": gpus}])
         elif "gpus" in figures and figures["gpus"] % nodes == 0:
             stated["gpus_per_node"] = int(figures["gpus"] // nodes)
+    for rate in ("samples_per_s", TOKENS_PER_S):
+        if figures.get(rate + EACH):
+            figures[rate] = float(stated.setdefault(rate, figures[rate + EACH] * _gpus(stated)))
     if figures.get(TOKENS_PER_S) and figures.get("seq"):
         stated.setdefault("samples_per_s", figures[TOKENS_PER_S] / figures["seq"])
     try:
@@ -52,6 +59,10 @@ def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
         detail = error.errors()[0]
         raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail)[:-1]}") from None
     _check_sizes(run, figures.get(ACCUMULATION))
+    if not run.status and says_oom(remark):
+        if run.has_run:
+            raise UnreadableError(f"it has a speed, and its remark speaks of OOM: {remark!r}")
+        run = run.model_copy(update={"status": "oom"})
     if not (run.status or run.has_run):
         lack = "tokens a second, and no sequence length" if TOKENS_PER_S in stated else None
         raise UnreadableError(f"it has {lack or 'no time, no throughput and no mark of failure'}")
@@ -62,13 +73,21 @@ def _joined(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Columns:
     whole: Columns = {}
     for name, value in (item for part in parts for item in part.items()):
         before = whole.setdefault(name, value)
-        if name == "note" and before != value:
+        if name in ("note", UNKNOWN) and before != value:
             whole[name] = f"{before}; {value}"
         elif name == "status":
             whole[name] = min(str(before), str(value), key=("oom", "failed", "ok").index)
         elif before != value:
             raise UnreadableError(f"it gives {name} as both {before} and {value}")
     return whole
+
+
+def _gpus(stated: Columns) -> float:
+    if "gpus" in stated:
+        return float(stated["gpus"])
+    if not stated.keys() >= {"dp", "mp", "pp"}:
+        raise UnreadableError("its rate is for one GPU, and it gives no count of GPUs")
+    return math.prod(float(stated.get(name, 1)) for name in ("dp", "mp", "pp", "cp"))
 
 
 def _check_sizes(run: Run, accumulation: float | None) -> None:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.cells import Columns, has_a_unit, is_a_value, read_cell, says_oom
-from tuner.tables.headings import FIGURES, Heading, as_a_builds, heading_of
+from tuner.tables.headings import FIGURES, OOM, Heading, as_a_builds, heading_of
 from tuner.tables.numbers import Mark, UnreadableError
 from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS
 from tuner.tables.splitting import SEPARATORS, SPACE, phrases, split
@@ -29,6 +29,8 @@ class Header:
     def find(cls, text: str, line: int, below: Sequence[str]) -> "Header | None":
         """`below` are the next few lines, which show what an unknown heading stands over."""
         for separator in (each for each in SEPARATORS if each in text):
+            if separator == SPACE and text.lstrip().startswith("|"):
+                continue
             names = split(text, separator)
             while names and not names[-1]:
                 names.pop()
@@ -40,7 +42,12 @@ class Header:
             known = sum(heading.field is not None for heading in header.headings)
             is_plain = 3 * known >= len(header.headings) or separator != SPACE
             has_rows = any(map(header.is_a_row, below[:2]))
-            if fields & _IDENTIFYING and fields & {*FIGURES, "status"} and is_plain and has_rows:
+            if (
+                fields & _IDENTIFYING
+                and fields & {*FIGURES, "status", OOM}
+                and is_plain
+                and has_rows
+            ):
                 return header
         return None
 
@@ -99,14 +106,19 @@ class Header:
     def columns(self, cells: Sequence[str], build: str, mark: Mark) -> Iterator[Columns]:
         own = [(h, c) for h, c in zip(self.headings, cells, strict=True) if h.build in ("", build)]
         counts = Counter(
-            (h.field, h.unit) for h, _ in own if h.field not in (None, "derived", "note")
+            (h.field, h.unit, h.is_per_gpu)
+            for h, _ in own
+            if h.field not in (None, "derived", "note")
         )
-        if twice := [field for (field, _), count in counts.items() if count > 1]:
+        if twice := [field for (field, *_), count in counts.items() if count > 1]:
             raise UnreadableError(f"the header on line {self.line} has two columns for {twice[0]}")
+        is_oom = any(h.field in FIGURES and says_oom(cell) for h, cell in own)
         for heading, cell in own:
             try:
                 yield read_cell(heading, cell, mark)
             except UnreadableError as error:
+                if is_oom and heading.field in FIGURES:  # as in `>80`
+                    continue
                 raise UnreadableError(f"under {heading.text!r}, {error}") from None
             if heading.field == "case":
                 yield columns_in_name(cell)

@@ -2,16 +2,18 @@
 
 import difflib
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 
-from tuner.tables.numbers import UNIT, unit_of
+from tuner.tables.numbers import PER_GPU, UNIT, unit_of
 from tuner.tables.rows import Run
 
 # These are read, and are no columns of a run.
 NODES, ACCUMULATION, TOKENS_PER_S = "nodes", "accumulation", "tokens_per_s"
 SPEED = "speed"  # its unit tells which figure it is
 SPLIT_RECOMPUTE = "recompute+partition_activations"
+OOM = "oom"  # yes or no
+EACH = " of each GPU"  # ends the name of such a rate
 DERIVED = "derived"  # follows from the other columns
 
 _NAMES = {
@@ -34,8 +36,8 @@ _NAMES = {
     "ep": "expertparallel",
     "mbs": "microbatch microbatchsize",
     "gbs": "globalbatch globalbatchsize",
-    ACCUMULATION: "gas acc accumulation gradacc microbatches",
-    "interleave": "interleaved vpp",
+    ACCUMULATION: "gas acc accumulation gradacc gradaccum gradientaccumulation microbatches",
+    "interleave": "interleaved vp vpp",
     "scatter_gather": "scattered",
     "sequence_parallel": "sp",
     "zero": "zerostage",
@@ -50,6 +52,7 @@ _NAMES = {
     SPEED: "throughput speed",
     "tflops": "tflop tflopsgpu tflopspergpu",
     "status": "result state",
+    OOM: "oom outofmemory",
     "note": "notes comment comments remark remarks",
     DERIVED: "btokens btokensday estaggrpetaflops mfu",
 }
@@ -65,6 +68,12 @@ FIGURES = {  # each with its units
     "step_s": ("s", "ms"),
     SPEED: ("samples/s", "tokens/s", "steps/s"),
 }
+_THOUSANDS = re.compile(r"(?i)(?<![a-z])k ?(?=tok|sample|im)")
+# A figure with one of these words is of something else than a training step on a GPU.
+_OTHER_FIGURE = re.compile(
+    r"(?i)(?<![a-z])(?:per|epochs?|total|wall|fwd|forward|bwd|backward|optimizer|comm\w*|data|load\w*"
+    r"|wait\w*|start\w*|eval\w*|cpu|host|std\w*|min)(?![a-z0-9])"
+)
 _LONGEST = 200
 
 
@@ -74,11 +83,21 @@ class Heading:
     field: str | None  # None if it is not known
     unit: str | None = None
     build: str = ""  # where each build has columns of its own
+    is_per_gpu: bool = False
+    scale: int = 1
 
 
 @lru_cache(maxsize=4096)
 def heading_of(text: str) -> Heading:
-    name, unit = text[:_LONGEST].strip("*` "), None
+    name = text[:_LONGEST].strip("*` ")
+    name, per_gpu = PER_GPU.subn("", "tokens/s/GPU" if name.lower() == "tgs" else name)
+    name, thousands = _THOUSANDS.subn("", name)
+    found = _plain_heading(text, name.removesuffix("()").strip())
+    return replace(found, is_per_gpu=bool(per_gpu), scale=1000 if thousands else 1)
+
+
+def _plain_heading(text: str, name: str) -> Heading:
+    unit = None
     if implied := _IMPLIED.get(name.lower()):
         return Heading(text, SPEED, implied)
     if field := _field_of(name, may_guess=False):
@@ -102,10 +121,12 @@ def as_a_builds(heading: Heading) -> Heading:
     """For an unknown heading over figures, as in `nightly`, or `nightly memory (MiB)`."""
     match = _WITH_UNIT.fullmatch(heading.text[:_LONGEST])
     name = match["name"] if match else heading.text
+    if _OTHER_FIGURE.search(name) and re.search("(?i)time|latency|mem|throughput|speed", name):
+        return Heading(heading.text, None)
     build, _, last = name.rpartition(" ")
     if build and (field := _field_of(last, may_guess=True)) in FIGURES:
-        return Heading(heading.text, field, heading.unit, build)
-    return Heading(heading.text, SPEED, heading.unit, name)
+        return replace(heading, field=field, build=build)
+    return replace(heading, field=SPEED, build=name)
 
 
 def _key(name: str) -> str:

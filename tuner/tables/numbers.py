@@ -20,6 +20,7 @@ _UNITS = {
     "gib": r"gi?b",
 }
 UNIT = rf"(?:{'|'.join(_UNITS.values())})(?![a-z/])"
+PER_GPU = re.compile(r"(?i) ?(?:/ ?|(?<![a-z])per[ _-]?)(?:gpu|device)(?![a-z])")
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _PLAIN = re.compile(r"(?<![\w.,/-])\d+(?:[.,]\d+)+(?![\d.,/])")
 

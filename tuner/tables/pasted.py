@@ -103,7 +103,7 @@ def _rows(header: Header | None, rows: Sequence[_Line], file: str) -> Iterator[F
         return
     if unknown := [repr(each.text) for each in header.headings if each.text and not each.field]:
         reason = f"no column is known as {', '.join(unknown)}; its cells are kept only as notes"
-        yield Skipped(file, header.line, reason)
+        yield Skipped(file, header.line, reason, is_a_column=True)
     is_figure = [heading.field in (*FIGURES, "tflops") for heading in header.headings]
     cells_of_figures = (
         cell

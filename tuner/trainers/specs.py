@@ -188,12 +188,23 @@ def _refuse_contradictions(spec: Spec, found: Description) -> None:
 
 def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
     present = spec.trainer and spec.trainer.present
-    if "baseline" in spec.model_fields_set or not present or why_no_baseline(spec, gpus):
+    if "baseline" in spec.model_fields_set or not present or _why_no_baseline(spec, gpus):
         return spec
     return spec.model_copy(update={"baseline": present})
 
 
-def why_no_baseline(spec: Spec, gpus: int) -> str | None:
+def cautions(spec: Spec, gpus: int) -> list[str]:
+    """What a user should hear before a search is paid for."""
+    missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
+    found = [f"training.data: {path} is not found on this machine" for path in missing]
+    return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
+
+
+def _holds_tokens(path: str) -> bool:
+    return any(os.access(each, os.R_OK) for each in (path, f"{path}.idx"))
+
+
+def _why_no_baseline(spec: Spec, gpus: int) -> str | None:
     """A notice, if the command's own layout cannot run on these devices."""
     present = spec.trainer and spec.trainer.present
     if spec.baseline or not present:

@@ -104,3 +104,11 @@ def test_the_published_logs_read_as_their_index_says(tmp_path):
         assert (row["status"], row.get("gbs")) == ("ok", entry["gbs"])
         reserved_mib = entry.get("peak_reserved_mib") or entry.get("peak_device_mib")
         assert row.get("mem_reserved_mib") == pytest.approx(reserved_mib)
+
+
+def test_a_trials_short_steps_give_the_whole_one():
+    start = {"event": "start", "layout": {"gbs": 32, "dp": 2, "mbs": 1}}
+    steps = [{"step_s": 1 + count, "micro_batches": count} for count in (1, 4) * 3]
+    lines = [f"[trials] {json.dumps(record)}" for record in (start, *steps)]
+    assert (read_run(lines).step_s, read_run(lines).is_extrapolated) == (17, True)
+    assert read_run(lines[:3]).step_s is None

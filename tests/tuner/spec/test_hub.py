@@ -37,6 +37,7 @@ def test_a_config_serves_as_the_model(folder, source):
         ({"mlp_bias": True}, "mlp_bias: only false"),
         ({"sliding_window": 128}, "Give --seq 128 or less"),
         ({"hidden_size": None}, "hidden_size is missing"),
+        ({"max_position_embeddings": "256"}, "must be a plain whole number"),
         ({"hidden_size": "wide"}, "model.hidden"),
     ],
 )

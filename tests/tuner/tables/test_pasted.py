@@ -185,3 +185,55 @@ def test_every_row_of_the_abci_sweeps_is_read_or_reported():
     best = min((run for run in large if run.gbs == 90 and run.has_run), key=lambda run: run.step_s)
     assert (best.mp, best.pp, best.mbs, best.step_s) == (4, 8, 2, 12.8)
     assert [run.status for run in large if run.mbs == 4] == ["oom"]
+
+
+def one_row(headings, cells):
+    """The run or the reason, under the settings of eight GPUs and 65,536 tokens a step."""
+    text = f"| GPUs | gbs | seq | {headings} |\n| 8 | 64 | 1k | {cells} |"
+    *_, last = read_pasted(text, "t") or [Skipped("t", None, "no table")]
+    return last.run if isinstance(last, Found) else last.reason
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells"),
+    [
+        ("tokens/s/GPU", "4096"),
+        ("TGS", "4096"),
+        ("tokens/s", "4096 per GPU"),
+        ("Throughput (per GPU)", "4 samples/s"),
+        ("Throughput (K tokens/s)", "32.768"),
+        ("time (s) | OOM?", "~2 | no"),
+        ("time (s) | near OOM", "2 | no"),
+        ("time (s) | notes", "2 | no OOM"),
+        ("time (s) | CPU memory (GB) | ZeRO", "2 | 400 | ZeRO-1"),
+    ],
+)
+def test_each_of_these_is_a_step_of_two_seconds(headings, cells):
+    run = one_row(headings, cells)
+    assert (run.status, run.step_s, run.peak_mib) == ("ok", pytest.approx(2), None)
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells"),
+    [
+        ("time (s) | OOM", "2 | yes"),
+        ("time (s) | notes", "2 | 4/28, OOM after 3 steps"),
+        ("time (s) | memory (GB)", "oom | >80"),
+    ],
+)
+def test_each_of_these_ran_out_of_memory(headings, cells):
+    assert one_row(headings, cells).status == "oom"
+
+
+@pytest.mark.parametrize(
+    ("headings", "cells", "reason"),
+    [
+        ("time per epoch (s)", "3600", "no table"),
+        ("fwd time (ms) | bwd time (ms)", "1 | 2", "no table"),
+        ("time (s) | notes", "2 | fixed the OOM", "speaks of OOM"),
+        ("time (s) | notes", "2 | OOM with mbs 2", "speaks of OOM"),
+        ("time (ms)", "1600 -> 1500", "is a range"),
+    ],
+)
+def test_none_of_these_is_guessed_at(headings, cells, reason):
+    assert reason in one_row(headings, cells)
