@@ -136,13 +136,18 @@ def _effects(standings: Standings) -> Chart | None:
     if not varied:
         return None
     top = standings.ranked[0].measurement.tokens_per_s
-    bars = go.Bar(
-        x=[[knob for knob, _, _ in varied], [html.escape(str(v).lower()) for _, v, _ in varied]],
-        y=[max(found) / top for _, _, found in varied],
+    dots = go.Scatter(
+        x=[max(found) / top for _, _, found in varied],
+        y=[knob.replace("_", " ") for knob, _, _ in varied],
+        text=[html.escape(str(value).lower()) for _, value, _ in varied],
         hovertext=[f"{len(found)} layouts" for _, _, found in varied],
-        marker_color=[_GOLD if max(found) == top else _BLUE for _, _, found in varied],
+        mode="markers+text",
+        textposition=["middle right" if max(f) == top else "top center" for _, _, f in varied],
+        marker={"size": 9, "color": [_GOLD if max(f) == top else _BLUE for _, _, f in varied]},
+        cliponaxis=False,
     )
-    figure = _figure("", "share of the fastest", bars).update_yaxes(tickformat=".0%")
+    figure = _figure("share of the fastest", "", dots).update_xaxes(tickformat=".0%")
+    figure.update_yaxes(showgrid=True, autorange="reversed").update_layout(margin_r=50)
     caption = "The fastest layout of the search with each value. Other knobs differ too."
     return Chart("Each knob's effect", caption, figure)
 
