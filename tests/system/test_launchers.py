@@ -20,7 +20,8 @@ pytestmark = pytest.mark.system
 NASTY = "a b 'c' \"d\" $(touch pwned) $HOME \\ * ; \nnext"
 RECORDER = """
 import json, os, sys
-print("seen", json.dumps([os.environ["RANK"], os.environ["TEXT"], *sys.argv[2:]]), flush=True)
+seen = json.dumps([os.environ["RANK"], os.environ["TEXT"], *sys.argv[2:]])
+os.write(1, f"seen {seen}\\n".encode())  # in one piece, as the ranks share a stream
 json.load(open(sys.argv[1]))
 """
 AS_ROOT = ["OMPI_ALLOW_RUN_AS_ROOT=1", "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1"]
