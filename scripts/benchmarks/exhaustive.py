@@ -13,8 +13,6 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from tuner.spec.schema import Baseline
-
 TARGET = 0.2
 SPEC = {"extends": "gpt-tiny", "budget": {"trials": 1000}}
 
@@ -35,7 +33,7 @@ def main() -> int:
     parser.add_argument("--ranks", type=int, default=2)
     args = parser.parse_args()
     guided, search_s = run(SPEC, args.ranks, "guided")
-    found = {knob: guided["best"]["layout"][knob] for knob in Baseline.model_fields}
+    found = guided["best"]["layout"]
     whole = {"baseline": found, "trial": {"shorten": False}, "final": {"rounds": 3}}
     swept, sweep_s = run(SPEC | whole, args.ranks, "grid")
     lead, ratio = swept["final"]["speedup"], search_s / sweep_s

@@ -3,6 +3,7 @@
 Overhead is wall time less the time of every step, warm-up included. A trial's wall time runs from
 the end of the trial before it to its own end, so it includes the sampler, the journal and Ray.
 Target: at most a tenth of the cold run's overhead.
+The final starts cold on purpose, and is left out.
 """
 
 import argparse
@@ -48,7 +49,7 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder = StudyFolder(Path(scratch))
         trials = run_study(request, folder, note_end).standings.trials
-        for trial in (each for each in trials[1:] if each.measurement):
+        for trial in (each for each in trials[1:] if each.measurement and each.phase == "search"):
             files = folder.trial(trial.number)
             warm_s = ended_at[trial.number] - ended_at[trial.number - 1]
             warm_s -= in_steps_s((files / "rank0.log").read_text())

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from tuner.logs.readings import Peak, Step
 from tuner.records import Measurement
 from tuner.space.layout import Layout
-from tuner.space.shortening import Pairing
+from tuner.space.shortening import Pairing, most_pairs
 from tuner.spec.schema import Spec
 
 _STABLE_ERROR = 0.015
@@ -62,10 +62,12 @@ class Stopwatch:
 
     def has_run_long(self) -> bool:
         """A long step is the mean of many micro-batches already."""
-        limits = self.spec.trial
-        return self.timed >= limits.most_steps or (
-            self.timed > 0 and self._timed_s >= limits.timed_for
-        )
+        limits, measured = self.spec.trial, self.measurement
+        if measured is None:
+            return False
+        is_short = measured.source == "extrapolated"
+        most = most_pairs(self.layout, limits.most_steps) if is_short else limits.most_steps
+        return self.timed >= most or self._timed_s >= limits.timed_for
 
     def has_enough(self) -> bool:
         measured = self.measurement

@@ -7,7 +7,7 @@ from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.layout import KNOBS, Layout
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, switched_off
-from tuner.space.shortening import short_counts
+from tuner.space.shortening import most_pairs, short_counts
 from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
 from tuner.spec.schema import Spec
@@ -100,9 +100,10 @@ class BuiltinTrainer:
     def _trial(self, job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
         spec, limits = job.spec, job.spec.trial
         counts = short_counts(layout) if purpose == "search" and limits.shorten else None
+        timed = 2 * most_pairs(layout, limits.most_steps) if counts else limits.most_steps
         return {
             # The tuner ends it sooner if it can.
-            "steps": limits.warmup_steps + limits.most_steps * (2 if counts else 1),
+            "steps": limits.warmup_steps + timed,
             "short_steps": counts and ",".join(map(str, counts)),
             "balanced_routing": self.balances_routing(spec),
             "rehearse_save": purpose == "confirm" and spec.training.checkpoints is not None,

@@ -58,3 +58,12 @@ def test_two_short_steps_give_a_linear_step_exactly(pp, micro_batches, each_s, r
 @given(st.floats(0.01, 10), st.floats(0.01, 10))
 def test_no_noise_makes_a_whole_step_quicker_than_a_short_one(few_s, many_s):
     assert many_s < extrapolated_s((1, few_s), (4, many_s), 40) <= 10.001 * many_s
+
+
+@pytest.mark.parametrize(("micro_batches", "pairs"), [(8, 6), (16, 12), (512, 18)])
+def test_noisy_pairs_go_on_longer_where_they_are_cheap(micro_batches, pairs):
+    watch = warmed_up(Layout(gbs=micro_batches))
+    while not watch.has_enough():
+        for count in (1, 4):
+            watch.add(Step(0, 0.1 * count * (1 + watch.timed % 2), micro_batches=count))
+    assert watch.timed == pairs
