@@ -19,14 +19,16 @@ def pytest_configure(config):
 
 
 def pytest_addoption(parser):
-    parser.addoption("--system", action="store_true", help="also run the tests marked system")
+    parser.addoption(
+        "--system", action="store_true", help="also run the tests marked system or slow"
+    )
 
 
 def pytest_collection_modifyitems(config, items):
-    if not config.getoption("--system"):
-        for item in items:
-            if item.get_closest_marker("system"):
-                item.add_marker(pytest.mark.skip(reason="needs root or pip: run with --system"))
+    reasons = {"system": "needs root or pip", "slow": "takes long"}
+    for item in () if config.getoption("--system") else items:
+        for marker in filter(item.get_closest_marker, reasons):
+            item.add_marker(pytest.mark.skip(reason=f"{reasons[marker]}: run with --system"))
 
 
 @pytest.fixture(scope="session")

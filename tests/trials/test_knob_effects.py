@@ -75,6 +75,7 @@ def test_the_peak_is_the_worst_ranks(peak):
 
 
 @pytest.mark.parametrize("shape", [ACTIVATION_HEAVY, WEIGHT_HEAVY], ids=["activations", "weights"])
+@pytest.mark.slow
 def test_what_the_tuner_rules_out_does_need_more(shape, peak):
     base = Layout(dp=2, pp=2, gbs=16)
     layouts = [base, replace(base, mbs=2), replace(base, mbs=8), replace(base, zero=1)]

@@ -7,6 +7,13 @@ from tests.support.nccl_rules import Batch, Collective, play
 TOGETHER = {"dp": 2, "mp": 2, "pp": 2, "interleave": 2, "scatter_gather": True, "zero": 1}
 TOGETHER |= {"recompute": "full"}
 FULL = {"recompute": "full"}
+SHARDED = {"dp": 2, "mp": 2, "zero": 3}
+
+
+def slow(*values):
+    return pytest.param(*values, marks=pytest.mark.slow)
+
+
 LAYOUTS = [
     {},
     {"mbs": 4},
@@ -25,8 +32,8 @@ LAYOUTS = [
     FULL,
     FULL | {"recompute_layers": 2},
     FULL | {"mp": 2, "partition_activations": True},
-    {"dp": 2, "mp": 2, "zero": 3, "recompute": "selective"},
-    FULL | {"dp": 2, "mp": 2, "zero": 3, "partition_activations": True, "recompute_layers": 3},
+    slow(SHARDED | {"recompute": "selective"}),
+    slow(SHARDED | FULL | {"partition_activations": True, "recompute_layers": 3}),
     {"dp": 2, "pp": 4, "zero": 1},
     {"dp": 2, "pp": 4, "zero": 2, "recompute": "selective"},
     TOGETHER,
@@ -103,6 +110,7 @@ def test_dropout_matches_a_single_process(layout, observe, single_process):
     assert_follows(observe(dropout=0.3, **layout), single_process(dropout=0.3), rel=2e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [{"recompute": "selective"}, FULL | {"partition_activations": True, "pp": 2}],
@@ -118,7 +126,7 @@ def test_dropout_under_mp_survives_recompute_and_keeps_ranks_alike(layout, obser
     assert [left[name] for name in shared] == [right[name] for name in shared]
 
 
-HALF = [{"dp": 2, "mp": 2, "zero": 3}, *({"dp": 2, "pp": 2, "zero": zero} for zero in (1, 2))]
+HALF = [slow(SHARDED), *({"dp": 2, "pp": 2, "zero": zero} for zero in (1, 2))]
 HALF += [{"mp": 2, "pp": 2, "zero": 0}]
 
 

@@ -43,6 +43,7 @@ def test_trials_run_at_once_on_their_own_nodes_and_the_final_alone(run, tmp_path
     assert "    trial 6: " in progress
 
 
+@pytest.mark.slow
 def test_a_time_budget_leaves_room_for_the_final_and_counts_earlier_runs(run, tmp_path):
     arguments = (*write_sleeping_spec(tmp_path, 0.5), *ON_CPU, "--parallel", 1, "--trials", 99)
     study, progress = run(*arguments, "--time", "25s")
@@ -108,6 +109,7 @@ def test_gpus_in_use_are_never_tried(run, ray_cluster, tmp_path):
     assert not (tmp_path / "runs").exists()
 
 
+@pytest.mark.slow
 def test_a_slow_node_is_named_and_left(run, tmp_path):
     (tmp_path / "s.yaml").write_text(SMALL % "1")
     study, progress = run("s.yaml", "--gpus", 4, "--gpus-per-node", 1, "--study", "all")

@@ -123,6 +123,7 @@ def test_a_real_allocation_failure_is_pruned_and_the_search_goes_on(tmp_path):
     assert fits["mem_alloc_mib"] < 150
 
 
+@pytest.mark.slow
 def test_when_nothing_fits_it_says_what_would_help(tmp_path):
     (tmp_path / "heavy.yaml").write_text(
         HEAVY.replace("dp: 1", "dp: 2, zero: 0").replace("8]", "4]")

@@ -41,6 +41,7 @@ env: {PYTHONPATH: ""}  # the real trainer, not the nodes' stand-in
 """
 
 
+@pytest.mark.slow
 def test_a_real_trial_spans_two_nodes(ray_cluster, tmp_path):
     (tmp_path / "real.yaml").write_text(REAL)
     arguments = ("--gpus", 4, "--device", "cpu", "--address", ray_cluster.address, "--json")
@@ -62,6 +63,7 @@ env: {FAULTS: '{"2": "crash"}'}
 """
 
 
+@pytest.mark.slow
 def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_path):
     def run(mbs, status):
         (tmp_path / "s.yaml").write_text(SEVERAL % mbs)

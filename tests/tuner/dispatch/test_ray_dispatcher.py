@@ -178,6 +178,7 @@ def test_a_dead_agent_is_an_infrastructure_fault_and_the_gang_is_placed_again(di
     assert run(dispatcher, tmp_path / "next").outcome == "ok"
 
 
+@pytest.mark.slow
 def test_ranks_end_by_themselves_when_the_driver_goes_quiet(dispatcher):
     gang, layout = dispatcher.gang, Layout(mbs=MBS["stuck_starting"])
     gang.start(dispatcher.trainer.launch(dispatcher.job, layout, "search"))

@@ -66,6 +66,7 @@ def test_a_missing_or_wrong_node_setting_is_named(run_recorded, env, message):
     assert message in done.stderr
 
 
+@pytest.mark.slow
 def test_one_script_trains_across_two_nodes_and_a_signal_ends_its_ranks(tmp_path):
     job = make_job(gpus=2, per_node=1, python=sys.executable)
     script, watch = write_script(tmp_path, job, Layout(pp=2, gbs=16, mbs=4)), ProcessWatch()
