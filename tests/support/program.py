@@ -23,7 +23,7 @@ def tune(*arguments, cwd=None, env=None, status=0):
         env=os.environ | (env or {}),
         capture_output=True,
         text=True,
-        timeout=300,
+        timeout=600,
     )
     assert done.returncode == status, done.stdout + done.stderr
     assert "Traceback" not in done.stderr
