@@ -49,9 +49,7 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
     if best := standings.best:
         title = "Best" if standings.verdict else "Best so far"
         out.print(f"{title}: {best.layout} (trial {best.number})", style="bold")
-        out.print(
-            f"Measured: {standings.verdict.winner if standings.verdict else best.measurement}"
-        )
+        out.print(f"Measured: {standings.figures_of(best)}")
     else:
         out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
     if standings.verdict and (speedup := standings.verdict.speedup):

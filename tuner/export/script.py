@@ -27,9 +27,7 @@ def launch_script(
     """`other` is the same job with another trainer."""
     job = other or standings.job
     launch = trainer_of(job.spec).launch(job, trial.layout, "export")
-    winner = standings.verdict and standings.verdict.winner
-    measured = winner if winner and winner.trial == trial else trial.measurement
-    header = [*_header(standings.job, trial), f"Measured: {measured}"]
+    header = [*_header(standings.job, trial), f"Measured: {standings.figures_of(trial)}"]
     header += _remarks(standings, trial, other)
     if launcher not in ("flags", "json"):
         return _script(launcher, job, launch, header)

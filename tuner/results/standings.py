@@ -50,3 +50,8 @@ class Standings:
             if trial.measurement and trial.measurement.source == "measured"
         }
         return max(measured, key=measured.__getitem__, default=None)
+
+    def figures_of(self, trial: Trial) -> str:
+        """The winner's are those of all its runs in the final."""
+        winner = self.verdict and self.verdict.winner
+        return str(winner if winner and winner.trial == trial else trial.measurement)

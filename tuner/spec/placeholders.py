@@ -12,3 +12,9 @@ def split_words(line: str) -> list[str]:
     """As a shell does, except that a placeholder stays whole."""
     line = PLACEHOLDER.sub(lambda m: m[0].replace(" ", _KEPT_SPACE), line.replace("\\\n", " "))
     return [word.replace(_KEPT_SPACE, " ") for word in shlex.split(line)]
+
+
+def words_of(filled: str, word: str) -> list[str]:
+    """What `word` has become. A switch that stood alone gives its text's words, or none."""
+    whole = PLACEHOLDER.fullmatch(word)
+    return filled.split() if whole and whole[2] is not None and filled != word else [filled]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tuner.errors import InputError
 from tuner.space.layout import Layout
-from tuner.spec.placeholders import PLACEHOLDER
+from tuner.spec.placeholders import PLACEHOLDER, words_of
 from tuner.spec.schema import Spec
 from tuner.trainers.launch import Word
 
@@ -38,7 +38,6 @@ def with_own_values(text: str, layout: Layout) -> str:
 def words_with_own_values(words: Sequence[Word], layout: Layout) -> Iterator[Word]:
     for word in words:
         if isinstance(word, str):
-            text, whole = with_own_values(word, layout), PLACEHOLDER.fullmatch(word)
-            yield from text.split() if whole and whole[2] is not None and text != word else [text]
+            yield from words_of(with_own_values(word, layout), word)
         else:
             yield word

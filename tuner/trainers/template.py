@@ -9,7 +9,7 @@ from tuner.logs.own import PatternLog
 from tuner.logs.readings import Reader
 from tuner.space.layout import KNOBS, Layout
 from tuner.space.rules import Rule, switched_off
-from tuner.spec.placeholders import PLACEHOLDER
+from tuner.spec.placeholders import PLACEHOLDER, words_of
 from tuner.spec.schema import Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.base import EXPORT_STEPS
@@ -85,8 +85,7 @@ def _filled(word: str, run: Run) -> Iterator[Word]:
         if found:
             yield File(file, _text(before, run), _text(after, run))
             return
-    text, whole = _text(word, run), PLACEHOLDER.fullmatch(word)
-    yield from text.split() if whole and whole[2] is not None and text != word else [text]
+    yield from words_of(_text(word, run), word)
 
 
 def _text(word: str, run: Run) -> str:
