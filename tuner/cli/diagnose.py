@@ -42,3 +42,5 @@ def diagnose(
     typer.echo(f"{kind}{' (suspected)' if is_suspected else ''}: {_MEANINGS[kind]}")
     if found:
         typer.echo(f"{logs[found.rank]}: {found.line}")
+        if found.sign.fix:
+            typer.echo(f"Fix: {found.sign.fix}.")

@@ -140,7 +140,8 @@ class Supervisor:
 
     def failure_by(self, evidence: Evidence) -> Failure:
         sign = evidence.sign
-        return self._blame(sign.outcome, evidence.rank, evidence.line, sign.is_suspected)
+        what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
+        return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
 
     def _blame(self, outcome: Outcome, rank: int, what: str, is_suspected: bool = False) -> Failure:
         cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"

@@ -11,6 +11,7 @@ class Sign:
     pattern: str
     is_suspected: bool = False  # it often means this, and has other causes too
     is_secondary: bool = False  # what a rank says when it is another that failed
+    fix: str | None = None  # where the line itself does not say
 
 
 def _any(*patterns: str) -> str:
@@ -36,6 +37,23 @@ _ENDED = r"Exited with exit code|exits with return code|core dumped|terminate ca
 _ERROR = r"(?:^|[\s:])[\w.]*(?:Error|Exception)(?::|$)"
 
 SIGNS = (
+    # These two name memory, or come with errors that do, but no layout would cure them.
+    Sign(
+        Outcome.INFRA,
+        _any(
+            r"\b(ibv|fi|mlx5dv)_\w+.{0,120}[Cc]annot allocate memory|RLIMIT_MEMLOCK",
+            r"Unable to register memory.{0,80}[Cc]annot allocate memory",
+        ),
+        fix="InfiniBand could not lock memory: `ulimit -l` must be unlimited on every node",
+    ),
+    Sign(
+        Outcome.USER_ERROR,
+        _any(
+            r"driver on your system is too old|CUDA driver version is insufficient",
+            r"cudaErrorInsufficientDriver|compiled with an unsupported toolchain",
+        ),
+        fix="Update the NVIDIA driver, or install a torch built for an older CUDA",
+    ),
     Sign(
         Outcome.OOM_DEVICE,
         _any(
@@ -95,7 +113,7 @@ SIGNS = (
             r"Type (fp|bf)16 is not supported on your device|doesn't support bf16|^cannot run ",
             r"(GatedRepo|RepositoryNotFound|HFValidation)Error|is not a local folder",
             r"invalid device ordinal|Duplicate GPU detected|no kernel image is available",
-            r"(Error|Exception): \w+ argument is None",
+            r"(Error|Exception): \w+ argument is None|tune does not support AMD",
             r"environment variable \w+ expected, but not set",
         ),
     ),
