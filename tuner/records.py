@@ -58,6 +58,7 @@ class Measurement:
     source: Source = "measured"
     unit: Literal["tokens", "samples"] = "tokens"  # samples, for images or an unknown length
     data_wait_s: float | None = None  # of a step, where the trainer reports it
+    context_mib: float | None = None  # on the device, outside the allocator
 
     @property
     def step_s(self) -> float:

@@ -58,6 +58,7 @@ class Stopwatch:
             source="measured" if is_whole else "extrapolated",
             unit=self.spec.unit,
             data_wait_s=statistics.median(self._waits_s) if self._waits_s else None,
+            context_mib=self.peak.context_mib,
         )
 
     def has_run_long(self) -> bool:

@@ -46,6 +46,7 @@ class _StepLine(BaseModel):
     micro_batches: int | None = None
     mem_alloc_mib: Size | None = None
     mem_reserved_mib: Size | None = None
+    context_mib: Size | None = None
     data_wait_s: Size | None = None
     gbs: int | None = None
     gpus: int | None = None
@@ -82,7 +83,7 @@ class OwnLog(Reader):
             yield from (
                 Fact(name, size) for name in ("gbs", "gpus") if (size := getattr(line, name))
             )
-            yield Peak(line.mem_alloc_mib, line.mem_reserved_mib)
+            yield Peak(line.mem_alloc_mib, line.mem_reserved_mib, line.context_mib)
             number = self._steps if line.step is None else line.step
             yield Step(
                 number,

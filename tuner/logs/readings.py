@@ -1,7 +1,7 @@
 """What a line of a log can say."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 
 from tuner.spec.fields import Precision
 
@@ -37,9 +37,10 @@ class Step:
 class Peak:
     alloc_mib: float | None = None
     reserved_mib: float | None = None
+    context_mib: float | None = None  # outside the allocator: CUDA's context and NCCL's buffers
 
     def highest(self, other: "Peak") -> "Peak":
-        pairs = (self.alloc_mib, other.alloc_mib), (self.reserved_mib, other.reserved_mib)
+        pairs = zip(astuple(self), astuple(other), strict=True)
         return Peak(*(max(filter(None, pair), default=None) for pair in pairs))
 
 

@@ -83,7 +83,7 @@ def _memory(standings: Standings, ran: Sequence[Trial]) -> Chart:
         peaks.append((found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0)
     figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(standings, ran, peaks))
     failed = [t for t in standings.trials if t.result and not (t.measurement or t.is_void)]
-    forecast, edge = forecast_of(standings, failed), job.usable_mib or max(peaks)
+    forecast, edge = forecast_of(standings, failed), job.usable_mib() or max(peaks)
     needs = forecast.needed_mib.tolist() if forecast else [edge] * len(failed)
     for state, name, color in (("pruned", "out of memory", _RED), ("failed", "failed", _GREY)):
         if own := [(need, t) for need, t in zip(needs, failed, strict=True) if t.state == state]:
@@ -95,10 +95,12 @@ def _memory(standings: Standings, ran: Sequence[Trial]) -> Chart:
                 mode="markers",
                 marker={"symbol": "x-thin-open", "color": color, "size": 10, "line_width": 2},
             )
-    if job.usable_mib:
-        figure.add_vline(job.usable_mib, line_dash="dash", line_color=_RED, line_width=2, opacity=1)
+    if job.usable_mib():
+        figure.add_vline(
+            job.usable_mib(), line_dash="dash", line_color=_RED, line_width=2, opacity=1
+        )
     figure.update_layout(xaxis_rangemode="tozero", yaxis_rangemode="tozero")
-    caption = "The dashed line is the limit." if job.usable_mib else "This device has no limit."
+    caption = "The dashed line is the limit." if job.usable_mib() else "This device has no limit."
     where = "their predicted memory" if forecast else "the right, as their memory is not known"
     return Chart(
         "Throughput against memory", caption + f" Failures lie at {where}." * bool(failed), figure

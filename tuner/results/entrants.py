@@ -69,7 +69,7 @@ def has_headroom(job: Job, measurement: Measurement) -> bool:
 
 
 def _spare_share(job: Job, measurement: Measurement) -> float | None:
-    usable_mib, peak_mib = job.usable_mib, measurement.mem_reserved_mib
+    usable_mib, peak_mib = job.usable_mib(measurement.context_mib), measurement.mem_reserved_mib
     if usable_mib is None or peak_mib is None:
         return None
     return (usable_mib - peak_mib) / (job.memory_mib or job.hardware.memory_mib or usable_mib)

@@ -33,6 +33,10 @@ class Request(Frozen):
     parallel: int | None = None  # the most trials at once; None leaves it to the cluster's size
     warm_start: tuple[str, ...] = ()  # study folders
 
+    @property
+    def gpu_ids(self) -> tuple[str, ...]:
+        return self.spec.gpu_ids if self.device == "cuda" else ()
+
 
 class Hardware(Frozen):
     """What the cluster gave."""
@@ -45,6 +49,10 @@ class Hardware(Frozen):
     software: dict[str, str]
     profile: Profile | None = None  # as measured
     context_mib: float = 0  # taken on the device before the first tensor
+    cores: int | None = None  # that the ranks of a node share
+    # A node's memory in the Slurm job that ran the trials: 0 is all of it, and None no such job.
+    slurm_memory_mib: int | None = None
+    shell: dict[str, str] = Field(default_factory=dict)  # its variables that change speed
 
 
 class Job(Request):
@@ -77,9 +85,8 @@ class Job(Request):
     def nodes(self) -> int:
         return self.gpus // self.hardware.gpus_per_node
 
-    @property
-    def usable_mib(self) -> float | None:
-        """What a rank's allocator can have."""
-        device_mib = self.hardware.memory_mib
-        limits = (self.memory_mib, device_mib and device_mib - self.hardware.context_mib)
+    def usable_mib(self, context_mib: float | None = None) -> float | None:
+        """What a rank's allocator can have. A trial opens more groups than the probe did."""
+        device_mib, context_mib = self.hardware.memory_mib, context_mib or self.hardware.context_mib
+        limits = (self.memory_mib, device_mib and device_mib - context_mib)
         return min(filter(None, limits), default=None)

@@ -138,12 +138,24 @@ class Baseline(Frozen):
     own: dict[str, OwnValue] = Field(default_factory=dict)  # one that is not named takes its first
 
 
+class Launcher(Frozen):
+    """What the launcher in the user's command would have given each rank."""
+
+    name: Literal["none", "torchrun", "deepspeed", "accelerate", "srun"] = "none"
+    local_rank_flag: Literal["--local_rank", "--local-rank"] | None = None
+    threads: Count | Literal["share"] | None = None  # OpenMP's; `share` is cores over ranks
+    gpu_ids: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()  # on each node
+    one_gpu_each: bool = False  # a rank sees only its own GPU
+    dropped: tuple[str, ...] = ()  # options that affect a rank and are not carried over
+
+
 class Command(Frozen):
     """A trainer of the user's own."""
 
     kind: Annotated[str, BeforeValidator(lower)]
     command: Annotated[tuple[Text, ...], Field(min_length=1)]  # for one rank, with no launcher
     prefix: tuple[Text, ...] = ()  # before it, such as `apptainer exec`
+    launcher: Launcher | None = None  # None in a study from before launchers were recorded
     directory: Text
     trial_args: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
@@ -226,6 +238,11 @@ class Spec(Frozen):
     @property
     def trainer_kind(self) -> str:
         return self.trainer.kind if self.trainer else BUILT_IN
+
+    @property
+    def gpu_ids(self) -> tuple[str, ...]:
+        """The GPUs that the command chooses on each node, in its order. Empty for any."""
+        return self.trainer.launcher.gpu_ids if self.trainer and self.trainer.launcher else ()
 
     @property
     def tokens_per_sample(self) -> int:

@@ -53,3 +53,9 @@ def parse_amount(text: str) -> float:
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a number above 0, such as 300B, 1.4T or 3e11")
     return float(match[1] + (match[2] or "")) * 1000.0 ** ("", "k", "m", "b", "t").index(match[3])
+
+
+def gpus_in(gres: str) -> int:
+    """The GPUs in one of Slurm's lists of resources, such as `gpu:a100:4(IDX:0-3),nic:1`."""
+    entries = re.sub(r"\([^)]*\)", "", gres).split(",")
+    return sum(int(m[1]) for e in entries if (m := re.fullmatch(r"gpu(?::[^:]+)?:(\d+)", e)))
