@@ -20,7 +20,7 @@ from tuner.results.standings import Standings
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
-from tuner.store.compatibility import refuse_changes
+from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -54,6 +54,7 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
         has_verdicts = study and any(t.state in ("complete", "pruned") for t in study.trials())
         stored = folder.read_job() if has_verdicts else None
         if study and stored:
+            request = as_begun(request, stored)
             search = _search_as_stored(request, stored, folder, study, meter)
             if isinstance(ending := search.next_move(), Ending):  # so it needs no cluster
                 return _conclude(search, folder, ending, emit)

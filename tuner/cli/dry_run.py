@@ -1,6 +1,7 @@
 """The command of every trial that a search could run."""
 
 import json
+import os
 import shlex
 import sys
 from pathlib import PurePath
@@ -11,6 +12,7 @@ from tuner.session import check_request
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.trainers.registry import problem_of_job, trainer_of
+from tuner.trainers.shell import speed_variables
 from tuner.trainers.specs import cautions
 
 
@@ -23,6 +25,7 @@ def show_commands(request: Request, as_json: bool) -> None:
         default_precision="fp32" if request.device == "cpu" else "bf16",
         python=sys.executable,
         software={},
+        shell=speed_variables(os.environ),
     )
     job = Job.of(request, assumed)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
@@ -38,11 +41,12 @@ def show_commands(request: Request, as_json: bool) -> None:
         typer.echo(notice, err=True)
     for layout in layouts:
         launch, is_own = trainer.launch(job, layout, "search"), layout.effective() == own
-        command = launch.spelled(PurePath("TRIAL"), sys.executable)
+        command = launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
+        env = launch.chosen_env
         if as_json:
             line = {"layout": layout.values(), "baseline": is_own, "command": command}
-            typer.echo(json.dumps(line | {"env": dict(launch.env), "files": dict(launch.files)}))
+            typer.echo(json.dumps(line | {"env": env, "files": dict(launch.files)}))
         else:
-            settings = [f"{name}={shlex.quote(value)}" for name, value in launch.env.items()]
+            settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
             typer.echo(f"# {layout}{' (baseline)' if is_own else ''}")
             typer.echo(" ".join([*settings, shlex.join(command)]))

@@ -55,7 +55,9 @@ def submit(
     if walltime and walltime.strip().isdecimal():
         raise InputError(f"--walltime: {walltime} has no unit. Write {walltime}m for minutes.")
     walltime_s = options.duration_s(walltime, "--walltime")
-    wish = Wish(scheduler, nodes, walltime_s, partition, account, tuple(directive or ()))
+    is_submitted = scheduler == "slurm" and not (output or only_print)
+    directives = tuple(directive or ())
+    wish = Wish(scheduler, nodes, walltime_s, partition, account, directives, is_submitted)
 
     def hand_in(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
         if request.address:
@@ -67,7 +69,7 @@ def submit(
         script = job_script(wish, request, folder, words)
         if output:
             write_new(output, script)
-        elif only_print or scheduler != "slurm":
+        elif not is_submitted:
             typer.echo(script, nl=False)
         else:
             job, log = submit_to_slurm(script, folder)

@@ -6,20 +6,25 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
 import ray
 
 import tuner
-from tuner.dispatch.gpus import occupant, visible_gpus
+from tuner.dispatch.gpus import Occupant, first_occupant, visible_gpus
 from tuner.dispatch.keeper import Kept
 from tuner.dispatch.messages import LEASE_S, Finished, Lost, News, NodeTask, Output, Stop
+from tuner.dispatch.private_ray import SHELL_PID
+from tuner.trainers.shell import speed_variables, without_job_step
 
 _BYTES_A_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
 _NEWS_A_POLL = 64
 _RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
+_SLOW_RELEASE_S = 10.0  # while nothing else can be holding it; under the lease
+_SET_BY_RAY = ("RAY_", "SPT_NOENV", "PYTHONBREAKPOINT")
 
 
 @dataclass(frozen=True)
@@ -29,6 +34,10 @@ class Node:
     address: str
     python: str
     installation: str
+    place: int | None = None  # in mpirun's list of hosts
+    gpus: tuple[str, ...] = ()  # this agent's, by local rank
+    cores: int = 1
+    shell: tuple[tuple[str, str], ...] = ()  # the variables that change speed
 
 
 def installation() -> str:
@@ -38,12 +47,24 @@ def installation() -> str:
     return f"{tuner.__version__}+{digest[:12]}"
 
 
+def in_order(assigned: Iterable[object], listed: Sequence[str]) -> list[str]:
+    """Ray gives an actor's GPUs as a set. Ranks take them as they are `listed`, else by number."""
+    places = {name: place for place, name in enumerate(listed)}
+    return sorted(map(str, assigned), key=lambda name: (places.get(name, -1), len(name), name))
+
+
 class Agent:
-    def __init__(self, restore_env: Mapping[str, str]) -> None:
+    def __init__(self, restore_env: Mapping[str, str], chosen_gpus: Sequence[str]) -> None:
+        # As the process began: Ray has since changed its threads, its GPUs and more.
+        shell = psutil.Process(int(os.environ.get(SHELL_PID, os.getpid()))).environ()
+        self._place = shell.get("OMPI_COMM_WORLD_RANK")
         # Ranks have no use for Ray, and must not see its token.
-        self._env = {k: v for k, v in os.environ.items() if not k.startswith("RAY_")}
-        self._env |= restore_env
-        self._env["CUDA_VISIBLE_DEVICES"] = ",".join(map(str, ray.get_gpu_ids()))
+        self._env = {
+            k: v for k, v in without_job_step(shell).items() if not k.startswith(_SET_BY_RAY)
+        } | dict(restore_env)
+        listed = chosen_gpus or shell.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+        self._gpu_names = in_order(ray.get_gpu_ids(), listed)
+        self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_names)
         self._env["PYTHONUNBUFFERED"] = "1"  # a killed rank's last lines are the ones that matter
         self._gpus = visible_gpus(self._env["CUDA_VISIBLE_DEVICES"])
         self._server: Kept | None = None
@@ -56,12 +77,25 @@ class Agent:
         address = ray.util.get_node_ip_address()
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         node_id = ray.get_runtime_context().get_node_id()
-        return Node(node_id, host, address, sys.executable, installation())
+        cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+        return Node(
+            node_id,
+            host,
+            address,
+            sys.executable,
+            installation(),
+            place=int(self._place) if self._place else None,
+            gpus=tuple(self._gpu_names),
+            cores=cores,
+            shell=tuple(speed_variables(self._env).items()),
+        )
 
-    def occupant(self, most_mib: float) -> str | None:
+    def occupant(self, most_mib: float) -> Occupant | None:
         """What holds one of this agent's GPUs, if anything does."""
-        deadline = time.monotonic() + _RELEASE_S
-        while (found := occupant(self._gpus, most_mib)) and time.monotonic() < deadline:
+        began = time.monotonic()
+        while found := first_occupant(self._gpus, most_mib):
+            if time.monotonic() - began > (_SLOW_RELEASE_S if found.may_leave else _RELEASE_S):
+                break
             time.sleep(0.2)
         return found
 
@@ -73,10 +107,11 @@ class Agent:
     def start(self, task: NodeTask) -> None:
         with self._lock:
             # Libraries read their variables as they load, so another environment is a new server.
-            if self._server is None or self._server_env != task.launch.env:
+            env = {**task.launch.defaults, **self._env, **task.launch.env}
+            if self._server is None or self._server_env != env:
                 self.close()
-                self._server_env = task.launch.env
-                self._server = Kept("tuner.dispatch.rank_server", self._env | dict(task.launch.env))
+                self._server_env = env
+                self._server = Kept("tuner.dispatch.rank_server", env)
             self._heard_at = time.monotonic()
             self._send(task)
 

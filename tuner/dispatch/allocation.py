@@ -4,43 +4,90 @@ import os
 import re
 import subprocess
 import time
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.spec.units import parse_duration_s
+from tuner.spec.units import gpus_in, parse_duration_s
+from tuner.trainers.shell import NODE_VARIABLES, is_among
 
 END_VARIABLE = "TUNE_END_TIME"
 
 
 @dataclass(frozen=True)
+class Share:
+    """What a Slurm job holds on each of some nodes."""
+
+    hosts: tuple[str, ...]
+    gpus: int
+    memory_mib: int  # 0 where Slurm does not count memory
+
+
+@dataclass(frozen=True)
 class Allocation:
     name: str
-    hosts: tuple[str, ...]  # names or addresses, one for each node
-    once_a_node: tuple[str, ...]  # the words that start a command on every node, with no ssh
+    hosts: tuple[str, ...]  # in the scheduler's order
+    addresses: tuple[str, ...]  # or names, where the scheduler gives none
+    # Commands that between them start their arguments once on every node, with no ssh.
+    starters: tuple[tuple[str, ...], ...]
     is_this_machine: bool
+    shares: tuple[Share, ...] = ()
 
 
 def find_allocation() -> Allocation | None:
     env = os.environ
     if (job := env.get("SLURM_JOB_ID")) and (listed := env.get("SLURM_JOB_NODELIST")):
-        hosts = re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed))
-        srun = ["srun", f"--nodes={len(hosts)}", f"--ntasks={len(hosts)}", "--ntasks-per-node=1"]
-        srun += ["--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"]
-        srun += ["--kill-on-bad-exit=0", "--no-kill", "--wait=0"]  # one node's end is not all's
-        is_here = len(hosts) == 1 and "SLURMD_NODENAME" in env
-        return Allocation(f"Slurm job {job}", tuple(hosts), tuple(srun), is_here)
+        return _slurm_allocation(job, listed)
     for variable in ("PBS_NODEFILE", "SGE_JOB_HOSTLIST", "PE_HOSTFILE"):
         if env.get(variable):
             lines = Path(env[variable]).read_text().splitlines()
-            hosts = list(dict.fromkeys(line.split()[0] for line in lines if line.strip()))
+            hosts = tuple(dict.fromkeys(line.split()[0] for line in lines if line.strip()))
             mpirun = ["mpirun", "-np", str(len(hosts)), "--host", ",".join(hosts)]
             mpirun += ["--map-by", "ppr:1:node", "--bind-to", "none"]
-            passed = ("RAY_AUTH_TOKEN", "PATH", *{"LD_LIBRARY_PATH", "PYTHONPATH"} & env.keys())
-            mpirun += [word for name in passed for word in ("-x", name)]
-            return Allocation("this job", tuple(hosts), tuple(mpirun), len(hosts) == 1)
+            passed = (n for n in env if n.isidentifier() and not is_among(n, NODE_VARIABLES))
+            mpirun += [word for name in {*passed, "RAY_AUTH_TOKEN"} for word in ("-x", name)]
+            return Allocation("this job", hosts, hosts, (tuple(mpirun),), len(hosts) == 1)
     return None
+
+
+def _slurm_allocation(job: str, listed: str) -> Allocation:
+    hosts = addresses = _hostnames(listed)
+    with suppress(InputError):  # under PrivateData=nodes only the names are public
+        addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
+    shares = _shares(job) or (Share(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
+    is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
+    by_gpus = {
+        gpus: [host for share in shares if share.gpus == gpus for host in share.hosts]
+        for gpus in sorted({share.gpus for share in shares})
+    }
+    starters = tuple(_srun(nodes, gpus) for gpus, nodes in by_gpus.items())
+    return Allocation(f"Slurm job {job}", hosts, addresses or hosts, starters, is_here, shares)
+
+
+def _shares(job: str) -> tuple[Share, ...]:
+    with suppress(InputError):
+        details = _ask("scontrol", "--details", "show", "job", job)
+        # The id of an array's last task is also the array's, and lists every task.
+        own = next((x for x in details.split("\n\n") if x.startswith(f"JobId={job} ")), "")
+        lines = re.findall(r"\bNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES(?:_IDX)?=(\S*)", own)
+        return tuple(Share(_hostnames(at), gpus_in(gres), int(mib)) for at, mib, gres in lines)
+    return ()
+
+
+def _hostnames(listed: str) -> tuple[str, ...]:
+    return tuple(_ask("scontrol", "show", "hostnames", listed).split())
+
+
+def _srun(hosts: Sequence[str], gpus: int) -> tuple[str, ...]:
+    """One task a node. Unless it names its GPUs it gets a single task's, or none at all."""
+    return (
+        *("srun", f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}"),
+        *(f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *([f"--gres=gpu:{gpus}"] * bool(gpus))),
+        *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
+        *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's end is not all's
+    )
 
 
 def allocation_end() -> float | None:

@@ -10,29 +10,36 @@ import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, chdir, closing, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from urllib.parse import urlsplit
 
 from tuner.dispatch.addresses import address_among
 from tuner.dispatch.allocation import Allocation, find_allocation
+from tuner.dispatch.gpus import offered_gpus
 from tuner.dispatch.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
 from tuner.dispatch.ray_worker import start_workers
 from tuner.errors import InputError
 from tuner.spec.job import Request
 from tuner.spec.profile import DeviceKind
+from tuner.trainers.shell import MPI_PREFIXES, without_job_step
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 # CPU ranks may share cores, but thousands of them would only bring the machine down.
 _CPU_RANKS = max(16, os.cpu_count() or 1)
 _LEAVING_S = 5.0
+_CHANGED_BY_A_STEP = (
+    *("SLURM_JOB_N", "SLURM_NODELIST", "SLURM_NNODES", "SLURM_GPUS_PER", "SLURM_CPUS_PER"),
+    *("SLURM_MEM_PER", *MPI_PREFIXES),
+)
 
 
 @dataclass(frozen=True)
 class Cluster:
     name: str | None  # None for this machine alone
     devices: tuple[int, ...]  # on each live node
-    rank_env: Mapping[str, str]  # what ranks get back from the private Ray's own environment
+    rank_env: Mapping[str, str]  # the driver's variables that were kept from our job step
     is_allocation: bool = False  # so all of its devices are paid for, used or not
+    hosts: tuple[str, ...] = ()  # in the order that the scheduler would rank them
+    slurm_memory_mib: int | None = None  # as in `Hardware`
 
 
 def cluster_address(request: Request) -> str | None:
@@ -41,9 +48,14 @@ def cluster_address(request: Request) -> str | None:
 
 
 def allocation_of(request: Request) -> Allocation | None:
-    """The one to start Ray across. Any address, `local` too, goes before it."""
-    found = None if request.address or os.environ.get("RAY_ADDRESS") else find_allocation()
+    """The one to start Ray across."""
+    found = _job_of(request)
     return None if found is None or found.is_this_machine else found
+
+
+def _job_of(request: Request) -> Allocation | None:
+    """Any address, `local` too, goes before it."""
+    return None if request.address or os.environ.get("RAY_ADDRESS") else find_allocation()
 
 
 def live_devices(device: DeviceKind) -> dict[str, int]:
@@ -57,7 +69,8 @@ def live_devices(device: DeviceKind) -> dict[str, int]:
 @contextmanager
 def connect(request: Request, notify: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
     """Ray keeps its settings for the life of a process, so call this once."""
-    address, allocation = cluster_address(request), allocation_of(request)
+    address, job = cluster_address(request), _job_of(request)
+    allocation = job if job and not job.is_this_machine else None
     with ExitStack() as stack:
         if address:
             notify(f"Joining Ray at {address}")
@@ -73,25 +86,30 @@ def connect(request: Request, notify: Callable[[str], None] = lambda _: None) ->
         else:
             notify("Starting a private Ray on loopback")
             cpus = min(request.gpus * (request.parallel or 1), _CPU_RANKS)
-            head = stack.enter_context(closing(PrivateRay(cpus, has_gpus=request.device == "cuda")))
+            gpus = offered_gpus(request.gpu_ids) if request.device == "cuda" else []
+            head = stack.enter_context(closing(PrivateRay(cpus, gpus)))
             _join(head.address, stack)
         devices = tuple(filter(None, live_devices(request.device).values()))
-        name = allocation.name if allocation else None
-        yield Cluster(name, devices, {"HOME": str(Path.home())}, allocation is not None)
+        shell = without_job_step(os.environ)
+        yield Cluster(
+            allocation.name if allocation else None,
+            devices,
+            {name: value for name, value in shell.items() if name.startswith(_CHANGED_BY_A_STEP)},
+            is_allocation=allocation is not None,
+            hosts=job.hosts if job else (),
+            slurm_memory_mib=max((s.memory_mib for s in job.shares), default=None) if job else None,
+        )
 
 
 def _start_across(
     allocation: Allocation, request: Request, stack: ExitStack, notify: Callable[[str], None]
 ) -> None:
     """The head has no devices, so the driver may be on any machine that the nodes can reach."""
-    head = PrivateRay(0, has_gpus=False, host=address_among(allocation.hosts))
+    head = PrivateRay(0, host=address_among(allocation.addresses))
     with ExitStack() as until_up:
         until_up.callback(head.close)
         address = head.address()
-        cpus = (request.device == "cpu" and request.gpus_per_node) or 0
-        stack.callback(
-            (workers := start_workers(allocation.once_a_node, address, request.device, cpus)).close
-        )
+        stack.callback((workers := start_workers(allocation, address, request)).close)
         stack.callback(workers.channel.poll, _LEAVING_S)  # they follow the head by themselves
         stack.push(until_up.pop_all())
     _join(lambda: address, stack)
@@ -100,7 +118,8 @@ def _start_across(
         if workers.channel.poll(0.2) or time.monotonic() > deadline:
             problem = f"Ray started on {joined} of {wanted} nodes: {workers.last_words()}"
             if not joined:
-                raise InputError(f"{problem}\nEvery node needs {sys.executable}, with tune in it.")
+                fix = f"\nEvery node needs {sys.executable}, with tune in it."
+                raise InputError(problem + ("" if "RuntimeError: on " in problem else fix))
             notify(problem)
             return
 

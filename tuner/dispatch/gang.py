@@ -1,6 +1,7 @@
 """All the ranks of a trial, placed together or not at all. It stays placed between trials."""
 
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence, Set
@@ -38,7 +39,7 @@ class Gang:
     """One bundle and one agent for each node, so that consecutive ranks share a node."""
 
     def __init__(self, request: Request, cluster: Cluster, ranks_per_node: int) -> None:
-        self._request, self._cluster = request, cluster
+        self._request, self.cluster = request, cluster
         self.ranks_per_node = ranks_per_node
         self.nodes: list[Node] = []
         self.blamed: Node | None = None  # for the last failure
@@ -79,7 +80,7 @@ class Gang:
             .options(
                 scheduling_strategy=PlacementGroupSchedulingStrategy(self._group, bundle), **options
             )
-            .remote(self._cluster.rank_env)
+            .remote(self.cluster.rank_env, request.gpu_ids)
             for bundle in range(nodes)
         ]
         return True
@@ -93,7 +94,7 @@ class Gang:
                 return NodeError(node, f"was lost: {answer.reason}", may_pass=True)
             if answer:
                 fix = "End that process, or raise trial.gpu_in_use if it belongs there"
-                return NodeError(node, f"is not free: {answer}. {fix}")
+                return NodeError(node, f"is not free: {answer}. {fix}", may_pass=answer.may_leave)
         return None
 
     def start(self, launch: Launch) -> list[News]:
@@ -179,11 +180,26 @@ class Gang:
             raise InputError(
                 f"tune did not start on a node: {reason}\n{_SAME_INSTALLATION}"
             ) from None
-        own = installation()
+        ranked = sorted(zip(self.nodes, self._agents, strict=True), key=lambda x: self._order(x[0]))
+        self.nodes, self._agents = [node for node, _ in ranked], [agent for _, agent in ranked]
+        own, chosen = installation(), self._request.gpu_ids
         for node in self.nodes:
             if node.installation != own:
                 found = f"has tune {node.installation} ({node.python}), but this is {own}"
                 raise NodeError(node, f"{found}. {_SAME_INSTALLATION.removesuffix('.')}")
+            if chosen and not set(node.gpus) <= set(chosen):
+                raise InputError(
+                    f"the command chooses GPUs {','.join(chosen)}, but Ray gave out "
+                    f"{','.join(node.gpus)} on {node.host}. Take the choice out of the command, or "
+                    "start Ray with that CUDA_VISIBLE_DEVICES."
+                )
+
+    def _order(self, node: Node) -> tuple[int, list[str | int]]:
+        """The scheduler's order, as an exported script has it; else by name, n2 before n10."""
+        hosts = self.cluster.hosts
+        place = hosts.index(node.host) if node.host in hosts else node.place or 0
+        parts = re.split(r"(\d+)", f"{node.host} {node.address}")
+        return place, [int(part) if part.isdecimal() else part for part in parts]
 
 
 def _lost(answers: Sequence[object]) -> list[Lost]:

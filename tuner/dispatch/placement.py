@@ -40,7 +40,9 @@ def _shortage(request: Request, cluster: Cluster) -> str:
         found = f"this machine takes at most {total} CPU ranks"
     else:
         found = f"this machine has {total or 'no'} GPUs"
-        if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
+        if request.gpu_ids:
+            found += f" among those that the command chooses ({','.join(request.gpu_ids)})"
+        elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
             found += f" (CUDA_VISIBLE_DEVICES={visible!r})"
     fixes = ["use a Ray cluster that has enough: --address HOST:PORT"]
     if total >= request.gpus:

@@ -4,6 +4,7 @@ import os
 import secrets
 import site
 import sys
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,6 +17,7 @@ NODE_ENV = {
     "RAY_AUTH_MODE": "token",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_worker_niceness": "0",
+    "RAY_worker_oom_score_adjustment": "0",  # ranks inherit it
     "RAY_enable_worker_prestart": "0",
     "RAY_prestart_worker_first_driver": "0",
     "RAY_memory_monitor_refresh_ms": "0",  # it would kill the agent for its ranks' memory
@@ -25,17 +27,17 @@ NODE_ENV = {
     "RAY_health_check_failure_threshold": "4",
 }
 START_TIMEOUT_S = 120
+# Names the process on a node that has the user's environment, as it was before Ray changed it.
+SHELL_PID = "RAY_TUNE_SHELL_PID"
 
 
 class PrivateRay:
     """Create it before importing Ray: it puts its token in this process's environment."""
 
-    def __init__(self, cpus: int, *, has_gpus: bool, host: str = "127.0.0.1") -> None:
+    def __init__(self, cpus: int, gpus: Sequence[str] = (), host: str = "127.0.0.1") -> None:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        # The head's HOME will be another.
-        env = {**os.environ, **NODE_ENV, "PYTHONUSERBASE": site.getuserbase()}
-        self._head = Kept(__name__, env)
-        self._head.channel.send((cpus, has_gpus, host))
+        self._head = Kept(__name__, {**os.environ, **NODE_ENV})
+        self._head.channel.send((cpus, list(gpus), host))
 
     def address(self) -> str:
         """Waits until it is up."""
@@ -54,17 +56,22 @@ def prepare_home(folder: Path) -> None:
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
+def node_env(gpus: Sequence[str]) -> dict[str, str]:
+    """For a Ray node that this process starts. Ray is told its GPUs, as it counts no MIG slices."""
+    return NODE_ENV | {SHELL_PID: str(os.getpid()), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
+
+
 def _run_head(scratch: Path) -> None:
     channel = owner_channel()
-    cpus, has_gpus, host = channel.recv()
+    cpus, gpus, host = channel.recv()
     prepare_home(scratch)
-    os.environ["HOME"] = str(scratch)
+    os.environ.update(PYTHONUSERBASE=site.getuserbase(), HOME=str(scratch), **node_env(gpus))
     import ray
 
     ray.init(
         address="local",
         num_cpus=cpus,
-        num_gpus=None if has_gpus else 0,
+        num_gpus=len(gpus),
         object_store_memory=100 * 2**20,
         include_dashboard=False,
         log_to_driver=False,

@@ -2,11 +2,13 @@
 
 import os
 import runpy
+import signal
 import sys
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
+from string import Template
 from typing import NoReturn
 
 from tuner.dispatch.messages import NodeTask
@@ -25,29 +27,41 @@ def can_fork() -> bool:
     return True
 
 
+def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
+    """The variables that tell a rank its place. Exported scripts set the same."""
+    place = {
+        "RANK": task.node_rank * task.ranks_per_node + local_rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": task.node_rank,
+        "WORLD_SIZE": task.world_size,
+        "LOCAL_WORLD_SIZE": task.ranks_per_node,
+        "LOCAL_SIZE": task.ranks_per_node,  # DeepSpeed's name for it
+        "GROUP_WORLD_SIZE": task.world_size // task.ranks_per_node,
+        "MASTER_ADDR": task.master_address,
+        "MASTER_PORT": task.master_port,
+    }
+    gpus = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    own = {
+        name: Template(text).substitute(place, own_gpu=gpus.get(local_rank, ""))
+        for name, text in task.launch.rank_env.items()
+    }
+    return {name: str(value) for name, value in place.items()} | own
+
+
 def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
     """Call in the forked child."""
     status = 1
     try:
         os.dup2(log, 1)
         os.dup2(log, 2)
-        os.environ.update(
-            RANK=str(task.node_rank * task.ranks_per_node + local_rank),
-            LOCAL_RANK=str(local_rank),
-            GROUP_RANK=str(task.node_rank),
-            WORLD_SIZE=str(task.world_size),
-            LOCAL_WORLD_SIZE=str(task.ranks_per_node),
-            LOCAL_SIZE=str(task.ranks_per_node),  # DeepSpeed's name for it
-            MASTER_ADDR=task.master_address,
-            MASTER_PORT=str(task.master_port),
-        )
+        os.environ.update(rank_variables(task, local_rank))
         os.environ.update(task.secrets)
         if task.launch.directory:
             os.chdir(task.launch.directory)
         else:
             with suppress(OSError):
                 os.chdir(task.working_folder)
-        argv = task.launch.spelled(folder, sys.executable)
+        argv = task.launch.spelled(folder, sys.executable, str(local_rank))
         is_module = task.launch.command[:2] == (Python(), "-m")
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
     except BaseException:
@@ -72,6 +86,8 @@ def _run_module(argv: Sequence[str]) -> int:
 
 
 def _exec(argv: list[str]) -> int:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
     try:
         os.execvp(argv[0], argv)
     except OSError as error:

@@ -39,7 +39,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         raise NodeError(gang.node_of(failure.rank), problem, may_pass=True)
     if failure or len(reports) < request.gpus:
         cause = failure.cause if failure else "a rank did not describe its device"
-        if failure and failure.outcome is Outcome.USER_ERROR and request.spec.trainer is None:
+        if "No module named" in cause and request.spec.trainer is None:
             cause += "\nInstall the `train` extra of parallelism-tuner on every node."
         raise InputError(f"the trainer cannot start: {cause}")
     first = reports[0]
@@ -60,6 +60,9 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         python=gang.nodes[0].python,
         software=dict(first.software),
         context_mib=max(report.context_mib for report in reports.values()),
+        cores=min(node.cores for node in gang.nodes),
+        slurm_memory_mib=gang.cluster.slurm_memory_mib,
+        shell={k: v for k, v in gang.nodes[0].shell if all((k, v) in n.shell for n in gang.nodes)},
     )
     # What could not be timed, such as the network of a single node, comes from a known device.
     rates = {

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.export.resources import Resources
 from tuner.export.templating import render
 from tuner.spec.job import USUAL_NODE, Request, node_size
 from tuner.spec.units import clock
@@ -18,7 +19,6 @@ from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 
 _BEYOND_THE_BUDGET_S = 300  # to start and to end
-_CORES_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Wish:
     partition: str | None
     account: str | None
     directives: tuple[str, ...]
+    is_submitted: bool = False  # and not only printed, so Slurm may be asked about its nodes
 
 
 def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequence[str]) -> str:
@@ -40,17 +41,18 @@ def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequenc
     budget_s = request.spec.budget.time
     walltime_s = wish.walltime_s or (budget_s and budget_s + _BEYOND_THE_BUDGET_S)
     path = str(folder.path.resolve()).encode(errors="surrogateescape")
-    has_gpus = request.device == "cuda"
+    resources = Resources.for_request(request, nodes, each)
+    if wish.is_submitted:
+        resources = resources.fitted_to_slurm(wish.partition)
     return render(
         "job",
         wish=wish,
         name=f"tune-{hashlib.sha256(path).hexdigest()[:8]}",
         study=str(folder.path),
         nodes=nodes,
-        each=each,
-        has_gpus=has_gpus,
-        cores=each * (_CORES_A_GPU if has_gpus else 1),
-        takes_whole_nodes=nodes > 1 or each >= USUAL_NODE,
+        resources=resources,
+        # Slurm refuses two ways of asking for memory at once.
+        has_own_memory=any(each.startswith("--mem") for each in wish.directives),
         walltime=walltime_s and clock(walltime_s),
         walltime_s=walltime_s and round(walltime_s),
         directory=str(Path.cwd()),
@@ -93,7 +95,7 @@ def _shape(wish: Wish, request: Request) -> tuple[int, int]:
                 f"--nodes {wish.nodes} must divide --gpus {gpus}, or give --gpus-per-node."
             )
         asked = gpus // wish.nodes
-    each = node_size(gpus, asked)
+    each = node_size(gpus, asked, len(request.gpu_ids) or USUAL_NODE)
     nodes = wish.nodes or gpus // each * (request.parallel or 1)
     if nodes * each < gpus:
         raise InputError(f"--nodes {nodes} of {each} devices are fewer than --gpus {gpus}.")

@@ -6,14 +6,18 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tuner.export.resources import Resources
 from tuner.export.templating import render
 from tuner.records import Trial
 from tuner.results.notes import on_routing
 from tuner.results.standings import Standings
 from tuner.spec.job import Job
+from tuner.trainers import shell
 from tuner.trainers.command import split_command
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.registry import trainer_of
+
+_LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fills it in
 
 
 def trial_script(job: Job, trial: Trial) -> str:
@@ -36,11 +40,14 @@ def launch_script(
     if launcher == "flags":
         return shlex.join(flags) + "\n"
     found = {"about": header, "layout": trial.layout.values(), "command": command, "flags": flags}
-    needs = {"env": dict(launch.env), "files": dict(launch.files), "secrets": launch.secrets}
-    return json.dumps(found | needs | {"directory": launch.directory}, indent=2) + "\n"
+    needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": launch.secrets}
+    local_rank_flag = launch.rank_argument and launch.rank_argument.flag
+    place = {"directory": launch.directory, "local_rank_flag": local_rank_flag}
+    return json.dumps(found | needs | place, indent=2) + "\n"
 
 
 def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> str:
+    users = job.spec.trainer and job.spec.trainer.launcher
     return render(
         launcher,
         header=header,
@@ -51,7 +58,16 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         python=launch.python or job.hardware.python,
         launch=launch,
         has_python=Python() in launch.command,
-        command=_command_lines(launch.command),
+        command=_command_lines(launch.words(_LOCAL_RANK)),
+        rank_argument=launch.rank_argument and f"{launch.rank_argument.flag}={_LOCAL_RANK}",
+        resources=Resources.as_measured(job),
+        gpu_ids=job.gpu_ids,
+        prefix_is_for_a_rank=users and users.name in ("none", "srun"),
+        torch_version=job.hardware.software.get("torch"),
+        job_variables=shell.SLURM_JOB_VARIABLES,
+        node_variables=shell.NODE_VARIABLES,
+        mpi_rank_variables=shell.MPI_RANK_VARIABLES,
+        mpi_prefixes=shell.MPI_PREFIXES,
     )
 
 

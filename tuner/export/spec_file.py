@@ -18,6 +18,8 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     if spec.trainer and spec.baseline == spec.trainer.present:
         leave_out["baseline"] = True
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
+    if spec.trainer and not content["trainer"].get("launcher"):
+        content["trainer"].pop("launcher", None)
     layouts = enumerate_layouts(problem_of(spec, gpus, gpus))
     if spec.model and spec.model.arch == "vit":
         del content["model"]["seq"]  # it follows from the image

@@ -3,8 +3,19 @@
 import shlex
 
 from tuner.errors import InputError
-from tuner.spec.job import Job
+from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
+
+
+def as_begun(request: Request, stored: Job) -> Request:
+    """A study from before launchers were recorded goes on as its earlier trials ran."""
+    spec, before = request.spec, stored.spec
+    if not (spec.trainer and before.trainer) or before.trainer.launcher:
+        return request
+    env = {k: v for k, v in spec.env.items() if k in before.env or not k.startswith("ACCELERATE_")}
+    trainer = spec.trainer.model_copy(update={"launcher": None})
+    spec = spec.model_copy(update={"trainer": trainer, "env": env})
+    return request.model_copy(update={"spec": spec})
 
 
 def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
@@ -27,9 +38,13 @@ def _conditions(job: Job) -> dict[str, object]:
     spec = job.spec
     model = spec.model.model_dump() | {"ffn": spec.model.ffn_size} if spec.model else {}
     trainer = spec.trainer
+    launcher = dict(trainer.launcher or ()) if trainer else {}
+    for name in ("gpu_ids", "dropped"):  # other GPUs of the same kind are like other nodes
+        launcher.pop(name, None)
     return {
         "the trainer": spec.trainer_kind,
         "its command": trainer and shlex.join([*trainer.prefix, *trainer.command]),
+        **{f"its launcher's {name}": value for name, value in launcher.items()},
         "its DeepSpeed JSON": trainer and trainer.deepspeed_json,
         **{f"model.{name}": value for name, value in model.items()},
         "gbs": ", ".join(map(str, sorted(set(spec.gbs)))),

@@ -11,7 +11,7 @@ from tuner.trainers.command import CommandLine
 
 
 def accelerate_settings(line: CommandLine) -> dict[str, Any]:
-    launcher, settings = line.launcher, dict[str, Any]()
+    launcher, settings = line.launcher_options, dict[str, Any]()
     if name := launcher.value("config_file"):
         path = line.directory / name
         try:
@@ -47,3 +47,15 @@ def deepspeed_json_of(settings: dict[str, Any]) -> str:
             zero[name] = {"device": device}
     halves = {name: {"enabled": "auto"} for name in ("bf16", "fp16")}
     return json.dumps({"zero_optimization": zero, "gradient_clipping": "auto", **halves})
+
+
+def accelerate_env(line: CommandLine) -> dict[str, str]:
+    """The variables by which it tells a script's `Accelerator` how to train."""
+    options = line.launcher_options
+    settings = accelerate_settings(line) if line.launcher.name == "accelerate" else {}
+    values = {
+        "ACCELERATE_MIXED_PRECISION": settings.get("mixed_precision"),
+        "ACCELERATE_DYNAMO_BACKEND": (options.value("dynamo_backend") or "").upper(),
+        "ACCELERATE_DYNAMO_MODE": options.value("dynamo_mode"),
+    }
+    return {name: str(value) for name, value in values.items() if value}

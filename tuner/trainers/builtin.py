@@ -13,7 +13,8 @@ from tuner.spec.model import Model
 from tuner.spec.schema import Spec
 from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.launch import File, Launch, Python
-from tuner.trainers.own_knobs import with_own_values
+from tuner.trainers.launchers import as_launched
+from tuner.trainers.own_knobs import fixed_env, with_own_values
 
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
@@ -55,7 +56,8 @@ _RULES = (
 class BuiltinTrainer:
     def probe(self, request: Request) -> Launch:
         command = (Python(), "-m", "trials.probe", request.device, File(_STORE))
-        return Launch(command, _environment(request), {_STORE: ""}, preload=_PRELOAD)
+        env = _environment(request) | fixed_env(request.spec)
+        return Launch(command, env, {_STORE: ""}, preload=_PRELOAD, defaults=_defaults(request))
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         model, limits = _model_of(job.spec), job.spec.trial
@@ -75,13 +77,16 @@ class BuiltinTrainer:
         }
         flags = [word for name, value in settings.items() for word in _flag(name, value)]
         files = ("--deepspeed-config", File(_DEEPSPEED_JSON), "--local-store", File(_STORE))
-        return Launch(
+        env = _environment(job) | job.spec.env
+        launch = Launch(
             command=(Python(), "-m", "trials", *flags, *files),
-            env={name: with_own_values(text, layout) for name, text in _environment(job).items()},
+            env={name: with_own_values(text, layout) for name, text in env.items()},
             files={_DEEPSPEED_JSON: _deepspeed_json(job, layout), _STORE: ""},
             preload=_PRELOAD if purpose == "search" else None,
             secrets=job.spec.secrets,
+            defaults=_defaults(job),
         )
+        return as_launched(launch, job, head=3)
 
     def reader(self, spec: Spec) -> Reader:
         return OwnLog()
@@ -138,10 +143,14 @@ def _flag(name: str, value: object) -> list[str]:
 def _environment(request: Request) -> dict[str, str]:
     return {
         "DS_ACCELERATOR": request.device,
-        "OMP_NUM_THREADS": "1",
         "PYTHONSAFEPATH": "1",  # a ./trials folder of the user's must not shadow the trainer
-        **request.spec.env,
     }
+
+
+def _defaults(request: Request) -> dict[str, str]:
+    # NCCL otherwise makes an algorithm's buffers at its first use, when torch holds the device.
+    connects_early = {"NCCL_RUNTIME_CONNECT": "0"} if request.device == "cuda" else {}
+    return {"OMP_NUM_THREADS": "1", **connects_early}
 
 
 def _deepspeed_json(job: Job, layout: Layout) -> str:

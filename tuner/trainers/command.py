@@ -1,4 +1,4 @@
-"""The command that a user runs today, taken apart. Its launcher is dropped."""
+"""The command that a user runs today, taken apart. Its launcher is set aside."""
 
 import os
 import re
@@ -9,7 +9,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.spec.schema import Launcher
 from tuner.trainers.flags import Flags
+from tuner.trainers.launchers import deepspeed_env, launcher_of, long_options
 
 _PYTHON = re.compile(r"python[\d.]*")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
@@ -24,6 +26,12 @@ _SRUN_SWITCH = re.compile(
     r"|(no-)?container-(mount-home|remap-root|writable|entrypoint))|-K",
     re.DOTALL,
 )
+_SRUN_SHORT = {"-n": "ntasks", "-c": "cpus-per-task"}
+_DEEPSPEED_SHORT = {"-i": "include", "-e": "exclude", "-H": "hostfile"}
+_LAUNCHER_SWITCH = re.compile(
+    r"-q|--.*=.*|--(standalone|no.python|use.env|virtual.local.rank|no.local.rank|no.ssh(.check)?"
+    r"|force.multi|save.pid|bind.cores.to.rank|quiet|multi.gpu|cpu|debug|same.network|use.\w+)"
+)
 
 
 @dataclass(frozen=True)
@@ -31,7 +39,8 @@ class CommandLine:
     env: dict[str, str]
     prefix: tuple[str, ...]
     command: tuple[str, ...]  # for one rank
-    launcher: Flags  # the options of the launcher that was dropped
+    launcher: Launcher
+    launcher_options: Flags
     ranks: int | None  # that the launcher would have started
     directory: Path
 
@@ -57,9 +66,9 @@ def is_python(word: str) -> bool:
 
 def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) -> CommandLine:
     env: dict[str, str] = {}
-    rest, tasks = _past_assignments(list(words), env), None
+    rest, srun = _past_assignments(list(words), env), None
     if rest and Path(rest[0]).name == "srun":
-        rest, tasks = _past_srun(rest[1:])
+        rest, srun = _past_srun(rest[1:], env)
         rest = _past_assignments(rest, env)
     if not rest:
         raise InputError("the command is empty. Give the one that you train with, after `--`.")
@@ -70,19 +79,34 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
     starts = (n for n, word in enumerate(rest) if is_python(word) or Path(word).name in _LAUNCHERS)
     start = next(starts, 0)
     prefix, (first, *rest) = (*prefix, *rest[:start]), rest[start:]
+    head, _ = split_command([first, *rest])
+    program = Path(first).name if Path(first).name in _LAUNCHERS else None
+    program = program or (head[-1] if head[-1] in _LAUNCHER_MODULES else None)
+    options, visible = Flags(()), env.get("CUDA_VISIBLE_DEVICES", "")
+    tasks = (srun and srun.value("ntasks")) or ""
+    ranks = int(tasks) if re.fullmatch(r"\d{1,7}", tasks) else None
+    if program:
+        options, rest = _past_launcher(rest[len(head) - 1 :], first)
+        ranks = _ranks_of(options, visible)
+    launcher = launcher_of(program, options, srun, visible)
+    if launcher.name == "deepspeed":
+        env |= deepspeed_env(options, directory)
+    if options.has("no-python"):  # what follows is a whole command for one rank
+        inner = parse_command(rest, prefix, directory)
+        env, prefix, command = env | inner.env, inner.prefix, inner.command
+    else:
+        command = (_interpreter(first, directory, is_looked_up=not prefix), *rest)
+    return CommandLine(env, prefix, command, launcher, options, ranks, directory)
+
+
+def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
+    """A node's PATH, or a batch job's, need not be this shell's. A prefix has its own."""
     is_launcher = Path(first).name in _LAUNCHERS
     python = str(Path(first).with_name("python")) if is_launcher else first
-    if not prefix:  # a node's PATH, or a batch job's, need not be this shell's
-        beside = is_launcher and (found := _found(first, directory)) and found.with_name("python")
-        python = str(beside) if beside and beside.exists() else _located(python, directory)
-    launcher = Flags(())
-    head, _ = split_command([first, *rest])
-    if is_launcher or head[-1] in _LAUNCHER_MODULES:
-        launcher, rest = _past_launcher(rest[len(head) - 1 :], first)
-    ranks = tasks
-    if is_launcher or launcher.words:
-        ranks = _ranks_of(launcher, env.get("CUDA_VISIBLE_DEVICES", ""))
-    return CommandLine(env, prefix, (python, *rest), launcher, ranks, directory)
+    if not is_looked_up:
+        return python
+    beside = is_launcher and (found := _found(first, directory)) and found.with_name("python")
+    return str(beside) if beside and beside.exists() else _located(python, directory)
 
 
 def _head_length(command: Sequence[str]) -> int:
@@ -101,7 +125,7 @@ def _past_assignments(words: list[str], env: dict[str, str]) -> list[str]:
     return words
 
 
-def _past_srun(words: list[str]) -> tuple[list[str], int | None]:
+def _past_srun(words: list[str], env: dict[str, str]) -> tuple[list[str], Flags]:
     place = 0
     while place < len(words) and words[place].startswith("-"):
         place += 1 if _SRUN_SWITCH.fullmatch(words[place]) else 2
@@ -110,16 +134,24 @@ def _past_srun(words: list[str]) -> tuple[list[str], int | None]:
             "srun --container-image cannot be replaced. Start the container with a prefix "
             "instead, as in `apptainer exec --nv IMAGE python ...`."
         )
-    tasks = re.search(r"(?:^| )(?:-n ?|--ntasks[ =])(\d{1,7})\b", " ".join(words[:place]))
-    return words[place:], int(tasks[1]) if tasks else None
+    options = long_options(words[:place], _SRUN_SHORT)
+    exported = map(_ASSIGNMENT.fullmatch, (options.value("export") or "").split(","))
+    env |= {match[1]: match[2] for match in exported if match}
+    return words[place:], options
 
 
 def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:
+    end = int(words[:1] == ["launch"])  # of the options, as far as their values can be told
+    while end < len(words) and words[end].startswith("-"):
+        end += 1 if _LAUNCHER_SWITCH.fullmatch(words[end]) else 2
+    if (options := long_options(words[:end], _DEEPSPEED_SHORT)).has("no-python"):
+        return options, words[end:]
     for place, word in enumerate(words):
+        options = long_options(words[:place], _DEEPSPEED_SHORT)
         if word in ("-m", "--module"):
-            return Flags(tuple(words[:place])), ["-m", *words[place + 1 :]]
+            return options, ["-m", *words[place + 1 :]]
         if word.endswith(".py") and not word.startswith("-"):
-            return Flags(tuple(words[:place])), words[place:]
+            return options, words[place:]
     raise InputError(f"no Python script or `-m MODULE` follows {name}. Name one.")
 
 

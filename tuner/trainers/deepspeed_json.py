@@ -50,6 +50,10 @@ def zero_stage(text: str) -> int:
     return stage
 
 
+def offloads(text: str) -> bool:
+    return zero_stages(text)[0] > 0
+
+
 def zero_stages(text: str) -> list[int]:
     """Those that keep the user's offloading."""
     for name, least in (("offload_param", 3), ("offload_optimizer", 1)):

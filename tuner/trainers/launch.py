@@ -26,6 +26,14 @@ Word = str | Python | File
 
 
 @dataclass(frozen=True)
+class RankArgument:
+    """`flag=LOCAL_RANK`, as some launchers put it after the script."""
+
+    position: int  # among the command's words
+    flag: str
+
+
+@dataclass(frozen=True)
 class Launch:
     command: tuple[Word, ...]
     env: Mapping[str, str] = field(default_factory=dict)
@@ -37,11 +45,32 @@ class Launch:
     directory: str | None = None  # None is where tune, or the script, was started
     secrets: tuple[str, ...] = ()  # variables to pass on, whose values are never written down
     samples_memory: bool = False
+    defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that the shell lacks
+    # Variables that differ by rank. A value may name $RANK and its kin, or $own_gpu.
+    rank_env: Mapping[str, str] = field(default_factory=dict)
+    rank_argument: RankArgument | None = None
 
-    def spelled(self, folder: PurePath, own_python: str) -> list[str]:
+    @property
+    def chosen_env(self) -> dict[str, str]:
+        """The variables that are the same on every rank, without torchrun's own bookkeeping."""
+        torchruns = ("TORCHELASTIC_", "ROLE_")
+        return {k: v for k, v in self.defaults.items() if not k.startswith(torchruns)} | {
+            **self.env
+        }
+
+    def words(self, local_rank: str | None) -> list[Word]:
+        """The command of one rank. With None, the launcher's own argument is left out."""
+        words = list(self.command)
+        if self.rank_argument and local_rank is not None:
+            words.insert(self.rank_argument.position, f"{self.rank_argument.flag}={local_rank}")
+        return words
+
+    def spelled(
+        self, folder: PurePath, own_python: str, local_rank: str | None = None
+    ) -> list[str]:
         def spell(word: Word) -> str:
             if isinstance(word, File):
                 return f"{word.before}{folder / word.name}{word.after}"
             return (self.python or own_python) if isinstance(word, Python) else word
 
-        return [*self.prefix, *map(spell, self.command)]
+        return [*self.prefix, *map(spell, self.words(local_rank))]

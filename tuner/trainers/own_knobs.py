@@ -20,6 +20,11 @@ def refuse_unused(spec: Spec) -> None:
         )
 
 
+def fixed_env(spec: Spec) -> dict[str, str]:
+    """The spec's variables that no layout changes, for a launch that has no layout."""
+    return {name: value for name, value in spec.env.items() if not PLACEHOLDER.search(value)}
+
+
 def with_own_values(text: str, layout: Layout) -> str:
     values = dict(layout.own)
 

@@ -14,9 +14,10 @@ from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.model import Model
 from tuner.spec.placeholders import split_words
-from tuner.spec.schema import SET_FOR_EACH_RANK, Spec, Training
+from tuner.spec.schema import SET_FOR_EACH_RANK, Launcher, Spec, Training
 from tuner.spec.validation import problem_with, validated
 from tuner.trainers import deepspeed_json
+from tuner.trainers.accelerate import accelerate_env
 from tuner.trainers.command import CommandLine, parse_command
 from tuner.trainers.registry import problem_of, recognised, trainer_named
 from tuner.trainers.secrets import is_secret, secret_values
@@ -67,6 +68,7 @@ def spec_of(
     words = command or _words(section, "command", documents[0])
     line = parse_command(words, _words(section, "prefix", documents[0]), directory)
     own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
+    own_env |= accelerate_env(line)
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = without_secrets(merged({"env": own_env}, content))
     _refuse_secrets_in(line)
@@ -81,6 +83,7 @@ def spec_of(
         "kind": trainer.kind,
         "command": line.command,
         "prefix": line.prefix,
+        "launcher": section.get("launcher", {}) if line.launcher == Launcher() else line.launcher,
         "directory": str(directory),
         "present": found.present,
         "features": found.features,
@@ -197,6 +200,13 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
     """What a user should hear before a search is paid for."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
     found = [f"training.data: {path} is not found on this machine" for path in missing]
+    if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
+        found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
+    if spec.trainer and spec.trainer.launcher is None:
+        found.append(
+            "This study began in an earlier tune, so its ranks keep one thread and get nothing of "
+            "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
+        )
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
 
 

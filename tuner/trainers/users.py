@@ -12,11 +12,13 @@ from tuner.space.rules import Rule
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Baseline, Command, Spec
+from tuner.trainers import deepspeed_json
 from tuner.trainers.base import Purpose
 from tuner.trainers.command import CommandLine, is_python, split_command
 from tuner.trainers.flags import Flags
-from tuner.trainers.launch import Launch, Python, Word
-from tuner.trainers.own_knobs import with_own_values, words_with_own_values
+from tuner.trainers.launch import File, Launch, Python, Word
+from tuner.trainers.launchers import as_launched
+from tuner.trainers.own_knobs import fixed_env, with_own_values, words_with_own_values
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
 _SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
@@ -103,20 +105,21 @@ class UsersTrainer(ABC):
         command, script = command_of(request.spec), _PROBE.read_text()
         python = command.command[0] if is_python(command.command[0]) else None
         return Launch(
-            (Python(), "-c", script, request.device),
-            request.spec.env,
+            (Python(), "-c", script, request.device, File("store")),
+            fixed_env(request.spec),
             python=python,
             prefix=command.prefix if python else (),
+            directory=command.directory,
+            secrets=request.spec.secrets,
         )
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         run = Run(job, layout, is_trial=purpose != "export")
         arguments, (first, *head) = self.arguments(run), split_command(run.command.command)[0]
         program: Word = Python() if is_python(first) else first
-        # torchrun sets the first too, and DeepSpeed prefers any GPU that it can see.
-        env = {"OMP_NUM_THREADS": "1"} | ({"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {})
+        env = {"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {}  # it prefers any GPU it sees
         env |= {**job.spec.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
-        return Launch(
+        launch = Launch(
             command=(program, *head, *words_with_own_values(arguments.flags.words, layout)),
             env={name: with_own_values(value, layout) for name, value in env.items()},
             files=arguments.files,
@@ -126,6 +129,9 @@ class UsersTrainer(ABC):
             secrets=job.spec.secrets,
             samples_memory=True,
         )
+        offloads = deepspeed_json.offloads(run.command.deepspeed_json or "{}")
+        offloads |= run.flags.has("optimizer-cpu-offload", "cpu-optimizer")
+        return as_launched(launch, job, 1 + len(head), offloads=offloads)
 
 
 def command_of(spec: Spec) -> Command:
