@@ -17,6 +17,8 @@ MpiDefault=none
 ProctrackType=proctrack/linuxproc
 TaskPlugin=task/none
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core_Memory
+DefMemPerCPU=500
 SlurmdParameters=config_overrides
 ReturnToService=2
 StateSaveLocation={folder}/state
@@ -29,7 +31,7 @@ SchedulerParameters=batch_sched_delay=0,sched_interval=1
 {nodes}
 PartitionName=all Nodes=ALL Default=YES State=UP
 """
-NODE = "NodeName=n{n} NodeHostname=h{n} NodeAddr={address} CPUs=2 Gres=gpu:2"
+NODE = "NodeName=n{n} NodeHostname=h{n} NodeAddr={address} CPUs=4 RealMemory=8000 Gres=gpu:2"
 
 
 @contextmanager

@@ -12,12 +12,23 @@ def nvmlInit():
     pass
 
 
+def nvmlDeviceGetCount():
+    return 8
+
+
+def nvmlDeviceGetName(handle):
+    return "Stand-in V100"
+
+
 def nvmlDeviceGetHandleByIndex(index):
     return index
 
 
 def nvmlDeviceGetMemoryInfo(handle, version=1):
-    is_busy = Path(os.environ["TEST_BUSY"], os.environ["TEST_NODE"]).exists()
+    is_busy = (
+        "TEST_BUSY" in os.environ
+        and Path(os.environ["TEST_BUSY"], os.environ["TEST_NODE"]).exists()
+    )
     return SimpleNamespace(used=is_busy * 9000 * 2**20)
 
 

@@ -1,26 +1,32 @@
 """The program against a running cluster of four Ray nodes."""
 
 import json
+import os
+import subprocess
 
 import pytest
 
 from tests.support.program import shellcheck, status_of, trainer_lines, tune
+from tests.support.ranks import free_port
+from tests.support.ray_cluster import STAND_IN, VISIBLE, places, ranks_of
 
 
-def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, tmp_path):
-    env = ray_cluster.env | {"RAY_ADDRESS": ray_cluster.address}
-    tune("run", "gpt13b", "--gpus", 32, cwd=tmp_path, env=env)
-    study = tmp_path / "runs/gpt13b-32gpu"
+@pytest.fixture(scope="module")
+def study(ray_cluster, tmp_path_factory):
+    folder, env = tmp_path_factory.mktemp("main"), {"RAY_ADDRESS": ray_cluster.address}
+    tune("run", "gpt13b", "--gpus", 32, cwd=folder, env=ray_cluster.env | env)
+    return folder / "runs/gpt13b-32gpu"
+
+
+def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, study):
     found = status_of(study)
     assert {trial["state"] for trial in found["trials"]} <= {"complete", "pruned"}
     assert (found["best"]["phase"], found["best"]["source"]) == ("confirm", "measured")
     assert "extrapolated" in {trial["source"] for trial in found["trials"]}
 
-    logs = (study / f"trials/{found['best']['number']:04}/rank{rank}.log" for rank in range(32))
-    seen = [json.loads(log.read_text().partition("\n")[0].removeprefix("seen ")) for log in logs]
-    nodes = [rank["env"]["TEST_NODE"] for rank in seen]
-    assert [len(set(nodes[first : first + 8])) for first in range(0, 32, 8)] == [1] * 4
-    assert len(set(nodes)) == 4
+    seen = ranks_of(study / f"trials/{found['best']['number']:04}")
+    expected = [(f"n{n}", [gpu]) for n, listed in enumerate(VISIBLE) for gpu in listed.split(",")]
+    assert [(rank["node"], rank["gpu"]) for rank in seen] == expected
     assert [rank["local_rank"] for rank in seen] == list(range(8)) * 4
     assert seen[0]["deepspeed"]["fp16"]["enabled"], "precision follows the device"
 
@@ -31,6 +37,21 @@ def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, tmp_path):
     assert json.dumps(seen[0]["deepspeed"], indent=2) in script
     token = ray_cluster.env["RAY_AUTH_TOKEN"].encode()
     assert not any(token in path.read_bytes() for path in study.rglob("*") if path.is_file())
+
+
+@pytest.mark.slow
+def test_every_rank_has_the_gpu_that_the_exported_script_gives_it(study, tmp_path):
+    meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    nodes = []
+    for n, listed in enumerate(VISIBLE):
+        own = {"NODE_RANK": str(n), "SLURMD_NODENAME": f"n{n}", "CUDA_VISIBLE_DEVICES": listed}
+        with (tmp_path / f"rank{n}.log").open("a") as log:
+            env = os.environ | meeting | own | {"PYTHONPATH": str(STAND_IN)}
+            command = ["bash", study / "launch.sh", "--only-say"]
+            nodes.append(subprocess.Popen(command, env=env, stdout=log))
+    assert [node.wait(300) for node in nodes] == [0] * 4
+    in_trial = ranks_of(study / f"trials/{status_of(study)['best']['number']:04}")
+    assert places(ranks_of(tmp_path)) == places(in_trial)
 
 
 REAL = """

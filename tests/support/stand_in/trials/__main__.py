@@ -37,6 +37,10 @@ seen = {
     "pid": os.getpid(),
     "argv": sys.argv[1:],
     "env": {k: v for k, v in os.environ.items() if k.startswith(("RAY_", "TEST_", "CUDA_VIS"))},
+    "rank": rank,
+    "node": os.environ.get("SLURMD_NODENAME") or os.environ.get("TEST_NODE"),
+    "gpu": os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"]) :][:1],
+    "slurm": {k: v for k, v in os.environ.items() if k.startswith("SLURM_")},
     "port": os.environ["MASTER_PORT"],
     "local_rank": int(os.environ["LOCAL_RANK"]),
     "deepspeed": json.loads(Path(flag("deepspeed-config")).read_text()),
@@ -44,7 +48,9 @@ seen = {
 if fault == "daemon":
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
     seen["daemon"] = subprocess.Popen(sleeper, start_new_session=True).pid
-print("seen", json.dumps(seen), flush=True)
+os.write(1, f"seen {json.dumps(seen)}\n".encode())  # in one piece, as ranks may share a stream
+if "--only-say" in sys.argv:
+    sys.exit(0)
 meet()
 
 if fault == "compiling":
