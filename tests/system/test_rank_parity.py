@@ -39,6 +39,7 @@ EVERYWHERE = {
     "LOCAL_SIZE GROUP_RANK GROUP_WORLD_SIZE LOCAL_WORLD_SIZE": "given under every launcher",
 }
 TORCHRUNS_OWN = "TORCHELASTIC_ERROR_FILE TORCHELASTIC_SIGNALS_TO_HANDLE"
+DEEPSPEEDS_OWN = "PYTORCH_NVML_BASED_CUDA_CHECK"
 IN_A_JOB = "SLURM_JOB* SLURM_*_ON_NODE SLURM_CPUS_PER_TASK SLURM_MEM_PER_* SLURM_SUBMIT_*"
 IN_A_JOB += " SLURM_CLUSTER_NAME SLURM_NODELIST SLURM_NNODES SLURMD_* ENVIRONMENT HOSTNAME TMPDIR"
 BY_MPIRUN = "HFI_NO_BACKTRACE IPATH_NO_BACKTRACE ORTE_SCHIZO_DETECTION PBS_NODEFILE PE_HOSTFILE"
@@ -49,7 +50,7 @@ ALLOWED = {
         "TORCHELASTIC_USE_AGENT_STORE": "without an agent, rank 0 holds the store",
         "TORCHELASTIC_RUN_ID": "differs from run to run",
     },
-    "deepspeed": {},
+    "deepspeed": {DEEPSPEEDS_OWN: "importing deepspeed sets it, in a rank too"},
     "srun": {
         "RANK LOCAL_RANK WORLD_SIZE": "given under every launcher",
         "OMP_NUM_THREADS": "a rank's share of the cores, in place of srun's binding",
@@ -60,7 +61,7 @@ ALLOWED = {
     # What stands in its place.
     "trial": {"WANDB_MODE COMET_START_ONLINE HF_HUB_DISABLE_TELEMETRY": "a trial reports nowhere"},
     "export torchrun": {f"{TORCHRUNS_OWN} TORCHELASTIC_* ROLE_*": "torchrun adds them"},
-    "export deepspeed": {"CROSS_RANK CROSS_SIZE": "deepspeed adds them"},
+    "export deepspeed": {f"CROSS_RANK CROSS_SIZE {DEEPSPEEDS_OWN}": "deepspeed adds them"},
     "export slurm": {IN_A_JOB: "it is a job"},
     "export pbs": {BY_MPIRUN: "Open MPI and the scheduler add them"},
     "export sge": {BY_MPIRUN: "Open MPI and the scheduler add them"},
@@ -68,7 +69,13 @@ ALLOWED = {
 EXPORTS = ["torchrun", "deepspeed", "slurm", "pbs", "sge"]
 COMMANDS = {
     "torchrun": [f"{BIN}/torchrun", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
-    "deepspeed": [f"{BIN}/deepspeed", "--hostfile", "hostfile", "--master_addr", "127.0.0.1"],
+    "deepspeed": [
+        f"{BIN}/deepspeed",
+        "-H",
+        "hostfile",
+        "--master_addr=127.0.0.1",
+        "--no_ssh_check",
+    ],
     "srun": ["srun", "-N1", "--ntasks-per-node=2", "-n", "2", sys.executable],
 }
 LEGACY = [sys.executable, "-m", "torch.distributed.launch", "--nproc_per_node", "2"]

@@ -24,6 +24,7 @@ SHAPES = {  # sbatch's options: the GPUs to tune for, and the nodes that they ar
     "-N2 --gpus-per-node=2 --cpus-per-gpu=2": (4, 2),
     "-N2 --ntasks-per-node=2 --gpus-per-task=1 --cpus-per-task=2": (4, 2),
     "-N2 --exclusive": (4, 2),
+    "-N2 --gpus=4": (4, 2),
     "-N2 --gpus=3": (2, 1),
     "-N1 --gres=gpu:2 --cpus-per-task=4 --mem=6000": (2, 1),
     "-N1 --ntasks=2 --gpus-per-task=1 --gpu-bind=single:1": (2, 1),
@@ -50,6 +51,15 @@ def run_words(gpus, *more):
     return [*TUNE, "run", "s.yaml", "--gpus", str(gpus), "--study", "s", *more]
 
 
+def run_job(call, folder, *words):
+    """Polls, as `sbatch --wait` backs off for up to half a minute."""
+    job = call("sbatch", "--parsable", *words, cwd=folder).strip()
+    wait_until(lambda: not call("squeue", "--noheader", cwd=folder), 300)
+    details = call("scontrol", "show", "job", job, cwd=folder)
+    assert "ExitCode=0:0" in details, [path.read_text() for path in folder.glob("slurm-*.out")]
+    return details
+
+
 def best_ranks(study):
     return ranks_of(study / f"trials/{status_of(study)['best']['number']:04}")
 
@@ -58,7 +68,7 @@ def best_ranks(study):
 def test_a_study_runs_and_its_script_gives_each_rank_the_same_gpu(shape, call, tmp_path):
     (gpus, nodes), study = SHAPES[shape], tmp_path / "s"
     (tmp_path / "s.yaml").write_text(SPEC)
-    call("sbatch", "--wait", *shape.split(), "--wrap", shlex.join(run_words(gpus)), cwd=tmp_path)
+    run_job(call, tmp_path, *shape.split(), "--wrap", shlex.join(run_words(gpus)))
     ranks = best_ranks(study)
     expected = [(f"n{node}", [gpu]) for node in range(nodes) for gpu in "01"]
     assert [(rank["node"], rank["gpu"]) for rank in ranks] == expected
@@ -67,11 +77,10 @@ def test_a_study_runs_and_its_script_gives_each_rank_the_same_gpu(shape, call, t
         assert not [name for name in rank["slurm"] if re.search("STEP|TASKS|PROCID|LOCALID", name)]
 
     tune("export", study, "--launcher", "slurm", "-o", tmp_path / "train.sbatch")
-    submit = ["sbatch", "--wait", "--parsable", "-o", "rank.log", "train.sbatch", "--only-say"]
-    job = call(*submit, cwd=tmp_path).strip()
+    details = run_job(call, tmp_path, "-o", "rank.log", "train.sbatch", "--only-say")
     assert places(ranks_of(tmp_path)) == places(ranks)
     had = "cpu=8,mem=16000M" if nodes > 1 else HAD.get(shape, "")
-    assert f"TRES={had}" in call("scontrol", "show", "job", job, cwd=tmp_path)
+    assert f"TRES={had}" in details
 
 
 def test_a_study_runs_from_salloc_where_nodes_are_private(call, tmp_path):

@@ -30,8 +30,7 @@ class Allocation:
     name: str
     hosts: tuple[str, ...]  # in the scheduler's order
     addresses: tuple[str, ...]  # or names, where the scheduler gives none
-    # Commands that between them start their arguments once on every node, with no ssh.
-    starters: tuple[tuple[str, ...], ...]
+    starter: tuple[str, ...]  # a command that starts its arguments once on every node, with no ssh
     is_this_machine: bool
     shares: tuple[Share, ...] = ()
 
@@ -48,7 +47,7 @@ def find_allocation() -> Allocation | None:
             mpirun += ["--map-by", "ppr:1:node", "--bind-to", "none"]
             passed = (n for n in env if n.isidentifier() and not is_among(n, NODE_VARIABLES))
             mpirun += [word for name in {*passed, "RAY_AUTH_TOKEN"} for word in ("-x", name)]
-            return Allocation("this job", hosts, hosts, (tuple(mpirun),), len(hosts) == 1)
+            return Allocation("this job", hosts, hosts, tuple(mpirun), len(hosts) == 1)
     return None
 
 
@@ -58,12 +57,7 @@ def _slurm_allocation(job: str, listed: str) -> Allocation:
         addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
     shares = _shares(job) or (Share(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
     is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
-    by_gpus = {
-        gpus: [host for share in shares if share.gpus == gpus for host in share.hosts]
-        for gpus in sorted({share.gpus for share in shares})
-    }
-    starters = tuple(_srun(nodes, gpus) for gpus, nodes in by_gpus.items())
-    return Allocation(f"Slurm job {job}", hosts, addresses or hosts, starters, is_here, shares)
+    return Allocation(f"Slurm job {job}", hosts, addresses or hosts, _srun(shares), is_here, shares)
 
 
 def _shares(job: str) -> tuple[Share, ...]:
@@ -80,11 +74,13 @@ def _hostnames(listed: str) -> tuple[str, ...]:
     return tuple(_ask("scontrol", "show", "hostnames", listed).split())
 
 
-def _srun(hosts: Sequence[str], gpus: int) -> tuple[str, ...]:
+def _srun(shares: Sequence[Share]) -> tuple[str, ...]:
     """One task a node. Unless it names its GPUs it gets a single task's, or none at all."""
+    each = [share.gpus for share in shares for _ in share.hosts]
+    gpus = f"--gres=gpu:{each[0]}" if len(set(each)) == 1 else f"--gpus={sum(each)}"
     return (
-        *("srun", f"--nodelist={','.join(hosts)}", f"--nodes={len(hosts)}"),
-        *(f"--ntasks={len(hosts)}", "--ntasks-per-node=1", *([f"--gres=gpu:{gpus}"] * bool(gpus))),
+        *("srun", f"--nodes={len(each)}", f"--ntasks={len(each)}", "--ntasks-per-node=1"),
+        *([gpus] if any(each) else []),
         *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
         *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's end is not all's
     )

@@ -28,27 +28,22 @@ def start_workers(allocation: Allocation, head: str, request: Request) -> Kept:
     env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
     cpus = (request.device == "cpu" and request.gpus_per_node) or 0
     join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
-    return _kept([[*starter, *join, *request.gpu_ids] for starter in allocation.starters], env)
+    return _kept([*allocation.starter, *join, *request.gpu_ids], env)
 
 
-def _kept(commands: list[list[str]], env: dict[str, str]) -> Kept:
+def _kept(command: list[str], env: dict[str, str]) -> Kept:
     kept = Kept(_MODULE, env)
-    kept.channel.send(commands)
+    kept.channel.send(command)
     return kept
 
 
 def _run(scratch: Path) -> None:
-    channel = owner_channel()  # it closes when the commands have ended
-    started = []
-    for command in channel.recv():
-        try:
-            started.append(
-                subprocess.Popen([w.replace("{scratch}", str(scratch)) for w in command])
-            )
-        except OSError as error:
-            sys.exit(f"cannot run {command[0]}: {error.strerror}")
-    for process in started:
-        process.wait()
+    channel = owner_channel()  # it closes when the command has ended
+    command = [word.replace("{scratch}", str(scratch)) for word in channel.recv()]
+    try:
+        subprocess.run(command, check=False)
+    except OSError as error:
+        sys.exit(f"cannot run {command[0]}: {error.strerror}")
 
 
 def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
@@ -64,7 +59,7 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     command += ["--temp-dir={scratch}", f"--num-gpus={len(gpus)}"]
     env = {**os.environ, **node_env(gpus), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    node = _kept([command], env)
+    node = _kept(command, env)
     try:
         heard_at = time.monotonic()
         while time.monotonic() - heard_at < 2 * LEASE_S:

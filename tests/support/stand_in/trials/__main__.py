@@ -48,6 +48,8 @@ seen = {
 if fault == "daemon":
     sleeper = [sys.executable, "-c", "import time; time.sleep(600)"]
     seen["daemon"] = subprocess.Popen(sleeper, start_new_session=True).pid
+if "--only-say" in sys.argv:  # srun splits longer lines
+    seen = {name: seen[name] for name in ("rank", "node", "local_rank", "gpu")}
 os.write(1, f"seen {json.dumps(seen)}\n".encode())  # in one piece, as ranks may share a stream
 if "--only-say" in sys.argv:
     sys.exit(0)
