@@ -77,6 +77,12 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
     enumerate_layouts(problem_of(request.spec, gpus, each))
     if request.memory_mib and request.spec.trainer:
         raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
+    launcher = request.spec.trainer and request.spec.trainer.launcher
+    if launcher and launcher.gpus_differ and request.device == "cuda":
+        raise InputError(
+            "deepspeed's --include or --exclude chooses GPUs node by node, and tune uses the same "
+            "GPUs on every node. List them before the command, as in CUDA_VISIBLE_DEVICES=2,3."
+        )
     is_local = not (is_elsewhere or cluster_address(request) or allocation_of(request))
     if (model := request.spec.model) and request.device == "cpu" and is_local:
         need_gib = model.parameters * _BYTES_A_PARAMETER / 2**30

@@ -145,6 +145,7 @@ class Launcher(Frozen):
     local_rank_flag: Literal["--local_rank", "--local-rank"] | None = None
     threads: Count | Literal["share"] | None = None  # OpenMP's; `share` is cores over ranks
     gpu_ids: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()  # on each node
+    gpus_differ: bool = False  # the command chooses GPUs node by node, which trials cannot follow
     one_gpu_each: bool = False  # a rank sees only its own GPU
     dropped: tuple[str, ...] = ()  # options that affect a rank and are not carried over
 

@@ -79,18 +79,15 @@ def _of_srun(options: Flags) -> dict[str, object]:
 def _of_deepspeed(options: Flags, found: Launcher) -> dict[str, object]:
     included, excluded = (options.value(name) or "" for name in ("include", "exclude"))
     slots = {host.partition(":")[2] for host in included.split("@")}
-    if ":" in excluded or len(slots) > 1:
-        raise InputError(
-            f"deepspeed --{'exclude' if excluded else 'include'}: tune uses the same GPUs on every "
-            "node. List them before the command instead, as in CUDA_VISIBLE_DEVICES=2,3."
-        )
+    differ = ":" in excluded or len(slots) > 1
     names_hosts = excluded or included.partition(":")[0] not in ("", "localhost")
     hosts = f"the hosts of --{'exclude' if excluded else 'include'}"
     return {
         "name": "deepspeed",
         "local_rank_flag": None if options.has("no-local-rank") else "--local_rank",
         "threads": "share" if options.has("bind-cores-to-rank") else None,
-        "gpu_ids": _ids(slots.pop(), "--include") or found.gpu_ids,
+        "gpu_ids": () if differ else _ids(slots.pop(), "--include") or found.gpu_ids,
+        "gpus_differ": differ,
         "dropped": (*found.dropped, *([hosts] if names_hosts else [])),
     }
 

@@ -3,6 +3,8 @@
 import json
 import os
 import subprocess
+import sys
+import venv
 
 import pytest
 
@@ -100,3 +102,34 @@ def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_
     assert "outside the present space" in run("1", status=0).stdout
     assert status_of(tmp_path / "s")["best"]["layout"]["mbs"] == 1
     assert "\n'=SUM(1)" in tune("status", tmp_path / "s", "--csv").stdout
+
+
+CHOOSER = """
+import json, os
+own = os.environ["CUDA_VISIBLE_DEVICES"].split(",")[int(os.environ["LOCAL_RANK"])]
+open(f"gpu-of-{os.environ['RANK']}", "w").write(own)
+for _ in range(40):
+    print('[tune] {"step_s": 1}')
+"""
+
+
+@pytest.mark.slow
+def test_the_commands_choice_of_gpus_holds_in_trials_and_in_each_export(tmp_path):
+    def taken():
+        files = [tmp_path / f"gpu-of-{rank}" for rank in range(2)]
+        return [(file.read_text(), file.unlink())[0] for file in files]
+
+    (tmp_path / "t.py").write_text(CHOOSER)
+    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho Stand-in V100, 16384\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    env = {"PYTHONPATH": str(STAND_IN), "PATH": f"{tmp_path}:{os.environ['PATH']}"}
+    (tmp_path / "bare").mkdir()
+    venv.create(tmp_path / "bare")  # with no torch, which would look for a real GPU
+    command = ("CUDA_VISIBLE_DEVICES=6,3", "bare/bin/python", "t.py", "{mbs}")
+    tune("run", "--gpus", 2, "--gbs", 2, "--study", "s", "--", *command, cwd=tmp_path, env=env)
+    assert taken() == ["6", "3"]
+    for launcher in ("torchrun", "deepspeed"):
+        tune("export", "s", "--launcher", launcher, "-o", f"{launcher}.sh", cwd=tmp_path)
+        own = {"PYTHON": sys.executable, "DS_ACCELERATOR": "cpu", "MASTER_PORT": str(free_port())}
+        subprocess.run(["bash", f"{launcher}.sh"], cwd=tmp_path, env=os.environ | own, check=True)
+        assert taken() == ["6", "3"], launcher

@@ -27,6 +27,8 @@ SURE = {
         "Memory cgroup out of memory: Killed process 4242 (python)",
     ],
     "infra": [
+        "n1:3:4 [0] NCCL WARN Call to ibv_reg_mr_iova2 failed with error Cannot allocate memory",
+        "libibverbs: RLIMIT_MEMLOCK is 65536 bytes. This will severely limit memory registrations",
         "DistNetworkError: failed to listen, name: EADDRINUSE",
         "OSError: [Errno 28] No space left on device",
         "NVRM: Xid (PCI:0000:3b:00): 79, GPU has fallen off the bus.",
@@ -47,6 +49,7 @@ SURE = {
         "AssertionError: ZeRO-2 and ZeRO-3 are incompatible with pipeline parallelism",
     ],
     "user_error": [
+        "RuntimeError: The NVIDIA driver on your system is too old (found version 12040).",
         "ModuleNotFoundError: No module named 'deepspeed'",
         "python: can't open file '/x/train.py': [Errno 2] No such file or directory",
         "ValueError: Some specified arguments are not used by the HfArgumentParser: ['--x']",

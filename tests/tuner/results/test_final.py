@@ -1,13 +1,14 @@
 """Finals through the real loop. Each layout is known by its micro-batch size."""
 
 import random
+from dataclasses import replace
 from itertools import count
 
 import pytest
 
-from tests.support.jobs import make_job, make_spec, ran
+from tests.support.jobs import gpu_job, make_job, make_spec, ran
 from tests.support.searches import run_search
-from tuner.records import Outcome, Result
+from tuner.records import Measurement, Outcome, Result
 from tuner.results.notes import notes
 from tuner.results.standings import Standings
 from tuner.store.study import Study
@@ -63,6 +64,16 @@ def test_a_winner_without_headroom_gives_way():
     standings, _ = run_search(job_with(), script({1: 1.3, 2: 1.2, 4: 1}, peaks={4: 97}))
     assert standings.best.layout.mbs == 2
     assert "20.0% faster in the search, but has 3.0% of the device" in notes(standings)[0]
+
+
+def test_the_memory_to_spare_allows_for_the_trials_own_cuda_context():
+    def result(trial):
+        context_mib = {1: 500, 2: 9000}[trial.layout.mbs]
+        measured = Measurement((1 / trial.layout.mbs,), 1024, None, 7e4, 7e4)
+        return Result(Outcome.OK, replace(measured, context_mib=context_mib))
+
+    job = gpu_job(job_with(mbs=(1, 2)).spec, 1, per_node=1, sampler="grid")
+    assert run_search(job, result)[0].best.layout.mbs == 1
 
 
 def test_if_none_has_headroom_the_fastest_wins_with_a_warning():

@@ -115,7 +115,9 @@ class TestEveryTrainer:
     ],
 )
 def test_a_launcher_is_replaced(launcher):
-    assert job_of(f"{launcher} {GPT}").spec == job_of(f"python {GPT}").spec
+    with_it, without = (job_of(f"{start} {GPT}").spec for start in (launcher, "python"))
+    apart = {"trainer": {"launcher"}}
+    assert with_it.model_dump(exclude=apart) == without.model_dump(exclude=apart)
 
 
 def test_a_bare_script_gets_tunes_own_python():
