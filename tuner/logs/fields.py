@@ -2,6 +2,7 @@
 
 import re
 from datetime import datetime
+from decimal import Decimal
 from functools import cache
 
 NUMBER = r"(?:[-+]?\d{1,30}(?:\.\d*)?(?:[eE][-+]?\d{1,2})?|-?(?:nan|inf)\b)"
@@ -27,6 +28,18 @@ def number_after(name: str, text: str) -> float | None:
 def positive_after(name: str, text: str) -> float | None:
     number = number_after(name, text)
     return number if number and 0 < number < float("inf") else None
+
+
+def resolution_after(name: str, text: str) -> float:
+    """The place of that number's last digit, or 0 if there is no such number."""
+    match = _pattern(name).search(text)
+    return resolution_of(match[1]) if match else 0
+
+
+def resolution_of(number: str) -> float:
+    """0.01 for `1.20`, and 1 for `120`."""
+    exponent = Decimal(number).as_tuple().exponent
+    return 10.0**exponent if isinstance(exponent, int) else 0
 
 
 def stamp_s(text: str) -> float | None:

@@ -54,10 +54,11 @@ class HuggingFaceLog(Reader):
             return
         number = bar.number if bar and bar.number > self._number else self._number + 1
         runtime_s = positive_after("train_runtime", record)
-        is_applied = math.isfinite(number_after("grad_norm", record) or 0) and not self._overflowed
+        norm = number_after("grad_norm", record)
+        is_applied = math.isfinite(norm or 0) and not self._overflowed
         if runtime_s and runtime_s > self._runtime_s:
             step_s = (runtime_s - self._runtime_s) / (number - self._number)
-            yield Step(number, step_s, loss, is_applied)
+            yield Step(number, step_s, loss, is_applied, grad_norm=norm)
         elif bar and not runtime_s:
-            yield Step(number, bar.step_s, loss, is_applied)
+            yield Step(number, bar.step_s, loss, is_applied, grad_norm=norm)
         self._number, self._runtime_s, self._overflowed = number, runtime_s or 0, False

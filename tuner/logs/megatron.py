@@ -1,9 +1,10 @@
 """Megatron-LM and its forks, among them Megatron-DeepSpeed, BigScience's and ALCF's."""
 
+import math
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import WHOLE, number_after, positive_after
+from tuner.logs.fields import WHOLE, number_after, positive_after, resolution_after
 from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
 
 _ITERATION = re.compile(rf"\biteration[ =]\s*({WHOLE})\s*/\s*\d+\s*\|")
@@ -63,8 +64,17 @@ class MegatronLog(Reader):
         self._consumed = (number, consumed) if consumed else None
         if gbs and gbs >= 1:
             yield Fact("gbs", round(gbs))
-        skipped = number_after("number of skipped iterations", record)
-        yield Step(number, step_s, number_after("lm loss", record), is_applied=not skipped)
+        # It leaves a loss that is not finite out of the line, and counts it.
+        has_nan = number_after("number of nan iterations", record)
+        yield Step(
+            number,
+            step_s,
+            math.nan if has_nan else number_after("lm loss", record),
+            is_applied=not number_after("number of skipped iterations", record),
+            grad_norm=number_after("grad norm", record),
+            resolution_s=resolution_after(rf"{name} \(?ms\)?", record) / 1000
+            or resolution_after(rf"{name} \(?s\)?", record),
+        )
 
 
 def _argument(name: str, value: str) -> Iterator[Fact]:

@@ -4,8 +4,16 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import (
+    BaseModel,
+    Field,
+    TypeAdapter,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+)
 
+from tuner.logs.fields import resolution_after
 from tuner.logs.readings import DeviceReport, Fact, Peak, Reader, Reading, Started, Step
 from tuner.spec.fields import Precision
 from tuner.spec.profile import Rate
@@ -13,6 +21,14 @@ from tuner.spec.profile import Rate
 _MARK = re.compile(r"\[(?:trials|tune)\] (?=\{)")
 _RECORD = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*\}")
 Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+
+
+def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
+    """A script may have used the key for something else, and its step still counts."""
+    try:
+        return validate(value)
+    except ValidationError:
+        return None
 
 
 class _ProbeLine(BaseModel):
@@ -42,6 +58,7 @@ class _StepLine(BaseModel):
     step_s: Annotated[float, Field(gt=0, allow_inf_nan=False)]
     step: int | None = None
     loss: float | None = None
+    grad_norm: Annotated[float | None, WrapValidator(_or_none)] = None
     skipped: bool = False
     micro_batches: int | None = None
     mem_alloc_mib: Size | None = None
@@ -65,11 +82,14 @@ class OwnLog(Reader):
         for text in _MARK.split(line)[1:]:
             try:
                 record = _RECORD.match(text)
-                yield from self._readings(_LINE.validate_json(record[0] if record else text))
+                found = _LINE.validate_json(record[0] if record else text)
+                yield from self._readings(found, resolution_after("step_s", text))
             except ValidationError:
                 continue
 
-    def _readings(self, line: _ProbeLine | _StartLine | _StepLine) -> Iterator[Reading]:
+    def _readings(
+        self, line: _ProbeLine | _StartLine | _StepLine, resolution_s: float
+    ) -> Iterator[Reading]:
         if isinstance(line, _StartLine):
             yield Started()
             yield from line.facts()
@@ -92,22 +112,6 @@ class OwnLog(Reader):
                 not line.skipped,
                 line.micro_batches,
                 line.data_wait_s,
+                line.grad_norm,
+                resolution_s,
             )
-
-
-class PatternLog(Reader):
-    """The pattern's group `ms` holds milliseconds; else `s`, or its first, holds seconds."""
-
-    def __init__(self, pattern: str) -> None:
-        self._pattern, self._steps = re.compile(pattern), 0
-
-    def read(self, line: str) -> Iterator[Reading]:
-        for match in self._pattern.finditer(line):
-            named = match.groupdict()
-            try:
-                step_s = float(named.get("ms") or named.get("s") or match[1])
-            except (TypeError, ValueError):
-                continue
-            if 0 < step_s < float("inf"):
-                self._steps += 1
-                yield Step(self._steps, step_s / 1000 if named.get("ms") else step_s)

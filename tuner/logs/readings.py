@@ -1,7 +1,7 @@
 """What a line of a log can say."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 
 from tuner.spec.fields import Precision
 
@@ -31,6 +31,8 @@ class Step:
     is_applied: bool = True  # False if the optimizer skipped it
     micro_batches: int | None = None  # fewer than the layout's in a short step
     data_wait_s: float | None = None  # a part of `step_s`
+    grad_norm: float | None = None
+    resolution_s: float = 0  # the log has rounded `step_s` to this
 
 
 @dataclass(frozen=True)
@@ -40,8 +42,13 @@ class Peak:
     context_mib: float | None = None  # outside the allocator: CUDA's context and NCCL's buffers
 
     def highest(self, other: "Peak") -> "Peak":
-        pairs = zip(astuple(self), astuple(other), strict=True)
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Peak(*(max(filter(None, pair), default=None) for pair in pairs))
+
+
+@dataclass(frozen=True)
+class SampledPeak(Peak):
+    """Read by the node, not printed by the trainer."""
 
 
 @dataclass(frozen=True)

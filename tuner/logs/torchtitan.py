@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import NUMBER, WHOLE, positive_after, stamp_s
+from tuner.logs.fields import NUMBER, WHOLE, number_after, positive_after, stamp_s
 from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
 
 _STEP = re.compile(
@@ -27,7 +27,7 @@ class TorchtitanLog(Reader):
             start = 0
             for match in _STEP.finditer(line):
                 yield Peak(reserved_mib=float(match[3]) * 1024)
-                yield from self._step(int(match[1]), float(match[2]), line[start : match.start()])
+                yield from self._step(match, line[start : match.start()])
                 start = match.end()
             if (begun := _START.search(line)) and (at_s := stamp_s(line)):
                 self._last = int(begun[1]) - 1, at_s
@@ -45,14 +45,16 @@ class TorchtitanLog(Reader):
             )
             yield from _sizes(*(sizes.get(name, 1) for name in _DEGREES))
 
-    def _step(self, number: int, loss: float, prefix: str) -> Iterator[Step]:
+    def _step(self, match: re.Match[str], prefix: str) -> Iterator[Step]:
+        number, loss, norm = int(match[1]), float(match[2]), number_after("grad_norm", match[0])
         at_s, last = stamp_s(prefix), self._last
         if at_s is None or (last and number <= last[0]):  # every rank prints each step
             return
         self._last = number, at_s
         if last and at_s > last[1]:
             step_s = round((at_s - last[1]) / (number - last[0]), 6)
-            yield Step(number, step_s, None if loss < 0 else loss)  # only the last stage has one
+            # Only the last stage has a loss.
+            yield Step(number, step_s, None if loss < 0 else loss, grad_norm=norm)
 
 
 def _sizes(replicas: int, shards: int, mp: int, pp: int, cp: int) -> Iterator[Fact]:

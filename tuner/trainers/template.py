@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from tuner.errors import InputError, suggest
 from tuner.logs.formats import AnyLog
-from tuner.logs.own import PatternLog
+from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Reader
 from tuner.space.layout import KNOBS, Layout
 from tuner.space.rules import Rule, switched_off
