@@ -14,6 +14,7 @@ from optuna_dashboard._storage_url import get_storage
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.program import wait_until
 from tests.support.ranks import ROOT
+from tests.support.simulated import template_job
 from tuner.errors import InputError
 from tuner.records import Outcome, Result
 from tuner.search.samplers import Grid
@@ -156,6 +157,16 @@ def test_a_specs_name_cannot_lead_out_of_runs():
 def test_other_conditions_are_refused_by_name(folder, job, message):
     with pytest.raises(InputError, match=message):
         refuse_changes(folder, make_job(), job)
+
+
+@pytest.mark.parametrize(
+    "change", [{"directory": "/other"}, {"trial_args": ("--b",)}, {"step_time": "(.*) s"}]
+)
+def test_another_checkout_or_another_way_to_time_it_is_refused(folder, change):
+    job = template_job()
+    other = template_job(trainer=job.spec.trainer.model_dump() | change)
+    with pytest.raises(InputError, match=f"trainer.{next(iter(change))}: was"):
+        refuse_changes(folder, job, other)
 
 
 def test_a_writer_on_another_machine_is_seen_where_locks_do_not_reach(folder, monkeypatch):
