@@ -1,6 +1,5 @@
 """The limits in time: the study's wall time and GPU-hours, and the end of the allocation."""
 
-import math
 import time
 from dataclasses import dataclass
 
@@ -85,7 +84,7 @@ class Allowance:
         searched_s = (entrant.trial.result and entrant.trial.result.wall_s) or 0
         if self.job.spec.trainer:  # its search trial was as cold, and ran whole steps
             searched_s -= self.cold_start_s + step_s * limits.warmup_steps
-        steps = limits.warmup_steps + min(limits.most_steps, math.ceil(limits.timed_for / step_s))
+        steps = limits.steps_in_final(step_s)
         return _MARGIN * (self.cold_start_s + max(0, searched_s) + steps * step_s)
 
     def _final_s(self, standings: Standings) -> float:

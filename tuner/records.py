@@ -15,7 +15,8 @@ Source = Literal["measured", "extrapolated", "imported"]
 
 _LEAST_ERROR = 0.005  # the steps of one run agree better than two runs do
 _LONE_STEP_ERROR = 0.01
-_TRIES = 2
+LATE_WARMUP = 8  # steps after the fixed warm-up that compiling or autotuning may still take
+_NOTABLE_STALLS = 0.05  # as a share of the median step
 
 
 class Outcome(StrEnum):
@@ -49,6 +50,17 @@ def standard_error(times: Sequence[float]) -> float:
 
 
 @dataclass(frozen=True)
+class StepRecord:
+    """One step of a trial, as its log gave it. A figure that is not finite is None."""
+
+    step_s: float
+    loss: float | None = None
+    grad_norm: float | None = None
+    is_applied: bool = True  # False if the optimizer skipped it
+    is_timed: bool = False  # False for warm-up
+
+
+@dataclass(frozen=True)
 class Measurement:
     steps_s: tuple[float, ...]  # applied steps after the warm-up, at the full batch
     tokens_per_step: int
@@ -59,6 +71,12 @@ class Measurement:
     unit: Literal["tokens", "samples"] = "tokens"  # samples, for images or an unknown length
     data_wait_s: float | None = None  # of a step, where the trainer reports it
     context_mib: float | None = None  # on the device, outside the allocator
+    mean_s: float | None = None  # of a timed step, with recurring stalls and without a lone one
+    mean_error: float | None = None  # its standard error, as a share of it
+    resolution_s: float = 0  # the log rounds a step's time to this
+    has_warmed_up_late: bool = False  # steps after the fixed warm-up were still much slower
+    is_steady: bool = True  # False if the steps were still getting faster when it ended
+    is_memory_climbing: bool = False
 
     @property
     def step_s(self) -> float:
@@ -69,19 +87,36 @@ class Measurement:
         return self.tokens_per_step / self.step_s
 
     @property
+    def sustained_s(self) -> float:
+        """The time of a step in a long run. Layouts are ranked by it."""
+        return self.mean_s or self.step_s
+
+    @property
+    def sustained_per_s(self) -> float:
+        return self.tokens_per_step / self.sustained_s
+
+    @property
     def peak_mib(self) -> float | None:
         return self.mem_alloc_mib or self.mem_reserved_mib
 
     @property
     def error(self) -> float:
-        return standard_error(self.steps_s)
+        """The standard error of `sustained_s`, as a share of it."""
+        if self.mean_error is None:
+            return standard_error(self.steps_s)
+        return max(_LEAST_ERROR, self.mean_error)
 
     def __str__(self) -> str:
         text = f"{self.step_s:#.4g} s a step, {rate(self.tokens_per_s)} {self.unit}/s"
         if self.source != "measured":
             text += f" ({self.source})"
+        if self.sustained_s > (1 + _NOTABLE_STALLS) * self.step_s:
+            text += f", {rate(self.sustained_per_s)} with its stalls"
+        if not self.is_steady:
+            text += ", still speeding up"
         if self.peak_mib is not None:
             text += f", {self.peak_mib:,.1f} MiB at the peak"
+            text += " and climbing" if self.is_memory_climbing else ""
         if self.data_wait_s is not None:
             text += f", {self.data_wait_s / self.step_s:.0%} waiting for data"
         return text
@@ -98,6 +133,16 @@ class Result:
     is_suspected: bool = False  # out of memory, but no allocator has said so
     software: tuple[tuple[str, str], ...] = ()  # each package with its version
     blamed: str | None = None  # the host at fault, where a node may be the cause
+    steps: tuple[StepRecord, ...] = ()
+    invocation: str | None = None  # the `tune run` or `resume` that ran it; None in older studies
+
+    @property
+    def may_be_chance(self) -> bool:
+        """Whether it failed in a way that another try of the same layout might not."""
+        if self.outcome is Outcome.INFRA or self.is_suspected:
+            return True
+        unexplained = (Outcome.UNKNOWN, Outcome.HANG_TIMEOUT, Outcome.OOM_HOST)
+        return self.outcome in unexplained and self.invocation is not None
 
 
 INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")
@@ -127,9 +172,17 @@ class Trial:
         """It says nothing about the layout, and costs none of the budget."""
         return self.outcome in (Outcome.INTERRUPTED, Outcome.USER_ERROR)
 
+    @property
+    def conditions(self) -> tuple[str | None, frozenset[str]]:
+        """When and where it ran. Times compare only under equal conditions."""
+        if self.result is None or self.result.invocation is None:
+            return None, frozenset()
+        return self.result.invocation, frozenset(self.result.hosts)
 
-def deserves_another_try(trials: Sequence[Trial]) -> bool:
-    """Of one layout: whether all its trials ended without a verdict on it."""
-    results = [trial.result for trial in trials if not trial.is_void]
-    is_open = all(each and (each.outcome is Outcome.INFRA or each.is_suspected) for each in results)
-    return is_open and len(results) < _TRIES
+
+@dataclass(frozen=True)
+class Hints:
+    """What earlier trials tell the next one about when to stop. This is not stored."""
+
+    to_beat: float | None = None  # the leader's tokens a second; a trial far below may end early
+    may_warm_up_late: bool = False  # a trial did, or none has run long enough to show it

@@ -1,12 +1,14 @@
 """The trials under way. However the search ends, each is recorded."""
 
+import secrets
+import time
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import replace
 from typing import Self
 
 from tuner.dispatch.base import Dispatcher
 from tuner.events import Listener, Stepped, TrialEnded, TrialStarted
-from tuner.records import INTERRUPTED, Result, Trial
+from tuner.records import INTERRUPTED, Hints, Result, Trial
 from tuner.store.study import Study
 
 _STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
@@ -16,6 +18,7 @@ class Running:
     def __init__(self, study: Study, dispatcher: Dispatcher, emit: Listener) -> None:
         self._study, self._dispatcher, self._emit = study, dispatcher, emit
         self._trials: dict[Trial, Future[Result] | None] = {}
+        self._invocation = f"{time.strftime('%Y-%m-%dT%H:%M:%S')}-{secrets.token_hex(3)}"
 
     def __len__(self) -> int:
         return len(self._trials)
@@ -30,14 +33,14 @@ class Running:
         wait(filter(None, self._trials.values()), _STOPPING_S)
         for trial, work in self._trials.items():
             has_result = work is not None and work.done() and not work.exception()
-            self._study.finish(trial.number, work.result() if work and has_result else INTERRUPTED)
+            self._finish(trial, work.result() if work and has_result else INTERRUPTED)
 
-    def start(self, started: TrialStarted, to_beat: float | None) -> None:
+    def start(self, started: TrialStarted, hints: Hints) -> None:
         trial = started.trial
         self._trials[trial] = None
         self._emit(started)
         self._trials[trial] = self._dispatcher.start(
-            trial, to_beat, lambda step: self._emit(Stepped(trial, step))
+            trial, hints, lambda step: self._emit(Stepped(trial, step))
         )
 
     def collect(self, wait_s: float) -> list[Trial]:
@@ -47,8 +50,12 @@ class Running:
         ended = []
         for trial, work in list(self._trials.items()):
             if work and work.done():
-                self._study.finish(trial.number, work.result())
+                ended.append(self._finish(trial, work.result()))
                 del self._trials[trial]
-                ended.append(replace(trial, result=work.result()))
                 self._emit(TrialEnded(ended[-1]))
         return ended
+
+    def _finish(self, trial: Trial, result: Result) -> Trial:
+        result = replace(result, invocation=self._invocation)
+        self._study.finish(trial.number, result)
+        return replace(trial, result=result)

@@ -1,5 +1,7 @@
 """The real loop, with results from a function."""
 
+from concurrent.futures import Future
+
 from tuner.dispatch.base import InTurn
 from tuner.job_search import search_of
 from tuner.store.study import Study
@@ -13,8 +15,17 @@ class Scripted(InTurn):
         return self._script(trial)
 
 
-def run_search(job, script, study=None, emit=lambda event: None):
+class ScriptedWithHints(Scripted):
+    """Its function gets the hints too."""
+
+    def start(self, trial, hints, on_step):
+        ended = Future()
+        ended.set_result(self._script(trial, hints))
+        return ended
+
+
+def run_search(job, script, study=None, emit=lambda event: None, with_hints=False):
     study = study or Study.in_memory()
     search = search_of(job, study, emit)
-    ending = search.run(Scripted(script), emit)
+    ending = search.run((ScriptedWithHints if with_hints else Scripted)(script), emit)
     return search.standings_of(study.trials()), ending

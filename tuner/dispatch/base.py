@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import Protocol
 
 from tuner.logs.readings import Step
-from tuner.records import Phase, Result, Trial
+from tuner.records import Hints, Phase, Result, Trial
 
 OnStep = Callable[[Step], None]
 
@@ -15,8 +15,8 @@ class Dispatcher(Protocol):
     def has_room(self, phase: Phase, wanted: int) -> bool:
         """Whether a trial can start now. It prepares for `wanted`, and raises if none ever can."""
 
-    def start(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Future[Result]:
-        """A trial that fails is a result too. One far below `to_beat` tokens/s may end early."""
+    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
+        """A trial that fails is a result too."""
 
     def interrupt(self) -> None:
         """Makes every running trial end soon."""
@@ -31,7 +31,7 @@ class InTurn(ABC):
     def has_room(self, phase: Phase, wanted: int) -> bool:
         return True
 
-    def start(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
         ended = Future[Result]()
         ended.set_result(self.run(trial))
         return ended

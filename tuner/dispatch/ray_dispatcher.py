@@ -15,7 +15,7 @@ from tuner.dispatch.threads import in_background
 from tuner.dispatch.trial_runner import TrialRunner
 from tuner.errors import InputError
 from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Outcome, Phase, Result, Trial
+from tuner.records import INTERRUPTED, Hints, Outcome, Phase, Result, Trial
 from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
@@ -68,9 +68,9 @@ class RayDispatcher:
             self._recruiter.note(trouble)
         return bool(self._idle)
 
-    def start(self, trial: Trial, to_beat: float | None, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
         gang = self._idle[0]
-        self._running[gang] = in_background(partial(self._run, gang, trial, to_beat, on_step))
+        self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
         return self._running[self._idle.pop(0)]
 
     def interrupt(self) -> None:
@@ -84,14 +84,14 @@ class RayDispatcher:
         for gang in (*self._idle, *self._running, *self._coming):
             gang.release()
 
-    def _run(self, gang: Gang, trial: Trial, to_beat: float | None, on_step: OnStep) -> Result:
+    def _run(self, gang: Gang, trial: Trial, hints: Hints, on_step: OnStep) -> Result:
         def stepped(step: Step) -> None:
             self._has_trained = True
             on_step(step)
 
         assert self._recruiter.first is not None
         job = Job.of(self._request, self._recruiter.first.hardware)
-        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, to_beat, stepped)
+        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, stepped)
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)

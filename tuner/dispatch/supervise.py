@@ -11,7 +11,7 @@ from tuner.dispatch.messages import Exited, Lost, News, OldLock, Output, Sampled
 from tuner.dispatch.trial_logs import TrialLogs
 from tuner.logs.failures import Classifier, Evidence
 from tuner.logs.lines import Lines
-from tuner.logs.readings import Peak, Reader, Reading, Started, Step
+from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
 from tuner.records import INTERRUPTED, Outcome
 from tuner.spec.schema import TrialLimits
 from tuner.trainers.launch import Launch
@@ -84,7 +84,7 @@ class Supervisor:
                 self._write(item)
                 self._read(item.rank, self._lines[item.rank].feed(item.data))
             elif isinstance(item, Sampled):
-                self._on_reading(0, Peak(reserved_mib=item.peak_mib))
+                self._on_reading(0, SampledPeak(reserved_mib=item.peak_mib))
             elif isinstance(item, Exited) and item.status != 0:
                 self._failed.append(item)
             elif isinstance(item, Lost):

@@ -43,7 +43,7 @@ class Evidence(Columns):
 
 def _figures(result: Result) -> tuple[float | None, ...]:
     found = result.measurement
-    return (found.step_s, found.error, found.mem_alloc_mib) if found else (None, None, None)
+    return (found.sustained_s, found.error, found.mem_alloc_mib) if found else (None, None, None)
 
 
 def _sure_outcome(result: Result) -> Outcome:

@@ -49,8 +49,7 @@ class Plan:
         tried = self.layouts[: min(trials, spec.budget.trials, self.fitting)]
         steps_s = self.forecast.step_s[: len(tried)]
         finalists = min(spec.final.finalists, len(tried)) + (spec.baseline is not None)
-        timed = min(spec.trial.most_steps, np.ceil(spec.trial.timed_for / steps_s[0]))
-        run_s = start_s + (spec.trial.warmup_steps + timed) * steps_s[0]
+        run_s = start_s + spec.trial.steps_in_final(steps_s[0]) * steps_s[0]
         return Cost(
             trials=len(tried),
             search_s=float((start_s + whole_steps(tried, spec.trial) * steps_s).sum()),

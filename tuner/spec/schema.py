@@ -85,6 +85,8 @@ def _well_named(knobs: dict[str, "OwnValues"]) -> dict[str, "OwnValues"]:
     return knobs
 
 
+_MOST_STEPS, _MOST_QUICK_STEPS = 100, 6
+FINAL_STEPS = 20  # that a run of the final times, as far as `timed_for` allows
 BUILT_IN = "trials"
 PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
 SET_FOR_EACH_RANK = {
@@ -169,8 +171,8 @@ class Command(Frozen):
 
 class TrialLimits(Frozen):
     steps: Count = 3
-    max_steps: Count = 6  # while the step time is not stable
-    timed_for: Seconds = 60  # steps that add up to this need no more beside them
+    max_steps: Count | None = None  # after `warmup_steps`; None leaves it to what the steps show
+    timed_for: Seconds = 60  # steady steps that add up to this need no more beside them
     shorten: bool = True
     real_data: bool = False  # `training.data`, in place of synthetic samples
     # Optimizer state appears with the first step, so only the second shows the true peak.
@@ -181,7 +183,20 @@ class TrialLimits(Frozen):
 
     @property
     def most_steps(self) -> int:
-        return max(self.steps, self.max_steps)
+        """The most steps after `warmup_steps` that any trial takes."""
+        return max(self.steps, self.max_steps or _MOST_STEPS)
+
+    @property
+    def most_quick_steps(self) -> int:
+        """The same for a search trial of the built-in trainer, whose warm-up is known."""
+        return max(self.steps, self.max_steps or _MOST_QUICK_STEPS)
+
+    def steps_in_final(self, step_s: float) -> int:
+        """All the steps that a steady run of the final usually takes."""
+        timed = min(
+            self.most_steps, max(self.steps, FINAL_STEPS), math.ceil(self.timed_for / step_s)
+        )
+        return self.warmup_steps + timed
 
 
 class Budget(Frozen):
@@ -194,6 +209,7 @@ class Budget(Frozen):
 class Final(Frozen):
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
     rounds: Annotated[int, Field(ge=1, le=100)] = 2
+    check_loss: bool = True
 
 
 class Training(Frozen):

@@ -69,7 +69,7 @@ class Study:
             return
         attribute = _RESULT.dump_python(result, mode="json")
         optuna.Trial(self._study, frozen._trial_id).set_user_attr("result", attribute)
-        value = result.measurement.tokens_per_s if result.measurement else None
+        value = result.measurement.sustained_per_s if result.measurement else None
         self._study.tell(number, value, state=_STATES[result.outcome.state])
 
 

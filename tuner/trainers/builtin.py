@@ -105,7 +105,8 @@ class BuiltinTrainer:
     def _trial(self, job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
         spec, limits = job.spec, job.spec.trial
         counts = short_counts(layout) if purpose == "search" and limits.shorten else None
-        timed = 2 * most_pairs(layout, limits.most_steps) if counts else limits.most_steps
+        timed = limits.most_quick_steps if purpose == "search" else limits.most_steps
+        timed = 2 * most_pairs(layout, timed) if counts else timed
         return {
             # The tuner ends it sooner if it can.
             "steps": limits.warmup_steps + timed,

@@ -19,6 +19,7 @@ from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.launchers import as_launched
 from tuner.trainers.own_knobs import fixed_env, with_own_values, words_with_own_values
+from tuner.trainers.warmup import warmup_steps
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
 _SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
@@ -71,7 +72,7 @@ class Run:
     def steps(self) -> int:
         """For a trial. The tuner ends it sooner if it can."""
         limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
-        return limits.warmup_steps + limits.most_steps + may_skip * _SKIPPED_STEPS
+        return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
 
     def keeps(self, *knobs: str) -> bool:
         """Whether these are as the user has them, so that the user's flags for them can stay."""

@@ -193,7 +193,7 @@ def test_the_manuals_example_of_a_trainer_works(monkeypatch):
     monkeypatch.setattr("tuner.trainers.registry.USERS_TRAINERS", (names["Example"](),))
     job = job_of("python t.py --device-batch 2 --total-batch 128 --save x")
     assert len(space_of(job)) == 6
-    assert launched(job, space_of(job)[-1], "search")[0].endswith("4 --shard --steps 8")
+    assert launched(job, space_of(job)[-1], "search")[0].endswith("4 --shard --steps 102")
 
 
 @pytest.mark.parametrize(

@@ -46,6 +46,11 @@ class Settings:
         if mode:
             self._given["activation_checkpoint.mode"] = mode
 
+    @property
+    def compiles(self) -> bool:
+        """By the config file. A flag speaks for itself."""
+        return any(self._given.get(name) is True for name in ("compile.enable", "training.compile"))
+
     def text(self, name: str, default: object = "") -> str:
         return self._flags.value(name) or str(self._given.get(name, default))
 

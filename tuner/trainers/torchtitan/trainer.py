@@ -27,6 +27,7 @@ from tuner.trainers.users import (
     UsersTrainer,
     command_of,
 )
+from tuner.trainers.warmup import COMPILES
 
 
 class Torchtitan(UsersTrainer):
@@ -81,7 +82,7 @@ class Torchtitan(UsersTrainer):
                 "recompute_layers": [1],
                 "sequence_parallel": [is_split],
             },
-            features=(COUNTS_TOKENS,) if settings.counts_tokens else (),
+            features=(COUNTS_TOKENS,) * settings.counts_tokens + (COMPILES,) * settings.compiles,
             sizes={
                 "replicas": replicas if replicas < dp else 1,
                 "seq": seq,
