@@ -57,7 +57,7 @@ def search_of(
     made = make_sampler(sampler, space, job.seed, guide)
     return Search(
         study,
-        Pool(space, job.spec.layers, _to_try_first(problem, space, usable)),
+        Pool(space, job.spec.layers, _to_try_first(problem, space, usable), is_live=True),
         made,
         budget=job.spec.budget.trials,
         standings_of=lambda trials: Standings(job, tuple(trials)),

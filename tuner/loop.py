@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from tuner.allowance import Allowance
 from tuner.dispatch.base import Dispatcher
 from tuner.events import Listener, TrialStarted
-from tuner.records import Outcome, Phase, Trial
+from tuner.records import Hints, Outcome, Phase, Trial
 from tuner.results.standings import Standings
 from tuner.running import Running
 from tuner.search.base import LayoutSampler
@@ -69,7 +69,8 @@ class Search:
         left = self.pool.candidates(trials)
         standings = self.standings_of and self.standings_of(trials)
         allowance = self.allowance if standings else None
-        reason, steps_s = self._reason_to_stop(left, trials), 0.0
+        reason = self._reason_to_stop(left, standings.for_the_sampler() if standings else trials)
+        steps_s = 0.0
         if reason is None and allowance and standings:
             steps_s = self.sampler.expected_steps_s()
             reason = allowance.closes_search(standings, steps_s)
@@ -97,15 +98,17 @@ class Search:
 
     def _start(self, move: Move, running: Running) -> None:
         earlier = self.study.trials()
-        self.sampler.offer(move.layouts, earlier)
         standings = self.standings_of and self.standings_of(earlier)
+        self.sampler.offer(move.layouts, standings.for_the_sampler() if standings else earlier)
         trial = self.study.begin(self.sampler, self.sampler.coding, move.phase)
         if standings and move.phase == "confirm":
             final = standings.final
-            running.start(TrialStarted(trial, final.done + 1, final.planned), None)
+            running.start(
+                TrialStarted(trial, final.done + 1, final.planned), standings.hints(move.phase)
+            )
         else:
             started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
-            running.start(started, standings.to_beat if standings else None)
+            running.start(started, standings.hints(move.phase) if standings else Hints())
 
     def _ending(self, reason: str, *, is_cut_short: bool = False) -> Ending:
         return Ending(reason, self.pool.candidates(self.study.trials()), is_cut_short)
@@ -114,7 +117,7 @@ class Search:
         """For now: the user may mend something and resume. `ended` are this run's."""
         if any(trial.outcome is Outcome.USER_ERROR for trial in ended):
             return "no layout can run until that error is mended"
-        failures = sum(trial.state == "failed" for trial in ended)
+        failures = sum(t.state == "failed" and not t.is_void for t in ended)
         is_hopeless = self.first_failures is not None and failures >= self.first_failures
         if is_hopeless and not any(trial.measurement for trial in self.study.trials()):
             return f"{failures} trials have failed and none has run, so the fault may be in all"

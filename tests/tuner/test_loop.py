@@ -93,9 +93,9 @@ def test_tpe_learns_from_results(search):
 
 
 @pytest.mark.parametrize("outcome", [Outcome.OOM_HOST, Outcome.UNKNOWN, Outcome.HANG_TIMEOUT])
-def test_other_failures_rule_out_nothing_and_are_not_repeated(search, outcome):
+def test_other_failures_rule_out_nothing_and_only_the_first_is_repeated(search, outcome):
     space, trials, _ = search(script=lambda _: Result(outcome))
-    assert layouts(trials) == space
+    assert layouts(trials) == [space[0], *space]
 
 
 def test_an_infrastructure_fault_gets_one_more_try(search):

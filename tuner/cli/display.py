@@ -9,7 +9,7 @@ from tuner.cli.output import console, seconds, table
 from tuner.records import Trial, rate
 from tuner.results.entrants import Entrant
 from tuner.results.formats import to_json
-from tuner.results.notes import notes
+from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.standings import Standings
 from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.spec.units import clock
@@ -36,7 +36,9 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
     if as_json:
         typer.echo(to_json(standings, folder))
         return
-    out = console()
+    out, first = console(), warnings(standings)
+    for warning in first:
+        out.print(warning, style="bold yellow")
     if standings.ranked:
         out.print(_ranking(standings), soft_wrap=False)
     others = [trial for trial in standings.trials if trial.measurement is None]
@@ -48,8 +50,11 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
         out.print(_final(standings.verdict), soft_wrap=False)
     if best := standings.best:
         title = "Best" if standings.verdict else "Best so far"
-        out.print(f"{title}: {best.layout} (trial {best.number})", style="bold")
+        doubt = ", but see the warning above" if first else ""
+        out.print(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
         out.print(f"Measured: {standings.figures_of(best)}")
+        if is_loss_checked(standings, best):  # else a note says why not
+            out.print(f"Loss: {on_the_loss(standings, best)}")
     else:
         out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
     if standings.verdict and (speedup := standings.verdict.speedup):
@@ -58,7 +63,7 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
         else:
             bounds = _bounds(speedup, "{:.2f}".format)
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
-    for note in notes(standings):
+    for note in notes(standings)[len(first) :]:
         out.print(note)
     if imported := read_imported(folder):
         out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
@@ -79,7 +84,7 @@ def _ranking(standings: Standings) -> Table:
             str(each.trial.number),
             _name(each),
             f"{mark}{seconds(measured.step_s)}",
-            f"{mark}{rate(measured.tokens_per_s)}",
+            f"{mark}{rate(measured.sustained_per_s)}",
             f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
         )
     return made
@@ -108,7 +113,7 @@ def _final(decided: Verdict) -> Table:
 
 
 def _name(entrant: Entrant) -> str:
-    remark = " (baseline)" if entrant.is_baseline else ""
+    remark = " (baseline)" if entrant.is_baseline else " (trains otherwise)" * bool(entrant.fault)
     return f"{entrant.layout}{remark if entrant.is_eligible else ' (outside the present space)'}"
 
 

@@ -49,6 +49,8 @@ def _no_result(summary: Summary) -> str:
             "time ran out before a layout was measured at the full batch. "
             "Continue with `tune resume`, in a new allocation or with more --time or --gpu-hours."
         )
+    if summary.standings.ranked:
+        return "layouts ran, but none of them can win. The notes above say why."
     untried = len(summary.ending.candidates.untried)
     verdict = "no layout ran."
     if any(trial.state == "pruned" for trial in summary.standings.trials):

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from tuner.export.resources import Resources
 from tuner.export.templating import render
 from tuner.records import Trial
-from tuner.results.notes import on_routing
+from tuner.results.notes import on_routing, on_the_loss, warnings
 from tuner.results.standings import Standings
 from tuner.spec.job import Job
 from tuner.trainers import shell
@@ -33,6 +33,9 @@ def launch_script(
     launch = trainer_of(job.spec).launch(job, trial.layout, "export")
     header = [*_header(standings.job, trial), f"Measured: {standings.figures_of(trial)}"]
     header += _remarks(standings, trial, other)
+    header += _wrapped(f"Loss:     {on_the_loss(standings, trial)}")
+    for warning in warnings(standings):
+        header += _wrapped(f"WARNING:  {warning}")
     if launcher not in ("flags", "json"):
         return _script(launcher, job, launch, header)
     command = launch.spelled(PurePath(), job.hardware.python)
@@ -89,10 +92,18 @@ def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]
     if baseline and baseline.layout == trial.layout:
         lines.append("Baseline: this is your own layout")
     elif baseline and trial.measurement:
-        speedup = trial.measurement.tokens_per_s / baseline.measurement.tokens_per_s
+        speedup = trial.measurement.sustained_per_s / baseline.measurement.sustained_per_s
+        is_comparable = trial.conditions == baseline.trial.conditions
         if verdict and verdict.speedup and verdict.winner.entrant.layout == trial.layout:
-            speedup = verdict.speedup.value
-        lines.append(f"Baseline: {speedup:.2f}x the speed of your own layout, {baseline.layout}")
+            speedup, is_comparable = verdict.speedup.value, True
+        if is_comparable:
+            lines.append(
+                f"Baseline: {speedup:.2f}x the speed of your own layout, {baseline.layout}"
+            )
+    if verdict is None:
+        lines.append(
+            "NOT CONFIRMED: the study's final is not over, so another layout may be faster."
+        )
     if other:
         kind = other.spec.trainer_kind
         lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")
@@ -106,6 +117,10 @@ def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]
             "A checkpoint of your own layout may need converting before this one loads it."
         )
     return lines
+
+
+def _wrapped(line: str) -> list[str]:
+    return textwrap.wrap(line, 96, subsequent_indent=" " * 10)
 
 
 def _command_lines(command: Sequence[Word]) -> list[str]:

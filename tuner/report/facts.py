@@ -25,7 +25,7 @@ class Facts:
         return (
             verdict.winner.tokens_per_s
             if verdict
-            else Interval(self.measured.tokens_per_s, None, None)
+            else Interval(self.measured.sustained_per_s, None, None)
         )
 
     @property

@@ -9,7 +9,7 @@ from tuner.export.script import launch_script
 from tuner.records import rate
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
-from tuner.results.notes import notes
+from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.pasting import figure, to_cells
 from tuner.results.standings import Standings
 from tuner.store.folder import StudyFolder
@@ -39,7 +39,9 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
         job=job,
         standings=standings,
         facts=facts,
-        notes=notes(standings),
+        warnings=(first := warnings(standings)),
+        notes=notes(standings)[len(first) :],
+        loss=best and is_loss_checked(standings, best) and on_the_loss(standings, best),
         charts=charts,
         figures=[chart.figure.to_dict() for chart in charts],
         imported=to_cells(read_imported(folder)),

@@ -3,15 +3,19 @@
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
-from tuner.records import Measurement, Trial, deserves_another_try
-from tuner.space.enumeration import baseline_of, is_in_space
+from tuner.records import Measurement, Trial
+from tuner.results.loss_check import LossCheck
+from tuner.space.enumeration import is_in_space
 from tuner.space.layout import Layout
 from tuner.spec.job import Job
 from tuner.trainers.registry import problem_of_job
 
+_MOST_FAILURES = 3
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class Entrant:
     """A layout that ran in the search."""
 
@@ -23,22 +27,40 @@ class Entrant:
     peak_mib: float  # reserved, in the fullest of its trials
     spare: float | None  # the share of the device left then
     has_headroom: bool
+    fault: str | None = None  # how it trains another model, if it does
 
     @property
     def layout(self) -> Layout:
         return self.trial.layout
 
     @property
+    def failures(self) -> list[Trial]:
+        """Its runs in the final that failed."""
+        return [t for t in self.repeats if t.result and not (t.measurement or t.is_void)]
+
+    @property
     def has_failed(self) -> bool:
-        """When it was measured again. Such a layout cannot be trusted with a long run."""
-        failures = [trial for trial in self.repeats if trial.result and not trial.measurement]
-        return not deserves_another_try(failures)
+        """True if it failed in the final for a clear reason, twice in a row, or again and again."""
+        failures = self.failures
+        ended = [trial for trial in self.repeats if trial.measurement or trial in failures]
+        return (
+            len(failures) >= _MOST_FAILURES
+            or any(trial.result and not trial.result.may_be_chance for trial in failures)
+            or any(not (a.measurement or b.measurement) for a, b in pairwise(ended))
+        )
+
+    @property
+    def is_memory_climbing(self) -> bool:
+        """True if its memory still rose at the end of the longest of its runs in the final."""
+        runs = _measurements(*self.repeats)
+        return bool(runs) and max(runs, key=lambda run: len(run.steps_s)).is_memory_climbing
 
 
-def entrants_of(job: Job, trials: Sequence[Trial]) -> list[Entrant]:
+def entrants_of(
+    job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
+) -> list[Entrant]:
     """Fastest first, by tokens a second in the search."""
     problem = problem_of_job(job)
-    baseline = baseline_of(problem)
     repeats: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.phase == "confirm":
@@ -53,14 +75,15 @@ def entrants_of(job: Job, trials: Sequence[Trial]) -> list[Entrant]:
             measurement,
             tuple(repeats[layout]),
             is_eligible=is_in_space(trial.layout, problem),
-            is_baseline=baseline is not None and baseline.effective() == layout,
+            is_baseline=layout == baseline,
             peak_mib=fullest.mem_reserved_mib or 0,
             spare=_spare_share(job, fullest),
             has_headroom=has_headroom(job, fullest),
+            fault=losses.faults.get(layout),
         )
 
     found = [entrant(t, t.measurement) for t in trials if t.measurement and t.phase == "search"]
-    return sorted(found, key=lambda each: -each.measurement.tokens_per_s)
+    return sorted(found, key=lambda each: -each.measurement.sustained_per_s)
 
 
 def has_headroom(job: Job, measurement: Measurement) -> bool:

@@ -3,21 +3,29 @@
 The fastest of many noisy trials was partly lucky, so its search figure is never used to crown it.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
-from tuner.records import Trial
+from tuner.records import LATE_WARMUP, Measurement, Trial
 from tuner.results.entrants import Entrant
+from tuner.results.screening import Screened, screen
 from tuner.space.layout import Layout
 from tuner.spec import schema
 
 _WITHIN_REACH = 0.05  # of the leader's speed, beyond the errors of both
+_OTHER_NODES = 0.25  # how much faster some nodes may be, short of being named as slow
+_UNEVEN = 0.04  # the least scatter of a trial's steps that suggests a neighbour
+_GROSS = 0.15  # a disturbance that spoils the figures, even if it cannot change the winner
+_EXTRA_ROUNDS = 3
+_RESTARTS = 2  # after these, one round gives a verdict, or short allocations might never get one
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Finalist:
     entrant: Entrant
-    runs: tuple[Trial, ...]  # complete, and from this final
+    runs: tuple[Trial, ...]  # complete, from this final, and all under the same conditions
     can_win: bool  # False for a baseline that is here only to be compared with
 
 
@@ -25,49 +33,121 @@ class Finalist:
 class Final:
     finalists: tuple[Finalist, ...]
     rounds: int
+    restarts: int = 0  # times that it began again, on another day or on other nodes
 
     @classmethod
-    def of(cls, entrants: Sequence[Entrant], settings: schema.Final) -> "Final":
+    def of(
+        cls, entrants: Sequence[Entrant], settings: schema.Final, warms_up_late: bool
+    ) -> "Final":
         field = contenders(entrants)
         chosen = [each for each in field[: settings.finalists] if _is_in_reach(each, field[0])]
         chosen += [e for e in entrants if e.is_baseline and not e.has_failed and e not in chosen]
-        # A new finalist starts the final again: times from different days do not compare.
+        if settings.finalists > 1 and field:
+            underrated = _underrated(field, warms_up_late)
+            chosen += [each for each in underrated if each not in chosen][: settings.finalists]
+        # A new finalist starts the final again, as do other conditions.
         start = max((each.trial.number for each in chosen), default=0)
+        runs = [[t for t in e.repeats if t.measurement and t.number > start] for e in chosen]
+        in_order = sorted((t for own in runs for t in own), key=lambda trial: trial.number)
+        conditions = [trial.conditions for trial in in_order]
         finalists = (
-            Finalist(
-                each,
-                runs=tuple(t for t in each.repeats if t.measurement and t.number > start),
-                can_win=each in field,
-            )
-            for each in chosen
+            Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in field)
+            for each, own in zip(chosen, runs, strict=True)
         )
-        return cls(tuple(finalists), settings.rounds)
+        return cls(tuple(finalists), settings.rounds, max(0, len(set(conditions)) - 1))
+
+    @property
+    def is_decided(self) -> bool:
+        least = 1 if self.restarts >= _RESTARTS else self.rounds
+        return bool(self.finalists) and self._rounds_run >= least
+
+    @cached_property
+    def screened(self) -> list[Screened]:
+        """For each finalist, once all have run."""
+        searched = [each.entrant.trial for each in self.finalists]
+        return screen([each.runs for each in self.finalists], searched, min(2, self.rounds))
+
+    @property
+    def is_disturbed(self) -> bool:
+        """True if its runs disagree by enough to change the winner, or to spoil the figures."""
+        racing = (s for s, f in zip(self.screened, self.finalists, strict=True) if f.can_win)
+        speeds = sorted(each.log_speed for each in racing)
+        lead = speeds[-1] - speeds[-2] if len(speeds) > 1 else math.inf
+        return any(each.doubt > min(lead, _GROSS) for each in self.screened)
 
     @property
     def planned(self) -> int:
-        return self.rounds * len(self.finalists)
+        return self._rounds_planned * len(self.finalists)
 
     @property
     def done(self) -> int:
-        return sum(min(self.rounds, len(each.runs)) for each in self.finalists)
+        return sum(min(self._rounds_planned, len(each.runs)) for each in self.finalists)
 
     @property
     def due(self) -> Layout | None:
-        """Every other round goes backwards, so that a steady drift favours none."""
+        """Each round goes back through the one before, so that a steady drift favours none."""
         if self.done == self.planned:
             return None
-        round_ = min(len(each.runs) for each in self.finalists)
-        waiting = [each for each in self.finalists if len(each.runs) == round_]
-        return waiting[-(round_ % 2)].entrant.layout
+        waiting = [each for each in self.finalists if len(each.runs) == self._rounds_run]
+        return max(
+            waiting, key=lambda each: each.runs[-1].number if each.runs else 0
+        ).entrant.layout
+
+    @property
+    def _rounds_run(self) -> int:
+        return min((len(each.runs) for each in self.finalists), default=0)
+
+    @cached_property
+    def _rounds_planned(self) -> int:
+        """A disturbance adds whole rounds: once it is over, every finalist must run without it."""
+        run, most = self._rounds_run, self.rounds + _EXTRA_ROUNDS
+        if run < self.rounds or run >= most or self.finalists[0].runs[0].conditions[0] is None:
+            return self.rounds
+        has_begun = any(len(each.runs) > run for each in self.finalists)
+        return run + 1 if has_begun or self.is_disturbed else run
 
 
 def contenders(entrants: Sequence[Entrant]) -> list[Entrant]:
-    """Those that may win. Headroom is asked only if some layout has it."""
-    sound = [each for each in entrants if each.is_eligible and not each.has_failed]
+    """Those that may win. Steady memory and headroom are asked only if some layout has them."""
+    sound = [each for each in entrants if each.is_eligible and not (each.has_failed or each.fault)]
+    if not (sound and is_leak_in_all(entrants)):
+        sound = [each for each in sound if not each.is_memory_climbing] or sound
     return [each for each in sound if each.has_headroom] or sound
 
 
-def _is_in_reach(entrant: Entrant, leader: Entrant) -> bool:
+def is_leak_in_all(entrants: Sequence[Entrant]) -> bool:
+    """True if memory climbed in every search trial, so that the trainer is at fault."""
+    return all(each.measurement.is_memory_climbing for each in entrants)
+
+
+def _is_in_reach(entrant: Entrant, leader: Entrant, allowance: float = 0) -> bool:
     own, leaders = entrant.measurement, leader.measurement
-    reach = _WITHIN_REACH + 2 * (own.error + leaders.error)
-    return own.tokens_per_s * (1 + reach) >= leaders.tokens_per_s
+    reach = _WITHIN_REACH + 2 * (own.error + leaders.error) + allowance
+    return own.sustained_per_s * (1 + reach) >= leaders.sustained_per_s
+
+
+def _underrated(field: Sequence[Entrant], warms_up_late: bool) -> list[Entrant]:
+    """Layouts whose search times may be too slow, for a reason that a long run would not meet."""
+    leader, leaders = field[0], {each.trial.conditions: each for each in reversed(field)}
+    usual = sorted(_unevenness(each.measurement) for each in field)[(len(field) - 1) // 4]
+
+    def may_be_faster(each: Entrant) -> bool:
+        own, local = each.measurement, leaders[each.trial.conditions]
+        if local is not leader and _is_in_reach(each, local):
+            is_another_day = each.trial.conditions[0] != leader.trial.conditions[0]
+            if is_another_day or _is_in_reach(each, leader, _OTHER_NODES):
+                return True
+        if _unevenness(own) > max(_UNEVEN, 3 * usual):
+            # A neighbour that makes steps this uneven has slowed the quickest of them too.
+            slowed = own.sustained_s / min(own.steps_s) * math.exp(4 * _unevenness(own)) - 1
+            return _is_in_reach(each, local, slowed)
+        was_cut_early = len(own.steps_s) <= LATE_WARMUP and not own.has_warmed_up_late
+        return not own.is_steady or (warms_up_late and was_cut_early and own.mean_s is not None)
+
+    found = filter(may_be_faster, field[1:])
+    return sorted(found, key=lambda each: each is not leaders[each.trial.conditions])
+
+
+def _unevenness(measurement: Measurement) -> float:
+    """A step's standard deviation, as a share of it, without stalls that are regular or lone."""
+    return (measurement.mean_error or 0) * math.sqrt(len(measurement.steps_s))

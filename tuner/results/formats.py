@@ -1,11 +1,12 @@
 """A study as JSON and as a table. Keys are public: add to them, never change them."""
 
 import json
+from dataclasses import asdict
 from typing import Any
 
 from tuner.predict.cases import setting_of_job
 from tuner.records import Outcome, Trial
-from tuner.results.notes import notes
+from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.standings import Standings
 from tuner.results.verdict import Verdict
 from tuner.space.layout import KNOBS
@@ -32,6 +33,8 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "unit": standings.job.spec.unit,
             "samples_per_s": measurement and trial.layout.gbs / measurement.step_s,
             "data_wait_s": measurement and measurement.data_wait_s,
+            "sustained_s": measurement and measurement.sustained_s,
+            "steps": [asdict(step) for step in result.steps] if result else [],
             "cause": result and result.cause,
             "log": str(log) if (log := folder.log_of(trial)) else None,
             "wall_s": result and result.wall_s,
@@ -45,6 +48,8 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "best": standings.best and describe(standings.best),
             "final": standings.verdict and _describe_verdict(standings.verdict),
             "notes": notes(standings),
+            "warnings": warnings(standings),
+            "loss_check": _describe_losses(standings),
             "spent": read_ledger(folder).model_dump(include={"wall_s", "gpu_hours"}),
         }
     )
@@ -75,11 +80,22 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
     return described
 
 
+def _describe_losses(standings: Standings) -> dict[str, Any]:
+    losses, best = standings.losses, standings.best
+    return {
+        "checked": bool(best and is_loss_checked(standings, best)),
+        "summary": best and on_the_loss(standings, best),
+        "reference": losses.reference and losses.reference.values(),
+        "failed": [{"layout": x.values(), "why": why} for x, why in losses.faults.items()],
+    }
+
+
 def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
     finalists = [
         {
             "layout": each.entrant.layout.values(),
             "trials": [run.number for run in each.runs],
+            "set_aside": [run.number for run in each.set_aside],
             "tokens_per_s": each.tokens_per_s._asdict(),
             "spare": each.entrant.spare,
             "tied": each.is_tied,

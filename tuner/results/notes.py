@@ -2,16 +2,131 @@
 
 from collections import Counter
 
-from tuner.records import Outcome
+from tuner.records import Outcome, Trial
+from tuner.results.final import contenders
+from tuner.results.screening import measured
 from tuner.results.standings import Standings
+from tuner.results.verdict import Placing, Verdict
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import trainer_of
 
 _STARVED = 0.1
+_LISTED = 5
 
 
 def notes(standings: Standings) -> list[str]:
-    return [*_on_the_winner(standings), *_on_nodes(standings)]
+    """The warnings come first."""
+    found = [*warnings(standings), *_on_the_winner(standings), *_on_barred_layouts(standings)]
+    found += [*_on_conditions(standings), *_on_nodes(standings)]
+    if (best := standings.best) and not is_loss_checked(standings, best):
+        found.append(f"Loss: {on_the_loss(standings, best)}")
+    if standings.verdict and standings.job.spec.trainer and not standings.job.spec.baseline:
+        found.append("There is no baseline, so nothing shows that this beats your present layout.")
+    return found
+
+
+def warnings(standings: Standings) -> list[str]:
+    """Why the result may be wrong. They lead every output, and the launch script has them too."""
+    found, verdict = [], standings.verdict
+    if verdict and verdict.is_disturbed:
+        found.append(
+            "The final cannot tell which layout is fastest, or how fast: something disturbed its "
+            f"runs, and repeats disagreed too ({_disagreement(verdict)}). Measure again on quiet "
+            "nodes, with `tune rerun`."
+        )
+    elif verdict and verdict.too_close:
+        close = "; ".join(str(each.entrant.layout) for each in verdict.too_close)
+        found.append(
+            f"The final cannot tell which layout is fastest: the lead over {close} is within the "
+            "noise. Raise final.rounds to be sure."
+        )
+    for each in verdict.placings if verdict else ():
+        if not any(measured(run).is_steady for run in each.runs):
+            found.append(
+                f"The final cannot tell how fast {each.entrant.layout} is: it was still speeding "
+                "up when its runs ended. Raise trial.warmup_steps."
+            )
+    if verdict and verdict.winner.entrant.is_memory_climbing:
+        found.append(
+            "Memory was still climbing in this layout, and no other was better. A long run may "
+            "run out of memory: look for a leak in the trainer."
+        )
+    if standings.best and standings.job.spec.baseline:
+        found += _on_a_missing_baseline(standings)
+    return found
+
+
+def is_loss_checked(standings: Standings, trial: Trial) -> bool:
+    return bool(standings.losses.compared.get(trial.layout.effective()))
+
+
+def on_the_loss(standings: Standings, trial: Trial) -> str:
+    """Whether this layout was shown to train the same model."""
+    losses, layout = standings.losses, trial.layout.effective()
+    if fault := losses.faults.get(layout):
+        return f"FAILED the check: {fault}."
+    if losses.is_off:
+        return "not checked, as final.check_loss is off."
+    if not (trial.result and any(step.loss is not None for step in trial.result.steps)):
+        return "not checked, as no loss was kept from its log."
+    if not (steps := losses.compared.get(layout)):
+        if layout == losses.reference and losses.faults:
+            return "not checked against any layout that agrees with it."
+        return "not checked, as there is no other layout's to compare it with."
+    other = "the baseline's" if losses.is_baseline else f"that of {losses.reference}"
+    other = "other layouts'" if layout == losses.reference else other
+    return f"checked. It agrees with {other} over {steps} steps."
+
+
+def _disagreement(verdict: Verdict) -> str:
+    def times_s(placing: Placing) -> list[float]:
+        runs = (*placing.runs, *placing.set_aside, placing.entrant.trial)
+        return sorted(measured(run).sustained_s for run in runs)
+
+    worst = max(verdict.placings, key=lambda each: times_s(each)[-1] / times_s(each)[0])
+    low, *_, high = times_s(worst)
+    return f"{worst.entrant.layout} took {low:.3g} to {high:.3g} s a step"
+
+
+def _on_a_missing_baseline(standings: Standings) -> list[str]:
+    entrant = next((each for each in standings.ranked if each.is_baseline), None)
+    if entrant and not entrant.has_failed:
+        return []
+    own = [t for t in standings.trials if t.layout.effective() == standings.baseline]
+    failed = [t.result for t in own if t.result and not t.measurement]
+    why = f"it ended as {failed[-1].outcome}" if failed else "it did not run"
+    return [
+        f"NO BASELINE was measured{' in the final' if entrant else ''}: {why}. Your present "
+        "layout may be faster than this one, and there is no speed-up to give."
+    ]
+
+
+def _on_barred_layouts(standings: Standings) -> list[str]:
+    allowed, found = contenders(standings.ranked), []
+    for each in standings.ranked:
+        if each.fault:
+            found.append(f"{each.layout} cannot win, as it does not train the same: {each.fault}.")
+        elif each.is_memory_climbing and each not in allowed:
+            found.append(f"{each.layout} cannot win: its memory was still climbing when it ended.")
+    if len(found) > _LISTED:
+        found[_LISTED:] = [f"{len(found) - _LISTED} more layouts cannot win, for such reasons."]
+    if standings.losses.faults:
+        found.append("If the logged loss depends on the layout, set final.check_loss to false.")
+    return found
+
+
+def _on_conditions(standings: Standings) -> list[str]:
+    found, verdict = [], standings.verdict
+    if len({each.trial.conditions[0] for each in standings.ranked}) > 1:
+        found.append(
+            "The search ran in several parts, whose times may not compare. "
+            "The final measures the fastest of them side by side."
+        )
+    runs = [run for each in verdict.placings for run in each.set_aside] if verdict else []
+    if verdict and runs and not verdict.is_disturbed:
+        numbers = ", ".join(str(number) for number in sorted(run.number for run in runs))
+        found.append(f"Trials that disagreed with their repeats, and do not count: {numbers}.")
+    return found
 
 
 def on_routing(spec: Spec) -> list[str]:
@@ -41,10 +156,13 @@ def _on_the_winner(standings: Standings) -> list[str]:
         return [f"No winner is confirmed yet. In the search, {standings.leader.layout} leads."]
     winner, found = verdict.winner.entrant, []
     if tied := [str(each.entrant.layout) for each in verdict.placings[1:] if each.is_tied]:
-        found.append(f"It is tied with {'; '.join(tied)}. A tie goes to the lower memory peak.")
-    if close := [str(each.entrant.layout) for each in verdict.too_close]:
         found.append(
-            f"Its lead over {'; '.join(close)} is within the noise. Raise final.rounds to be sure."
+            f"It is tied with {'; '.join(tied)}. A close tie goes to the lower memory peak."
+        )
+    if failures := winner.failures:
+        numbers = ", ".join(str(trial.number) for trial in failures)
+        found.append(
+            f"It failed in the final, and ran when it was tried again: see trial {numbers}."
         )
     if not winner.has_headroom:
         found.append(
@@ -52,7 +170,7 @@ def _on_the_winner(standings: Standings) -> list[str]:
             f"{headroom:.0%} of `headroom`. A long run may run out of memory."
         )
     for each in standings.ranked[: standings.ranked.index(winner)]:
-        lead = each.measurement.tokens_per_s / winner.measurement.tokens_per_s - 1
+        lead = each.measurement.sustained_per_s / winner.measurement.sustained_per_s - 1
         passed_over = f"{each.layout} was {lead:.1%} faster in the search, but"
         if each.is_eligible and each.has_failed:
             found.append(f"{passed_over} failed when it was measured again.")
@@ -61,12 +179,9 @@ def _on_the_winner(standings: Standings) -> list[str]:
                 f"{passed_over} has {each.spare:.1%} of the device to spare, under the "
                 f"{headroom:.0%} of `headroom`."
             )
-    measured = verdict.winner.trial.measurement
-    if measured and (share := (measured.data_wait_s or 0) / measured.step_s) > _STARVED:
+    figures = measured(verdict.winner.trial)
+    if (share := (figures.data_wait_s or 0) / figures.step_s) > _STARVED:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
         )
-    found += on_routing(standings.job.spec)
-    if standings.job.spec.baseline and verdict.speedup is None:
-        found.append("The baseline did not run, so there is no speed-up to give.")
-    return found
+    return found + on_routing(standings.job.spec)

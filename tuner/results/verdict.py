@@ -2,24 +2,30 @@
 
 import math
 import statistics
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from scipy.special import stdtrit
+from scipy.special import ndtri, stdtrit
 
-from tuner.records import Trial
+from tuner.records import Trial, rate
 from tuner.results.entrants import Entrant
-from tuner.results.final import Final, Finalist
+from tuner.results.final import Final
+from tuner.results.screening import Screened, log_speed, measured
 
 CONFIDENCE = 0.95
+_NORMAL = float(ndtri((1 + CONFIDENCE) / 2))
 _ALWAYS_TIED = 0.005
-# Noise may hide a wider gap, but it would cost too much to give that up for memory.
 _NEVER_TIED = 0.03
+_FOR_MEMORY = 0.01  # the most speed that a tie gives up for a lower peak
+_UNSURE = 0.05  # a rival that may be faster by this leaves the final without a sure winner
+# The least standard error of a mean of runs, and of a lone run, however well they agree.
+_LEAST_ERROR, _LONE_RUN_ERROR = 0.0025, 0.01
 
 
 class Interval(NamedTuple):
     value: float
-    low: float | None  # None where one step is all that was timed
+    low: float | None  # None where there is no final
     high: float | None
 
 
@@ -27,14 +33,19 @@ class Interval(NamedTuple):
 class Placing:
     entrant: Entrant
     trial: Trial  # the middle one of its runs
-    runs: tuple[Trial, ...]
+    runs: tuple[Trial, ...]  # those that count
     tokens_per_s: Interval
     is_tied: bool  # for first place
+    set_aside: tuple[Trial, ...] = ()  # runs that disagree with those
 
     def __str__(self) -> str:
-        searched, speed = self.entrant.measurement, self.tokens_per_s.value
-        steps_s = (searched.tokens_per_step / speed,)
-        mean = replace(self.trial.measurement or searched, steps_s=steps_s)
+        middle = measured(self.trial)
+        if self.set_aside and len(self.runs) == 1:
+            times = sorted(measured(run).sustained_s for run in (*self.runs, *self.set_aside))
+            return f"{middle}, in the fastest of runs that took up to {rate(times[-1])} s a step"
+        step_s = statistics.geometric_mean(measured(run).step_s for run in self.runs)
+        mean_s = middle.tokens_per_step / self.tokens_per_s.value
+        mean = replace(middle, steps_s=(step_s,), mean_s=mean_s)
         return f"{mean}, over {len(self.runs)} runs" if len(self.runs) > 1 else str(mean)
 
 
@@ -42,68 +53,93 @@ class Placing:
 class Verdict:
     placings: tuple[Placing, ...]  # the winner, then the others by speed
     speedup: Interval | None  # the winner's, over the baseline
-    too_close: tuple[Placing, ...]  # slower and not tied, but not surely slower
+    too_close: tuple[Placing, ...]  # not surely slower, and perhaps much faster
+    is_disturbed: bool = False  # its runs still disagreed when it ended
 
     @property
     def winner(self) -> Placing:
         return self.placings[0]
 
 
-def verdict_of(final: Final) -> Verdict | None:
-    """Student's t on the logarithms of speed, with one variance pooled over the finalists."""
-    if final.due or not final.finalists:
+class _Margins:
+    """Half-widths of intervals on the logarithm of speed."""
+
+    def __init__(self, screened: Sequence[Screened], resolution_s: float) -> None:
+        self._resolution_s = resolution_s
+        self._with_drift = _of_a_run([list(map(log_speed, each.counted)) for each in screened])
+        without_drift = _of_a_run([each.log_speeds for each in screened], fitted=1)
+        self._in_turns = min(self._with_drift, without_drift or math.inf)
+
+    def of(self, each: Screened) -> float:
+        return self._own(each, self._with_drift)
+
+    def of_ratio(self, one: Screened, other: Screened) -> float:
+        """Runs in turns cancel a steady drift."""
+        return math.hypot(self._own(one, self._in_turns), self._own(other, self._in_turns))
+
+    def _own(self, each: Screened, of_a_run: float) -> float:
+        runs = [measured(run) for run in each.counted]
+        errors = [run.error if run.mean_error is None else run.mean_error for run in runs]
+        least = _LEAST_ERROR if len(runs) > 1 else _LONE_RUN_ERROR
+        within = _NORMAL * math.hypot(math.hypot(*errors) / len(runs), least)
+        rounding = _NORMAL * self._resolution_s / math.sqrt(12) / runs[0].step_s
+        between = of_a_run / math.sqrt(len(runs))
+        return math.hypot(max(between, within), rounding) + each.doubt
+
+
+def _of_a_run(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
+    """Student's margin for one run, from one variance pooled over the finalists."""
+    freedom = sum(len(logs) - 1 for logs in samples) - fitted
+    if freedom < 1:
+        return 0
+    squares = sum((x - statistics.fmean(logs)) ** 2 for logs in samples for x in logs)
+    return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(squares / freedom)
+
+
+def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
+    """Student's t on the logarithms of speed. The log rounds step times to `resolution_s`."""
+    if not final.is_decided:
         return None
-    by_run = all(len(each.runs) > 1 for each in final.finalists)
-    samples = {each: _log_speeds(each, by_run) for each in final.finalists}
-    means = {each: statistics.fmean(logs) for each, logs in samples.items()}
-    freedom = sum(len(logs) - 1 for logs in samples.values())
-    squares = sum((log - means[each]) ** 2 for each, logs in samples.items() for log in logs)
-
-    def margin(*compared: Finalist) -> float | None:
-        if not freedom:
-            return None
-        variance = squares / freedom * sum(1 / len(samples[each]) for each in compared)
-        return float(stdtrit(freedom, (1 + CONFIDENCE) / 2)) * math.sqrt(variance)
-
-    by_speed = sorted(final.finalists, key=lambda each: -means[each])
+    screened = dict(zip(final.finalists, final.screened, strict=True))
+    margins = _Margins(final.screened, resolution_s)
+    means = {each: runs.log_speed for each, runs in screened.items()}
+    guesses = {each: means[each] + runs.faster_by for each, runs in screened.items()}
+    by_speed = sorted(final.finalists, key=lambda each: -guesses[each])
     fastest = next((each for each in by_speed if each.can_win), None)
     if fastest is None:
         return None
-    gaps = {each: means[fastest] - means[each] for each in by_speed if each.can_win}
-    close = [e for e, gap in gaps.items() if gap <= max(margin(e, fastest) or 0, _ALWAYS_TIED)]
-    tied = [each for each in close if gaps[each] <= _NEVER_TIED]
-    winner = min(tied, key=lambda each: each.entrant.peak_mib)
-    placings = {
-        each: Placing(
+    gaps = {each: guesses[fastest] - guesses[each] for each in by_speed if each.can_win}
+    doubts = {each: margins.of_ratio(screened[each], screened[fastest]) for each in gaps}
+    close = [each for each, gap in gaps.items() if gap <= max(doubts[each], _ALWAYS_TIED)]
+    is_older = fastest.runs[0].conditions[0] is None  # such a study keeps the winner that it had
+    for_memory = (
+        each for each in close if gaps[each] <= (_NEVER_TIED if is_older else _FOR_MEMORY)
+    )
+    winner = min(for_memory, key=lambda each: each.entrant.peak_mib)
+    unsure = [
+        e
+        for e in close
+        if e is not winner and (gaps[e] > _NEVER_TIED or doubts[e] - gaps[e] > _UNSURE)
+    ]
+    tied = [each for each in close if each not in unsure]
+    placings = {}
+    for each in (winner, *by_speed):
+        counted = screened[each].counted
+        placings[each] = Placing(
             each.entrant,
-            trial=sorted(each.runs, key=_speed)[(len(each.runs) - 1) // 2],
-            runs=each.runs,
-            tokens_per_s=_interval(means[each], margin(each)),
+            trial=sorted(counted, key=log_speed)[(len(counted) - 1) // 2],
+            runs=counted,
+            tokens_per_s=_interval(means[each], margins.of(screened[each])),
             is_tied=each in tied and len(tied) > 1,
+            set_aside=tuple(run for run in each.runs if run not in counted),
         )
-        for each in (winner, *by_speed)
-    }
     speedup = None
     if baseline := next((each for each in by_speed if each.entrant.is_baseline), None):
-        width = 0 if baseline is winner else margin(winner, baseline)
+        width = 0 if baseline is winner else margins.of_ratio(screened[winner], screened[baseline])
         speedup = _interval(means[winner] - means[baseline], width)
-    too_close = tuple(placings[each] for each in close if each not in tied)
-    return Verdict(tuple(placings.values()), speedup, too_close)
+    too_close = tuple(placings[each] for each in unsure)
+    return Verdict(tuple(placings.values()), speedup, too_close, final.is_disturbed)
 
 
-def _speed(trial: Trial) -> float:
-    return trial.measurement.tokens_per_s if trial.measurement else 0
-
-
-def _log_speeds(finalist: Finalist, by_run: bool) -> list[float]:
-    """Runs differ more than the steps of one do, so steps count only for want of runs."""
-    if by_run:
-        return [math.log(_speed(run)) for run in finalist.runs]
-    measured = [run.measurement for run in finalist.runs if run.measurement]
-    return [math.log(each.tokens_per_step / step_s) for each in measured for step_s in each.steps_s]
-
-
-def _interval(log: float, margin: float | None) -> Interval:
-    if margin is None:
-        return Interval(math.exp(log), None, None)
+def _interval(log: float, margin: float) -> Interval:
     return Interval(math.exp(log), math.exp(log - margin), math.exp(log + margin))

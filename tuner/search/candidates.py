@@ -1,11 +1,12 @@
 """Which layouts are still worth a trial."""
 
+import re
 from collections import defaultdict
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
-from tuner.records import Outcome, Trial, deserves_another_try
+from tuner.records import Outcome, Result, Trial
 from tuner.space.dominance import family, needs_at_least
 from tuner.space.layout import Layout
 
@@ -28,8 +29,16 @@ def budget_spent(trials: Sequence[Trial]) -> int:
 class Pool:
     """A space, indexed so that a large one is not searched again for each trial."""
 
-    def __init__(self, space: Sequence[Layout], layers: int, first: Sequence[Layout] = ()) -> None:
-        self.space, self._layers = space, layers
+    def __init__(
+        self,
+        space: Sequence[Layout],
+        layers: int,
+        first: Sequence[Layout] = (),
+        *,
+        is_live: bool = False,
+    ) -> None:
+        """`is_live` says that trials really run, so that a second try may end otherwise."""
+        self.space, self._layers, self._is_live = space, layers, is_live
         self._effective = [layout.effective() for layout in space]
         self._places = {layout: place for place, layout in enumerate(self._effective)}
         self._first = [self._places[layout.effective()] for layout in first]
@@ -50,7 +59,7 @@ class Pool:
                 if not trial.result.is_suspected or layout in suspected:
                     too_big.update(self._needing_at_least(layout))
                 suspected.add(layout)
-        urgent = sorted(place for place, seen in history.items() if deserves_another_try(seen))
+        urgent = self._to_try_again(history)
         urgent = [place for place in self._first if place not in history][:1] or urgent
         is_open = [True] * len(self.space)
         for place in (*history, *too_big):
@@ -61,6 +70,27 @@ class Pool:
             ruled_out=tuple(self.space[place] for place in sorted(too_big - history.keys())),
         )
 
+    def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:
+        """One failure may be chance, unless its cause has already met another layout twice."""
+        ended = {
+            place: [t.result for t in seen if not t.is_void] for place, seen in history.items()
+        }
+        failed_twice = (both for both in ended.values() if len(both) > 1)
+        recurring = {_kind(a) for a, b, *_ in failed_twice if a and b and _kind(a) == _kind(b)}
+
+        def deserves_it(place: int, result: Result | None) -> bool:
+            if result is None or not result.may_be_chance:
+                return False
+            is_unexplained = not (result.outcome is Outcome.INFRA or result.is_suspected)
+            is_new = place in self._first or _kind(result) not in recurring
+            return not is_unexplained or (self._is_live and is_new)
+
+        return sorted(
+            place
+            for place, results in ended.items()
+            if not results or (len(results) == 1 and deserves_it(place, results[0]))
+        )
+
     def _needing_at_least(self, failed: Layout) -> list[int]:
         if failed not in self._larger:
             self._larger[failed] = [
@@ -69,3 +99,8 @@ class Pool:
                 if needs_at_least(self._effective[place], failed, self._layers)
             ]
         return self._larger[failed]
+
+
+def _kind(result: Result) -> tuple[Outcome, str]:
+    """A failure, without its rank, its host and its numbers."""
+    return result.outcome, re.sub(r"^rank \d+ on \S+: |\d+", "", result.cause or "")

@@ -106,7 +106,9 @@ class Guided(LayoutSampler):
 
     def _weigh(self, places: Indices) -> _Outlook:
         searched = [trial for trial in self._trials if trial.phase == "search"]
-        ended = [(t.layout, t.result) for t in searched if t.result and t.outcome not in SILENT]
+        ran = {trial.layout for trial in searched if trial.measurement}
+        telling = (t for t in searched if t.measurement or t.layout not in ran)  # not by chance
+        ended = [(t.layout, t.result) for t in telling if t.result and t.outcome not in SILENT]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
         own = Evidence.of(self._forecast_of([x for x, _ in ended]), [result for _, result in ended])
         evidence = Evidence.joined([own, *self._borrowed])

@@ -1,0 +1,105 @@
+"""A layout that trains another model cannot win, and an honest one is left in peace."""
+
+import json
+import random
+from itertools import count
+
+import pytest
+
+from tests.support.simulated import TROUBLES, score, study_of, template_job
+from tuner.export.script import launch_script
+from tuner.results.formats import to_json
+from tuner.results.notes import notes
+from tuner.store.folder import StudyFolder
+
+
+def usual(step):
+    return {"loss": 7 - 0.02 * step, "grad_norm": 1.5}
+
+
+def with_a_faster(figures, baseline=usual, **spec):
+    """mbs 2 is twice as fast as the others."""
+
+    def lines(trial):
+        is_fast = trial.layout.mbs == 2
+        for step in count(1):
+            yield {
+                "step_s": 0.051 if is_fast else 0.102,
+                **(figures if is_fast else baseline)(step),
+            }
+
+    return study_of(template_job(**{"sizes": (1, 2)} | spec), lines)
+
+
+@pytest.mark.parametrize(
+    ("figures", "why"),
+    [
+        (lambda n: {"loss": 11.0}, "its loss over steps"),
+        (lambda n: {"loss": 7.5 - 0.02 * n}, "its loss over steps"),
+        (lambda n: {"loss": 3.5 - 0.01 * n}, "its loss over steps"),
+        (lambda n: {"loss": 7 - 0.02 * n + 0.2 * max(0, n - 15)}, "its loss over steps"),
+        (lambda n: {"loss": 6.7}, "its loss fell by 0,"),
+        (lambda n: usual(n) | {"grad_norm": 3}, "its gradient norm is 2 times"),
+        (lambda n: usual(n) | {"skipped": n % 3 > 0}, "it skipped"),
+        (lambda n: {"skipped": n % 4 == 0}, "it skipped"),
+    ],
+)
+def test_a_layout_that_is_clearly_off_cannot_win_and_the_result_says_why(figures, why):
+    standings = with_a_faster(figures)
+    assert standings.best.layout.mbs == 1
+    assert any("mbs2" in note and why in note for note in notes(standings)), notes(standings)
+    (off,) = (trial for trial in standings.trials if trial.layout.mbs == 2)
+    assert "# Loss:     FAILED the check" in launch_script(standings, off)
+
+
+def test_rounding_dropout_other_weights_other_batches_and_a_new_loss_scale_raise_no_alarm():
+    rng = random.Random(0)
+    for figures in (
+        lambda n: {"loss": round(7 - 0.02 * n, 1)},
+        lambda n: {"loss": 7.12 - 0.022 * n, "grad_norm": 1.8},
+        lambda n: {"loss": 7 - 0.02 * n + rng.gauss(0, 0.5)},
+        lambda n: usual(max(0, n - 12)) | {"skipped": n <= 12 or n in (15, 17)},
+    ):
+        standings = with_a_faster(figures)
+        assert (standings.best.layout.mbs, notes(standings)) == (2, [])
+
+
+def test_runs_of_one_layout_that_differ_widen_the_tolerance():
+    starts = iter([7.0, 7.6, 7.5, 6.8, 7.1, 7.4, 7.0, 7.2])
+
+    def lines(trial):
+        start = next(starts)
+        return ({"step_s": 0.1 / trial.layout.mbs, "loss": start - 0.01 * n} for n in count())
+
+    assert study_of(template_job(sizes=(1, 2)), lines).best.layout.mbs == 2
+
+
+@pytest.mark.parametrize("sizes", [(1, 2), (1, 2, 4)])
+def test_with_no_baseline_the_majority_or_else_the_slower_is_believed(sizes):
+    standings = with_a_faster(lambda n: {"loss": 2.0}, sizes=sizes, baseline=usual)
+    job = standings.job.model_copy(update={"spec": template_job(sizes, baseline=None).spec})
+    assert [x.mbs for x in type(standings)(job, standings.trials).losses.faults] == [2]
+
+
+def test_the_check_can_be_turned_off():
+    standings = with_a_faster(lambda n: {"loss": 11.0}, final={"check_loss": False})
+    assert standings.best.layout.mbs == 2
+    assert notes(standings) == ["Loss: not checked, as final.check_loss is off."]
+
+
+@pytest.mark.parametrize(
+    ("figures", "said"), [(usual, "checked. It agrees"), (lambda n: {}, "not checked")]
+)
+def test_the_result_and_the_script_say_whether_the_loss_was_checked(figures, said, tmp_path):
+    standings = with_a_faster(figures)
+    found = json.loads(to_json(standings, StudyFolder(tmp_path)))
+    assert found["loss_check"]["summary"].startswith(said)
+    assert found["loss_check"]["checked"] == (figures is usual)
+    assert found["best"]["steps"][0]["loss"] == figures(1).get("loss")
+    assert f"# Loss:     {said}" in launch_script(standings, standings.best)
+
+
+def test_with_every_trouble_at_once_no_wrong_loss_wins_and_no_honest_one_is_suspected():
+    scores = [score(seed, TROUBLES) for seed in range(8)]
+    assert not any(each.is_wrong or each.suspected for each in scores)
+    assert sum(each.regret <= 0.02 for each in scores) >= 7

@@ -1,0 +1,206 @@
+"""Whether each layout trains the same model: its loss, gradient norm and skips, at equal steps.
+
+A tolerance has to cover rounding, dropout, another initialisation and another order of the data.
+It is made of the runs' own scatter from step to step, and between repeats of one layout.
+"""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise, zip_longest
+
+from tuner.records import StepRecord, Trial
+from tuner.space.layout import Layout
+
+_SIGMAS = 4.5  # wide, as a study makes many comparisons and each scatter rests on few steps
+_OTHER_INITIALISATION = 0.03  # of the loss
+_OTHER_PACE = 0.25  # of how far the loss has fallen
+_OTHER_FALL = 0.5  # of the same, where only the falls are compared
+_OTHER_NORM = math.log(1.6)
+_EARLY_STEPS = 3  # runs drift apart later: in their norms, and in all if their batches differ
+_LEAST_SKIPS, _LEAST_SKIP_SHARE = 4, 0.1
+_MOST_CANDIDATES = 9  # for the reference, so that the work stays linear in the layouts
+
+
+@dataclass(frozen=True)
+class LossCheck:
+    reference: Layout | None = None  # the baseline, or else the layout that most others agree with
+    is_baseline: bool = False
+    compared: Mapping[Layout, int] = field(default_factory=dict)  # steps, beside the reference
+    faults: Mapping[Layout, str] = field(default_factory=dict)  # why each of these cannot win
+    is_off: bool = False  # by `final.check_loss`
+
+
+@dataclass(frozen=True)
+class _Series:
+    """One figure of one layout, by applied step: the median over its runs."""
+
+    values: tuple[float, ...]
+    noise: float | None  # a step's standard deviation about the trend
+    repeats: tuple[float, ...]  # how far its runs' means lie apart
+
+
+@dataclass(frozen=True)
+class _Curves:
+    batch: int | None  # None for short steps, whose batch differs from layout to layout
+    loss: _Series
+    log_norm: _Series
+    skips: int  # after the first applied step, in the longest run
+    steps: int  # from there on
+    sustained_s: float
+
+
+def check_losses(trials: Sequence[Trial], baseline: Layout | None) -> LossCheck:
+    runs: defaultdict[Layout, list[Trial]] = defaultdict(list)
+    for trial in trials:
+        if trial.result and trial.result.steps and trial.measurement:
+            runs[trial.layout.effective()].append(trial)
+    curves = {layout: _curves(own) for layout, own in runs.items()}
+    if not curves:
+        return LossCheck()
+    judge = _Judge(list(curves.values()))
+    reference = baseline if baseline and baseline in curves else judge.consensus(curves)
+    theirs = curves.pop(reference)
+    name = "the baseline" if reference == baseline else str(reference)
+    faults = {layout: judge.fault(own, theirs, name) for layout, own in curves.items()}
+    compared = {layout: _common_steps(own, theirs) for layout, own in curves.items()}
+    agreeing = [steps for layout, steps in compared.items() if not faults[layout]]
+    compared[reference] = max(agreeing, default=0)
+    found = {layout: fault for layout, fault in faults.items() if fault}
+    return LossCheck(reference, reference == baseline, compared, found)
+
+
+class _Judge:
+    def __init__(self, curves: Sequence[_Curves]) -> None:
+        self._loss = _pooled([each.loss for each in curves])
+        self._norm = _pooled([each.log_norm for each in curves])
+        self._rounding = min((_last_digit(x) for c in curves for x in c.loss.values[:9]), default=0)
+
+    def consensus(self, curves: Mapping[Layout, _Curves]) -> Layout:
+        """A tie goes to the slower, since a layout that leaves work out gains by it."""
+        longest = sorted(curves, key=lambda x: (not curves[x].batch, not curves[x].loss.values))
+        candidates = longest[:_MOST_CANDIDATES]
+
+        def support(layout: Layout) -> tuple[object, ...]:
+            own = curves[layout]
+            faults = sum(bool(self.fault(curves[other], own, "")) for other in candidates)
+            is_skipping = _skips_often(own, 0)
+            return bool(own.loss.values), not is_skipping, -faults, bool(own.batch), own.sustained_s
+
+        return max(candidates, key=support)
+
+    def fault(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        if _skips_often(own, theirs.skips / theirs.steps):
+            return (
+                f"it skipped {own.skips} of {own.steps} steps, "
+                f"and {name} {theirs.skips} of {theirs.steps}"
+            )
+        return self._other_loss(own, theirs, name) or self._other_norm(own, theirs, name)
+
+    def _other_loss(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        steps = _common_steps(own, theirs)
+        if not steps:
+            return None
+        ours, wanted = own.loss.values[:steps], theirs.loss.values[:steps]
+        noise, between = self._loss
+        noise = max(noise, own.loss.noise or 0, theirs.loss.noise or 0)
+        early, late = slice(0, -(-steps // 3)), slice(steps - -(-steps // 3), steps)
+        means = [[statistics.fmean(x[part]) for part in (early, late)] for x in (ours, wanted)]
+        fall, own_fall = means[1][0] - means[1][1], means[0][0] - means[0][1]
+        for part in (slice(0, steps), early, late):
+            mine, other = statistics.fmean(ours[part]), statistics.fmean(wanted[part])
+            tolerance = math.hypot(
+                _SIGMAS * math.hypot(noise * math.sqrt(2 / len(ours[part])), between),
+                _OTHER_INITIALISATION * other,
+                _OTHER_PACE * max(abs(wanted[0] - other), abs(fall)),
+                self._rounding,
+            )
+            if abs(mine - other) > tolerance:
+                return (
+                    f"its loss over steps {part.start + 1} to {part.stop} is {mine:.4g}, and "
+                    f"that of {name} is {other:.4g} ({tolerance:.2g} apart would pass)"
+                )
+        scatter = _SIGMAS * math.hypot(noise * math.sqrt(4 / early.stop), between)
+        least = _OTHER_INITIALISATION / 3 * means[1][0]
+        if fall - own_fall > math.hypot(scatter, _OTHER_FALL * fall, least, self._rounding):
+            return f"its loss fell by {own_fall:.3g}, and that of {name} by {fall:.3g}"
+        return None
+
+    def _other_norm(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        pairs = list(zip(own.log_norm.values, theirs.log_norm.values, strict=False))[:_EARLY_STEPS]
+        if not pairs or not own.batch or own.batch != theirs.batch:
+            return None
+        noise, between = self._norm
+        gaps = [mine - other for mine, other in pairs]
+        if max(gaps) - min(gaps) < _OTHER_NORM / 10 and len(gaps) == _EARLY_STEPS:
+            noise = 0  # the two move in step, so they saw the same batches
+        scatter = _SIGMAS * math.hypot(noise * math.sqrt(2 / len(gaps)), between)
+        if abs(gap := statistics.median(gaps)) > math.hypot(scatter, _OTHER_NORM):
+            return f"its gradient norm is {math.exp(gap):.3g} times that of {name}"
+        return None
+
+
+def _common_steps(own: _Curves, theirs: _Curves) -> int:
+    steps = min(len(own.loss.values), len(theirs.loss.values))
+    return steps if own.batch and own.batch == theirs.batch else min(steps, _EARLY_STEPS)
+
+
+def _skips_often(own: _Curves, usual_share: float) -> bool:
+    least_share = _LEAST_SKIP_SHARE + usual_share + min(usual_share, _LEAST_SKIP_SHARE)
+    return own.skips >= _LEAST_SKIPS and own.skips / own.steps >= least_share
+
+
+def _curves(runs: Sequence[Trial]) -> _Curves:
+    measured = [(t.measurement, t.result.steps) for t in runs if t.result and t.measurement]
+    whole = [each for each in measured if each[0].source == "measured"]
+    steps = [own for _, own in whole or measured]
+    longest = max(steps, key=len)
+    # fp16 skips its first steps, and a few more soon after, while it finds its loss scale.
+    applied = [place for place, step in enumerate(longest) if step.is_applied]
+    later = longest[applied[0] :]
+    is_over = len(later) > 15 and all(step.is_applied for step in later[len(later) // 2 :])
+    return _Curves(
+        batch=runs[0].layout.gbs if whole else None,
+        loss=_series(steps, lambda step: step.loss),
+        log_norm=_series(steps, _log_norm),
+        skips=0 if is_over else len(later) - len(applied),
+        steps=len(later),
+        sustained_s=measured[0][0].sustained_s,
+    )
+
+
+def _log_norm(step: StepRecord) -> float | None:
+    return math.log(step.grad_norm) if step.grad_norm and step.grad_norm > 0 else None
+
+
+def _series(
+    runs: Sequence[Sequence[StepRecord]], figure: Callable[[StepRecord], float | None]
+) -> _Series:
+    lists = [
+        [x for step in run if step.is_applied and (x := figure(step)) is not None] for run in runs
+    ]
+    lists = [each for each in lists if each]
+    columns = ([x for x in column if x is not None] for column in zip_longest(*lists))
+    # Second differences, so that a falling loss does not pass for noise.
+    bends = [abs(a - 2 * b + c) for x in lists for a, b, c in zip(x, x[1:], x[2:], strict=False)]
+    common = min(map(len, lists), default=0)
+    means = [statistics.fmean(each[:common]) for each in lists]
+    return _Series(
+        values=tuple(map(statistics.median, columns)),
+        noise=statistics.fmean(bends) / math.sqrt(12 / math.pi) if bends else None,
+        repeats=tuple(abs(after - before) for before, after in pairwise(means)),
+    )
+
+
+def _pooled(series: Sequence[_Series]) -> tuple[float, float]:
+    """The usual scatter from step to step, and between two runs of one layout."""
+    noises = [each.noise for each in series if each.noise is not None]
+    gaps = [gap for each in series for gap in each.repeats]
+    return statistics.median(noises or [0]), statistics.median(gaps or [0])
+
+
+def _last_digit(value: float) -> float:
+    """Its place, as in 0.01 for 6.93. A log rounds to that or finer."""
+    return next((10.0**-n for n in range(1, 4) if round(value, n) == value), 0)

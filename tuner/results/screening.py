@@ -1,0 +1,101 @@
+"""Which runs of the final count. Something else on the node, or on the network, can slow a run.
+
+That never speeds one up, so a layout's speed is that of its fastest runs, once two agree.
+Speeds are logarithms here, so each difference is a share.
+"""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+from tuner.records import Measurement, Trial
+
+_AGREEMENT = 0.05  # the least that two undisturbed runs may differ by
+_SEARCH_AGREEMENT = 1.5  # times that, as the fastest in a search were partly lucky
+_OUTVOTES_SEARCH = 3  # runs that all agree
+
+
+@dataclass(frozen=True)
+class Screened:
+    """One finalist's runs."""
+
+    counted: tuple[Trial, ...]
+    log_speeds: tuple[float, ...]  # of those, each as at the middle of any steady drift
+    doubt: float = 0  # how far its true speed may lie from theirs, as other runs disagree
+    faster_by: float = 0  # a guess at that, where every counted run seems disturbed
+
+    @property
+    def log_speed(self) -> float:
+        return statistics.fmean(self.log_speeds)
+
+
+def screen(
+    runs: Sequence[Sequence[Trial]], searched: Sequence[Trial], needed: int
+) -> list[Screened]:
+    """`runs` and `searched` have an entry for each finalist. `needed` runs must agree."""
+    order = sorted(trial.number for own in runs for trial in own)
+    places = {number: place - (len(order) - 1) / 2 for place, number in enumerate(order)}
+    points = [[(places[trial.number], log_speed(trial)) for trial in own] for own in runs]
+    slope = _steady_drift(points)
+    speeds = [[log - slope * place for place, log in own] for own in points]
+    changes = sorted(abs(b - a) for own in speeds for a, b in pairwise(own))
+    usual = changes[len(changes) // 4] if len(changes) > 3 else 0
+    found = []
+    for own, logs, trial in zip(runs, speeds, searched, strict=True):
+        error = min(measured(run).error for run in own)
+        tolerance = max(_AGREEMENT, 4 * error, min(6 * usual, 2 * _AGREEMENT))
+        if own[0].conditions[0] is None:  # an older study's final stands as it was decided
+            tolerance = math.inf
+        found.append(_screened(own, logs, trial, tolerance, min(needed, len(own))))
+    return found
+
+
+def measured(trial: Trial) -> Measurement:
+    assert trial.measurement is not None, "only complete trials are screened"
+    return trial.measurement
+
+
+def log_speed(trial: Trial) -> float:
+    return math.log(measured(trial).sustained_per_s)
+
+
+def _steady_drift(points: Sequence[Sequence[tuple[float, float]]]) -> float:
+    """The change in speed from one run to the next, if one rate explains every repeat."""
+    steps = [(x2 - x1, y2 - y1) for own in points for (x1, y1), (x2, y2) in pairwise(own)]
+    if len(steps) < 2:
+        return 0
+    slope = sum(dx * dy for dx, dy in steps) / sum(dx * dx for dx, _ in steps)
+    is_steady = all(abs(dy - slope * dx) < _AGREEMENT / 2 for dx, dy in steps)
+    return slope if is_steady else 0
+
+
+def _screened(
+    runs: Sequence[Trial], logs: Sequence[float], searched: Trial, tolerance: float, needed: int
+) -> Screened:
+    fastest, *slower = sorted(logs, reverse=True)
+    quickest = runs[logs.index(fastest)]
+    lag = _lag(quickest, searched)
+    near = [place for place, log in enumerate(logs) if fastest - log <= tolerance]
+    counted = tuple(runs[place] for place in near), tuple(logs[place] for place in near)
+    if lag and lag > _SEARCH_AGREEMENT * max(tolerance, 4 * measured(searched).error):
+        if len(near) == len(runs) >= _OUTVOTES_SEARCH:
+            return Screened(*counted)
+        return Screened(*counted, lag, faster_by=lag if len(near) < len(runs) else 0)
+    if len(near) >= needed:
+        return Screened(*counted)
+    is_borne_out = lag is not None and abs(lag) <= tolerance and len(runs) > needed
+    if is_borne_out:  # by the search, though no repeat was left in peace
+        return Screened(*counted)
+    return Screened(*counted, fastest - slower[0])
+
+
+def _lag(run: Trial, searched: Trial) -> float | None:
+    """By how much a run was slower than the search trial, if their times compare.
+
+    Medians are compared, as the longer run may have met stalls that the other did not.
+    """
+    if searched.conditions != run.conditions or measured(searched).source != "measured":
+        return None
+    return math.log(measured(run).step_s / measured(searched).step_s)
