@@ -6,7 +6,7 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,7 +14,7 @@ import psutil
 import ray
 
 import tuner
-from tuner.dispatch.gpus import Occupant, first_occupant, visible_gpus
+from tuner.dispatch.gpus import Occupant, first_occupant, in_order, visible_gpus
 from tuner.dispatch.keeper import Kept
 from tuner.dispatch.messages import LEASE_S, Finished, Lost, News, NodeTask, Output, Stop
 from tuner.dispatch.private_ray import SHELL_PID
@@ -45,12 +45,6 @@ def installation() -> str:
     files = sorted(Path(tuner.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     return f"{tuner.__version__}+{digest[:12]}"
-
-
-def in_order(assigned: Iterable[object], listed: Sequence[str]) -> list[str]:
-    """Ray gives an actor's GPUs as a set. Ranks take them as they are `listed`, else by number."""
-    places = {name: place for place, name in enumerate(listed)}
-    return sorted(map(str, assigned), key=lambda name: (places.get(name, -1), len(name), name))
 
 
 class Agent:

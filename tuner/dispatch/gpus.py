@@ -94,6 +94,12 @@ def offered_gpus(chosen: Sequence[str]) -> list[str]:
     return list(chosen or granted)
 
 
+def in_order(assigned: Iterable[object], listed: Sequence[str]) -> list[str]:
+    """Ray gives an actor's GPUs as a set. Ranks take them as they are `listed`, else by number."""
+    places = {name: place for place, name in enumerate(listed)}
+    return sorted(map(str, assigned), key=lambda name: (places.get(name, -1), len(name), name))
+
+
 def occupant(gpus: Sequence[Gpu], most_mib: float) -> str | None:
     found = first_occupant(gpus, most_mib)
     return found.text if found else None

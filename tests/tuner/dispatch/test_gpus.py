@@ -10,7 +10,6 @@ import pytest
 
 from tests.support.program import wait_until
 from tuner.dispatch import gpus
-from tuner.dispatch.agent import in_order
 from tuner.errors import InputError
 
 UUIDS = ["GPU-aa11", "GPU-bb22", "GPU-cc33"]
@@ -88,5 +87,5 @@ def test_memory_is_waited_for_only_while_no_live_process_holds_it(node):
 
 
 def test_ranks_take_rays_gpus_in_the_listed_order():
-    assert in_order({"10", "2", "1"}, [""]) == ["1", "2", "10"]
-    assert in_order({"GPU-a", "GPU-c"}, ["GPU-c", "GPU-b", "GPU-a"]) == ["GPU-c", "GPU-a"]
+    assert gpus.in_order({"10", "2", "1"}, [""]) == ["1", "2", "10"]
+    assert gpus.in_order({"GPU-a", "GPU-c"}, ["GPU-c", "GPU-b", "GPU-a"]) == ["GPU-c", "GPU-a"]
