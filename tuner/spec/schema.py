@@ -161,6 +161,7 @@ class Command(Frozen):
     launcher: Launcher | None = None  # None in a study from before launchers were recorded
     directory: Text
     trial_args: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
+    may_write: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()  # paths, left unwatched
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
     # Read from the command and its files when the spec is loaded, and kept with the study.
     present: Baseline | None = None

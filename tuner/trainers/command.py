@@ -50,6 +50,11 @@ class CommandLine:
         return self.command[_head_length(self.command) - 1]
 
     @property
+    def is_readable(self) -> bool:
+        """Whether its flags are the trainer's own, and not those of a wrapper."""
+        return is_python(self.command[0]) or self.command[0].endswith(".py")
+
+    @property
     def flags(self) -> Flags:
         return split_command(self.command)[1]
 

@@ -62,6 +62,16 @@ def zero_stages(text: str) -> list[int]:
     return list(range(4))
 
 
+def without_trackers(path: Path) -> str | None:
+    """None unless it is a DeepSpeed JSON that has some."""
+    try:
+        config = read_json(path)
+    except (InputError, OSError):  # the trainer will say so itself
+        return None
+    kept = {name: value for name, value in config.items() if name not in _TRACKERS}
+    return json.dumps(kept, indent=2) + "\n" if kept != config else None
+
+
 def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str, Any]) -> str:
     config = json.loads(text)
     # The other two give it. Stated, it fails wherever DeepSpeed reads it before the ranks have met.

@@ -49,13 +49,23 @@ class Flags:
             flags = type(self)((*flags.without(name).words, *words))
         return flags
 
+    def changing(self, settings: Iterable[tuple[str, str | File]]) -> Self:
+        """Only the flags that are there, as they are spelled. The parser may know no others."""
+        values = {name.replace("_", "-"): value for name, value in settings}
+        changed: list[Word] = []
+        for name, words in self._groups():
+            value = values.get(name.replace("_", "-"))
+            changed += words if value is None else [f"--{name}", value]
+        return type(self)(tuple(changed))
+
     def _groups(self) -> Iterator[tuple[str, list[Word]]]:
-        """Each flag with the words that follow it. Those before the first have no name."""
+        """Each flag with the words that follow it. The first words, and `-x`, have no name."""
         name, words = "", list[Word]()
         for word in self.words:
-            if isinstance(word, str) and word.startswith("--"):
+            text = word.before if isinstance(word, File) else str(word)
+            if text.startswith("--") or re.fullmatch(r"-[A-Za-z](=.*|\d*)", text):
                 yield name, words
-                name, words = word[2:].partition("=")[0], []
+                name, words = text[2:].partition("=")[0] if text[1] == "-" else "", []
             words.append(word)
         yield name, words
 

@@ -27,10 +27,18 @@ from tuner.trainers.users import (
 )
 
 _DEFAULT_MBS = 8
+_CHECKPOINTS_AND_TRACKERS = (
+    *("resume_from_checkpoint", "save_*", "load_best_model_at_end"),
+    *("push_to_hub*", "hub_model_id", "hub_strategy", "trackio_*"),
+)
 _NOT_IN_A_TRIAL = (
-    *("resume_from_checkpoint", "save_*", "load_best_model_at_end", "logging_*"),
+    *_CHECKPOINTS_AND_TRACKERS,
     *("eval_strategy", "evaluation_strategy", "eval_on_start", "do_eval", "do_predict"),
-    *("push_to_hub*", "hub_model_id", "hub_strategy", "auto_find_batch_size", "trackio_*"),
+    *("logging_*", "auto_find_batch_size"),
+)
+_ONLY_THE_TRAINERS = (
+    *("do_train", "save_strategy", "save_steps", "save_total_limit", "logging_steps"),
+    *("eval_strategy", "evaluation_strategy", "overwrite_output_dir", "dataloader_num_workers"),
 )
 _OFF = {
     "mp": "the Trainer has no tensor parallelism that a flag can set",
@@ -124,6 +132,18 @@ class HuggingFace(UsersTrainer):
 
     def reader(self, spec: Spec) -> Reader:
         return HuggingFaceLog()
+
+    def guarded(self, flags: Flags, program: str) -> Flags:
+        # The no_trainer examples share the Trainer's commonest flags, and refuse the others.
+        is_a_trainer = flags.has(*_ONLY_THE_TRAINERS)
+        flags = flags.without(*_CHECKPOINTS_AND_TRACKERS, "logging_dir", "with_tracking")
+        guards: list[tuple[str, str | File]] = [
+            ("output_dir", File("output")),
+            ("report_to", "none"),
+        ]
+        if is_a_trainer:
+            return flags.setting([*guards, ("save_strategy", "no")])
+        return flags.changing(guards)
 
 
 def _model_of(line: CommandLine) -> dict[str, Any] | None:

@@ -8,7 +8,7 @@ from tuner.spec.job import Job
 from tuner.spec.schema import Spec
 from tuner.trainers.base import Trainer
 from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.command import CommandLine, is_python
+from tuner.trainers.command import CommandLine
 from tuner.trainers.huggingface import HuggingFace
 from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
 from tuner.trainers.megatron.lm import MegatronLM
@@ -18,7 +18,8 @@ from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer
 
 # The first that recognises a command has it.
-USERS_TRAINERS = (Template(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
+_KNOWN = (Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
+USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
 
 
 def trainer_named(kind: str) -> UsersTrainer:
@@ -33,14 +34,13 @@ def trainer_of(spec: Spec) -> Trainer:
 
 
 def recognised(line: CommandLine) -> UsersTrainer:
-    is_readable = is_python(line.command[0]) or line.command[0].endswith(".py")
-    for trainer in USERS_TRAINERS if is_readable else USERS_TRAINERS[:1]:
+    for trainer in USERS_TRAINERS if line.is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
             return trainer
     if any(re.fullmatch(r"\{[a-z_]+\}", word) for word in line.command):
         return trainer_named(Template.kind)  # which names the misspelt placeholder
     what = f"the flags of {line.program} are not those of a trainer that tune knows"
-    if not is_readable:
+    if not line.is_readable:
         what = f"{' '.join(line.command[:2])} hides the trainer's flags"
     raise InputError(
         f"{what}. Give the trainer's own command, or use the template form: write placeholders "

@@ -1,21 +1,22 @@
 """Any command at all, with placeholders where the knobs go."""
 
-import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from pathlib import Path
 
 from tuner.errors import InputError, suggest
 from tuner.logs.formats import AnyLog
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Reader
-from tuner.space.layout import KNOBS, Layout
+from tuner.space.layout import KNOBS
 from tuner.space.rules import Rule, switched_off
-from tuner.spec.placeholders import PLACEHOLDER, words_of
-from tuner.spec.schema import Spec
+from tuner.spec.schema import Launcher, Spec
 from tuner.trainers import deepspeed_json
-from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
-from tuner.trainers.launch import File, Word
+from tuner.trainers.launch import File
+from tuner.trainers.naming import words_in_name
+from tuner.trainers.outputs import is_input_name, is_output_name, settings_in
+from tuner.trainers.placeholders import NAMES, has_placeholder, names_in
 from tuner.trainers.users import (
     MICRO_BATCHES,
     Arguments,
@@ -25,19 +26,32 @@ from tuner.trainers.users import (
     command_of,
 )
 
-_FILES = {"deepspeed_config": deepspeed_json.FILE.name, "scratch": "scratch"}
-_NAMES = (*KNOBS, "tp", "gpus", "micro_batches", "steps", *_FILES)
 _SETS = {"tp": ("mp",), "deepspeed_config": ("mbs", "zero"), "micro_batches": ("mbs",)}
+_LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
+_UNTRACKED = File("untracked_ds_config.json")
 
 
 class Template(UsersTrainer):
     kind = "template"
 
+    def __init__(self, known: Sequence[UsersTrainer]) -> None:
+        self._known = known
+
     def recognises(self, line: CommandLine) -> bool:
-        return bool(_names_in([*line.command, *line.env.values()]).keys() & set(_NAMES))
+        """A known trainer stays one if its placeholders only name the run or its outputs."""
+        texts = [*line.command, *line.env.values()]
+        if not any(map(has_placeholder, texts)):
+            return False
+        if not (line.is_readable and any(each.recognises(line) for each in self._known)):
+            return True
+        settings = [*line.env.items(), *settings_in(line.command)]
+        labels = [str(value) for name, value in settings if _is_label(name)]
+        # `{recompute?--flag}` may follow any flag, and is not its value.
+        is_switched = any(is_on and name in NAMES for name, is_on in names_in(line.command).items())
+        return is_switched or sum(map(has_placeholder, labels)) < sum(map(has_placeholder, texts))
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        names = _names_in([*line.command, *line.env.values()])
+        names = names_in([*line.command, *line.env.values()])
         knobs: dict[str, object] = {"mbs": list(MICRO_BATCHES), "interleave": [1, 2, 4]}
         knobs |= {"recompute_layers": [1], "sequence_parallel": [False, True]}
         if names.get("recompute"):  # a switch has only two positions
@@ -48,9 +62,9 @@ class Template(UsersTrainer):
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         command = command_of(spec)
-        names = _names_in([*command.command, *spec.env.values()])
-        for name in _names_in(command.trial_args) | names:
-            if name not in (known := (*_NAMES, *spec.own_knobs)):
+        names = names_in([*command.command, *spec.env.values()])
+        for name in names_in(command.trial_args) | names:
+            if name not in (known := (*NAMES, *spec.own_knobs)):
                 raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
         honoured = {"dp", "gbs", *(knob for name in names for knob in _SETS.get(name, (name,)))}
         return [
@@ -60,47 +74,31 @@ class Template(UsersTrainer):
         ]
 
     def arguments(self, run: Run) -> Arguments:
-        words = [*run.flags.words, *(run.command.trial_args if run.is_trial else ())]
-        filled = Flags(tuple(word for each in words for word in _filled(str(each), run)))
-        env = {name: _text(value, run) for name, value in run.job.spec.env.items()}
+        found = self._for_a_trial(run) if run.is_trial else Arguments(run.flags)
         if (text := run.command.deepspeed_json) is None:
-            return Arguments(filled, env)
+            return found
         config = deepspeed_json.with_layout(text, run.layout, run.is_trial)
-        return Arguments(filled, env, {deepspeed_json.FILE.name: config})
+        return Arguments(found.flags, files={**found.files, deepspeed_json.FILE.name: config})
 
     def reader(self, spec: Spec) -> Reader:
         pattern = command_of(spec).step_time
         return PatternLog(pattern) if pattern else AnyLog()
 
-
-def _names_in(words: Iterable[str]) -> dict[str, bool]:
-    """Each with whether it is a switch."""
-    matches = (match for word in words for match in PLACEHOLDER.finditer(word))
-    return {match[1]: match[2] is not None for match in matches}
-
-
-def _filled(word: str, run: Run) -> Iterator[Word]:
-    for name, file in _FILES.items():
-        before, found, after = word.partition(f"{{{name}}}")
-        if found:
-            yield File(file, _text(before, run), _text(after, run))
-            return
-    yield from words_of(_text(word, run), word)
+    def _for_a_trial(self, run: Run) -> Arguments:
+        """With the guards of each known trainer that the command resembles."""
+        flags, directory = run.flags, Path(run.command.directory)
+        line = CommandLine({}, (), run.command.command, Launcher(), Flags(()), None, directory)
+        known = [each for each in self._known if each.recognises(line)]
+        for trainer in known:
+            flags = trainer.guarded(flags, line.program)
+        for name in ("deepspeed_config", "deepspeed") if known else ():
+            if config := deepspeed_json.without_trackers(directory / (flags.value(name) or "")):
+                changed = flags.changing([(name, _UNTRACKED)])
+                return Arguments(changed, files={_UNTRACKED.name: config})
+        return Arguments(flags)
 
 
-def _text(word: str, run: Run) -> str:
-    x = run.layout.effective()
-    values = x.values() | {"tp": x.mp, "gpus": run.job.gpus, "micro_batches": x.micro_batches}
-    values["steps"] = run.steps if run.is_trial else EXPORT_STEPS
-
-    def fill(match: re.Match[str]) -> str:
-        name, text = match.groups()
-        if name in dict(x.own):  # filled in later, as for any trainer
-            return match[0]
-        if name not in values:
-            raise InputError(f"trainer: {{{name}}} is a path, and can stand only in an argument.")
-        if text is None:
-            return str(values[name]).lower()
-        return text if values[name] != getattr(Layout(), name, 1) else ""
-
-    return PLACEHOLDER.sub(fill, word)
+def _is_label(name: str) -> bool:
+    words = set(words_in_name(name))
+    is_named_so = is_output_name(name) or not words.isdisjoint(_LABEL_WORDS)
+    return is_named_so and not is_input_name(name) and words.isdisjoint({"model", "schedule"})

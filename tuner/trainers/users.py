@@ -12,8 +12,8 @@ from tuner.space.rules import Rule
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Baseline, Command, Spec
-from tuner.trainers import deepspeed_json
-from tuner.trainers.base import Purpose
+from tuner.trainers import deepspeed_json, placeholders
+from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.command import CommandLine, is_python, split_command
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
@@ -66,7 +66,20 @@ class Run:
 
     @property
     def flags(self) -> Flags:
-        return flags_of(self.job.spec)
+        """With their placeholders filled in, and in a trial with `trial_args`."""
+        words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
+        filled = list(placeholders.filled_words(words, self._values))
+        return Flags(tuple(words_with_own_values(filled, self.layout)))
+
+    @property
+    def env(self) -> dict[str, str]:
+        env = self.job.spec.env
+        return {name: placeholders.filled(text, self._values) for name, text in env.items()}
+
+    @property
+    def _values(self) -> dict[str, object]:
+        steps = self.steps if self.is_trial else EXPORT_STEPS
+        return placeholders.values_of(self.layout, self.job.gpus, steps)
 
     @property
     def steps(self) -> int:
@@ -99,6 +112,13 @@ class UsersTrainer(ABC):
     @abstractmethod
     def reader(self, spec: Spec) -> Reader: ...
 
+    def guarded(self, flags: Flags, program: str) -> Flags:
+        """For a trial of a template that it recognises: with nothing of the user's to write to.
+
+        That program may only resemble the trainer, so it gets no flag that it might not know.
+        """
+        return flags
+
     def balances_routing(self, spec: Spec) -> bool:
         return False
 
@@ -119,9 +139,9 @@ class UsersTrainer(ABC):
         arguments, (first, *head) = self.arguments(run), split_command(run.command.command)[0]
         program: Word = Python() if is_python(first) else first
         env = {"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {}  # it prefers any GPU it sees
-        env |= {**job.spec.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
+        env |= {**run.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
         launch = Launch(
-            command=(program, *head, *words_with_own_values(arguments.flags.words, layout)),
+            command=(program, *head, *arguments.flags.words),
             env={name: with_own_values(value, layout) for name, value in env.items()},
             files=arguments.files,
             python=first if is_python(first) else None,

@@ -22,12 +22,15 @@ from tuner.trainers.users import (
     flags_of,
 )
 
-_NOT_IN_A_TRIAL = (
+_CHECKPOINTS_AND_TRACKERS = (
     *("save", "save-*", "load", "load-tag", "pretrained-checkpoint", "finetune", "async-save"),
-    *("use-checkpoint-*", "ckpt-step", "ckpt-convert-*", "non-persistent-*", "exit-*"),
+    *("use-checkpoint-*", "ckpt-step", "ckpt-convert-*", "non-persistent-*", "exit-on-missing-*"),
     *("universal-checkpoint", "load-main-params-from-ckpt", "kill-switch-*"),
     *("tensorboard-dir", "wandb-*", "mlflow-*", "comet-*", "codecarbon-dir", "profile"),
-    *("rampup-batch-size", "step-batch-size-schedule"),
+)
+_NOT_IN_A_TRIAL = (
+    *_CHECKPOINTS_AND_TRACKERS,
+    *("exit-*", "rampup-batch-size", "step-batch-size-schedule"),
 )
 _RECOMPUTE_FLAGS = (
     *("recompute-granularity", "recompute-method", "recompute-num-layers", "recompute-activations"),
@@ -108,6 +111,9 @@ class MegatronLM(UsersTrainer):
 
     def reader(self, spec: Spec) -> Reader:
         return MegatronLog()
+
+    def guarded(self, flags: Flags, program: str) -> Flags:
+        return flags.without(*_CHECKPOINTS_AND_TRACKERS)
 
     def balances_routing(self, spec: Spec) -> bool:
         is_current = reading.OLD_LAYOUT not in command_of(spec).features

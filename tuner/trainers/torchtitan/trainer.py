@@ -129,6 +129,14 @@ class Torchtitan(UsersTrainer):
     def reader(self, spec: Spec) -> Reader:
         return TorchtitanLog()
 
+    def guarded(self, flags: Flags, program: str) -> Flags:
+        # Its config may turn checkpoints on, so only an added flag is a guard.
+        if "torchtitan" in program or flags.has("job.config_file", "parallelism.*"):
+            rest, mode = without_recompute_word(flags)
+            guarded = _without_outputs(rest, counts_tokens=flags.has("module", "config"))
+            return Flags((*guarded.words, RECOMPUTE_WORDS[0] + mode)) if mode else guarded
+        return flags
+
 
 def _with_batch_in_sequences(flags: Flags, run: Run) -> Flags:
     x, own = run.layout, run.command.sizes["local_batch"]
@@ -159,6 +167,11 @@ def _with_batch_in_tokens(flags: Flags, run: Run) -> Flags:
 
 
 def _for_a_trial(flags: Flags, steps: int, counts_tokens: bool) -> Flags:
+    flags = _without_outputs(flags, counts_tokens)
+    return flags.setting([("training.steps", steps), ("metrics.log_freq", 1)])
+
+
+def _without_outputs(flags: Flags, counts_tokens: bool) -> Flags:
     profiler, validator = (
         ("profiler", "validator") if counts_tokens else ("profiling", "validation")
     )
@@ -174,7 +187,5 @@ def _for_a_trial(flags: Flags, steps: int, counts_tokens: bool) -> Flags:
         [
             *((switch.replace(".", ".no_"), True) for switch in switches),
             ("dump_folder" if counts_tokens else "job.dump_folder", File("output")),
-            ("training.steps", steps),
-            ("metrics.log_freq", 1),
         ]
     )

@@ -1,0 +1,54 @@
+"""tune's own placeholders, such as {mbs} and {scratch}, filled in for one launch."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+
+from tuner.errors import InputError
+from tuner.space.layout import KNOBS, Layout
+from tuner.spec.placeholders import PLACEHOLDER, words_of
+from tuner.trainers import deepspeed_json
+from tuner.trainers.launch import File, Word
+
+_FILES = {"deepspeed_config": deepspeed_json.FILE.name, "scratch": "scratch"}
+NAMES = (*KNOBS, "tp", "gpus", "micro_batches", "steps", *_FILES)
+
+
+def names_in(words: Iterable[str]) -> dict[str, bool]:
+    """Each with whether it is a switch."""
+    matches = (match for word in words for match in PLACEHOLDER.finditer(word))
+    return {match[1]: match[2] is not None for match in matches}
+
+
+def has_placeholder(text: str) -> bool:
+    return not names_in([text]).keys().isdisjoint(NAMES)
+
+
+def values_of(layout: Layout, gpus: int, steps: int) -> dict[str, object]:
+    x = layout.effective()
+    derived = {"tp": x.mp, "gpus": gpus, "micro_batches": x.micro_batches, "steps": steps}
+    return {name: value for name, value in (x.values() | derived).items() if name in NAMES}
+
+
+def filled_words(words: Iterable[str], values: Mapping[str, object]) -> Iterator[Word]:
+    for word in words:
+        if name := next((name for name in _FILES if f"{{{name}}}" in word), None):
+            before, _, after = word.partition(f"{{{name}}}")
+            yield File(_FILES[name], filled(before, values), filled(after, values))
+        else:
+            yield from words_of(filled(word, values), word)
+
+
+def filled(text: str, values: Mapping[str, object]) -> str:
+    """Any other braces stay, those of the spec's own knobs among them."""
+
+    def fill(match: re.Match[str]) -> str:
+        name, switched = match.groups()
+        if name in _FILES:
+            raise InputError(f"trainer: {{{name}}} is a path, and can stand only in an argument.")
+        if name not in values:
+            return match[0]
+        if switched is None:
+            return str(values[name]).lower()
+        return switched if values[name] != getattr(Layout(), name, 1) else ""
+
+    return PLACEHOLDER.sub(fill, text)
