@@ -11,8 +11,9 @@ from tuner.allowance import Allowance
 from tuner.dispatch.allocation import allocation_end
 from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.cluster import allocation_of, cluster_address, connect
+from tuner.dispatch.output_watch import OutputWatch
 from tuner.errors import InputError
-from tuner.events import Event, Listener, Notice, TrialStarted
+from tuner.events import Event, Listener, Notice, TrialEnded, TrialStarted
 from tuner.export.script import launch_script, trial_script
 from tuner.job_search import search_of
 from tuner.loop import Ending, Search
@@ -67,7 +68,9 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
             study = study or Study.open(folder)
             search = search_of(job, study, emit, allowance, read_imported(folder))
             _announce(search, job, folder, emit)
-            ending = search.run(dispatcher, _keeping_commands(job, folder, emit))
+            watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
+            ending = search.run(dispatcher, _around_trials(job, folder, watch, emit))
+            watch.check("the last trial")  # one that was cut has had no event
         return _conclude(search, folder, ending, emit)
 
 
@@ -153,14 +156,17 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
     emit(Notice(str(search.allowance)))
 
 
-def _keeping_commands(job: Job, folder: StudyFolder, emit: Listener) -> Listener:
+def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
     def listen(event: Event) -> None:
         if isinstance(event, TrialStarted):
             folder.keep_reserve()
             script = trial_script(job, event.trial)
             folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
+            watch.before(event.trial)
         emit(event)
+        if isinstance(event, TrialEnded):
+            watch.check(f"trial {event.trial.number}")
 
     return listen
 

@@ -11,6 +11,7 @@ import typer
 from tuner.session import check_request
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
+from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import problem_of_job, trainer_of
 from tuner.trainers.shell import speed_variables
 from tuner.trainers.specs import cautions
@@ -39,8 +40,13 @@ def show_commands(request: Request, as_json: bool) -> None:
     )
     for notice in cautions(job.spec, job.gpus):
         typer.echo(notice, err=True)
+    warned: set[str] = set()
     for layout in layouts:
         launch, is_own = trainer.launch(job, layout, "search"), layout.effective() == own
+        for output in unguarded_outputs(job, launch):
+            if output.name not in warned:
+                warned.add(output.name)
+                typer.echo(output.warning, err=True)
         command = launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
         env = launch.chosen_env
         if as_json:

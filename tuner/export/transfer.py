@@ -39,7 +39,7 @@ def request_to_rerun(
         "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
     }
     if command:
-        kept = {"trial_args", "step_time"}
+        kept = {"trial_args", "may_write", "step_time"}
         section = (
             spec.trainer.model_dump(include=kept, exclude_defaults=True) if spec.trainer else {}
         )
