@@ -1,5 +1,6 @@
 """One run of a study, from the request to the launch script."""
 
+import os
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,7 @@ from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import Meter, refuse_a_remote_writer
 from tuner.store.study import Study
+from tuner.trainers.hiding import referenced_secrets
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
 from tuner.trainers.specs import cautions
 
@@ -48,6 +50,8 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
     folder.refuse_if_taken()
     if str(folder.path.resolve()) in request.warm_start:
         raise InputError(f"--warm-start: {folder.path} is this study. Name another.")
+    if names := ", ".join(referenced_secrets(request.spec)):
+        emit(Notice(f"Secrets are not stored. To resume, and to run the script, set {names}"))
     with folder.locked():
         refuse_a_remote_writer(folder)
         meter, study = Meter(folder), Study.open(folder) if folder.holds_a_study() else None
@@ -59,6 +63,7 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
             search = _search_as_stored(request, stored, folder, study, meter)
             if isinstance(ending := search.next_move(), Ending):  # so it needs no cluster
                 return _conclude(search, folder, ending, emit)
+        _check_secrets(request, emit, has_begun=stored is not None)
         with meter.running(), _on_cluster(request, folder, meter, emit) as (found, dispatcher):
             job = _job_on(found.hardware, request, stored, folder, emit)
             if study is None:
@@ -95,6 +100,19 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
                 f"{request.spec.name} needs over {need_gib:,.0f} GiB under any layout, and this "
                 f"machine has {have_gib:,.0f} GiB. With --device cpu use a model such as gpt-tiny."
             )
+
+
+def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None:
+    # On the user's own Ray, the nodes may have the variables that the spec only lists.
+    listed = () if cluster_address(request) else request.spec.secrets
+    needed = [*referenced_secrets(request.spec), *(listed if has_begun else ())]
+    if missing := ", ".join(dict.fromkeys(name for name in needed if name not in os.environ)):
+        raise InputError(
+            f"the trainer needs secrets that the study does not store. Set {missing} and run this "
+            "again; an empty value will do where it needs none."
+        )
+    if unset := ", ".join(name for name in listed if name not in os.environ):
+        emit(Notice(f"Listed in `secrets`, but not set: {unset}"))
 
 
 def _search_as_stored(

@@ -102,7 +102,7 @@ class Gang:
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
         answers = self._ask([0], lambda agent, _: agent.free_port.remote())
         if not (lost := _lost(answers)):
-            secrets = {name: os.environ[name] for name in launch.secrets if name in os.environ}
+            secrets = {k: os.environ[k] for k in launch.needed_secrets if k in os.environ}
             port, each, gpus = answers[0], self.ranks_per_node, self._request.gpus
             answers = self._ask(
                 sorted(self._busy),

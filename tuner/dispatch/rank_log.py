@@ -3,10 +3,10 @@
 import ctypes
 import os
 from collections import Counter
-from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.dispatch.messages import Output
+from tuner.dispatch.redaction import Redactor
 
 CHUNK_BYTES = 2**18
 _CALM_BYTES = 2**21  # a longer log is a flood, and is thinned
@@ -18,10 +18,10 @@ _LIBC = ctypes.CDLL(None)
 
 
 class RankLog:
-    def __init__(self, rank: int, folder: Path, secrets: Sequence[str]) -> None:
+    def __init__(self, rank: int, folder: Path, redactor: Redactor) -> None:
         self.rank = rank
         self.descriptor = os.open(folder / f"{rank}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
-        self._secrets = [os.fsencode(secret) for secret in secrets]
+        self._redactor = redactor
         self._read = 0
         self._kinds: Counter[int] = Counter()
 
@@ -37,6 +37,9 @@ class RankLog:
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
         if (whole or not is_last) and (whole or len(data) < CHUNK_BYTES):
             data = data[:whole]
+        elif len(data) == CHUNK_BYTES:  # a line that has to be cut
+            data = os.pread(self.descriptor, 2 * CHUNK_BYTES, self._read + skipped)
+            data = data[: self._redactor.cut_near(data, CHUNK_BYTES // 2)]
         self._read += skipped + len(data)
         if skipped:
             data = f"\n[{skipped} bytes left out]\n".encode() + data.partition(b"\n")[2]
@@ -44,9 +47,7 @@ class RankLog:
             data = self._thinned(data)
             span = ctypes.c_int64(0), ctypes.c_int64(self._read)
             _LIBC.fallocate(self.descriptor, _PUNCH_HOLE, *span)  # or it would fill the disk
-        for secret in self._secrets:
-            data = data.replace(secret, b"***")
-        return Output(self.rank, data) if data else None
+        return Output(self.rank, self._redactor.redacted(data)) if data else None
 
     def _thinned(self, data: bytes) -> bytes:
         """Without the lines that have come very often, but for their numbers."""

@@ -13,6 +13,7 @@ from typing import NoReturn
 
 from tuner.dispatch.messages import NodeTask
 from tuner.trainers.launch import Python
+from tuner.trainers.secrets import REFERENCE, revealed
 
 
 def can_fork() -> bool:
@@ -56,12 +57,15 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
         os.dup2(log, 2)
         os.environ.update(rank_variables(task, local_rank))
         os.environ.update(task.secrets)
+        hidden = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
+        os.environ.update({k: revealed(v, os.environ) for k, v in hidden.items()})
         if task.launch.directory:
             os.chdir(task.launch.directory)
         else:
             with suppress(OSError):
                 os.chdir(task.working_folder)
-        argv = task.launch.spelled(folder, sys.executable, str(local_rank))
+        words = task.launch.spelled(folder, sys.executable, str(local_rank))
+        argv = [revealed(word, os.environ) for word in words]
         is_module = task.launch.command[:2] == (Python(), "-m")
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
     except BaseException:

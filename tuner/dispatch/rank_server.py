@@ -17,7 +17,8 @@ from tuner.dispatch.keeper import owner_channel
 from tuner.dispatch.messages import Exited, Finished, NodeTask, OldLock, Sampled
 from tuner.dispatch.rank_log import CHUNK_BYTES, RankLog
 from tuner.dispatch.rank_process import become_rank, can_fork
-from tuner.trainers.secrets import secret_values
+from tuner.dispatch.redaction import Redactor
+from tuner.trainers.secrets import revealed, secret_values
 
 _WATCH_S = 0.02
 _SAMPLE_S = 0.2
@@ -34,12 +35,14 @@ def _serve(channel: Connection, scratch: str) -> None:
 
 
 def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
-    for name, content in task.launch.files.items():
+    env = {**os.environ, **task.secrets}
+    for name, stored in task.launch.files.items():
+        content = revealed(stored, env, is_json=name.endswith(".json"))
         (folder / name).write_text(content, encoding="utf-8")
     warm = _preload(task.launch.preload) and can_fork()
     first_rank = task.node_rank * task.ranks_per_node
-    secrets = secret_values({**os.environ, **task.secrets}, task.launch.secrets)
-    logs = [RankLog(first_rank + local, folder, secrets) for local in range(task.ranks_per_node)]
+    redactor = Redactor(secret_values(env, task.launch.needed_secrets))
+    logs = [RankLog(first_rank + local, folder, redactor) for local in range(task.ranks_per_node)]
     sys.stdout.flush()
     running = {}
     for local_rank, log in enumerate(logs):

@@ -17,6 +17,8 @@ from tuner.spec.job import USUAL_NODE, Request, node_size
 from tuner.spec.units import clock
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
+from tuner.trainers.hiding import Hider, known_secrets, referenced_secrets
+from tuner.trainers.secrets import references_in
 
 _BEYOND_THE_BUDGET_S = 300  # to start and to end
 
@@ -44,6 +46,8 @@ def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequenc
     resources = Resources.for_request(request, nodes, each)
     if wish.is_submitted:
         resources = resources.fitted_to_slurm(wish.partition)
+    hidden = Hider(known_secrets(request.spec.secrets)).words(words)
+    needed = (name for name in references_in(hidden) if name in referenced_secrets(request.spec))
     return render(
         "job",
         wish=wish,
@@ -57,10 +61,10 @@ def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequenc
         walltime_s=walltime_s and round(walltime_s),
         directory=str(Path.cwd()),
         python=sys.executable,
-        secrets=request.spec.secrets,
+        secrets=dict.fromkeys([*request.spec.secrets, *needed]),
         words=[
             *([] if request.gpus_per_node else ["--gpus-per-node", str(each)]),
-            *(_without_secret(word, request.spec.secrets) for word in words),
+            *(_without_secret(word, request.spec.secrets) for word in hidden),
         ],
     )
 

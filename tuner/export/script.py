@@ -1,11 +1,11 @@
 """A launch as a self-contained script, as bare flags, or as JSON."""
 
 import json
-import shlex
 import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tuner.export.quoting import quote
 from tuner.export.resources import Resources
 from tuner.export.templating import render
 from tuner.records import Trial
@@ -41,9 +41,10 @@ def launch_script(
     command = launch.spelled(PurePath(), job.hardware.python)
     flags = [str(word) for word in split_command(command[len(launch.prefix) :])[1].words]
     if launcher == "flags":
-        return shlex.join(flags) + "\n"
+        return " ".join(map(quote, flags)) + "\n"
     found = {"about": header, "layout": trial.layout.values(), "command": command, "flags": flags}
-    needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": launch.secrets}
+    secrets = launch.needed_secrets
+    needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": secrets}
     local_rank_flag = launch.rank_argument and launch.rank_argument.flag
     place = {"directory": launch.directory, "local_rank_flag": local_rank_flag}
     return json.dumps(found | needs | place, indent=2) + "\n"
@@ -135,9 +136,9 @@ def _command_lines(command: Sequence[Word]) -> list[str]:
 
 def _shell_word(word: Word) -> str:
     if isinstance(word, File):
-        before = shlex.quote(word.before) if word.before else ""
-        return f'{before}"$files"/{shlex.quote(word.name + word.after)}'
+        before = quote(word.before) if word.before else ""
+        return f'{before}"$files"/{quote(word.name + word.after)}'
     # In an array, shellcheck takes a bare comma or = for a slip.
-    if isinstance(word, str) and shlex.quote(word) == word and set(word) & set(",="):
+    if isinstance(word, str) and quote(word) == word and set(word) & set(",="):
         return f"'{word}'"
-    return '"$python"' if isinstance(word, Python) else shlex.quote(word)
+    return '"$python"' if isinstance(word, Python) else quote(word)

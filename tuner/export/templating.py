@@ -1,9 +1,11 @@
 """The shell scripts' templates."""
 
-import shlex
 from pathlib import Path
 
 import jinja2
+
+from tuner.export.quoting import quote
+from tuner.trainers.secrets import references_in
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -11,7 +13,8 @@ _TEMPLATES = jinja2.Environment(
     trim_blocks=True,
     keep_trailing_newline=True,
 )
-_TEMPLATES.filters["quote"] = shlex.quote
+_TEMPLATES.filters["quote"] = quote
+_TEMPLATES.filters["references"] = references_in
 _TEMPLATES.filters["one_line"] = lambda text: "".join(c if c.isprintable() else " " for c in text)
 
 

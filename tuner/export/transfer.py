@@ -11,8 +11,9 @@ from tuner.spec.document import Document
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.spec.validation import validated
+from tuner.trainers.hiding import without_secrets
 from tuner.trainers.registry import problem_of_job
-from tuner.trainers.specs import spec_of, without_secrets
+from tuner.trainers.specs import spec_of
 
 
 def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
@@ -45,8 +46,8 @@ def request_to_rerun(
         )
         again = spec_of(content | {"trainer": section}, [], command, job.gpus)
     else:
-        stored = without_secrets(content | {"trainer": spec.trainer})
-        again = validated(Spec, stored, [Document(Path("--env"))])
+        stored = content | {"trainer": spec.trainer}
+        again = without_secrets(validated(Spec, stored, [Document(Path("--env"))]))
     changes = {"spec": again, "sampler": "grid", "warm_start": ()}
     own = {name: getattr(job, name) for name in Request.model_fields}
     return Request(**own | changes | {"gpus_per_node": job.hardware.gpus_per_node})

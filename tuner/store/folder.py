@@ -18,6 +18,7 @@ from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.spec.job import Job
 from tuner.store.files import write_atomically
+from tuner.trainers.hiding import without_secrets
 
 FORMAT = 1
 _JOBS_MARK = ".tune"
@@ -114,7 +115,8 @@ class StudyFolder:
                     f"{self.settings} has format {stored['format']}, and this tune reads format "
                     f"{FORMAT}. Upgrade tune to open it."
                 )
-            return Job.model_validate(stored["job"])
+            job = Job.model_validate(stored["job"])
+            return job.model_copy(update={"spec": without_secrets(job.spec, is_stored=True)})
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"job.{'.'.join(map(str, first['loc']))}: {first['msg']}"

@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
+from tuner.trainers.secrets import references_in
+
 
 @dataclass(frozen=True)
 class Python:
@@ -57,6 +59,12 @@ class Launch:
         return {k: v for k, v in self.defaults.items() if not k.startswith(torchruns)} | {
             **self.env
         }
+
+    @property
+    def needed_secrets(self) -> tuple[str, ...]:
+        """Those to pass on, and those that its text refers to."""
+        texts = [*self.spelled(PurePath(), ""), *self.env.values(), *self.files.values()]
+        return tuple(dict.fromkeys([*self.secrets, *references_in(texts)]))
 
     def words(self, local_rank: str | None) -> list[Word]:
         """The command of one rank. With None, the launcher's own argument is left out."""

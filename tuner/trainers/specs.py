@@ -19,8 +19,9 @@ from tuner.spec.validation import problem_with, validated
 from tuner.trainers import deepspeed_json
 from tuner.trainers.accelerate import accelerate_env
 from tuner.trainers.command import CommandLine, parse_command
+from tuner.trainers.hiding import known_secrets, without_secrets
 from tuner.trainers.registry import problem_of, recognised, trainer_named
-from tuner.trainers.secrets import is_secret, secret_values
+from tuner.trainers.secrets import REFERENCE
 from tuner.trainers.users import Description
 
 Content = dict[str, Any]
@@ -59,7 +60,7 @@ def spec_of(
             raise documents[0].error(
                 None, "gbs: is missing. Set the global batch, or give --gbs N."
             )
-        spec = validated(Spec, without_secrets(content), documents)
+        spec = without_secrets(validated(Spec, content, documents))
         _refuse_what_the_built_in_trainer_lacks(spec, documents[0])
         return spec
     # A folder that a file names is beside that file.
@@ -70,8 +71,7 @@ def spec_of(
     own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
     own_env |= accelerate_env(line)
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
-    content = without_secrets(merged({"env": own_env}, content))
-    _refuse_secrets_in(line)
+    content = merged({"env": own_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     try:
         found = trainer.describe(line, gpus)
@@ -96,6 +96,8 @@ def spec_of(
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
     spec = validated(Spec, content, documents)
+    _refuse_secrets_in(line, spec)
+    spec = without_secrets(spec)
     _refuse_contradictions(spec, found)
     if spec.training != Training():
         raise InputError("training: is for the built-in trainer. Yours takes its own flags.")
@@ -135,29 +137,15 @@ def _defaults(found: Description, line: CommandLine, content: Content) -> Conten
     return {key: value for key, value in defaults.items() if value is not None}
 
 
-def without_secrets(content: Content) -> Content:
-    env, named = content.get("env", {}), content.get("secrets", [])
-    if not isinstance(env, dict):
-        return content
-    named = [named] if isinstance(named, str) else list(named)
-    secrets = {
-        name: value
-        for name, value in env.items()
-        if isinstance(value, str) and "\0" not in value and name.isidentifier()
-        if name in named or is_secret(name, value)
-    }
-    os.environ.update(secrets)
-    plain = {name: value for name, value in env.items() if name not in secrets}
-    return content | {"env": plain, "secrets": [*named, *(n for n in secrets if n not in named)]}
-
-
-def _refuse_secrets_in(line: CommandLine) -> None:
-    values = secret_values(os.environ)
-    has_value = any(value in word for word in (*line.prefix, *line.command) for value in values)
-    if has_value or line.flags.has("hub-token", "hf-token", "token", "*api-key", "*password"):
+def _refuse_secrets_in(line: CommandLine, spec: Spec) -> None:
+    """Libraries read these from a variable, which `ps` does not show as it does a flag."""
+    value = line.flags.value("hub-token", "hf-token", "token", "*api-key", "*password")
+    known = [*known_secrets(spec.secrets).values(), *spec.env.values()]
+    if value is not None and value not in known and not REFERENCE.fullmatch(value):
         raise InputError(
-            "the command holds a secret, which the study and the script would store. "
-            "Put it in a variable before the command, as in HF_TOKEN=... python ..."
+            "the command holds a secret, which the study and the script would store. Put it in a "
+            "variable before the command, as in HF_TOKEN=... python ..., and if the trainer needs "
+            "the flag, give it {secret:HF_TOKEN}."
         )
 
 

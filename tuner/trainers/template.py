@@ -13,6 +13,7 @@ from tuner.spec.schema import Launcher, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
+from tuner.trainers.hiding import json_without_secrets
 from tuner.trainers.launch import File
 from tuner.trainers.naming import words_in_name
 from tuner.trainers.outputs import is_input_name, is_output_name, settings_in
@@ -94,7 +95,7 @@ class Template(UsersTrainer):
         for name in ("deepspeed_config", "deepspeed") if known else ():
             if config := deepspeed_json.without_trackers(directory / (flags.value(name) or "")):
                 changed = flags.changing([(name, _UNTRACKED)])
-                return Arguments(changed, files={_UNTRACKED.name: config})
+                return Arguments(changed, files={_UNTRACKED.name: json_without_secrets(config)})
         return Arguments(flags)
 
 

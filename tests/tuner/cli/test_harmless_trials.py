@@ -30,3 +30,32 @@ def test_a_trial_that_changes_a_checkpoint_stops_the_study(tmp_path):
     assert said.index(warning) < said.index("trial 0")
     assert f"{tmp_path}/c/step was changed while trial 0 ran" in said
     assert len(status_of(tmp_path / "s")["trials"]) == 1
+
+
+SEES = """
+import json, os, sys
+seen = [*sys.argv[3:], os.environ["A_TOKEN"], json.load(open(sys.argv[2]))["store"]["api_key"]]
+open("seen", "w").write(json.dumps(seen))
+print(json.dumps(seen))
+"""
+
+
+@pytest.mark.slow
+def test_secrets_reach_trials_and_no_file_and_a_resume_asks_for_them(tmp_path):
+    (tmp_path / "ds.json").write_text(json.dumps({"store": {"api_key": 'SESAME"json'}}))
+    trainer = {"trial_args": "--hf-token SESAME-trial", "deepspeed_config": "ds.json"}
+    arguments, before = "{deepspeed_config} SESAME-listed", "nice env A_TOKEN=SESAME-prefix"
+    write_spec(tmp_path, SEES, arguments, before, trainer, secrets=["DB"], gbs=2, knobs={"zero": 0})
+    values = {"DB": "SESAME-listed", "TUNE_SECRET_HF_TOKEN": "SESAME-trial"}
+    values |= {"A_TOKEN": "SESAME-prefix", "TUNE_SECRET_API_KEY": 'SESAME"json'}
+    tune(*RUN, "--trials", 1, cwd=tmp_path, env={"DB": values["DB"]})
+    seen = json.loads((tmp_path / "seen").read_text())
+    assert [word for word in seen if word != "--hf-token"] == list(values.values())
+    refused = tune("resume", "s", "--trials", 2, cwd=tmp_path, status=2).stderr
+    assert all(name in refused.splitlines()[-1] for name in values)
+    (tmp_path / "seen").unlink()
+    tune("resume", "s", "--trials", 2, cwd=tmp_path, env=values)
+    assert json.loads((tmp_path / "seen").read_text()) == seen
+    tune("report", "s", cwd=tmp_path)
+    files = [path for path in (tmp_path / "s").rglob("*") if path.is_file()]
+    assert not [path for path in files if b"SESAME" in path.read_bytes()]

@@ -1,0 +1,159 @@
+"""Moves a spec's secrets to variables of this process, and leaves `{secret:NAME}` behind."""
+
+import json
+import os
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from itertools import count
+
+from tuner.spec.placeholders import PLACEHOLDER
+from tuner.spec.schema import Spec
+from tuner.trainers.command import is_python
+from tuner.trainers.naming import words_in_name
+from tuner.trainers.secrets import (
+    REFERENCE,
+    SHORTEST,
+    SHORTEST_PASSWORD,
+    URL_PASSWORD,
+    is_credential,
+    is_secret,
+    references_in,
+)
+from tuner.trainers.spellings import pattern_of, plain_part
+
+_ASSIGNMENT = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
+# Inside a longer word: a shell's line, JSON, a URL's query or a header.
+_NAME = r"(?<![\w.-])(?=(?P<name>--[\w.-]+(?= )|[\w.-]+(?=\\?[\"']?\s*[=:]))"
+_VALUE = r"""(?:"((?:[^"\\]|\\.)+)"|'([^']+)'|(?:Bearer |Basic )?([^\s"'&,;}\\]+))"""
+_PAIR = re.compile(rf"""{_NAME}\\?["']?\s*[=: ]\s*(?:\\(?="))?{_VALUE})""")
+_KNOWN_SHAPES = re.compile(
+    r"(?<![\w-])(hf_[A-Za-z0-9]{30,}|gh[pousr]_[A-Za-z0-9]{30,}|github_pat_\w{30,}|glpat-[\w-]{20,}"
+    r"|sk-[\w-]{32,}|xox[abp]-[\w-]{20,}|AKIA[A-Z0-9]{16}|(?<=hooks\.slack\.com/services/)[\w/]+)"
+)
+
+
+class Hider:
+    """`known` are secret variables, whose values are hidden wherever they stand."""
+
+    def __init__(self, known: Mapping[str, str]) -> None:
+        self._known = dict(sorted(known.items(), key=lambda item: (-len(item[1]), item[0])))
+        self.found: dict[str, str] = {}
+
+    def words(self, words: Sequence[str]) -> tuple[str, ...]:
+        hidden = []
+        for before, word in zip(("", *words), words, strict=False):
+            if match := _ASSIGNMENT.fullmatch(word):
+                hidden.append(f"{match[1]}={self.value(match[1], match[2])}")
+            else:
+                is_a_value = re.fullmatch(r"--?[\w.-]+", before) and not word.startswith("--")
+                hidden.append(self.value(before if is_a_value else "", word))
+        return tuple(hidden)
+
+    def json(self, text: str) -> str:
+        def walk(key: str, value: object) -> object:
+            if isinstance(value, dict):
+                return {name: walk(name, each) for name, each in value.items()}
+            if isinstance(value, list):
+                return [walk(key, each) for each in value]
+            return self.value(key, value) if isinstance(value, str) else value
+
+        content = json.loads(text)
+        return text if (hidden := walk("", content)) == content else json.dumps(hidden)
+
+    def value(self, name: str, text: str) -> str:
+        if self._is_whole_secret(name, text):
+            return self._reference(name, text)
+        for variable, secret in self._known.items():
+            if len(secret) >= SHORTEST_PASSWORD and plain_part(secret) in text:
+                either = f"{REFERENCE.pattern}|{pattern_of(secret)}"
+                text = re.sub(either, partial(self._for_match, variable), text)
+        text = self._without_pairs(text)
+        for pattern in (URL_PASSWORD, _KNOWN_SHAPES):
+            for match in reversed(list(pattern.finditer(text))):
+                if "{" not in match[0] and not match[1].startswith("$"):
+                    start, end = match.span(1)
+                    text = text[:start] + self._reference(name.lower(), match[1]) + text[end:]
+        return text
+
+    def _without_pairs(self, text: str) -> str:
+        kept, done = "", 0
+        for match in _PAIR.finditer(text):  # they overlap, as one's value may hold another
+            start, end = match.span(next(n for n in (2, 3, 4) if match[n] is not None))
+            if start >= done and self._is_whole_secret(match["name"], text[start:end]):
+                kept += text[done:start] + self._reference(match["name"], text[start:end])
+                done = end
+        return kept + text[done:]
+
+    def _is_whole_secret(self, name: str, text: str) -> bool:
+        if "{secret:" in text or "\0" in text or name == "secret" or PLACEHOLDER.search(text):
+            return False
+        return is_secret(name, text) if _is_a_variable(name) else is_credential(name, text)
+
+    def _for_match(self, variable: str, match: re.Match[str]) -> str:
+        return match[0] if match[1] else self._reference(variable, match[0])
+
+    def _reference(self, name: str, value: str) -> str:
+        taken = self._known | self.found
+        variable = next((each for each in taken if taken[each] == value), None)
+        if variable is None:
+            stem = "_".join(["TUNE_SECRET", *map(str.upper, words_in_name(name))])
+            numbered = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
+            is_free = _is_a_variable(name) and name not in taken
+            variable = name if is_free else next(n for n in numbered if n not in self.found)
+        self.found[variable] = value
+        return f"{{secret:{variable}}}"
+
+
+def _is_a_variable(name: str) -> bool:
+    return re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) is not None
+
+
+def known_secrets(listed: Sequence[str]) -> dict[str, str]:
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in listed or (len(value) >= SHORTEST and is_secret(name, value))
+        if name.isascii() and name.isidentifier()
+    }
+
+
+def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
+    """An older study may hold secrets. Those never replace a variable that is set."""
+    moved = {
+        name: value
+        for name, value in spec.env.items()
+        if (name in spec.secrets or is_secret(name, value)) and not REFERENCE.search(value)
+    }
+    passed_on = [name for name, value in spec.env.items() if value == f"{{secret:{name}}}"]
+    listed = tuple(dict.fromkeys([*spec.secrets, *moved, *passed_on]))
+    known = {k: v for k, v in known_secrets(listed).items() if k in listed or not is_stored}
+    hider = Hider(known | moved)
+    env = {k: hider.value(k, v) for k, v in spec.env.items() if k not in (*moved, *passed_on)}
+    changes: dict[str, object] = {"env": env, "secrets": listed}
+    if own := spec.trainer:
+        kept = int(is_python(own.command[0]))  # the driver itself needs that path
+        parts = {
+            "prefix": hider.words(own.prefix),
+            "command": (*own.command[:kept], *hider.words(own.command[kept:])),
+            "trial_args": hider.words(own.trial_args),
+            "deepspeed_json": own.deepspeed_json and hider.json(own.deepspeed_json),
+        }
+        changes["trainer"] = own.model_copy(update=parts)
+    found = moved | hider.found
+    os.environ.update({k: v for k, v in found.items() if not (is_stored and k in os.environ)})
+    return spec.model_copy(update=changes)
+
+
+def json_without_secrets(text: str) -> str:
+    hider = Hider(known_secrets(()))
+    hidden = hider.json(text)
+    os.environ.update(hider.found)
+    return hidden
+
+
+def referenced_secrets(spec: Spec) -> list[str]:
+    own, texts = spec.trainer, [*spec.env.values()]
+    if own:
+        texts += [*own.prefix, *own.command, *own.trial_args, own.deepspeed_json or ""]
+    return references_in(texts)
