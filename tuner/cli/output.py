@@ -7,7 +7,6 @@ from rich.console import Console, JustifyMethod
 from rich.table import Table
 
 from tuner.errors import InputError
-from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 
 
@@ -48,8 +47,8 @@ def write_new(path: Path, text: str) -> None:
 
 def write_over(path: Path, text: str, study: StudyFolder, *, executable: bool = False) -> None:
     target = path.resolve()
-    own = (study.journal, study.settings, study.ledger, study.imported)
-    if target in map(Path.resolve, own) or (target.exists() and not target.is_file()):
+    if study.is_own_record(target) or (target.exists() and not target.is_file()):
         raise InputError(f"-o: {path} is not a file that may be replaced. Give another.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    write_atomically(target, text, executable=executable)
+    if copy := study.write_output(target, text, executable=executable):
+        console(stderr=True).print(f"{path} was not this study's unedited output; it is now {copy}")

@@ -2,7 +2,6 @@
 
 import errno
 import fcntl
-import hashlib
 import json
 import os
 import re
@@ -18,6 +17,7 @@ from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.spec.job import Job
 from tuner.store.files import write_atomically
+from tuner.store.replacing import replace_keeping
 from tuner.trainers.hiding import without_secrets
 
 FORMAT = 1
@@ -66,6 +66,10 @@ class StudyFolder:
     @property
     def _lock(self) -> Path:
         return self.path / ".lock"
+
+    @property
+    def _digests(self) -> Path:
+        return self.path / ".launch.sha256"
 
     def trial(self, number: int) -> Path:
         return self.path / "trials" / f"{number:04}"
@@ -129,18 +133,17 @@ class StudyFolder:
         write_atomically(self.settings, json.dumps(stored, indent=2) + "\n")
 
     def write_script(self, text: str) -> Path | None:
-        """Returns where the script before it was moved to, if the user had edited that."""
-        digest_file, moved = self.path / ".launch.sha256", None
-        if self.script.exists():
-            present = self.script.read_bytes()
-            written = digest_file.read_text().split() if digest_file.exists() else []
-            if hashlib.sha256(present).hexdigest() not in written:
-                names = (self.path / f"launch.edited-{n}.sh" for n in count(1))
-                moved = self.script.rename(next(name for name in names if not name.exists()))
-        with digest_file.open("a") as digests:
-            digests.write(hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest() + "\n")
-        write_atomically(self.script, text, executable=True)
-        return moved
+        """Returns the copy of the script before it, if the user had edited that."""
+        return self.write_output(self.script, text, executable=True)
+
+    def write_output(self, path: Path, text: str, *, executable: bool = False) -> Path | None:
+        """Returns the copy of the file before it, unless that was this study's unedited output."""
+        label = "edited" if path.resolve() == self.script.resolve() else "kept"
+        return replace_keeping(path, text, self._digests, label, executable=executable)
+
+    def is_own_record(self, path: Path) -> bool:
+        own = (self.journal, self.settings, self.ledger, self.imported, self._digests, self._lock)
+        return path.resolve() in map(Path.resolve, own)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
