@@ -3,6 +3,7 @@
 Process groups and parent-death signals miss ranks under torchrun and Ray's agents. A keeper is
 a subreaper above the tree. It holds one end of a socket; when the owner's end closes, as it
 does on `kill -9`, the keeper kills every descendant and removes the tree's scratch folder.
+If the keeper is killed too, the kernel kills the tree: see `tripwires`.
 """
 
 import os
@@ -19,6 +20,7 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from tuner.dispatch.descendants import adopt_orphans, kill_descendants, reap
+from tuner.dispatch.tripwires import Tripwires
 
 _LONGEST_TEMP_ROOT = 20  # Ray's socket paths leave about 45 characters for the whole folder
 
@@ -78,6 +80,7 @@ def _keep(lifeline: int, module: str) -> None:
         os._exit(0)
     os.setsid()
     adopt_orphans()
+    tripwires = Tripwires()
     signalled: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signalled.append(received))
@@ -87,7 +90,7 @@ def _keep(lifeline: int, module: str) -> None:
         child = subprocess.Popen([sys.executable, "-P", "-m", module, scratch])
         _drop_stdin()
         while not (signalled or child.pid in reap() or select.select([lifeline], [], [], 0.2)[0]):
-            pass
+            tripwires.follow_descendants()
     finally:
         kill_descendants()
         shutil.rmtree(scratch, ignore_errors=True)

@@ -1,6 +1,12 @@
 import os
+import shutil
+import signal
 import subprocess
 import sys
+import time
+from contextlib import suppress
+
+import psutil
 
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import ROOT
@@ -45,3 +51,24 @@ def test_daemons_and_scratch_files_end_with_a_killed_owner(tmp_path):
     owner.wait()
     wait_until(lambda: not watch.alive(), timeout_s=10)
     assert not os.path.exists(scratch)  # noqa: PTH110
+
+
+def test_ranks_and_daemons_end_when_the_owner_and_its_helpers_are_killed_at_once(tmp_path):
+    watch = ProcessWatch()
+    bystander = subprocess.Popen(["sleep", "601"], start_new_session=True)
+    owner = subprocess.Popen([sys.executable, "-c", OWNER, tmp_path], cwd=ROOT)
+    try:
+        wait_until(lambda: len(list(tmp_path.iterdir())) == 2)
+        time.sleep(1)  # a keeper looks for new groups five times a second
+        ours = [each for each in watch.alive() if each.name().startswith("python")]
+        scratch = next(each.cmdline()[-1] for each in ours if "tune-" in each.cmdline()[-1])
+        for number in (signal.SIGSTOP, signal.SIGKILL):
+            for process in ours:
+                with suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        wait_until(lambda: [each.pid for each in watch.alive()] == [bystander.pid], timeout_s=10)
+        shutil.rmtree(scratch)
+    finally:
+        for process in (owner, bystander):
+            process.kill()
+            process.wait()
