@@ -22,7 +22,9 @@ from multiprocessing.connection import Connection
 from tuner.dispatch.descendants import adopt_orphans, kill_descendants, reap
 from tuner.dispatch.tripwires import Tripwires
 
-_LONGEST_TEMP_ROOT = 20  # Ray's socket paths leave about 45 characters for the whole folder
+# Ray's socket paths leave about 45 bytes for the whole folder. It refuses any that is not ASCII,
+# and puts it unquoted into command lines.
+_FIT_FOR_RAY = re.compile(r"[A-Za-z0-9_./-]{1,20}")
 
 
 class Kept:
@@ -75,6 +77,16 @@ def _drop_stdin() -> None:
     os.close(null)
 
 
+def _new_scratch() -> str:
+    for root in filter(_FIT_FOR_RAY.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
+        with suppress(OSError):
+            return tempfile.mkdtemp("", "tune-", root)
+    sys.exit(
+        "/tmp cannot be written. Set TMPDIR to a folder whose path has at most 20 characters, "
+        "with no space or accent."
+    )
+
+
 def _keep(lifeline: int, module: str) -> None:
     if os.fork():  # no longer the owner's child, which Ray would kill along with its worker
         os._exit(0)
@@ -84,8 +96,7 @@ def _keep(lifeline: int, module: str) -> None:
     signalled: list[int] = []
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda received, _: signalled.append(received))
-    root = tempfile.gettempdir()
-    scratch = tempfile.mkdtemp("", "tune-", root if len(root) <= _LONGEST_TEMP_ROOT else "/tmp")
+    scratch = _new_scratch()
     try:
         child = subprocess.Popen([sys.executable, "-P", "-m", module, scratch])
         _drop_stdin()

@@ -2,6 +2,7 @@
 
 import json
 import sys
+import tempfile
 
 import pytest
 
@@ -59,3 +60,12 @@ def test_secrets_reach_trials_and_no_file_and_a_resume_asks_for_them(tmp_path):
     tune("report", "s", cwd=tmp_path)
     files = [path for path in (tmp_path / "s").rglob("*") if path.is_file()]
     assert not [path for path in files if b"SESAME" in path.read_bytes()]
+
+
+@pytest.mark.slow
+def test_accents_and_spaces_in_folders_stop_nothing(tmp_path):
+    (folder := tmp_path / "mod\xe8le \u65e5").mkdir()
+    write_spec(folder, "")
+    with tempfile.TemporaryDirectory(prefix="\xe9 ", dir="/tmp") as short:
+        tune(*RUN, cwd=folder, env={"TMPDIR": short, "HOME": str(folder)})
+    assert status_of(folder / "s")["best"]["step_s"] == 0.1
