@@ -7,7 +7,7 @@ from tuner.records import Phase, Trial
 from tuner.results.entrants import Entrant
 from tuner.results.standings import Standings
 from tuner.space.layout import Layout
-from tuner.spec.job import Job
+from tuner.spec.job import Request
 from tuner.spec.units import clock
 from tuner.store.ledger import Meter
 
@@ -18,7 +18,7 @@ _RECENT = 3
 
 @dataclass
 class Allowance:
-    job: Job
+    job: Request  # the limits hold before its hardware is known
     meter: Meter
     ends_at: float | None = None  # the allocation, in seconds since the epoch
     cold_start_s: float = 0  # of the trainer, as measured

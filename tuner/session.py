@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -12,8 +12,9 @@ from tuner.allowance import Allowance
 from tuner.dispatch.allocation import allocation_end
 from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.cluster import allocation_of, cluster_address, connect
+from tuner.dispatch.deadline import LimitReachedError, until
 from tuner.dispatch.output_watch import OutputWatch
-from tuner.errors import InputError
+from tuner.errors import InputError, TuneError
 from tuner.events import Event, Listener, Notice, TrialEnded, TrialStarted
 from tuner.export.script import launch_script, trial_script
 from tuner.job_search import search_of
@@ -44,8 +45,13 @@ class Summary:
     ending: Ending
 
 
-def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
-    """Whatever can be refused without a cluster is refused before one is started."""
+def run_study(
+    request: Request, folder: StudyFolder, emit: Listener, began: float | None = None
+) -> Summary:
+    """Whatever can be refused without a cluster is refused before one is started.
+
+    The budgets count from `began`, by `time.monotonic`.
+    """
     check_request(request)
     folder.refuse_if_taken()
     if str(folder.path.resolve()) in request.warm_start:
@@ -64,12 +70,27 @@ def run_study(request: Request, folder: StudyFolder, emit: Listener) -> Summary:
             if isinstance(ending := search.next_move(), Ending):  # so it needs no cluster
                 return _conclude(search, folder, ending, emit)
         _check_secrets(request, emit, has_begun=stored is not None)
-        with meter.running(), _on_cluster(request, folder, meter, emit) as (found, dispatcher):
+        ends_at = allocation_end()
+        with meter.running(began), ExitStack() as stack:
+            try:
+                with until(Allowance(request, meter, ends_at).used_up):
+                    found, dispatcher = stack.enter_context(
+                        _on_cluster(request, folder, meter, emit)
+                    )
+            except LimitReachedError as limit:
+                if not (study and stored):
+                    raise TuneError(
+                        f"time ran out while Ray started and the devices were checked: {limit}. "
+                        "Run it again with more --time or --gpu-hours, or in a new allocation. "
+                        "`tune doctor` checks the devices alone."
+                    ) from None
+                left = search.pool.candidates(study.trials())
+                return _conclude(search, folder, Ending(str(limit), left, is_cut_short=True), emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             folder.write_job(job)
-            allowance = Allowance(job, meter, allocation_end(), found.took_s)
+            allowance = Allowance(job, meter, ends_at, found.took_s)
             study = study or Study.open(folder)
             search = search_of(job, study, emit, allowance, read_imported(folder))
             _announce(search, job, folder, emit)
@@ -134,6 +155,9 @@ def _on_cluster(
     def notify(text: str) -> None:
         emit(Notice(text))
 
+    if allocation := allocation_of(request):  # its devices are paid for while Ray starts
+        held = sum(share.gpus * len(share.hosts) for share in allocation.shares)
+        meter.devices = lambda: max(held * (request.device == "cuda"), request.gpus)
     with connect(request, notify) as cluster:
         # This imports Ray, which must see the settings that `connect` made.
         from tuner.dispatch.ray_dispatcher import RayDispatcher

@@ -4,6 +4,7 @@ import shlex
 
 import typer
 
+from tuner.cli import STARTED
 from tuner.cli.display import show_standings
 from tuner.cli.output import console
 from tuner.cli.progress import live_progress
@@ -26,7 +27,7 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
                 has_begun = has_begun or isinstance(event, TrialStarted)
                 listener(event)
 
-            summary = run_study(request, folder, listen)
+            summary = run_study(request, folder, listen, STARTED)
     except KeyboardInterrupt:
         notices.print("Interrupted." + f" Continue with: {resume}" * folder.holds_a_study())
         raise typer.Exit(130) from None

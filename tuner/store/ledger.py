@@ -73,8 +73,9 @@ class Meter:
             return self._ledger
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        self._read_at, stopped = time.monotonic(), threading.Event()
+    def running(self, since: float | None = None) -> Iterator[None]:
+        """`since` is by `time.monotonic`, and is now if it is not given."""
+        self._read_at, stopped = since or time.monotonic(), threading.Event()
 
         def renew() -> None:
             while not stopped.wait(_RENEWAL_S):

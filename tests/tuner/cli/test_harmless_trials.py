@@ -3,10 +3,11 @@
 import json
 import sys
 import tempfile
+import time
 
 import pytest
 
-from tests.support.program import status_of, tune
+from tests.support.program import ProcessWatch, status_of, tune, wait_until
 
 STEPS = "for _ in range(60): print('[tune] {\"step_s\": 0.1}')\n"
 RUN = ("run", "s.yaml", "--gpus", 1, "--device", "cpu", "--study", "s")
@@ -69,3 +70,15 @@ def test_accents_and_spaces_in_folders_stop_nothing(tmp_path):
     with tempfile.TemporaryDirectory(prefix="\xe9 ", dir="/tmp") as short:
         tune(*RUN, cwd=folder, env={"TMPDIR": short, "HOME": str(folder)})
     assert status_of(folder / "s")["best"]["step_s"] == 0.1
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("budget", [("--time", "3s"), ("--time", "20s"), ("--gpu-hours", "0.001")])
+def test_a_budget_holds_while_ray_starts_and_a_probe_hangs(tmp_path, budget):
+    (tmp_path / "stall").write_text("sleep 600")
+    write_spec(tmp_path, "", before="sh stall")
+    watch, began = ProcessWatch(), time.monotonic()
+    said = tune(*RUN, *budget, cwd=tmp_path, status=1).stderr
+    assert "time ran out while Ray started and the devices were checked: the budget of" in said
+    assert time.monotonic() - began < 60
+    wait_until(lambda: not watch.alive(), timeout_s=10)
