@@ -6,7 +6,16 @@ from collections.abc import Callable
 from tuner.tables import headings
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.headings import Heading
-from tuner.tables.numbers import NUMBER, PER_GPU, UNIT, Mark, UnreadableError, number_of, unit_of
+from tuner.tables.numbers import (
+    NUMBER,
+    OTHER_UNIT,
+    PER_GPU,
+    UNIT,
+    Mark,
+    UnreadableError,
+    number_of,
+    unit_of,
+)
 from tuner.tables.rows import Run
 
 Columns = dict[str, bool | int | float | str]
@@ -23,6 +32,13 @@ _PLAIN_OOM = re.compile(
 )
 _FAILED = re.compile(r"(?i)\b(?:fail(?:ed|ure)?|error|crash(?:ed)?|hang|hung|timeout)\b")
 _FIGURE = re.compile(rf"(?i)(?<![\w.,-])({NUMBER})\s*({UNIT})?")
+# All that may touch a number that has no unit: a separator, a bracket, an error or a footnote.
+_ENDS_A_NUMBER = re.compile(
+    r"$|[\s(\[;!?*\u2020\u2021\xb1\u2190-\u21ff\u2600-\u27bf\U0001f300-\U0001faff]|\+/?-|/"
+)
+# After a gap: the rest of a sum, a product, a power, a fraction or a clock's time.
+_GOES_ON = re.compile(r"(?i)[x*:^+.\xb7\xd7\xf7]\s*\d|e[+-]?\d|[\d\xbc-\xbe\u2150-\u215e]")
+_RANGE = re.compile(r"(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d")
 _SWITCH = dict.fromkeys(("yes", "y", "true", "on", "1", *"\u2713\u2714\u2705"), True)
 _SWITCH |= dict.fromkeys(("no", "n", "false", "off", "none", "0", *"\u2717\u274c"), False)
 _SWITCHES = {name for name, field in Run.model_fields.items() if field.annotation == bool | None}
@@ -122,16 +138,29 @@ def _figures(heading: Heading, text: str, mark: Mark) -> Columns:
             name += headings.EACH * bool(is_per_gpu or heading.is_per_gpu)
         if name in columns:
             raise UnreadableError(f"{text!r} has two values for one figure")
+        if _is_cut_off(found):
+            raise UnreadableError(f"{text!r} is not one plain number; write it as in 90 or 1.5e3")
         columns[name], rest = value, rest[found.end() :].lstrip(" /,;")
     if not columns:
         if _FAILED.search(text):
             return {"status": "failed", "note": text}
         raise UnreadableError(f"{text!r} is not a figure")
-    if re.match(r"[-\u2013~\u2192]>? *\d", rest):
+    if _RANGE.match(rest):
         raise UnreadableError(f"{text!r} is a range")
-    if re.match(r"(?i)(?:min|h|us|[kmg%]|tokens?|samples?)\b|[%/]", rest):
+    if re.match(rf"(?i)\(?(?:{OTHER_UNIT})(?:\)|$)|{OTHER_UNIT}", rest):
         raise UnreadableError(f"{text!r} has a unit that is not known")
     return columns | ({"note": rest} if rest else {})
+
+
+def _is_cut_off(figure: re.Match[str]) -> bool:
+    """Whether what follows it belongs to the number, as in `1:30`, `1m30s` or `2 x 10^3`."""
+    after = figure.string[figure.end() :]
+    if _RANGE.match(after):  # which has a message of its own
+        return False
+    is_touched = not (figure[2] or figure[0][-1].isspace() or _ENDS_A_NUMBER.match(after))
+    if _FIGURE.match(after.lstrip(" /,;")):  # the next figure
+        return is_touched
+    return is_touched or _GOES_ON.match(after.lstrip()) is not None
 
 
 def _in_our_units(field: str | None, unit: str, value: float) -> tuple[str, float]:

@@ -6,8 +6,8 @@ from typing import Literal
 
 Mark = Literal[".", ","] | None  # the decimal mark, where a table shows it
 
-_GAP = r"[ '\u2019\u202f\xa0]"  # between thousands
-NUMBER = rf"(?:\d{{1,3}}(?:{_GAP}\d{{3}})+(?:[.,]\d+)?|"
+_GAP = r"[ '\u2019\u2009\u202f\xa0]"  # between thousands
+NUMBER = rf"(?:\d{{1,3}}(?:{_GAP}\d{{3}})+(?!\d)(?:[.,]\d+)?|"
 NUMBER += r"\d[\d.,]{0,40}|[.,]\d+)(?:[eE][+-]?\d{1,2})?"
 _SECOND, _STEP = r"s(?:ec(?:ond)?s?)?", r"(?:it(?:er(?:ation)?)?|step|batch)"
 _UNITS = {
@@ -20,6 +20,12 @@ _UNITS = {
     "gib": r"gi?b",
 }
 UNIT = rf"(?:{'|'.join(_UNITS.values())})(?![a-z/])"
+# Units and multipliers that are not read. One of them after a number is no remark.
+OTHER_UNIT = (
+    r"(?:min(?:ute)?s?|h(?:ou)?rs?|days?|[un\xb5\u03bc]s(?:ec)?|(?:milli|micro|nano)sec\w*|[hkmg]"
+    r"|[kt]i?b|bytes?|thousands?|[mb]illions?|bn|percent|tokens?|samples?|[ft]ps)\b"
+    r"|[%\u2030\u5343\u4e07\u5104\u4ebf\u5206\u6beb]"
+)
 PER_GPU = re.compile(r"(?i) ?(?:/ ?|(?<![a-z])per[ _-]?)(?:gpu|device)(?![a-z])")
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _PLAIN = re.compile(r"(?<![\w.,/-])\d+(?:[.,]\d+)+(?![\d.,/])")

@@ -15,7 +15,12 @@ from tuner.tables.splitting import SEPARATORS, SPACE, split
 _NOTHING = re.compile(r"[\s|:;,+=\"`\u2500-\u257f-]*")  # a blank line, a rule or an empty row
 _OPEN_QUOTE = re.compile(r'(?:^|[,;\t])"(?:[^"]|"")*$')
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\ufeff\u200b]")
-_PLAINER = str.maketrans("\xa0\uff08\uff09", " ()")
+# Full-width digits, letters and signs as ASCII. The comma and the semicolon stay, or they would
+# split cells; and NFKC would turn a power into one more digit.
+_PLAINER = {
+    code: code - 0xFEE0 for code in range(0xFF01, 0xFF5C) if chr(code - 0xFEE0) not in ',;"'
+}
+_PLAINER |= str.maketrans("\xa0\u3000\u066b", "  .")
 _LONGEST_LINE = 20_000
 _LINES_IN_A_CELL = 50
 _LOOK_AHEAD = 5

@@ -4,12 +4,12 @@ import csv
 import re
 
 from tuner.tables.headings import heading_of, is_spelt_right
-from tuner.tables.numbers import UNIT
+from tuner.tables.numbers import OTHER_UNIT, UNIT
 
 SPACE = " "
 SEPARATORS = ("|", "\t", ";", ",", SPACE)
 _WORD = re.compile(r'"(?:[^"]|"")*"(?!\S)|\([^()]*\)(?!\S)|\S+')
-_AFTER_A_NUMBER = re.compile(rf"(?i){UNIT}|[BM]")
+_AFTER_A_NUMBER = re.compile(rf"(?i){UNIT}|{OTHER_UNIT}|[BM]")
 _LONGEST_HEADING = 5  # in words
 
 

@@ -237,3 +237,67 @@ def test_each_of_these_ran_out_of_memory(headings, cells):
 )
 def test_none_of_these_is_guessed_at(headings, cells, reason):
     assert reason in one_row(headings, cells)
+
+
+def step_time_in(cell, separator="|"):
+    rows = [["case", "mbs", "step_s", "notes"], ["a", "1", "2", "x"], ["b", "2", cell, "x"]]
+    last = read_pasted(saved(rows, separator), "t")[-1]
+    assert last.line == 3
+    return last.run.step_s if isinstance(last, Found) else None
+
+
+@pytest.mark.parametrize("separator", "|\t; ")
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *(
+            "1:30",
+            "0:01:30.5",
+            "1m30s",
+            "1h",
+            "1_000",
+            "1.5e",
+            "1e100",
+            "1/2",
+            "3x",
+            "0x10",
+            "1.2k",
+        ),
+        *(
+            "1.2\xd710^3",
+            "10\xb2",
+            "1\xbd",
+            "7\xb75",
+            "1'30",
+            "2+3",
+            "1..2",
+            "1.5 minutes",
+            "9 \xb5s",
+        ),
+        *("2 million", "1.2\u4e07", "1\uff0c5", "1\u22122", "1.5 (min)", "12O5"),
+    ],
+)
+def test_part_of_a_number_is_never_read(cell, separator):
+    assert step_time_in(cell, separator) is None
+
+
+@pytest.mark.parametrize("cell", ["1.2 x 10^3", "1 2345", "1 : 30", "1 \xbd", "1 to 2", "1 s 30"])
+def test_nor_is_the_part_before_a_gap(cell):
+    assert step_time_in(cell) is None
+
+
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("\uff17\uff0e\uff15", "\u0667\u066b\u0665", "7.5 \xb1 0.1", "7.5+/-0.1", "7.5(2)"),
+        *("7.5\u2020", "7.5 (3 runs)", "7.5s, warm", "7.5 mean of 3", "75e-1", "7\u2009500 ms"),
+    ],
+)
+def test_a_whole_number_is_read_beside_its_remark(cell):
+    assert step_time_in(cell) == 7.5
+
+
+@given(st.integers(1, 999), st.characters(categories=["L", "N", "P", "Sm"]), st.integers(1, 99))
+def test_digits_that_a_sign_joins_are_not_cut_there(first, sign, second):
+    if sign not in "([;!?*\xb1\u2020\u2021.,eE|" and not "\u2190" <= sign <= "\u27bf":
+        assert step_time_in(f"{first}{sign}{second}") != first
