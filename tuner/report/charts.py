@@ -60,9 +60,10 @@ def _speed(trial: Trial) -> float:
 
 def _points(standings: Standings, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
     groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
+    best = standings.best  # it looks at every trial
     for place, trial in zip(x, trials, strict=True):
         source = trial.measurement.source if trial.measurement else ""
-        groups["winner" if trial == standings.best else source].append((place, trial))
+        groups["winner" if trial == best else source].append((place, trial))
     markers = {"winner": ("star", _GOLD, 15), "extrapolated": ("circle-open", _BLUE, 9)}
     for name, points in groups.items():
         symbol, color, size = markers.get(name, ("circle", _BLUE, 9))

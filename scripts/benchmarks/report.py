@@ -1,0 +1,81 @@
+"""How `tune report` grows with a study's trials, before its final and after.
+
+Target: four times the trials take at most five times as long. Start-up is left out, as it would
+hide the growth.
+"""
+
+import random
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+from tuner.dispatch.base import InTurn
+from tuner.job_search import search_of
+from tuner.loop import Move, Search
+from tuner.records import Measurement, Outcome, Result, Trial
+from tuner.report.page import report_of
+from tuner.spec.job import Hardware, Job
+from tuner.store.folder import StudyFolder
+from tuner.store.study import Study
+from tuner.trainers.specs import load_spec
+
+FEW, MANY, TARGET = 800, 3200, 5
+HARDWARE = Hardware(
+    name="A100",
+    memory_mib=81050,
+    gpus_per_node=8,
+    default_precision="bf16",
+    python="python",
+    software={},
+)
+
+
+class MadeUp(InTurn):
+    """Only the number of results matters here."""
+
+    def run(self, trial: Trial) -> Result:
+        draw = random.Random(trial.number)
+        if trial.phase == "search" and trial.number % 10 == 9:
+            return Result(Outcome.OOM_DEVICE)
+        step_s, peak_mib = draw.uniform(5, 20), draw.uniform(2e4, 7e4)
+        return Result(Outcome.OK, Measurement((step_s,) * 3, 2**21, 7.0, peak_mib, peak_mib))
+
+
+def report_s(folder: StudyFolder) -> float:
+    taken = []
+    for _ in range(3):
+        start = time.process_time()
+        report_of(folder, None)
+        taken.append(time.process_time() - start)
+    return min(taken)
+
+
+def times_of(folder: StudyFolder, trials: int) -> dict[str, float]:
+    spec = load_spec("gpt13b").overridden(trials=trials)
+    job = Job(spec=spec, gpus=64, sampler="grid", hardware=HARDWARE)
+    folder.path.mkdir()
+    folder.write_job(job)
+    study = Study.open(folder)
+    search = search_of(job, study, lambda _: None)
+    unranked = Search(study, search.pool, search.sampler, trials)  # ranking at each trial is slow
+    for layout in random.Random(0).sample(search.pool.space, trials):
+        unranked.try_one(Move([layout], "search"), MadeUp(), lambda _: None)
+    before_s = report_s(folder)
+    search.run(MadeUp(), lambda _: None)
+    return {"before the final": before_s, "after the final": report_s(folder)}
+
+
+def main() -> int:
+    with tempfile.TemporaryDirectory() as scratch:
+        few, many = (times_of(StudyFolder(Path(scratch, str(n))), n) for n in (FEW, MANY))
+    for stage, few_s in few.items():
+        print(
+            f"{stage}: {few_s:.2f} s for {FEW} trials and {many[stage]:.2f} s for {MANY}, "
+            f"which is {many[stage] / few_s:.1f} times that; target {TARGET}"
+        )
+    return int(any(many[stage] > TARGET * few[stage] for stage in few))
+
+
+if __name__ == "__main__":
+    sys.exit(main())
