@@ -20,18 +20,19 @@ class Evidence(Columns):
     forecast: Forecast
     step_s: Array
     step_error: Array
-    peak_mib: Array
+    peak_mib: Array  # allocated
+    reserved_mib: Array
     ran_out: Mask
     may_have_run_out: Mask  # it failed, and the cause is not known
 
     @classmethod
     def of(cls, forecast: Forecast, results: Sequence[Result]) -> "Evidence":
         figures = np.array([_figures(result) for result in results], dtype=np.float64)
-        step_s, step_error, peak_mib = figures.reshape(-1, 3).T
+        step_s, step_error, peak_mib, reserved_mib = figures.reshape(-1, 4).T
         outcomes = np.array(list(map(_sure_outcome, results)), dtype=str)
         return cls(
             forecast,
-            *(step_s, step_error, peak_mib),
+            *(step_s, step_error, peak_mib, reserved_mib),
             outcomes == Outcome.OOM_DEVICE,
             outcomes == Outcome.UNKNOWN,
         )
@@ -43,7 +44,9 @@ class Evidence(Columns):
 
 def _figures(result: Result) -> tuple[float | None, ...]:
     found = result.measurement
-    return (found.sustained_s, found.error, found.mem_alloc_mib) if found else (None, None, None)
+    if found is None:
+        return None, None, None, None
+    return found.sustained_s, found.error, found.mem_alloc_mib, found.mem_reserved_mib
 
 
 def _sure_outcome(result: Result) -> Outcome:

@@ -3,6 +3,7 @@
 The logarithm of what a layout needs is the forecast's plus a few corrections, one for each kind
 of memory. A measured peak observes them directly. Fitting or not is a probit observation, taken
 in by matching moments (Minka 2001, "Expectation Propagation", assumed-density filtering).
+So is reserved memory: a run needed no more than it reserved, though it may have needed less.
 """
 
 from dataclasses import dataclass
@@ -18,6 +19,8 @@ from tuner.predict.likeness import features, likeness
 # In the order of `_shares`: slack and context, state, activations, logits, buffers.
 _SPREADS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
 _OWN_ERROR = 0.04  # what a layout shares with no other
+_SLACK_ERROR = 0.03  # of one layout's slack, against the others'
+_FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
 _CRASH_RATE = 0.05  # of layouts that fit
 _CRASH_RATE_WEIGHT = 1.5  # in trials
 _FALSE_OOM = 0.01  # someone else's process on the device, say
@@ -44,6 +47,20 @@ class RoomBelief:
             mean = mean + reach * gap / variance
             covariance = covariance - np.outer(reach, reach) / variance
 
+        for n in np.flatnonzero(evidence.reserved_mib > 0):
+            reserved_mib, peak_mib = evidence.reserved_mib[n], evidence.peak_mib[n]
+            if reserved_mib > peak_mib > 0:  # their ratio bounds the slack, whichever rank it is of
+                row, error = np.eye(len(_SPREADS))[0], _SLACK_ERROR
+                reserved_mib *= forecast.tensors.total[n] / peak_mib
+            elif np.isnan(peak_mib):
+                row, error = shares[n], np.hypot(_OWN_ERROR, forecast.peak_error[n])
+            else:  # one figure given twice, as on CPU
+                continue
+            margin = np.log(reserved_mib / forecast.needed_mib[n])
+            mean, covariance, _ = _after_bound(
+                mean, covariance, row, margin, error, 1, _FALSE_BOUND
+            )
+
         # How likely each outcome is if the layout fits, and if it does not.
         kinds = [evidence.ran, evidence.ran_out, evidence.may_have_run_out]
         if_fits = np.select(kinds, [1, _FALSE_OOM, _CRASH_RATE], 1)
@@ -51,15 +68,9 @@ class RoomBelief:
         fitted = np.ones_like(margins)
         # Failures go last, so that they are judged by all that ran.
         for n in np.argsort(~evidence.ran, kind="stable"):
-            reach = covariance @ shares[n]
-            spread = np.sqrt(shares[n] @ reach + _OWN_ERROR**2)
-            z = (margins[n] - shares[n] @ mean) / spread
-            chance = if_not[n] + (if_fits[n] - if_not[n]) * ndtr(z)
-            fitted[n] = if_fits[n] * ndtr(z) / chance
-            pull = (if_fits[n] - if_not[n]) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
-            mean = mean - reach * pull / spread
-            narrowing = max(0, pull * (pull + z))
-            covariance = covariance - np.outer(reach, reach) * narrowing / spread**2
+            mean, covariance, fitted[n] = _after_bound(
+                mean, covariance, shares[n], margins[n], _OWN_ERROR, if_fits[n], if_not[n]
+            )
         return cls(mean, covariance, features(forecast), fitted, fitted * ~evidence.ran)
 
     def chance_to_fit(self, forecast: Forecast, headroom: float = 0) -> Array:
@@ -74,6 +85,29 @@ class RoomBelief:
         alike = likeness(features(forecast), self.seen)
         crashes = _CRASH_RATE_WEIGHT * _CRASH_RATE + alike @ self.crashed
         return crashes / (_CRASH_RATE_WEIGHT + alike @ self.fitted)
+
+
+def _after_bound(
+    mean: Array,
+    covariance: Array,
+    row: Array,
+    margin: float,
+    error: float,
+    if_within: float,
+    if_not: float,
+) -> tuple[Array, Array, float]:
+    """With the chance that `row @ corrections` was within `margin`.
+
+    The last two are the likelihoods of what was seen, in either case.
+    """
+    reach = covariance @ row
+    spread = np.sqrt(row @ reach + error**2)
+    z = (margin - row @ mean) / spread
+    chance = if_not + (if_within - if_not) * ndtr(z)
+    pull = (if_within - if_not) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
+    narrowing = max(0, pull * (pull + z))
+    narrowed = covariance - np.outer(reach, reach) * narrowing / spread**2
+    return mean - reach * pull / spread, narrowed, if_within * ndtr(z) / chance
 
 
 def _shares(forecast: Forecast) -> Array:

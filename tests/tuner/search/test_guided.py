@@ -126,6 +126,26 @@ def test_the_memory_boundary_moves_with_peaks_and_with_failures_but_not_with_a_c
     assert chance_after(small, Result(Outcome.UNKNOWN)) == pytest.approx(untouched, abs=0.01)
 
 
+def test_reserved_memory_can_only_lower_the_allowance_for_fragmentation():
+    cluster = Cluster()
+    expected = cluster.expected
+    fullness = expected.needed_mib / expected.limit_mib
+    tried, tight = (int(abs(fullness - share).argmin()) for share in (0.6, 1.04))
+    peak_mib = expected.tensors.total[tried]
+
+    def chance_after(reserved_mib):
+        result = ran(1, peak_mib=peak_mib)
+        measurement = replace(result.measurement, mem_reserved_mib=reserved_mib)
+        evidence = cluster.evidence([tried], [replace(result, measurement=measurement)])
+        return RoomBelief.after(evidence).chance_to_fit(expected)[tight]
+
+    unknown = chance_after(None)
+    assert 1.03 * expected.tensors.total[tight] < expected.limit_mib[tight], "so it would fit"
+    assert unknown < 0.4 < 0.7 < chance_after(1.03 * peak_mib)
+    assert chance_after(1.6 * peak_mib) == pytest.approx(unknown, abs=0.01), "a cache is no need"
+    assert chance_after(peak_mib) == unknown
+
+
 def test_with_nothing_likely_to_fit_it_gives_up_early():
     job = gpu_job(make_spec("gpt175b"), 16)
     standings, ending = run_search(job, lambda _: Result(Outcome.OOM_DEVICE))
