@@ -1,6 +1,7 @@
 """The guided search beside five other procedures, replayed on tables of published sweeps.
 
 "held out" is the guided search with constants that were fitted without the sweep's own table.
+A "stranger" has the trainer's name hidden, so it gets the general constants and Megatron's traits.
 The figures are those of docs/benchmarks.md, which also says what each means.
 """
 
@@ -18,16 +19,27 @@ from calibrate import calibrate
 
 from tuner.predict.accuracy import Accuracy
 from tuner.predict.calibration import Calibration, fitted
-from tuner.predict.cases import case_of_row
+from tuner.predict.cases import Case, case_of_row
 from tuner.predict.forecast import Forecast
+from tuner.predict.traits import NANOTRON_LOCKSTEP_S, Traits
 from tuner.replay import replay_sweep
 from tuner.tables.rows import Row
 
 TRIALS, SEEDS = 30, 5
 OURS, HELD_OUT = "tune", "tune, held out"
+STRANGER, NO_LOCKSTEP = "tune, stranger", "tune, usual lockstep"
 PEERS = {"model only": _peers.model_only, "FlagScale": _peers.flagscale, "Paddle": _peers.paddle}
+USE_OUR_MODELS = ("model only", "FlagScale")
+PLOTTED = {
+    STRANGER: "tune, unknown trainer",
+    OURS: "tune, known trainer",
+    "FlagScale": "FlagScale",
+    **{name: name for name in ("Paddle", "Optuna's TPE", "random")},
+}
 AT_MOST = {"trials to 98%": 3.0, "stop": 7}
 AT_LEAST = {"after 1": 0.8, "after 3": 0.96, "at stop": 0.99, "worst at stop": 0.9}
+PREDICTION_AT_MOST = {"time_error": 0.1}
+PREDICTION_AT_LEAST = {"fit_called_fit": 0.97, "oom_called_oom": 0.85}
 
 
 @dataclass(frozen=True)
@@ -43,6 +55,14 @@ def is_scored(sweep: list[Row]) -> bool:
     return len(sweep) >= 20 and len(speeds) >= 3 and not is_lucky
 
 
+def with_usual_lockstep(calibration: Calibration) -> Calibration:
+    """Undoes nanotron's own `lockstep_s`, to show what that one constant is worth."""
+    own = calibration.of("nanotron")
+    lockstep = own.scales["lockstep"] * Traits().lockstep_s / NANOTRON_LOCKSTEP_S
+    usual = own.model_copy(update={"scales": own.scales | {"lockstep": lockstep}})
+    return calibration.model_copy(update={"trainers": calibration.trainers | {"nanotron": usual}})
+
+
 def curves_of(rows: list[Row], held_out: Calibration) -> dict[str, list[Curve]]:
     rows = random.Random(0).sample(rows, len(rows))  # a table may be sorted by its results
     cases, best = [case_of_row(row) for row in rows], max(row.rate for row in rows)
@@ -51,14 +71,25 @@ def curves_of(rows: list[Row], held_out: Calibration) -> dict[str, list[Curve]]:
         shares = [rows[n].rate / best for n in order[:TRIALS]] + [0] * TRIALS
         return Curve(np.maximum.accumulate(shares)[:TRIALS].tolist(), stop)
 
-    def replayed(calibration: Calibration, sampler: str, seed: int = 0) -> Curve:
-        done = replay_sweep(rows, cases, calibration, sampler, seed, TRIALS)
+    strangers = [case_of_row(row.model_copy(update={"framework": "other"})) for row in rows]
+
+    def replayed(
+        calibration: Calibration, sampler: str, seed: int = 0, of: list[Case] = cases
+    ) -> Curve:
+        done = replay_sweep(rows, of, calibration, sampler, seed, TRIALS)
         return curve(list(done.order), done.stop if sampler == "guided" else None)
 
     layouts, forecast = [case.layout for case in cases], Forecast.of(cases, fitted())
+    unknown = Forecast.of(strangers, fitted())
     return {
+        STRANGER: [replayed(fitted(), "guided", of=strangers)],
+        **{
+            f"{name}, stranger": [curve(PEERS[name](rows, layouts, unknown))]
+            for name in USE_OUR_MODELS
+        },
         OURS: [replayed(fitted(), "guided")],
         HELD_OUT: [replayed(held_out, "guided")],
+        NO_LOCKSTEP: [replayed(with_usual_lockstep(fitted()), "guided")],
         **{name: [curve(order(rows, layouts, forecast))] for name, order in PEERS.items()},
         "Optuna's TPE": [replayed(fitted(), "tpe", seed) for seed in range(SEEDS)],
         "random": [replayed(fitted(), "random", seed) for seed in range(SEEDS)],
@@ -75,11 +106,22 @@ def figures_of(curves: list[Curve]) -> dict[str, float]:
     return figures
 
 
-def show_predictions(tables: Tables, held_out: dict[str, Calibration]) -> None:
+def misses(
+    title: str, figures: dict[str, float], at_most: dict[str, float], at_least: dict[str, float]
+) -> list[str]:
+    """A figure that these tables cannot give misses nothing."""
+    high = {k: most for k, most in at_most.items() if figures.get(k, most) > most}
+    low = {k: least for k, least in at_least.items() if figures.get(k, least) < least}
+    return [f"{title}: {k} {figures[k]:.3f}, target {target}" for k, target in (high | low).items()]
+
+
+def predictions(tables: Tables, held_out: dict[str, Calibration]) -> dict[str, dict[str, float]]:
+    found = {}
     rows = [row for table in tables.values() for row in table]
     for title, calibrations in (
         ("fitted", dict.fromkeys(tables, fitted())),
         ("held out", held_out),
+        ("usual lockstep", dict.fromkeys(tables, with_usual_lockstep(fitted()))),
     ):
         parts = [
             Forecast.of([case_of_row(row) for row in table], calibrations[name])
@@ -87,7 +129,8 @@ def show_predictions(tables: Tables, held_out: dict[str, Calibration]) -> None:
         ]
         figures = asdict(Accuracy.of(rows, Forecast.joined(parts)))
         del figures["memory_error"]  # few tables hold true peaks, and nothing is fitted to them
-        print(f"predict, {title}:", *(f"{k} {v:.3f}" for k, v in figures.items() if v is not None))
+        found[f"predict, {title}"] = {k: v for k, v in figures.items() if v is not None}
+    return found
 
 
 def plot(curves: dict[str, list[Curve]], path: Path) -> None:
@@ -98,10 +141,10 @@ def plot(curves: dict[str, list[Curve]], path: Path) -> None:
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes, shown = figure.subplots(), 15
     for name, each in curves.items():
-        if name != HELD_OUT:
-            style = {"linewidth": 3, "marker": "o", "zorder": 3} if name == OURS else {}
+        if name in PLOTTED:
+            style = {"linewidth": 3, "marker": "o", "zorder": 3} if name == STRANGER else {}
             mean = np.mean([curve.shares[:shown] for curve in each], axis=0)
-            axes.plot(range(1, shown + 1), mean, label=name, **style)
+            axes.plot(range(1, shown + 1), mean, label=PLOTTED[name], **style)
     axes.set_title(f"Replay of published measurements: mean of {len(curves[OURS])} sweeps")
     axes.set(xlabel="trials", ylabel="throughput found, of the sweep's best", ylim=(0.3, 1.02))
     axes.set_xticks(range(1, shown + 1))
@@ -129,15 +172,22 @@ def main() -> int:
     if not curves:
         parser.error("no sweep in these tables has 20 rows")
     figures = {name: figures_of(each) for name, each in curves.items()}
-    print(f"{len(curves[OURS])} sweeps".ljust(16), *(f"{name:>14}" for name in figures[OURS]))
+    print(f"{len(curves[OURS])} sweeps".ljust(21), *(f"{name:>14}" for name in figures[OURS]))
     for name, each in figures.items():
-        print(f"{name:16}", *(f"{figure:14.3f}" for figure in each.values()))
-    show_predictions(tables, held_out)
+        print(f"{name:21}", *(f"{figure:14.3f}" for figure in each.values()))
+    predicted = predictions(tables, held_out)
+    for title, each in predicted.items():
+        print(f"{title}:", *(f"{name} {figure:.3f}" for name, figure in each.items()))
     if args.plot:
         plot(curves, args.plot)
-    ours = [figures[OURS], figures[HELD_OUT]]
-    too_high = any(each[name] > most for each in ours for name, most in AT_MOST.items())
-    return int(too_high or any(each[n] < least for each in ours for n, least in AT_LEAST.items()))
+    missed = [
+        m for name in (OURS, HELD_OUT) for m in misses(name, figures[name], AT_MOST, AT_LEAST)
+    ]
+    for title in ("predict, fitted", "predict, held out"):
+        missed += misses(title, predicted[title], PREDICTION_AT_MOST, PREDICTION_AT_LEAST)
+    for miss in missed:
+        print(f"missed: {miss}")
+    return int(bool(missed))
 
 
 if __name__ == "__main__":

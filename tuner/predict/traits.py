@@ -29,6 +29,9 @@ class Traits:
     is_deepspeed_engine: bool = False  # with its buckets and copies; see state.py
 
 
+# Not from its source: chosen to match the Ultra-Scale Playbook's runs, so it may be that cluster's
+# own. docs/benchmarks.md has what it is worth.
+NANOTRON_LOCKSTEP_S = 2.8e-3
 _HALF_GRADIENTS = Traits(gradient_bytes=2, reduced_bytes=2, update_bytes=4)
 _TRAITS = {
     "megatron-lm": Traits(logit_bytes=4, keeps_stage_outputs=False, has_gradient_buffers=True),
@@ -39,7 +42,7 @@ _TRAITS = {
         logit_bytes=10,
         overlapped_zero=(0,),
         balances_head=True,
-        lockstep_s=2.8e-3,
+        lockstep_s=NANOTRON_LOCKSTEP_S,
     ),
     # DeepSpeed's bf16 optimizer does the same. Its pipeline hands on the logits in fp32, and the
     # loss copies them.
