@@ -135,8 +135,8 @@ class OutputWatch:
             if change := snapshot.change():
                 raise TuneError(
                     f"{change} while {trial} ran, and {output.name} points there. Check that file. "
-                    "Then override the argument in trainer.trial_args, as with {scratch}, or list "
-                    "the path in trainer.may_write, and run the spec with the same --study. "
+                    "Then override the argument in trainer.trial_args, as with {scratch}, in a new "
+                    "--study; or list the path in trainer.may_write, and run the spec again. "
                     "`tune init` writes a command as a spec."
                 )
 
