@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from trials.parallel.grid import Grid
@@ -67,4 +66,4 @@ class ExpertOptimizer:
     def _publish(self) -> None:
         own = self._own(self._weights).copy_(self._master)
         if self._parts > 1:
-            dist.all_gather_single(self._weights, own, group=self._twins.group)
+            self._twins.gather_into(self._weights, own)

@@ -10,6 +10,10 @@ from torch import Tensor
 
 from trials.config import Layout
 
+# torch 2.13 renamed these two, and warns of the old names.
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
 
 @dataclass(frozen=True)
 class Axis:
@@ -36,8 +40,10 @@ class Axis:
         """Every rank's flat `share`, end to end."""
         if self.size == 1:
             return share
-        whole = share.new_empty(self.size * share.numel())
-        dist.all_gather_single(whole, share, group=self.group)
+        return self.gather_into(share.new_empty(self.size * share.numel()), share)
+
+    def gather_into(self, whole: Tensor, share: Tensor) -> Tensor:
+        _all_gather(whole, share, group=self.group)
         return whole
 
     def slice_along(self, whole: Tensor, dim: int) -> Tensor:
@@ -52,7 +58,7 @@ class Axis:
             return whole
         shares = torch.unflatten(whole, dim, (self.size, -1)).movedim(dim, 0).contiguous()
         share = shares.new_empty(shares.shape[1:])
-        dist.reduce_scatter_single(share.view(-1), shares.view(-1), group=self.group)
+        _reduce_scatter(share.view(-1), shares.view(-1), group=self.group)
         return share
 
     def exchange(
@@ -88,8 +94,8 @@ def build_grid(layout: Layout, is_tied: bool, device: torch.device, timeout: tim
 
     def connect(members: list[int], group: dist.ProcessGroup) -> Axis:
         axis = Axis(tuple(members), members.index(rank), group)
-        # NCCL makes a group's buffers at its first call, outside torch's allocator. Have that
-        # happen now, not after torch's cache has taken the device.
+        # NCCL makes a group's buffers outside torch's allocator, and with NCCL_RUNTIME_CONNECT=0
+        # at its first call. Have that happen now, not after torch's cache has taken the device.
         axis.sum_(torch.zeros(1, device=device))
         return axis
 
