@@ -4,6 +4,7 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor, nn
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 from torch.nn import functional as F
 
 from trials.models.randomness import reseed
@@ -20,9 +21,16 @@ class AttentionCore(nn.Module):
         dropout = self.dropout if self.training else 0.0
         if dropout:
             reseed(q_BHLK.device, seed, self.place)
-        is_grouped = k_BGLK.shape[1] < q_BHLK.shape[1]
+        queries, options = q_BHLK.shape[1] // k_BGLK.shape[1], (None, dropout, self.is_causal)
+        if queries > 1 and q_BHLK.is_cuda:
+            # Only flash attention takes grouped heads. Where it cannot run, as on a V100, on a T4
+            # or in fp32, torch would fall back to the math kernel, which stores all the scores.
+            call = SDPAParams(q_BHLK, k_BGLK, v_BGLK, *options, True)
+            if not can_use_flash_attention(call):
+                k_BGLK, v_BGLK = (x.repeat_interleave(queries, 1) for x in (k_BGLK, v_BGLK))
+                queries = 1
         return F.scaled_dot_product_attention(
-            q_BHLK, k_BGLK, v_BGLK, None, dropout, self.is_causal, enable_gqa=is_grouped
+            q_BHLK, k_BGLK, v_BGLK, *options, enable_gqa=queries > 1
         )
 
 
