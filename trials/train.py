@@ -38,6 +38,7 @@ class Step:
     # second one shows them.
     mem_alloc_mib: float | None
     mem_reserved_mib: float | None
+    context_mib: float  # the worst rank's memory outside the allocator: CUDA's and NCCL's own
 
 
 class Trainer:
@@ -78,8 +79,8 @@ class Trainer:
         own_s = time.perf_counter() - start
 
         peak = self.device.peak()
-        times_s, losses, allocated_mib, reserved_mib = self.from_every_rank(
-            own_s, own_loss.item(), peak.allocated_mib, peak.reserved_mib
+        times_s, losses, allocated_mib, reserved_mib, context_mib = self.from_every_rank(
+            own_s, own_loss.item(), peak.allocated_mib, peak.reserved_mib, self.device.context_mib()
         )
         loss = sum(losses) / (grid.data.size * grid.mp.size)
         may_overflow = self.precision == "fp16" and not update.applied
@@ -99,6 +100,7 @@ class Trainer:
             micro_batches=count,
             mem_alloc_mib=max(allocated_mib) if is_steady else None,
             mem_reserved_mib=max(reserved_mib) if is_steady else None,
+            context_mib=max(context_mib),
         )
 
     def steps_until(self, applied_steps: int) -> Iterator[Step]:
