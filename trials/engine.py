@@ -1,5 +1,7 @@
 """DeepSpeed around one rank's stage: dp reduction, ZeRO, mixed precision and the optimizer."""
 
+import importlib
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -190,7 +192,21 @@ def attach_deepspeed(device: torch.device) -> None:
     if device.type == "cpu":
         # Otherwise it compiles a shared-memory op for half a minute and leaves files in /dev/shm.
         deepspeed.ops.__compatible_ops__ = {}
+    _switch_off_triton_ops()
     deepspeed.init_distributed()
+
+
+def _switch_off_triton_ops() -> None:
+    """DeepSpeed loads them as it starts, and this trainer uses none. Beside a GPU that makes
+    torch 2.6's Triton compile against libcuda.so, which fails where there is no toolchain."""
+    triton = sys.modules.get("triton")
+    sys.modules["triton"] = None  # type: ignore[assignment]  # which makes its import fail
+    try:
+        importlib.import_module("deepspeed.ops.triton_ops")
+    finally:
+        del sys.modules["triton"]
+        if triton is not None:
+            sys.modules["triton"] = triton
 
 
 def build_optimizer(model: nn.Module, config: Config) -> torch.optim.AdamW:

@@ -1,6 +1,10 @@
 """Imports all that a rank will, without touching a device, so that ranks can fork from here."""
 
 import importlib
+import os
+
+# Nothing here is compiled, but beside a GPU torch 2.6 starts a pool of compilers as it loads.
+os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 for _module in (
     "trials.arguments",
