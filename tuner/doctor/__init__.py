@@ -1,0 +1,1 @@
+"""Checks of the installation, the devices, a study's folder and a cluster."""

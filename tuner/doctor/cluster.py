@@ -1,0 +1,97 @@
+"""A cluster, checked by one gang on every node, which reduces inside and across them."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
+
+from tuner.dispatch.cluster import RESOURCE, connect
+from tuner.doctor import memlock
+from tuner.doctor.finding import Finding
+from tuner.doctor.installation import missing_for_training
+from tuner.errors import TuneError
+from tuner.logs.readings import Fact, Reader, Reading
+from tuner.spec.job import Hardware, Request
+from tuner.spec.schema import Command
+from tuner.trainers.launch import Launch, Python
+from tuner.trainers.registry import trainer_of
+
+if TYPE_CHECKING:
+    from tuner.dispatch.gang import Gang
+
+_FIX = "Fix it, or keep that node out of the cluster."
+
+
+def check_cluster(request: Request, python: str | None) -> list[Finding]:
+    findings: list[Finding] = []
+
+    def notify(text: str) -> None:
+        findings.append(Finding("cluster", "warning", text, _FIX))
+
+    if python or missing_for_training():  # then probe as for a trainer of the user's own
+        own = Command(kind="template", command=(python or sys.executable,), directory="/")
+        spec = request.spec.model_copy(update={"trainer": own})
+        request = request.model_copy(update={"spec": spec})
+    try:
+        for finding in _check_nodes(request, notify):
+            findings.append(finding)  # one at a time, to keep those from before an error
+    except TuneError as error:
+        detail, _, own_fix = str(error).partition("\n")
+        findings.append(Finding("cluster", "error", detail, own_fix.strip() or _FIX))
+    return findings
+
+
+def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Finding]:
+    with connect(request) as cluster:
+        from tuner.dispatch.recruiting import Recruiter  # Ray must load after `connect`
+
+        counts, unit = [count for count in cluster.devices if count], RESOURCE[request.device]
+        if not counts:
+            fix = "Start Ray on nodes that have them, or give --device cpu."
+            yield Finding("cluster", "error", f"{cluster.name} has no {unit}s", fix)
+            return
+        each = min(counts) if request.device == "cuda" else 1
+        whole = request.model_copy(update={"gpus": each * len(counts), "gpus_per_node": each})
+        recruiter = Recruiter(whole, cluster, trainer_of(whole.spec), notify)
+        gang = recruiter.new_gang()
+        try:
+            recruiter.recruit(gang, is_needed=True)
+            assert recruiter.first is not None
+            yield _describe(recruiter.first.hardware, len(counts))
+            if request.device == "cuda":
+                yield _check_memlock(gang, whole)
+        finally:
+            gang.release()
+
+
+def _describe(hardware: Hardware, nodes: int) -> Finding:
+    devices = f"{hardware.gpus_per_node} x {hardware.name}"
+    if "torch" not in hardware.software:
+        detail = f"{nodes} nodes all have {devices}, but no torch to run a kernel or an all-reduce"
+        fix = "Give --python, with the Python that your trainer runs in."
+        return Finding("cluster", "warning", detail, fix)
+    software = ", ".join(map(" ".join, hardware.software.items()))
+    detail = f"an all-reduce ran on {nodes} nodes, all with {devices} and {software}"
+    return Finding("cluster", "ok", detail)
+
+
+class _MemlockLog(Reader):
+    def read(self, line: str) -> Iterator[Reading]:
+        if line.startswith(memlock.MARK):
+            yield Fact("memlock", line.removeprefix(memlock.MARK))
+
+
+def _check_memlock(gang: "Gang", request: Request) -> Finding:
+    """A rank's limit comes from its node's Ray or slurmd, and not from this shell."""
+    from tuner.dispatch.supervise import Supervisor
+
+    hosts: dict[str, memlock.Memlock] = {}
+
+    def collect(rank: int, reading: Reading) -> None:
+        if isinstance(reading, Fact):
+            hosts[gang.node_of(rank).host] = memlock.Memlock(**json.loads(str(reading.value)))
+
+    launch = Launch((Python(), "-P", "-m", memlock.__name__))
+    if failure := Supervisor(gang, _MemlockLog, request.spec.trial, None, collect).run(launch):
+        return Finding("memlock", "error", failure.cause, _FIX)
+    return memlock.check_memlock(dict(sorted(hosts.items())))

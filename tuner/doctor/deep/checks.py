@@ -1,0 +1,89 @@
+"""Which checks `tune doctor --deep` runs, and in what order."""
+
+import sys
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from tuner.doctor.checks import check_this_machine
+from tuner.doctor.deep.driver import check_fork, check_nvml
+from tuner.doctor.deep.losses import PAIRS, Reference, check_link
+from tuner.doctor.deep.memory import check_cap, check_out_of_memory
+from tuner.doctor.deep.predictions import check_prediction, shapes
+from tuner.doctor.deep.ranks import RunError
+from tuner.doctor.deep.testbed import Testbed, open_testbed
+from tuner.doctor.finding import Finding
+from tuner.doctor.gpus import local_gpus
+from tuner.doctor.installation import INSTALL_TRAIN, check_packages, missing_for_training
+from tuner.records import Outcome
+from tuner.spec.job import Request
+
+_FIX = "A trial would fail in the same way. If the cause is not yours, please report this table."
+
+
+def examine_deeply(request: Request, *, may_use_cpu: bool) -> Iterator[Finding]:
+    yield from check_packages(needs_ray=False)
+    is_sound = True
+    for finding in check_this_machine(request, sys.executable):
+        is_sound &= finding.level != "error"
+        yield finding
+    if not is_sound:
+        yield Finding("training", "skipped", "nothing is trained until that is fixed")
+        return
+    gpus = local_gpus() if request.device == "cuda" else []
+    if missing := missing_for_training():
+        yield Finding("training", "error", f"--deep needs {' and '.join(missing)}", INSTALL_TRAIN)
+    elif request.device == "cuda" and not (gpus or may_use_cpu):
+        yield Finding("training", "error", "there is no GPU to train on", "Give --device cpu.")
+    else:
+        request = request.model_copy(update={"device": "cuda" if gpus else "cpu"})
+        try:
+            with open_testbed(request, gpus) as testbed:
+                yield from _run_checks(testbed)
+        except RunError as error:
+            yield _failed("training", error)
+
+
+def _run_checks(testbed: Testbed) -> Iterator[Finding]:
+    yield _describe(testbed)
+    reference = Reference.train(testbed)
+    yield reference.check()
+    checks: dict[str, Callable[[], Finding]] = {
+        "bf16": partial(reference.check_precision, "bf16"),
+        "fp16": partial(reference.check_precision, "fp16"),
+        "out of memory": partial(check_out_of_memory, testbed),
+        "memory cap": partial(check_cap, testbed),
+        "NVML": partial(check_nvml, testbed),
+        "fork": partial(check_fork, testbed),
+    }
+    for name, model in shapes(testbed).items():
+        check = f"predicted {name}"
+        checks[check] = partial(check_prediction, check, testbed, model)
+    backend = "NCCL" if testbed.gpus else "gloo"
+    if len(testbed.gpus) == 1:
+        checks[backend] = partial(Finding, backend, "skipped", "it takes two GPUs")
+    else:
+        checks[backend] = partial(check_link, backend, testbed)
+        for name, layout in PAIRS.items():
+            checks[f"{backend} {name}"] = partial(reference.compare, f"{backend} {name}", layout)
+    for check, run in checks.items():
+        try:
+            yield run()
+        except RunError as error:
+            yield _failed(check, error)
+            if error.outcome is Outcome.HANG_TIMEOUT:  # so would the next, at the same price
+                yield Finding("training", "skipped", "no check is run after a hang")
+                return
+
+
+def _describe(testbed: Testbed) -> Finding:
+    device = testbed.device
+    tflops, gb_s = device.rates["matmul_tflops"], device.rates["memory_gb_s"]
+    rate = f"{tflops:,.0f}" if tflops >= 100 else f"{tflops:.2g}"
+    detail = f"{device.name}: {rate} TFLOP/s in {device.default_precision}, {gb_s:,.0f} GB/s"
+    if device.memory_mib:
+        detail += f", {device.memory_mib:,.0f} MiB, of which CUDA takes {device.context_mib:,.0f}"
+    return Finding("rates", "ok", detail, figures=dict(device.rates))
+
+
+def _failed(check: str, error: RunError) -> Finding:
+    return Finding(check, "error", str(error), error.fix or _FIX)

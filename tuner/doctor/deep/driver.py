@@ -1,0 +1,75 @@
+"""What tune does beside the CUDA driver: it reads GPUs through NVML, and forks its ranks."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from pydantic import TypeAdapter
+
+from tuner.doctor.deep.ranks import Logs
+from tuner.doctor.deep.testbed import Testbed
+from tuner.doctor.finding import Finding
+from tuner.trainers.builtin import BuiltinTrainer
+from tuner.trainers.launch import Python
+
+_MARK = '[trials] {"event": "hold"'
+_TOLERANCE_MIB = 256
+
+
+@dataclass(frozen=True)
+class _Held:
+    """What `trials.hold` prints."""
+
+    used_mib: float
+    is_forked: bool
+
+
+def check_nvml(testbed: Testbed) -> Finding:
+    gpus, device_mib = testbed.gpus, testbed.device.memory_mib
+    if device_mib is None:
+        return Finding("NVML", "skipped", "NVML reads GPUs")
+    by_nvml: list[float] = []
+    # Each GPU holds another amount, so that reading the wrong one shows.
+    share_mib = min(4 * _TOLERANCE_MIB, int(device_mib / 2 / len(gpus)))
+    held = _hold(testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus))
+    gpu, nvml_mib, torch_mib = max(
+        zip(gpus, by_nvml, (each.used_mib for each in held), strict=True),
+        key=lambda readings: abs(readings[1] - readings[2]),
+    )
+    detail = f"on GPU {gpu.name} NVML reads {nvml_mib:,.0f} MiB in use and torch {torch_mib:,.0f}"
+    detail += f", the widest gap of {len(gpus)} GPUs" if len(gpus) > 1 else ""
+    figures = {"nvml_mib": nvml_mib, "torch_mib": torch_mib}
+    if abs(nvml_mib - torch_mib) <= _TOLERANCE_MIB:
+        return Finding("NVML", "ok", detail, figures=figures)
+    fix = "Set CUDA_DEVICE_ORDER=PCI_BUS_ID, or list the GPUs by UUID in CUDA_VISIBLE_DEVICES."
+    return Finding("NVML", "error", detail, fix, figures)
+
+
+def check_fork(testbed: Testbed) -> Finding:
+    """Call it after `check_nvml`, which has made the rank server use NVML too."""
+    (held,) = _hold(testbed, 1, 1, lambda: None)
+    if held.is_forked:
+        loaded = "torch, DeepSpeed and NVML" if testbed.gpus else "torch and DeepSpeed"
+        return Finding(
+            "fork", "ok", f"a rank forked from a process with {loaded}, and ran a kernel"
+        )
+    detail = "ranks start cold, as CUDA is initialised before they fork; each trial imports torch"
+    fix = "Look for a sitecustomize, a .pth file or an LD_PRELOAD that touches the GPU."
+    return Finding("fork", "warning", detail, fix)
+
+
+def _hold(
+    testbed: Testbed, count: int, share_mib: int, meanwhile: Callable[[], None]
+) -> Sequence[_Held]:
+    held: list[_Held] = []
+
+    def all_hold(logs: Logs) -> bool:
+        said = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
+        if len(said) == count:
+            held.extend(TypeAdapter(_Held).validate_json(x.partition(" ")[2]) for x in said)
+            meanwhile()
+        return bool(held)
+
+    command = (Python(), "-m", "trials.hold", testbed.request.device, str(share_mib))
+    launch = replace(BuiltinTrainer().probe(testbed.request), command=command, samples_memory=True)
+    testbed.ranks.run(launch, count, until=all_hold)
+    return held

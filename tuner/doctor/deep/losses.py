@@ -1,0 +1,86 @@
+"""Half precision and two ranks must train as one rank does in fp32."""
+
+from dataclasses import dataclass
+
+from tuner.doctor.deep.testbed import Testbed, probe
+from tuner.doctor.finding import Finding
+from tuner.space.layout import Layout
+from tuner.spec.fields import Precision
+from tuner.spec.model import Model
+
+# Grouped heads, so that each precision takes its own way through attention.
+_MODEL = Model(arch="llama", layers=2, hidden=128, heads=4, kv_heads=2, vocab=128, seq=64)
+_ALONE = Layout(gbs=8, mbs=2)
+PAIRS = {
+    "dp2 zero2": Layout(gbs=8, mbs=2, dp=2, zero=2),
+    "mp2": Layout(gbs=8, mbs=2, mp=2),
+    "pp2": Layout(gbs=8, mbs=2, pp=2),
+}
+_STEPS = 12
+# A large eps keeps Adam from hiding a wrongly scaled gradient, and from amplifying rounding.
+_FLAGS = ("--lr", "0.02", "--adam-eps", "0.01")
+_LEAST_FALL = 0.5  # of the reference's loss, or matching it would show nothing
+_TOLERANCE = {"bf16": 0.05, "fp16": 0.02, "fp32": 0.005}  # as a share of that fall
+_FIX = "Do not train with this installation. Try another build of torch, or another GPU."
+
+
+@dataclass(frozen=True)
+class Reference:
+    """The losses of one rank in fp32."""
+
+    testbed: Testbed
+    losses: tuple[float, ...]
+
+    @classmethod
+    def train(cls, testbed: Testbed) -> "Reference":
+        return cls(testbed, _losses(testbed, _ALONE, "fp32"))
+
+    @property
+    def fall(self) -> float:
+        return self.losses[0] - self.losses[-1]
+
+    @property
+    def has_learned(self) -> bool:
+        return self.fall >= _LEAST_FALL
+
+    def check(self) -> Finding:
+        first, last = self.losses[0], self.losses[-1]
+        detail = f"the loss went from {first:.3f} to {last:.3f} in {_STEPS} steps"
+        figures = {"first_loss": first, "last_loss": last}
+        if self.has_learned:
+            return Finding("fp32", "ok", detail, figures=figures)
+        return Finding("fp32", "error", f"{detail}, so nothing was learned", _FIX, figures)
+
+    def check_precision(self, precision: Precision) -> Finding:
+        device = self.testbed.device
+        if precision == "fp16" and not self.testbed.gpus:
+            return Finding(precision, "skipped", "fp16 is for GPUs")
+        if precision == "bf16" and device.default_precision == "fp16":
+            return Finding(precision, "skipped", f"{device.name} has no bf16")
+        return self.compare(precision, _ALONE, precision)
+
+    def compare(self, check: str, layout: Layout, precision: Precision = "fp32") -> Finding:
+        losses = _losses(self.testbed, layout, precision)
+        if not self.has_learned:
+            return Finding(check, "skipped", "it ran, but there is no fp32 loss to compare with")
+        worst = max(abs(ours - fp32) for ours, fp32 in zip(losses, self.losses, strict=True))
+        allowed = _TOLERANCE[precision] * self.fall
+        detail = (
+            f"the loss is at most {worst:.2g} from the fp32 reference; {allowed:.2g} is allowed"
+        )
+        figures = {"loss_difference": worst, "allowed": allowed}
+        if worst <= allowed:
+            return Finding(check, "ok", detail, figures=figures)
+        return Finding(check, "error", detail, _FIX, figures)
+
+
+def check_link(check: str, testbed: Testbed) -> Finding:
+    rates = probe(testbed.request, testbed.ranks, 2).rates
+    gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
+    detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"
+    return Finding(check, "ok", detail, figures={"link_gb_s": gb_s, "link_latency_us": latency_us})
+
+
+def _losses(testbed: Testbed, layout: Layout, precision: Precision) -> tuple[float, ...]:
+    run = testbed.train(_MODEL, layout, *_FLAGS, steps=_STEPS, precision=precision)
+    return tuple(step.loss for step in run.steps if step.loss is not None)

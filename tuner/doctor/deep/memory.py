@@ -1,0 +1,65 @@
+"""Running out of memory, on the device and under a cap, must fail in a way that is pruned."""
+
+import math
+import time
+
+from tuner.dispatch.gpus import occupant
+from tuner.doctor.deep.ranks import RunError
+from tuner.doctor.deep.testbed import Testbed
+from tuner.doctor.finding import Finding
+from tuner.records import Outcome
+from tuner.space.layout import Layout
+from tuner.spec.model import Model
+
+# Little state and many activations, so that memory follows the micro-batch.
+_ON_GPU = Model(layers=8, hidden=1024, heads=16, vocab=4096, seq=1024)
+_ON_CPU = Model(layers=4, hidden=128, heads=4, vocab=512, seq=256)
+_RELEASE_S = 30.0
+
+
+def check_out_of_memory(testbed: Testbed) -> Finding:
+    check, device_mib = "out of memory", testbed.device.memory_mib
+    if device_mib is None:
+        return Finding(check, "skipped", "a CPU rank has no memory of its own but the cap")
+    one, two = (testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16))
+    mbs = math.ceil(2 * device_mib / ((two - one) / 8))
+    what = f"a layout that needs twice the GPU's {device_mib:,.0f} MiB"
+    if not _is_pruned(testbed, _ON_GPU, _batch(mbs), None):
+        fix = "Turn off what lets CUDA spill into host memory: layouts that do not fit will crawl."
+        return Finding(check, "error", f"{what} trained", fix)
+    deadline = time.monotonic() + _RELEASE_S
+    while held := occupant(testbed.gpus[:1], testbed.request.spec.trial.gpu_in_use):
+        if time.monotonic() > deadline:
+            detail = f"{what} was pruned, but {_RELEASE_S:g} s later {held}"
+            return Finding(check, "error", detail, "See with nvidia-smi what holds it.")
+        time.sleep(0.2)
+    return Finding(check, "ok", f"{what} was pruned, and its memory came back")
+
+
+def check_cap(testbed: Testbed) -> Finding:
+    model, layout = (_ON_GPU, _batch(4)) if testbed.gpus else (_ON_CPU, _batch(16))
+    peak_mib = testbed.train(model, layout).reserved_mib
+    above, below = round(1.5 * peak_mib), round(0.5 * peak_mib)
+    what, figures = f"a run that peaks at {peak_mib:,.0f} MiB", {"peak_mib": peak_mib}
+    fix = "Do not rely on --memory here."
+    if _is_pruned(testbed, model, layout, above):
+        return Finding("memory cap", "error", f"{what} failed under {above:,} MiB", fix, figures)
+    if not _is_pruned(testbed, model, layout, below):
+        return Finding("memory cap", "error", f"{what} trained under {below:,} MiB", fix, figures)
+    detail = f"{what} trained under a cap of {above:,}, and was pruned under {below:,}"
+    return Finding("memory cap", "ok", detail, figures=figures)
+
+
+def _batch(mbs: int) -> Layout:
+    return Layout(gbs=mbs, mbs=mbs)
+
+
+def _is_pruned(testbed: Testbed, model: Model, layout: Layout, cap_mib: float | None) -> bool:
+    """False if it trains. Any other failure is raised."""
+    try:
+        testbed.train(model, layout, cap_mib=cap_mib)
+    except RunError as error:
+        if error.outcome is not (Outcome.OOM_DEVICE if testbed.gpus else Outcome.OOM_HOST):
+            raise
+        return True
+    return False

@@ -1,0 +1,100 @@
+"""Ranks on this machine, from the rank server that runs a study's trials."""
+
+import socket
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tuner.dispatch.keeper import Kept
+from tuner.dispatch.messages import Exited, Finished, NodeTask, Output, Stop
+from tuner.logs.failures import Classifier
+from tuner.logs.lines import Lines
+from tuner.records import Outcome
+from tuner.trainers.launch import Launch
+
+Logs = Mapping[int, Sequence[str]]  # each rank's lines
+_STOPPING_S = 60.0
+
+
+class RunError(Exception):
+    """A run failed. Its outcome is the one that a trial would get."""
+
+    def __init__(self, outcome: Outcome, cause: str, fix: str | None = None) -> None:
+        super().__init__(f"{outcome}: {cause}")
+        self.outcome, self.cause, self.fix = outcome, cause, fix
+
+
+@dataclass(frozen=True)
+class _Ending:
+    failed: Exited | None
+    is_overdue: bool
+
+
+class LocalRanks:
+    def __init__(self, env: Mapping[str, str], timeout_s: float) -> None:
+        self._env, self._timeout_s = env, timeout_s
+        self._server: Kept | None = None
+
+    def run(
+        self, launch: Launch, count: int, until: Callable[[Logs], bool] = lambda _: False
+    ) -> Logs:
+        """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
+        server = self._server = self._server or Kept("tuner.dispatch.rank_server", self._env)
+        logs: dict[int, list[str]] = {rank: [] for rank in range(count)}
+        try:
+            task = NodeTask(launch, 0, count, count, "127.0.0.1", _free_port(), "/")
+            server.channel.send(task)
+            ending = self._follow(server, logs, until)
+        except (EOFError, OSError):
+            cause = f"the rank server ended or hung. {server.last_words()}".strip()
+            self.close()
+            raise RunError(Outcome.INFRA, cause) from None
+        if ending.is_overdue:
+            raise RunError(Outcome.HANG_TIMEOUT, f"the run took over {self._timeout_s:g} s")
+        if ending.failed:
+            raise _root_cause(logs, ending.failed)
+        return logs
+
+    def close(self) -> None:
+        if self._server:
+            self._server.close()
+        self._server = None
+
+    def _follow(
+        self, server: Kept, logs: dict[int, list[str]], until: Callable[[Logs], bool]
+    ) -> _Ending:
+        lines = defaultdict[int, Lines](Lines)
+        deadline, ending = time.monotonic() + self._timeout_s, None
+        while True:
+            is_overdue, failed = time.monotonic() > deadline, None
+            if is_overdue and ending:
+                raise TimeoutError
+            match server.channel.recv() if server.channel.poll(0.2) else None:
+                case Output(rank, data):
+                    logs[rank] += lines[rank].feed(data)
+                case Exited() as exited if exited.status:
+                    failed = exited
+                case Finished():
+                    for rank, rest in lines.items():
+                        logs[rank] += rest.finish()
+                    return ending or _Ending(None, is_overdue=False)
+            if ending is None and (failed or is_overdue or until(logs)):
+                server.channel.send(Stop())
+                deadline, ending = time.monotonic() + _STOPPING_S, _Ending(failed, is_overdue)
+
+
+def _root_cause(logs: Logs, failed: Exited) -> RunError:
+    classifier = Classifier()
+    for rank, lines in logs.items():
+        for line in lines:
+            classifier.feed(rank, line)
+    if found := classifier.evidence:
+        return RunError(found.sign.outcome, found.line, found.sign.fix)
+    return RunError(Outcome.UNKNOWN, f"rank {failed.rank} ended with status {failed.status}")
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])

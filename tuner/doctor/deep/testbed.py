@@ -1,0 +1,108 @@
+"""The devices under test, and short training runs on them."""
+
+import os
+import statistics
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from dataclasses import dataclass, replace
+
+from tuner.dispatch.gpus import Gpu
+from tuner.doctor.deep.ranks import LocalRanks, Logs
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import DeviceReport, Peak, Reading, Step
+from tuner.predict.calibration import fitted
+from tuner.predict.cases import Case, setting_of_job
+from tuner.predict.forecast import Forecast
+from tuner.space.layout import Layout
+from tuner.spec.fields import Precision
+from tuner.spec.job import Hardware, Job, Request
+from tuner.spec.model import Model
+from tuner.trainers.builtin import BuiltinTrainer
+
+_WARMUP_STEPS = 2
+
+
+@dataclass(frozen=True)
+class Training:
+    steps: tuple[Step, ...]  # those that were applied
+    allocated_mib: float
+    reserved_mib: float
+
+    @property
+    def step_s(self) -> float:
+        return statistics.median(step.step_s for step in self.steps[_WARMUP_STEPS:])
+
+
+@dataclass(frozen=True)
+class Testbed:
+    request: Request
+    ranks: LocalRanks
+    gpus: Sequence[Gpu]  # none on CPU
+    device: DeviceReport  # rank 0's
+
+    def train(
+        self,
+        model: Model,
+        layout: Layout,
+        *flags: str,
+        steps: int = _WARMUP_STEPS + 1,
+        precision: Precision | None = None,
+        cap_mib: float | None = None,
+    ) -> Training:
+        """As a search trial, but for `steps` whole steps. `flags` are the trainer's."""
+        job = self._job(model, layout, precision, cap_mib)
+        launch = BuiltinTrainer().launch(job, layout, "search")
+        launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
+        readings = _readings(self.ranks.run(launch, job.gpus))
+        last = [each for each in readings if isinstance(each, Peak)][-1]
+        applied = tuple(each for each in readings if isinstance(each, Step) and each.is_applied)
+        return Training(applied, last.alloc_mib or 0, last.reserved_mib or 0)
+
+    def predict(self, model: Model, layout: Layout) -> Forecast:
+        setting = setting_of_job(self._job(model, layout))
+        assert setting is not None
+        return Forecast.of([Case(setting, layout)], fitted())
+
+    def _job(
+        self,
+        model: Model,
+        layout: Layout,
+        precision: Precision | None = None,
+        cap_mib: float | None = None,
+    ) -> Job:
+        device, count = self.device, layout.dp * layout.mp * layout.pp
+        changes = {"model": model, "gbs": (layout.gbs,), "precision": precision or "auto"}
+        changes["trial"] = self.request.spec.trial.model_copy(update={"shorten": False})
+        spec = self.request.spec.model_copy(update=changes)
+        hardware = Hardware(
+            name=device.name,
+            memory_mib=device.memory_mib,
+            gpus_per_node=count,
+            default_precision=device.default_precision,
+            python=sys.executable,
+            software=dict(device.software),
+            context_mib=device.context_mib,
+        )
+        request = Request(spec=spec, gpus=count, device=self.request.device, memory_mib=cap_mib)
+        profile = Job.of(request, hardware).profile.model_copy(update=device.rates)
+        return Job.of(request, hardware.model_copy(update={"profile": profile}))
+
+
+@contextmanager
+def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
+    launch = BuiltinTrainer().probe(request)
+    env = {**launch.defaults, **os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
+    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus)
+    with closing(LocalRanks(env, request.spec.trial.startup_timeout)) as ranks:
+        yield Testbed(request, ranks, gpus, probe(request, ranks, 1))
+
+
+def probe(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
+    readings = _readings(ranks.run(BuiltinTrainer().probe(request), count))
+    return next(each for each in readings if isinstance(each, DeviceReport))
+
+
+def _readings(logs: Logs) -> list[Reading]:
+    reader = OwnLog()
+    return [reading for line in logs[0] for reading in reader.read(line)]
