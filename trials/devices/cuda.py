@@ -47,4 +47,5 @@ class Cuda:
 
     def context_mib(self) -> float:
         free, total = torch.cuda.mem_get_info(self.torch_device)
-        return (total - free - torch.cuda.memory_reserved(self.torch_device)) / MIB
+        # Where the driver spills into host memory, as under WSL, torch holds more than is in use.
+        return max(0, total - free - torch.cuda.memory_reserved(self.torch_device)) / MIB
