@@ -8,12 +8,13 @@ from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
 from tuner.dispatch.gpus import Gpu
-from tuner.doctor.deep.ranks import LocalRanks, Logs
+from tuner.doctor.deep.ranks import LocalRanks, Logs, RunError
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport, Peak, Reading, Step
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.forecast import Forecast
+from tuner.records import Outcome
 from tuner.space.layout import Layout
 from tuner.spec.fields import Precision
 from tuner.spec.job import Hardware, Job, Request
@@ -55,8 +56,10 @@ class Testbed:
         launch = BuiltinTrainer().launch(job, layout, "search")
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
         readings = _readings(self.ranks.run(launch, job.gpus))
-        last = [each for each in readings if isinstance(each, Peak)][-1]
         applied = tuple(each for each in readings if isinstance(each, Step) and each.is_applied)
+        if len(applied) != steps:
+            raise RunError(Outcome.UNKNOWN, f"the trainer reported {len(applied)} of {steps} steps")
+        last = [each for each in readings if isinstance(each, Peak)][-1]
         return Training(applied, last.alloc_mib or 0, last.reserved_mib or 0)
 
     def predict(self, model: Model, layout: Layout) -> Forecast:
