@@ -1,8 +1,10 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import settings
 
+from tests.support import stub_gpus
 from tests.support.ranks import Ranks
 from tests.support.ray_cluster import RayCluster
 
@@ -29,6 +31,10 @@ def pytest_collection_modifyitems(config, items):
     for item in () if config.getoption("--system") else items:
         for marker in filter(item.get_closest_marker, reasons):
             item.add_marker(pytest.mark.skip(reason=f"{reasons[marker]}: run with --system"))
+    for item in () if stub_gpus.has_cuda_build() else items:
+        if item.get_closest_marker("cuda_build"):
+            reason = "needs a CUDA build of torch: run with scripts/test --oldest"
+            item.add_marker(pytest.mark.skip(reason=reason))
 
 
 @pytest.fixture(scope="session")
@@ -43,3 +49,12 @@ def ray_cluster():
     cluster = RayCluster()
     yield cluster
     cluster.close()
+
+
+@pytest.fixture(scope="session")
+def describe_machine(tmp_path_factory):
+    """Makes a machine with stub GPUs."""
+    if not shutil.which("cc"):
+        pytest.skip("needs a C compiler, as cc")
+    libraries = stub_gpus.build(tmp_path_factory.mktemp("libraries"))
+    return lambda **how: stub_gpus.Gpus(libraries, tmp_path_factory.mktemp("gpus"), **how)

@@ -30,9 +30,9 @@ def free_port():
 
 
 class Ranks:
-    def __init__(self):
+    def __init__(self, **changes):
         env = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-        self.server = Kept("tuner.dispatch.rank_server", os.environ | env)
+        self.server = Kept("tuner.dispatch.rank_server", os.environ | env | changes)
 
     def run(self, count, launch, timeout_s=120):
         channel = self.server.channel
