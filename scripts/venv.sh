@@ -1,12 +1,20 @@
 # shellcheck shell=bash
 # Sourced by the other scripts. `ensure_venv EXTRAS` makes .venv and keeps it up to date.
+# TUNE_VENV names another environment, which is used as it is.
 
 root=$(cd "$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")/.." && pwd)
-venv=$root/.venv
+venv=${TUNE_VENV:-$root/.venv}
+constraints=$root/constraints.txt
+
+# From here on, the oldest version of each dependency. That torch is a CUDA build.
+use_oldest_versions() {
+  venv=$root/.venv-oldest
+  constraints=$root/constraints-oldest.txt
+}
 
 venv_stamp() {
   echo "$root"
-  cat "$root/pyproject.toml" "$root/constraints.txt"
+  cat "$root/pyproject.toml" "$constraints"
 }
 
 find_python() {
@@ -23,7 +31,7 @@ find_python() {
 
 ensure_venv() {
   local stamp=$venv/.installed-$1 python
-  if venv_stamp | cmp -s - "$stamp"; then
+  if [[ $venv == "${TUNE_VENV:-}" ]] || venv_stamp | cmp -s - "$stamp"; then
     return
   fi
   echo "Installing into $venv. This takes a few minutes, once." >&2
@@ -32,6 +40,6 @@ ensure_venv() {
     "$python" -m venv "$venv" >&2
   fi
   "$venv/bin/python" -P -m pip install --quiet \
-    --constraint "$root/constraints.txt" --editable "${root}[$1]" >&2
+    --constraint "$constraints" --editable "${root}[$1]" >&2
   venv_stamp >"$stamp"
 }
