@@ -1,6 +1,8 @@
 """The ways to install, each in an environment of its own, run from another directory."""
 
 import json
+import os
+import re
 import shutil
 import subprocess
 import sys
@@ -13,9 +15,9 @@ pytestmark = pytest.mark.system
 RUN = ["run", "gpt-tiny.yaml", "--gpus", "4", "--device", "cpu", "--trials", "2", "--json"]
 
 
-def call(*command, cwd=None):
-    done = subprocess.run(command, cwd=cwd, capture_output=True, text=True)
-    assert done.returncode == 0, done.stdout + done.stderr
+def call(*command, cwd=None, env=None, status=0):
+    done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True)
+    assert done.returncode == status, done.stdout + done.stderr
     return done.stdout
 
 
@@ -46,6 +48,16 @@ def venv(tmp_path_factory):
     shutil.rmtree(folder)
 
 
+def test_doctor_works_without_the_train_extra(clone, venv, ray_cluster, tmp_path):
+    """First, while the environment has no torch."""
+    install(venv / "python", clone)
+    doctor, env = (venv / "ptune", "doctor", "--device", "cpu"), os.environ | ray_cluster.env
+    said = call(*doctor, "--address", ray_cluster.address, cwd=tmp_path, env=env)
+    assert "without torch and deepspeed, only a trainer of your own" in said
+    assert "4 nodes all have 1 x cpu, but no torch" in said
+    assert "--deep needs torch and deepspeed" in call(*doctor, "--deep", cwd=tmp_path, status=1)
+
+
 @pytest.mark.parametrize(("source", "program"), [("wheel", "tune"), ("git", "ptune")])
 def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
     url = f"git+file://localhost{clone}"  # older pips need the host
@@ -58,3 +70,21 @@ def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
     study = json.loads(call(venv / program, *RUN, cwd=tmp_path))
     assert [trial["state"] for trial in study["trials"]] == ["complete"] * 3
     assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-4gpu/launch.sh").read_text()
+
+
+@pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.11.0+cu130", "2.5.1"])
+def test_pip_leaves_the_torch_that_is_there_alone(version, clone, tmp_path):
+    """pip knows an installed package by its metadata, which here has a container's version."""
+    (about := tmp_path / f"torch-{version}.dist-info").mkdir()
+    (about / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {version}\n")
+    (tmp_path / "pins").write_text(f"torch=={version}\n")  # as NGC's containers have
+    call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=clone)
+    wanted = f"{next(tmp_path.glob('*.whl'))}[train]"
+    command = (sys.executable, "-m", "pip", "install", "--dry-run", wanted)
+    env = os.environ | {"PYTHONPATH": str(tmp_path)}
+    if version == "2.5.1":  # below the floor, so the check can fail
+        assert "conflict" in call(*command, "-c", tmp_path / "pins", env=env, status=1)
+        return
+    said = call(*command, env=env)
+    assert re.search(rf"already satisfied: torch\S+ in {tmp_path}", said)
+    assert not re.search(r"Would install.* torch-", said)

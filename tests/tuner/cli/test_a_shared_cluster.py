@@ -124,4 +124,6 @@ def test_doctor_checks_every_node(ray_cluster, tmp_path):
     findings = json.loads(tune(*arguments, cwd=tmp_path, env=ray_cluster.env).stdout)["findings"]
     (cluster,) = (found for found in findings if found["check"] == "cluster")
     assert "on 4 nodes, all with 8 x Stand-in V100 and torch 2.0" in cluster["detail"]
+    (memlock,) = (found for found in findings if found["check"] == "memlock")
+    assert "4 nodes" in memlock["detail"] or memlock["level"] == "warning"
     assert not list(tmp_path.iterdir())
