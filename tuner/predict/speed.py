@@ -122,7 +122,7 @@ class _Points:
 
 def _likely_misfit(seen: _Points, noise: Array, gaps: Array) -> float:
     covariances = np.array([seen.own_covariance(misfit, noise) for misfit in _MISFITS])
-    distances = np.linalg.solve(covariances, gaps) @ gaps
+    distances = np.linalg.solve(covariances, gaps[None, :, None])[..., 0] @ gaps
     scores = np.log(_MISFIT_CHANCES) - (distances + np.linalg.slogdet(covariances).logabsdet) / 2
     return float(np.exp(np.average(np.log(_MISFITS), weights=np.exp(scores - scores.max()))))
 
