@@ -19,7 +19,7 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("torchtitan"), reason="needs the `system` extra"),
 ]
 TRAINERS = ROOT / "tests/support/trainers"
-BRIEF = "trial: {steps: 2, max_steps: 2}\nfinal: {finalists: 1, rounds: 1}\nbudget: {min_gain: 0}\n"
+BRIEF = "trial: {steps: 8, max_steps: 8}\nfinal: {finalists: 1, rounds: 1}\nbudget: {min_gain: 0}\n"
 OFFLINE = ("HF_HUB_OFFLINE=1", "HF_DATASETS_OFFLINE=1")
 
 
@@ -29,6 +29,7 @@ def study_of(folder, ranks, knobs, *command):
     env = (*OFFLINE, f"HF_HOME={folder / 'cache'}")
     study = json.loads(tune("run", *own, "--", *env, *command, cwd=folder).stdout)
     assert [trial["cause"] for trial in study["trials"] if trial["state"] != "complete"] == []
+    assert (study["loss_check"]["checked"], study["loss_check"]["failed"]) == (True, [])
     assert not (folder / "mine").exists(), "no trial wrote where the user's run does"
     return study
 

@@ -7,7 +7,7 @@ from itertools import combinations
 
 import pytest
 
-from tests.support.program import running_tune, status_of, tune, wait_until
+from tests.support.program import is_alive, running_tune, status_of, tune, wait_until
 from tests.support.sleeping import seen_by, write_sleeping_spec
 
 
@@ -84,6 +84,23 @@ def test_sigterm_saves_the_study_and_a_second_driver_is_refused(run, ray_cluster
     assert (taken["outcome"], "already in use" in taken["cause"]) == ("infra", True)
     assert [trial["outcome"] for trial in (cut, *rest)] == ["interrupted", "ok", "ok", "ok"]
     assert taken["layout"] == cut["layout"] == rest[0]["layout"]
+
+
+@pytest.mark.slow
+def test_a_pause_of_the_driver_is_nobodys_fault(ray_cluster, tmp_path):
+    arguments = (*write_sleeping_spec(tmp_path), *ON_CPU, "--parallel", 1, "--trials", 1)
+    (tmp_path / "hold").touch()
+    address = ("--address", ray_cluster.address)
+    with running_tune("run", *arguments, *address, cwd=tmp_path, env=ray_cluster.env) as driver:
+        wait_until(lambda: seen_by(tmp_path / "s", 0))
+        driver.send_signal(signal.SIGSTOP)
+        wait_until(lambda: not is_alive(seen_by(tmp_path / "s", 0)["pid"]))
+        (tmp_path / "hold").unlink()
+        driver.send_signal(signal.SIGCONT)
+        assert driver.wait(120) == 0, driver.log.read_text()
+    cut, *rest = status_of(tmp_path / "s")["trials"]
+    assert (cut["outcome"], "tune was paused" in cut["cause"]) == ("interrupted", True)
+    assert [(each["outcome"], each["layout"]) for each in rest] == [("ok", cut["layout"])] * 2
 
 
 def test_a_layout_that_a_bad_node_failed_is_tried_elsewhere(run, tmp_path):

@@ -46,6 +46,8 @@ def test_it_ends_with_a_ranking_the_best_and_the_script(first_run):
     interval = found["final"]["finalists"][0]["tokens_per_s"]
     assert interval["low"] < interval["value"] < interval["high"]
     assert found["best"]["mem_alloc_mib"] > 0
+    assert (found["loss_check"]["checked"], found["loss_check"]["failed"]) == (True, [])
+    assert "Loss:" in (study / "launch.sh").read_text()
     assert "[3/3] trial 2" in done.stderr
     assert f"(trial {found['best']['number']})" in done.stdout
     assert done.stdout.endswith("Launch script: runs/gpt-tiny-4gpu/launch.sh\n")
