@@ -107,7 +107,7 @@ def _after_bound(
     pull = (if_within - if_not) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
     narrowing = max(0, pull * (pull + z))
     narrowed = covariance - np.outer(reach, reach) * narrowing / spread**2
-    return mean - reach * pull / spread, narrowed, if_within * ndtr(z) / chance
+    return mean - reach * pull / spread, narrowed, float(if_within * ndtr(z) / chance)
 
 
 def _shares(forecast: Forecast) -> Array:
