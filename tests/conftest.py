@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from hypothesis import settings
@@ -27,6 +28,7 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
+    assert "ray" not in sys.modules, "Ray reads its settings on import: import it inside the test"
     reasons = {"system": "needs root or pip", "slow": "takes long"}
     for item in () if config.getoption("--system") else items:
         for marker in filter(item.get_closest_marker, reasons):

@@ -3,12 +3,21 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from concurrent.futures import Future
+from dataclasses import dataclass
 from typing import Protocol
 
 from tuner.logs.readings import Step
-from tuner.records import Hints, Phase, Result, Trial
+from tuner.records import Hints, Outcome, Phase, Result, Trial
 
 OnStep = Callable[[Step], None]
+
+
+@dataclass(frozen=True)
+class Failure:
+    outcome: Outcome
+    cause: str
+    rank: int  # whose log shows it
+    is_suspected: bool = False
 
 
 class Dispatcher(Protocol):

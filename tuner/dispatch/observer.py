@@ -4,9 +4,8 @@ import math
 import time
 from dataclasses import replace
 
-from tuner.dispatch.base import OnStep
+from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.stopwatch import Stopwatch
-from tuner.dispatch.supervise import Failure
 from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.records import Outcome
 

@@ -4,8 +4,8 @@ import signal
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
+from tuner.dispatch.base import Failure
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.messages import Exited, Lost, News, OldLock, Output, Sampled
 from tuner.dispatch.trial_logs import TrialLogs
@@ -18,14 +18,6 @@ from tuner.trainers.launch import Launch
 
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
-
-
-@dataclass(frozen=True)
-class Failure:
-    outcome: Outcome
-    cause: str
-    rank: int  # whose log shows it
-    is_suspected: bool = False
 
 
 class Supervisor:

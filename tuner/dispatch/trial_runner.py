@@ -4,12 +4,12 @@ import time
 from dataclasses import dataclass, replace
 from functools import partial
 
-from tuner.dispatch.base import OnStep
+from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.observer import Observer
 from tuner.dispatch.pauses import PauseWatch
 from tuner.dispatch.stopwatch import Stopwatch
-from tuner.dispatch.supervise import Failure, Supervisor
+from tuner.dispatch.supervise import Supervisor
 from tuner.dispatch.trial_logs import TrialLogs, log_name
 from tuner.records import Hints, Outcome, Result, Trial
 from tuner.spec.job import Job
