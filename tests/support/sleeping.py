@@ -1,7 +1,7 @@
 """Studies of the trainer that sleeps."""
 
 import json
-import sys
+import venv
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,8 +10,10 @@ SLEEPER = Path(__file__).parent / "trainers/sleeper.py"
 
 def write_sleeping_spec(folder, step_s=0.01, fault="", **changes):
     """Each trial takes three steps. Returns the arguments that run it."""
+    venv.create(folder / "bare", symlinks=True)  # with torch, each new gang would time its links
+    python = folder / "bare/bin/python"
     spec = {
-        "trainer": {"command": f"{sys.executable} {SLEEPER} {{mbs}} {{steps}} {step_s} {fault}"},
+        "trainer": {"command": f"{python} {SLEEPER} {{mbs}} {{steps}} {step_s} {fault}"},
         "gbs": 14414400,  # it has 504 divisors
         "knobs": {"mbs": "free"},
         "budget": {"trials": 3},

@@ -55,9 +55,10 @@ def test_a_time_budget_leaves_room_for_the_final_and_counts_earlier_runs(run, tm
     assert (again["trials"], "Ray" in progress) == (study["trials"], False)
 
 
+@pytest.mark.slow
 def test_a_trial_that_overruns_the_budget_is_cut(run, tmp_path):
     spec = write_sleeping_spec(tmp_path, 600)
-    study, progress = run(*spec, *ON_CPU, "--gpu-hours", 2 * 6 / 3600, status=1)
+    study, progress = run(*spec, *ON_CPU, "--gpu-hours", 2 * 25 / 3600, status=1)
     assert [trial["outcome"] for trial in study["trials"]] == ["interrupted"]
     assert "GPU-hours is spent" in progress
 

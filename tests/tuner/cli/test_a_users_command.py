@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from tests.support.program import tune
+from tuner.spec.profile import profiles
+from tuner.store.folder import StudyFolder
 
 SCRIPT = """
 import json, os, sys, time
@@ -51,6 +53,8 @@ def test_a_template_is_tuned_and_a_run_with_another_batch_does_not_count(run, tm
     assert "very-secret" not in "".join(stored)
     assert tune("export", "runs/t-2gpu", "--launcher", "flags", cwd=tmp_path).stdout == "2 8\n"
     assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 6
+    timed = StudyFolder(tmp_path / "runs/t-2gpu").read_job().profile
+    assert timed.link_gb_s not in [known.link_gb_s for known in profiles().values()]
 
 
 def test_a_mistake_in_the_command_stops_the_study_at_once(run):

@@ -17,7 +17,7 @@ from tests.support.program import is_alive, wait_until
 from tuner.dispatch.cluster import Cluster, connect
 from tuner.dispatch.placement import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
-from tuner.records import Trial
+from tuner.records import Hints, Trial
 from tuner.space.layout import Layout
 from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
@@ -61,7 +61,7 @@ def dispatcher(place):
 def run(dispatcher, folder, fault=None, phase="search"):
     trial = Trial(0, Layout(dp=4, gbs=100 * MBS[fault], mbs=MBS[fault]), None, phase)
     logging_there = replace(dispatcher, study=SimpleNamespace(trial=lambda _: folder))
-    return logging_there.run(trial, None, lambda step: None)
+    return logging_there.run(trial, Hints(), lambda step: None)
 
 
 def seen(folder):
