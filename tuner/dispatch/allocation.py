@@ -30,7 +30,8 @@ class Allocation:
     name: str
     hosts: tuple[str, ...]  # in the scheduler's order
     addresses: tuple[str, ...]  # or names, where the scheduler gives none
-    starter: tuple[str, ...]  # a command that starts its arguments once on every node, with no ssh
+    # Between them, these commands start their arguments once on every node, with no ssh.
+    starters: tuple[tuple[str, ...], ...]
     is_this_machine: bool
     shares: tuple[Share, ...] = ()
 
@@ -47,7 +48,7 @@ def find_allocation() -> Allocation | None:
             mpirun += ["--map-by", "ppr:1:node", "--bind-to", "none"]
             passed = (n for n in env if n.isidentifier() and not is_among(n, NODE_VARIABLES))
             mpirun += [word for name in {*passed, "RAY_AUTH_TOKEN"} for word in ("-x", name)]
-            return Allocation("this job", hosts, hosts, tuple(mpirun), len(hosts) == 1)
+            return Allocation("this job", hosts, hosts, (tuple(mpirun),), len(hosts) == 1)
     return None
 
 
@@ -57,7 +58,9 @@ def _slurm_allocation(job: str, listed: str) -> Allocation:
         addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
     shares = _shares(job) or (Share(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
     is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
-    return Allocation(f"Slurm job {job}", hosts, addresses or hosts, _srun(shares), is_here, shares)
+    return Allocation(
+        f"Slurm job {job}", hosts, addresses or hosts, _steps(shares), is_here, shares
+    )
 
 
 def _shares(job: str) -> tuple[Share, ...]:
@@ -74,13 +77,22 @@ def _hostnames(listed: str) -> tuple[str, ...]:
     return tuple(_ask("scontrol", "show", "hostnames", listed).split())
 
 
-def _srun(shares: Sequence[Share]) -> tuple[str, ...]:
-    """One task a node. Unless it names its GPUs it gets a single task's, or none at all."""
-    each = [share.gpus for share in shares for _ in share.hosts]
-    gpus = f"--gres=gpu:{each[0]}" if len(set(each)) == 1 else f"--gpus={sum(each)}"
+def _steps(shares: Sequence[Share]) -> tuple[tuple[str, ...], ...]:
+    """Unless a step names its GPUs it gets a single task's, or none at all."""
+    gpus = {host: share.gpus for share in shares for host in share.hosts}
+    if len(set(gpus.values())) == 1:
+        each = shares[0].gpus
+        return (_srun(len(gpus), *([f"--gres=gpu:{each}"] if each else [])),)
+    # One step over nodes that hold different counts is not given all of them.
+    return tuple(
+        _srun(1, f"--nodelist={host}", f"--gpus={count}" if count else "--gres=none")
+        for host, count in gpus.items()
+    )
+
+
+def _srun(nodes: int, *options: str) -> tuple[str, ...]:
     return (
-        *("srun", f"--nodes={len(each)}", f"--ntasks={len(each)}", "--ntasks-per-node=1"),
-        *([gpus] if any(each) else []),
+        *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *options),
         *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
         *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's end is not all's
     )

@@ -28,22 +28,26 @@ def start_workers(allocation: Allocation, head: str, request: Request) -> Kept:
     env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
     cpus = (request.device == "cpu" and request.gpus_per_node) or 0
     join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
-    return _kept([*allocation.starter, *join, *request.gpu_ids], env)
+    return _kept([[*each, *join, *request.gpu_ids] for each in allocation.starters], env)
 
 
-def _kept(command: list[str], env: dict[str, str]) -> Kept:
+def _kept(commands: list[list[str]], env: dict[str, str]) -> Kept:
     kept = Kept(_MODULE, env)
-    kept.channel.send(command)
+    kept.channel.send(commands)
     return kept
 
 
 def _run(scratch: Path) -> None:
-    channel = owner_channel()  # it closes when the command has ended
-    command = [word.replace("{scratch}", str(scratch)) for word in channel.recv()]
-    try:
-        subprocess.run(command, check=False)
-    except OSError as error:
-        sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    channel, started = owner_channel(), []  # it closes when the commands have ended
+    for command in channel.recv():
+        try:
+            started.append(
+                subprocess.Popen([x.replace("{scratch}", str(scratch)) for x in command])
+            )
+        except OSError as error:
+            sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    for process in started:
+        process.wait()
 
 
 def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
@@ -59,7 +63,7 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     command += ["--temp-dir={scratch}", f"--num-gpus={len(gpus)}"]
     env = {**os.environ, **node_env(gpus), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    node = _kept(command, env)
+    node = _kept([command], env)
     try:
         heard_at = time.monotonic()
         while time.monotonic() - heard_at < 2 * LEASE_S:
