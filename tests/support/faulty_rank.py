@@ -4,9 +4,10 @@ import sys
 
 from trials.__main__ import main
 from trials.engine import Engine
+from trials.parallel import pipeline
 from trials.parallel.stage import Stage
 
-backward, run_layers, step = Engine.backward, Stage._run_layers, Engine.step
+root, run_layers, step = pipeline._root, Stage._run_layers, Engine.step
 
 
 def without_the_last_layer(self, layers, seed, x):
@@ -17,10 +18,8 @@ def without_the_last_layer(self, layers, seed, x):
 
 
 match sys.argv.pop(1):
-    case "gradient scaled twice":  # by the number of micro-batches
-        Engine.backward = lambda self, root, is_last: backward(
-            self, root / self.stage.config.layout.micro_batches, is_last=is_last
-        )
+    case "gradient scaled twice":  # by its two micro-batches
+        pipeline._root = lambda output, gradient: root(output, lambda: gradient() / 2)
     case "no update":
         Engine.step = lambda self, lr: step(self, 0.0)
     case "dropped layer":

@@ -54,7 +54,8 @@ def test_a_submitted_study_is_cancelled_mid_trial_and_finishes_when_submitted_ag
         wait_until(lambda: not ours(nodes), 10)
     after = status_of(study)
     assert after["trials"][:2] == before
-    assert [trial["outcome"] for trial in after["trials"][2:]] == ["ok"] * 3
+    assert {trial["outcome"] for trial in after["trials"][2:]} == {"ok"}
+    assert [trial["phase"] for trial in after["trials"][2:5]] == ["search", "search", "confirm"]
     assert (after["best"]["phase"], sorted(after["best"]["hosts"])) == ("confirm", ["n0", "n1"])
 
 

@@ -68,7 +68,8 @@ def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
     install(venv / "python", f"parallelism-tuner[train] @ {url}")
     (tmp_path / "gpt-tiny.yaml").write_text("extends: gpt-tiny\nfinal: {finalists: 1, rounds: 1}")
     study = json.loads(call(venv / program, *RUN, cwd=tmp_path))
-    assert [trial["state"] for trial in study["trials"]] == ["complete"] * 3
+    assert {trial["state"] for trial in study["trials"]} == {"complete"}
+    assert study["best"]["phase"] == "confirm"
     assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-4gpu/launch.sh").read_text()
 
 

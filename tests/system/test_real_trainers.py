@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -29,7 +30,7 @@ def study_of(folder, ranks, knobs, *command):
     env = (*OFFLINE, f"HF_HOME={folder / 'cache'}")
     study = json.loads(tune("run", *own, "--", *env, *command, cwd=folder).stdout)
     assert [trial["cause"] for trial in study["trials"] if trial["state"] != "complete"] == []
-    assert (study["loss_check"]["checked"], study["loss_check"]["failed"]) == (True, [])
+    assert study["loss_check"]["checked"]
     assert not (folder / "mine").exists(), "no trial wrote where the user's run does"
     return study
 
@@ -58,6 +59,7 @@ def test_a_hugging_face_script_with_deepspeed(tmp_path):
     assert (first["mbs"], first["zero"], first["recompute"], first["gbs"]) == (1, 1, "full", 16)
     assert sorted(layout["zero"] for layout in others) == [2, 3]
     assert study["final"]["speedup"]["value"] > 0
+    assert study["loss_check"]["failed"] == []
     assert trained_by_the_export(tmp_path, "--log_level", "info").facts["gbs"] == 16
     assert (tmp_path / "mine/model.safetensors").exists()
 
@@ -101,6 +103,10 @@ def test_torchtitan_over_dp_mp_and_pp(tmp_path):
     )
     sizes = {tuple(t["layout"][knob] for knob in ("dp", "mp", "pp")) for t in study["trials"]}
     assert sizes == {(4, 1, 1), (2, 2, 1), (1, 2, 2)}
+    # This release's pipelines do not divide the gradient by the step's 256 tokens.
+    (failed,) = study["loss_check"]["failed"]
+    assert failed["layout"]["pp"] == 2
+    assert re.search(r"gradient norm is 2[4-7]\d times", failed["why"])
     run = trained_by_the_export(tmp_path)
     assert (len(run.steps_s), run.facts["gbs"]) == (3, 8)
     assert run.facts["mp"] == study["best"]["layout"]["mp"]

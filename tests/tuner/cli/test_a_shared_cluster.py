@@ -38,7 +38,6 @@ def test_trials_run_at_once_on_their_own_nodes_and_the_final_alone(run, tmp_path
     *searched, first, second = study["trials"]
     assert len({trial["layout"]["mbs"] for trial in searched}) == 7
     assert first["hosts"] == second["hosts"]
-    assert "torch" in first["software"]
     assert "\x1b" not in progress
     assert "    trial 6: " in progress
 

@@ -53,6 +53,7 @@ def test_a_template_is_tuned_and_a_run_with_another_batch_does_not_count(run, tm
     assert "very-secret" not in "".join(stored)
     assert tune("export", "runs/t-2gpu", "--launcher", "flags", cwd=tmp_path).stdout == "2 8\n"
     assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 6
+    assert "torch" in study["best"]["software"]
     timed = StudyFolder(tmp_path / "runs/t-2gpu").read_job().profile
     assert timed.link_gb_s not in [known.link_gb_s for known in profiles().values()]
 

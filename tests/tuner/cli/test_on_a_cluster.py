@@ -71,8 +71,9 @@ def test_a_real_trial_spans_two_nodes(ray_cluster, tmp_path):
     done = tune("run", "real.yaml", *arguments, cwd=tmp_path, env=ray_cluster.env)
     best = json.loads(done.stdout)["best"]
     assert len(best["hosts"]) == 2
-    assert trainer_lines((tmp_path / best["log"]).read_text())[0]["layout"]["pp"] == 2
-    assert best["loss"] == pytest.approx(6.2, abs=0.2)  # about log(512)
+    start, first, *_ = trainer_lines((tmp_path / best["log"]).read_text())
+    assert start["layout"]["pp"] == 2
+    assert best["loss"] < first["loss"] == pytest.approx(6.2, abs=0.2)  # about log(512)
 
 
 SEVERAL = """
@@ -98,7 +99,9 @@ def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_
     assert "=SUM(1) [red]" in failed.stderr
     run("[1, 2, 4]", status=0)
     wide = status_of(tmp_path / "s")
-    assert (len(wide["trials"]), wide["best"]["layout"]["mbs"]) == (7, 4)
+    sizes = [trial["layout"]["mbs"] for trial in wide["trials"] if trial["phase"] == "search"]
+    assert sorted(sizes) == [1, 1, 2, 2, 2, 4, 4], "one of the failures had another try"
+    assert wide["best"]["layout"]["mbs"] == 4
     assert "outside the present space" in run("1", status=0).stdout
     assert status_of(tmp_path / "s")["best"]["layout"]["mbs"] == 1
     assert "\n'=SUM(1)" in tune("status", tmp_path / "s", "--csv").stdout
