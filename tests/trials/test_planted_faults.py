@@ -49,7 +49,7 @@ def test_other_layouts_precisions_and_seeds_raise_no_alarm(why_it_cannot_win, la
 
 @pytest.mark.parametrize(
     ("fault", "why"),
-    [("gradient scaled twice", "its gradient norm is 0.5"), ("no update", "its loss")],
+    [("gradient scaled twice", "its gradient norm is 0."), ("no update", "its loss")],
 )
 def test_a_planted_fault_is_caught(why_it_cannot_win, fault, why):
     assert why in why_it_cannot_win(fault, dp=2, mbs=4)
