@@ -4,7 +4,7 @@ import ctypes
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 aten = torch.ops.aten
 _LARGEST_COPY = 2**20  # as in runtime.c
@@ -21,6 +21,18 @@ def _on_host(value):
     return span.cpu().as_strided(value.shape, value.stride())
 
 
+def _shapes_only(func, args, kwargs):
+    """For cuDNN, which has no stub. Later releases of torch choose its attention on an H100."""
+
+    def moved(tensors, device):
+        def empty(like):
+            return torch.empty_strided(like.shape, like.stride(), dtype=like.dtype, device=device)
+
+        return tree_map_only(torch.Tensor, empty, tensors)
+
+    return moved(func(*moved(args, "meta"), **moved(kwargs, "meta")), args[0].device)
+
+
 def _is_integer(tensor):
     return tensor.dtype == torch.int64
 
@@ -33,7 +45,8 @@ class Values(TorchDispatchMode):
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         kwargs = kwargs or {}
-        result = func(*args, **kwargs)
+        is_cudnn = "cudnn" in func.__name__
+        result = _shapes_only(func, args, kwargs) if is_cudnn else func(*args, **kwargs)
         if func is torch.ops.c10d.alltoall_base_.default and _is_integer(args[0]):
             args[0].copy_(args[1])  # as if each peer had sent what this rank did
         if func.namespace != "aten" or func.is_view or func._schema.is_mutable:
