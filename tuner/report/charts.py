@@ -55,7 +55,7 @@ def _label(trial: Trial) -> str:
 
 
 def _speed(trial: Trial) -> float:
-    return trial.measurement.tokens_per_s if trial.measurement else 0
+    return trial.measurement.sustained_per_s if trial.measurement else 0
 
 
 def _points(standings: Standings, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
@@ -129,7 +129,7 @@ def _effects(standings: Standings) -> Chart | None:
     speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
     for entrant in standings.ranked:
         for knob, value in entrant.layout.effective().values().items():
-            speeds[knob][value].append(entrant.measurement.tokens_per_s)
+            speeds[knob][value].append(entrant.measurement.sustained_per_s)
     varied = [
         (knob, value, own[value])
         for knob, own in speeds.items()
@@ -138,7 +138,7 @@ def _effects(standings: Standings) -> Chart | None:
     ]
     if not varied:
         return None
-    top = standings.ranked[0].measurement.tokens_per_s
+    top = standings.ranked[0].measurement.sustained_per_s
     dots = go.Scatter(
         x=[max(found) / top for _, _, found in varied],
         y=[knob.replace("_", " ") for knob, _, _ in varied],
