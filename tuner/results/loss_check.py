@@ -79,6 +79,30 @@ class _Judge:
         self._rounding = min((_last_digit(x) for c in curves for x in c.loss.values[:9]), default=0)
 
     def consensus(self, curves: Mapping[Layout, _Curves]) -> Layout:
+        """The reference where there is no baseline.
+
+        A trial that was cut vouches only for its few steps, so the longest of the curves that
+        agree with it vote again. There a tie goes to the lower loss, since a divergence raises it.
+        """
+        first = self._majority(curves)
+        agreeing = {
+            layout: own
+            for layout, own in curves.items()
+            if own.batch and not self.fault(own, curves[first], "")
+        }
+        voters = sorted(agreeing, key=lambda x: -len(curves[x].loss.values))[:_MOST_CANDIDATES]
+        steps = len(curves[voters[1]].loss.values) if len(voters) > 1 else 0
+        if steps <= len(curves[first].loss.values):
+            return first
+
+        def doubt(layout: Layout) -> tuple[int, float]:
+            own = curves[layout]
+            faults = sum(bool(self.fault(curves[other], own, "")) for other in voters)
+            return faults, statistics.fmean(own.loss.values[steps // 2 : steps])
+
+        return min((x for x in voters if len(curves[x].loss.values) >= steps), key=doubt)
+
+    def _majority(self, curves: Mapping[Layout, _Curves]) -> Layout:
         """A tie goes to the slower, since a layout that leaves work out gains by it."""
         longest = sorted(curves, key=lambda x: (not curves[x].batch, not curves[x].loss.values))
         candidates = longest[:_MOST_CANDIDATES]

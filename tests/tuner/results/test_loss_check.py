@@ -103,3 +103,16 @@ def test_with_every_trouble_at_once_no_wrong_loss_wins_and_no_honest_one_is_susp
     scores = [score(seed, TROUBLES) for seed in range(8)]
     assert not any(each.is_wrong or each.suspected for each in scores)
     assert sum(each.regret <= 0.02 for each in scores) >= 7
+
+
+@pytest.mark.parametrize("diverging", [2, 4])
+def test_with_no_baseline_a_late_divergence_is_not_hidden_by_a_trial_that_was_cut(diverging):
+    def lines(trial):
+        mbs = trial.layout.mbs
+        for step in count(1):
+            rise = 0.3 * max(0, step - 8) * (mbs == diverging)
+            yield {"step_s": {8: 0.15, 4: 0.1, 2: 0.11}.get(mbs, 90), "loss": 7 - step / 50 + rise}
+
+    standings = study_of(template_job((1, 2, 4, 8), baseline=None), lines)
+    assert [layout.mbs for layout in standings.losses.faults] == [diverging]
+    assert standings.best.layout.mbs == 6 - diverging
