@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Annotated, Literal
 
+from annotated_types import Ge
 from pydantic import (
     BaseModel,
     Field,
+    FiniteFloat,
     TypeAdapter,
     ValidationError,
     ValidatorFunctionWrapHandler,
@@ -20,7 +22,7 @@ from tuner.spec.profile import Rate
 
 _MARK = re.compile(r"\[(?:trials|tune)\] (?=\{)")
 _RECORD = re.compile(r"\{(?:[^{}]|\{[^{}]*\})*\}")
-Size = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+Size = Annotated[FiniteFloat, Ge(0)]
 
 
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:

@@ -2,7 +2,8 @@
 
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
+from annotated_types import Interval
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
 
 from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_size_mib
 
@@ -37,10 +38,11 @@ def _known_version(version: int) -> int:
 
 
 Version = Annotated[int, AfterValidator(_known_version)]
-Count = Annotated[int, Field(ge=1, le=2**24)]
-Seconds = Annotated[float, BeforeValidator(_seconds), Field(gt=0, le=LONGEST_S)]
-Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Field(gt=0)]
-Share = Annotated[float, BeforeValidator(_share), Field(ge=0, lt=1)]
+# No `Field` in a shared type: before 2.12, pydantic leaks one field's default through it.
+Count = Annotated[int, Interval(ge=1, le=2**24)]
+Seconds = Annotated[float, BeforeValidator(_seconds), Interval(gt=0, le=LONGEST_S)]
+Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Interval(gt=0)]
+Share = Annotated[float, BeforeValidator(_share), Interval(ge=0, lt=1)]
 Arch = Literal["gpt", "neox", "llama", "vit"]
 Precision = Literal["fp32", "bf16", "fp16"]
 Recompute = Literal["none", "selective", "full"]

@@ -5,7 +5,8 @@ from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field
+from annotated_types import Interval
+from pydantic import BeforeValidator
 
 import search_spaces
 from tuner.errors import InputError, suggest
@@ -15,7 +16,7 @@ from tuner.spec.validation import validated
 
 DeviceKind = Literal["cuda", "cpu"]
 STAND_BY = "a100-80g"  # for what is not known of a device
-Rate = Annotated[float, Field(ge=1e-6, le=1e9)]
+Rate = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 
 class Profile(Frozen):

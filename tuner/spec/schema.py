@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Annotated, Literal, TypeVar
 
+from annotated_types import Interval
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -12,6 +13,7 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveFloat,
+    StringConstraints,
 )
 
 from tuner.spec.fields import (
@@ -95,9 +97,9 @@ SET_FOR_EACH_RANK = {
 }
 
 T = TypeVar("T")
-Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
-VariableName = Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Zero = Annotated[int, Field(ge=0, le=3)]
+Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
+VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
+Zero = Annotated[int, Interval(ge=0, le=3)]
 RecomputeWord = Annotated[Recompute, BeforeValidator(lower)]
 Choices = Annotated[tuple[T, ...] | None, BeforeValidator(_listed_or_free)]  # None is free
 OwnValue = Annotated[bool | int | float | Text, BeforeValidator(_typed)]

@@ -2,12 +2,13 @@
 
 from typing import Annotated, Literal, Self
 
+from annotated_types import Gt, Interval
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
 
 from tuner.spec.fields import Arch, Count, Frozen, Recompute, lower
 
-Figure = Annotated[float, Field(gt=0)]
-Depth = Annotated[int, Field(ge=1, le=10_000)]
+Figure = Annotated[float, Gt(0)]
+Depth = Annotated[int, Interval(ge=1, le=10_000)]
 Lower = BeforeValidator(lower)
 
 MODEL_COLUMNS = ("model", "arch", "layers", "hidden", "heads", "seq", "experts", "precision")
