@@ -56,7 +56,8 @@ class Recorder(TorchDispatchMode):
         elif name == "alltoall_base_":  # its sizes differ by rank; gloo has checked that they pair
             self.calls.append(Collective(group, (name, sizes[0][0], None, None)))
         else:
-            reduction = named["reduce_op"].op() if "reduce_op" in named else None
+            # torch 2.6 does not show the operator, so only the newer torch compares it.
+            reduction = getattr(named.get("reduce_op"), "op", lambda: None)()
             self.calls.append(Collective(group, (name, sizes, reduction, named.get("root_rank"))))
 
 
