@@ -2,7 +2,7 @@
 
 import math
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from scipy.special import ndtri, stdtrit
 
 from tuner.records import Trial, rate
 from tuner.results.entrants import Entrant
-from tuner.results.final import Final
+from tuner.results.final import Final, Finalist
 from tuner.results.screening import Screened, log_speed, measured
 
 CONFIDENCE = 0.95
@@ -103,7 +103,10 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     screened = dict(zip(final.finalists, final.screened, strict=True))
     margins = _Margins(final.screened, resolution_s)
     means = {each: runs.log_speed for each, runs in screened.items()}
-    guesses = {each: means[each] + runs.faster_by for each, runs in screened.items()}
+    guesses = {
+        each: means[each] + (0 if _is_beaten_twice(each, means) else runs.faster_by)
+        for each, runs in screened.items()
+    }
     by_speed = sorted(final.finalists, key=lambda each: -guesses[each])
     fastest = next((each for each in by_speed if each.can_win), None)
     if fastest is None:
@@ -139,6 +142,17 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
         speedup = _interval(means[winner] - means[baseline], width)
     too_close = tuple(placings[each] for each in unsure)
     return Verdict(tuple(placings.values()), speedup, too_close, final.is_disturbed)
+
+
+def _is_beaten_twice(finalist: Finalist, means: Mapping[Finalist, float]) -> bool:
+    """True if one rival was faster in the final and in the search, which then cannot save it."""
+    searched = finalist.entrant.measurement.sustained_per_s
+    return any(
+        rival.can_win
+        and mean > means[finalist]
+        and rival.entrant.measurement.sustained_per_s > searched
+        for rival, mean in means.items()
+    )
 
 
 def _interval(log: float, margin: float) -> Interval:

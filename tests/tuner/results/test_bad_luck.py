@@ -43,6 +43,14 @@ def test_a_disturbed_run_is_repeated_and_does_not_count(factors):
     }
 
 
+def test_a_layout_that_was_slower_in_the_search_and_in_the_final_does_not_win():
+    """Only mbs 1 is slowed by enough for its search time to stand in for its runs."""
+    of_mbs_2 = dict.fromkeys((2, 5, 6, 9, 10), 1.07)
+    standings = slowed({0: 0.95, 3: 1.1, 4: 1.3, 7: 1.3, 8: 1.1, 11: 1.3} | of_mbs_2)
+    assert standings.best.layout.mbs == 2
+    assert notes(standings)[0].startswith("The final cannot tell")
+
+
 def test_an_undisturbed_final_is_not_lengthened():
     assert len(slowed({}).trials) == 6
 
