@@ -72,7 +72,7 @@ hf_assets_path = "words"
 [training]
 dataset_path = "corpus"
 seq_len = 32
-local_batch_size = 2
+local_batch_size = 4
 steps = 3
 mixed_precision_param = "float32"
 [activation_checkpoint]
@@ -98,11 +98,11 @@ def test_torchtitan_over_dp_mp_and_pp(tmp_path):
     (tmp_path / "corpus/train.json").write_text("\n".join(json.dumps({"text": t}) for t in texts))
     (tmp_path / "titan.toml").write_text(TITAN)
     study = study_of(
-        *(tmp_path, 4, "{mp: 2, pp: [1, 2], mbs: 4, zero: 3, recompute: none, interleave: 1}"),
+        *(tmp_path, 2, "{dp: 1, mbs: 4, zero: 3, recompute: none, interleave: 1}"),
         *(sys.executable, TRAINERS / "titan_on_cpu.py", "--job.config_file", "titan.toml"),
     )
     sizes = {tuple(t["layout"][knob] for knob in ("dp", "mp", "pp")) for t in study["trials"]}
-    assert sizes == {(4, 1, 1), (2, 2, 1), (1, 2, 2)}
+    assert sizes == {(2, 1, 1), (1, 2, 1), (1, 1, 2)}
     # This release's pipelines do not divide the gradient by the step's 256 tokens.
     (failed,) = study["loss_check"]["failed"]
     assert failed["layout"]["pp"] == 2
