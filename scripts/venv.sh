@@ -29,9 +29,17 @@ find_python() {
   return 2
 }
 
+# An install of "train,dev" also serves "train".
+is_installed() {
+  local stamp
+  for stamp in "$venv/.installed-$1"*; do
+    venv_stamp | cmp -s - "$stamp" && return
+  done
+}
+
 ensure_venv() {
-  local stamp=$venv/.installed-$1 python
-  if [[ $venv == "${TUNE_VENV:-}" ]] || venv_stamp | cmp -s - "$stamp"; then
+  local python
+  if [[ $venv == "${TUNE_VENV:-}" ]] || is_installed "$1"; then
     return
   fi
   echo "Installing into $venv. This takes a few minutes, once." >&2
@@ -41,5 +49,5 @@ ensure_venv() {
   fi
   "$venv/bin/python" -P -m pip install --quiet \
     --constraint "$constraints" --editable "${root}[$1]" >&2
-  venv_stamp >"$stamp"
+  venv_stamp >"$venv/.installed-$1"
 }
