@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--system", action="store_true", help="also run the tests marked system or slow"
     )
+    parser.addoption("--record", action="store_true", help="rewrite tests/compatibility/expected")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -1,0 +1,88 @@
+"""Studies, specs and scripts of release 060790d."""
+
+import hashlib
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.jobs import ran
+from tests.support.program import trainer_lines
+from tests.support.searches import Scripted
+from tuner.job_search import search_of
+from tuner.loop import Move
+from tuner.space.enumeration import enumerate_layouts
+from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
+from tuner.store.study import Study
+from tuner.trainers.registry import problem_of, problem_of_job
+from tuner.trainers.specs import load_spec
+
+STUDIES = ("builtin", "megatron", "template")
+
+
+def digest(space):
+    names = "\n".join(map(str, space))
+    return f"{len(space)} {hashlib.sha256(names.encode()).hexdigest()}\n"
+
+
+def assert_holds(now, before, path=()):
+    """Every value of `before` is in `now`, which may have more keys."""
+    if isinstance(before, dict):
+        for key, value in before.items():
+            assert_holds(now[key], value, (*path, key))
+    else:
+        assert now == before, path
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_keeps_every_setting_when_it_is_saved_again(name):
+    folder = StudyFolder(Path(name))
+    before = json.loads(folder.settings.read_text())
+    folder.write_job(folder.read_job())
+    assert_holds(json.loads(folder.settings.read_text()), before)
+
+
+def test_imported_runs_keep_every_column():
+    folder = StudyFolder(Path("builtin"))
+    before = json.loads(folder.imported.read_text())["runs"]
+    for run, stored in zip(read_imported(folder), before, strict=True):
+        assert_holds(run.model_dump(), stored)
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_a_study_and_its_spec_have_their_old_space(name):
+    job, expected = StudyFolder(Path(name)).read_job(), Path(name, "layouts.txt").read_text()
+    assert digest(enumerate_layouts(problem_of_job(job))) == expected
+    spec = load_spec(f"{name}.yaml", gpus=job.gpus)
+    assert digest(enumerate_layouts(problem_of(spec, job.gpus, job.gpus_per_node))) == expected
+
+
+@pytest.mark.parametrize("name", STUDIES[:2])
+def test_a_study_goes_on_with_a_new_layout_and_its_old_trials(name):
+    folder = StudyFolder(Path(name))
+    job, study = folder.read_job(), Study.open(folder)
+    before = study.trials()
+    search = search_of(job, study, lambda _: None, imported=read_imported(folder))
+    move = Move(search.pool.candidates(before).untried, "search")
+    search.try_one(move, Scripted(lambda trial: ran(1)), lambda _: None)
+    *old, new = Study.open(folder).trials()
+    assert old == before
+    assert new.measurement
+    assert new.layout in set(search.pool.space) - {trial.layout for trial in before}
+
+
+@pytest.mark.slow
+def test_an_exported_script_still_trains():
+    done = subprocess.run(
+        ["bash", "builtin/launch.sh", "--steps", "2"],
+        env=os.environ | {"PYTHON": sys.executable},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
+    steps = [line for line in trainer_lines(done.stdout) if line["event"] == "step"]
+    assert [step["step"] for step in steps] == [1, 2]
