@@ -3,10 +3,10 @@
 import time
 from dataclasses import dataclass
 
+from tuner.knobs.layout import Layout
 from tuner.records import Phase, Trial
 from tuner.results.entrants import Entrant
 from tuner.results.standings import Standings
-from tuner.space.layout import Layout
 from tuner.spec.job import Request
 from tuner.spec.units import clock
 from tuner.store.ledger import Meter

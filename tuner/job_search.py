@@ -7,6 +7,7 @@ from pathlib import Path
 from tuner.allowance import Allowance
 from tuner.errors import InputError
 from tuner.events import Listener, Notice
+from tuner.knobs.layout import Layout
 from tuner.loop import Search
 from tuner.predict.borrowing import layout_in, result_of
 from tuner.predict.cases import Case, setting_of_job
@@ -18,8 +19,8 @@ from tuner.results.standings import Standings
 from tuner.search.candidates import Pool
 from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
+from tuner.space.dominance import Dominance
 from tuner.space.enumeration import baseline_of, enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.space.rules import Problem
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
@@ -39,25 +40,22 @@ def search_of(
 ) -> Search:
     problem, setting = problem_of_job(job), setting_of_job(job)
     space = enumerate_layouts(problem)
-    usable = [(run, layout) for run in imported if (layout := layout_in(run, job))]
+    usable = [
+        (run, layout) for run in imported if (layout := layout_in(run, job, problem.own_knobs))
+    ]
     if imported:
         emit(
             Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
         )
-    sampler, guide = job.sampler, None
-    if setting and not job.spec.own_knobs:
-        guide = _guide(job, setting, usable, emit)
+    sampler, guide = job.sampler, _guide(job, setting, usable, emit) if setting else None
     if sampler == "guided" and guide is None:
-        emit(
-            Notice(
-                "The cost models do not cover this model or its own knobs, so the sampler is tpe"
-            )
-        )
+        emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
         sampler = "tpe"
+    dominance = Dominance(job.spec.layers, problem.own_knobs)
     made = make_sampler(sampler, space, job.seed, guide)
     return Search(
         study,
-        Pool(space, job.spec.layers, _to_try_first(problem, space, usable), is_live=True),
+        Pool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
         made,
         budget=job.spec.budget.trials,
         standings_of=lambda trials: Standings(job, tuple(trials)),
@@ -91,6 +89,7 @@ def _guide(
         borrowed.append((Case(replace(setting, shape=shape), layout), result_of(run, shape.units)))
     return Guide(
         case_of=lambda layout: Case(setting, layout),
+        own_knobs=problem_of_job(job).own_knobs,
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
         headroom=job.spec.headroom,

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from tuner.allowance import Allowance
 from tuner.dispatch.base import Dispatcher
 from tuner.events import Listener, TrialStarted
+from tuner.knobs.layout import Layout
 from tuner.records import Hints, Outcome, Phase, Trial
 from tuner.results.standings import Standings
 from tuner.running import Running
 from tuner.search.base import LayoutSampler
 from tuner.search.candidates import Candidates, Pool, budget_spent
-from tuner.space.layout import Layout
 from tuner.store.study import Study
 
 _TICK_S = 0.2

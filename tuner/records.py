@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Literal
 
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 
 State = Literal["complete", "pruned", "failed", "running"]
 Phase = Literal["search", "confirm"]

@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tuner.dispatch.table import TableDispatcher
+from tuner.knobs.layout import Layout
 from tuner.loop import Move, Search
 from tuner.predict.calibration import Calibration
 from tuner.predict.cases import Case
 from tuner.search.candidates import Pool
 from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
-from tuner.space.layout import Layout
+from tuner.space.dominance import Dominance
 from tuner.spec.schema import Budget, TrialLimits
 from tuner.store.study import Study
 from tuner.tables.rows import Row
@@ -42,7 +43,7 @@ def replay_sweep(
     )
     search = Search(
         Study.in_memory(),
-        Pool(layouts, rows[0].layers),
+        Pool(layouts, Dominance(rows[0].layers)),
         make_sampler(sampler_name, layouts, seed, guide),
         budget=trials or len(rows),
     )

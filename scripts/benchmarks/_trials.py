@@ -8,8 +8,8 @@ from itertools import count
 from pathlib import Path
 
 from tuner.dispatch.cluster import connect
+from tuner.knobs.layout import Layout
 from tuner.records import Hints, Measurement, Trial
-from tuner.space.layout import Layout
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder

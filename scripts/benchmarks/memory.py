@@ -11,10 +11,10 @@ from itertools import cycle, islice
 
 from _trials import cpu_ranks, tiny_spec
 
+from tuner.knobs.layout import Layout
 from tuner.predict.cases import setting_of_spec
 from tuner.predict.plan import Plan
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.spec.profile import profiles
 from tuner.spec.schema import Spec
 from tuner.trainers.builtin import BuiltinTrainer

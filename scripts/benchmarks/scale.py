@@ -13,6 +13,7 @@ import time
 from dataclasses import replace
 
 from tuner.dispatch.base import InTurn
+from tuner.knobs.layout import Layout
 from tuner.loop import Move, Search
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_spec
@@ -21,16 +22,16 @@ from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.search.candidates import Pool
 from tuner.search.guide import Guide
 from tuner.search.samplers import make_sampler
+from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.layout import Layout
+from tuner.spec.knob_sections import KnobChoices
 from tuner.spec.profile import profiles
-from tuner.spec.schema import Knobs
 from tuner.store.study import Study
 from tuner.trainers.registry import problem_of
 from tuner.trainers.specs import load_spec
 
 PLAN = ("plan", "gpt175b", "--gpus", "4096", "--hardware", "a100-80g", "--json")
-KNOBS = Knobs(interleave=(1, 2, 3, 4, 6), recompute_layers=(1, 2, 3, 4))
+KNOBS = KnobChoices(interleave=(1, 2, 3, 4, 6), recompute_layers=(1, 2, 3, 4))
 SPEC = load_spec("gpt175b").model_copy(update={"knobs": KNOBS, "gbs": (1536, 2304, 3072)})
 SETTING = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
 
@@ -52,7 +53,7 @@ def proposal_s(space: list[Layout]) -> float:
     """From the end of one trial to the start of the next: candidates, refit, choice and journal."""
     guide = Guide(lambda layout: Case(SETTING, layout), SPEC.trial, min_gain=0)
     sampler = make_sampler("guided", space, 0, guide)
-    search = Search(Study.in_memory(), Pool(space, SPEC.model.layers), sampler, budget=1000)
+    search = Search(Study.in_memory(), Pool(space, Dominance(SPEC.layers)), sampler, budget=1000)
     for layout in space[:100]:
         search.try_one(Move([layout], "search"), SlowNetwork(), lambda _: None)
     taken = []

@@ -10,7 +10,7 @@ from tests.support.program import trainer_lines
 from tests.support.ranks import Ranks, flags
 from tests.trials.test_parity import label
 from tests.trials.test_parity_of_models import FULL, MODELS, SELECTIVE, SP
-from tuner.space.layout import KNOBS
+from tuner.knobs.layout import CORE_BY_NAME
 from tuner.trainers.launch import File, Launch, Python
 
 pytestmark = [pytest.mark.cuda_build, pytest.mark.slow]
@@ -75,7 +75,7 @@ def attention_kernels(ended):
 
 def test_the_cases_cover_every_family_and_knob():
     assert {model for model, _ in CASES} == set(MODELS)
-    assert {knob for _, layout in CASES for knob in layout} >= set(KNOBS)
+    assert {knob for _, layout in CASES for knob in layout} >= set(CORE_BY_NAME)
 
 
 @pytest.mark.parametrize(

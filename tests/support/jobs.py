@@ -3,8 +3,8 @@
 from dataclasses import fields
 
 from trials import arguments, config
+from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Outcome, Result
-from tuner.space.layout import Layout
 from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
 from tuner.trainers.builtin import BuiltinTrainer

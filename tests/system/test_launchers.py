@@ -11,9 +11,9 @@ from tests.support.jobs import make_job, ran
 from tests.support.program import trainer_lines
 from tests.support.slurm import slurm
 from tuner.export.script import launch_script
+from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.results.standings import Standings
-from tuner.space.layout import Layout
 from tuner.trainers.specs import load_spec
 
 pytestmark = pytest.mark.system

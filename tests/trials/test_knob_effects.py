@@ -10,8 +10,8 @@ from tests.support.jobs import trainers_knobs
 from tests.support.nccl_rules import Batch
 from tests.support.program import trainer_lines
 from tests.support.ranks import flags
-from tuner.space.dominance import needs_at_least
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
+from tuner.space.dominance import Dominance
 
 LAYERS = 6
 ACTIVATION_HEAVY = {"layers": LAYERS, "hidden": 32, "heads": 2, "vocab": 64, "seq": 256}
@@ -80,7 +80,7 @@ def test_what_the_tuner_rules_out_does_need_more(shape, peak):
     base = Layout(dp=2, pp=2, gbs=16)
     layouts = [base, replace(base, mbs=2), replace(base, mbs=8), replace(base, zero=1)]
     layouts += [replace(base, recompute=mode) for mode in ("selective", "full")]
-    pairs = [pair for pair in permutations(layouts, 2) if needs_at_least(*pair, LAYERS)]
+    pairs = [pair for pair in permutations(layouts, 2) if Dominance(LAYERS).needs_at_least(*pair)]
     assert len(pairs) >= 8
     for larger, smaller in pairs:
         assert peak(larger, **shape) >= 0.99 * peak(smaller, **shape), (larger, smaller)

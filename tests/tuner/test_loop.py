@@ -10,7 +10,7 @@ from tests.support.searches import Scripted, run_search
 from tuner.job_search import search_of
 from tuner.records import Outcome, Result
 from tuner.search.samplers import SAMPLERS
-from tuner.space.dominance import needs_at_least
+from tuner.space.dominance import Dominance
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 
@@ -50,7 +50,9 @@ class TestEverySampler:
     def test_never_tries_what_needs_more_than_a_failure(self, search, sampler):
         space, trials, ending = search(sampler, lambda _: Result(Outcome.OOM_DEVICE))
         for index, layout in enumerate(tried := layouts(trials)):
-            assert not any(needs_at_least(layout, earlier, 4) for earlier in tried[:index])
+            assert not any(
+                Dominance(4).needs_at_least(layout, earlier) for earlier in tried[:index]
+            )
         assert len(ending.candidates.ruled_out) == len(space) - len(trials) > 0
 
     def test_an_interruption_changes_nothing(self, search, sampler):

@@ -50,7 +50,7 @@ def show_commands(request: Request, as_json: bool) -> None:
         command = launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
         env = launch.chosen_env
         if as_json:
-            line = {"layout": layout.values(), "baseline": is_own, "command": command}
+            line = {"layout": layout.as_dict(), "baseline": is_own, "command": command}
             typer.echo(json.dumps(line | {"env": env, "files": dict(launch.files)}))
         else:
             settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]

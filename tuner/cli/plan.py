@@ -49,7 +49,8 @@ def plan(
 
     counts, profile = _counts(gpus), load_profile(hardware)
     loaded = load_spec(spec, options.trainers_command(context), counts[0], gbs, seq)
-    cap_mib, named = options.memory_mib(memory), None if layout is None else parse_layout(layout)
+    cap_mib = options.memory_mib(memory)
+    named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
     if loaded.model is None:
         raise InputError(f"{loaded.name}: the cost models need the model's shape, under `model`.")
 

@@ -28,7 +28,7 @@ def to_json(plan: Plan) -> str:
 def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
     forecast = plan.forecast.take(slice(top))
     columns = {
-        "layout": [layout.values() for layout in plan.layouts[:top]],
+        "layout": [layout.as_dict() for layout in plan.layouts[:top]],
         "step_s": forecast.step_s.tolist(),
         "tokens_per_s": (forecast.tokens / forecast.step_s).tolist(),
         "mem_alloc_mib": forecast.tensors.total.tolist(),

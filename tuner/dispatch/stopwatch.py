@@ -7,9 +7,9 @@ from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
 from tuner.dispatch.steady_state import SteadyState, steady_state
+from tuner.knobs.layout import Layout
 from tuner.logs.readings import Peak, SampledPeak, Step
 from tuner.records import LATE_WARMUP, Hints, Measurement, Phase, StepRecord, standard_error
-from tuner.space.layout import Layout
 from tuner.space.shortening import Pairing, most_pairs
 from tuner.spec.job import Job
 from tuner.spec.schema import FINAL_STEPS

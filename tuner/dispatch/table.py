@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.dispatch.base import InTurn
+from tuner.knobs.layout import Layout
 from tuner.predict.borrowing import result_of
 from tuner.records import Result, Trial
-from tuner.space.layout import Layout
 from tuner.tables.rows import Row
 
 

@@ -42,7 +42,7 @@ def launch_script(
     flags = [str(word) for word in split_command(command[len(launch.prefix) :])[1].words]
     if launcher == "flags":
         return " ".join(map(quote, flags)) + "\n"
-    found = {"about": header, "layout": trial.layout.values(), "command": command, "flags": flags}
+    found = {"about": header, "layout": trial.layout.as_dict(), "command": command, "flags": flags}
     secrets = launch.needed_secrets
     needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": secrets}
     local_rank_flag = launch.rank_argument and launch.rank_argument.flag

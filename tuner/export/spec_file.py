@@ -20,13 +20,14 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
     if spec.trainer and not content["trainer"].get("launcher"):
         content["trainer"].pop("launcher", None)
-    layouts = enumerate_layouts(problem_of(spec, gpus, gpus))
+    problem = problem_of(spec, gpus, gpus)
+    layouts, knobs = enumerate_layouts(problem), {knob.name: knob for knob in problem.knobs}
     if spec.model and spec.model.arch == "vit":
         del content["model"]["seq"]  # it follows from the image
     content["knobs"] = {
         knob: "free" if allowed is None else list(allowed)
         for knob, allowed in spec.knobs
-        if len({getattr(layout, knob) for layout in layouts}) > 1 or len(allowed or ()) == 1
+        if len({layout[knobs[knob]] for layout in layouts}) > 1 or len(allowed or ()) == 1
     }
     content = {"version": spec.version} | {k: v for k, v in content.items() if v != {}}
     content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})

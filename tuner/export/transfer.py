@@ -1,12 +1,11 @@
 """A study's layouts, for another trainer or build than the one that was measured."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.knobs.layout import Layout
 from tuner.space.enumeration import broken_rules
-from tuner.space.layout import Layout
 from tuner.spec.document import Document
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
@@ -22,7 +21,9 @@ def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
     content = {"name": spec.name, "gbs": layout.gbs, "mp_across_nodes": spec.mp_across_nodes}
     model = {"model": spec.model.model_dump(exclude_defaults=True)} if spec.model else {}
     other = job.model_copy(update={"spec": spec_of(content | model, [], command, job.gpus)})
-    if broken := broken_rules(layout, problem_of_job(other)):
+    problem = problem_of_job(other)
+    lacking = dict(layout.own).keys() - spec.own_knobs - {k.name for k in problem.trainers_knobs}
+    if broken := [*broken_rules(layout, problem), *(f"It has no {name}." for name in lacking)]:
         heading = f"{layout} is not valid for {other.spec.trainer_kind}. Choose another --trial."
         raise InputError("\n  ".join([heading, *broken]))
     return other
@@ -36,7 +37,7 @@ def request_to_rerun(
     content |= {
         "env": spec.env | dict(env),
         "baseline": None,
-        "layouts": [{**asdict(layout), "own": dict(layout.own)} for layout in layouts],
+        "layouts": [_named(layout, spec) for layout in layouts],
         "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
     }
     if command:
@@ -51,3 +52,10 @@ def request_to_rerun(
     changes = {"spec": again, "sampler": "grid", "warm_start": ()}
     own = {name: getattr(job, name) for name in Request.model_fields}
     return Request(**own | changes | {"gpus_per_node": job.hardware.gpus_per_node})
+
+
+def _named(layout: Layout, spec: Spec) -> dict[str, object]:
+    """The layout as a spec's `layouts` has it."""
+    values = layout.as_dict()
+    own = {name: values.pop(name) for name in spec.own_knobs if name in values}
+    return {**values, "own": own}

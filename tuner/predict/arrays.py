@@ -9,7 +9,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 
 Array = NDArray[np.floating]
 Mask = NDArray[np.bool_]

@@ -1,9 +1,11 @@
 """Imported runs, as far as they can speak for a job."""
 
 import re
+from collections.abc import Sequence
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Outcome, Result
-from tuner.space.layout import KNOBS, Layout
 from tuner.spec.job import Job
 from tuner.spec.profile import profile_of
 from tuner.tables.rows import Run
@@ -11,17 +13,20 @@ from tuner.tables.rows import Run
 _SAME_SIZE = 0.15  # "13B" is rounded, and may leave out the embeddings
 
 
-def layout_in(run: Run, job: Job) -> Layout | None:
+def layout_in(run: Run, job: Job, own_knobs: Sequence[Knob]) -> Layout | None:
     """None if the run states too little, or another device, trainer, precision or model.
 
     The length of a sequence and the number of devices may differ. A knob that it leaves out is off.
     """
-    stated = run.model_dump(include=set(KNOBS), exclude_none=True)
     others = (run.mp or 1) * (run.pp or 1) * (run.cp or 1)
     dp = run.dp or (run.gpus or 0) // others
     if not (run.mbs and run.gbs and dp and _is_alike(run, job)):
         return None
-    return Layout(**stated).with_knob("dp", dp).effective()
+    layout, words = Layout.of(run.knob_values() | {"dp": dp}).effective(), run.own.split()
+    for knob in own_knobs:
+        stated = (value for value in knob.values if f"{knob.name}={value}" in words)
+        layout = layout.with_value(knob, next(stated, knob.default))
+    return layout
 
 
 def result_of(run: Run, tokens_per_sample: int) -> Result:

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from tuner.knobs.layout import Layout
 from tuner.predict.setting import Setting, Shape
-from tuner.space.layout import Layout
 from tuner.spec.job import Job
 from tuner.spec.profile import STAND_BY, Profile, profile_of, profiles
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
@@ -87,22 +87,8 @@ def case_of_row(row: Row, profile: Profile | None = None) -> Case:
         gpus_per_node=row.gpus_per_node or profile.gpus_per_node,
         cap_mib=row.gpu_mem_gib * 1024 if is_cpu and row.gpu_mem_gib else None,
     )
-    layout = Layout(
-        dp=row.dp or max(1, (row.gpus or 1) // (row.mp * row.pp * row.cp)),
-        mp=row.mp,
-        pp=row.pp,
-        cp=row.cp,
-        ep=row.ep or 1,
-        gbs=row.gbs,
-        mbs=row.mbs,
-        interleave=row.interleave or 1,
-        scatter_gather=row.scatter_gather is not False,
-        sequence_parallel=bool(row.sequence_parallel),
-        zero=row.zero or 0,
-        recompute=row.recompute or "none",
-        recompute_layers=row.recompute_layers or 1,
-        partition_activations=bool(row.partition_activations),
-    )
+    dp = max(1, (row.gpus or 1) // (row.mp * row.pp * row.cp))
+    layout = Layout.of({"dp": dp, "scatter_gather": True} | row.knob_values())
     return Case(setting, layout.effective())
 
 

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from tuner.knobs.layout import Layout
 from tuner.predict.arrays import Array
-from tuner.space.layout import Layout
 from tuner.space.shortening import short_counts
 from tuner.spec.profile import DeviceKind
 from tuner.spec.schema import TrialLimits

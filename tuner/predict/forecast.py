@@ -7,6 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import Layout
 from tuner.predict.arrays import Array, Columns, Knobs, Mask
 from tuner.predict.calibration import Calibration
 from tuner.predict.cases import Case
@@ -29,9 +31,12 @@ class Forecast(Columns):
     limit_mib: Array  # on the tensors and the slack together; infinite where there is none
     tokens: Array  # in a step
     peak_error: Array  # of the peak that the trainer would report
+    own_values: Array  # a row of 0 and 1 for each value of each own knob
 
     @classmethod
-    def of(cls, cases: Sequence[Case], calibration: Calibration) -> "Forecast":
+    def of(
+        cls, cases: Sequence[Case], calibration: Calibration, own_knobs: Sequence[Knob] = ()
+    ) -> "Forecast":
         places: defaultdict[Setting, list[int]] = defaultdict(list)
         setting, members = None, []
         for place, case in enumerate(cases):
@@ -39,7 +44,7 @@ class Forecast(Columns):
                 setting, members = case.setting, places[case.setting]
             members.append(place)
         parts = [
-            cls._in_one_setting(setting, Knobs.of([cases[n].layout for n in members]), calibration)
+            cls._in_one_setting(setting, [cases[n].layout for n in members], calibration, own_knobs)
             for setting, members in places.items()
         ]
         if len(parts) == 1:
@@ -47,7 +52,15 @@ class Forecast(Columns):
         return cls.joined(parts).take(np.argsort(np.concatenate(list(places.values()))))
 
     @classmethod
-    def _in_one_setting(cls, setting: Setting, x: Knobs, calibration: Calibration) -> "Forecast":
+    def _in_one_setting(
+        cls,
+        setting: Setting,
+        layouts: Sequence[Layout],
+        calibration: Calibration,
+        own_knobs: Sequence[Knob],
+    ) -> "Forecast":
+        x = Knobs.of(layouts)
+        own = [[each[k] == value for each in layouts] for k in own_knobs for value in k.values]
         constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
         scales = np.array([[constants.scales[name]] for name in Scales._fields])
         slack_mib = constants.state_slack * tensors.state
@@ -61,6 +74,7 @@ class Forecast(Columns):
             limit_mib=limit_mib(setting, x),
             tokens=x.gbs * setting.shape.units,
             peak_error=np.full_like(x.mp, traits_of(setting).peak_error),
+            own_values=np.array(own, dtype=np.float64).reshape(len(own), len(layouts)),
         )
 
     def __len__(self) -> int:

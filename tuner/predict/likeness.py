@@ -2,33 +2,26 @@
 
 import numpy as np
 
+from tuner.knobs.layout import CORE, MP, PP, RECOMPUTE
 from tuner.predict.arrays import Array
 from tuner.predict.forecast import Forecast
 
+_FIRST_SPLIT = {MP: 0.6, PP: 0.8}  # the distance from a size of 1 to 2, beyond that of doubling
+_FULL_RECOMPUTE = 0.8  # its distance from none
+_OWN_VALUE = 0.6 / np.sqrt(2)  # two values of an own knob differ in two features
+
 
 def features(forecast: Forecast) -> Array:
-    """A row for each layout. A distance of 1 leaves two layouts 60% alike."""
-    x = forecast.knobs
-    return np.array(
-        [
-            0.6 * np.log2(x.mp),
-            0.6 * (x.mp > 1),
-            0.3 * np.log2(x.pp),
-            0.8 * (x.pp > 1),
-            0.6 * np.log2(x.cp),
-            0.6 * np.log2(x.ep),
-            0.5 * np.log2(x.mbs),
-            0.6 * np.log2(x.interleave),
-            0.5 * np.log2(x.gbs),
-            0.2 * np.log2(x.recompute_layers),
-            0.6 * x.zero,
-            0.6 * x.selective,
-            0.8 * x.full,
-            0.4 * x.scatter_gather,
-            0.6 * x.sequence_parallel,
-            0.3 * x.partition_activations,
-        ]
-    ).T
+    """The kernel's inputs, a row for each layout. A distance of 1 leaves two layouts 60% alike."""
+    x, rows = forecast.knobs, list(_OWN_VALUE * forecast.own_values)
+    for knob in CORE:
+        if knob is RECOMPUTE:
+            rows += [knob.distance * x.selective, _FULL_RECOMPUTE * x.full]
+        else:
+            values = getattr(x, knob.name)
+            rows.append(knob.distance * (values if knob.values else np.log2(values)))
+    rows += [distance * (getattr(x, knob.name) > 1) for knob, distance in _FIRST_SPLIT.items()]
+    return np.array(rows).T
 
 
 def likeness(a: Array, b: Array) -> Array:

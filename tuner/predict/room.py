@@ -18,6 +18,7 @@ from tuner.predict.likeness import features, likeness
 
 # In the order of `_shares`: slack and context, state, activations, logits, buffers.
 _SPREADS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
+_OWN_EFFECT = 0.05  # the same for each value of an own knob
 _OWN_ERROR = 0.04  # what a layout shares with no other
 _SLACK_ERROR = 0.03  # of one layout's slack, against the others'
 _FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
@@ -37,7 +38,8 @@ class RoomBelief:
     @classmethod
     def after(cls, evidence: Evidence) -> "RoomBelief":
         forecast = evidence.forecast
-        mean, covariance = np.zeros_like(_SPREADS), np.diag(_SPREADS**2)
+        spreads = np.append(_SPREADS, np.full(len(forecast.own_values), _OWN_EFFECT))
+        mean, covariance = np.zeros_like(spreads), np.diag(spreads**2)
         shares, margins = _shares(forecast), _margins(forecast)
         for n in np.flatnonzero(evidence.peak_mib > 0):
             row = np.append(0, shares[n, 1:])
@@ -50,7 +52,7 @@ class RoomBelief:
         for n in np.flatnonzero(evidence.reserved_mib > 0):
             reserved_mib, peak_mib = evidence.reserved_mib[n], evidence.peak_mib[n]
             if reserved_mib > peak_mib > 0:  # their ratio bounds the slack, whichever rank it is of
-                row, error = np.eye(len(_SPREADS))[0], _SLACK_ERROR
+                row, error = np.eye(len(spreads))[0], _SLACK_ERROR
                 reserved_mib *= forecast.tensors.total[n] / peak_mib
             elif np.isnan(peak_mib):
                 row, error = shares[n], np.hypot(_OWN_ERROR, forecast.peak_error[n])
@@ -113,7 +115,7 @@ def _after_bound(
 def _shares(forecast: Forecast) -> Array:
     held = forecast.tensors
     shares: Array = np.array([held.total, held.state, held.activations, held.logits, held.buffers])
-    return (shares / held.total).T
+    return np.concatenate([shares / held.total, forecast.own_values]).T
 
 
 def _margins(forecast: Forecast) -> Array:

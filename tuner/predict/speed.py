@@ -18,6 +18,7 @@ from tuner.predict.timing import Scales, timing
 
 _SPREADS = np.array(SPREADS)
 _LEVEL = 0.1  # how far all layouts together may be off
+_OWN_EFFECT = 0.1  # how far one value of an own knob may move all layouts that have it
 _OWN_SHARE = 0.3  # of the misfit, what a layout shares with no other
 # How badly the formulas may fit this cluster, and the chance of each before any trial.
 _MISFITS = np.array([0.02, 0.04, 0.08, 0.16, 0.32, 0.64])
@@ -91,6 +92,7 @@ class _Points:
     modelled: Array
     slopes: Array  # a row for each point, by each shift
     features: Array
+    effects: Array  # a row for each point, by each value of an own knob
 
     @classmethod
     def of(cls, forecast: Forecast, shifts: Array) -> "_Points":
@@ -98,25 +100,26 @@ class _Points:
         # The first row of each scale is as it stands, and each later row has one scale raised.
         raised = np.exp(_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
         logs = np.log(timing(forecast.work, Scales(*raised[..., None] * scales[:, None])).total)
-        return cls(logs[0], (logs[1:] - logs[0]).T / _STEP, features(forecast))
+        slopes = (logs[1:] - logs[0]).T / _STEP
+        return cls(logs[0], slopes, features(forecast), _OWN_EFFECT * forecast.own_values.T)
 
     def plus(self, more: "_Points") -> "_Points":
         return _Points(
-            np.concatenate([self.modelled, more.modelled]),
-            np.concatenate([self.slopes, more.slopes]),
-            np.concatenate([self.features, more.features]),
+            *map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True))
         )
 
     def covariance(self, other: "_Points", misfit: float) -> Array:
         alike = likeness(self.features, other.features)
-        return self.slopes @ other.slopes.T + _LEVEL**2 + misfit**2 * alike
+        shared = self.slopes @ other.slopes.T + self.effects @ other.effects.T
+        return shared + _LEVEL**2 + misfit**2 * alike
 
     def own_covariance(self, misfit: float, noise: Array) -> Array:
         own: Array = np.diag(noise + (_OWN_SHARE * misfit) ** 2)
         return self.covariance(self, misfit) + own
 
     def variance(self, misfit: float) -> Array:
-        variance: Array = (self.slopes**2).sum(axis=1) + _LEVEL**2 + misfit**2 * (1 + _OWN_SHARE**2)
+        shared = (self.slopes**2).sum(axis=1) + (self.effects**2).sum(axis=1)
+        variance: Array = shared + _LEVEL**2 + misfit**2 * (1 + _OWN_SHARE**2)
         return variance
 
 

@@ -9,9 +9,11 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from tuner.knobs.layout import CORE
 from tuner.records import Trial
 from tuner.report.facts import forecast_of
 from tuner.results.standings import Standings
+from tuner.trainers.registry import problem_of_job
 
 _BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"
 
@@ -127,9 +129,11 @@ def _progress(standings: Standings, ran: Sequence[Trial]) -> Chart:
 
 def _effects(standings: Standings) -> Chart | None:
     speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
+    knobs = (*CORE, *problem_of_job(standings.job).own_knobs)
     for entrant in standings.ranked:
-        for knob, value in entrant.layout.effective().values().items():
-            speeds[knob][value].append(entrant.measurement.sustained_per_s)
+        layout = entrant.layout.effective()
+        for each in (each for each in knobs if layout[each] is not None):
+            speeds[each.name][layout[each]].append(entrant.measurement.sustained_per_s)
     varied = [
         (knob, value, own[value])
         for knob, own in speeds.items()

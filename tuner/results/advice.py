@@ -1,6 +1,7 @@
 """What would help a study that has no working layout."""
 
 from tuner.results.standings import Standings
+from tuner.trainers.registry import problem_of_job
 
 
 def advice(standings: Standings, untried: int) -> list[str]:
@@ -14,14 +15,11 @@ def advice(standings: Standings, untried: int) -> list[str]:
         )
     if not any(trial.state == "pruned" for trial in standings.trials):
         return steps
-    savers = (
-        (knobs.mbs, 1, "mbs: 1"),
-        (knobs.recompute, "full", "recompute: full"),
-        (knobs.recompute_layers, 1, "recompute_layers: 1"),
-        (knobs.partition_activations, True, "partition_activations: true"),
-        (knobs.zero, 3, "zero: free"),
-    )
-    closed = [text for allowed, value, text in savers if allowed and value not in allowed]
+    closed = []
+    for knob in (knob for knob in problem_of_job(job).knobs if knob.memory != "unknown"):
+        frugal = (knob.values or (1,))[0 if knob.memory == "rises" else -1]
+        if frugal not in (getattr(knobs, knob.name) or (frugal,)):
+            closed.append(f"{knob.name}: {str(frugal).lower()}")
     closed += [f"{name}: free" for name in ("dp", "mp", "pp") if getattr(knobs, name)]
     if closed:
         steps.append(f"allow knobs that save memory: {', '.join(closed)}")

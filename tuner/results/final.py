@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tuner.knobs.layout import Layout
 from tuner.records import LATE_WARMUP, Measurement, Trial
 from tuner.results.entrants import Entrant
 from tuner.results.screening import Screened, screen
-from tuner.space.layout import Layout
 from tuner.spec import schema
 
 _WITHIN_REACH = 0.05  # of the leader's speed, beyond the errors of both

@@ -4,12 +4,12 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from tuner.knobs.layout import CORE_BY_NAME
 from tuner.predict.cases import setting_of_job
 from tuner.records import Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.standings import Standings
 from tuner.results.verdict import Verdict
-from tuner.space.layout import KNOBS
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
@@ -28,7 +28,7 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "outcome": trial.outcome,
             "phase": trial.phase,
             "source": measurement.source if measurement else "measured",
-            "layout": trial.layout.values(),
+            "layout": trial.layout.as_dict(),
             **{name: getattr(measurement, name, None) for name in _FIGURES},
             "unit": standings.job.spec.unit,
             "samples_per_s": measurement and trial.layout.gbs / measurement.step_s,
@@ -71,7 +71,7 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
             {"number": -place, "state": outcome.state, "outcome": outcome, "phase": "search"}
             | {
                 "source": "imported",
-                "layout": run.model_dump(include=set(KNOBS), exclude_none=True),
+                "layout": run.knob_values(),
             }
             | figures
             | {"tokens_per_s": rate and run.seq and rate * run.seq, "cause": run.note or None}
@@ -85,15 +85,15 @@ def _describe_losses(standings: Standings) -> dict[str, Any]:
     return {
         "checked": bool(best and is_loss_checked(standings, best)),
         "summary": best and on_the_loss(standings, best),
-        "reference": losses.reference and losses.reference.values(),
-        "failed": [{"layout": x.values(), "why": why} for x, why in losses.faults.items()],
+        "reference": losses.reference and losses.reference.as_dict(),
+        "failed": [{"layout": x.as_dict(), "why": why} for x, why in losses.faults.items()],
     }
 
 
 def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
     finalists = [
         {
-            "layout": each.entrant.layout.values(),
+            "layout": each.entrant.layout.as_dict(),
             "trials": [run.number for run in each.runs],
             "set_aside": [run.number for run in each.set_aside],
             "tokens_per_s": each.tokens_per_s._asdict(),
@@ -127,7 +127,7 @@ def to_runs(standings: Standings) -> list[Run]:
     for trial in standings.trials:
         if trial.result and trial.outcome is not Outcome.INTERRUPTED:
             x = trial.layout.effective()
-            cells = common | {knob: getattr(x, knob) for knob in KNOBS}
+            cells = common | {name: getattr(x, name) for name in CORE_BY_NAME}
             cells |= {"own": " ".join(f"{name}={value}" for name, value in x.own)}
             cells |= {"status": _STATUS[trial.state], "note": trial.result.cause or ""}
             if found := trial.measurement:

@@ -11,8 +11,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise, zip_longest
 
+from tuner.knobs.layout import Layout
 from tuner.records import StepRecord, Trial
-from tuner.space.layout import Layout
 
 _SIGMAS = 4.5  # wide, as a study makes many comparisons and each scatter rests on few steps
 _OTHER_INITIALISATION = 0.03  # of the loss

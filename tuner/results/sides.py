@@ -7,8 +7,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tuner.errors import InputError
+from tuner.knobs.layout import CORE
 from tuner.records import standard_error
-from tuner.space.layout import KNOBS, Layout
 from tuner.tables.case_names import name_of
 from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS, Run
 
@@ -101,10 +101,10 @@ def _key_for(sides: Mapping[str, Sequence[Run]]) -> Callable[[Run], Hashable]:
         for column in (*MODEL_COLUMNS, *SIZE_COLUMNS)
         if all(any(getattr(run, column) for run in runs) for runs in sides.values())
     ]
-    knobs = [knob for knob in KNOBS if knob not in (*stated, "dp", "mbs", "gbs")]
+    knobs = [knob for knob in CORE if knob.name not in (*stated, "dp", "mbs", "gbs")]
 
     def settings(run: Run) -> Hashable:
-        switches = (getattr(run, knob) or getattr(Layout(), knob) for knob in knobs)
+        switches = (getattr(run, knob.name) or knob.default for knob in knobs)
         return (*(getattr(run, column) for column in stated), *switches, run.own, run.build)
 
     def identity(run: Run) -> Hashable:

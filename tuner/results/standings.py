@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from functools import cached_property
 
+from tuner.knobs.layout import Layout
 from tuner.records import Hints, Outcome, Phase, Result, Trial
 from tuner.results.entrants import Entrant, entrants_of
 from tuner.results.final import Final, contenders
@@ -10,7 +11,6 @@ from tuner.results.loss_check import LossCheck, check_losses
 from tuner.results.screening import log_speed
 from tuner.results.verdict import Verdict, verdict_of
 from tuner.space.enumeration import baseline_of
-from tuner.space.layout import Layout
 from tuner.spec.job import Job
 from tuner.trainers.registry import problem_of_job
 

@@ -10,9 +10,9 @@ from optuna.distributions import BaseDistribution
 from optuna.samplers import BaseSampler
 from optuna.trial import FrozenTrial
 
+from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.space.coding import Coding
-from tuner.space.layout import Layout
 
 
 class LayoutSampler(BaseSampler):

@@ -6,9 +6,9 @@ from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
+from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
-from tuner.space.dominance import family, needs_at_least
-from tuner.space.layout import Layout
+from tuner.space.dominance import Dominance
 
 
 @dataclass(frozen=True)
@@ -32,19 +32,19 @@ class Pool:
     def __init__(
         self,
         space: Sequence[Layout],
-        layers: int,
+        dominance: Dominance,
         first: Sequence[Layout] = (),
         *,
         is_live: bool = False,
     ) -> None:
         """`is_live` says that trials really run, so that a second try may end otherwise."""
-        self.space, self._layers, self._is_live = space, layers, is_live
+        self.space, self._dominance, self._is_live = space, dominance, is_live
         self._effective = [layout.effective() for layout in space]
         self._places = {layout: place for place, layout in enumerate(self._effective)}
         self._first = [self._places[layout.effective()] for layout in first]
         self._families: defaultdict[Hashable, list[int]] = defaultdict(list)
         for place, layout in enumerate(self._effective):
-            self._families[family(layout)].append(place)
+            self._families[dominance.family(layout)].append(place)
         self._larger: dict[Layout, list[int]] = {}
 
     def candidates(self, trials: Sequence[Trial]) -> Candidates:
@@ -95,8 +95,8 @@ class Pool:
         if failed not in self._larger:
             self._larger[failed] = [
                 place
-                for place in self._families[family(failed)]
-                if needs_at_least(self._effective[place], failed, self._layers)
+                for place in self._families[self._dominance.family(failed)]
+                if self._dominance.needs_at_least(self._effective[place], failed)
             ]
         return self._larger[failed]
 

@@ -10,6 +10,7 @@ from optuna import Study
 from optuna.trial import FrozenTrial
 from scipy.special import ndtr
 
+from tuner.knobs.layout import Layout
 from tuner.predict.arrays import Array, Indices
 from tuner.predict.cost import START_S, whole_steps
 from tuner.predict.evidence import SILENT, Evidence
@@ -20,7 +21,6 @@ from tuner.records import Result, Trial
 from tuner.search.base import LayoutSampler
 from tuner.search.guide import Guide
 from tuner.search.twins import Twins
-from tuner.space.layout import Layout
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
 _BORROWED_ERROR = 0.05  # another study's times are from another day, size or model
@@ -53,14 +53,14 @@ class Guided(LayoutSampler):
         self._guide = guide
         self._places = {layout: place for place, layout in enumerate(space)}
         cases = [guide.case_of(layout) for layout in space]
-        self._forecast = Forecast.of(cases, guide.calibration)
+        self._forecast = guide.forecast(cases)
         self._twins = Twins(space)
         self._whole_steps = whole_steps(space, guide.limits)
         self._start_s = START_S[cases[0].setting.profile.kind]
         self._borrowed = []
         if guide.borrowed:
             others, results = zip(*guide.borrowed, strict=True)
-            evidence = Evidence.of(Forecast.of(others, guide.calibration), results)
+            evidence = Evidence.of(guide.forecast(others), results)
             errors = np.hypot(evidence.step_error, _BORROWED_ERROR)
             self._borrowed.append(replace(evidence, step_error=errors))
         self._trials: Sequence[Trial] = ()
@@ -145,7 +145,7 @@ class Guided(LayoutSampler):
     def _forecast_of(self, layouts: Sequence[Layout]) -> Forecast:
         if all(layout in self._places for layout in layouts):
             return self._forecast.take(np.array([self._places[x] for x in layouts], dtype=np.intp))
-        return Forecast.of([self._guide.case_of(x) for x in layouts], self._guide.calibration)
+        return self._guide.forecast([self._guide.case_of(x) for x in layouts])
 
 
 def _expected_gain(log_speed: Normal, best: float) -> Array:

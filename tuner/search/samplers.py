@@ -10,10 +10,10 @@ from optuna.samplers import TPESampler
 from optuna.trial import FrozenTrial, TrialState
 
 from tuner.errors import InputError, suggest
+from tuner.knobs.layout import Layout
 from tuner.search.base import LayoutSampler
 from tuner.search.guide import Guide
 from tuner.search.guided import Guided
-from tuner.space.layout import Layout
 
 
 class Grid(LayoutSampler):

@@ -4,24 +4,23 @@ Recomputing buys memory with time. It can win only where the twin that does less
 """
 
 from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
 import numpy as np
 
+from tuner.knobs.layout import CORE, RECOMPUTE, RECOMPUTE_LAYERS, Layout
 from tuner.predict.arrays import Array
-from tuner.space.dominance import family
-from tuner.space.layout import Layout
 
-_LEVELS = {"none": 0, "selective": 1, "full": 2}
+_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
+_SHARED = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
 
 
 class Twins:
     def __init__(self, space: Sequence[Layout]) -> None:
         groups: dict[Hashable, int] = {}
-        self._group = np.array(
-            [groups.setdefault((family(x), x.gbs, x.mbs, x.zero), len(groups)) for x in space]
-        )
-        self._level = np.array([_LEVELS[x.recompute] + x.partition_activations for x in space])
-        self._shape = len(groups), len(_LEVELS) + 2
+        self._group = np.array([groups.setdefault(_SHARED(x), len(groups)) for x in space])
+        self._level = np.array([int(sum(k.rank(x[k]) for k in _SAVERS)) for x in space])
+        self._shape = len(groups), self._level.max() + 2
 
     def chance_of_a_faster(self, chance_to_run: Array) -> Array:
         """For each layout of the space, that a twin which recomputes less runs."""

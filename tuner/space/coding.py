@@ -4,41 +4,45 @@ Every knob is an integer: a study may widen an integer's bounds, but never chang
 """
 
 from collections.abc import Mapping, Sequence
-from typing import Any, get_args
+from dataclasses import replace
 
 from optuna.distributions import BaseDistribution, IntDistribution
 
-from tuner.space.layout import KNOBS, Layout
-from tuner.spec.fields import Recompute
-
-_OFF = Layout()
+from tuner.knobs.knob import Value
+from tuner.knobs.layout import CORE, Layout
 
 
 class Coding:
+    """Encodes the layouts of one space as integers, and decodes them."""
+
     def __init__(self, space: Sequence[Layout]) -> None:
-        # These are numbered by their place in a list.
-        self._listed: dict[str, list[Any]] = {"recompute": list(get_args(Recompute))}
-        for name, value in dict.fromkeys(pair for layout in space for pair in layout.own):
-            self._listed.setdefault(name, []).append(value)
+        owns = list(dict.fromkeys(layout.own for layout in space))
+        # An own knob is coded by its value's place in this list, where None is its default.
+        self._own_values: dict[str, list[Value | None]] = {
+            name: list(dict.fromkeys(dict(own).get(name) for own in owns))
+            for name in dict.fromkeys(name for own in owns for name, _ in own)
+        }
+        self._owns = {tuple(self._encode_own(Layout(own=own)).values()): own for own in owns}
         self.distributions: dict[str, BaseDistribution] = {}
-        for knob in dict.fromkeys([*KNOBS, *self._listed]):
-            values = {getattr(x, knob) for x in space} if knob in KNOBS else self._listed[knob]
-            numbers = [self._number(knob, value) for value in values]
-            # Sizes count from 1 and matter by ratio; switches and levels count from 0.
-            is_size = getattr(_OFF, knob, None) == 1
-            self.distributions[knob] = IntDistribution(min(numbers), max(numbers), log=is_size)
+        for knob in CORE:
+            codes = [int(knob.rank(value)) for value in {getattr(x, knob.name) for x in space}]
+            if isinstance(knob.default, str):
+                codes = list(range(len(knob.values)))
+            is_size = not knob.values  # sizes matter by their ratio
+            self.distributions[knob.name] = IntDistribution(min(codes), max(codes), log=is_size)
+        for name, values in self._own_values.items():
+            self.distributions[name] = IntDistribution(0, len(values) - 1)
 
     def encode(self, layout: Layout) -> dict[str, int]:
-        return {knob: self._number(knob, value) for knob, value in layout.values().items()}
+        """The layout's parameters, by name."""
+        return {k.name: int(k.rank(layout[k])) for k in CORE} | self._encode_own(layout)
 
     def decode(self, params: Mapping[str, int]) -> Layout:
-        values = {knob: self._value(knob, params[knob]) for knob in self.distributions}
-        own = tuple((name, values.pop(name)) for name in self._listed if name not in KNOBS)
-        return Layout(**values, own=own)
+        """The layout that `encode` gave these parameters for."""
+        core = {k.name: k.values[params[k.name]] if k.values else params[k.name] for k in CORE}
+        own = self._owns[tuple(params[name] for name in self._own_values)]
+        return replace(Layout.of(core), own=own)
 
-    def _number(self, knob: str, value: Any) -> int:
-        return self._listed[knob].index(value) if knob in self._listed else int(value)
-
-    def _value(self, knob: str, number: int) -> Any:
-        listed = self._listed.get(knob)
-        return listed[number] if listed else type(getattr(_OFF, knob))(number)
+    def _encode_own(self, layout: Layout) -> dict[str, int]:
+        own = dict(layout.own)
+        return {name: values.index(own.get(name)) for name, values in self._own_values.items()}

@@ -1,24 +1,42 @@
 """Which layouts surely need at least the memory of another. In doubt, the answer is no."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from operator import attrgetter
 
-from tuner.space.layout import Layout
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE, GBS, MBS, RECOMPUTE, RECOMPUTE_LAYERS, ZERO, Layout
 
-
-def family(x: Layout) -> Hashable:
-    """Only layouts of one family are compared."""
-    sizes = x.dp, x.mp, x.pp, x.cp, x.ep, x.interleave
-    return sizes, x.scatter_gather, x.sequence_parallel, x.own
+_HAVE_OWN_TEST = (GBS, MBS, ZERO, RECOMPUTE, RECOMPUTE_LAYERS)
 
 
-def needs_at_least(a: Layout, b: Layout, layers: int) -> bool:
-    """Whether `a` cannot fit where `b` did not. Both are effective layouts of one model."""
-    return (
-        family(a) == family(b)
-        and _batch_at_least(a, b)
-        and _state_at_least(a, b, layers)
-        and _activations_at_least(a, b, layers)
-    )
+class Dominance:
+    """Compares the memory needs of effective layouts of one model."""
+
+    def __init__(self, layers: int, own_knobs: Sequence[Knob] = ()) -> None:
+        self._layers = layers
+        others = [knob for knob in (*CORE, *own_knobs) if knob not in _HAVE_OWN_TEST]
+        self._monotonic = [knob for knob in others if knob.memory != "unknown"]
+        self._compared = {knob.name for knob in self._monotonic}
+        self._fixed = attrgetter(*(k.name for k in CORE if k in others and k.memory == "unknown"))
+
+    def family(self, x: Layout) -> Hashable:
+        """The values whose effect on memory is unknown. Only layouts that share them compare."""
+        return self._fixed(x), tuple(pair for pair in x.own if pair[0] not in self._compared)
+
+    def needs_at_least(self, a: Layout, b: Layout) -> bool:
+        """Whether `a` cannot fit where `b` did not."""
+        return (
+            self.family(a) == self.family(b)
+            and _batch_at_least(a, b)
+            and _state_at_least(a, b, self._layers)
+            and _activations_at_least(a, b, self._layers)
+            and all(_need(knob, a) >= _need(knob, b) for knob in self._monotonic)
+        )
+
+
+def _need(knob: Knob, layout: Layout) -> float:
+    """A number that rises with the memory that this knob's value takes."""
+    return knob.rank(layout[knob]) * (1 if knob.memory == "rises" else -1)
 
 
 def _batch_at_least(a: Layout, b: Layout) -> bool:
@@ -35,8 +53,7 @@ def _state_at_least(a: Layout, b: Layout, layers: int) -> bool:
 
 def _activations_at_least(a: Layout, b: Layout, layers: int) -> bool:
     if a.recompute == b.recompute:
-        same_span = a.recompute_layers == b.recompute_layers
-        return same_span and a.partition_activations <= b.partition_activations
+        return a.recompute_layers == b.recompute_layers
     if b.recompute == "full":
         # Recomputing a span rebuilds all of its activations, so a stage needs more than one span.
         has_spans = layers // a.pp > b.recompute_layers

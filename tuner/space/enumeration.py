@@ -3,17 +3,27 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import cache
-from itertools import islice, product
-from typing import Any, get_args
+from typing import Any
 
 from tuner.errors import InputError
-from tuner.space.layout import KNOBS, Layout
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import (
+    CP,
+    DP,
+    EP,
+    GBS,
+    INTERLEAVE,
+    MBS,
+    MP,
+    PP,
+    RECOMPUTE_LAYERS,
+    Layout,
+)
 from tuner.space.rules import Problem, Rule, largest_chunk
-from tuner.spec.fields import Recompute
-from tuner.spec.schema import Baseline, Spec
+from tuner.spec.knob_sections import NamedLayout
+from tuner.spec.schema import Spec
 
 MAX_LAYOUTS = 500_000
-_RECOMPUTE: tuple[Recompute, ...] = get_args(Recompute)
 
 
 @cache
@@ -22,25 +32,21 @@ def _divisors(number: int) -> list[int]:
     return sorted({1, *low, *(number // d for d in low)})
 
 
-# What `free` means for each knob, given the knobs before it.
-_FREE: dict[str, Callable[[Layout, Problem], Sequence[object]]] = {
-    "mp": lambda x, p: _divisors(p.gpus),
-    "pp": lambda x, p: _divisors(p.gpus // x.mp),
-    "cp": lambda x, p: _divisors(p.gpus // (x.mp * x.pp)),
-    "dp": lambda x, p: [max(1, p.gpus // (x.mp * x.pp * x.cp))],
-    "ep": lambda x, p: _divisors(p.spec.model.experts if p.spec.model else 1),
-    "mbs": lambda x, p: _divisors(x.gbs // x.dp),
-    "interleave": lambda x, p: range(1, p.spec.layers // x.pp + 1 if x.pp > 1 else 2),
-    "scatter_gather": lambda x, p: (False, True),
-    "zero": lambda x, p: range(4),
-    "recompute": lambda x, p: _RECOMPUTE,
-    "recompute_layers": lambda x, p: range(1, largest_chunk(x, p) + 1),
-    "partition_activations": lambda x, p: (False, True),
-    "sequence_parallel": lambda x, p: (False, True),
+# What `free` means for each size, given the knobs before it. Other knobs declare their values.
+_FREE: dict[Knob, Callable[[Layout, Problem], Sequence[int]]] = {
+    MP: lambda x, p: _divisors(p.gpus),
+    PP: lambda x, p: _divisors(p.gpus // x.mp),
+    CP: lambda x, p: _divisors(p.gpus // (x.mp * x.pp)),
+    DP: lambda x, p: [max(1, p.gpus // (x.mp * x.pp * x.cp))],
+    EP: lambda x, p: _divisors(p.spec.model.experts if p.spec.model else 1),
+    MBS: lambda x, p: _divisors(x.gbs // x.dp),
+    INTERLEAVE: lambda x, p: range(1, p.spec.layers // x.pp + 1 if x.pp > 1 else 2),
+    RECOMPUTE_LAYERS: lambda x, p: range(1, largest_chunk(x, p) + 1),
 }
 
 
 def enumerate_layouts(problem: Problem) -> list[Layout]:
+    """The search space: every valid layout that the spec allows, and its baseline."""
     layouts = _listed(problem) or _allowed_by_knobs(problem)
     baseline = baseline_of(problem)
     if baseline and not _is_listed(baseline, problem):
@@ -55,13 +61,8 @@ def _listed(problem: Problem) -> list[Layout]:
 
 def _allowed_by_knobs(problem: Problem) -> list[Layout]:
     """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
-    own = [
-        [(name, v) for v in dict.fromkeys(values)]
-        for name, values in problem.spec.own_knobs.items()
-    ]
-    layouts = [Layout(own=each) for each in islice(product(*own), MAX_LAYOUTS + 1)]
-    earlier_rules: list[str] = []
-    for knob in KNOBS:
+    layouts, earlier_rules = [Layout()], list[str]()
+    for knob in problem.knobs:
         layouts, refused = _extend(layouts, knob, problem)
         if not layouts:
             raise InputError(_why_empty(problem, refused, earlier_rules))
@@ -75,7 +76,7 @@ def baseline_of(problem: Problem) -> Layout | None:
     return _runnable(named, problem, "baseline") if named else None
 
 
-def _runnable(named: Baseline, problem: Problem, field: str) -> Layout:
+def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
     spec, layout = problem.spec, completed(named, problem)
     broken = broken_rules(layout, problem)
     if layout.gbs not in spec.gbs:
@@ -87,24 +88,21 @@ def _runnable(named: Baseline, problem: Problem, field: str) -> Layout:
     return layout
 
 
-def completed(named: Baseline, problem: Problem) -> Layout:
-    derived: dict[str, Any] = {
-        "dp": named.dp or max(1, problem.gpus // (named.mp * named.pp * named.cp)),
-        "gbs": named.gbs or problem.spec.gbs[0],
-        "own": tuple(
-            (k, named.own.get(k, values[0])) for k, values in problem.spec.own_knobs.items()
-        ),
-    }
-    return Layout(**named.model_dump() | derived)
+def completed(named: NamedLayout, problem: Problem) -> Layout:
+    """The whole layout: dp takes the GPUs that are left, and gbs is the spec's first."""
+    dp = max(1, problem.gpus // (named.mp * named.pp * named.cp))
+    return Layout.of({"dp": dp, "gbs": problem.spec.gbs[0]} | named.as_dict(), problem.own_knobs)
 
 
 def broken_rules(layout: Layout, problem: Problem) -> list[str]:
-    """In the order of the knobs, so that a cause comes before what follows from it."""
-    rules = sorted(problem.rules, key=lambda rule: KNOBS.index(rule.knob))
+    """A message for each rule that the layout breaks, with a cause before what follows from it."""
+    places = {knob: place for place, knob in enumerate(problem.knobs)}
+    rules = sorted(problem.rules, key=lambda rule: places.get(rule.knob, len(places)))
     return [rule.explain(layout, problem) for rule in rules if not rule.holds(layout, problem)]
 
 
 def is_in_space(layout: Layout, problem: Problem) -> bool:
+    """Whether `enumerate_layouts` lists this layout, or one that does the same work."""
     baseline = baseline_of(problem)
     is_baseline = baseline is not None and baseline.effective() == layout.effective()
     return is_baseline or _is_listed(layout, problem)
@@ -115,35 +113,36 @@ def _is_listed(layout: Layout, problem: Problem) -> bool:
         return any(
             completed(x, problem).effective() == layout.effective() for x in problem.spec.layouts
         )
-    own, values = problem.spec.own_knobs, dict(layout.own)
-    if values.keys() != own.keys() or any(values[name] not in own[name] for name in own):
+    if dict(layout.own).keys() - {knob.name for knob in problem.own_knobs}:
         return False
-    for knob in KNOBS:
+    for knob in problem.knobs:
         allowed = _allowed(problem.spec, knob)
-        if allowed and getattr(layout, knob) not in allowed and not layout.is_moot(knob):
+        if allowed and layout[knob] not in allowed and knob.has_effect(layout):
             return False
     return all(rule.holds(layout, problem) for rule in problem.rules)
 
 
-def _allowed(spec: Spec, knob: str) -> list[Any]:
-    """The spec's values in rising order; empty for a free knob."""
-    values = set((spec.gbs if knob == "gbs" else getattr(spec.knobs, knob, None)) or ())
-    return sorted(values, key=_RECOMPUTE.index) if knob == "recompute" else sorted(values)
+def _allowed(spec: Spec, knob: Knob) -> Sequence[Any]:
+    """The knob's values in this spec, in rising order; empty for a free size."""
+    if knob.name in spec.own_knobs:
+        return knob.values
+    listed = spec.gbs if knob is GBS else getattr(spec.knobs, knob.name)
+    return sorted(set(listed), key=knob.rank) if listed else knob.values
 
 
 def _extend(
-    layouts: Sequence[Layout], knob: str, problem: Problem
+    layouts: Sequence[Layout], knob: Knob, problem: Problem
 ) -> tuple[list[Layout], dict[Rule, Layout]]:
     """Each layout with each value of `knob`; and for each rule that refused any, the first."""
     allowed = _allowed(problem.spec, knob)
-    rules = [rule for rule in problem.rules if rule.knob == knob]
+    rules = [rule for rule in problem.rules if rule.knob is knob]
     extended: list[Layout] = []
     refused: dict[Rule, Layout] = {}
     tried = 0
     for partial in layouts:
         values = allowed or _FREE[knob](partial, problem)
-        # A moot knob takes its lowest allowed value: a pin is kept, and nothing is listed twice.
-        values = values[:1] if partial.is_moot(knob) else values
+        # An idle knob takes its lowest allowed value: a pin is kept, and nothing is listed twice.
+        values = values if knob.has_effect(partial) else values[:1]
         tried += len(values)
         if tried > MAX_LAYOUTS:
             raise InputError(
@@ -151,7 +150,7 @@ def _extend(
                 "List fewer values under `knobs`: mbs, interleave and recompute_layers add most."
             )
         for value in values:
-            layout = partial if getattr(partial, knob) == value else partial.with_knob(knob, value)
+            layout = partial.with_value(knob, value)
             broken = [rule for rule in rules if not rule.holds(layout, problem)]
             for rule in broken:
                 refused.setdefault(rule, layout)

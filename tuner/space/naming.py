@@ -5,29 +5,35 @@ import re
 from pydantic import ValidationError
 
 from tuner.errors import InputError, suggest
-from tuner.spec.schema import Baseline
+from tuner.knobs.layout import CORE, SYNONYMS
+from tuner.space.rules import Problem
+from tuner.spec.knob_sections import NamedLayout, layout_model
 from tuner.spec.validation import problem_with
 
-_SYNONYMS = {"tp": "mp", "partitioned": "partition_activations"}
-_WORD = re.compile(r"([a-z_-]+)(?:[=:]?(\d+)|[=:]([a-z]+)(?:/(\d+))?)?")
+_NAMES = SYNONYMS | {knob.label: knob.name for knob in CORE if knob.label}
+_WORD = re.compile(r"(?i)([a-z][\w-]*?)(?:(\d+)|[=:](.+))?")
 
 
-def parse_layout(text: str) -> Baseline:
-    values = {}
-    for word in re.split(r"[\s,]+", text.strip().lower()):
+def parse_layout(text: str, problem: Problem) -> NamedLayout:
+    """Reads words such as `mp4 pp8 recompute=full/2 partitioned`."""
+    known, values = [knob.name for knob in problem.knobs], dict[str, str]()
+    for word in re.split(r"[\s,]+", text.strip()):
         if (match := _WORD.fullmatch(word)) is None:
             raise InputError(f'--layout: cannot read {word!r}. Write "mp4 pp8 recompute=full".')
-        name, number, choice, span = match.groups()
-        knob = _SYNONYMS.get(name, name).replace("-", "_")
-        if knob not in Baseline.model_fields:
-            raise InputError(f"--layout: {name} is no knob. {suggest(knob, Baseline.model_fields)}")
+        name = match[1].lower()
+        knob = _NAMES.get(name, name).replace("-", "_")
+        if knob not in known:
+            raise InputError(f"--layout: {name} is no knob. {suggest(knob, known)}")
         if knob in values:
             raise InputError(f"--layout: {knob} comes twice. Keep one.")
-        values[knob] = number or choice or "true"
-        if span:
-            values["recompute_layers"] = span
+        values[knob] = match[2] or match[3] or "true"
+        if knob == "recompute" and "/" in word:
+            values[knob], _, values["recompute_layers"] = values[knob].partition("/")
+    own = {name: values.pop(name) for name in problem.spec.own_knobs if name in values}
     try:
-        return Baseline.model_validate(values)
+        named = layout_model((*CORE, *problem.trainers_knobs)).model_validate(values | {"own": own})
     except ValidationError as error:
         detail = error.errors()[0]
         raise InputError(f"--layout: {detail['loc'][0]}: {problem_with(detail)}") from None
+    parsed: NamedLayout = NamedLayout.model_validate(named.model_dump())
+    return parsed

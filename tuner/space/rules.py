@@ -2,46 +2,87 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 
-from tuner.space.layout import Layout
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import (
+    CORE,
+    CP,
+    DP,
+    EP,
+    INTERLEAVE,
+    MBS,
+    MP,
+    PP,
+    RECOMPUTE,
+    RECOMPUTE_LAYERS,
+    SEQUENCE_PARALLEL,
+    Layout,
+)
 from tuner.spec.schema import Spec
 
 
 @dataclass(frozen=True)
 class Problem:
+    """All that decides which layouts are valid."""
+
     spec: Spec
     gpus: int
     gpus_per_node: int
     rules: tuple["Rule", ...]  # the trainer's, with those below
+    trainers_knobs: tuple[Knob, ...] = ()  # its own, as far as the spec searches them
+
+    @cached_property
+    def own_knobs(self) -> tuple[Knob, ...]:
+        """The knobs beside the core ones: the user's, then the trainer's."""
+        users = (
+            Knob(name, "A knob of the user's own.", None, tuple(dict.fromkeys(values)))
+            for name, values in self.spec.own_knobs.items()
+        )
+        return (*users, *self.trainers_knobs)
+
+    @cached_property
+    def knobs(self) -> tuple[Knob, ...]:
+        """Every knob, in the order of enumeration."""
+        return (*self.own_knobs[: len(self.spec.own_knobs)], *CORE, *self.trainers_knobs)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A condition that every valid layout meets."""
+
     name: str
-    knob: str  # the last field of `Layout` that it reads
+    knob: Knob  # the last that it reads, in the order of enumeration
     holds: Callable[[Layout, Problem], bool]
     reason: str  # a format string over the layout x, the problem p and the model m
     fix: str
 
     def explain(self, layout: Layout, problem: Problem) -> str:
+        """The message for a layout that breaks it."""
         reason = self.reason.format(x=layout, p=problem, m=problem.spec.model)
         return f"{self.name}: {reason}. {self.fix}."
 
 
 def largest_chunk(layout: Layout, problem: Problem) -> int:
+    """The most layers in any of the pipeline's model chunks."""
     return -(-problem.spec.layers // (layout.pp * layout.interleave))
 
 
-def switched_off(knob: str, why: str) -> Rule:
-    """For a knob that a trainer does not honour."""
-    off = getattr(Layout(), knob)
+def switched_off(knob: Knob, why: str) -> Rule:
+    """The rule that a knob stays at its default."""
     return Rule(
-        f"no-{knob.replace('_', '-')}",
+        f"no-{knob.name.replace('_', '-')}",
         knob,
-        lambda x, p: getattr(x.effective(), knob) == off,
+        lambda x, p: x[knob] == knob.default or not knob.has_effect(x),
         why,
-        f"Allow knobs.{knob} {str(off).lower()}",
+        f"Allow knobs.{knob.name} {str(knob.default).lower()}",
     )
+
+
+def no_selective(why: str, name: str = "no-selective") -> Rule:
+    """The rule for a trainer that recomputes whole layers or nothing."""
+    fix = "Allow knobs.recompute none or full"
+    return Rule(name, RECOMPUTE, lambda x, p: x.recompute != "selective", why, fix)
 
 
 def _sequence_splits(x: Layout, p: Problem) -> bool:
@@ -53,14 +94,14 @@ def _sequence_splits(x: Layout, p: Problem) -> bool:
 SEQUENCE_RULES = (
     Rule(
         "sequence-splits",
-        "sequence_parallel",
+        SEQUENCE_PARALLEL,
         _sequence_splits,
         "a sequence of {m.seq} cannot be split over mp {x.mp} and cp {x.cp}",
         "Change knobs.mp or knobs.cp",
     ),
     Rule(
         "one-way-to-split-activations",
-        "sequence_parallel",
+        SEQUENCE_PARALLEL,
         lambda x, p: not (x.effective().partition_activations and x.sequence_parallel),
         "sequence parallelism has split the checkpoints already",
         "Allow knobs.partition_activations false",
@@ -68,7 +109,7 @@ SEQUENCE_RULES = (
 )
 ONE_WAY_TO_SPLIT_TRANSFERS = Rule(
     "one-way-to-split-transfers",
-    "sequence_parallel",
+    SEQUENCE_PARALLEL,
     lambda x, p: not (x.effective().scatter_gather and x.sequence_parallel),
     "sequence parallelism has split what stages send already",
     "Allow knobs.scatter_gather false",
@@ -77,105 +118,105 @@ ONE_WAY_TO_SPLIT_TRANSFERS = Rule(
 COMMON_RULES = (
     Rule(
         "mp-divides-gpus",
-        "mp",
+        MP,
         lambda x, p: p.gpus % x.mp == 0,
         "mp {x.mp} does not divide {p.gpus} GPUs",
         "Change knobs.mp or --gpus",
     ),
     Rule(
         "mp-divides-heads",
-        "mp",
+        MP,
         lambda x, p: not p.spec.model or p.spec.model.heads % x.mp == 0,
         "an mp rank holds whole heads, and mp {x.mp} does not divide {m.heads}",
         "Choose a knobs.mp that divides model.heads",
     ),
     Rule(
         "mp-divides-kv-heads",
-        "mp",
+        MP,
         lambda x, p: not p.spec.model or (p.spec.model.kv_heads or x.mp) % x.mp == 0,
         "an mp rank holds whole KV heads, and mp {x.mp} does not divide {m.kv_heads}",
         "Choose a knobs.mp that divides model.kv_heads",
     ),
     Rule(
         "mp-divides-ffn",
-        "mp",
+        MP,
         lambda x, p: not p.spec.model or p.spec.model.ffn_size % x.mp == 0,
         "mp ranks share the MLP equally, and mp {x.mp} does not divide its {m.ffn_size} units",
         "Choose a knobs.mp that divides model.ffn",
     ),
     Rule(
         "mp-inside-node",
-        "mp",
+        MP,
         lambda x, p: p.spec.mp_across_nodes or p.gpus % x.mp != 0 or p.gpus_per_node % x.mp == 0,
         "mp {x.mp} would cross nodes of {p.gpus_per_node} GPUs, where its traffic is slow",
         "Lower knobs.mp, or set mp_across_nodes: true",
     ),
     Rule(
         "pp-divides-gpus",
-        "pp",
+        PP,
         lambda x, p: p.gpus % (x.mp * x.pp) == 0,
         "mp {x.mp} x pp {x.pp} does not divide {p.gpus} GPUs",
         "Change knobs.pp, knobs.mp or --gpus",
     ),
     Rule(
         "stage-has-a-layer",
-        "pp",
+        PP,
         lambda x, p: x.pp <= p.spec.layers,
         "pp {x.pp} is more stages than the {p.spec.layers} layers",
         "Lower knobs.pp",
     ),
     Rule(
         "cp-divides-gpus",
-        "cp",
+        CP,
         lambda x, p: p.gpus % (x.mp * x.pp * x.cp) == 0,
         "mp {x.mp} x pp {x.pp} x cp {x.cp} does not divide {p.gpus} GPUs",
         "Change knobs.cp or --gpus",
     ),
     Rule(
         "uses-every-gpu",
-        "dp",
+        DP,
         lambda x, p: x.dp * x.mp * x.pp * x.cp == p.gpus,
         "dp {x.dp} x mp {x.mp} x pp {x.pp} x cp {x.cp} is not {p.gpus} GPUs",
         "Free one of knobs.dp, knobs.mp and knobs.pp, or change --gpus",
     ),
     Rule(
         "ep-divides-experts",
-        "ep",
+        EP,
         lambda x, p: not p.spec.model or p.spec.model.experts % x.ep == 0,
         "an ep rank holds whole experts, and ep {x.ep} does not divide {m.experts}",
         "Choose a knobs.ep that divides model.experts",
     ),
     Rule(
         "batch-divides",
-        "mbs",
+        MBS,
         lambda x, p: x.gbs % (x.dp * x.mbs) == 0,
         "gbs {x.gbs} is not a multiple of dp {x.dp} x mbs {x.mbs}",
         "Change gbs, or allow another knobs.mbs or knobs.dp",
     ),
     Rule(
         "interleave-needs-pipeline",
-        "interleave",
+        INTERLEAVE,
         lambda x, p: x.interleave == 1 or x.pp > 1,
         "interleave {x.interleave} has no stages to alternate between at pp 1",
         "Allow knobs.interleave 1, or a knobs.pp above 1",
     ),
     Rule(
         "chunk-has-a-layer",
-        "interleave",
+        INTERLEAVE,
         lambda x, p: x.pp * x.interleave <= p.spec.layers,
         "pp {x.pp} x interleave {x.interleave} is more chunks than the {p.spec.layers} layers",
         "Lower knobs.interleave or knobs.pp",
     ),
     Rule(
         "interleave-needs-full-rounds",
-        "interleave",
+        INTERLEAVE,
         lambda x, p: x.interleave == 1 or x.micro_batches % x.pp == 0,
         "interleaving needs a multiple of pp {x.pp} micro-batches, not {x.micro_batches}",
         "Allow knobs.interleave 1, or make gbs a multiple of dp x mbs x pp",
     ),
     Rule(
         "checkpoint-inside-chunk",
-        "recompute_layers",
+        RECOMPUTE_LAYERS,
         lambda x, p: x.recompute != "full" or x.recompute_layers <= largest_chunk(x, p),
         "recompute_layers {x.recompute_layers} is more than any chunk has at pp {x.pp} "
         "and interleave {x.interleave}",

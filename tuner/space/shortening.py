@@ -6,7 +6,7 @@ through two short steps gives the whole one.
 
 from dataclasses import dataclass
 
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 
 _LEAST_GAP = 3  # in micro-batches; a narrower one would multiply the noise
 _LEAST_SAVING = 1.5

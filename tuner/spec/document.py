@@ -12,6 +12,7 @@ from typing import TypeAlias
 import yaml
 
 from tuner.errors import InputError
+from tuner.knobs.layout import SYNONYMS
 
 MAX_MIB = 1
 MAX_DEPTH = 20
@@ -19,7 +20,6 @@ MAX_VALUES = 100_000  # with aliases expanded
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 FieldPath: TypeAlias = tuple[str, ...]
-_SYNONYMS = {"tp": "mp"}
 
 
 @dataclass
@@ -112,7 +112,7 @@ class _Walk:
             key = key_node.value
             if path != ("env",):
                 key = key.lower().replace("-", "_")
-                key = _SYNONYMS.get(key, key)
+                key = SYNONYMS.get(key, key)
             here = (*path, key)
             if key in content:
                 first = self.document.lines[here]

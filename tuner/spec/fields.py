@@ -3,7 +3,7 @@
 from typing import Annotated, Literal
 
 from annotated_types import Interval
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
 
 from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_size_mib
 
@@ -17,6 +17,20 @@ class Frozen(BaseModel):
 
 def lower(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
+
+
+def listed(value: object) -> object:
+    """A single value becomes a list of one."""
+    if not isinstance(value, list | tuple):
+        return (value,)
+    if not value:
+        raise ValueError("the list is empty; give at least one value")
+    return value
+
+
+def listed_or_free(value: object) -> object:
+    """The same, but the word `free` becomes None."""
+    return None if value is None or lower(value) == "free" else listed(value)
 
 
 def _seconds(value: object) -> object:
@@ -43,6 +57,6 @@ Count = Annotated[int, Interval(ge=1, le=2**24)]
 Seconds = Annotated[float, BeforeValidator(_seconds), Interval(gt=0, le=LONGEST_S)]
 Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Interval(gt=0)]
 Share = Annotated[float, BeforeValidator(_share), Interval(ge=0, lt=1)]
+Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Arch = Literal["gpt", "neox", "llama", "vit"]
 Precision = Literal["fp32", "bf16", "fp16"]
-Recompute = Literal["none", "selective", "full"]

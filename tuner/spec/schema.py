@@ -2,10 +2,8 @@
 
 import math
 import re
-from contextlib import suppress
-from typing import Annotated, Literal, TypeVar
+from typing import Annotated, Literal
 
-from annotated_types import Interval
 from pydantic import (
     AfterValidator,
     BeforeValidator,
@@ -22,26 +20,17 @@ from tuner.spec.fields import (
     Frozen,
     Mebibytes,
     Precision,
-    Recompute,
     Seconds,
     Share,
+    Text,
     Version,
+    listed,
+    listed_or_free,
     lower,
 )
+from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs
 from tuner.spec.model import MOST_LAYERS, Model
 from tuner.spec.placeholders import split_words
-
-
-def _listed(value: object) -> object:
-    if isinstance(value, list | tuple):
-        if not value:
-            raise ValueError("the list is empty; give at least one value")
-        return value
-    return (value,)
-
-
-def _listed_or_free(value: object) -> object:
-    return None if value is None or lower(value) == "free" else _listed(value)
 
 
 def _words(value: object) -> object:
@@ -68,25 +57,6 @@ def _exportable(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-def _typed(value: object) -> object:
-    """Text becomes a number or a switch only if the command would get the same text back."""
-    if isinstance(value, str):
-        for kind in (int, float):
-            with suppress(ValueError):
-                if str(kind(value)) == value and math.isfinite(kind(value)):
-                    return kind(value)
-    return {"true": True, "false": False}.get(value, value) if isinstance(value, str) else value
-
-
-def _well_named(knobs: dict[str, "OwnValues"]) -> dict[str, "OwnValues"]:
-    for name in knobs:
-        if not re.fullmatch(r"[a-z_]+", name):
-            raise ValueError(f"{name!r} is no name for a knob; use small letters and _")
-        if name in (*Baseline.model_fields, "gpus", "micro_batches", "steps", "scratch"):
-            raise ValueError(f"{name} is one of tune's own; set it under `knobs`, or rename yours")
-    return knobs
-
-
 _MOST_STEPS, _MOST_QUICK_STEPS = 100, 6
 FINAL_STEPS = 20  # that a run of the final times, as far as `timed_for` allows
 BUILT_IN = "trials"
@@ -96,50 +66,7 @@ SET_FOR_EACH_RANK = {
     *("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"),
 }
 
-T = TypeVar("T")
-Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")]
-Zero = Annotated[int, Interval(ge=0, le=3)]
-RecomputeWord = Annotated[Recompute, BeforeValidator(lower)]
-Choices = Annotated[tuple[T, ...] | None, BeforeValidator(_listed_or_free)]  # None is free
-OwnValue = Annotated[bool | int | float | Text, BeforeValidator(_typed)]
-OwnValues = Annotated[tuple[OwnValue, ...], BeforeValidator(_listed)]
-
-
-class Knobs(Frozen):
-    dp: Choices[Count] = None
-    mp: Choices[Count] = None
-    pp: Choices[Count] = None
-    mbs: Choices[Count] = None
-    interleave: Choices[Count] = None
-    scatter_gather: Choices[bool] = None
-    zero: Choices[Zero] = None
-    recompute: Choices[RecomputeWord] = None
-    recompute_layers: Choices[Count] = None
-    partition_activations: Choices[bool] = None
-    sequence_parallel: Choices[bool] = (False,)
-    cp: Choices[Count] = (1,)
-    ep: Choices[Count] = None
-
-
-class Baseline(Frozen):
-    """The layout that the user runs today. A knob that is not named is off."""
-
-    dp: Count | None = None  # the GPUs that are left
-    mp: Count = 1
-    pp: Count = 1
-    gbs: Count | None = None  # the spec's first
-    mbs: Count = 1
-    interleave: Count = 1
-    scatter_gather: bool = False
-    zero: Zero = 0
-    recompute: RecomputeWord = "none"
-    recompute_layers: Count = 1
-    partition_activations: bool = False
-    sequence_parallel: bool = False
-    cp: Count = 1
-    ep: Count = 1
-    own: dict[str, OwnValue] = Field(default_factory=dict)  # one that is not named takes its first
 
 
 class Launcher(Frozen):
@@ -166,7 +93,7 @@ class Command(Frozen):
     may_write: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()  # paths, left unwatched
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
     # Read from the command and its files when the spec is loaded, and kept with the study.
-    present: Baseline | None = None
+    present: NamedLayout | None = None
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
     sizes: dict[str, int] = Field(default_factory=dict)  # that are no knobs, and that rules need
@@ -219,7 +146,7 @@ class Training(Frozen):
     """For the built-in trainer's exported script."""
 
     steps: Count | None = None
-    data: Annotated[tuple[Text, ...] | None, BeforeValidator(_listed_or_free)] = None
+    data: Annotated[tuple[Text, ...] | None, BeforeValidator(listed_or_free)] = None
     data_type: Literal["uint8", "uint16", "uint32", "int32", "int64"] | None = None
     lr: PositiveFloat | None = None
     min_lr: NonNegativeFloat | None = None
@@ -237,15 +164,13 @@ class Spec(Frozen):
     name: Annotated[str, Field(min_length=1, max_length=200)]
     trainer: Command | None = None  # None is the built-in one
     model: Model | None = None
-    gbs: Annotated[tuple[Count, ...], BeforeValidator(_listed)]
+    gbs: Annotated[tuple[Count, ...], BeforeValidator(listed)]
     precision: Annotated[Literal["auto", Precision], BeforeValidator(lower)] = "auto"
-    knobs: Knobs = Knobs()
-    own_knobs: Annotated[dict[str, OwnValues], AfterValidator(_well_named)] = Field(
-        default_factory=dict
-    )
-    layouts: tuple[Baseline, ...] = ()  # the only ones to try, in place of all that `knobs` allow
+    knobs: KnobChoices = KnobChoices()
+    own_knobs: OwnKnobs = Field(default_factory=dict)
+    layouts: tuple[NamedLayout, ...] = ()  # the only ones to try, in place of those of `knobs`
     mp_across_nodes: bool = False
-    baseline: Baseline | None = None
+    baseline: NamedLayout | None = None
     headroom: Share = 0.05
     budget: Budget = Budget()
     trial: TrialLimits = TrialLimits()

@@ -3,11 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import TypeVar, get_args
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, ValidationError, create_model
 from pydantic_core import ErrorDetails
 
 from tuner.errors import InputError, suggest
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE
 from tuner.spec.document import Document
+from tuner.spec.knob_sections import choices_model, layout_model
+from tuner.spec.schema import Spec
 
 Schema = TypeVar("Schema", bound=BaseModel)
 _ERRORS_SHOWN = 10
@@ -24,6 +28,22 @@ def validated(
         details = sorted(error.errors(), key=lambda detail: detail["type"] != "extra_forbidden")
         problems = [_describe(detail, schema, documents) for detail in details[:_ERRORS_SHOWN]]
         raise InputError("\n".join(problems)) from None
+
+
+def validated_spec(
+    content: Mapping[str, object], documents: Sequence[Document], trainers_knobs: Sequence[Knob]
+) -> Spec:
+    """Validates a spec whose `knobs`, `baseline` and `layouts` may name the trainer's own knobs."""
+    knobs = (*CORE, *trainers_knobs)
+    choices, layout = choices_model(knobs), layout_model(knobs)
+    schema = create_model(
+        "Spec",
+        __base__=Spec,
+        knobs=(choices, choices()),
+        baseline=(layout | None, None),
+        layouts=(tuple[layout, ...], ()),  # type: ignore[valid-type]
+    )
+    return Spec.model_validate(validated(schema, content, documents).model_dump(exclude_unset=True))
 
 
 def problem_with(detail: ErrorDetails) -> str:

@@ -4,18 +4,23 @@ import shlex
 
 from tuner.errors import InputError
 from tuner.spec.job import Job, Request
+from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 
 
 def as_begun(request: Request, stored: Job) -> Request:
-    """A study from before launchers were recorded goes on as its earlier trials ran."""
+    """The request, less what tune has gained since the study began, so that its trials compare."""
     spec, before = request.spec, stored.spec
-    if not (spec.trainer and before.trainer) or before.trainer.launcher:
+    if not (spec.trainer and before.trainer):
         return request
-    env = {k: v for k, v in spec.env.items() if k in before.env or not k.startswith("ACCELERATE_")}
-    trainer = spec.trainer.model_copy(update={"launcher": None})
-    spec = spec.model_copy(update={"trainer": trainer, "env": env})
-    return request.model_copy(update={"spec": spec})
+    later = dict(spec.knobs).keys() - dict(before.knobs).keys()
+    content = spec.model_dump(exclude={"knobs": later})
+    if before.trainer.launcher is None:
+        content["trainer"]["launcher"] = None
+        for name in spec.env.keys() - before.env.keys():
+            if name.startswith("ACCELERATE_"):
+                del content["env"][name]
+    return request.model_copy(update={"spec": Spec.model_validate(content)})
 
 
 def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:

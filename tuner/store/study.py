@@ -9,9 +9,9 @@ from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
 from tuner.errors import InputError
+from tuner.knobs.layout import Layout
 from tuner.records import INTERRUPTED, Phase, Result, Trial
 from tuner.space.coding import Coding
-from tuner.space.layout import Layout
 from tuner.store.folder import StudyFolder
 from tuner.store.journal import open_journal
 from tuner.store.ledger import read_ledger

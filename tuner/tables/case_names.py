@@ -2,11 +2,12 @@
 
 import re
 
+from tuner.knobs.layout import CORE, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
 from tuner.tables.headings import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
 _SIZES = {name: name for name in ("dp", "mp", "pp", "cp", "ep", "mbs", "gbs", "zero", "interleave")}
-_SIZES |= {"tp": "mp", "na": ACCUMULATION, "acc": ACCUMULATION, "stage": "zero"}
+_SIZES |= SYNONYMS | {"na": ACCUMULATION, "acc": ACCUMULATION, "stage": "zero"}
 _SIZES |= {"l": "layers", "nl": "layers", "hs": "hidden", "nah": "heads", "sl": "seq"}
 _WORDS: dict[str, tuple[str, bool | str]] = {
     **{name: ("precision", name) for name in ("fp32", "fp16", "bf16", "fp8")},
@@ -17,10 +18,8 @@ _WORDS: dict[str, tuple[str, bool | str]] = {
     "libai": ("framework", "libai"),
     "actrue": ("recompute", "full"),
     "acfalse": ("recompute", "none"),
-    **{f"recompute={mode}": ("recompute", mode) for mode in ("none", "selective", "full")},
-    "scatter-gather": ("scatter_gather", True),
-    "partitioned": ("partition_activations", True),
-    "sequence-parallel": ("sequence_parallel", True),
+    **{RECOMPUTE.word(mode): ("recompute", str(mode)) for mode in RECOMPUTE.values},
+    **{knob.word(True): (knob.name, True) for knob in CORE if knob.is_switch},
 }
 _LEAST_SIZES = 2
 
@@ -54,9 +53,9 @@ def name_of(run: Run) -> str:
     for word in ("l", "hs", "sl", "dp", "mp", "pp", "mbs", "gbs"):
         if size := getattr(run, _SIZES[word]):
             words.append(f"{word}{size}")
-    for knob, off in (("cp", 1), ("ep", 1), ("interleave", 1), ("zero", 0)):
-        if (size := getattr(run, knob)) not in (None, off):
-            words.append(f"{knob}{size}")
+    for knob in (CP, EP, INTERLEAVE, ZERO):
+        if (size := getattr(run, knob.name)) not in (None, knob.default):
+            words.append(knob.word(size))
     if run.recompute not in (None, "none"):
         has_span = run.recompute == "full" and (run.recompute_layers or 1) > 1
         words.append(f"recompute={run.recompute}" + f"/{run.recompute_layers}" * has_span)

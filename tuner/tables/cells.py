@@ -104,8 +104,10 @@ def _setting(field: str, text: str, mark: Mark) -> Columns:
     if field in _WORDS or (field == "recompute" and switch is None):
         return {field: text}
     if field in ("recompute", headings.SPLIT_RECOMPUTE) and switch is not None:
-        split: Columns = {} if field == "recompute" else {"partition_activations": switch}
-        return {"recompute": "full" if switch else "none", **split}
+        return {
+            **dict.fromkeys(field.split("+"), switch),
+            "recompute": "full" if switch else "none",
+        }
     if field in _SWITCHES or field == headings.SPLIT_RECOMPUTE:
         if switch is None:
             raise UnreadableError(f"{text!r} is not yes or no")

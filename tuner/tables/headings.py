@@ -5,13 +5,14 @@ import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 
+from tuner.knobs.layout import SYNONYMS
 from tuner.tables.numbers import PER_GPU, UNIT, unit_of
 from tuner.tables.rows import Run
 
 # These are read, and are no columns of a run.
 NODES, ACCUMULATION, TOKENS_PER_S = "nodes", "accumulation", "tokens_per_s"
 SPEED = "speed"  # its unit tells which figure it is
-SPLIT_RECOMPUTE = "recompute+partition_activations"
+SPLIT_RECOMPUTE = "recompute+partition_activations"  # one yes or no for both
 OOM = "oom"  # yes or no
 EACH = " of each GPU"  # ends the name of such a rate
 DERIVED = "derived"  # follows from the other columns
@@ -30,7 +31,7 @@ _NAMES = {
     "vocab": "vocabsize vocabulary",
     "precision": "dtype",
     "dp": "dataparallel dpsize",
-    "mp": "tp tensorparallel modelparallel tpsize mpsize",
+    "mp": "tensorparallel modelparallel tpsize mpsize",
     "pp": "pipelineparallel ppsize",
     "cp": "contextparallel",
     "ep": "expertparallel",
@@ -57,7 +58,7 @@ _NAMES = {
     DERIVED: "btokens btokensday estaggrpetaflops mfu",
 }
 _FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
-_FIELDS |= {name.replace("_", ""): name for name in Run.model_fields}
+_FIELDS |= {name.replace("_", ""): name for name in Run.model_fields} | SYNONYMS
 _UNITS_IN_NAMES = {"memallocmib": "mib", "memreservedmib": "mib"}
 _FIELDS.pop("steps")  # a count of steps, unless it is spelt step_s
 _IMPLIED = {"step_s": "s", "samples_per_s": "samples/s", TOKENS_PER_S: "tokens/s"}

@@ -9,12 +9,12 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tuner.errors import InputError
+from tuner.knobs.layout import SYNONYMS
 from tuner.spec.document import read_text
 from tuner.spec.validation import problem_with
 from tuner.tables.rows import Row
 
 MAX_MIB = 64
-_SYNONYMS = {"tp": "mp"}
 
 
 def read_table(path: Path) -> list[Row]:
@@ -63,7 +63,7 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _columns(header: list[str], where: str) -> list[str]:
     names = [name.lower().replace(" ", "_").replace("-", "_") for name in header]
-    names = [_SYNONYMS.get(name, name) for name in names]
+    names = [SYNONYMS.get(name, name) for name in names]
     while names and not names[-1]:
         names.pop()
     if twice := [name for name, count in Counter(names).items() if name and count > 1]:

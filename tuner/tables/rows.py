@@ -1,11 +1,15 @@
 """One row of a table. An empty cell is a value that is not known."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from annotated_types import Gt, Interval
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
 
-from tuner.spec.fields import Arch, Count, Frozen, Recompute, lower
+from tuner.knobs.layout import (
+    CORE_BY_NAME,
+    Recompute,
+)
+from tuner.spec.fields import Arch, Count, Frozen, lower
 
 Figure = Annotated[float, Gt(0)]
 Depth = Annotated[int, Interval(ge=1, le=10_000)]
@@ -60,13 +64,17 @@ class Run(Frozen):
     ep: Count | None = None
     experts: Count | None = None
     top_k: Count | None = None
-    own: str = ""  # the spec's own knobs, as `name=value` words
+    own: str = ""  # the user's and the trainer's own knobs, as `name=value` words
     model: str = ""  # a name or a size
     case: str = ""
     build: str = ""
     samples_per_s: Figure | None = None
     step_error: NonNegativeFloat | None = None  # the standard error of `step_s`, as a share of it
     tflops: Figure | None = None  # for each device
+
+    def knob_values(self) -> dict[str, Any]:
+        """The core knobs that it states, by name."""
+        return self.model_dump(include=set(CORE_BY_NAME), exclude_none=True)
 
     @property
     def has_run(self) -> bool:

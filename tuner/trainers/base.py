@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Literal, Protocol
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import Layout
 from tuner.logs.readings import Reader
 from tuner.records import Phase
-from tuner.space.layout import Layout
 from tuner.space.rules import Rule
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
@@ -16,8 +17,16 @@ EXPORT_STEPS = 1000  # where the user has named no length
 
 
 class Trainer(Protocol):
+    """What the search needs of a trainer."""
+
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        """The knobs that it can set. Any other stays at its default."""
+
+    def why_not(self, knob: Knob) -> str:
+        """The reason that it cannot set this knob."""
+
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        """Beyond the common ones. They must refuse each knob that it would ignore."""
+        """Its rules beyond the common ones."""
 
     def probe(self, request: Request) -> Launch:
         """Makes each rank print the line that `OwnLog` takes for a `DeviceReport`."""

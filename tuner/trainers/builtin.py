@@ -3,10 +3,17 @@
 import json
 from collections.abc import Sequence
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import (
+    CORE,
+    CP,
+    EP,
+    ZERO,
+    Layout,
+)
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
-from tuner.space.layout import KNOBS, Layout
-from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, switched_off
+from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule
 from tuner.space.shortening import most_pairs, short_counts
 from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
@@ -22,28 +29,28 @@ _STORE = "store"
 _RULES = (
     Rule(
         "zero3-needs-pp1",
-        "zero",
+        ZERO,
         lambda x, p: x.zero < 3 or x.pp == 1,
         "ZeRO 3 gathers weights in an order that a pipeline (pp {x.pp}) does not keep",
         "Allow knobs.pp 1, or a lower knobs.zero",
     ),
     Rule(
         "cp-divides-heads",
-        "cp",
+        CP,
         lambda x, p: x.cp == 1 or _model_of(p.spec).heads % (x.mp * x.cp) == 0,
         "cp ranks trade tokens for heads, and mp {x.mp} x cp {x.cp} does not divide {m.heads}",
         "Lower knobs.cp or knobs.mp",
     ),
     Rule(
         "ep-divides-replicas",
-        "ep",
+        EP,
         lambda x, p: x.dp * x.cp % x.ep == 0,
         "experts are spread over dp {x.dp} x cp {x.cp}, which ep {x.ep} does not divide",
         "Lower knobs.ep, knobs.mp or knobs.pp",
     ),
     Rule(
         "zero3-needs-ep1",
-        "zero",
+        ZERO,
         lambda x, p: x.zero < 3 or x.ep == 1,
         "ZeRO 3 cannot gather experts that ep {x.ep} has spread",
         "Allow knobs.ep 1, or a lower knobs.zero",
@@ -66,7 +73,7 @@ class BuiltinTrainer:
             "ffn": model.ffn_size,
             "tied_embeddings" if model.is_tied else "no_tied_embeddings": model.tied_embeddings
             is not None,
-            **{knob: getattr(layout, knob) for knob in KNOBS},
+            **{knob.name: layout[knob] for knob in CORE},
             "device": job.device,
             "precision": job.precision,
             "memory_mib": job.memory_mib,
@@ -91,13 +98,14 @@ class BuiltinTrainer:
     def reader(self, spec: Spec) -> Reader:
         return OwnLog()
 
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        return [knob for knob in CORE if knob is not CP or _model_of(spec).arch != "vit"]
+
+    def why_not(self, knob: Knob) -> str:
+        return "a ViT has no context to split"
+
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        has_class_token = spec.model and spec.model.arch == "vit"
-        return (
-            (*_RULES, switched_off("cp", "a ViT has no context to split"))
-            if has_class_token
-            else _RULES
-        )
+        return _RULES
 
     def balances_routing(self, spec: Spec) -> bool:
         return _model_of(spec).experts > 1

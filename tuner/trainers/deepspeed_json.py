@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 from tuner.spec.document import MAX_MIB, read_text
 from tuner.trainers.launch import File
 

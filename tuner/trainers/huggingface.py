@@ -5,26 +5,21 @@ from contextlib import suppress
 from typing import Any
 
 from tuner.errors import InputError
+from tuner.knobs.layout import GBS, MBS, RECOMPUTE, ZERO
 from tuner.logs.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
-from tuner.space.rules import Rule, switched_off
+from tuner.space.rules import Rule, no_selective
 from tuner.spec.fields import Precision
 from tuner.spec.hub import config_path, model_in
-from tuner.spec.schema import PLAIN_ATTENTION, Baseline, Spec
+from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.accelerate import accelerate_settings, deepspeed_json_of
+from tuner.trainers.bindings import Custom, Settings, checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
+from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File
-from tuner.trainers.users import (
-    MICRO_BATCHES,
-    Arguments,
-    Description,
-    Run,
-    UsersTrainer,
-    command_of,
-    flags_of,
-)
+from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _DEFAULT_MBS = 8
 _CHECKPOINTS_AND_TRACKERS = (
@@ -40,17 +35,48 @@ _ONLY_THE_TRAINERS = (
     *("do_train", "save_strategy", "save_steps", "save_total_limit", "logging_steps"),
     *("eval_strategy", "evaluation_strategy", "overwrite_output_dir", "dataloader_num_workers"),
 )
-_OFF = {
-    "mp": "the Trainer has no tensor parallelism that a flag can set",
-    "pp": "the Trainer has no pipeline",
-    "cp": "the Trainer has no context parallelism that a flag can set",
-    "ep": "the Trainer has no expert parallelism that a flag can set",
-    "recompute_layers": "the Trainer checkpoints each layer",
-}
+
+
+def _read_batch(settings: Settings) -> dict[str, Any]:
+    mbs = settings.count("per_device_train_batch_size") or _DEFAULT_MBS
+    micro_batches = settings.count("gradient_accumulation_steps") or 1
+    return {"mbs": mbs, "gbs": mbs * micro_batches * settings.ranks}
+
+
+def _write_batch(flags: Flags, context: LaunchContext) -> Flags:
+    flags = flags.setting([("per_device_train_batch_size", context.layout.mbs)])
+    return flags.setting([("gradient_accumulation_steps", context.layout.micro_batches)])
+
+
+def _read_zero(settings: Settings) -> dict[str, Any]:
+    text = settings.deepspeed_json
+    return {"zero": deepspeed_json.zero_stage(text) if text else _fsdp_stage(settings.flags)}
+
+
+def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
+    """The stage itself is in the JSON that `arguments` writes."""
+    return flags.setting(
+        [("deepspeed", deepspeed_json.FILE if context.command.deepspeed_json else None)]
+    )
+
+
+def _read_recompute(settings: Settings) -> dict[str, Any]:
+    is_on = settings.flags.is_on(_recompute_flag(settings.flags))
+    return {"recompute": "full" if is_on else "none"}
+
+
+def _write_recompute(flags: Flags, context: LaunchContext) -> Flags:
+    is_on = str(context.layout.recompute == "full").lower()
+    return flags if context.keeps(RECOMPUTE) else flags.setting([(_recompute_flag(flags), is_on)])
 
 
 class HuggingFace(UsersTrainer):
     kind = "hf-trainer"
+    bindings = (
+        Custom((MBS, GBS), _read_batch, _write_batch),
+        Custom((ZERO,), _read_zero, _write_zero),
+        Custom((RECOMPUTE,), _read_recompute, _write_recompute),
+    )
 
     def recognises(self, line: CommandLine) -> bool:
         flags = line.flags
@@ -63,19 +89,18 @@ class HuggingFace(UsersTrainer):
         text = deepspeed_json.read_deepspeed_json(line.directory / path) if path else None
         if text is None and "zero_stage" in accelerate:
             text = deepspeed_json_of(accelerate)
-        zero = deepspeed_json.zero_stage(text) if text else _fsdp_stage(flags)
-        mbs = flags.count("per_device_train_batch_size") or _DEFAULT_MBS
-        ranks = line.ranks or accelerate.get("num_processes") or gpus
-        recompute = "full" if flags.is_on(_recompute_flag(flags)) else "none"
+        ranks = int(line.ranks or accelerate.get("num_processes") or gpus)
+        present = read_values(self.bindings, Settings(flags, ranks, deepspeed_json=text))
+        own = checked_layout(present)
         is_plain = flags.value("attn_implementation") == "eager"
         return Description(
             model=_model_of(line),
-            gbs=mbs * (flags.count("gradient_accumulation_steps") or 1) * int(ranks),
+            gbs=own.gbs,
             precision=_precision_of(flags, accelerate),
-            present=Baseline.model_validate({"mbs": mbs, "zero": zero, "recompute": recompute}),
+            present=present,
             knobs={
-                "mbs": sorted({*MICRO_BATCHES, mbs}),
-                "zero": deepspeed_json.zero_stages(text) if text else [zero],
+                "mbs": sorted({*MICRO_BATCHES, own.mbs}),
+                "zero": deepspeed_json.zero_stages(text) if text else [own.zero],
                 "recompute": ["none", "full"],
             },
             deepspeed_json=text,
@@ -83,40 +108,25 @@ class HuggingFace(UsersTrainer):
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        found = [switched_off(knob, why) for knob, why in _OFF.items()]
-        why, fix = (
-            "the Trainer recomputes whole layers or none",
-            "Allow knobs.recompute none or full",
-        )
-        found.append(
-            Rule("no-selective", "recompute", lambda x, p: x.recompute != "selective", why, fix)
-        )
+        found = [no_selective("the Trainer recomputes whole layers or none")]
         if command_of(spec).deepspeed_json is None:
             own = _fsdp_stage(flags_of(spec))
             why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
-            found.append(Rule("zero-needs-deepspeed", "zero", lambda x, p: x.zero == own, why, fix))
+            found.append(Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == own, why, fix))
         return found
 
-    def arguments(self, run: Run) -> Arguments:
-        x, text, precision = run.layout, run.command.deepspeed_json, run.job.precision
-        flags = run.flags.setting(
-            [
-                ("per_device_train_batch_size", x.mbs),
-                ("gradient_accumulation_steps", x.micro_batches),
-                ("deepspeed", deepspeed_json.FILE if text else None),
-            ]
-        )
-        if not run.keeps("recompute"):
-            flags = flags.setting([(_recompute_flag(flags), str(x.recompute == "full").lower())])
+    def arguments(self, context: LaunchContext) -> Arguments:
+        x, text, precision = context.layout, context.command.deepspeed_json, context.job.precision
+        flags = write_layout(self.bindings, context.flags, context)
         if precision != "fp32" and not flags.is_on(precision):  # it was accelerate's setting
             flags = flags.setting([(precision, "true")])
-        if run.job.device == "cpu":  # or each rank trains alone, and exits with 0
+        if context.job.device == "cpu":  # or each rank trains alone, and exits with 0
             flags = flags.setting([("use_cpu", "true")])
-        if run.is_trial:
+        if context.is_trial:
             flags = flags.without(*_NOT_IN_A_TRIAL).setting(
                 [
                     ("output_dir", File("output")),
-                    ("max_steps", run.steps),
+                    ("max_steps", context.steps),
                     ("save_strategy", "no"),
                     ("report_to", "none"),
                     ("logging_steps", 1),
@@ -127,7 +137,7 @@ class HuggingFace(UsersTrainer):
             )
         if text is None:
             return Arguments(flags)
-        config = deepspeed_json.with_layout(text, x, run.is_trial)
+        config = deepspeed_json.with_layout(text, x, context.is_trial)
         return Arguments(flags, files={deepspeed_json.FILE.name: config})
 
     def reader(self, spec: Spec) -> Reader:

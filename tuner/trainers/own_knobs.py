@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from tuner.errors import InputError
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 from tuner.spec.placeholders import PLACEHOLDER, words_of
 from tuner.spec.schema import Spec
 from tuner.trainers.launch import Word

@@ -4,13 +4,13 @@ import re
 from collections.abc import Iterable, Iterator, Mapping
 
 from tuner.errors import InputError
-from tuner.space.layout import KNOBS, Layout
+from tuner.knobs.layout import CORE_BY_NAME, SYNONYMS, Layout
 from tuner.spec.placeholders import PLACEHOLDER, words_of
 from tuner.trainers import deepspeed_json
 from tuner.trainers.launch import File, Word
 
 _FILES = {"deepspeed_config": deepspeed_json.FILE.name, "scratch": "scratch"}
-NAMES = (*KNOBS, "tp", "gpus", "micro_batches", "steps", *_FILES)
+NAMES = (*CORE_BY_NAME, *SYNONYMS, "gpus", "micro_batches", "steps", *_FILES)
 
 
 def names_in(words: Iterable[str]) -> dict[str, bool]:
@@ -25,8 +25,9 @@ def has_placeholder(text: str) -> bool:
 
 def values_of(layout: Layout, gpus: int, steps: int) -> dict[str, object]:
     x = layout.effective()
-    derived = {"tp": x.mp, "gpus": gpus, "micro_batches": x.micro_batches, "steps": steps}
-    return {name: value for name, value in (x.values() | derived).items() if name in NAMES}
+    derived = {word: getattr(x, name) for word, name in SYNONYMS.items()}
+    derived |= {"gpus": gpus, "micro_batches": x.micro_batches, "steps": steps}
+    return {name: value for name, value in (x.as_dict() | derived).items() if name in NAMES}
 
 
 def filled_words(words: Iterable[str], values: Mapping[str, object]) -> Iterator[Word]:
@@ -49,6 +50,6 @@ def filled(text: str, values: Mapping[str, object]) -> str:
             return match[0]
         if switched is None:
             return str(values[name]).lower()
-        return switched if values[name] != getattr(Layout(), name, 1) else ""
+        return switched if values[name] != getattr(CORE_BY_NAME.get(name), "default", 1) else ""
 
     return PLACEHOLDER.sub(fill, text)

@@ -3,7 +3,9 @@
 import re
 
 from tuner.errors import InputError, suggest
-from tuner.space.rules import COMMON_RULES, Problem
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE
+from tuner.space.rules import COMMON_RULES, Problem, switched_off
 from tuner.spec.job import Job
 from tuner.spec.schema import Spec
 from tuner.trainers.base import Trainer
@@ -50,9 +52,20 @@ def recognised(line: CommandLine) -> UsersTrainer:
     )
 
 
+def own_knobs_of(trainer: UsersTrainer) -> tuple[Knob, ...]:
+    """The knobs that this trainer has beside the core ones."""
+    return tuple(knob for each in trainer.bindings for knob in each.knobs if knob not in CORE)
+
+
 def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
+    """The spec's search problem, under its trainer's knobs and rules."""
     refuse_unused(spec)
-    return Problem(spec, gpus, gpus_per_node, (*trainer_of(spec).rules(spec), *COMMON_RULES))
+    trainer = trainer_of(spec)
+    bound = trainer.knobs(spec)
+    off = [switched_off(knob, trainer.why_not(knob)) for knob in CORE if knob not in bound]
+    # A stored spec that lacks one of the trainer's knobs leaves it as the command has it.
+    own = tuple(knob for knob in bound if knob not in CORE and hasattr(spec.knobs, knob.name))
+    return Problem(spec, gpus, gpus_per_node, (*off, *trainer.rules(spec), *COMMON_RULES), own)
 
 
 def problem_of_job(job: Job) -> Problem:

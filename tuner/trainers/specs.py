@@ -5,9 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from pydantic import ValidationError
-
 from tuner.errors import InputError
+from tuner.knobs.knob import Knob
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
 from tuner.spec.job import USUAL_NODE
@@ -15,12 +14,12 @@ from tuner.spec.load import merged, read_spec
 from tuner.spec.model import Model
 from tuner.spec.placeholders import split_words
 from tuner.spec.schema import SET_FOR_EACH_RANK, Launcher, Spec, Training
-from tuner.spec.validation import problem_with, validated
+from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.accelerate import accelerate_env
 from tuner.trainers.command import CommandLine, parse_command
 from tuner.trainers.hiding import known_secrets, without_secrets
-from tuner.trainers.registry import problem_of, recognised, trainer_named
+from tuner.trainers.registry import own_knobs_of, problem_of, recognised, trainer_named
 from tuner.trainers.secrets import REFERENCE
 from tuner.trainers.users import Description
 
@@ -60,7 +59,7 @@ def spec_of(
             raise documents[0].error(
                 None, "gbs: is missing. Set the global batch, or give --gbs N."
             )
-        spec = without_secrets(validated(Spec, content, documents))
+        spec = without_secrets(validated_spec(content, documents, ()))
         _refuse_what_the_built_in_trainer_lacks(spec, documents[0])
         return spec
     # A folder that a file names is beside that file.
@@ -73,11 +72,7 @@ def spec_of(
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = merged({"env": own_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
-    try:
-        found = trainer.describe(line, gpus)
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise InputError(f"the command's {detail['loc'][0]}: {problem_with(detail)}") from None
+    found, own_knobs = trainer.describe(line, gpus), own_knobs_of(trainer)
     config = section.pop("deepspeed_config", None)
     content["trainer"] = section | {
         "kind": trainer.kind,
@@ -85,17 +80,19 @@ def spec_of(
         "prefix": line.prefix,
         "launcher": section.get("launcher", {}) if line.launcher == Launcher() else line.launcher,
         "directory": str(directory),
-        "present": found.present,
+        "present": found.present and {**found.present, "dp": None, "gbs": None},
         "features": found.features,
         "sizes": dict(found.sizes),
         "deepspeed_json": deepspeed_json.read_deepspeed_json(directory / str(config))
         if config
         else found.deepspeed_json,
     }
-    content = merged(_defaults(found, line, content), content)
+    content = merged(_defaults(found, line, content, own_knobs), content)
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
-    spec = validated(Spec, content, documents)
+    spec = validated_spec(content, documents, own_knobs)
+    for name in (knob.name for knob in own_knobs if knob.name in spec.own_knobs):
+        raise InputError(f"own_knobs.{name}: {trainer.kind} has it already. Set it under `knobs`.")
     _refuse_secrets_in(line, spec)
     spec = without_secrets(spec)
     _refuse_contradictions(spec, found)
@@ -122,7 +119,12 @@ def _words(section: Content, key: str, document: Document) -> list[str]:
     raise document.error(document.lines.get(("trainer", key)), f"trainer.{key}: {problem}.")
 
 
-def _defaults(found: Description, line: CommandLine, content: Content) -> Content:
+def _defaults(
+    found: Description, line: CommandLine, content: Content, own_knobs: Sequence[Knob]
+) -> Content:
+    """The keys that the command implies, where the spec does not have them."""
+    present = found.present or {}
+    own = {k.name: k.values if k.is_searched else present.get(k.name, k.default) for k in own_knobs}
     # Part of a model is of use only where the spec has the rest.
     has_model = bool(found.model and ("layers" in found.model or "model" in content))
     defaults = {
@@ -130,8 +132,8 @@ def _defaults(found: Description, line: CommandLine, content: Content) -> Conten
         "model": dict(found.model or {}) if has_model else None,
         "gbs": found.gbs,
         "precision": found.precision,
-        "knobs": dict(found.knobs),
-        "mp_across_nodes": bool(found.present and found.present.mp > USUAL_NODE),
+        "knobs": {**own, **found.knobs},
+        "mp_across_nodes": present.get("mp", 1) > USUAL_NODE,
         "trial": {"shorten": False},  # only the built-in trainer can change its batch in a run
     }
     return {key: value for key, value in defaults.items() if value is not None}
@@ -195,6 +197,9 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
             "This study began in an earlier tune, so its ranks keep one thread and get nothing of "
             "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
         )
+    own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
+    if later := ", ".join(knob.name for knob in own_knobs if not hasattr(spec.knobs, knob.name)):
+        found.append(f"This study began before tune searched {later}. A new --study does")
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
 
 

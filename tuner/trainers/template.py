@@ -4,30 +4,24 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from tuner.errors import InputError, suggest
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE, DP, GBS, MBS, ZERO
 from tuner.logs.formats import AnyLog
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Reader
-from tuner.space.layout import KNOBS
-from tuner.space.rules import Rule, switched_off
 from tuner.spec.schema import Launcher, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.command import CommandLine
+from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.hiding import json_without_secrets
 from tuner.trainers.launch import File
 from tuner.trainers.naming import words_in_name
 from tuner.trainers.outputs import is_input_name, is_output_name, settings_in
 from tuner.trainers.placeholders import NAMES, has_placeholder, names_in
-from tuner.trainers.users import (
-    MICRO_BATCHES,
-    Arguments,
-    Description,
-    Run,
-    UsersTrainer,
-    command_of,
-)
+from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
-_SETS = {"tp": ("mp",), "deepspeed_config": ("mbs", "zero"), "micro_batches": ("mbs",)}
+_SETS = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}  # beside a knob's own name
 _LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
 _UNTRACKED = File("untracked_ds_config.json")
 
@@ -61,34 +55,33 @@ class Template(UsersTrainer):
             knobs=knobs, deepspeed_json="{}" if "deepspeed_config" in names else None
         )
 
-    def rules(self, spec: Spec) -> Sequence[Rule]:
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
         command = command_of(spec)
         names = names_in([*command.command, *spec.env.values()])
         for name in names_in(command.trial_args) | names:
             if name not in (known := (*NAMES, *spec.own_knobs)):
                 raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
-        honoured = {"dp", "gbs", *(knob for name in names for knob in _SETS.get(name, (name,)))}
-        return [
-            switched_off(knob, f"the command has no {{{{{knob}}}}} to set it by")
-            for knob in KNOBS
-            if knob not in honoured
-        ]
+        named = (knob for knob in CORE if not names.keys().isdisjoint((knob.name, *knob.synonyms)))
+        return (DP, GBS, *named, *(knob for name in names for knob in _SETS.get(name, ())))
 
-    def arguments(self, run: Run) -> Arguments:
-        found = self._for_a_trial(run) if run.is_trial else Arguments(run.flags)
-        if (text := run.command.deepspeed_json) is None:
+    def why_not(self, knob: Knob) -> str:
+        return f"the command has no {{{{{knob.name}}}}} to set it by"
+
+    def arguments(self, context: LaunchContext) -> Arguments:
+        found = self._for_a_trial(context) if context.is_trial else Arguments(context.flags)
+        if (text := context.command.deepspeed_json) is None:
             return found
-        config = deepspeed_json.with_layout(text, run.layout, run.is_trial)
+        config = deepspeed_json.with_layout(text, context.layout, context.is_trial)
         return Arguments(found.flags, files={**found.files, deepspeed_json.FILE.name: config})
 
     def reader(self, spec: Spec) -> Reader:
         pattern = command_of(spec).step_time
         return PatternLog(pattern) if pattern else AnyLog()
 
-    def _for_a_trial(self, run: Run) -> Arguments:
+    def _for_a_trial(self, context: LaunchContext) -> Arguments:
         """With the guards of each known trainer that the command resembles."""
-        flags, directory = run.flags, Path(run.command.directory)
-        line = CommandLine({}, (), run.command.command, Launcher(), Flags(()), None, directory)
+        flags, directory = context.flags, Path(context.command.directory)
+        line = CommandLine({}, (), context.command.command, Launcher(), Flags(()), None, directory)
         known = [each for each in self._known if each.recognises(line)]
         for trainer in known:
             flags = trainer.guarded(flags, line.program)

@@ -1,4 +1,4 @@
-"""What every trainer of a user's own has in common. See docs/adding-a-trainer.md."""
+"""What every trainer of a user's own has in common. See docs/architecture.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -6,23 +6,24 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import DP, GBS, Layout
 from tuner.logs.readings import Reader
-from tuner.space.layout import Layout
 from tuner.space.rules import Rule
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import Baseline, Command, Spec
-from tuner.trainers import deepspeed_json, placeholders
-from tuner.trainers.base import EXPORT_STEPS, Purpose
+from tuner.spec.schema import Spec
+from tuner.trainers import deepspeed_json
+from tuner.trainers.base import Purpose
+from tuner.trainers.bindings import Binding
 from tuner.trainers.command import CommandLine, is_python, split_command
+from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.launchers import as_launched
-from tuner.trainers.own_knobs import fixed_env, with_own_values, words_with_own_values
-from tuner.trainers.warmup import warmup_steps
+from tuner.trainers.own_knobs import fixed_env, with_own_values
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
-_SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
 _NO_TRACKERS = {
     "WANDB_MODE": "disabled",
     "COMET_START_ONLINE": "0",
@@ -38,7 +39,7 @@ class Description:
     model: Mapping[str, Any] | None = None  # by the keys of a spec's `model`; some may be missing
     gbs: int | None = None
     precision: Precision | None = None
-    present: Baseline | None = None
+    present: Mapping[str, Any] | None = None  # the command's own layout, as its bindings read it
     knobs: Mapping[str, Any] = field(default_factory=dict)
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
@@ -52,65 +53,39 @@ class Arguments:
     files: Mapping[str, str] = field(default_factory=dict)
 
 
-@dataclass(frozen=True)
-class Run:
-    """All that one launch depends on."""
-
-    job: Job
-    layout: Layout
-    is_trial: bool
-
-    @property
-    def command(self) -> Command:
-        return command_of(self.job.spec)
-
-    @property
-    def flags(self) -> Flags:
-        """With their placeholders filled in, and in a trial with `trial_args`."""
-        words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
-        filled = list(placeholders.filled_words(words, self._values))
-        return Flags(tuple(words_with_own_values(filled, self.layout)))
-
-    @property
-    def env(self) -> dict[str, str]:
-        env = self.job.spec.env
-        return {name: placeholders.filled(text, self._values) for name, text in env.items()}
-
-    @property
-    def _values(self) -> dict[str, object]:
-        steps = self.steps if self.is_trial else EXPORT_STEPS
-        return placeholders.values_of(self.layout, self.job.gpus, steps)
-
-    @property
-    def steps(self) -> int:
-        """For a trial. The tuner ends it sooner if it can."""
-        limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
-        return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
-
-    def keeps(self, *knobs: str) -> bool:
-        """Whether these are as the user has them, so that the user's flags for them can stay."""
-        present = self.command.present
-        return present is not None and is_as_present(self.layout, present, knobs)
-
-
 class UsersTrainer(ABC):
+    """A trainer that tune launches through the user's own command."""
+
     kind: ClassVar[str]
+    bindings: Sequence[Binding] = ()  # a knob with no binding is not searched
 
     @abstractmethod
-    def recognises(self, line: CommandLine) -> bool: ...
+    def recognises(self, line: CommandLine) -> bool:
+        """Whether the command is one of this trainer's."""
 
     @abstractmethod
-    def describe(self, line: CommandLine, gpus: int) -> Description: ...
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        """What the command trains, from its words and local files alone."""
 
     @abstractmethod
-    def rules(self, spec: Spec) -> Sequence[Rule]: ...
+    def arguments(self, context: LaunchContext) -> Arguments:
+        """The user's flags with the layout in them, and in a trial with its guards."""
 
     @abstractmethod
-    def arguments(self, run: Run) -> Arguments:
-        """The user's flags, with those of the knobs replaced."""
+    def reader(self, spec: Spec) -> Reader:
+        """A new reader for one rank's output."""
 
-    @abstractmethod
-    def reader(self, spec: Spec) -> Reader: ...
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        """The knobs that it can set. dp and gbs follow from the ranks and the spec."""
+        return (DP, GBS, *(knob for binding in self.bindings for knob in binding.knobs))
+
+    def why_not(self, knob: Knob) -> str:
+        """The reason that it cannot set this knob."""
+        return f"{self.kind} has no setting for {knob.name}"
+
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        """Its rules beyond the common ones."""
+        return ()
 
     def guarded(self, flags: Flags, program: str) -> Flags:
         """For a trial of a template that it recognises: with nothing of the user's to write to.
@@ -135,34 +110,24 @@ class UsersTrainer(ABC):
         )
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
-        run = Run(job, layout, is_trial=purpose != "export")
-        arguments, (first, *head) = self.arguments(run), split_command(run.command.command)[0]
+        context = LaunchContext(job, layout, is_trial=purpose != "export")
+        arguments, (first, *head) = (
+            self.arguments(context),
+            split_command(context.command.command)[0],
+        )
         program: Word = Python() if is_python(first) else first
         env = {"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {}  # it prefers any GPU it sees
-        env |= {**run.env, **arguments.env, **(_NO_TRACKERS if run.is_trial else {})}
+        env |= {**context.env, **arguments.env, **(_NO_TRACKERS if context.is_trial else {})}
         launch = Launch(
             command=(program, *head, *arguments.flags.words),
             env={name: with_own_values(value, layout) for name, value in env.items()},
             files=arguments.files,
             python=first if is_python(first) else None,
-            prefix=run.command.prefix,
-            directory=run.command.directory,
+            prefix=context.command.prefix,
+            directory=context.command.directory,
             secrets=job.spec.secrets,
             samples_memory=True,
         )
-        offloads = deepspeed_json.offloads(run.command.deepspeed_json or "{}")
-        offloads |= run.flags.has("optimizer-cpu-offload", "cpu-optimizer")
+        offloads = deepspeed_json.offloads(context.command.deepspeed_json or "{}")
+        offloads |= context.flags.has("optimizer-cpu-offload", "cpu-optimizer")
         return as_launched(launch, job, 1 + len(head), offloads=offloads)
-
-
-def command_of(spec: Spec) -> Command:
-    assert spec.trainer is not None, "only a spec with a command is given to such a trainer"
-    return spec.trainer
-
-
-def flags_of(spec: Spec) -> Flags:
-    return split_command(command_of(spec).command)[1]
-
-
-def is_as_present(layout: Layout, present: Baseline, knobs: Sequence[str]) -> bool:
-    return all(getattr(layout, knob) == getattr(present, knob) for knob in knobs)

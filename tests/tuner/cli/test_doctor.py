@@ -13,8 +13,8 @@ from tuner.doctor import memlock
 from tuner.doctor.checks import check_this_machine
 from tuner.doctor.deep.losses import Reference
 from tuner.doctor.deep.ranks import LocalRanks, RunError
+from tuner.knobs.layout import Layout
 from tuner.logs.readings import Step
-from tuner.space.layout import Layout
 from tuner.spec.job import Request
 from tuner.spec.schema import Spec
 from tuner.trainers.launch import Launch

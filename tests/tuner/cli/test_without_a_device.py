@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.program import TUNE, tune
 from tests.support.ranks import ROOT
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 
 ABCI = ("plan", "gpt13b", "--gpus", 32, "--hardware", "v100-16g", "--gpus-per-node", 4)
 HEADER = (

@@ -17,8 +17,8 @@ from tests.support.program import is_alive, wait_until
 from tuner.dispatch.cluster import Cluster, connect
 from tuner.dispatch.placement import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
+from tuner.knobs.layout import Layout
 from tuner.records import Hints, Trial
-from tuner.space.layout import Layout
 from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
 

@@ -12,9 +12,9 @@ from tests.support.simulated import template_job, timed
 from tuner.dispatch.observer import Observer
 from tuner.dispatch.steady_state import steady_state
 from tuner.dispatch.stopwatch import Stopwatch
+from tuner.knobs.layout import Layout
 from tuner.logs.readings import SampledPeak, Step
 from tuner.records import Hints, Outcome, Trial
-from tuner.space.layout import Layout
 from tuner.space.shortening import extrapolated_s, short_counts
 from tuner.trainers.specs import load_spec
 from tuner.trainers.warmup import warmup_steps

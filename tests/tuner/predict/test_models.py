@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from tests.support.jobs import make_spec
 from trials.parallel.schedule import Schedule
 from trials.parallel.stage import chunk_layers
+from tuner.knobs.layout import Layout
 from tuner.predict.activations import chunks_in_flight
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_spec
@@ -19,7 +20,6 @@ from tuner.predict.setting import Shape
 from tuner.predict.stages import Stages, layers_by_stage
 from tuner.predict.traits import traits_of
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.spec.profile import profiles
 from tuner.trainers.registry import problem_of
 

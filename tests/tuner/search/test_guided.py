@@ -9,6 +9,7 @@ from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.searches import run_search
 from tuner.events import Notice
 from tuner.job_search import search_of
+from tuner.knobs.layout import Layout
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.evidence import Evidence
@@ -17,7 +18,6 @@ from tuner.predict.room import RoomBelief
 from tuner.predict.speed import SpeedBelief
 from tuner.records import Outcome, Result
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 from tuner.trainers.registry import problem_of_job

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from tests.support.jobs import make_spec, trainers_knobs, trainers_shape
 from trials import config as trainer
 from tuner.errors import InputError
+from tuner.knobs.layout import Layout
 from tuner.space.coding import Coding
-from tuner.space.dominance import needs_at_least
+from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts, is_in_space
-from tuner.space.layout import Layout
 from tuner.trainers.registry import problem_of
 
 
@@ -127,7 +127,11 @@ def test_an_empty_space_names_the_rule_and_the_fix(rule):
 def test_needing_more_memory_is_never_mutual(data):
     layouts = space(knobs={"dp": 1, "mp": 2, "interleave": 1, "recompute_layers": "free"})
     a = data.draw(st.sampled_from(layouts))
-    assert [b for b in layouts if needs_at_least(a, b, 4) and needs_at_least(b, a, 4)] == [a]
+    assert [
+        b
+        for b in layouts
+        if Dominance(4).needs_at_least(a, b) and Dominance(4).needs_at_least(b, a)
+    ] == [a]
 
 
 FAILED = Layout(mp=2, pp=2, dp=2, gbs=64, mbs=2, zero=1, recompute="full")
@@ -146,4 +150,4 @@ FAILED = Layout(mp=2, pp=2, dp=2, gbs=64, mbs=2, zero=1, recompute="full")
     ],
 )
 def test_what_running_out_of_memory_rules_out(change, is_ruled_out):
-    assert needs_at_least(replace(FAILED, **change), FAILED, layers=8) == is_ruled_out
+    assert Dominance(8).needs_at_least(replace(FAILED, **change), FAILED) == is_ruled_out

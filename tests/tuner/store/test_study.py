@@ -16,9 +16,9 @@ from tests.support.program import wait_until
 from tests.support.ranks import ROOT
 from tests.support.simulated import template_job
 from tuner.errors import InputError
+from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result
 from tuner.search.samplers import Grid
-from tuner.space.layout import Layout
 from tuner.store import ledger
 from tuner.store.compatibility import refuse_changes
 from tuner.store.folder import StudyFolder

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.jobs import make_job
 from tuner.dispatch.output_watch import Snapshot
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import trainer_of
 from tuner.trainers.specs import load_spec

@@ -20,8 +20,8 @@ from tuner.dispatch.rank_log import CHUNK_BYTES, RankLog
 from tuner.dispatch.redaction import Redactor
 from tuner.export.job import Wish, job_script
 from tuner.export.script import trial_script
+from tuner.knobs.layout import Layout
 from tuner.records import Trial
-from tuner.space.layout import Layout
 from tuner.store.folder import StudyFolder
 from tuner.trainers.hiding import Hider
 from tuner.trainers.secrets import revealed

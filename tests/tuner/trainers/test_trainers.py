@@ -8,9 +8,9 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_job, make_spec, trainers_knobs, trainers_shape
 from trials import arguments, config, deepspeed_config
+from tuner.knobs.layout import Layout
 from tuner.logs.readings import DeviceReport, Peak, Started, Step
 from tuner.space.enumeration import enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.launch import File
 from tuner.trainers.registry import problem_of_job

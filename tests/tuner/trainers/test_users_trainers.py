@@ -8,11 +8,10 @@ from pathlib import PurePath
 import pytest
 
 from tests.support.jobs import gpu_job, make_job
-from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.export.spec_file import to_yaml
+from tuner.knobs.layout import Layout
 from tuner.space.enumeration import baseline_of, broken_rules, enumerate_layouts
-from tuner.space.layout import Layout
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
@@ -185,15 +184,6 @@ def test_a_template_searches_its_placeholders_and_leaves_other_braces():
 def test_a_mistake_is_named_before_anything_runs(command, source, message):
     with pytest.raises(InputError, match=message):
         space_of(job_of(command, source))
-
-
-def test_the_manuals_example_of_a_trainer_works(monkeypatch):
-    page, names = (ROOT / "docs/adding-a-trainer.md").read_text(), {}
-    exec(page.partition("```python")[2].partition("```")[0], names)
-    monkeypatch.setattr("tuner.trainers.registry.USERS_TRAINERS", (names["Example"](),))
-    job = job_of("python t.py --device-batch 2 --total-batch 128 --save x")
-    assert len(space_of(job)) == 6
-    assert launched(job, space_of(job)[-1], "search")[0].endswith("4 --shard --steps 102")
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tuner.doctor.deep.testbed import Testbed, probe
 from tuner.doctor.finding import Finding
-from tuner.space.layout import Layout
+from tuner.knobs.layout import Layout
 from tuner.spec.fields import Precision
 from tuner.spec.model import Model
 

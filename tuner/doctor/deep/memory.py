@@ -7,8 +7,8 @@ from tuner.dispatch.gpus import occupant
 from tuner.doctor.deep.ranks import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
+from tuner.knobs.layout import Layout
 from tuner.records import Outcome
-from tuner.space.layout import Layout
 from tuner.spec.model import Model
 
 # Little state and many activations, so that memory follows the micro-batch.

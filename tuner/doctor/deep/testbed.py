@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 
 from tuner.dispatch.gpus import Gpu
 from tuner.doctor.deep.ranks import LocalRanks, Logs, RunError
+from tuner.knobs.layout import Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport, Peak, Reading, Step
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_job
 from tuner.predict.forecast import Forecast
 from tuner.records import Outcome
-from tuner.space.layout import Layout
 from tuner.spec.fields import Precision
 from tuner.spec.job import Hardware, Job, Request
 from tuner.spec.model import Model

@@ -2,17 +2,34 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 from tuner.errors import InputError
-from tuner.space.layout import Layout
-from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, Rule, switched_off
+from tuner.knobs.layout import (
+    CORE,
+    CP,
+    INTERLEAVE,
+    PARTITION_ACTIVATIONS,
+    SCATTER_GATHER,
+    ZERO,
+    Layout,
+)
+from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, Rule, no_selective, switched_off
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers import deepspeed_json
+from tuner.trainers.bindings import Binding, Custom, Settings
 from tuner.trainers.command import CommandLine
+from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading, rules
+from tuner.trainers.megatron.bindings import (
+    BINDINGS,
+    ep_binding,
+    recomputation_binding,
+    write_scatter_gather,
+)
 from tuner.trainers.megatron.lm import MegatronLM
-from tuner.trainers.users import Arguments, Description, Run, command_of, flags_of
+from tuner.trainers.users import Arguments, Description
 
 
 def _is_pipelined(x: Layout, flags: Flags) -> bool:
@@ -23,112 +40,135 @@ def _is_pipelined(x: Layout, flags: Flags) -> bool:
 _ENGINE_RULES = (
     Rule(
         "partitioning-needs-the-pipeline-engine",
-        "partition_activations",
+        PARTITION_ACTIVATIONS,
         lambda x, p: not x.effective().partition_activations or _is_pipelined(x, flags_of(p.spec)),
         "outside DeepSpeed's pipeline engine, partitioned checkpoints fail in the first step",
         "Allow knobs.partition_activations false",
     ),
-    switched_off("interleave", "DeepSpeed's pipeline would train only the first chunk"),
+    switched_off(INTERLEAVE, "DeepSpeed's pipeline would train only the first chunk"),
     Rule(
         "zero2-needs-pp1",
-        "zero",
+        ZERO,
         lambda x, p: x.zero < 2 or x.pp == 1,
         "DeepSpeed's pipeline (pp {x.pp}) has no ZeRO {x.zero}",
         "Allow knobs.pp 1, or a lower knobs.zero",
     ),
     ONE_WAY_TO_SPLIT_TRANSFERS,
 )
-_NO_SELECTIVE = Rule(
-    "selective-needs-plain-attention",
-    "recompute",
-    lambda x, p: x.recompute != "selective",
+_NO_SELECTIVE = no_selective(
     "with flash attention, Megatron-DeepSpeed has nothing to recompute selectively",
-    "Allow knobs.recompute none or full",
+    name="selective-needs-plain-attention",
 )
+
+
+def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
+    is_on = deepspeed_json.setting(settings.deepspeed_json or "{}", "pipeline", "pipe_partitioned")
+    return {"scatter_gather": is_on is not False and not settings.flags.has("sequence-parallel")}
+
+
+def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
+    x = context.layout.effective()
+    # Outside the pipeline engine, --checkpoint-activations works only through DeepSpeed.
+    has_own = flags.has("deepspeed-activation-checkpointing") or not _is_pipelined(x, flags)
+    return flags.setting(
+        [
+            ("checkpoint-activations", True),
+            ("checkpoint-num-layers", x.recompute_layers),
+            ("deepspeed-activation-checkpointing", has_own or x.partition_activations),
+            ("partition-activations", x.partition_activations),
+        ]
+    )
+
+
+def _read_zero(settings: Settings) -> dict[str, Any]:
+    return {"zero": deepspeed_json.zero_stage(settings.deepspeed_json or "{}")}
+
+
+def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
+    is_plain = not _is_pipelined(context.layout, flags)
+    return flags.setting(
+        [("zero-stage", str(context.layout.zero)), ("no-pipeline-parallel", is_plain)]
+    )
+
+
+# `arguments` writes their part of the JSON.
+_ENGINE_BINDINGS = (
+    Custom((SCATTER_GATHER,), _read_scatter_gather, write_scatter_gather),
+    recomputation_binding(_write_full_recomputation),
+    Custom((ZERO,), _read_zero, _write_zero),
+)
+
+
+def _replacing(bindings: Sequence[Binding], others: Sequence[Binding]) -> tuple[Binding, ...]:
+    by_knobs = {binding.knobs: binding for binding in (*bindings, *others)}
+    return tuple(by_knobs.values())
 
 
 class MegatronDeepSpeed(MegatronLM):
     kind = "megatron-deepspeed"
-    _ep_flag = "moe-expert-parallel-size"
+    # It forked before Megatron-LM had any switch of its own.
+    bindings = _replacing(
+        [each for each in BINDINGS if set(each.knobs) <= set(CORE)],
+        [ep_binding("moe-expert-parallel-size")],
+    )
 
     def recognises(self, line: CommandLine) -> bool:
         has_deepspeed = "deepspeed" in reading.old_source(line, "arguments.py")
         return reading.is_megatron(line) and (has_deepspeed or line.flags.has("deepspeed*"))
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        found, flags = super().describe(line, gpus), line.flags
+        found = super().describe(line, gpus)
+        knobs = {**found.knobs, "cp": [(found.present or {}).get("cp", 1)]}
+        if (text := found.deepspeed_json) is not None:
+            knobs["sequence_parallel"] = [line.flags.has("sequence-parallel")]
+            knobs |= {"zero": deepspeed_json.zero_stages(text), "interleave": [1]}
         features = tuple(dict.fromkeys([*found.features, reading.OLD_LAYOUT]))
-        own_cp = found.present.cp if found.present else 1
-        found = replace(found, features=features, knobs={**found.knobs, "cp": [own_cp]})
-        if not flags.has("deepspeed"):
-            return found
-        if flags.has("num-layers-per-virtual-pipeline-stage"):
-            raise InputError(
-                "under --deepspeed, --num-layers-per-virtual-pipeline-stage trains only the first "
-                "chunk of each stage, without a word. Remove one of the two."
-            )
-        path = flags.value("deepspeed-config")
-        text = deepspeed_json.read_deepspeed_json(line.directory / path) if path else "{}"
-        is_split = flags.has("sequence-parallel")
-        is_partitioned = deepspeed_json.setting(text, "pipeline", "pipe_partitioned") is not False
-        own = {"zero": deepspeed_json.zero_stage(text), "scatter_gather": is_partitioned > is_split}
-        knobs = {"zero": deepspeed_json.zero_stages(text), "sequence_parallel": [is_split]}
-        return replace(
-            found,
-            present=found.present and found.present.model_copy(update=own),
-            knobs={**found.knobs, **knobs, "interleave": [1]},
-            deepspeed_json=text,
-        )
+        return replace(found, features=features, knobs=knobs)
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         command = command_of(spec)
         found = [] if PLAIN_ATTENTION in command.features else [_NO_SELECTIVE]
         present_cp = command.present.cp if command.present else 1
         why, fix = "Megatron-DeepSpeed has no context parallelism", "Leave knobs.cp out"
-        found.append(Rule("no-cp", "cp", lambda x, p: x.cp == present_cp, why, fix))
+        found.append(Rule("no-cp", CP, lambda x, p: x.cp == present_cp, why, fix))
         if not flags_of(spec).has("deepspeed"):
             return [*found, *super().rules(spec)]
         return [*found, *self._rules_of_checkout(spec), *_ENGINE_RULES, rules.EVEN_STAGES]
 
-    def arguments(self, run: Run) -> Arguments:
-        found, text, x = super().arguments(run), run.command.deepspeed_json, run.layout
+    def arguments(self, context: LaunchContext) -> Arguments:
+        found, text, x = super().arguments(context), context.command.deepspeed_json, context.layout
         if text is None:
             return found
         is_partitioned = x.effective().scatter_gather
         sections = {
             "pipeline": dict.fromkeys(("pipe_partitioned", "grad_partitioned"), is_partitioned)
         }
-        if not run.flags.has("deepspeed-config") and run.job.precision != "fp32":
-            sections[run.job.precision] = {"enabled": True}
-        config = deepspeed_json.with_layout(text, x, run.is_trial, **sections)
+        if not context.flags.has("deepspeed-config") and context.job.precision != "fp32":
+            sections[context.job.precision] = {"enabled": True}
+        config = deepspeed_json.with_layout(text, x, context.is_trial, **sections)
         flags = found.flags.setting([("deepspeed_config", deepspeed_json.FILE)])
         return replace(found, flags=flags, files={deepspeed_json.FILE.name: config})
 
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
         return flags.has("use-flash-attn*")
 
-    def _with_full_recomputation(self, flags: Flags, run: Run) -> Flags:
-        if not flags.has("deepspeed"):
-            return super()._with_full_recomputation(flags, run)
-        x = run.layout.effective()
-        # Outside the pipeline engine, --checkpoint-activations works only through DeepSpeed.
-        has_own = flags.has("deepspeed-activation-checkpointing") or not _is_pipelined(x, flags)
-        return flags.setting(
-            [
-                ("checkpoint-activations", True),
-                ("checkpoint-num-layers", x.recompute_layers),
-                ("deepspeed-activation-checkpointing", has_own or x.partition_activations),
-                ("partition-activations", x.partition_activations),
-            ]
+    def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
+        return _replacing(self.bindings, _ENGINE_BINDINGS if flags.has("deepspeed") else ())
+
+    def _settings(self, settings: Settings, line: CommandLine) -> Settings:
+        if not line.flags.has("deepspeed"):
+            return settings
+        if line.flags.has("num-layers-per-virtual-pipeline-stage"):
+            raise InputError(
+                "under --deepspeed, --num-layers-per-virtual-pipeline-stage trains only the first "
+                "chunk of each stage, without a word. Remove one of the two."
+            )
+        path = line.flags.value("deepspeed-config")
+        text = deepspeed_json.read_deepspeed_json(line.directory / path) if path else "{}"
+        return replace(settings, deepspeed_json=text)
+
+    def _environment(self, context: LaunchContext) -> dict[str, str]:
+        is_needed = context.layout.effective().sequence_parallel or not context.flags.has(
+            "deepspeed"
         )
-
-    def _with_zero(self, flags: Flags, run: Run) -> Flags:
-        if not flags.has("deepspeed"):
-            return super()._with_zero(flags, run)
-        x = run.layout
-        is_plain = not _is_pipelined(x, flags)
-        return flags.setting([("zero-stage", str(x.zero)), ("no-pipeline-parallel", is_plain)])
-
-    def _environment(self, run: Run) -> dict[str, str]:
-        is_needed = run.layout.effective().sequence_parallel or not run.flags.has("deepspeed")
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if is_needed else {}

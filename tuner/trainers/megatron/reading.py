@@ -3,13 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from tuner.errors import InputError
-from tuner.spec.fields import Precision, Recompute
+from tuner.spec.fields import Precision
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 
 # Features of a checkout. One that cannot be read is taken to be current.
-SCATTER_GATHER = "scatter-gather"
+HAS_SCATTER_GATHER = "scatter-gather"
 OLD_LAYOUT = "no-core"
 LACKS = "lacks-"
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
@@ -19,7 +18,6 @@ UNEVEN = (
     *("pipeline-model-parallel-layout", "standalone-embedding-stage", "pp-partition-method"),
 )
 FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
-_SHARDING = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
 
 def is_megatron(line: CommandLine) -> bool:
@@ -43,7 +41,7 @@ def checkout_features(line: CommandLine) -> list[str]:
     found = [OLD_LAYOUT, *(LACKS + flag for flag in _LATER_FLAGS if f"--{flag}" not in arguments)]
     # Later checkouts still parse its flag, and ignore it.
     if "scatter_gather_tensors_in_pipeline" in old_source(line, "p2p_communication.py"):
-        found.append(SCATTER_GATHER)
+        found.append(HAS_SCATTER_GATHER)
     return found
 
 
@@ -80,57 +78,3 @@ def precision_of(flags: Flags) -> Precision | None:
     if flags.has("bf16", "fp16"):
         return "bf16" if flags.has("bf16") else "fp16"
     return "fp32" if flags.has("num-layers") else None
-
-
-def present_layout(flags: Flags, has_scatter_gather: bool) -> dict[str, Any] | None:
-    """By the keys of `Baseline`."""
-    mbs = flags.count("micro-batch-size")
-    if mbs is None:
-        return None
-    mp, pp = (flags.count(f"{kind}-model-parallel-size") or 1 for kind in ("tensor", "pipeline"))
-    layers, span = (
-        flags.count("num-layers") or 0,
-        flags.count("num-layers-per-virtual-pipeline-stage"),
-    )
-    if span and layers % (pp * span) and not flags.has(*UNEVEN):
-        raise InputError(
-            f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
-            "Some Megatrons then drop layers without a word. Mend that flag, or remove it."
-        )
-    chunks = -(-layers // (pp * span)) if span else flags.count("num-virtual-stages-per-*")
-    recompute = _recompute_of(flags)
-    partitions = flags.has("distribute-saved-activations", "distribute-checkpointed-activations")
-    partitions |= flags.has("partition-activations") and flags.has("deepspeed-activation-*")
-    is_uniform = recompute == "full" and flags.value("recompute-method") != "block"
-    span = flags.count(
-        "recompute-num-layers", "checkpoint-num-layers", "activations-checkpoint-num*"
-    )
-    return {
-        "mp": mp,
-        "pp": pp,
-        "cp": flags.count("context-parallel-size", "ds-sequence-parallel-size") or 1,
-        "ep": flags.count("expert-model-parallel-size", "moe-expert-parallel-size") or 1,
-        "mbs": mbs,
-        "interleave": chunks or 1,
-        "scatter_gather": has_scatter_gather and not flags.has("no-scatter-gather-tensors-*"),
-        "zero": _zero_of(flags),
-        "recompute": recompute,
-        "recompute_layers": (span or 1) if is_uniform else 1,
-        "partition_activations": partitions,
-        "sequence_parallel": flags.has("sequence-parallel"),
-    }
-
-
-def _recompute_of(flags: Flags) -> Recompute:
-    granularity = flags.value("recompute-granularity")
-    if granularity == "full" or flags.has(
-        "checkpoint-activations", "activations-checkpoint-method"
-    ):
-        return "full"
-    return "selective" if granularity or flags.has("recompute-activations") else "none"
-
-
-def _zero_of(flags: Flags) -> int:
-    if flags.has(*FSDP):
-        return _SHARDING.get(flags.value("data-parallel-sharding-strategy") or "", 3)
-    return int(flags.has("use-distributed-optimizer"))

@@ -1,15 +1,13 @@
 """Megatron's rules, among them those that it does not check."""
 
-from tuner.space.layout import Layout
+from tuner.knobs.layout import EP, INTERLEAVE, MBS, PP, RECOMPUTE_LAYERS, SEQUENCE_PARALLEL, Layout
 from tuner.space.rules import SEQUENCE_RULES, Problem, Rule
+from tuner.trainers.context import flags_of, is_as_present
 from tuner.trainers.megatron.reading import UNEVEN
-from tuner.trainers.users import command_of, flags_of, is_as_present
 
 
 def _is_users_own_split(x: Layout, p: Problem) -> bool:
-    present = command_of(p.spec).present
-    is_present = present is not None and is_as_present(x, present, ("pp", "interleave"))
-    return is_present and flags_of(p.spec).has(*UNEVEN)
+    return is_as_present(x, p.spec, PP, INTERLEAVE) and flags_of(p.spec).has(*UNEVEN)
 
 
 def _experts_fit(x: Layout, p: Problem) -> bool:
@@ -24,7 +22,7 @@ def _ramp_divides(x: Layout, p: Problem) -> bool:
 
 EVEN_STAGES = Rule(
     "stages-are-even",
-    "interleave",
+    INTERLEAVE,
     lambda x, p: p.spec.layers % (x.pp * x.interleave) == 0 or _is_users_own_split(x, p),
     "pp {x.pp} x interleave {x.interleave} does not divide {m.layers} layers, and some Megatrons "
     "then drop layers without a word",
@@ -32,14 +30,14 @@ EVEN_STAGES = Rule(
 )
 INTERLEAVE_FROM_3 = Rule(
     "interleave-needs-three-stages",
-    "interleave",
+    INTERLEAVE,
     lambda x, p: x.interleave == 1 or x.pp > 2,
     "without overlapped transfers Megatron interleaves only from pp 3, not pp {x.pp}",
     "Allow knobs.interleave 1, or a knobs.pp above 2",
 )
 EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
     "experts-need-sequence-parallel",
-    "sequence_parallel",
+    SEQUENCE_PARALLEL,
     lambda x, p: x.mp == 1 or x.sequence_parallel,
     "Megatron-LM refuses experts under mp {x.mp} without sequence parallelism",
     "Allow knobs.sequence_parallel true",
@@ -47,21 +45,21 @@ EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
 SHARED = (
     Rule(
         "experts-fit",
-        "ep",
+        EP,
         _experts_fit,
         "ep {x.ep} does not divide what mp {x.mp} x pp {x.pp} leaves",
         "Lower knobs.ep, knobs.mp or knobs.pp",
     ),
     Rule(
         "ramp-divides",
-        "mbs",
+        MBS,
         _ramp_divides,
         "--rampup-batch-size is not in multiples of dp {x.dp} x mbs {x.mbs}",
         "Lower knobs.mbs, or change that flag",
     ),
     Rule(
         "checkpoints-are-even",
-        "recompute_layers",
+        RECOMPUTE_LAYERS,
         lambda x, p: (
             p.spec.layers // (x.pp * x.interleave) % x.recompute_layers == 0
             or x.recompute != "full"

@@ -5,8 +5,10 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
+from tuner.trainers.bindings import Settings
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
+from tuner.trainers.warmup import COMPILES
 
 COUNTS_TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
 RECOMPUTE_WORDS = ("activation-checkpoint:", "activation_checkpoint:")
@@ -27,55 +29,37 @@ STOCK: dict[str, dict[str, Any]] = {
 }
 
 
-class Settings:
-    """The flags, over the file or the stock config."""
-
-    def __init__(self, line: CommandLine) -> None:
-        self.counts_tokens = line.flags.has("module", "config")
-        self._flags, mode = without_recompute_word(line.flags)
-        self._given = dict(STOCK.get(self._flags.value("config") or "", {}))
-        if name := self._flags.value("job.config_file"):
-            path = line.directory / name
-            try:
-                sections = tomllib.loads(read_text(path, MAX_MIB, "config file"))
-            except tomllib.TOMLDecodeError as error:
-                raise InputError(f"{path}: is not TOML: {error}.") from None
-            for section, keys in sections.items():
-                for key, value in keys.items() if isinstance(keys, dict) else ():
-                    self._given[f"{section}.{key}"] = value
-        if mode:
-            self._given["activation_checkpoint.mode"] = mode
-
-    @property
-    def compiles(self) -> bool:
-        """By the config file. A flag speaks for itself."""
-        return any(self._given.get(name) is True for name in ("compile.enable", "training.compile"))
-
-    def text(self, name: str, default: object = "") -> str:
-        return self._flags.value(name) or str(self._given.get(name, default))
-
-    def size(self, name: str, default: int = 1) -> int:
-        """-1, which leaves it to torchtitan, gives the default too."""
-        size = Flags((f"--{name}", self.text(name, default))).count(name)
-        return size if size and size > 0 else default
+def settings_of(line: CommandLine, gpus: int) -> Settings:
+    """The flags, over the TOML file or the stock config."""
+    flags, mode = without_recompute_word(line.flags)
+    config = dict(STOCK.get(flags.value("config") or "", {}))
+    if name := flags.value("job.config_file"):
+        path = line.directory / name
+        try:
+            sections = tomllib.loads(read_text(path, MAX_MIB, "config file"))
+        except tomllib.TOMLDecodeError as error:
+            raise InputError(f"{path}: is not TOML: {error}.") from None
+        for section, keys in sections.items():
+            for key, value in keys.items() if isinstance(keys, dict) else ():
+                config[f"{section}.{key}"] = value
+    if mode:
+        config["activation_checkpoint.mode"] = mode
+    compiles = any(config.get(name) is True for name in ("compile.enable", "training.compile"))
+    features = (COUNTS_TOKENS,) * flags.has("module", "config") + (COMPILES,) * compiles
+    return Settings(flags, line.ranks or gpus, config, features)
 
 
-def batch_of(settings: Settings, line: CommandLine, dp: int, pp: int) -> tuple[int, int, int]:
-    """The sequence length, mbs and gbs."""
-    if not settings.counts_tokens:
-        local = settings.size("training.local_batch_size", 8)
-        mbs = settings.size("parallelism.pipeline_parallel_microbatch_size") if pp > 1 else local
-        gbs = settings.size("training.global_batch_size", local * dp)
-        return settings.size("training.seq_len", 2048), mbs, gbs
-    seq, tokens = (settings.size(name, 0) for name in _STOCK_NAMES)
-    rounds = settings.size("parallelism.num_pp_microbatches") if pp > 1 else 1
-    step_tokens = settings.size("training.num_tokens_per_train_step", tokens * rounds * dp)
-    if not (seq and step_tokens) or step_tokens % seq:
-        raise InputError(
-            f"the batch of --config {line.flags.value('config')} is not known. Give "
-            "--training.max_context_length, and --training.num_tokens_per_train_step as a multiple."
-        )
-    return seq, max(1, tokens // seq), step_tokens // seq
+def size_of(settings: Settings, name: str, default: int = 1) -> int:
+    """A size. -1, which leaves it to torchtitan, gives the default too."""
+    size = settings.count(name)
+    return size if size and size > 0 else default
+
+
+def seq_of(settings: Settings) -> int:
+    """The sequence length in tokens; 0 if a config function sets it."""
+    if COUNTS_TOKENS in settings.features:
+        return size_of(settings, "training.max_context_length", 0)
+    return size_of(settings, "training.seq_len", 2048)
 
 
 def model_of(settings: Settings, seq: int) -> dict[str, Any] | None:

@@ -1,11 +1,16 @@
 """torchtitan's rules."""
 
-from tuner.space.layout import Layout
-from tuner.space.rules import Problem, Rule, switched_off
-from tuner.trainers.torchtitan.reading import COUNTS_TOKENS
-from tuner.trainers.users import (
-    command_of,
+from tuner.knobs.layout import (
+    CP,
+    DP,
+    INTERLEAVE,
+    MBS,
+    ZERO,
+    Layout,
 )
+from tuner.space.rules import Problem, Rule
+from tuner.trainers.context import command_of
+from tuner.trainers.torchtitan.reading import COUNTS_TOKENS
 
 
 def _keeps_precision(x: Layout, p: Problem) -> bool:
@@ -21,47 +26,44 @@ def _shards(x: Layout, p: Problem) -> int:
 
 
 RULES = (
-    switched_off("scatter_gather", "torchtitan has no scatter-gather"),
-    switched_off("partition_activations", "torchtitan does not partition checkpoints"),
-    switched_off("recompute_layers", "torchtitan checkpoints each layer"),
     Rule(
         "mixed-precision-needs-fsdp",
-        "dp",
+        DP,
         _keeps_precision,
         "with dp 1, torchtitan 0.2 would train mp {x.mp} x pp {x.pp} in fp32",
         "Lower knobs.mp or knobs.pp",
     ),
     Rule(
         "sequence-splits",
-        "cp",
+        CP,
         lambda x, p: command_of(p.spec).sizes["seq"] % (2 * x.mp * x.cp) == 0,
         "the sequence cannot be split over mp {x.mp} and cp {x.cp}",
         "Change knobs.mp",
     ),
     Rule(
         "experts-fit",
-        "zero",
+        ZERO,
         lambda x, p: x.ep == 1 or (_shards(x, p) * x.cp * x.mp) % x.ep == 0,
         "ep {x.ep} does not divide the ranks that shard the model at mp {x.mp} and pp {x.pp}",
         "Lower knobs.ep or knobs.pp",
     ),
     Rule(
         "pipeline-fills",
-        "mbs",
+        MBS,
         lambda x, p: x.micro_batches >= x.pp,
         "torch's schedules need pp {x.pp} micro-batches or more, not {x.micro_batches}",
         "Lower knobs.mbs or knobs.pp",
     ),
     Rule(
         "two-chunks-at-most",
-        "interleave",
+        INTERLEAVE,
         lambda x, p: x.interleave <= 2,
         "torchtitan's interleaved schedule has two chunks on a rank",
         "Allow knobs.interleave 1 or 2",
     ),
     Rule(
         "fsdp-or-plain-ddp",
-        "zero",
+        ZERO,
         lambda x, p: (
             x.dp == 1
             or (x.zero == 0 and x.mp * x.pp * x.cp == 1)

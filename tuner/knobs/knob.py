@@ -1,0 +1,52 @@
+"""A knob's declaration.
+
+Its validation, its word in `--layout`, its printed name, its coding for Optuna, the sampler's
+features and what an out-of-memory failure rules out all follow from it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from tuner.knobs.layout import Layout
+
+Value = bool | int | float | str
+SWITCH = (False, True)
+
+
+@dataclass(frozen=True, eq=False)
+class Knob:
+    """One setting that the search may change."""
+
+    name: str
+    help: str
+    # The knob turned off. A user's own knob has None, so every layout names its value.
+    default: Value | None = 1
+    values: tuple[Value, ...] = ()  # in rising order; empty for a size, which is any count
+    applies: Callable[["Layout"], bool] | None = None  # whether it has an effect in a layout
+    memory: Literal["unknown", "rises", "falls"] = "unknown"  # as its value rises
+    # Between neighbouring values, or for a doubled size, in the sampler's kernel.
+    distance: float = 0.6
+    is_searched: bool = True  # where the spec does not name it
+    synonyms: tuple[str, ...] = ()
+    label: str | None = None  # the word that a switch prints when it is on
+
+    @property
+    def is_switch(self) -> bool:
+        """True if it is either on or off."""
+        return isinstance(self.default, bool)
+
+    def has_effect(self, layout: "Layout") -> bool:
+        """False if the layout's other knobs leave this one nothing to do."""
+        return self.applies is None or self.applies(layout)
+
+    def rank(self, value: Value | None) -> float:
+        """A number that orders the knob's values."""
+        return self.values.index(value) if self.values else float(value or 0)
+
+    def word(self, value: Value | None) -> str:
+        """The word for this value in a printed layout, as in `zero1` or `recompute=full`."""
+        if self.is_switch:
+            return self.label or self.name.replace("_", "-")
+        return f"{self.name}={value}" if isinstance(value, str) else f"{self.name}{value}"

@@ -1,0 +1,152 @@
+"""The core knobs, which all trainers share, and the layout: one value for each knob."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal, get_args
+
+from tuner.knobs.knob import SWITCH, Knob, Value
+
+Recompute = Literal["none", "selective", "full"]
+
+MP = Knob("mp", "Tensor parallelism: splits heads, the MLP and the vocabulary.", synonyms=("tp",))
+PP = Knob("pp", "Pipeline stages, under the 1F1B schedule.", distance=0.3)
+CP = Knob("cp", "Context parallelism: splits each sequence.", is_searched=False)
+DP = Knob("dp", "Data parallelism.", distance=0)  # the other sizes decide it
+EP = Knob("ep", "Expert parallelism: spreads the experts over ranks of dp x cp.")
+GBS = Knob("gbs", "Sequences in a step.", distance=0.5)
+MBS = Knob("mbs", "Sequences in a micro-batch.", memory="rises", distance=0.5)
+INTERLEAVE = Knob(
+    "interleave",
+    "Model chunks on each stage. Divides the pipeline's bubble, and multiplies its transfers.",
+)
+SCATTER_GATHER = Knob(
+    "scatter_gather",
+    "Each mp rank sends its slice to the next stage, which gathers the whole.",
+    default=False,
+    values=SWITCH,
+    applies=lambda x: x.mp > 1 and x.pp > 1,
+    distance=0.4,
+)
+ZERO = Knob(
+    "zero",
+    "Splits optimizer state (1), gradients too (2) and weights too (3) over dp.",
+    default=0,
+    values=(0, 1, 2, 3),
+    applies=lambda x: x.dp * x.cp > 1,
+    memory="falls",
+)
+RECOMPUTE = Knob(
+    "recompute",
+    "Selective recomputes the attention core and the MLP's activation; full keeps only each "
+    "checkpoint's input.",
+    default="none",
+    values=get_args(Recompute),
+    memory="falls",
+)
+RECOMPUTE_LAYERS = Knob(
+    "recompute_layers",
+    "Layers in a checkpoint.",
+    applies=lambda x: x.recompute == "full",
+    memory="rises",
+    distance=0.2,
+)
+PARTITION_ACTIVATIONS = Knob(
+    "partition_activations",
+    "Splits each checkpoint's input over mp.",
+    default=False,
+    values=SWITCH,
+    applies=lambda x: x.recompute == "full" and x.mp > 1,
+    memory="falls",
+    distance=0.3,
+    label="partitioned",
+)
+SEQUENCE_PARALLEL = Knob(
+    "sequence_parallel",
+    "Splits the activations between blocks over mp.",
+    default=False,
+    values=SWITCH,
+    applies=lambda x: x.mp > 1,
+    is_searched=False,
+)
+
+# In the order of enumeration: a knob's rules and its range read only the knobs before it.
+CORE = (
+    *(MP, PP, CP, DP, EP, GBS, MBS, INTERLEAVE, SCATTER_GATHER, ZERO),
+    *(RECOMPUTE, RECOMPUTE_LAYERS, PARTITION_ACTIVATIONS, SEQUENCE_PARALLEL),
+)
+CORE_BY_NAME = {knob.name: knob for knob in CORE}
+SYNONYMS = {word: knob.name for knob in CORE for word in knob.synonyms}
+_CONDITIONAL = tuple(knob for knob in CORE if knob.applies)
+_PRINTED_IF_ON = (*CORE[CORE.index(INTERLEAVE) :], CP, EP)
+
+
+@dataclass(frozen=True, slots=True)
+class Layout:
+    """One value for each knob, as `layout[knob]`. A knob that it does not hold has its default.
+
+    The core knobs are typed fields too, since rules read them for up to 500,000 layouts.
+    """
+
+    mp: int = 1
+    pp: int = 1
+    cp: int = 1
+    dp: int = 1
+    ep: int = 1
+    gbs: int = 1
+    mbs: int = 1
+    interleave: int = 1
+    scatter_gather: bool = False
+    zero: int = 0
+    recompute: Recompute = "none"
+    recompute_layers: int = 1
+    partition_activations: bool = False
+    sequence_parallel: bool = False
+    own: tuple[tuple[str, Value], ...] = ()  # the user's own knobs, then the trainer's own
+
+    @classmethod
+    def of(cls, values: Mapping[str, Any], own_knobs: Sequence[Knob] = ()) -> "Layout":
+        """The layout with these values by name. A user's own knob defaults to its first value."""
+        layout = cls(**{name: values[name] for name in CORE_BY_NAME if name in values})
+        for knob in own_knobs:
+            unnamed = knob.values[0] if knob.default is None else knob.default
+            layout = layout.with_value(knob, values.get(knob.name, unnamed))
+        return layout
+
+    def __getitem__(self, knob: Knob) -> Any:
+        if knob.name in CORE_BY_NAME:
+            return getattr(self, knob.name)
+        return dict(self.own).get(knob.name, knob.default)
+
+    @property
+    def micro_batches(self) -> int:
+        """The micro-batches that each replica runs in a step."""
+        return self.gbs // (self.dp * self.mbs)
+
+    def as_dict(self) -> dict[str, Value]:
+        """The values by name, as JSON output has them."""
+        return {name: getattr(self, name) for name in CORE_BY_NAME} | dict(self.own)
+
+    def with_value(self, knob: Knob, value: Any) -> "Layout":
+        """A copy with one knob set. Own knobs are set once each, in their declared order."""
+        if self[knob] == value:
+            return self
+        if knob.name in CORE_BY_NAME:
+            return replace(self, **{knob.name: value})
+        return replace(self, own=(*self.own, (knob.name, value))) if knob.has_effect(self) else self
+
+    def effective(self) -> "Layout":
+        """A copy with idle knobs off, so that layouts which do the same work are equal."""
+        layout = self
+        for knob in _CONDITIONAL:
+            if getattr(self, knob.name) != knob.default and not knob.has_effect(self):
+                layout = layout.with_value(knob, knob.default)
+        return layout
+
+    def __str__(self) -> str:
+        words = {knob: knob.word(self[knob]) for knob in (DP, MP, PP, MBS, GBS)}
+        words |= {k: k.word(self[k]) for k in _PRINTED_IF_ON if self[k] != k.default}
+        if words.pop(RECOMPUTE_LAYERS, None) and self.recompute == "full":
+            words[RECOMPUTE] += f"/{self.recompute_layers}"
+        if self.mp == 1:
+            words.pop(SEQUENCE_PARALLEL, None)
+        return " ".join([*words.values(), *(f"{name}={value}" for name, value in self.own)])

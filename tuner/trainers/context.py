@@ -1,0 +1,76 @@
+"""A user's command, with the job and the layout that it is to be launched for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE, Layout
+from tuner.spec.job import Job
+from tuner.spec.schema import Command, Spec
+from tuner.trainers import placeholders
+from tuner.trainers.base import EXPORT_STEPS
+from tuner.trainers.command import split_command
+from tuner.trainers.flags import Flags
+from tuner.trainers.own_knobs import words_with_own_values
+from tuner.trainers.warmup import warmup_steps
+
+_SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
+
+
+@dataclass(frozen=True)
+class LaunchContext:
+    """All that one launch depends on."""
+
+    job: Job
+    layout: Layout
+    is_trial: bool
+
+    @property
+    def command(self) -> Command:
+        return command_of(self.job.spec)
+
+    @cached_property
+    def flags(self) -> Flags:
+        """With their placeholders filled in, and in a trial with `trial_args`."""
+        words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
+        filled = list(placeholders.filled_words(words, self._values))
+        return Flags(tuple(words_with_own_values(filled, self.layout)))
+
+    @property
+    def env(self) -> dict[str, str]:
+        env = self.job.spec.env
+        return {name: placeholders.filled(text, self._values) for name, text in env.items()}
+
+    @property
+    def _values(self) -> dict[str, object]:
+        steps = self.steps if self.is_trial else EXPORT_STEPS
+        return placeholders.values_of(self.layout, self.job.gpus, steps)
+
+    @property
+    def steps(self) -> int:
+        """For a trial. The tuner ends it sooner if it can."""
+        limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
+        return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
+
+    def keeps(self, *knobs: Knob) -> bool:
+        """Whether these are as the user has them, so that the user's flags for them can stay."""
+        return is_as_present(self.layout, self.job.spec, *knobs)
+
+    def searches(self, knob: Knob) -> bool:
+        """False for a trainer's own knob that the study began without."""
+        return knob in CORE or hasattr(self.job.spec.knobs, knob.name)
+
+
+def command_of(spec: Spec) -> Command:
+    assert spec.trainer is not None, "only a spec with a command is given to such a trainer"
+    return spec.trainer
+
+
+def flags_of(spec: Spec) -> Flags:
+    return split_command(command_of(spec).command)[1]
+
+
+def is_as_present(layout: Layout, spec: Spec, *knobs: Knob) -> bool:
+    """Whether the layout gives these knobs the values that the user's command does."""
+    present = command_of(spec).present
+    return present is not None and all(layout[k] == getattr(present, k.name, None) for k in knobs)

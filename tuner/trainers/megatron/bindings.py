@@ -1,0 +1,167 @@
+"""The knobs as Megatron-LM's flags."""
+
+from collections.abc import Callable
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.knobs.layout import (
+    CP,
+    EP,
+    GBS,
+    INTERLEAVE,
+    MBS,
+    MP,
+    PARTITION_ACTIVATIONS,
+    PP,
+    RECOMPUTE,
+    RECOMPUTE_LAYERS,
+    SCATTER_GATHER,
+    SEQUENCE_PARALLEL,
+    ZERO,
+)
+from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
+from tuner.trainers.context import LaunchContext
+from tuner.trainers.flags import Flags
+from tuner.trainers.megatron.reading import FSDP, HAS_SCATTER_GATHER, LACKS, UNEVEN
+
+_RECOMPUTATION = (RECOMPUTE, RECOMPUTE_LAYERS, PARTITION_ACTIVATIONS)
+_RECOMPUTE_FLAGS = (
+    *("recompute-granularity", "recompute-method", "recompute-num-layers", "recompute-activations"),
+    *("checkpoint-activations", "checkpoint-num-layers", "activations-checkpoint-*"),
+    *("distribute-*-activations", "partition-activations"),
+)
+_NEED_INTERLEAVE = (
+    *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
+    *("microbatch-group-size-per-*", "overlap-p2p-communication-warmup-flush"),
+    *("overlap-param-gather-with-optimizer-step", "overlap-moe-expert-parallel-comm"),
+)
+_ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
+
+
+def _read_interleave(settings: Settings) -> dict[str, Any]:
+    layers = settings.count("num-layers") or 0
+    pp = settings.count("pipeline-model-parallel-size") or 1
+    span = settings.count("num-layers-per-virtual-pipeline-stage")
+    if span and layers % (pp * span) and not settings.flags.has(*UNEVEN):
+        raise InputError(
+            f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
+            "Some Megatrons then drop layers without a word. Mend that flag, or remove it."
+        )
+    chunks = -(-layers // (pp * span)) if span else settings.count("num-virtual-stages-per-*")
+    return {"interleave": chunks or 1}
+
+
+def _write_interleave(flags: Flags, context: LaunchContext) -> Flags:
+    if context.keeps(PP, INTERLEAVE):
+        return flags
+    x = context.layout
+    span = x.interleave > 1 and context.job.spec.layers // (x.pp * x.interleave)
+    flags = flags.without(*UNEVEN, *_NEED_INTERLEAVE)
+    return flags.setting([("num-layers-per-virtual-pipeline-stage", span)])
+
+
+def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
+    is_off = settings.flags.has("no-scatter-gather-tensors-*")
+    return {"scatter_gather": HAS_SCATTER_GATHER in settings.features and not is_off}
+
+
+def write_scatter_gather(flags: Flags, context: LaunchContext) -> Flags:
+    """It is on by default, in the checkouts that have it."""
+    x = context.layout
+    if HAS_SCATTER_GATHER in context.command.features and SCATTER_GATHER.has_effect(x):
+        return flags.setting([("no-scatter-gather-tensors-in-pipeline", not x.scatter_gather)])
+    return flags
+
+
+def _read_recomputation(settings: Settings) -> dict[str, Any]:
+    """Reads the flags of current Megatron-LM, of old checkouts and of Megatron-DeepSpeed."""
+    flags, granularity = settings.flags, settings.text("recompute-granularity")
+    mode = "selective" if granularity or flags.has("recompute-activations") else "none"
+    if granularity == "full" or flags.has(
+        "checkpoint-activations", "activations-checkpoint-method"
+    ):
+        mode = "full"
+    partitions = flags.has("distribute-saved-activations", "distribute-checkpointed-activations")
+    partitions |= flags.has("partition-activations") and flags.has("deepspeed-activation-*")
+    is_uniform = mode == "full" and flags.value("recompute-method") != "block"
+    span = flags.count(
+        "recompute-num-layers", "checkpoint-num-layers", "activations-checkpoint-num*"
+    )
+    return {
+        "recompute": mode,
+        "recompute_layers": (span or 1) if is_uniform else 1,
+        "partition_activations": partitions,
+    }
+
+
+def recomputation_binding(write_full: Callable[[Flags, LaunchContext], Flags]) -> Custom:
+    """The binding of the three knobs, for an engine with its own flags for full recomputation."""
+
+    def write(flags: Flags, context: LaunchContext) -> Flags:
+        if context.keeps(*_RECOMPUTATION, MP, PP, INTERLEAVE, ZERO):
+            return flags
+        flags, mode = flags.without(*_RECOMPUTE_FLAGS), context.layout.recompute
+        if mode == "selective":
+            return flags.setting([("recompute-granularity", "selective")])
+        flags = flags.without("recompute-modules")
+        return write_full(flags, context) if mode == "full" else flags
+
+    return Custom(_RECOMPUTATION, _read_recomputation, write)
+
+
+def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
+    x = context.layout.effective()
+    if f"{LACKS}recompute-granularity" in context.command.features:
+        names = "checkpoint-num-layers", "distribute-checkpointed-activations"
+        flags = flags.setting([("checkpoint-activations", True)])
+    else:
+        names = "recompute-num-layers", "distribute-saved-activations"
+        flags = flags.setting([("recompute-granularity", "full"), ("recompute-method", "uniform")])
+    return flags.setting(zip(names, (x.recompute_layers, x.partition_activations), strict=True))
+
+
+def _read_zero(settings: Settings) -> dict[str, Any]:
+    if settings.flags.has(*FSDP):
+        return {"zero": _ZERO_STAGES.get(settings.text("data-parallel-sharding-strategy"), 3)}
+    return {"zero": int(settings.flags.has("use-distributed-optimizer"))}
+
+
+def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
+    if flags.has(*FSDP):
+        return flags
+    if context.layout.zero == 0:
+        flags = flags.without("overlap-param-gather*", "num-distributed-optimizer-instances")
+    return flags.setting([("use-distributed-optimizer", context.layout.zero == 1)])
+
+
+def ep_binding(flag: str) -> Option:
+    """The forks name this flag differently, and old checkouts have none."""
+    return Option(
+        EP,
+        flag,
+        aliases=("expert-model-parallel-size", "moe-expert-parallel-size"),
+        when=lambda context: context.layout.ep > 1 or context.flags.has(flag),
+        dependents=("overlap-moe-expert-parallel-comm",),
+    )
+
+
+def _needs_cp_flag(context: LaunchContext) -> bool:
+    is_needed = context.layout.cp > 1 or context.flags.has("context-parallel-size")
+    return is_needed and not context.keeps(CP)
+
+
+BINDINGS: tuple[Binding, ...] = (
+    Custom((INTERLEAVE,), _read_interleave, _write_interleave),
+    Custom((SCATTER_GATHER,), _read_scatter_gather, write_scatter_gather),
+    Option(
+        CP, "context-parallel-size", aliases=("ds-sequence-parallel-size",), when=_needs_cp_flag
+    ),
+    ep_binding("expert-model-parallel-size"),
+    Option(MP, "tensor-model-parallel-size"),
+    Option(PP, "pipeline-model-parallel-size", dependents=("defer-embedding-wgrad-compute",)),
+    Switch(SEQUENCE_PARALLEL, "sequence-parallel", dependents=("tp-comm-overlap",)),
+    Option(MBS, "micro-batch-size"),
+    Option(GBS, "global-batch-size"),
+    recomputation_binding(_write_full_recomputation),
+    Custom((ZERO,), _read_zero, _write_zero),
+)
