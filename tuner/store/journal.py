@@ -2,17 +2,15 @@
 
 import errno
 import os
-from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from optuna.storages import JournalStorage
 from optuna.storages.journal import JournalFileBackend
-from optuna.storages.journal._file import BaseJournalFileLock
 
 from tuner.store.folder import StudyFolder
 
 
-class _NoLock(BaseJournalFileLock):
+class _NoLock:
     """Optuna's lock is a file that a killed process leaves behind. A study has one writer."""
 
     def acquire(self) -> bool:
@@ -24,8 +22,8 @@ class _NoLock(BaseJournalFileLock):
 
 class _SelfMendingBackend(JournalFileBackend):
     def __init__(self, folder: StudyFolder) -> None:
-        super().__init__(str(folder.journal.absolute()), lock_obj=_NoLock())
-        self._folder = folder
+        self._folder, self._path = folder, folder.journal.absolute()
+        super().__init__(str(self._path), lock_obj=cast(Any, _NoLock()))
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
         whole = self._cut_torn_line()
@@ -36,12 +34,12 @@ class _SelfMendingBackend(JournalFileBackend):
             if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._folder.reserve.exists():
                 raise
             self._folder.reserve.unlink()
-            os.truncate(self._file_path, whole)
+            os.truncate(self._path, whole)
             self.append_logs(logs)
 
     def _cut_torn_line(self) -> int:
         """A record appended to a torn line would be lost, and the next would break the study."""
-        with Path(self._file_path).open("rb+") as file:
+        with self._path.open("rb+") as file:
             if size := file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
                 if file.read(1) != b"\n":

@@ -31,8 +31,9 @@ def read_trials(folder: StudyFolder) -> list[Trial]:
 
 
 class Study:
-    def __init__(self, study: optuna.Study) -> None:
-        self._study = study
+    def __init__(self, storage: BaseStorage) -> None:
+        self._storage = storage
+        self._study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
         self._ended: dict[int, Trial] = {}  # these never change, so each is read once
 
     @classmethod
@@ -68,13 +69,16 @@ class Study:
         if frozen.state.is_finished():  # a signal came between this call and its caller's note
             return
         attribute = _RESULT.dump_python(result, mode="json")
-        optuna.Trial(self._study, frozen._trial_id).set_user_attr("result", attribute)
+        study_id = self._storage.get_study_id_from_name(STUDY_NAME)
+        trial_id = self._storage.get_trial_id_from_study_id_trial_number(study_id, number)
+        self._storage.set_trial_user_attr(trial_id, "result", attribute)
         value = result.measurement.sustained_per_s if result.measurement else None
-        self._study.tell(number, value, state=_STATES[result.outcome.state])
+        self._study.tell(number, value, state=_STATES[result.outcome.policy.state])
 
 
-def _create(storage: BaseStorage) -> optuna.Study:
-    return optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
+def _create(storage: BaseStorage) -> BaseStorage:
+    optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
+    return storage
 
 
 def _load(folder: StudyFolder) -> Study | None:
@@ -84,7 +88,7 @@ def _load(folder: StudyFolder) -> Study | None:
         storage = open_journal(folder)
         if not storage.get_all_studies():
             return None
-        study = Study(optuna.load_study(study_name=STUDY_NAME, storage=storage))
+        study = Study(storage)
         study.trials()
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         raise InputError(
