@@ -10,9 +10,7 @@ from tuner.events import Listener, Notice
 from tuner.knobs.layout import Layout
 from tuner.loop import Search
 from tuner.predict.borrowing import layout_in, result_of
-from tuner.predict.cases import Case, setting_of_job
-from tuner.predict.evidence import SILENT
-from tuner.predict.setting import Setting
+from tuner.predict.cases import Case, Setting, setting_of_job
 from tuner.records import Result
 from tuner.results.entrants import has_headroom
 from tuner.results.standings import Standings
@@ -85,8 +83,9 @@ def _guide(
 ) -> Guide:
     borrowed = [each for path in job.warm_start for each in _lessons(path, job, emit)]
     for run, layout in imported:
-        shape = replace(setting.shape, seq=run.seq or setting.shape.seq)
-        borrowed.append((Case(replace(setting, shape=shape), layout), result_of(run, shape.units)))
+        model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})
+        own = replace(setting, model=model.architecture) if model and run.seq else setting
+        borrowed.append((Case(own, layout), result_of(run, own.model.units)))
     return Guide(
         case_of=lambda layout: Case(setting, layout),
         own_knobs=problem_of_job(job).own_knobs,
@@ -115,7 +114,7 @@ def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
     lessons = [
         (Case(setting, trial.layout), trial.result)
         for trial in trials
-        if trial.result and trial.phase == "search" and trial.outcome not in SILENT
+        if trial.result and trial.phase == "search" and trial.result.outcome.policy.teaches
     ]
     emit(Notice(f"Learning from {len(lessons)} trials of {path}"))
     return lessons

@@ -20,6 +20,8 @@ _NOTABLE_STALLS = 0.05  # as a share of the median step
 
 
 class Outcome(StrEnum):
+    """How a trial ended."""
+
     OK = "ok"
     OOM_DEVICE = "oom_device"
     OOM_HOST = "oom_host"
@@ -32,10 +34,34 @@ class Outcome(StrEnum):
     INTERRUPTED = "interrupted"
 
     @property
-    def state(self) -> State:
-        if self is Outcome.OK:
-            return "complete"
-        return "pruned" if self in (Outcome.OOM_DEVICE, Outcome.OOM_HOST) else "failed"
+    def policy(self) -> "Policy":
+        """What the search does with a trial that ended so."""
+        return _POLICIES[self]
+
+
+@dataclass(frozen=True)
+class Policy:
+    """What an outcome means for the search."""
+
+    state: State = "failed"
+    # A layout gets one more try: never, if its failure is new to the study, or always.
+    retry: Literal["never", "if new", "always"] = "never"
+    spends_budget: bool = True  # one that does not is run again, however often
+    teaches: bool = True  # it says something about the layout, so the sampler learns from it
+
+
+_POLICIES = {
+    Outcome.OK: Policy("complete"),
+    Outcome.OOM_DEVICE: Policy("pruned"),
+    Outcome.OOM_HOST: Policy("pruned", retry="if new"),
+    Outcome.INVALID_CONFIG: Policy(),
+    Outcome.HANG_TIMEOUT: Policy(retry="if new"),
+    Outcome.INFRA: Policy(retry="always", teaches=False),
+    Outcome.NUMERIC: Policy(),
+    Outcome.USER_ERROR: Policy(spends_budget=False, teaches=False),
+    Outcome.UNKNOWN: Policy(retry="if new"),
+    Outcome.INTERRUPTED: Policy(spends_budget=False, teaches=False),
+}
 
 
 def rate(per_s: float) -> str:
@@ -137,12 +163,10 @@ class Result:
     invocation: str | None = None  # the `tune run` or `resume` that ran it; None in older studies
 
     @property
-    def may_be_chance(self) -> bool:
-        """Whether it failed in a way that another try of the same layout might not."""
-        if self.outcome is Outcome.INFRA or self.is_suspected:
-            return True
-        unexplained = (Outcome.UNKNOWN, Outcome.HANG_TIMEOUT, Outcome.OOM_HOST)
-        return self.outcome in unexplained and self.invocation is not None
+    def retry(self) -> str:
+        """Its outcome's policy. An older study's unexplained failures stay as they were judged."""
+        retry = "always" if self.is_suspected else self.outcome.policy.retry
+        return "never" if retry == "if new" and self.invocation is None else retry
 
 
 INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")
@@ -161,7 +185,7 @@ class Trial:
 
     @property
     def state(self) -> State:
-        return self.result.outcome.state if self.result else "running"
+        return self.result.outcome.policy.state if self.result else "running"
 
     @property
     def measurement(self) -> Measurement | None:
@@ -170,7 +194,7 @@ class Trial:
     @property
     def is_void(self) -> bool:
         """It says nothing about the layout, and costs none of the budget."""
-        return self.outcome in (Outcome.INTERRUPTED, Outcome.USER_ERROR)
+        return self.outcome is not None and not self.outcome.policy.spends_budget
 
     @property
     def conditions(self) -> tuple[str | None, frozenset[str]]:

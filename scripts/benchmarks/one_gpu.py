@@ -85,7 +85,7 @@ def main() -> int:
     print(f"{device.name}: ours {ours_s:.3f} s, plain {plain_s:.3f} s, ratio {ratio:.3f}")
     if args.device == "cpu":
         return 0
-    mfu = model.flops * config.layout.gbs / ours_s / (args.peak_tflops * 1e12)
+    mfu = model.architecture.flops * config.layout.gbs / ours_s / (args.peak_tflops * 1e12)
     print(
         f"MFU {mfu:.1%} of {args.peak_tflops:g} TFLOP/s; targets {MFU_TARGET:.0%}, {RATIO_TARGET}"
     )

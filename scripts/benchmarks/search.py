@@ -1,7 +1,7 @@
 """The guided search beside five other procedures, replayed on tables of published sweeps.
 
 "held out" is the guided search with constants that were fitted without the sweep's own table.
-A "stranger" has the trainer's name hidden, so it gets the general constants and Megatron's traits.
+A "stranger" has the trainer's name hidden, so it gets the general constants and Megatron's engine.
 The figures are those of docs/benchmarks.md, which also says what each means.
 """
 
@@ -20,8 +20,8 @@ from calibrate import calibrate
 from tuner.predict.accuracy import Accuracy
 from tuner.predict.calibration import Calibration, fitted
 from tuner.predict.cases import Case, case_of_row
+from tuner.predict.engines import NANOTRON_LOCKSTEP_S, Engine
 from tuner.predict.forecast import Forecast
-from tuner.predict.traits import NANOTRON_LOCKSTEP_S, Traits
 from tuner.replay import replay_sweep
 from tuner.tables.rows import Row
 
@@ -58,7 +58,7 @@ def is_scored(sweep: list[Row]) -> bool:
 def with_usual_lockstep(calibration: Calibration) -> Calibration:
     """Undoes nanotron's own `lockstep_s`, to show what that one constant is worth."""
     own = calibration.of("nanotron")
-    lockstep = own.scales["lockstep"] * Traits().lockstep_s / NANOTRON_LOCKSTEP_S
+    lockstep = own.scales["lockstep"] * Engine().lockstep_s / NANOTRON_LOCKSTEP_S
     usual = own.model_copy(update={"scales": own.scales | {"lockstep": lockstep}})
     return calibration.model_copy(update={"trainers": calibration.trainers | {"nanotron": usual}})
 

@@ -40,7 +40,7 @@ def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
 def show_plan(plan: Plan, top: int) -> None:
     out, forecast, problem = console(), plan.forecast, plan.problem
     out.print(
-        f"{problem.spec.name} at length {plan.setting.shape.seq} in {plan.setting.precision} "
+        f"{problem.spec.name} at length {plan.setting.model.seq} in {plan.setting.precision} "
         f"on {problem.gpus} x "
         f"{plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
         f"{len(plan.layouts):,} valid layouts, of which {plan.fitting:,} should fit."
@@ -117,7 +117,7 @@ def _remarks(plan: Plan) -> Iterator[str]:
             f"Your own layout, {baseline}, should take {seconds(own.step_s[0])} s a step. "
             f"Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed."
         )
-    if plan.setting.shape.experts > 1:
+    if plan.setting.model.layer.routers:
         yield "This assumes that every expert gets the same number of tokens."
 
 

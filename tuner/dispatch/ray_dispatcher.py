@@ -95,7 +95,7 @@ class RayDispatcher:
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)
-        self._has_trained |= result.outcome.state == "pruned"
+        self._has_trained |= result.outcome.policy.state == "pruned"
         blamed = gang.blamed if result.blamed else None
         self._recruiter.health.note_trial(gang.nodes, result.outcome, blamed)
         if blamed and self._recruiter.should_move(gang):

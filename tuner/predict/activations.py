@@ -9,9 +9,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.predict.arrays import Array, Knobs
-from tuner.predict.setting import Setting
+from tuner.predict.cases import Setting
+from tuner.predict.engines import Engine
 from tuner.predict.stages import Stages
-from tuner.predict.traits import Traits
+
+# `scripts/bench memory` checks these three against the built-in trainer's peaks.
+_PLAIN_SCORE_COPIES = 3  # the softmax's output, the dropout's mask and its output
+_HALF_NORM_COPIES = 3  # of the norm's input, in its own bytes
+_IN_TRANSIT = 3  # the most tensors that wait between two stages
 
 
 @dataclass(frozen=True)
@@ -36,37 +41,37 @@ def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
     return count, each + larger / count
 
 
-def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> Activations:
-    shape, element, is_cpu = setting.shape, setting.element_bytes, setting.profile.kind == "cpu"
-    tokens = x.mbs * shape.seq / x.cp
-    whole_stream = tokens * shape.hidden * element
+def activations_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> Activations:
+    model, element, is_cpu = setting.model, setting.element_bytes, setting.profile.kind == "cpu"
+    tokens, block = x.mbs * model.seq / x.cp, model.layer
+    whole_stream = tokens * model.hidden * element
     stream = whole_stream / x.stream_split
-    mask = shape.has_dropout * (1 if is_cpu else 1 / element)  # for each byte that is dropped from
+    mask = model.has_dropout * (1 if is_cpu else 1 / element)  # for each byte that is dropped from
 
-    heads = tokens * element * (shape.q_size + 2 * shape.kv_size) / x.mp
-    hidden_units = tokens * shape.top_k * element * shape.ffn / x.mp
-    scores = tokens * shape.seq * shape.heads / x.mp * (not setting.has_flash)
+    heads = tokens * element * (block.q_size + 2 * block.kv_size) / x.mp
+    hidden_units = tokens * element * block.mlp_units / x.mp
+    scores = tokens * model.seq * block.heads / x.mp * (not setting.has_flash)
     if is_cpu and not setting.has_flash:
         # torch's plain kernel keeps fp32 copies of its inputs, and lets the inputs go.
         score_bytes, kept_heads = 4, heads * x.selective
-        core = scores * 3 * score_bytes + heads * score_bytes / element
+        core = scores * _PLAIN_SCORE_COPIES * score_bytes + heads * score_bytes / element
     else:
         score_bytes, kept_heads = element, heads
-        core = scores * score_bytes * (1 + shape.has_dropout + mask)
-    mlp = hidden_units * (3 if shape.is_llama else 2)
+        core = scores * score_bytes * (1 + model.has_dropout + mask)
+    mlp = tokens * element * block.kept_mlp_units / x.mp
     # Two norms' inputs and outputs, two dropout masks, and the attention's output.
-    attended = tokens * element * shape.q_size / x.mp
+    attended = tokens * element * block.q_size / x.mp
     rest = stream * (4 + 2 * mask) + attended
-    if shape.experts > 1:  # each token's copies on the way to its experts, and on the way back
-        mlp += 2 * shape.top_k * whole_stream
-        rest += traits.is_deepspeed_engine * (whole_stream - stream)  # the router's whole input
+    # Each token's copies on the way to its experts and on the way back; the router's whole input.
+    mlp += 2 * block.routed_copies * whole_stream
+    rest += block.routers * engine.is_built_in * (whole_stream - stream)
     # On a CPU, RMSNorm is made of several operators, which keep fp32 tensors between them.
-    norm = is_cpu * shape.is_llama * (1 if element == 4 else 3)
+    norm = is_cpu * model.has_rms_norm * (1 if element == 4 else _HALF_NORM_COPIES)
     rest += 2 * norm * stream
     # The kernel's output stays beside the copy that went back to the sequence's ranks.
-    core += traits.trades_heads * (x.cp > 1) * setting.has_flash * attended
+    core += engine.uses_ulysses * (x.cp > 1) * setting.has_flash * attended
     whole_layer = rest + kept_heads + core + mlp
-    recomputed = x.selective * (core + hidden_units * traits.recomputes_activation)
+    recomputed = x.selective * (core + hidden_units * engine.recomputes_activation)
 
     in_flight, layers = chunks_in_flight(x, stages)
     span = np.clip(np.ceil(layers), 1, x.recompute_layers)
@@ -78,19 +83,19 @@ def activations_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -
     working = x.full * (span * whole_layer - stream) + stream
     working += np.maximum(hidden_units + stream, in_attention)
 
-    output = traits.keeps_stage_outputs * (x.pp > 1) * stream
+    output = engine.keeps_stage_outputs * (x.pp > 1) * stream
     embedded = np.minimum(in_flight, x.pp * np.minimum(x.interleave, 2))
-    ends_stream = whole_stream if traits.is_deepspeed_engine else stream
-    predicted = x.mbs if shape.is_vit else tokens
-    logits = stages.is_last * predicted * stages.vocabulary_weights / shape.hidden
+    ends_stream = whole_stream if engine.is_built_in else stream
+    predicted = x.mbs if model.is_vit else tokens
+    logits = stages.is_last * predicted * stages.vocabulary_weights / model.hidden
     sent = np.where(x.scatter_gather, whole_stream / x.mp, stream) * (x.pp > 1)
     return Activations(
         chunks_in_flight=in_flight,
         chunk=np.where(x.full, checkpoints, layers) * layer + output,
         layer=layer,
         working=working,
-        ends=stages.is_first * embedded * (ends_stream * mask + tokens * shape.patch_size * element)
-        + stages.is_last * ends_stream * (1 if shape.is_vit else 2 + norm),
-        logits=logits * traits.logit_bytes,
-        in_transit=sent * np.minimum(3, x.micro_batches * x.interleave - 1),
+        ends=stages.is_first * embedded * (ends_stream * mask + tokens * model.patch_size * element)
+        + stages.is_last * ends_stream * (1 if model.is_vit else 2 + norm),
+        logits=logits * engine.logit_bytes,
+        in_transit=sent * np.minimum(_IN_TRANSIT, x.micro_batches * x.interleave - 1),
     )

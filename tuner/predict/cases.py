@@ -1,19 +1,45 @@
 """Settings and layouts, from a job or from a table's rows."""
 
 from dataclasses import dataclass
+from typing import Any
 
 from tuner.knobs.layout import Layout
-from tuner.predict.setting import Setting, Shape
+from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job
+from tuner.spec.model import GPT2_VOCAB, Model
 from tuner.spec.profile import STAND_BY, Profile, profile_of, profiles
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.tables.rows import Row
+from tuner.trainers.registry import trainer_of
 
+_USUAL_HEAD_SIZE, _LLAMA_VOCAB, _GPT2_DROPOUT = 128, 32000, 0.1
+_OTHER_SIZE = 0.1  # a GPU whose memory differs from its profile's by this share is another model
 _USABLE_SHARE = 0.988  # of the size that a GPU is sold as
 
 
 @dataclass(frozen=True)
+class Setting:
+    """All that a prediction depends on, but for the layout."""
+
+    model: Architecture
+    precision: str
+    has_flash: bool  # the attention kernel never stores its scores
+    trainer: str
+    profile: Profile
+    gpus_per_node: int
+    cap_mib: float | None = None  # on the allocator, as `--memory` sets it
+    engine: str | None = None  # None is the trainer's usual one
+
+    @property
+    def element_bytes(self) -> int:
+        """The bytes of one weight or activation."""
+        return 4 if self.precision == "fp32" else 2
+
+
+@dataclass(frozen=True)
 class Case:
+    """One layout in one setting, for the cost models to predict."""
+
     setting: Setting
     layout: Layout
 
@@ -25,32 +51,16 @@ def setting_of_spec(
     model, trainer = spec.model, spec.trainer
     if model is None:
         return None
-    shape = Shape(
-        layers=model.layers,
-        hidden=model.hidden,
-        heads=model.heads,
-        kv_heads=model.kv_heads or model.heads,
-        ffn=model.ffn_size,
-        vocab=model.vocab,
-        seq=model.seq,
-        arch=model.arch,
-        is_tied=model.is_tied,
-        has_dropout=model.dropout > 0,
-        head_size=model.head_width,
-        experts=model.experts,
-        top_k=model.active_experts,
-        patch_size=model.patch_size,
-        positions=model.positions or 0,
-    )
     has_kernel = profile.kind == "cuda" or not model.dropout  # the CPU's has no dropout
     return Setting(
-        shape=shape,
+        model=model.architecture,
         precision=profile.precision if spec.precision == "auto" else spec.precision,
         has_flash=has_kernel and not (trainer and PLAIN_ATTENTION in trainer.features),
         trainer=spec.trainer_kind,
         profile=profile,
         gpus_per_node=gpus_per_node,
         cap_mib=cap_mib,
+        engine=trainer_of(spec).engine(spec),
     )
 
 
@@ -60,26 +70,18 @@ def setting_of_job(job: Job) -> Setting | None:
 
 def case_of_row(row: Row, profile: Profile | None = None) -> Case:
     """An empty cell takes the value that is usual for the architecture."""
-    is_llama, heads = row.arch == "llama", row.heads or max(1, row.hidden // 128)
+    is_llama = row.arch == "llama"
     profile = profile or _resized(profile_of_row(row) or profiles()[STAND_BY], row)
-    shape = Shape(
-        layers=row.layers,
-        hidden=row.hidden,
-        heads=heads,
-        kv_heads=row.kv_heads or heads,
-        ffn=row.ffn or (8 * row.hidden // 3 if is_llama else 4 * row.hidden),
-        vocab=row.vocab or (32000 if is_llama else 50257),
-        seq=row.seq,
-        arch=row.arch,
-        head_size=row.hidden / heads,
-        experts=row.experts or 1,
-        top_k=min(row.top_k or 2, row.experts or 1),
-        is_tied=row.arch == "gpt" if row.tied_embeddings is None else row.tied_embeddings,
-        has_dropout=not (is_llama or row.flash) if row.dropout is None else row.dropout > 0,
-    )
+    stated = row.model_dump(include=set(Model.model_fields), exclude_none=True)
+    usual: dict[str, Any] = {
+        "heads": max(1, row.hidden // _USUAL_HEAD_SIZE),
+        "ffn": 8 * row.hidden // 3 if is_llama else None,  # Touvron et al. 2023, "LLaMA"
+        "vocab": _LLAMA_VOCAB if is_llama else GPT2_VOCAB,
+        "dropout": 0 if is_llama or row.flash else _GPT2_DROPOUT,
+    }
     is_cpu = profile.kind == "cpu"
     setting = Setting(
-        shape=shape,
+        model=Model.model_construct(**usual | stated).architecture,  # its sizes need not divide
         precision=row.precision or profile.precision,
         has_flash=is_llama if row.flash is None else row.flash,
         trainer=row.framework.lower(),
@@ -98,6 +100,6 @@ def profile_of_row(row: Row) -> Profile | None:
 
 def _resized(profile: Profile, row: Row) -> Profile:
     memory_mib = row.gpu_mem_gib and row.gpu_mem_gib * 1024
-    if memory_mib and profile.memory and abs(memory_mib / profile.memory - 1) > 0.1:
+    if memory_mib and profile.memory and abs(memory_mib / profile.memory - 1) > _OTHER_SIZE:
         return profile.model_copy(update={"memory": memory_mib * _USABLE_SHARE})
     return profile

@@ -9,9 +9,6 @@ from tuner.predict.arrays import Array, Columns, Mask
 from tuner.predict.forecast import Forecast
 from tuner.records import Outcome, Result
 
-# These say nothing about the layout.
-SILENT = (Outcome.INTERRUPTED, Outcome.USER_ERROR, Outcome.INFRA)
-
 
 @dataclass(frozen=True)
 class Evidence(Columns):

@@ -11,11 +11,10 @@ from tuner.knobs.knob import Knob
 from tuner.knobs.layout import Layout
 from tuner.predict.arrays import Array, Columns, Knobs, Mask
 from tuner.predict.calibration import Calibration
-from tuner.predict.cases import Case
+from tuner.predict.cases import Case, Setting
+from tuner.predict.engines import engine_of
 from tuner.predict.memory import Tensors, limit_mib, tensors_of
-from tuner.predict.setting import Setting
 from tuner.predict.timing import Scales, Timing, timing
-from tuner.predict.traits import traits_of
 from tuner.predict.work import Work, work_of
 
 _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
@@ -72,8 +71,8 @@ class Forecast(Columns):
             tensors=tensors,
             slack_mib=_CPU_SLACK * tensors.total if setting.profile.kind == "cpu" else slack_mib,
             limit_mib=limit_mib(setting, x),
-            tokens=x.gbs * setting.shape.units,
-            peak_error=np.full_like(x.mp, traits_of(setting).peak_error),
+            tokens=x.gbs * setting.model.units,
+            peak_error=np.full_like(x.mp, engine_of(setting).peak_error),
             own_values=np.array(own, dtype=np.float64).reshape(len(own), len(layouts)),
         )
 

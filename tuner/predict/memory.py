@@ -6,14 +6,16 @@ import numpy as np
 
 from tuner.predict.activations import activations_of
 from tuner.predict.arrays import Array, Knobs, Parts
-from tuner.predict.setting import Setting
+from tuner.predict.cases import Setting
+from tuner.predict.engines import engine_of
 from tuner.predict.stages import Stages
 from tuner.predict.state import state_of
-from tuner.predict.traits import traits_of
 
 _MIB = 2**20
-_CUDA_CONTEXT_MIB = 700
-_COMMUNICATOR_MIB = 250  # NCCL's buffers for one group
+_CUDA_CONTEXT_MIB = 700  # assumed
+_COMMUNICATOR_MIB = 250  # NCCL's buffers for one group; assumed
+# `scripts/bench memory` checks these two against the built-in trainer's peaks.
+_LEFT_OF_A_LAYER = 0.85  # of its activations, when its gradients first appear
 _CPU_OBJECTS_MIB = 8  # what a rank's process grows by, beside its tensors
 
 
@@ -34,21 +36,21 @@ class Tensors(Parts):
 
 
 def tensors_of(setting: Setting, x: Knobs) -> Tensors:
-    traits = traits_of(setting)
-    stages = Stages.of(setting.shape, traits, x)
-    state = state_of(setting, traits, x, stages)
-    held = activations_of(setting, traits, x, stages)
+    engine = engine_of(setting)
+    stages = Stages.of(setting.model, engine, x)
+    state = state_of(setting, engine, x, stages)
+    held = activations_of(setting, engine, x, stages)
 
     everything = held.chunks_in_flight * held.chunk + held.ends
     others = everything - held.chunk
     # A trainer that frees its gradients has none until the step's first backward, and then only
     # that chunk's. Where no forward follows, that is when it holds the most activations.
     forwards_go_on = x.micro_batches * x.interleave > held.chunks_in_flight
-    has_gradients = traits.keeps_gradients | forwards_go_on | (x.zero == 3)
+    has_gradients = engine.keeps_gradients | forwards_go_on | (x.zero == 3)
     early = np.where(has_gradients, state.gradients, state.kept_gradients)
     late = early + (state.gradients - early) / x.interleave
     # While a layer's gradients first appear, its activations go.
-    last_layer = (held.layer + held.working) * np.where(has_gradients, 1, 0.85)
+    last_layer = (held.layer + held.working) * np.where(has_gradients, 1, _LEFT_OF_A_LAYER)
     buffers, none = state.buffers, np.zeros_like(everything)
     in_backward = buffers.early_in_backward * has_gradients + held.in_transit
     late_buffers = np.where(has_gradients, buffers.late_in_backward, buffers.late_in_first_backward)

@@ -6,10 +6,9 @@ import numpy as np
 
 from tuner.knobs.layout import Layout
 from tuner.predict.calibration import fitted
-from tuner.predict.cases import Case
+from tuner.predict.cases import Case, Setting
 from tuner.predict.cost import START_S, whole_steps
 from tuner.predict.forecast import Forecast
-from tuner.predict.setting import Setting
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.rules import Problem
 

@@ -16,6 +16,7 @@ from tuner.predict.evidence import Evidence
 from tuner.predict.forecast import Forecast
 from tuner.predict.likeness import features, likeness
 
+# The priors here are assumed. `scripts/bench search` shows what they are worth.
 # In the order of `_shares`: slack and context, state, activations, logits, buffers.
 _SPREADS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
 _OWN_EFFECT = 0.05  # the same for each value of an own knob
@@ -24,6 +25,8 @@ _SLACK_ERROR = 0.03  # of one layout's slack, against the others'
 _FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
 _CRASH_RATE = 0.05  # of layouts that fit
 _CRASH_RATE_WEIGHT = 1.5  # in trials
+_FALSE_FIT = 1e-6  # a run that ended well although it did not fit
+_SURE_MARGIN = 10  # as a logarithm; it stands for no limit
 _FALSE_OOM = 0.01  # someone else's process on the device, say
 
 
@@ -66,7 +69,7 @@ class RoomBelief:
         # How likely each outcome is if the layout fits, and if it does not.
         kinds = [evidence.ran, evidence.ran_out, evidence.may_have_run_out]
         if_fits = np.select(kinds, [1, _FALSE_OOM, _CRASH_RATE], 1)
-        if_not = np.select(kinds, [1e-6, 1, 1], 1)
+        if_not = np.select(kinds, [_FALSE_FIT, 1, 1], 1)
         fitted = np.ones_like(margins)
         # Failures go last, so that they are judged by all that ran.
         for n in np.argsort(~evidence.ran, kind="stable"):
@@ -119,4 +122,4 @@ def _shares(forecast: Forecast) -> Array:
 
 
 def _margins(forecast: Forecast) -> Array:
-    return np.minimum(np.log(forecast.limit_mib / forecast.needed_mib), 10)
+    return np.minimum(np.log(forecast.limit_mib / forecast.needed_mib), _SURE_MARGIN)

@@ -16,6 +16,7 @@ from tuner.predict.forecast import Forecast
 from tuner.predict.likeness import features, likeness
 from tuner.predict.timing import Scales, timing
 
+# The priors here are assumed. `scripts/bench search` shows what they are worth.
 _SPREADS = np.array(SPREADS)
 _LEVEL = 0.1  # how far all layouts together may be off
 _OWN_EFFECT = 0.1  # how far one value of an own knob may move all layouts that have it
@@ -23,8 +24,8 @@ _OWN_SHARE = 0.3  # of the misfit, what a layout shares with no other
 # How badly the formulas may fit this cluster, and the chance of each before any trial.
 _MISFITS = np.array([0.02, 0.04, 0.08, 0.16, 0.32, 0.64])
 _MISFIT_CHANCES = np.array([0.03, 0.3, 0.45, 0.15, 0.05, 0.02])
-_SLOW_FLUKE, _FAST_FLUKE, _FLUKE_SIZE = 0.05, 0.005, 1.0
-_ROUNDS = 6
+_SLOW_FLUKE, _FAST_FLUKE, _FLUKE_SIZE = 0.05, 0.005, 1.0  # two chances, and a logarithm
+_ROUNDS, _DAMPING = 6, 0.8  # of the Gauss-Newton fit
 _STEP = 0.5  # of a spread, for slopes: wide enough to feel a cost that is just hidden
 _BLOCK = 1024  # layouts at a time, which keeps the arrays in the cache
 
@@ -56,7 +57,7 @@ class SpeedBelief:
             pulls = precision @ gaps
             if round_ < _ROUNDS - 1:
                 flukes = _fluke_variances(pulls, np.diag(precision), flukes)
-                shifts = shifts + np.clip(seen.slopes.T @ pulls - shifts, -1, 1) * 0.8
+                shifts = shifts + np.clip(seen.slopes.T @ pulls - shifts, -1, 1) * _DAMPING
         return cls(shifts, misfit, seen, noise, pulls)
 
     @property

@@ -6,8 +6,10 @@ from functools import cache
 import numpy as np
 
 from tuner.predict.arrays import Array, Knobs
-from tuner.predict.setting import Shape
-from tuner.predict.traits import Traits
+from tuner.predict.engines import Engine
+from tuner.spec.blocks import Architecture
+
+_VOCAB_MULTIPLE = 64  # a rank's share is padded to it, as in the built-in trainer
 
 
 @dataclass(frozen=True)
@@ -23,26 +25,31 @@ class Stages:
     spread_weights: Array  # those of them that are experts under ep
 
     @classmethod
-    def of(cls, shape: Shape, traits: Traits, x: Knobs) -> "Stages":
-        head_layers = shape.vocab * shape.hidden / shape.active_weights
+    def of(cls, model: Architecture, engine: Engine, x: Knobs) -> "Stages":
+        head_layers = model.vocab * model.hidden / model.layer.active_weights
         depths, inverse = np.unique(x.pp, return_inverse=True)
         picked = [
-            _candidates(shape.layers, int(pp), head_layers if traits.balances_head else None)
+            _candidates(model.layers, int(pp), head_layers if engine.balances_head else None)
             for pp in depths
         ]
         index, layers = (
             np.array(picked, dtype=np.float64).reshape(-1, 2, 3)[inverse].transpose(1, 2, 0)
         )
         is_first, is_last = 1.0 * (index == 0), 1.0 * (index == x.pp - 1)
-        vocabulary = np.ceil(shape.vocab / (64 * x.mp)) * 64 * shape.hidden
-        copies = np.maximum(is_first, is_last) if shape.is_tied else is_first + is_last
-        inputs = shape.patch_size + (0 if shape.is_rotary else max(shape.seq, shape.positions))
-        unsplit = (2 if shape.is_llama else 6) + (shape.experts if shape.experts > 1 else 0)
-        weights = layers * (shape.layer_weights(x.ep) / x.mp + unsplit * shape.hidden)
-        weights += (is_last if shape.is_vit else copies) * vocabulary
-        weights += is_first * inputs * shape.hidden
-        spread = (x.ep > 1) * layers * shape.experts / x.ep * shape.mlp_weights / x.mp
+        vocabulary = (
+            np.ceil(model.vocab / (_VOCAB_MULTIPLE * x.mp)) * _VOCAB_MULTIPLE * model.hidden
+        )
+        copies = np.maximum(is_first, is_last) if model.is_tied else is_first + is_last
+        weights = layers * (layer_weights(model, x) + model.layer.whole_weights)
+        weights += (is_last if model.is_vit else copies) * vocabulary
+        weights += is_first * model.input_weights
+        spread = (x.ep > 1) * layers * model.layer.expert_weights / x.ep / x.mp
         return cls(index, layers, is_first, is_last, vocabulary, weights, spread)
+
+
+def layer_weights(model: Architecture, x: Knobs) -> Array:
+    """The matrix weights of one layer on one rank."""
+    return (model.layer.split_weights + model.layer.expert_weights / x.ep) / x.mp
 
 
 @cache

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.predict.arrays import Array, Knobs
-from tuner.predict.setting import Setting
-from tuner.predict.stages import Stages
-from tuner.predict.traits import Traits
+from tuner.predict.cases import Setting
+from tuner.predict.engines import Engine
+from tuner.predict.stages import Stages, layer_weights
+from tuner.trainers.builtin import LARGEST_BUCKET, bucket_elements
 
-_ADAM_BYTES = 8
-_MASTER_BYTES = 4
-_DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO
+_ADAM_BYTES = 8  # two moments in fp32
+_MASTER_BYTES = 4  # an fp32 copy of the weight
+_DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO: its MEMORY_OPT_ALLREDUCE_SIZE
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,9 @@ class Buffers:
     updating: Array
 
 
-def state_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> State:
+def state_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> State:
     element, spread = setting.element_bytes, stages.spread_weights
-    is_own_engine = traits.is_deepspeed_engine
+    is_own_engine = engine.is_built_in
 
     def share(from_stage: int) -> Array:
         return (stages.weights - spread) / np.where(x.zero >= from_stage, x.replicas, 1)
@@ -53,41 +54,41 @@ def state_of(setting: Setting, traits: Traits, x: Knobs, stages: Stages) -> Stat
     buffers = _deepspeed_buffers if is_own_engine else _megatron_buffers
     return State(
         weights=(share(3) + spread_share(3)) * element,
-        gradients=(share(2) + spread_share(2)) * traits.gradient_bytes,
-        kept_gradients=spread_share(2) * traits.gradient_bytes,
+        gradients=(share(2) + spread_share(2)) * engine.gradient_bytes,
+        kept_gradients=spread_share(2) * engine.gradient_bytes,
         optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES)
         + spread_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
-        buffers=buffers(setting, traits, x, stages, share(1), spread_share(1)),
+        buffers=buffers(setting, engine, x, stages, share(1), spread_share(1)),
     )
 
 
 def _megatron_buffers(
-    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array, own_experts: Array
+    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
 ) -> Buffers:
-    layer = setting.shape.layer_weights(x.ep) / x.mp
-    spare = traits.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
+    layer = layer_weights(setting.model, x)
+    spare = engine.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes
-    return Buffers(held, held, held, held, held, held, (own + own_experts) * traits.update_bytes)
+    return Buffers(held, held, held, held, held, held, (own + own_experts) * engine.update_bytes)
 
 
 def _deepspeed_buffers(
-    setting: Setting, traits: Traits, x: Knobs, stages: Stages, own: Array, own_experts: Array
+    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
 ) -> Buffers:
     """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
-    shape, element = setting.shape, setting.element_bytes
+    model, element = setting.model, setting.element_bytes
     weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
 
     def by_zero(*counts: Array | int) -> Array:
         elements: Array = np.select([x.zero == stage for stage in range(4)], counts)
         return elements * element
 
-    matrix = shape.hidden * max(*shape.mlp_widths, *shape.attention_widths) / x.mp
-    bucket = np.minimum(2 * shape.hidden * max(shape.ffn, 3 * shape.hidden) / x.mp, 1e8)
-    has_words = stages.is_last if shape.is_vit else np.maximum(stages.is_first, stages.is_last)
+    matrix = model.hidden * model.widest / x.mp
+    bucket = np.minimum(bucket_elements(model) / x.mp, LARGEST_BUCKET)
+    has_words = stages.is_last if model.is_vit else np.maximum(stages.is_first, stages.is_last)
     vocabulary: Array = has_words * stages.vocabulary_weights
-    tied = shape.is_tied * vocabulary
+    tied = model.is_tied * vocabulary
     # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
     adds_up, is_alone = np.where(x.micro_batches > 1, 1.0, 0.0), np.where(x.pp == 1, 1.0, 0.0)
     late = adds_up * (matrix + is_alone * tied)
@@ -111,7 +112,7 @@ def _deepspeed_buffers(
         at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
         reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
         updating=np.maximum(
-            by_zero(0, 2 * own - weights, own, own + bucket) + own * traits.update_bytes,
-            own_experts * traits.update_bytes - by_zero(weights, weights, own, own),
+            by_zero(0, 2 * own - weights, own, own + bucket) + own * engine.update_bytes,
+            own_experts * engine.update_bytes - by_zero(weights, weights, own, own),
         ),
     )

@@ -13,6 +13,10 @@ from tuner.predict.arrays import Array, Parts
 from tuner.predict.work import Work
 
 Scale = float | Array
+# Assumed: the share of traffic that can hide behind compute. It still takes some of the device,
+# and its last part has no cover.
+_CP_OVERLAP, _DP_OVERLAP = 0.7, 0.85
+_BACKWARD_SHARE = 2 / 3  # of the compute; only then are there gradients to reduce
 
 
 class Scales(NamedTuple):
@@ -69,7 +73,7 @@ def timing(w: Work, c: Scales) -> Timing:
     attention = c.flash * w.flash_s + c.scores * w.scores_s
     elementwise = c.elementwise * w.elementwise_s + c.accumulate * w.accumulate_s
     mp = traffic(w.mp_s)
-    cp = waiting(attention, traffic(w.cp_s), 0.7 * w.hides_cp * w.is_asynchronous)
+    cp = waiting(attention, traffic(w.cp_s), _CP_OVERLAP * w.hides_cp * w.is_asynchronous)
     ep = traffic(w.ep_s)
     busy = matmul + attention + elementwise + mp + cp + ep
     host = c.launch * w.launch_s + c.collective_launch * w.collective_launch_s
@@ -84,10 +88,9 @@ def timing(w: Work, c: Scales) -> Timing:
     pp = transfers + waiting(compute + transfers, c.lockstep * w.lockstep_s, w.is_asynchronous)
     other_stages = w.layers * layer + head - compute + (w.pp - 1) * transfers
 
-    # Overlapped traffic still takes some of the device, and its last bucket has no cover.
-    hidden = 0.85 * w.overlaps_dp * w.is_asynchronous
+    hidden = _DP_OVERLAP * w.overlaps_dp * w.is_asynchronous
     dp = w.micro_batches * waiting(compute, c.reduce * traffic(w.zero_s), hidden)
-    dp = dp + waiting(compute * 2 / 3, c.reduce * traffic(w.dp_s), hidden)
+    dp = dp + waiting(compute * _BACKWARD_SHARE, c.reduce * traffic(w.dp_s), hidden)
     dp = dp + c.reduce * traffic(w.gather_s)
     passes = w.micro_batches * layers
     return Timing(

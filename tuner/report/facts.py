@@ -41,7 +41,11 @@ class Facts:
         """Of the model, for each device."""
         job = self.standings.job
         model = job.spec.model
-        return model.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12 if model else None
+        return (
+            model.architecture.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12
+            if model
+            else None
+        )
 
     @property
     def peak_tflops(self) -> tuple[float, str]:

@@ -45,7 +45,7 @@ class Entrant:
         ended = [trial for trial in self.repeats if trial.measurement or trial in failures]
         return (
             len(failures) >= _MOST_FAILURES
-            or any(trial.result and not trial.result.may_be_chance for trial in failures)
+            or any(trial.result and trial.result.retry == "never" for trial in failures)
             or any(not (a.measurement or b.measurement) for a, b in pairwise(ended))
         )
 

@@ -68,7 +68,7 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
         outcome, rate = outcomes.get(run.status or "ok", Outcome.UNKNOWN), run.samples_per_s
         figures = {name: getattr(run, name, None) for name in (*_FIGURES, "samples_per_s")}
         described.append(
-            {"number": -place, "state": outcome.state, "outcome": outcome, "phase": "search"}
+            {"number": -place, "state": outcome.policy.state, "outcome": outcome, "phase": "search"}
             | {
                 "source": "imported",
                 "layout": run.knob_values(),
@@ -134,6 +134,8 @@ def to_runs(standings: Standings) -> list[Run]:
                 cells |= {key: getattr(found, key) for key in (*_FIGURES, "source")}
                 cells |= {"samples_per_s": x.gbs / found.step_s, "step_error": found.error}
                 if model:
-                    cells["tflops"] = model.flops * x.gbs / found.step_s / job.gpus / 1e12
+                    cells["tflops"] = (
+                        model.architecture.flops * x.gbs / found.step_s / job.gpus / 1e12
+                    )
             runs.append(Run.model_validate(cells))
     return runs

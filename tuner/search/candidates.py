@@ -79,11 +79,9 @@ class Pool:
         recurring = {_kind(a) for a, b, *_ in failed_twice if a and b and _kind(a) == _kind(b)}
 
         def deserves_it(place: int, result: Result | None) -> bool:
-            if result is None or not result.may_be_chance:
-                return False
-            is_unexplained = not (result.outcome is Outcome.INFRA or result.is_suspected)
-            is_new = place in self._first or _kind(result) not in recurring
-            return not is_unexplained or (self._is_live and is_new)
+            if result is None or result.retry != "if new":
+                return result is not None and result.retry == "always"
+            return self._is_live and (place in self._first or _kind(result) not in recurring)
 
         return sorted(
             place

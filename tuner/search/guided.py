@@ -13,7 +13,7 @@ from scipy.special import ndtr
 from tuner.knobs.layout import Layout
 from tuner.predict.arrays import Array, Indices
 from tuner.predict.cost import START_S, whole_steps
-from tuner.predict.evidence import SILENT, Evidence
+from tuner.predict.evidence import Evidence
 from tuner.predict.forecast import Forecast
 from tuner.predict.room import RoomBelief
 from tuner.predict.speed import Normal, SpeedBelief
@@ -108,7 +108,9 @@ class Guided(LayoutSampler):
         searched = [trial for trial in self._trials if trial.phase == "search"]
         ran = {trial.layout for trial in searched if trial.measurement}
         telling = (t for t in searched if t.measurement or t.layout not in ran)  # not by chance
-        ended = [(t.layout, t.result) for t in telling if t.result and t.outcome not in SILENT]
+        ended = [
+            (t.layout, t.result) for t in telling if t.result and t.result.outcome.policy.teaches
+        ]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
         own = Evidence.of(self._forecast_of([x for x, _ in ended]), [result for _, result in ended])
         evidence = Evidence.joined([own, *self._borrowed])

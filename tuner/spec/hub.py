@@ -14,8 +14,8 @@ _USUAL_SEQ = 8192  # at most, where the config allows longer and nothing says
 _COMMON = {"layers": "num_hidden_layers", "hidden": "hidden_size", "heads": "num_attention_heads"}
 _COMMON |= {"ffn": "intermediate_size", "tied_embeddings": "tie_word_embeddings"}
 _TEXT = _COMMON | {"vocab": "vocab_size", "seq": "max_position_embeddings"}
-_LLAMA = _TEXT | {"kv_heads": "num_key_value_heads", "head_size": "head_dim"}
-_LLAMA |= {"rope_theta": "rope_theta", "norm_eps": "rms_norm_eps"}
+LLAMA_KEYS = _TEXT | {"kv_heads": "num_key_value_heads", "head_size": "head_dim"}
+LLAMA_KEYS |= {"rope_theta": "rope_theta", "norm_eps": "rms_norm_eps"}
 _TOP_K = {"top_k": "num_experts_per_tok"}
 _GPT2 = {"layers": "n_layer", "hidden": "n_embd", "heads": "n_head", "ffn": "n_inner"}
 _GPT2 |= {"vocab": "vocab_size", "seq": "n_positions", "positions": "n_positions"}
@@ -29,17 +29,17 @@ _QWEN3 = {"arch": "llama", "qk_norm": True}
 _FAMILIES: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "gpt2": ({"arch": "gpt", "dropout": 0.1}, _GPT2 | {"tied_embeddings": "tie_word_embeddings"}),
     "gpt_neox": ({"arch": "neox", "rotary_share": 0.25}, _NEOX),
-    "llama": ({"arch": "llama"}, _LLAMA),
-    "mistral": ({"arch": "llama"}, _LLAMA),
+    "llama": ({"arch": "llama"}, LLAMA_KEYS),
+    "mistral": ({"arch": "llama"}, LLAMA_KEYS),
     "mixtral": (
         {"arch": "llama", "experts": 8},
-        _LLAMA | _TOP_K | {"experts": "num_local_experts"},
+        LLAMA_KEYS | _TOP_K | {"experts": "num_local_experts"},
     ),
-    "qwen2": ({"arch": "llama", "qkv_bias": True}, _LLAMA),
-    "qwen3": (_QWEN3 | {"head_size": 128}, _LLAMA),
+    "qwen2": ({"arch": "llama", "qkv_bias": True}, LLAMA_KEYS),
+    "qwen3": (_QWEN3 | {"head_size": 128}, LLAMA_KEYS),
     "qwen3_moe": (
         _QWEN3,
-        _LLAMA | _TOP_K | {"experts": "num_experts", "ffn": "moe_intermediate_size"},
+        LLAMA_KEYS | _TOP_K | {"experts": "num_experts", "ffn": "moe_intermediate_size"},
     ),
     "vit": ({"arch": "vit", "vocab": 2}, {k: v for k, v in _VIT.items() if k != "tied_embeddings"}),
 }

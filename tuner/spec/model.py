@@ -4,13 +4,17 @@ from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
+from tuner.spec.blocks import Architecture, attention, mlp, norm
 from tuner.spec.fields import Arch, Count, Frozen, lower
 
 MOST_LAYERS = 10_000
 CHANNELS = 3
+GPT2_VOCAB = 50257
 
 
 class Model(Frozen):
+    """A spec's `model`."""
+
     arch: Annotated[Arch, BeforeValidator(lower)] = "gpt"
     layers: Annotated[int, Field(ge=1, le=MOST_LAYERS)]
     hidden: Count
@@ -35,63 +39,50 @@ class Model(Frozen):
 
     @property
     def ffn_size(self) -> int:
+        """The width of the MLP, or of one expert."""
         return self.ffn or 4 * self.hidden
 
     @property
-    def head_width(self) -> int:
-        return self.head_size or self.hidden // self.heads
-
-    @property
     def is_tied(self) -> bool:
+        """True if the output layer's weights are the embedding's."""
         return self.arch == "gpt" if self.tied_embeddings is None else self.tied_embeddings
 
     @property
-    def active_experts(self) -> int:
-        return min(self.top_k, self.experts)
-
-    @property
     def parameters(self) -> int:
-        hidden, is_llama = self.hidden, self.arch == "llama"
-        norm = hidden * (1 if is_llama else 2)
-        attention = self._attention_weights + self.qk_norm * 2 * self.head_width
-        attention += self._qkv_width * (self.qkv_bias or not is_llama) + hidden * (not is_llama)
-        mlp = self._mlp_weights + (not is_llama) * (self.ffn_size + hidden)
-        layer = 2 * norm + attention + self.experts * mlp + self._router_weights
-        ends = self.vocab * hidden * (1 if self.is_tied else 2)
-        if self.arch == "gpt":
-            ends += max(self.positions or 0, self.seq) * hidden
-        elif self.arch == "vit":  # patches with a bias, the class token, positions, a classifier
-            ends = (self.patch_size + 2 + self.seq) * hidden + self.vocab * (hidden + 1)
-        return self.layers * layer + ends + norm
+        """The exact number of parameters."""
+        return self.architecture.parameters
 
     @property
-    def flops(self) -> float:
-        """For one sample, forward and backward, with no recomputation: Chowdhery et al. 2022,
-        "PaLM", appendix B."""
-        weights = self._attention_weights + self.active_experts * self._mlp_weights
-        layer = 6 * (weights + self._router_weights) + 12 * self.seq * self.heads * self.head_width
-        outer = self.patch_size + self.vocab / self.seq if self.arch == "vit" else self.vocab
-        return self.seq * (self.layers * layer + 6 * self.hidden * outer)
-
-    @property
-    def patch_size(self) -> int:
-        return CHANNELS * (self.patch or 0) ** 2
-
-    @property
-    def _qkv_width(self) -> int:
-        return (self.heads + 2 * (self.kv_heads or self.heads)) * self.head_width
-
-    @property
-    def _attention_weights(self) -> int:
-        return self.hidden * (self._qkv_width + self.heads * self.head_width)
-
-    @property
-    def _mlp_weights(self) -> int:
-        return self.hidden * self.ffn_size * (3 if self.arch == "llama" else 2)
-
-    @property
-    def _router_weights(self) -> int:
-        return self.experts * self.hidden if self.experts > 1 else 0
+    def architecture(self) -> Architecture:
+        """The model as a list of blocks."""
+        hidden, is_llama, ffn = self.hidden, self.arch == "llama", self.ffn_size
+        kv_heads, head_size = self.kv_heads or self.heads, self.head_size or hidden / self.heads
+        qkv_width, top_k = (self.heads + 2 * kv_heads) * head_size, min(self.top_k, self.experts)
+        extras = self.qk_norm * 2 * head_size + (is_llama and self.qkv_bias) * qkv_width
+        has_bias, patch_size = not is_llama, CHANNELS * (self.patch or 0) ** 2
+        layer = (
+            norm(hidden, has_bias=has_bias),
+            attention(hidden, self.heads, kv_heads, head_size, has_bias=has_bias, extras=extras),
+            norm(hidden, has_bias=has_bias),
+            mlp(
+                hidden, ffn, is_gated=is_llama, has_bias=has_bias, experts=self.experts, top_k=top_k
+            ),
+        )
+        positions = 0 if self.arch in ("llama", "neox") else max(self.positions or 0, self.seq)
+        return Architecture(
+            runs=((self.layers, layer),),
+            hidden=hidden,
+            seq=self.seq,
+            vocab=self.vocab,
+            input_weights=(patch_size + positions) * hidden,
+            is_tied=self.is_tied,
+            has_dropout=self.dropout > 0,
+            has_rms_norm=is_llama,
+            ffn=ffn,
+            widest=max(ffn * (1 + is_llama), qkv_width),
+            patch_size=patch_size,
+            is_vit=self.arch == "vit",
+        )
 
     @model_validator(mode="before")
     @classmethod

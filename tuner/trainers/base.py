@@ -28,6 +28,9 @@ class Trainer(Protocol):
     def rules(self, spec: Spec) -> Sequence[Rule]:
         """Its rules beyond the common ones."""
 
+    def engine(self, spec: Spec) -> str | None:
+        """The name of its engine in the cost models, if the command chooses an unusual one."""
+
     def probe(self, request: Request) -> Launch:
         """Makes each rank print the line that `OwnLog` takes for a `DeviceReport`."""
 

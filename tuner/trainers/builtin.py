@@ -15,6 +15,7 @@ from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule
 from tuner.space.shortening import most_pairs, short_counts
+from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
 from tuner.spec.schema import Spec
@@ -23,6 +24,7 @@ from tuner.trainers.launch import File, Launch, Python
 from tuner.trainers.launchers import as_launched
 from tuner.trainers.own_knobs import fixed_env, with_own_values
 
+LARGEST_BUCKET = 100_000_000  # elements
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
@@ -107,6 +109,9 @@ class BuiltinTrainer:
     def rules(self, spec: Spec) -> Sequence[Rule]:
         return _RULES
 
+    def engine(self, spec: Spec) -> str | None:
+        return None
+
     def balances_routing(self, spec: Spec) -> bool:
         return _model_of(spec).experts > 1
 
@@ -162,11 +167,15 @@ def _defaults(request: Request) -> dict[str, str]:
     return {"OMP_NUM_THREADS": "1", **connects_early}
 
 
+def bucket_elements(model: Architecture) -> int:
+    """Two of the largest matrices, before mp splits them. DeepSpeed's 500M ignores the model."""
+    return 2 * model.hidden * max(model.ffn, 3 * model.hidden)
+
+
 def _deepspeed_json(job: Job, layout: Layout) -> str:
     model = _model_of(job.spec)
     widest = max(model.ffn_size, 3 * model.hidden)
-    # Two of the rank's largest matrices. DeepSpeed's default, 500M elements, ignores the model.
-    bucket = min(2 * (model.hidden * widest // layout.mp), 100_000_000)
+    bucket = min(bucket_elements(model.architecture) // (2 * layout.mp) * 2, LARGEST_BUCKET)
     zero = {"stage": layout.zero}
     if layout.zero:
         zero |= {"reduce_bucket_size": bucket, "allgather_bucket_size": bucket}

@@ -140,6 +140,9 @@ class HuggingFace(UsersTrainer):
         config = deepspeed_json.with_layout(text, x, context.is_trial)
         return Arguments(flags, files={deepspeed_json.FILE.name: config})
 
+    def engine(self, spec: Spec) -> str | None:
+        return "deepspeed" if command_of(spec).deepspeed_json else None
+
     def reader(self, spec: Spec) -> Reader:
         return HuggingFaceLog()
 

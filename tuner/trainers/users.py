@@ -94,6 +94,9 @@ class UsersTrainer(ABC):
         """
         return flags
 
+    def engine(self, spec: Spec) -> str | None:
+        return None
+
     def balances_routing(self, spec: Spec) -> bool:
         return False
 

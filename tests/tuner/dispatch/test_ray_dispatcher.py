@@ -106,7 +106,11 @@ def test_a_fault_ends_the_gang_and_is_named(
     dispatcher, tmp_path, fault, state, outcome, cause, log
 ):
     result = run(dispatcher, tmp_path, fault)
-    assert (result.outcome.state, result.outcome, result.measurement) == (state, outcome, None)
+    assert (result.outcome.policy.state, result.outcome, result.measurement) == (
+        state,
+        outcome,
+        None,
+    )
     assert cause in result.cause
     assert log in (None, result.log)
     assert seen(tmp_path)

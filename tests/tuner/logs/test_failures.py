@@ -86,7 +86,7 @@ def test_the_root_cause_beats_the_peers_complaints(outcome, line):
 )
 def test_without_an_allocators_word_out_of_memory_is_only_suspected(line):
     found = classify(PEER, line, LAUNCHER).sign
-    assert (found.outcome.state, found.is_suspected) == ("pruned", True)
+    assert (found.outcome.policy.state, found.is_suspected) == ("pruned", True)
 
 
 @pytest.mark.parametrize(

@@ -15,10 +15,9 @@ from tuner.knobs.layout import Layout
 from tuner.predict.activations import chunks_in_flight
 from tuner.predict.calibration import fitted
 from tuner.predict.cases import Case, setting_of_spec
+from tuner.predict.engines import engine_of
 from tuner.predict.forecast import Forecast
-from tuner.predict.setting import Shape
 from tuner.predict.stages import Stages, layers_by_stage
-from tuner.predict.traits import traits_of
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.profile import profiles
 from tuner.trainers.registry import problem_of
@@ -34,14 +33,40 @@ def forecast(setting, *layouts):
     return Forecast.of([Case(setting, layout) for layout in layouts], fitted())
 
 
+def model_with(**changes):
+    return SPEC.model.model_copy(update=changes).architecture
+
+
+def test_a_model_of_unlike_layers_costs_the_sum_of_its_layers():
+    dense, moe = (model_with(arch="llama", experts=experts) for experts in (1, 8))
+    mixed = replace(moe, runs=((10, dense.runs[0][1]), (30, moe.runs[0][1])))
+
+    def figures(model):
+        found = forecast(replace(MEGATRON, model=model), Layout(mp=8, gbs=8))
+        return np.array([model.parameters, model.flops, *found.tensors.state, *found.timing.matmul])
+
+    assert figures(mixed) == pytest.approx((figures(dense) + 3 * figures(moe)) / 4)
+
+
+def test_the_engine_decides_what_overlaps_and_the_trainer_what_the_loss_holds():
+    trainer = replace(OURS, trainer="hf-trainer")
+    fsdp, deepspeed = (
+        forecast(replace(trainer, engine=engine), Layout(dp=8, gbs=8, zero=2))
+        for engine in (None, "deepspeed")
+    )
+    assert fsdp.timing.dp < deepspeed.timing.dp
+    assert fsdp.work.loss_s == deepspeed.work.loss_s
+
+
 def test_weights_are_the_models_parameters():
     weights_mib = forecast(OURS, Layout()).tensors.weights[0]
     assert weights_mib * MIB == pytest.approx(2 * SPEC.model.parameters, rel=0.001)
 
 
 def test_llama_3_8b_has_its_published_size():
-    shape = Shape(32, 4096, 32, 8, 14336, 128256, 8192, "llama", False, False, 128)
-    weights_mib = forecast(replace(MEGATRON, shape=shape), Layout()).tensors.weights[0]
+    model = make_spec("llama3-8b").model.architecture
+    assert model.parameters == 8_030_261_248
+    weights_mib = forecast(replace(MEGATRON, model=model), Layout()).tensors.weights[0]
     assert weights_mib * MIB / 2 == pytest.approx(8_030_261_248, rel=1e-5)
 
 
@@ -62,7 +87,7 @@ def test_state_follows_the_zero_paper(zero, bytes_each):
 )
 def test_a_layers_activations_follow_korthikanti(knobs, bytes_each):
     def activations_mib(layers):
-        setting = replace(MEGATRON, shape=replace(MEGATRON.shape, layers=layers))
+        setting = replace(MEGATRON, model=model_with(layers=layers))
         return forecast(setting, Layout(mp=8, mbs=4, gbs=8, **knobs)).tensors.activations[0]
 
     layer_bytes = (activations_mib(41) - activations_mib(40)) * MIB
@@ -70,7 +95,7 @@ def test_a_layers_activations_follow_korthikanti(knobs, bytes_each):
 
 
 def test_the_bubble_is_narayanans():
-    setting = replace(OURS, shape=replace(OURS.shape, vocab=64))
+    setting = replace(OURS, model=model_with(vocab=64))
     parts = forecast(setting, *(Layout(pp=4, gbs=16, interleave=v) for v in (1, 2))).timing
     busy_s = parts.total - parts.bubble - parts.optimizer
     assert parts.bubble / busy_s == pytest.approx([3 / 16, 3 / 32], rel=0.01)
@@ -108,10 +133,10 @@ def test_cases_of_several_settings_keep_their_order():
 
 @given(st.integers(2, 8), st.integers(1, 5), st.integers(1, 4), st.integers(0, 40))
 def test_the_layers_in_flight_are_those_of_the_real_schedule(pp, interleave, rounds, more):
-    shape = replace(OURS.shape, layers=pp * interleave + more)
+    shape = model_with(layers=pp * interleave + more)
     x = forecast(OURS, Layout(pp=pp, interleave=interleave, gbs=pp * rounds)).knobs
     stages, chunks = (
-        Stages.of(shape, traits_of(OURS), x),
+        Stages.of(shape, engine_of(OURS), x),
         chunk_layers(shape.layers, pp, interleave),
     )
     count, layers = chunks_in_flight(x, stages)

@@ -26,6 +26,7 @@ from tuner.results.formats import to_json, to_runs
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import baseline_of, completed, enumerate_layouts
 from tuner.space.naming import parse_layout
+from tuner.spec import hub
 from tuner.store.compatibility import as_begun
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
@@ -185,3 +186,13 @@ def test_the_manuals_trainer_is_searched_over_its_bindings_alone(monkeypatch):
     assert [str(x) for x in space_of(job)] == [f"dp4 mp1 pp1 mbs{n} gbs16" for n in (1, 2, 4)]
     trial = trainer.launch(job, space_of(job)[-1], "search").command
     assert " ".join(trial[1:]) == "t.py --device-batch 4 --total-batch 16 --steps 102"
+
+
+def test_the_manuals_model_family_is_read_from_its_config(monkeypatch):
+    monkeypatch.setitem(hub._FAMILIES, "granite", example("Adding a model family")["GRANITE"])
+    sizes = {"num_hidden_layers": 2, "hidden_size": 8, "num_attention_heads": 2, "vocab_size": 10}
+    config = {"model_type": "granite", "intermediate_size": 16, "num_key_value_heads": 1, **sizes}
+    Path("config.json").write_text(json.dumps(config))
+    norms, attention, mlp = 2 * 8, 8 * (8 + 4 + 4 + 8), 3 * 8 * 16
+    expected = 2 * (norms + attention + mlp) + 2 * 10 * 8 + 8
+    assert load_spec("config.json", gbs=8).model.parameters == expected

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.spec.fields import Precision
+from tuner.spec.model import GPT2_VOCAB
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 
@@ -12,7 +13,6 @@ HAS_SCATTER_GATHER = "scatter-gather"
 OLD_LAYOUT = "no-core"
 LACKS = "lacks-"
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
-_GPT2_VOCABULARY = 50257
 UNEVEN = (
     *("decoder-*-pipeline-num-layers", "account-for-*-in-pipeline-split"),
     *("pipeline-model-parallel-layout", "standalone-embedding-stage", "pp-partition-method"),
@@ -62,7 +62,7 @@ def model_of(flags: Flags) -> dict[str, Any]:
         return {key: value for key, value in model.items() if value}
     is_grouped = flags.has("group-query-attention")
     model |= {
-        "vocab": flags.count("vocab-size", "padded-vocab-size") or _GPT2_VOCABULARY,
+        "vocab": flags.count("vocab-size", "padded-vocab-size") or GPT2_VOCAB,
         "dropout": flags.value("hidden-dropout") or 0.1,
         "arch": "llama" if is_gated else "gpt",
         "kv_heads": groups if is_grouped else flags.count("num-key-value-heads"),

@@ -1,0 +1,132 @@
+"""A model as a list of blocks. Sizes are in elements, and for one token where that applies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+# FLOPs for each weight that a token meets: 2 forward, and twice that backward. For each key that
+# a query meets there are two such products. Chowdhery et al. 2022, "PaLM", appendix B.
+FLOPS_A_WEIGHT = 6
+
+
+@dataclass(frozen=True)
+class Block:
+    """What one part of a layer holds, computes and keeps. Every field adds up over blocks."""
+
+    split_weights: float = 0  # in matrices that mp splits, other than experts'
+    expert_weights: float = 0  # of all experts; ep spreads them, and mp splits each
+    whole_weights: float = 0  # on every mp rank: norms, output biases and routers
+    small_weights: float = 0  # too few to count in memory: split biases and the heads' norms
+    active_weights: float = 0  # the matrix weights that a token meets, without a router's
+    matmul_pairs: float = 0  # that a token passes through, from the hidden size and back to it
+    matmul_width: float = 0  # the sum of their other sides
+    heads: float = 0
+    head_size: float = 0
+    q_size: float = 0
+    kv_size: float = 0
+    mlp_units: float = 0  # that a token activates
+    kept_mlp_units: float = 0  # for the backward pass
+    routers: float = 0
+    experts: float = 0
+    routed_copies: float = 0  # of a token, one for each expert that it visits
+
+    @property
+    def parameters(self) -> float:
+        """All of its weights and biases."""
+        return self.split_weights + self.expert_weights + self.whole_weights + self.small_weights
+
+
+def norm(hidden: int, *, has_bias: bool) -> Block:
+    """LayerNorm, or RMSNorm without the bias."""
+    return Block(whole_weights=hidden * (1 + has_bias))
+
+
+def attention(
+    hidden: int, heads: int, kv_heads: int, head_size: float, *, has_bias: bool, extras: float = 0
+) -> Block:
+    """Multi-head or grouped-query attention. `extras` counts small weights beyond the biases."""
+    q_size, kv_size = heads * head_size, kv_heads * head_size
+    width = 2 * q_size + 2 * kv_size  # queries, keys and values in; the heads' output back
+    return Block(
+        split_weights=hidden * width,
+        whole_weights=has_bias * hidden,
+        small_weights=has_bias * (q_size + 2 * kv_size) + extras,
+        active_weights=hidden * width,
+        matmul_pairs=1,
+        matmul_width=width,
+        heads=heads,
+        head_size=head_size,
+        q_size=q_size,
+        kv_size=kv_size,
+    )
+
+
+def mlp(
+    hidden: int, ffn: int, *, is_gated: bool, has_bias: bool, experts: int = 1, top_k: int = 1
+) -> Block:
+    """An MLP, or a mixture of `experts` MLPs of which a token visits `top_k`."""
+    width, is_routed = ffn * (2 + is_gated), experts > 1
+    return Block(
+        split_weights=(not is_routed) * hidden * width,
+        expert_weights=is_routed * experts * hidden * width,
+        whole_weights=(has_bias + is_routed * experts) * hidden,
+        small_weights=has_bias * (experts * ffn + (experts - 1) * hidden),
+        active_weights=top_k * hidden * width,
+        matmul_pairs=top_k,
+        matmul_width=top_k * width,
+        mlp_units=top_k * ffn,
+        kept_mlp_units=top_k * width,  # each matrix's input or output
+        routers=is_routed,
+        experts=is_routed * experts,
+        routed_copies=is_routed * top_k,
+    )
+
+
+@dataclass(frozen=True)
+class Architecture:
+    """A model as the cost models see it: runs of like layers, between an input and an output."""
+
+    runs: Sequence[tuple[int, tuple[Block, ...]]]  # a count of layers, and the blocks of each
+    hidden: int
+    seq: int
+    vocab: int  # for a ViT, its classes
+    input_weights: int  # beside the vocabulary's: positions, or a ViT's patches
+    is_tied: bool  # the output layer's weights are the embedding's
+    has_dropout: bool
+    has_rms_norm: bool
+    ffn: int  # the widest MLP's, for buckets of gradients
+    widest: float  # the longest side of any matrix in a layer
+    patch_size: int = 0  # the values in one patch of a ViT's image
+    is_vit: bool = False  # so attention is not causal, and only the class token is classified
+
+    @cached_property
+    def layers(self) -> int:
+        """The number of layers."""
+        return sum(count for count, _ in self.runs)
+
+    @cached_property
+    def layer(self) -> Block:
+        """The mean layer, as the sum of its blocks."""
+        rows = ([n * v for v in vars(block).values()] for n, each in self.runs for block in each)
+        return Block(*(sum(column) / self.layers for column in zip(*rows, strict=True)))
+
+    @property
+    def units(self) -> int:
+        """What a sample adds to a speed: its tokens, or 1 for an image."""
+        return 1 if self.is_vit else self.seq
+
+    @property
+    def parameters(self) -> int:
+        """The exact number of parameters."""
+        ends = self.input_weights + self.vocab * self.hidden * (2 - (self.is_tied or self.is_vit))
+        ends += self.is_vit * (2 * self.hidden + self.vocab)  # two biases and the class token
+        last_norm = norm(self.hidden, has_bias=not self.has_rms_norm)
+        return round(self.layers * self.layer.parameters + last_norm.parameters + ends)
+
+    @property
+    def flops(self) -> float:
+        """The FLOPs of one sample, forward and backward, with no recomputation."""
+        layer = self.layer
+        met = layer.active_weights + layer.experts * self.hidden + 2 * self.seq * layer.q_size
+        ends = self.patch_size + self.vocab / self.seq if self.is_vit else self.vocab
+        return FLOPS_A_WEIGHT * self.seq * (self.layers * met + self.hidden * ends)
