@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
-from tuner.predict.forecast import Forecast
 from tuner.tables.rows import Row
 
 _RECOMPUTE = {"none": 0, "selective": 1, "full": 2}

@@ -7,7 +7,7 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
-from tuner.dispatch.cluster import connect
+from tuner.dispatch.ray.cluster import connect
 from tuner.knobs.layout import Layout
 from tuner.records import Hints, Measurement, Trial
 from tuner.spec.job import Job, Request
@@ -41,9 +41,9 @@ def tiny_spec(**changes: object) -> Spec:
 def cpu_ranks(ranks: int, trainer: BuiltinTrainer) -> Iterator[Measure]:
     request, numbers = Request(spec=tiny_spec(), gpus=ranks, device="cpu", address="local"), count()
     with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
-        from tuner.dispatch.gang import Gang
-        from tuner.dispatch.survey import survey
-        from tuner.dispatch.trial_runner import TrialRunner
+        from tuner.dispatch.ray.gang import Gang
+        from tuner.dispatch.ray.survey import survey
+        from tuner.dispatch.trial.runner import TrialRunner
 
         def measure(spec: Spec, layout: Layout) -> Measurement:
             job = Job.of(request.model_copy(update={"spec": spec}), hardware)

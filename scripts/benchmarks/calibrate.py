@@ -14,11 +14,11 @@ from _sweeps import Tables, add_tables_argument, read_tables, sweeps_of
 from scipy.optimize import least_squares, minimize
 from scipy.special import ndtr
 
-from tuner.predict.arrays import Array, Indices
-from tuner.predict.calibration import FILE, SPREADS, Calibration, Constants
-from tuner.predict.cases import case_of_row
-from tuner.predict.forecast import Forecast
-from tuner.predict.timing import Scales, timing
+from tuner.cost.arrays import Array, Indices
+from tuner.cost.calibration import FILE, SPREADS, Calibration, Constants
+from tuner.cost.cases import case_of_row
+from tuner.cost.forecast import Forecast
+from tuner.cost.timing import Scales, timing
 from tuner.tables.rows import Row
 
 NEUTRAL = Calibration(

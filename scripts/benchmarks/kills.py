@@ -17,7 +17,7 @@ from pathlib import Path
 
 import psutil
 
-from tuner.dispatch.descendants import adopt_orphans, kill_descendants, reap
+from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, reap
 
 TUNE = [sys.executable, "-P", "-m", "tuner"]
 RUN = [*TUNE, "run", "gpt-tiny", "--gpus", "2", "--device", "cpu", "--keep-going", "--study"]

@@ -11,9 +11,9 @@ from itertools import cycle, islice
 
 from _trials import cpu_ranks, tiny_spec
 
+from tuner.cost.cases import setting_of_spec
+from tuner.cost.plan import Plan
 from tuner.knobs.layout import Layout
-from tuner.predict.cases import setting_of_spec
-from tuner.predict.plan import Plan
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.profile import profiles
 from tuner.spec.schema import Spec

@@ -11,13 +11,13 @@ import time
 from pathlib import Path
 
 from tuner.dispatch.base import InTurn
-from tuner.job_search import search_of
-from tuner.loop import Move, Search
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.report.page import report_of
+from tuner.search.loop import Move, Search
 from tuner.spec.job import Hardware, Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 from tuner.trainers.specs import load_spec
 
 FEW, MANY, TARGET = 800, 3200, 5

@@ -12,15 +12,15 @@ import sys
 import time
 from dataclasses import replace
 
+from tuner.cost.calibration import fitted
+from tuner.cost.cases import Case, setting_of_spec
+from tuner.cost.forecast import Forecast
 from tuner.dispatch.base import InTurn
 from tuner.knobs.layout import Layout
-from tuner.loop import Move, Search
-from tuner.predict.calibration import fitted
-from tuner.predict.cases import Case, setting_of_spec
-from tuner.predict.forecast import Forecast
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.search.candidates import Pool
-from tuner.search.guide import Guide
+from tuner.search.guided import Guide
+from tuner.search.loop import Move, Search
 from tuner.search.samplers import make_sampler
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts

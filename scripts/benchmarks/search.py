@@ -17,12 +17,11 @@ import numpy as np
 from _sweeps import Tables, add_tables_argument, read_tables, sweeps_of
 from calibrate import calibrate
 
-from tuner.predict.accuracy import Accuracy
-from tuner.predict.calibration import Calibration, fitted
-from tuner.predict.cases import Case, case_of_row
-from tuner.predict.engines import NANOTRON_LOCKSTEP_S, Engine
-from tuner.predict.forecast import Forecast
-from tuner.replay import replay_sweep
+from tuner.cost.calibration import Calibration, fitted
+from tuner.cost.cases import Case, case_of_row
+from tuner.cost.engines import NANOTRON_LOCKSTEP_S, Engine
+from tuner.cost.forecast import Accuracy, Forecast
+from tuner.study.replay import replay_sweep
 from tuner.tables.rows import Row
 
 TRIALS, SEEDS = 30, 5

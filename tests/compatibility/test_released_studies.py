@@ -12,12 +12,12 @@ import pytest
 from tests.support.jobs import ran
 from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
-from tuner.job_search import search_of
-from tuner.loop import Move
+from tuner.search.loop import Move
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 from tuner.trainers.registry import problem_of, problem_of_job
 from tuner.trainers.specs import load_spec
 

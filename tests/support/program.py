@@ -11,7 +11,7 @@ from pathlib import Path
 
 import psutil
 
-from tuner.dispatch.descendants import adopt_orphans
+from tuner.dispatch.node.descendants import adopt_orphans
 
 TUNE = [sys.executable, "-P", "-m", "tuner"]
 

@@ -7,8 +7,8 @@ import sys
 from pathlib import Path
 
 from tests.support.ranks import ROOT
-from tuner.dispatch.keeper import Kept, owner_channel
-from tuner.dispatch.private_ray import LOOPBACK_ENV, prepare_home
+from tuner.dispatch.node.keeper import Kept, owner_channel
+from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, prepare_home
 
 STAND_IN = Path(__file__).parent / "stand_in"
 # As Slurm sets it; and on one node as a user who prefers another order would.

@@ -3,8 +3,8 @@
 from concurrent.futures import Future
 
 from tuner.dispatch.base import InTurn
-from tuner.job_search import search_of
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 
 
 class Scripted(InTurn):

@@ -12,12 +12,12 @@ from itertools import count
 
 from tests.support.jobs import make_job
 from tests.support.searches import run_search
-from tuner.dispatch.observer import Observer
-from tuner.dispatch.stopwatch import Stopwatch
+from tuner.dispatch.trial.observer import Observer
+from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.logs.own import OwnLog
 from tuner.records import Outcome, Result
 from tuner.results.notes import warnings
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.spec.schema import Spec
 from tuner.store.study import Study
 from tuner.trainers.specs import load_spec

@@ -13,7 +13,7 @@ from tests.support.slurm import slurm
 from tuner.export.script import launch_script
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.trainers.specs import load_spec
 
 pytestmark = pytest.mark.system

@@ -12,8 +12,8 @@ import pytest
 
 from tests.support.program import shellcheck, tune
 from tests.support.ranks import ROOT
+from tuner.importers.logged_run import read_run
 from tuner.logs.lines import Lines
-from tuner.logs.runs import read_run
 
 pytestmark = [
     pytest.mark.system,

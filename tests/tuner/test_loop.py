@@ -7,12 +7,12 @@ import pytest
 
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.searches import Scripted, run_search
-from tuner.job_search import search_of
 from tuner.records import Outcome, Result
 from tuner.search.samplers import SAMPLERS
 from tuner.space.dominance import Dominance
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 
 KNOBS = {"mp": 1, "interleave": 1, "zero": [0, 1], "recompute": ["none", "full"], "mbs": [1, 2]}
 

@@ -1,4 +1,4 @@
-"""One module a command. The only code that prints or exits."""
+"""The command line. The only code that prints or exits."""
 
 import time
 

@@ -9,23 +9,11 @@ from typing import Annotated, NoReturn
 import typer
 
 import tuner
-from tuner.cli import (
-    compare,
-    diagnose,
-    doctor,
-    export,
-    import_,
-    init,
-    plan,
-    predict,
-    replay,
-    report,
-    rerun,
-    resume,
-    run,
-    status,
-    submit,
-)
+from tuner.cli.commands.doctor import doctor
+from tuner.cli.commands.imports import compare, diagnose, import_
+from tuner.cli.commands.planning import plan, predict, replay
+from tuner.cli.commands.search import SUBMIT_SETTINGS, init, rerun, resume, run, submit
+from tuner.cli.commands.study import export, report, status
 from tuner.cli.options import TakesCommand
 from tuner.errors import TuneError
 
@@ -37,15 +25,14 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _module in (
+for _command in (
     *(run, submit, init, resume, status, export),
     *(report, import_, compare, rerun),
     *(plan, predict, replay, diagnose, doctor),
 ):
-    _name = _module.__name__.rpartition(".")[2]
-    _settings = getattr(_module, "CONTEXT", None)
-    app.command(_name.rstrip("_"), cls=TakesCommand, context_settings=_settings)(
-        getattr(_module, _name)
+    _settings = SUBMIT_SETTINGS if _command is submit else None
+    app.command(_command.__name__.rstrip("_"), cls=TakesCommand, context_settings=_settings)(
+        _command
     )
 
 

@@ -1,17 +1,24 @@
-"""Which checks `tune doctor` runs, and in what order."""
+"""Which checks `tune doctor` runs and in what order, with those of the study folder."""
 
 import os
+import shutil
 import sys
+import tempfile
 from collections.abc import Iterator
+from pathlib import Path
 
-from tuner.dispatch.cluster import allocation_of, cluster_address
+from tuner.dispatch.ray.cluster import allocation_of, cluster_address
 from tuner.doctor.cluster import check_cluster
 from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import check_gpus
 from tuner.doctor.installation import check_command, check_packages, version_of
 from tuner.doctor.memlock import Memlock, check_memlock
+from tuner.errors import TuneError
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
+from tuner.store.study import read_trials
+
+_LEAST_FREE_MIB = 200
 
 
 def examine(request: Request, folder: StudyFolder, python: str | None) -> Iterator[Finding]:
@@ -23,8 +30,6 @@ def examine(request: Request, folder: StudyFolder, python: str | None) -> Iterat
     elif version_of("ray"):
         yield from check_cluster(request, python)
     if version_of("optuna"):
-        from tuner.doctor.folder import check_folder
-
         yield from check_folder(folder)
 
 
@@ -35,3 +40,28 @@ def check_this_machine(request: Request, python: str) -> Iterator[Finding]:
     yield from check_gpus(python, request.spec.trial)
     if (limit := Memlock.here()).has_infiniband:
         yield check_memlock({"this machine": limit})
+
+
+def check_folder(folder: StudyFolder) -> Iterator[Finding]:
+    nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
+    fix = "Give a --study on a file system that you can write and that has locks."
+    try:
+        scratch = tempfile.TemporaryDirectory(prefix=".tune-", dir=nearest)
+        with scratch, StudyFolder(Path(scratch.name)).locked():
+            free_mib = shutil.disk_usage(nearest).free / 2**20
+    except (OSError, TuneError) as error:
+        yield Finding("study", "error", f"{nearest} cannot hold a study: {error}", fix)
+        return
+    detail = f"{nearest} can be written and locked, and has {free_mib:,.0f} MiB free"
+    if free_mib < _LEAST_FREE_MIB:
+        yield Finding("study", "warning", detail, "Free some room, or give another --study.")
+    else:
+        yield Finding("study", "ok", detail)
+    if folder.holds_a_study():
+        try:
+            name, trials = folder.read_job().spec.name, read_trials(folder)
+            yield Finding("study", "ok", f"{folder.path} opens: {name}, {len(trials)} trials")
+        except TuneError as error:
+            yield Finding(
+                "study", "error", str(error), "Restore that file, or use another --study."
+            )

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
-from tuner.dispatch.cluster import RESOURCE, connect
+from tuner.dispatch.ray.cluster import RESOURCE, connect
 from tuner.doctor import memlock
 from tuner.doctor.finding import Finding
 from tuner.doctor.installation import missing_for_training
@@ -17,7 +17,7 @@ from tuner.trainers.launch import Launch, Python
 from tuner.trainers.registry import trainer_of
 
 if TYPE_CHECKING:
-    from tuner.dispatch.gang import Gang
+    from tuner.dispatch.ray.gang import Gang
 
 _FIX = "Fix it, or keep that node out of the cluster."
 
@@ -43,7 +43,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
 
 def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Finding]:
     with connect(request) as cluster:
-        from tuner.dispatch.recruiting import Recruiter  # Ray must load after `connect`
+        from tuner.dispatch.ray.gang_allocator import Recruiter  # Ray must load after `connect`
 
         counts, unit = [count for count in cluster.devices if count], RESOURCE[request.device]
         if not counts:
@@ -83,7 +83,7 @@ class _MemlockLog(Reader):
 
 def _check_memlock(gang: "Gang", request: Request) -> Finding:
     """A rank's limit comes from its node's Ray or slurmd, and not from this shell."""
-    from tuner.dispatch.supervise import Supervisor
+    from tuner.dispatch.trial.supervise import Supervisor
 
     hosts: dict[str, memlock.Memlock] = {}
 

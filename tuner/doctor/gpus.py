@@ -12,7 +12,7 @@ from pathlib import Path
 import pynvml
 from pydantic import TypeAdapter, ValidationError
 
-from tuner.dispatch.gpus import Gpu, occupant, offered_gpus, visible_gpus
+from tuner.dispatch.node.gpus import Gpu, occupant, offered_gpus, visible_gpus
 from tuner.doctor.finding import Finding
 from tuner.errors import InputError
 from tuner.spec.schema import TrialLimits

@@ -8,7 +8,7 @@ from importlib import metadata
 from pathlib import Path
 
 import tuner
-from tuner.dispatch.compile_locks import old_lock
+from tuner.dispatch.node.descendants import old_lock
 from tuner.doctor.finding import Finding, Level
 
 INSTALL_TRAIN = 'Install the `train` extra: pip install ".[train]" in a clone.'

@@ -5,12 +5,11 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
-from tuner.export.quoting import quote
 from tuner.export.resources import Resources
-from tuner.export.templating import render
+from tuner.export.templating import quote, render
 from tuner.records import Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.spec.job import Job
 from tuner.trainers import shell
 from tuner.trainers.command import split_command

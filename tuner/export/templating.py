@@ -1,11 +1,22 @@
-"""The shell scripts' templates."""
+"""The shell scripts' templates, and quoting in which each secret is read from its variable."""
 
+import shlex
 from pathlib import Path
 
 import jinja2
 
-from tuner.export.quoting import quote
-from tuner.trainers.secrets import references_in
+from tuner.trainers.secrets import REFERENCE, references_in
+
+
+def quote(text: str, variable_prefix: str = "") -> str:
+    parts = REFERENCE.split(text)  # text and names, in turn
+    words = (
+        f'"${{{variable_prefix}{part}}}"' if place % 2 else shlex.quote(part)
+        for place, part in enumerate(parts)
+        if part
+    )
+    return "".join(words) or "''"
+
 
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),

@@ -6,8 +6,17 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
-from tuner.logs.fields import WHOLE, number_after, positive_after, stamp_s
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
+from tuner.logs.readings import (
+    WHOLE,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Step,
+    number_after,
+    positive_after,
+    stamp_s,
+)
 
 _PIPELINE = re.compile(rf"\bsteps: ({WHOLE}) (loss: .{{1,200}}?samples/sec: [\d.]+)")
 _OLD_STEP = re.compile(rf"\b\d+/({WHOLE}), (?:RunningAvg)?SamplesPerSec")

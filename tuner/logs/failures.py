@@ -8,7 +8,7 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tuner.logs.signs import HARMLESS, SIGNS, Sign
+from tuner.logs.error_patterns import HARMLESS, SIGNS, Sign
 from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400

@@ -4,8 +4,16 @@ import math
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import WHOLE, number_after, positive_after
-from tuner.logs.readings import Fact, Reader, Reading, Started, Step
+from tuner.logs.readings import (
+    WHOLE,
+    Fact,
+    Reader,
+    Reading,
+    Started,
+    Step,
+    number_after,
+    positive_after,
+)
 
 _RECORD = re.compile(r"\{['\"](?:loss|train_runtime)['\"]: [^{}]*\}")
 _BATCH = re.compile(r"Total train batch size \(w\. parallel[^)]*\) = (\d[\d,]{0,12})")

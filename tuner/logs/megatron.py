@@ -4,8 +4,18 @@ import math
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import WHOLE, number_after, positive_after, resolution_after
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
+from tuner.logs.readings import (
+    WHOLE,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Started,
+    Step,
+    number_after,
+    positive_after,
+    resolution_after,
+)
 
 _ITERATION = re.compile(rf"\biteration[ =]\s*({WHOLE})\s*/\s*\d+\s*\|")
 _ARGUMENT = re.compile(r"(\w{1,60}) \.{2,} (\w{1,18})\s*$")

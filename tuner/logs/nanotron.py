@@ -3,8 +3,16 @@
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import WHOLE, number_after, positive_after
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
+from tuner.logs.readings import (
+    WHOLE,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Step,
+    number_after,
+    positive_after,
+)
 
 _ITERATION = re.compile(rf"\biteration: ({WHOLE}) / \d+ \|")
 _MEMORY = re.compile(r"Peak allocated:? (\d+(?:\.\d+)?)MiB\. Peak reserved: (\d+(?:\.\d+)?)MiB")

@@ -3,8 +3,17 @@
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import NUMBER, WHOLE, number_after, positive_after
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
+from tuner.logs.readings import (
+    NUMBER,
+    WHOLE,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Step,
+    number_after,
+    positive_after,
+)
 
 _LIBAI = re.compile(rf"\biteration: ({WHOLE})/\d+ +(?=consumed[ _]samples)")
 _UNTIMED = 2  # LiBai's mean starts with its third step

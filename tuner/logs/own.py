@@ -15,8 +15,16 @@ from pydantic import (
     WrapValidator,
 )
 
-from tuner.logs.fields import resolution_after
-from tuner.logs.readings import DeviceReport, Fact, Peak, Reader, Reading, Started, Step
+from tuner.logs.readings import (
+    DeviceReport,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Started,
+    Step,
+    resolution_after,
+)
 from tuner.spec.fields import Precision
 from tuner.spec.profile import Rate
 

@@ -4,8 +4,7 @@ import math
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import NUMBER, WHOLE, resolution_of
-from tuner.logs.readings import Reader, Reading, Step
+from tuner.logs.readings import NUMBER, WHOLE, Reader, Reading, Step, resolution_of
 
 _VALUE = rf"['\"]?(?:\s*[:=]\s*|\s+)['\"]?(?:tensor\()?(?P<value>{NUMBER})"
 _LOSS = re.compile(rf"\b(?:train_|training_|lm_|(?P<kind>[a-z]{{1,20}})[ /.-])?loss{_VALUE}", re.I)

@@ -3,8 +3,19 @@
 import re
 from collections.abc import Iterator
 
-from tuner.logs.fields import NUMBER, WHOLE, number_after, positive_after, stamp_s
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Started, Step
+from tuner.logs.readings import (
+    NUMBER,
+    WHOLE,
+    Fact,
+    Peak,
+    Reader,
+    Reading,
+    Started,
+    Step,
+    number_after,
+    positive_after,
+    stamp_s,
+)
 
 _STEP = re.compile(
     rf"(?<!validate )\bstep: +({WHOLE}) +loss: +({NUMBER}) .{{0,80}}?memory: +-?(\d+(?:\.\d+)?)GiB"

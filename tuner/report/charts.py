@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from tuner.knobs.layout import CORE
 from tuner.records import Trial
 from tuner.report.facts import forecast_of
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.trainers.registry import problem_of_job
 
 _BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"

@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass
 
-from tuner.predict.calibration import fitted
-from tuner.predict.cases import Case, setting_of_job
-from tuner.predict.forecast import Forecast
+from tuner.cost.calibration import fitted
+from tuner.cost.cases import Case, setting_of_job
+from tuner.cost.forecast import Forecast
 from tuner.records import Measurement, Trial
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.results.verdict import Interval
 from tuner.store.ledger import Ledger
 

@@ -10,12 +10,12 @@ from tuner.records import rate
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.pasting import figure, to_cells
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
 from tuner.store.study import read_trials
+from tuner.tables.writing import figure, to_cells
 
 _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 

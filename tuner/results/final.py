@@ -10,7 +10,7 @@ from functools import cached_property
 
 from tuner.knobs.layout import Layout
 from tuner.records import LATE_WARMUP, Measurement, Trial
-from tuner.results.entrants import Entrant
+from tuner.results.layout_results import Entrant
 from tuner.results.screening import Screened, screen
 from tuner.spec import schema
 

@@ -4,11 +4,11 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
-from tuner.predict.cases import setting_of_job
 from tuner.records import Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.results.verdict import Verdict
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported

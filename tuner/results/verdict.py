@@ -9,8 +9,8 @@ from typing import NamedTuple
 from scipy.special import ndtri, stdtrit
 
 from tuner.records import Trial, rate
-from tuner.results.entrants import Entrant
 from tuner.results.final import Final, Finalist
+from tuner.results.layout_results import Entrant
 from tuner.results.screening import Screened, log_speed, measured
 
 CONFIDENCE = 0.95

@@ -1,26 +1,29 @@
-"""The default sampler: the layout that promises most for what its trial costs."""
+"""The default sampler: the layout with the highest expected gain for each second of its trial."""
 
 import random
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from itertools import compress
+from operator import attrgetter
 
 import numpy as np
 from optuna import Study
 from optuna.trial import FrozenTrial
 from scipy.special import ndtr
 
-from tuner.knobs.layout import Layout
-from tuner.predict.arrays import Array, Indices
-from tuner.predict.cost import START_S, whole_steps
-from tuner.predict.evidence import Evidence
-from tuner.predict.forecast import Forecast
-from tuner.predict.room import RoomBelief
-from tuner.predict.speed import Normal, SpeedBelief
-from tuner.records import Result, Trial
+from tuner.cost.arrays import Array, Indices
+from tuner.cost.calibration import Calibration, fitted
+from tuner.cost.cases import Case
+from tuner.cost.forecast import Forecast
+from tuner.cost.plan import START_S, whole_steps
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE, RECOMPUTE, RECOMPUTE_LAYERS, Layout
+from tuner.records import Measurement, Result, Trial
 from tuner.search.base import LayoutSampler
-from tuner.search.guide import Guide
-from tuner.search.twins import Twins
+from tuner.search.memory_posterior import RoomBelief
+from tuner.search.observations import Evidence
+from tuner.search.step_time_posterior import Normal, SpeedBelief
+from tuner.spec.schema import TrialLimits
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
 _BORROWED_ERROR = 0.05  # another study's times are from another day, size or model
@@ -28,6 +31,24 @@ _HOPELESS = 0.01  # chance to run
 _CAUTION = 3  # the power of the chance to run, until a layout has
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
 _TRUST_IN_TWINS = 0.999
+_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
+_SHARED = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
+
+
+@dataclass(frozen=True)
+class Guide:
+    case_of: Callable[[Layout], Case]
+    limits: TrialLimits
+    min_gain: float
+    own_knobs: tuple[Knob, ...] = ()  # the cost models do not know these
+    headroom: float = 0
+    has_headroom: Callable[[Measurement], bool] = lambda _: True
+    borrowed: tuple[tuple[Case, Result], ...] = ()  # other studies' trials
+    calibration: Calibration = field(default_factory=fitted)
+
+    def forecast(self, cases: Sequence[Case]) -> Forecast:
+        """The cost models' predictions for these cases."""
+        return Forecast.of(cases, self.calibration, self.own_knobs)
 
 
 @dataclass(frozen=True)
@@ -155,3 +176,23 @@ def _expected_gain(log_speed: Normal, best: float) -> Array:
     z = (log_speed.mean - np.log(best)) / log_speed.spread
     gain: Array = log_speed.spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
     return gain
+
+
+class Twins:
+    """Groups of layouts that differ only in how much they recompute.
+
+    Recomputing buys memory with time. It can win only where a variant with less of it cannot run.
+    """
+
+    def __init__(self, space: Sequence[Layout]) -> None:
+        groups: dict[Hashable, int] = {}
+        self._group = np.array([groups.setdefault(_SHARED(x), len(groups)) for x in space])
+        self._level = np.array([int(sum(k.rank(x[k]) for k in _SAVERS)) for x in space])
+        self._shape = len(groups), self._level.max() + 2
+
+    def chance_of_a_faster(self, chance_to_run: Array) -> Array:
+        """For each layout of the space, that a twin which recomputes less runs."""
+        above = np.zeros(self._shape)
+        np.maximum.at(above, (self._group, self._level + 1), chance_to_run)
+        chance: Array = np.maximum.accumulate(above, axis=1)[self._group, self._level]
+        return chance

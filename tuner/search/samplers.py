@@ -12,8 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tuner.errors import InputError, suggest
 from tuner.knobs.layout import Layout
 from tuner.search.base import LayoutSampler
-from tuner.search.guide import Guide
-from tuner.search.guided import Guided
+from tuner.search.guided import Guide, Guided
 
 
 class Grid(LayoutSampler):

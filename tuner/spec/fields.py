@@ -1,5 +1,7 @@
 """The kinds of value that specs and hardware profiles hold."""
 
+import re
+import shlex
 from typing import Annotated, Literal
 
 from annotated_types import Interval
@@ -9,6 +11,9 @@ from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_siz
 
 VERSION = 1
 MAX_GPUS = 2**20
+# {name}, or {name?text} for text that appears only while the knob is on. ${NAME} is a shell's.
+PLACEHOLDER = re.compile(r"(?<!\$)\{([a-z_]+)(?:\?([^{}]*))?\}")
+_KEPT_SPACE = "\udfff"  # half a character, which no text holds
 
 
 class Frozen(BaseModel):
@@ -60,3 +65,15 @@ Share = Annotated[float, BeforeValidator(_share), Interval(ge=0, lt=1)]
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Arch = Literal["gpt", "neox", "llama", "vit"]
 Precision = Literal["fp32", "bf16", "fp16"]
+
+
+def split_words(line: str) -> list[str]:
+    """As a shell does, except that a placeholder stays whole."""
+    line = PLACEHOLDER.sub(lambda m: m[0].replace(" ", _KEPT_SPACE), line.replace("\\\n", " "))
+    return [word.replace(_KEPT_SPACE, " ") for word in shlex.split(line)]
+
+
+def words_of(filled: str, word: str) -> list[str]:
+    """What `word` has become. A switch that stood alone gives its text's words, or none."""
+    whole = PLACEHOLDER.fullmatch(word)
+    return filled.split() if whole and whole[2] is not None and filled != word else [filled]

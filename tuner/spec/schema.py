@@ -27,10 +27,10 @@ from tuner.spec.fields import (
     listed,
     listed_or_free,
     lower,
+    split_words,
 )
 from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs
 from tuner.spec.model import MOST_LAYERS, Model
-from tuner.spec.placeholders import split_words
 
 
 def _words(value: object) -> object:

@@ -1,7 +1,13 @@
-"""Writing a file so that a reader, or a crash, sees all of it or none."""
+"""Writing files: whole or not at all, and without losing one that the user has edited."""
 
+import hashlib
 import os
+import shutil
+from contextlib import suppress
+from itertools import count
 from pathlib import Path
+
+_LARGEST_OUTPUT_BYTES = 2**28
 
 
 def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:
@@ -18,3 +24,31 @@ def write_atomically(path: Path, text: str, *, executable: bool = False) -> None
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def replace_keeping(
+    path: Path, text: str, digests: Path, label: str, *, executable: bool = False
+) -> Path | None:
+    """Returns the copy, if it made one, as `name.LABEL-1.sh`. `digests` lists tune's outputs."""
+    digest, copy = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest(), None
+    written = digests.read_text(errors="replace").split() if digests.exists() else []
+    if path.exists() and _digest_of(path) not in (digest, *written):
+        names = (path.with_name(f"{path.stem}.{label}-{n}{path.suffix}") for n in count(1))
+        copy = next(name for name in names if not os.path.lexists(name))
+        try:
+            copy.hardlink_to(path)  # needs no room, however large the file
+        except OSError:
+            shutil.copy2(path, copy)
+    if digest not in written:
+        # In a study that is only readable, the next write makes a needless copy.
+        with suppress(OSError), digests.open("a") as file:
+            file.write(f"{digest}\n")
+    write_atomically(path, text, executable=executable)
+    return copy
+
+
+def _digest_of(path: Path) -> str | None:
+    with suppress(OSError), path.open("rb") as file:
+        if path.stat().st_size <= _LARGEST_OUTPUT_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

@@ -16,8 +16,7 @@ from pydantic import ValidationError
 from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.spec.job import Job
-from tuner.store.files import write_atomically
-from tuner.store.replacing import replace_keeping
+from tuner.store.files import replace_keeping, write_atomically
 from tuner.trainers.hiding import without_secrets
 
 FORMAT = 1

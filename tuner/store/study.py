@@ -1,10 +1,14 @@
-"""Trials in Optuna's study. Each carries its layout and its result as user attributes."""
+"""Trials in Optuna's journal, made safe against `kill -9` and a full disk."""
 
+import errno
+import os
 from dataclasses import replace
+from typing import Any, cast
 
 import optuna
 from optuna.samplers import BaseSampler
-from optuna.storages import BaseStorage, InMemoryStorage
+from optuna.storages import BaseStorage, InMemoryStorage, JournalStorage
+from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
@@ -13,7 +17,6 @@ from tuner.knobs.layout import Layout
 from tuner.records import INTERRUPTED, Phase, Result, Trial
 from tuner.space.coding import Coding
 from tuner.store.folder import StudyFolder
-from tuner.store.journal import open_journal
 from tuner.store.ledger import read_ledger
 
 STUDY_NAME = "tune"
@@ -21,6 +24,48 @@ _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed
 _LAYOUT, _RESULT = TypeAdapter(Layout), TypeAdapter(Result)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
+
+
+class _NoLock:
+    """Optuna's lock is a file that a killed process leaves behind. A study has one writer."""
+
+    def acquire(self) -> bool:
+        return True
+
+    def release(self) -> None:
+        pass
+
+
+class _SelfMendingBackend(JournalFileBackend):
+    def __init__(self, folder: StudyFolder) -> None:
+        self._folder, self._path = folder, folder.journal.absolute()
+        super().__init__(str(self._path), lock_obj=cast(Any, _NoLock()))
+
+    def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        whole = self._cut_torn_line()
+        try:
+            super().append_logs(logs)
+        except OSError as error:
+            error.filename = str(self._folder.journal)
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT) or not self._folder.reserve.exists():
+                raise
+            self._folder.reserve.unlink()
+            os.truncate(self._path, whole)
+            self.append_logs(logs)
+
+    def _cut_torn_line(self) -> int:
+        """A record appended to a torn line would be lost, and the next would break the study."""
+        with self._path.open("rb+") as file:
+            if size := file.seek(0, os.SEEK_END):
+                file.seek(-1, os.SEEK_END)
+                if file.read(1) != b"\n":
+                    file.seek(0)
+                    size = file.truncate(file.read().rfind(b"\n") + 1)
+        return size
+
+
+def open_journal(folder: StudyFolder) -> JournalStorage:
+    return JournalStorage(_SelfMendingBackend(folder))
 
 
 def read_trials(folder: StudyFolder) -> list[Trial]:

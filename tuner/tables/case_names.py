@@ -3,9 +3,9 @@
 import re
 
 from tuner.knobs.layout import CORE, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
-from tuner.tables.headings import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
+NODES, ACCUMULATION = "nodes", "accumulation"  # these are read, and are no columns of a run
 _SIZES = {name: name for name in ("dp", "mp", "pp", "cp", "ep", "mbs", "gbs", "zero", "interleave")}
 _SIZES |= SYNONYMS | {"na": ACCUMULATION, "acc": ACCUMULATION, "stage": "zero"}
 _SIZES |= {"l": "layers", "nl": "layers", "hs": "hidden", "nah": "heads", "sl": "seq"}

@@ -1,11 +1,15 @@
-"""Runs as CSV and as Markdown. Columns are public: add to them, never change them."""
+"""Runs as CSV, and as the table that people paste. Columns are public: add, never change."""
 
 import csv
 import io
+import math
 import re
 from collections.abc import Iterable, Sequence
 
+from tuner.tables.case_names import name_of
 from tuner.tables.rows import Run
+
+_FIGURES = ("memory (MiB)", "latency (ms)", "throughput (samples/s)", "TFLOPs", "B tokens/day")
 
 
 def to_csv(runs: Iterable[Run]) -> str:
@@ -32,3 +36,28 @@ def _cell(value: object) -> object:
 def _plain(text: str) -> str:
     """An underscore inside a word is no markup, and case names are full of them."""
     return re.sub(r"[\\|<>*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
+
+
+def to_cells(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
+    """The headings and the rows. `build` and `source` are there only if they say something."""
+    extras = ["build"] if any(run.build for run in runs) else []
+    if any(run.source not in ("", "measured") for run in runs):
+        extras.append("source")
+    rows = [[name_of(run), *(getattr(run, n) for n in extras), *_figures(run)] for run in runs]
+    return ["case", *extras, *_FIGURES], rows
+
+
+def figure(value: float | None) -> str:
+    """About four digits, never fewer than the whole part has, and no exponent."""
+    if not value:
+        return "-"
+    return f"{value:.{max(0, 3 - math.floor(math.log10(value)))}f}"
+
+
+def _figures(run: Run) -> list[str]:
+    if not run.has_run:
+        return ["OOM" if run.status == "oom" else "failed", *["-"] * (len(_FIGURES) - 1)]
+    has_tokens = run.seq and run.samples_per_s and run.arch != "vit"
+    a_day = (run.seq or 0) * (run.samples_per_s or 0) * 86400 / 1e9 if has_tokens else None
+    step_ms = run.step_s and 1000 * run.step_s
+    return [*map(figure, (run.peak_mib, step_ms, run.samples_per_s, run.tflops, a_day))]

@@ -22,7 +22,7 @@ from tuner.spec.schema import Spec
 from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.launch import File, Launch, Python
 from tuner.trainers.launchers import as_launched
-from tuner.trainers.own_knobs import fixed_env, with_own_values
+from tuner.trainers.placeholders import fixed_env, with_own_values
 
 LARGEST_BUCKET = 100_000_000  # elements
 _PRELOAD = "trials.preload"

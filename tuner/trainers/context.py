@@ -1,5 +1,6 @@
-"""A user's command, with the job and the layout that it is to be launched for."""
+"""A user's command with the job and the layout to launch it for, and the warm-up it announces."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -11,10 +12,20 @@ from tuner.trainers import placeholders
 from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import split_command
 from tuner.trainers.flags import Flags
-from tuner.trainers.own_knobs import words_with_own_values
-from tuner.trainers.warmup import warmup_steps
+from tuner.trainers.placeholders import words_with_own_values
 
 _SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
+COMPILES = "compiles"  # a trainer's feature: its config file turns torch.compile on
+_OFF = r"(?![ =](?:false|no|none|off|0)\b)"
+_COMPILE = re.compile(
+    rf"(?<![\w-])--(?:\w+\.)?(?:torch[_-])?compile(?:\.enable|[_-]backend|[_-]mode)?(?![\w.-]){_OFF}"
+    rf"|ACCELERATE_DYNAMO_BACKEND(?==){_OFF}",
+    re.I,
+)
+_GRAPHS = re.compile(rf"--(?:enable.|external.)?cuda.graphs?(?:.impl)?(?![\w-]){_OFF}", re.I)
+_EAGER_STEPS = re.compile(r"--cuda.graph.warmup.steps[ =](\d{1,3})\b")
+_COMPILE_STEPS = 5  # the first step compiles, and the next few recompile for new shapes
+_USUAL_EAGER_STEPS = 3  # Megatron's default before it captures its graphs
 
 
 @dataclass(frozen=True)
@@ -74,3 +85,15 @@ def is_as_present(layout: Layout, spec: Spec, *knobs: Knob) -> bool:
     """Whether the layout gives these knobs the values that the user's command does."""
     present = command_of(spec).present
     return present is not None and all(layout[k] == getattr(present, k.name, None) for k in knobs)
+
+
+def warmup_steps(spec: Spec) -> int:
+    """The applied steps that are never timed. A trial may find that more were warm-up."""
+    found = [spec.trial.warmup_steps]
+    if spec.trainer:
+        text = " ".join([*spec.trainer.command, *(f"{k}={v}" for k, v in spec.env.items())])
+        if COMPILES in spec.trainer.features or _COMPILE.search(text):
+            found.append(_COMPILE_STEPS)
+        if (eager := _EAGER_STEPS.search(text)) or _GRAPHS.search(text):
+            found.append((int(eager[1]) if eager else _USUAL_EAGER_STEPS) + 1)  # and the capture
+    return max(found)

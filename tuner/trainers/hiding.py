@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import count
 
-from tuner.spec.placeholders import PLACEHOLDER
+from tuner.spec.fields import PLACEHOLDER
 from tuner.spec.schema import Spec
 from tuner.trainers.command import is_python
-from tuner.trainers.naming import words_in_name
 from tuner.trainers.secrets import (
     REFERENCE,
     SHORTEST,
@@ -18,9 +17,11 @@ from tuner.trainers.secrets import (
     URL_PASSWORD,
     is_credential,
     is_secret,
+    pattern_of,
+    plain_part,
     references_in,
+    words_in_name,
 )
-from tuner.trainers.spellings import pattern_of, plain_part
 
 _ASSIGNMENT = re.compile(r"(-{0,2}[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 # Inside a longer word: a shell's line, JSON, a URL's query or a header.

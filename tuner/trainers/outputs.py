@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuner.spec.job import Job
 from tuner.trainers.launch import Launch, Word
-from tuner.trainers.naming import words_in_name
+from tuner.trainers.secrets import words_in_name
 
 # Files by which trainers find their last checkpoint.
 POINTERS = ("latest", "latest_checkpointed_iteration.txt", "last.ckpt")

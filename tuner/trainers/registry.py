@@ -14,7 +14,7 @@ from tuner.trainers.command import CommandLine
 from tuner.trainers.huggingface import HuggingFace
 from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
 from tuner.trainers.megatron.lm import MegatronLM
-from tuner.trainers.own_knobs import refuse_unused
+from tuner.trainers.placeholders import refuse_unused
 from tuner.trainers.template import Template
 from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer

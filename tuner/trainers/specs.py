@@ -9,10 +9,10 @@ from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
+from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.model import Model
-from tuner.spec.placeholders import split_words
 from tuner.spec.schema import SET_FOR_EACH_RANK, Launcher, Spec, Training
 from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json

@@ -16,9 +16,9 @@ from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.hiding import json_without_secrets
 from tuner.trainers.launch import File
-from tuner.trainers.naming import words_in_name
 from tuner.trainers.outputs import is_input_name, is_output_name, settings_in
 from tuner.trainers.placeholders import NAMES, has_placeholder, names_in
+from tuner.trainers.secrets import words_in_name
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _SETS = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}  # beside a knob's own name

@@ -21,7 +21,7 @@ from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.launchers import as_launched
-from tuner.trainers.own_knobs import fixed_env, with_own_values
+from tuner.trainers.placeholders import fixed_env, with_own_values
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
 _NO_TRACKERS = {

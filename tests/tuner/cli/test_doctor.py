@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.program import ProcessWatch, tune
-from tuner.dispatch import gpus
+from tuner.dispatch.node import gpus
 from tuner.doctor import memlock
 from tuner.doctor.checks import check_this_machine
 from tuner.doctor.deep.losses import Reference

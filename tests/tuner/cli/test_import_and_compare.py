@@ -7,10 +7,10 @@ from tests.support.jobs import make_job, make_spec, ran
 from tests.support.program import status_of, tune
 from tests.support.searches import Scripted
 from tests.tuner.tables.test_pasted import shared
-from tuner.job_search import search_of
 from tuner.results.comparison import Comparison
 from tuner.results.sides import cases_of, sides_of
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 from tuner.tables.rows import Run
 
 OLD = "dp mp pp mbs gbs step_s\n4 1 1 1 16 2.0\n1 2 2 2 16 1.0\n2 2 1 2 16 4.0\n4 1 1 3 16 1\n"

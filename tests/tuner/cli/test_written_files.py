@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from tests.support.ranks import ROOT
-from tuner.cli.output import write_over
+from tuner.cli.display.console import write_over
 from tuner.errors import InputError
 from tuner.store.folder import StudyFolder
 

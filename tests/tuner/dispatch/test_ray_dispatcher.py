@@ -14,8 +14,8 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_spec
 from tests.support.program import is_alive, wait_until
-from tuner.dispatch.cluster import Cluster, connect
-from tuner.dispatch.placement import gangs_that_fit, ranks_per_node
+from tuner.dispatch.ray.cluster import Cluster, connect
+from tuner.dispatch.ray.gang_allocator import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Hints, Trial
@@ -33,8 +33,8 @@ def place(ray_cluster):
     gangs = []
 
     def placed(gpus=4, each=2, env=ENV):
-        from tuner.dispatch.recruiting import Recruiter
-        from tuner.dispatch.trial_runner import TrialRunner
+        from tuner.dispatch.ray.gang_allocator import Recruiter
+        from tuner.dispatch.trial.runner import TrialRunner
 
         request = Request(spec=make_spec(env=env), gpus=gpus, gpus_per_node=each)
         recruiter = Recruiter(request, cluster, BuiltinTrainer(), print)
@@ -203,7 +203,7 @@ def test_nodes_with_different_software_are_refused(place):
 
 
 def test_a_node_with_another_tune_is_refused(place, monkeypatch):
-    monkeypatch.setattr("tuner.dispatch.gang.installation", lambda: "0.0.1+other")
+    monkeypatch.setattr("tuner.dispatch.ray.gang.installation", lambda: "0.0.1+other")
     with pytest.raises(InputError, match=r"but this is 0\.0\.1\+other"):
         place(gpus=1, each=1)
 

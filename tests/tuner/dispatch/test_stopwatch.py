@@ -9,15 +9,15 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_job, make_spec
 from tests.support.simulated import template_job, timed
-from tuner.dispatch.observer import Observer
-from tuner.dispatch.steady_state import steady_state
-from tuner.dispatch.stopwatch import Stopwatch
+from tuner.dispatch.trial.observer import Observer
+from tuner.dispatch.trial.steady_state import steady_state
+from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import SampledPeak, Step
 from tuner.records import Hints, Outcome, Trial
 from tuner.space.shortening import extrapolated_s, short_counts
+from tuner.trainers.context import warmup_steps
 from tuner.trainers.specs import load_spec
-from tuner.trainers.warmup import warmup_steps
 
 BUILT_IN = make_job(make_spec(model={"seq": 100}))
 

@@ -13,7 +13,7 @@ from tuner.export.script import launch_script
 from tuner.export.transfer import for_command
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.trainers.specs import load_spec
 
 NASTY = "a b 'c' \"d\" $(touch pwned) `touch pwned` $HOME \\ * ; \nnext ’"  # noqa: RUF001

@@ -7,9 +7,9 @@ from hypothesis import strategies as st
 
 from tests.support.program import tune
 from tests.support.ranks import ROOT
+from tuner.importers.logged_run import read_run
 from tuner.logs.formats import FORMATS
 from tuner.logs.lines import Lines
-from tuner.logs.runs import read_run
 
 PUBLISHED = ROOT.parent / "shared/logs"
 # For each format, the line for step n, in a run whose steps take 2 s after a first of 10.

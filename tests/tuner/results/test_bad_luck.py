@@ -10,7 +10,7 @@ from tests.support.simulated import study_of, template_job, timed
 from tuner.export.script import launch_script
 from tuner.records import Hints, Outcome, Result
 from tuner.results.notes import notes, warnings
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.store.study import Study
 
 TRUE_S = {1: 1.101, 2: 1.001, 4: 2.001}  # the baseline is mbs 1

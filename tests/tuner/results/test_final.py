@@ -10,7 +10,7 @@ from tests.support.jobs import gpu_job, make_job, make_spec, ran
 from tests.support.searches import run_search
 from tuner.records import Measurement, Outcome, Result
 from tuner.results.notes import notes, warnings
-from tuner.results.standings import Standings
+from tuner.results.ranking import Standings
 from tuner.store.study import Study
 
 

@@ -1,8 +1,8 @@
 from tests.support.jobs import make_job, make_spec, ran
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
-from tuner.results.advice import advice
-from tuner.results.standings import Standings
+from tuner.results.notes import advice
+from tuner.results.ranking import Standings
 
 
 def test_several_batches_rank_by_tokens_a_second_and_not_by_step_time():

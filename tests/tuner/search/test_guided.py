@@ -7,19 +7,19 @@ import pytest
 
 from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.searches import run_search
-from tuner.events import Notice
-from tuner.job_search import search_of
+from tuner.cost.calibration import fitted
+from tuner.cost.cases import Case, setting_of_job
+from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
-from tuner.predict.calibration import fitted
-from tuner.predict.cases import Case, setting_of_job
-from tuner.predict.evidence import Evidence
-from tuner.predict.forecast import Forecast
-from tuner.predict.room import RoomBelief
-from tuner.predict.speed import SpeedBelief
 from tuner.records import Outcome, Result
+from tuner.search.memory_posterior import RoomBelief
+from tuner.search.observations import Evidence
+from tuner.search.running import Notice
+from tuner.search.step_time_posterior import SpeedBelief
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
+from tuner.study.job_search import search_of
 from tuner.trainers.registry import problem_of_job
 
 SPEC = make_spec("gpt13b", gbs=256, headroom=0, knobs={"interleave": [1, 2], "mbs": [1, 2, 4]})

@@ -9,12 +9,11 @@ from hypothesis import strategies as st
 
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
-from tuner.results.importing import read_runs
-from tuner.results.pasting import to_cells
-from tuner.tables.checking import Found, Skipped
-from tuner.tables.pasted import read_pasted
+from tuner.importers.checking import Found, Skipped
+from tuner.importers.files import read_runs
+from tuner.importers.pasted import read_pasted
 from tuner.tables.rows import Run
-from tuner.tables.writing import markdown_table, to_csv
+from tuner.tables.writing import markdown_table, to_cells, to_csv
 
 TABLE = [
     [

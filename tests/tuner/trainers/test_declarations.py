@@ -14,15 +14,16 @@ import yaml
 from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.ranks import ROOT
 from tests.support.searches import run_search
+from tuner.cost.cases import setting_of_job
+from tuner.cost.plan import Plan
 from tuner.errors import InputError
 from tuner.export.script import launch_script
 from tuner.export.spec_file import to_yaml
 from tuner.export.transfer import for_command, request_to_rerun
+from tuner.importers.pasted import read_pasted
 from tuner.knobs.layout import CORE, Layout
-from tuner.predict.borrowing import layout_in
-from tuner.predict.cases import setting_of_job
-from tuner.predict.plan import Plan
 from tuner.results.formats import to_json, to_runs
+from tuner.search.warm_start import layout_in
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import baseline_of, completed, enumerate_layouts
 from tuner.space.naming import parse_layout
@@ -30,7 +31,6 @@ from tuner.spec import hub
 from tuner.store.compatibility import as_begun
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
-from tuner.tables.pasted import read_pasted
 from tuner.tables.writing import to_csv
 from tuner.trainers.megatron.lm import MegatronLM
 from tuner.trainers.registry import problem_of_job, trainer_of

@@ -8,7 +8,7 @@ from pathlib import Path, PurePath
 import pytest
 
 from tests.support.jobs import make_job
-from tuner.dispatch.output_watch import Snapshot
+from tuner.dispatch.trial.output_watch import Snapshot
 from tuner.knobs.layout import Layout
 from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import trainer_of

@@ -8,7 +8,7 @@ from tests.support.jobs import make_job
 from tuner.errors import InputError
 from tuner.export.spec_file import to_yaml
 from tuner.knobs.layout import Layout
-from tuner.session import check_request
+from tuner.study.session import check_request
 from tuner.trainers.registry import trainer_of
 from tuner.trainers.shell import speed_variables, without_job_step
 from tuner.trainers.specs import cautions, load_spec

@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_job
 from tests.support.program import shellcheck
-from tuner.dispatch.rank_log import CHUNK_BYTES, RankLog
-from tuner.dispatch.redaction import Redactor
+from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
 from tuner.export.job import Wish, job_script
 from tuner.export.script import trial_script
 from tuner.knobs.layout import Layout

@@ -3,7 +3,7 @@
 import math
 import time
 
-from tuner.dispatch.gpus import occupant
+from tuner.dispatch.node.gpus import occupant
 from tuner.doctor.deep.ranks import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding

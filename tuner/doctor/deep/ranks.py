@@ -6,8 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.dispatch.keeper import Kept
-from tuner.dispatch.messages import Exited, Finished, NodeTask, Output, Stop
+from tuner.dispatch.node.keeper import Kept
+from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
 from tuner.logs.failures import Classifier
 from tuner.logs.lines import Lines
 from tuner.records import Outcome
@@ -40,7 +40,7 @@ class LocalRanks:
         self, launch: Launch, count: int, until: Callable[[Logs], bool] = lambda _: False
     ) -> Logs:
         """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
-        server = self._server = self._server or Kept("tuner.dispatch.rank_server", self._env)
+        server = self._server = self._server or Kept("tuner.dispatch.node.rank_server", self._env)
         logs: dict[int, list[str]] = {rank: [] for rank in range(count)}
         try:
             task = NodeTask(launch, 0, count, count, "127.0.0.1", _free_port(), "/")

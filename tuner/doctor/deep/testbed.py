@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
-from tuner.dispatch.gpus import Gpu
+from tuner.cost.calibration import fitted
+from tuner.cost.cases import Case, setting_of_job
+from tuner.cost.forecast import Forecast
+from tuner.dispatch.node.gpus import Gpu
 from tuner.doctor.deep.ranks import LocalRanks, Logs, RunError
 from tuner.knobs.layout import Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport, Peak, Reading, Step
-from tuner.predict.calibration import fitted
-from tuner.predict.cases import Case, setting_of_job
-from tuner.predict.forecast import Forecast
 from tuner.records import Outcome
 from tuner.spec.fields import Precision
 from tuner.spec.job import Hardware, Job, Request

@@ -15,7 +15,7 @@ from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading, rules
 from tuner.trainers.megatron.bindings import BINDINGS
-from tuner.trainers.megatron.model_flags import model_flags
+from tuner.trainers.megatron.reading import model_flags
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _CHECKPOINTS_AND_TRACKERS = (

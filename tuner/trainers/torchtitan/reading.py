@@ -7,8 +7,8 @@ from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
 from tuner.trainers.bindings import Settings
 from tuner.trainers.command import CommandLine
+from tuner.trainers.context import COMPILES
 from tuner.trainers.flags import Flags
-from tuner.trainers.warmup import COMPILES
 
 COUNTS_TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
 RECOMPUTE_WORDS = ("activation-checkpoint:", "activation_checkpoint:")

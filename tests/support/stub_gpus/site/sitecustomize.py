@@ -12,7 +12,7 @@ def _enter(mode):
 
 
 _words = sys.orig_argv[1:]
-if "tuner.dispatch.rank_server" in _words and "tuner.dispatch.keeper" not in _words:
+if "tuner.dispatch.node.rank_server" in _words and "tuner.dispatch.node.keeper" not in _words:
     os.register_at_fork(after_in_child=lambda: "torch" in sys.modules and _enter("Values"))
     if os.environ["STUB_FAULT"] == "early-cuda":
         ctypes.CDLL("libcuda.so.1").cuInit(0)

@@ -1,0 +1,134 @@
+"""The commands that read runs from elsewhere: logs and tables."""
+
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.cli.options import Json
+from tuner.errors import InputError, TuneError
+
+_MEANINGS = {
+    "oom_device": "A device ran out of memory. Use a smaller mbs, recomputation, or more mp or pp.",
+    "oom_host": "A host ran out of memory. Ask for more, or use fewer data loader workers.",
+    "invalid_config": "The trainer refused this layout or batch.",
+    "hang_timeout": "A rank waited too long. Look for one that stopped earlier, or a dead link.",
+    "infra": "A device, the network, a disk or the scheduler failed. Run it again, elsewhere.",
+    "numeric": "The loss or the gradients stopped being finite.",
+    "user_error": "The command or its environment is wrong, whatever the layout.",
+    "unknown": "It failed, in a way that tune does not know.",
+    "none": "No failure shows in this log.",
+}
+
+
+def import_(
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="Logs, tables, folders; - for stdin.")
+    ],
+    study: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Add the runs to this study, old or new.")
+    ] = None,
+    as_csv: options.Csv = False,
+    as_markdown: options.Markdown = False,
+    as_json: options.Json = False,
+) -> None:
+    """Read old results: training logs, and tables as they were pasted."""
+    from tuner.cli.display.runs import one_format, read_reporting, show_runs
+    from tuner.store.folder import StudyFolder
+    from tuner.store.imported import add_imported
+
+    form = one_format(csv=as_csv, markdown=as_markdown, json=as_json)
+    found = [each for path in files for each in read_reporting(path)]
+    if study:
+        new = add_imported(StudyFolder(study), [each.run for each in found])
+        known = f" It had the other {len(found) - new} already." * (new < len(found))
+        typer.echo(f"Added {new} runs to {study}.{known}", err=True)
+    if form != "json":
+        # A log has no name but its file's.
+        named = ({"case": each.file} if each.steps_s is not None else {} for each in found)
+        show_runs(
+            [each.run.model_copy(update=n) for each, n in zip(found, named, strict=True)], form
+        )
+        return
+    for each in found:
+        run, where = each.run, {"file": each.file} | ({"line": each.line} if each.line else {})
+        always = {"build": run.build or None, "samples_per_s": run.samples_per_s}
+        steps = {} if each.steps_s is None else {"steps_s": each.steps_s}
+        typer.echo(json.dumps(where | run.model_dump(exclude_defaults=True) | always | steps))
+
+
+def compare(
+    sources: Annotated[
+        list[Path],
+        typer.Argument(metavar="A [B...]", help="Studies, tables or logs. A is the one to judge."),
+    ],
+    build: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME", help="Take only these builds, in this order. May be repeated."
+        ),
+    ] = None,
+    min_ratio: Annotated[
+        float | None,
+        typer.Option(metavar="R", help="Exit with 1 if A is below this share of another's speed."),
+    ] = None,
+    as_markdown: options.Markdown = False,
+    as_json: options.Json = False,
+) -> None:
+    """Set studies, tables or builds side by side, case by case."""
+    from tuner.cli.display.comparison import show_comparison, to_json
+    from tuner.cli.display.runs import one_format, read_reporting
+    from tuner.results.comparison import Comparison
+    from tuner.results.sides import cases_of, sides_of
+
+    form = one_format(markdown=as_markdown, json=as_json)
+    if min_ratio is not None and not 0 < min_ratio < 1e6:
+        raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
+    by_source = {}
+    for path in sources:
+        runs = [each.run for each in read_reporting(path)]
+        name = str(path) + " again" * (str(path) in by_source)
+        by_source[name] = [run for run in runs if run.source != "imported"] or runs
+    sides = sides_of(by_source, build or ())
+    comparison = Comparison(list(sides), cases_of(sides))
+    failures = [] if min_ratio is None else comparison.below(min_ratio)
+    if as_json:
+        typer.echo(to_json(comparison, failures))
+    else:
+        show_comparison(comparison, form)
+    if failures:
+        raise TuneError("\n  ".join([f"below --min-ratio {min_ratio:g}:", *failures]))
+    if not comparison.ratios:
+        raise TuneError(
+            f"no case has run both in {comparison.sides[0]} and elsewhere. "
+            "`tune rerun` runs a study's layouts again."
+        )
+
+
+def diagnose(
+    logs: Annotated[
+        list[Path], typer.Argument(metavar="LOG...", help="One run's log, or one for each rank.")
+    ],
+    as_json: Json = False,
+) -> None:
+    """Say why a run failed."""
+    from tuner.logs.failures import Classifier
+    from tuner.logs.lines import lines_of
+
+    classifier = Classifier()
+    for place, path in enumerate(logs):
+        for line in lines_of(path):
+            classifier.feed(place, line)
+    found = classifier.evidence
+    kind, is_suspected = (found.sign.outcome, found.sign.is_suspected) if found else ("none", False)
+    if as_json:
+        evidence = found and found.line
+        typer.echo(json.dumps({"kind": kind, "evidence": evidence, "suspected": is_suspected}))
+        return
+    typer.echo(f"{kind}{' (suspected)' if is_suspected else ''}: {_MEANINGS[kind]}")
+    if found:
+        typer.echo(f"{logs[found.rank]}: {found.line}")
+        if found.sign.fix:
+            typer.echo(f"Fix: {found.sign.fix}.")

@@ -1,0 +1,197 @@
+"""The commands that use the cost models and no device."""
+
+import json
+from collections import defaultdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from tuner.cli import options
+from tuner.cli.options import Json, OtherHardware, Sampler, Seed, TableArgument
+from tuner.errors import InputError, TuneError
+from tuner.spec.fields import MAX_GPUS
+
+if TYPE_CHECKING:
+    from tuner.cost.plan import Plan
+
+_MOST_COUNTS = 32
+_FIGURES = {
+    "time_error": "Median error in step time, of runs with half their sweep's best speed or more",
+    "memory_error": "Median error in peak memory",
+    "fit_called_fit": "Runs that fitted and were predicted to",
+    "oom_called_oom": "Runs that ran out of memory and were predicted to",
+}
+
+
+def plan(
+    context: typer.Context,
+    gpus: Annotated[
+        str,
+        typer.Option(metavar="N", help="Devices; or several, as 8,16,24, or 8-256 by doubling."),
+    ],
+    hardware: Annotated[
+        str, typer.Option(metavar="NAME", help="A profile such as a100-80g, or a file.")
+    ],
+    spec: options.OptionalSpec = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: the profile's.")
+    ] = None,
+    gbs: options.Gbs = None,
+    seq: options.Seq = None,
+    memory: options.Memory = None,
+    layout: Annotated[
+        str | None,
+        typer.Option(metavar="WORDS", help='Explain one, as in "mp4 pp8 mbs2 recompute=full".'),
+    ] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
+    as_json: options.Json = False,
+) -> None:
+    """Rank layouts by the cost models, with no device."""
+    from tuner.cli.display.plan import (
+        scaling_to_json,
+        show_layout,
+        show_plan,
+        show_scaling,
+        to_json,
+    )
+    from tuner.cost.cases import setting_of_spec
+    from tuner.cost.plan import Plan
+    from tuner.space.enumeration import broken_rules, completed
+    from tuner.space.naming import parse_layout
+    from tuner.spec.job import node_size
+    from tuner.spec.profile import load_profile
+    from tuner.trainers.registry import problem_of
+    from tuner.trainers.specs import load_spec
+
+    counts, profile = _counts(gpus), load_profile(hardware)
+    loaded = load_spec(spec, options.trainers_command(context), counts[0], gbs, seq)
+    cap_mib = options.memory_mib(memory)
+    named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
+    if loaded.model is None:
+        raise InputError(f"{loaded.name}: the cost models need the model's shape, under `model`.")
+
+    def plan_on(count: int) -> "Plan":
+        each = node_size(count, gpus_per_node and min(gpus_per_node, count), profile.gpus_per_node)
+        problem, setting = (
+            problem_of(loaded, count, each),
+            setting_of_spec(loaded, profile, each, cap_mib),
+        )
+        assert setting is not None
+        one = named and completed(named, problem)
+        if one and (broken := broken_rules(one, problem)):
+            raise TuneError("\n  ".join([f"{one} is not valid on {count} GPUs:", *broken]))
+        return Plan.of(problem, setting, [one] if one else None)
+
+    if len(counts) > 1:
+        loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()
+        for count in counts:
+            try:
+                plans[count] = plan_on(count)
+            except TuneError as error:
+                typer.echo(str(error), err=True)
+                plans[count] = None
+        typer.echo(scaling_to_json(plans)) if as_json else show_scaling(plans, loaded)
+    elif as_json:
+        typer.echo(to_json(plan_on(counts[0])))
+    elif named:
+        show_layout(plan_on(counts[0]))
+    else:
+        show_plan(plan_on(counts[0]), top)
+
+
+def _counts(text: str) -> list[int]:
+    counts = set()
+    for part in text.split(","):
+        ends = [int(e) if e.strip().isdecimal() and len(e) < 12 else 0 for e in part.split("-")]
+        if len(ends) > 2 or not 0 < ends[0] <= ends[-1] <= MAX_GPUS:
+            raise InputError(
+                f"--gpus: {part!r} is not a count up to {MAX_GPUS}, or a range as 8-256."
+            )
+        counts |= {ends[0] << n for n in range((ends[-1] // ends[0]).bit_length())}
+    if len(counts) > _MOST_COUNTS:
+        raise InputError(f"--gpus: give at most {_MOST_COUNTS} counts.")
+    return sorted(counts)
+
+
+def predict(table: TableArgument, hardware: OtherHardware = None, as_json: Json = False) -> None:
+    """Predict each row of a table, and show the error where it has results."""
+    from tuner.cli.display.console import console, seconds
+    from tuner.cli.display.console import table as new_table
+    from tuner.cli.display.runs import read_cases
+    from tuner.cost.calibration import fitted
+    from tuner.cost.forecast import Accuracy, Forecast
+
+    rows, cases = read_cases(table, hardware)
+    forecast = Forecast.of(cases, fitted())
+    figures = forecast.step_s.tolist(), forecast.tensors.total.tolist(), forecast.fits.tolist()
+    predicted = list(enumerate(zip(*figures, strict=True)))
+    if as_json:
+        for number, (step_s, peak_mib, fits) in predicted:
+            line = {"row": number, "step_s": step_s, "mem_alloc_mib": peak_mib, "fits": fits}
+            typer.echo(json.dumps(line))
+        return
+    listed = new_table(
+        "row", "layout", "step s", "error", "peak MiB", "error", "fits", "status", title="Predicted"
+    )
+    for number, (step_s, peak_mib, fits) in predicted:
+        row = rows[number]
+        listed.add_row(
+            *(str(number), str(cases[number].layout)),
+            *(seconds(step_s), _error(step_s, row.step_s)),
+            *(f"{peak_mib:,.0f}", _error(peak_mib, row.mem_alloc_mib)),
+            *("yes" if fits else "no", row.status),
+        )
+    out, accuracy = console(), Accuracy.of(rows, forecast)
+    out.print(listed, soft_wrap=False)
+    out.print(f"Profiles: {', '.join(dict.fromkeys(case.setting.profile.name for case in cases))}")
+    for name, meaning in _FIGURES.items():
+        if (figure := getattr(accuracy, name)) is not None:
+            out.print(f"{meaning}: {figure:.1%}")
+
+
+def _error(predicted: float, measured: float | None) -> str:
+    return f"{predicted / measured - 1:+.1%}" if measured else ""
+
+
+def replay(
+    table: TableArgument,
+    trials: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Rows to try in each sweep, even past the stop."),
+    ] = None,
+    sampler: Sampler = "guided",
+    seed: Seed = 0,
+    hardware: OtherHardware = None,
+    as_json: Json = False,
+) -> None:
+    """Run the search on a table, whose rows are its layouts and their results."""
+    from tuner.cli.display.console import console
+    from tuner.cli.display.console import table as new_table
+    from tuner.cli.display.runs import read_cases
+    from tuner.cost.calibration import fitted
+    from tuner.study.replay import replay_sweep
+
+    rows, cases = read_cases(table, hardware, will_learn=True)
+    sweeps = defaultdict(list)
+    for number, row in enumerate(rows):
+        if row.step_s is None and row.status not in ("oom", "failed"):
+            raise InputError(
+                f"{table}: row {number} has no result to replay. "
+                "Give it a step_s, or the status oom or failed."
+            )
+        sweeps[row.sweep].append(number)
+    listed = new_table("sweep", "rows", "stop", "layout", "of the best", title="Replayed")
+    for name, members in sweeps.items():
+        own_rows, own_cases = [rows[n] for n in members], [cases[n] for n in members]
+        done = replay_sweep(own_rows, own_cases, fitted(), sampler.lower(), seed, trials)
+        order = [members[place] for place in done.order]
+        if as_json:
+            line = {"sweep": name, "order": order, "stop": done.stop, "reason": done.reason}
+            typer.echo(json.dumps(line))
+        found = max(order[: done.stop], key=lambda number: rows[number].rate)
+        speed, best = rows[found].rate, max(row.rate for row in own_rows)
+        layout = f"row {found}: {cases[found].layout}" if speed else "none that ran"
+        share = f"{speed / best:.1%}" if best else ""
+        listed.add_row(name, str(len(members)), str(done.stop), layout, share)
+    if not as_json:
+        console().print(listed, soft_wrap=False)

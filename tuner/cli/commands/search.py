@@ -1,0 +1,239 @@
+"""The commands that start or continue a search."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from tuner.cli import options
+from tuner.errors import InputError
+
+
+def run(
+    context: typer.Context,
+    gpus: options.Gpus,
+    spec: options.OptionalSpec = None,
+    device: options.Device = "cuda",
+    memory: options.Memory = None,
+    gbs: options.Gbs = None,
+    seq: options.Seq = None,
+    trials: options.Trials = None,
+    time: options.Time = None,
+    gpu_hours: options.GpuHours = None,
+    keep_going: options.KeepGoing = False,
+    study: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Default: runs/<spec>-<N>gpu.")
+    ] = None,
+    address: options.Address = None,
+    gpus_per_node: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Default: as many as the nodes allow.")
+    ] = None,
+    parallel: options.Parallel = None,
+    sampler: options.Sampler = "guided",
+    seed: options.Seed = 0,
+    warm_start: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="DIR", help="Another study to learn from. May be repeated."),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print each layout's command, and run nothing.")
+    ] = False,
+    as_json: options.Json = False,
+) -> None:
+    """Search for the fastest layout. Continues the study if it exists."""
+    from tuner.cli.display.dry_run import show_commands
+    from tuner.cli.display.progress import search
+    from tuner.spec.job import Request
+    from tuner.store.folder import StudyFolder
+    from tuner.trainers.specs import load_spec
+
+    for other in warm_start or ():
+        StudyFolder(other).read_job()
+    loaded = load_spec(spec, options.trainers_command(context), gpus, gbs, seq)
+    request = Request(
+        spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
+        gpus=gpus,
+        device=device,
+        memory_mib=options.memory_mib(memory),
+        gpus_per_node=gpus_per_node,
+        sampler=sampler.lower(),
+        seed=seed,
+        parallel=parallel,
+        address=address,
+        warm_start=tuple(dict.fromkeys(str(other.resolve()) for other in warm_start or ())),
+    )
+    if dry_run:
+        show_commands(request, as_json)
+        return
+    folder = StudyFolder(study) if study else StudyFolder.default_for(request.spec.name, gpus)
+    (context.obj or search)(request, folder, as_json)  # `submit` takes the request in its place
+
+
+def resume(
+    study: options.StudyArgument,
+    trials: options.Trials = None,
+    time: options.Time = None,
+    gpu_hours: options.GpuHours = None,
+    keep_going: options.KeepGoing = False,
+    address: options.Address = None,
+    parallel: options.Parallel = None,
+    as_json: options.Json = False,
+) -> None:
+    """Continue a study with its stored settings."""
+    from tuner.cli.display.progress import search
+    from tuner.store.folder import StudyFolder
+
+    folder = StudyFolder(study)
+    job = folder.read_job()
+    if address is None and "RAY_ADDRESS" not in os.environ:
+        address = job.address
+    changes = {
+        "spec": job.spec.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
+        "address": address,
+        "parallel": parallel or job.parallel,
+        "gpus_per_node": job.hardware.gpus_per_node,
+    }
+    search(job.model_copy(update=changes), folder, as_json)
+
+
+def rerun(
+    context: typer.Context,
+    source: options.StudyArgument,
+    study: Annotated[Path, typer.Option(metavar="DIR", help="The new study.")],
+    env: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME=VALUE", help="For every rank. May be repeated."),
+    ] = None,
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Only the fastest. Default: all that ran."),
+    ] = None,
+    address: options.Address = None,
+    as_json: options.Json = False,
+) -> None:
+    """Run a study's layouts again: in this installation, with --env, or by a COMMAND after `--`."""
+    from tuner.cli.display.progress import search
+    from tuner.export.transfer import request_to_rerun
+    from tuner.results.ranking import Standings
+    from tuner.store.folder import StudyFolder
+    from tuner.store.study import read_trials
+
+    if study.resolve() == source.resolve():
+        raise InputError(f"--study: {study} is the study to run again. Name a new folder.")
+    if wrong := [each for each in env or () if "=" not in each]:
+        raise InputError(f"--env: {wrong[0]!r} is not of the form NAME=VALUE.")
+    folder = StudyFolder(source)
+    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
+    placed = [each.entrant for each in standings.verdict.placings] if standings.verdict else []
+    first = [each for each in placed if not each.is_baseline or each is placed[0]]
+    layouts = list(dict.fromkeys(each.layout for each in (*first, *standings.ranked)))[:top]
+    if not layouts:
+        raise InputError(f"no layout has run in {source}. Continue it with `tune resume`.")
+    variables = dict(each.split("=", 1) for each in env or ())
+    request = request_to_rerun(standings.job, layouts, variables, options.trainers_command(context))
+    search(
+        request.model_copy(update={"address": address or request.address}),
+        StudyFolder(study),
+        as_json,
+    )
+
+
+if TYPE_CHECKING:
+    from tuner.spec.job import Request
+    from tuner.store.folder import StudyFolder
+
+SUBMIT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}  # those are for `run`
+
+
+def submit(
+    context: typer.Context,
+    scheduler: Annotated[
+        Literal["slurm", "pbs", "sge"],
+        typer.Option(case_sensitive=False, help="Jobs for PBS and SGE are only printed."),
+    ] = "slurm",
+    nodes: Annotated[
+        int | None, typer.Option(min=1, max=2**20, metavar="N", help="Default: what a trial needs.")
+    ] = None,
+    walltime: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="The job's time limit.")
+    ] = None,
+    partition: Annotated[
+        str | None, typer.Option("--partition", "--queue", metavar="NAME", help="Or the queue.")
+    ] = None,
+    account: Annotated[str | None, typer.Option(metavar="NAME", help="Or the project.")] = None,
+    directive: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="TEXT", help="One more, as in --directive=--qos=high. May be repeated."
+        ),
+    ] = None,
+    only_print: Annotated[
+        bool, typer.Option("--print", "--dry-run", help="Print the job, and submit nothing.")
+    ] = False,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Print it to a new file.")
+    ] = None,
+) -> None:
+    """Run a study as a batch job. It takes the SPEC, the options and the COMMAND of `run`."""
+    import json
+    import shlex
+
+    from tuner.cli.display.console import write_new
+    from tuner.export.job import Wish, job_script, submit_to_slurm
+    from tuner.study.session import check_request
+
+    command = options.trainers_command(context)
+    words = [*context.args, *(["--", *command] if command else [])]
+    if walltime and walltime.strip().isdecimal():
+        raise InputError(f"--walltime: {walltime} has no unit. Write {walltime}m for minutes.")
+    walltime_s = options.duration_s(walltime, "--walltime")
+    is_submitted = scheduler == "slurm" and not (output or only_print)
+    directives = tuple(directive or ())
+    wish = Wish(scheduler, nodes, walltime_s, partition, account, directives, is_submitted)
+
+    def hand_in(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
+        if request.address:
+            raise InputError(
+                "--address: a job starts a Ray of its own. Use `tune run`, or remove it."
+            )
+        check_request(request, is_elsewhere=True)
+        folder.refuse_if_taken()
+        script = job_script(wish, request, folder, words)
+        if output:
+            write_new(output, script)
+        elif not is_submitted:
+            typer.echo(script, nl=False)
+        else:
+            job, log = submit_to_slurm(script, folder)
+            if as_json:
+                typer.echo(json.dumps({"job": job, "study": str(folder.path), "log": str(log)}))
+            else:
+                typer.echo(f"Submitted Slurm job {job}. Its log is {log}")
+                typer.echo(f"Watch it with: tune status {shlex.quote(str(folder.path))}")
+
+    program: Any = context.find_root().command
+    run = program.commands["run"]
+    with run.make_context("submit", list(words), parent=context.parent, obj=hand_in) as inner:
+        run.invoke(inner)
+
+
+def init(
+    context: typer.Context,
+    gpus: options.Gpus,
+    spec: options.OptionalSpec = None,
+    gbs: options.Gbs = None,
+    seq: options.Seq = None,
+    output: options.OutputFile = None,
+) -> None:
+    """Write the spec that `run` would use with these arguments, for you to edit."""
+    from tuner.cli.display.console import write_new
+    from tuner.export.spec_file import to_yaml
+    from tuner.trainers.specs import load_spec
+
+    text = to_yaml(load_spec(spec, options.trainers_command(context), gpus, gbs, seq), gpus)
+    if output is None:
+        typer.echo(text, nl=False)
+        return
+    write_new(output, text)
+    typer.echo(f"Wrote {output}. Next: tune run {output} --gpus {gpus}", err=True)

@@ -1,0 +1,113 @@
+"""The commands that read a study."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from tuner.cli import options
+from tuner.cli.options import StudyArgument, trainers_command
+from tuner.errors import InputError, TuneError
+
+
+def status(
+    study: options.StudyArgument,
+    as_csv: options.Csv = False,
+    as_markdown: options.Markdown = False,
+    as_json: options.Json = False,
+) -> None:
+    """Show a study's trials and the best so far, also while it runs."""
+    from tuner.cli.display.ranking import show_standings
+    from tuner.cli.display.runs import one_format, show_runs
+    from tuner.importers.files import runs_of_study
+    from tuner.results.formats import imported_to_json
+    from tuner.results.ranking import Standings
+    from tuner.store.folder import StudyFolder
+    from tuner.store.study import read_trials
+
+    form, folder = one_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
+    has_only_imports = folder.imported.exists() and not folder.holds_a_study()
+    if has_only_imports and as_json:
+        typer.echo(imported_to_json(folder))
+    elif has_only_imports or as_csv or as_markdown:
+        show_runs(runs_of_study(folder), form)
+    else:
+        show_standings(Standings(folder.read_job(), tuple(read_trials(folder))), folder, as_json)
+
+
+def export(
+    context: typer.Context,
+    study: StudyArgument,
+    output: options.OutputFile = None,
+    trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
+    launcher: Annotated[
+        Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"],
+        typer.Option(case_sensitive=False, help="What starts the ranks; or only flags, or JSON."),
+    ] = "torchrun",
+) -> None:
+    """Write the best layout's launch script. A command after `--` names another trainer for it."""
+    from tuner.cli.display.console import write_over
+    from tuner.export.script import launch_script
+    from tuner.export.transfer import for_command
+    from tuner.results.ranking import Standings
+    from tuner.store.folder import StudyFolder
+    from tuner.store.study import read_trials
+
+    folder = StudyFolder(study)
+    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
+    if trial is None:
+        if standings.best is None:
+            raise TuneError(
+                f"no layout has run at the full batch in {study} yet. "
+                "Continue it with `tune resume`, or name a trial with --trial."
+            )
+        if standings.verdict is None:
+            typer.echo("This is the best so far. `tune resume` will confirm a winner.", err=True)
+        trial = standings.best.number
+    chosen = next((each for each in standings.trials if each.number == trial), None)
+    if chosen is None:
+        raise InputError(f"--trial: {study} has no trial {trial}. `tune status` lists them.")
+    if chosen.measurement is None:
+        raise InputError(
+            f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
+            f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
+        )
+    command = trainers_command(context)
+    other = for_command(standings.job, chosen.layout, command) if command else None
+    script = launch_script(standings, chosen, launcher, other)
+    if output is None or str(output) in ("-", "/dev/stdout"):
+        typer.echo(script, nl=False)
+        return
+    write_over(output, script, folder, executable=launcher not in ("flags", "json"))
+    typer.echo(f"Wrote {output}: trial {trial}, {chosen.layout}", err=True)
+
+
+def report(
+    study: options.StudyArgument,
+    output: Annotated[
+        Path | None,
+        typer.Option("--output", "-o", metavar="FILE.html", help="Default: report.html in DIR."),
+    ] = None,
+    tokens: Annotated[
+        str | None,
+        typer.Option(
+            "--tokens",
+            "--samples",
+            metavar="N",
+            help="To train on. Default: 300B, or 100M samples.",
+        ),
+    ] = None,
+) -> None:
+    """Write the study as one page, which needs no network."""
+    from tuner.cli.display.console import write_over
+    from tuner.report.page import report_of
+    from tuner.spec.units import parse_amount
+    from tuner.store.folder import StudyFolder
+
+    try:
+        amount = None if tokens is None else parse_amount(tokens)
+    except ValueError as error:
+        raise InputError(f"--tokens: {error}.") from None
+    folder, output = StudyFolder(study), output or study / "report.html"
+    write_over(output, report_of(folder, amount), folder)
+    typer.echo(f"Wrote {output}", err=True)

@@ -1,0 +1,164 @@
+"""Plans for one count of GPUs or for several, for people and as JSON."""
+
+import json
+from collections.abc import Iterator, Mapping
+from itertools import zip_longest
+
+import numpy as np
+
+from tuner.cli.display.console import console, seconds, table
+from tuner.cost.memory import context_mib
+from tuner.cost.plan import USUAL_TRIALS, Cost, Plan
+from tuner.records import rate
+from tuner.space.enumeration import baseline_of
+from tuner.spec.schema import Spec
+
+_SAVERS = {
+    "weights": "more mp or pp, or ZeRO 3",
+    "gradients": "more mp or pp, or ZeRO 2",
+    "optimizer": "more mp or pp, or ZeRO with dp above 1",
+    "activations": "a smaller mbs, recomputation, or more mp",
+    "logits": "a smaller mbs, or more mp",
+    "buffers": "more mp or pp",
+}
+Plans = Mapping[int, Plan | None]  # None where no layout is valid
+
+
+def to_json(plan: Plan) -> str:
+    return json.dumps({"source": "predicted", "layouts": layout_rows(plan, len(plan.layouts))})
+
+
+def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
+    forecast = plan.forecast.take(slice(top))
+    columns = {
+        "layout": [layout.as_dict() for layout in plan.layouts[:top]],
+        "step_s": forecast.step_s.tolist(),
+        "tokens_per_s": (forecast.tokens / forecast.step_s).tolist(),
+        "mem_alloc_mib": forecast.tensors.total.tolist(),
+        "fits": forecast.fits.tolist(),
+    }
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+
+def show_plan(plan: Plan, top: int) -> None:
+    out, forecast, problem = console(), plan.forecast, plan.problem
+    out.print(
+        f"{problem.spec.name} at length {plan.setting.model.seq} in {plan.setting.precision} "
+        f"on {problem.gpus} x "
+        f"{plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
+        f"{len(plan.layouts):,} valid layouts, of which {plan.fitting:,} should fit."
+    )
+    if not plan.fitting:
+        out.print("Use more devices, or allow knobs that save memory. This one comes nearest:")
+        show_layout(plan, int(np.argmin(forecast.needed_mib / forecast.limit_mib)))
+        return
+    listed = table(
+        "rank", "layout", "step s", f"{problem.spec.unit}/s", "peak MiB", title="Predicted"
+    )
+    for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
+        step_s = forecast.step_s[place]
+        figures = seconds(step_s), f"{forecast.tokens[place] / step_s:,.0f}"
+        listed.add_row(
+            str(place + 1), str(layout), *figures, f"{forecast.tensors.total[place]:,.0f}"
+        )
+    out.print(listed, soft_wrap=False)
+    show_layout(plan)
+    for remark in _remarks(plan):
+        out.print(remark)
+    usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
+    out.print(f"A search should take about {_describe(usual, problem.gpus)}.")
+    if most.trials > usual.trials:
+        out.print(f"With the whole budget, {_describe(most, problem.gpus)}.")
+
+
+def show_layout(plan: Plan, place: int = 0) -> None:
+    """Where its time and its memory go, and whether it fits."""
+    out, one = console(), plan.forecast.take(slice(place, place + 1))
+    step_s, needed_mib, limit_mib = one.step_s[0], one.needed_mib[0], one.limit_mib[0]
+    times = [(part[0], name) for name, part in one.timing.items() if part[0] > step_s / 2000]
+    held = {name: part[0] for name, part in one.tensors.items()}
+    context = context_mib(plan.setting, one.knobs)[0]
+    memory = held | {"allocator": one.slack_mib[0], "context": context}
+    out.print(f"{plan.layouts[place]}: predicted {seconds(step_s)} s a step", style="bold")
+    parts = table("time", "s", "share", "", "memory at the peak", "MiB")
+    for time, size in zip_longest(
+        (
+            [name.replace("_", " "), seconds(s), f"{s / step_s:.0%}"]
+            for s, name in sorted(times)[::-1]
+        ),
+        ([name, f"{mib:,.0f}"] for name, mib in memory.items()),
+    ):
+        parts.add_row(*time or [""] * 3, "", *size or [])
+    out.print(parts, soft_wrap=False)
+    if not held["activations"]:
+        out.print("The peak comes as gradients are reduced or applied, when no activation is left.")
+    if np.isinf(limit_mib):
+        return
+    need = f"it needs {needed_mib:,.0f} MiB of the {limit_mib:,.0f} that its allocator can have"
+    largest = max(held, key=held.__getitem__)
+    if one.fits[0]:
+        out.print(f"It should fit: {need}.")
+    else:
+        out.print(
+            f"It does not fit: {need}. The largest part is {largest}; "
+            f"{_SAVERS[largest]} shrinks it."
+        )
+
+
+def _remarks(plan: Plan) -> Iterator[str]:
+    forecast, headroom = plan.forecast, plan.problem.spec.headroom
+    is_roomy = forecast.needed_mib <= (1 - headroom) * forecast.limit_mib
+    if place := int(is_roomy.argmax()):
+        yield (
+            f"A search keeps {headroom:.0%} of `headroom`. The first with that is rank "
+            f"{place + 1}, {plan.layouts[place]}."
+        )
+    if baseline := baseline_of(plan.problem):
+        own = Plan.of(plan.problem, plan.setting, [baseline]).forecast
+        speeds = [(each.tokens / each.step_s)[0] for each in (forecast, own)]
+        yield (
+            f"Your own layout, {baseline}, should take {seconds(own.step_s[0])} s a step. "
+            f"Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed."
+        )
+    if plan.setting.model.layer.routers:
+        yield "This assumes that every expert gets the same number of tokens."
+
+
+def _describe(cost: Cost, gpus: int) -> str:
+    hours = (cost.search_s + cost.final_s) / 3600
+    return (
+        f"{cost.trials} trials in {cost.search_s / 60:,.0f} min and a final of "
+        f"{cost.final_s / 60:,.0f} min: {hours * gpus:,.1f} GPU-hours"
+    )
+
+
+def scaling_to_json(plans: Plans) -> str:
+    rows = [
+        {"gpus": gpus, "fitting": plan.fitting if plan else 0}
+        | {"best": layout_rows(plan, 1)[0] if plan and plan.fitting else None}
+        for gpus, plan in plans.items()
+    ]
+    return json.dumps({"source": "predicted", "fewest_gpus": _fewest(plans), "plans": rows})
+
+
+def show_scaling(plans: Plans, spec: Spec) -> None:
+    headings = ("GPUs", "layout", "step s", f"{spec.unit}/s", "speed-up", "of the ideal")
+    listed, before = table(*headings, title="Predicted, each against the row above"), None
+    for gpus, plan in plans.items():
+        if not (plan and plan.fitting):
+            listed.add_row(str(gpus), "nothing fits" if plan else "no layout is valid")
+            continue
+        step_s = plan.forecast.step_s[0]
+        speed, gains = plan.forecast.tokens[0] / step_s, list[str]()
+        if before:
+            gain = speed / before[1]
+            gains = [f"{gain:.2f}x", f"{gain * before[0] / gpus:.0%}"]
+        listed.add_row(str(gpus), str(plan.layouts[0]), seconds(step_s), rate(speed), *gains)
+        before = gpus, speed
+    out, fewest = console(), _fewest(plans)
+    out.print(listed, soft_wrap=False)
+    out.print(f"Of these counts, the fewest that {spec.name} should fit on: {fewest or 'none'}.")
+
+
+def _fewest(plans: Plans) -> int | None:
+    return next((gpus for gpus, plan in plans.items() if plan and plan.fitting), None)

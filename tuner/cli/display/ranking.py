@@ -1,0 +1,125 @@
+"""A study, for people to read."""
+
+from collections.abc import Callable
+
+import typer
+from rich.table import Table
+
+from tuner.cli.display.console import console, seconds, table
+from tuner.records import Trial, rate
+from tuner.results.formats import to_json
+from tuner.results.layout_results import Entrant
+from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
+from tuner.results.ranking import Standings
+from tuner.results.verdict import CONFIDENCE, Interval, Verdict
+from tuner.spec.units import clock
+from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
+from tuner.store.ledger import read_ledger
+
+_LISTED = 40
+
+
+def verdict(trial: Trial, folder: StudyFolder) -> str:
+    if trial.result is None:
+        return "running"
+    if trial.measurement:
+        return str(trial.measurement)
+    if trial.state == "pruned":
+        doubt = f", suspected from {trial.result.cause}" if trial.result.is_suspected else ""
+        return f"pruned, out of memory ({trial.outcome}){doubt}"
+    log = folder.log_of(trial)
+    return f"failed ({trial.outcome}): {trial.result.cause}" + (f"\n    log: {log}" if log else "")
+
+
+def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> None:
+    if as_json:
+        typer.echo(to_json(standings, folder))
+        return
+    out, first = console(), warnings(standings)
+    for warning in first:
+        out.print(warning, style="bold yellow")
+    if standings.ranked:
+        out.print(_ranking(standings), soft_wrap=False)
+    others = [trial for trial in standings.trials if trial.measurement is None]
+    for trial in others[-_LISTED:]:
+        out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
+    if unlisted := sum(max(0, len(each) - _LISTED) for each in (others, standings.ranked)):
+        out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
+    if standings.verdict:
+        out.print(_final(standings.verdict), soft_wrap=False)
+    if best := standings.best:
+        title = "Best" if standings.verdict else "Best so far"
+        doubt = ", but see the warning above" if first else ""
+        out.print(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
+        out.print(f"Measured: {standings.figures_of(best)}")
+        if is_loss_checked(standings, best):  # else a note says why not
+            out.print(f"Loss: {on_the_loss(standings, best)}")
+    else:
+        out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
+    if standings.verdict and (speedup := standings.verdict.speedup):
+        if standings.verdict.winner.entrant.is_baseline:
+            out.print("That is the baseline: nothing was found that beats it.")
+        else:
+            bounds = _bounds(speedup, "{:.2f}".format)
+            out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
+    for note in notes(standings)[len(first) :]:
+        out.print(note)
+    if imported := read_imported(folder):
+        out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
+    if (spent := read_ledger(folder)).wall_s:
+        out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
+
+
+def _ranking(standings: Standings) -> Table:
+    unit = standings.ranked[0].measurement.unit
+    made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
+    for place, each in enumerate(standings.ranked[:_LISTED], 1):
+        measured = each.measurement
+        mark = "~" if measured.source == "extrapolated" else ""
+        if mark:
+            made.caption, made.caption_justify = "~ extrapolated from short steps", "left"
+        made.add_row(
+            str(place),
+            str(each.trial.number),
+            _name(each),
+            f"{mark}{seconds(measured.step_s)}",
+            f"{mark}{rate(measured.sustained_per_s)}",
+            f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
+        )
+    return made
+
+
+def _final(decided: Verdict) -> Table:
+    interval = f"{CONFIDENCE:.0%} interval"
+    made = table(
+        "layout",
+        "runs",
+        f"{decided.winner.entrant.measurement.unit}/s",
+        interval,
+        "spare",
+        title="Final, at the full batch",
+    )
+    for each in decided.placings:
+        spare = each.entrant.spare
+        made.add_row(
+            _name(each.entrant) + (" (tied)" if each.is_tied else ""),
+            str(len(each.runs)),
+            rate(each.tokens_per_s.value),
+            _bounds(each.tokens_per_s, rate),
+            "" if spare is None else f"{spare:.0%}",
+        )
+    return made
+
+
+def _name(entrant: Entrant) -> str:
+    remark = " (baseline)" if entrant.is_baseline else " (trains otherwise)" * bool(entrant.fault)
+    return f"{entrant.layout}{remark if entrant.is_eligible else ' (outside the present space)'}"
+
+
+def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
+    return (
+        ""
+        if interval.low is None or interval.high is None
+        else f"({style(interval.low)} to {style(interval.high)})"
+    )

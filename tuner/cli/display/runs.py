@@ -1,0 +1,70 @@
+"""Reading runs with a notice for each that is skipped, and printing them."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import typer
+
+from tuner.cli.display.console import console, printable, table
+from tuner.cost.cases import Case, case_of_row, profile_of_row
+from tuner.errors import InputError
+from tuner.importers.checking import Found, Skipped
+from tuner.importers.files import read_runs
+from tuner.spec.profile import STAND_BY, load_profile, profiles
+from tuner.tables.reading import read_table
+from tuner.tables.rows import Row, Run
+from tuner.tables.writing import markdown_table, to_cells, to_csv
+
+
+def read_reporting(path: Path) -> list[Found]:
+    """Each row that is skipped goes to stderr, with its line and the reason."""
+    read = read_runs(path)
+    for skipped in (each for each in read if isinstance(each, Skipped)):
+        verb = "In" if skipped.is_a_column else "Skipped"
+        typer.echo(printable(f"{verb} {skipped}."), err=True)
+    if found := [each for each in read if isinstance(each, Found)]:
+        return found
+    raise InputError(f"{path} has no run that can be read. Mend what was skipped.")
+
+
+def one_format(**asked: bool) -> str | None:
+    chosen = [name for name, is_asked in asked.items() if is_asked]
+    if len(chosen) > 1:
+        raise InputError(f"give --{chosen[0]} or --{chosen[1]}, not both.")
+    return next(iter(chosen), None)
+
+
+def show_runs(runs: Sequence[Run], form: str | None, title: str | None = None) -> None:
+    if form == "csv":
+        typer.echo(to_csv(runs), nl=False)
+    else:
+        show_cells(*to_cells(runs), form, title)
+
+
+def show_cells(
+    headings: Sequence[str], rows: Sequence[Sequence[str]], form: str | None, title: str | None
+) -> None:
+    if form == "markdown":
+        typer.echo(markdown_table(headings, rows), nl=False)
+        return
+    listed = table(*map(printable, headings), title=title)
+    for row in rows:
+        listed.add_row(*map(printable, row))
+    console().print(listed, soft_wrap=False)
+
+
+def read_cases(
+    path: Path, hardware: str | None, *, will_learn: bool = False
+) -> tuple[list[Row], list[Case]]:
+    """A search `will_learn` an unknown device's speed from its trials; a prediction cannot."""
+    profile = load_profile(hardware) if hardware else None
+    rows = read_table(path)
+    unknown = [] if profile else [row.gpu for row in rows if profile_of_row(row) is None]
+    for gpu in dict.fromkeys(unknown):
+        if not will_learn:
+            raise InputError(
+                f"{path}: gpu: there is no profile for {gpu!r}. Give --hardware with a file of "
+                f"its figures, or with the nearest of: {', '.join(profiles())}."
+            )
+        typer.echo(f"There is no profile for {gpu!r}; starting from {STAND_BY}'s rates.", err=True)
+    return rows, [case_of_row(row, profile) for row in rows]

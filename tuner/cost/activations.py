@@ -1,0 +1,101 @@
+"""Bytes that a forward keeps for its backward.
+
+After Korthikanti et al. 2022, "Reducing Activation Recomputation in Large Transformer Models",
+section 4, counted tensor by tensor so that gated MLPs and grouped KV heads are covered too.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.cost.arrays import Array, Knobs
+from tuner.cost.cases import Setting
+from tuner.cost.engines import Engine
+from tuner.cost.stages import Stages
+
+# `scripts/bench memory` checks these three against the built-in trainer's peaks.
+_PLAIN_SCORE_COPIES = 3  # the softmax's output, the dropout's mask and its output
+_HALF_NORM_COPIES = 3  # of the norm's input, in its own bytes
+_IN_TRANSIT = 3  # the most tensors that wait between two stages
+
+
+@dataclass(frozen=True)
+class Activations:
+    chunks_in_flight: Array
+    chunk: Array  # what one micro-batch leaves in one of the stage's chunks
+    layer: Array  # the same for one layer
+    working: Array  # on top, while a layer's backward runs
+    ends: Array  # the embedding's and the output layer's
+    logits: Array
+    in_transit: Array  # between stages
+
+
+def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
+    """The most that await their backward under 1F1B, and their mean count of layers then."""
+    later = x.pp - stages.index - 1
+    warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
+    count = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
+    # A stage's spare layers are in its first chunks, which wait longest: up to two rounds.
+    each, spare = np.divmod(stages.layers, x.interleave)
+    larger = np.minimum(count, spare * np.minimum(2 * x.pp, x.micro_batches))
+    return count, each + larger / count
+
+
+def activations_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> Activations:
+    model, element, is_cpu = setting.model, setting.element_bytes, setting.profile.kind == "cpu"
+    tokens, block = x.mbs * model.seq / x.cp, model.layer
+    whole_stream = tokens * model.hidden * element
+    stream = whole_stream / x.stream_split
+    mask = model.has_dropout * (1 if is_cpu else 1 / element)  # for each byte that is dropped from
+
+    heads = tokens * element * (block.q_size + 2 * block.kv_size) / x.mp
+    hidden_units = tokens * element * block.mlp_units / x.mp
+    scores = tokens * model.seq * block.heads / x.mp * (not setting.has_flash)
+    if is_cpu and not setting.has_flash:
+        # torch's plain kernel keeps fp32 copies of its inputs, and lets the inputs go.
+        score_bytes, kept_heads = 4, heads * x.selective
+        core = scores * _PLAIN_SCORE_COPIES * score_bytes + heads * score_bytes / element
+    else:
+        score_bytes, kept_heads = element, heads
+        core = scores * score_bytes * (1 + model.has_dropout + mask)
+    mlp = tokens * element * block.kept_mlp_units / x.mp
+    # Two norms' inputs and outputs, two dropout masks, and the attention's output.
+    attended = tokens * element * block.q_size / x.mp
+    rest = stream * (4 + 2 * mask) + attended
+    # Each token's copies on the way to its experts and on the way back; the router's whole input.
+    mlp += 2 * block.routed_copies * whole_stream
+    rest += block.routers * engine.is_built_in * (whole_stream - stream)
+    # On a CPU, RMSNorm is made of several operators, which keep fp32 tensors between them.
+    norm = is_cpu * model.has_rms_norm * (1 if element == 4 else _HALF_NORM_COPIES)
+    rest += 2 * norm * stream
+    # The kernel's output stays beside the copy that went back to the sequence's ranks.
+    core += engine.uses_ulysses * (x.cp > 1) * setting.has_flash * attended
+    whole_layer = rest + kept_heads + core + mlp
+    recomputed = x.selective * (core + hidden_units * engine.recomputes_activation)
+
+    in_flight, layers = chunks_in_flight(x, stages)
+    span = np.clip(np.ceil(layers), 1, x.recompute_layers)
+    checkpoint = np.where(x.partition_activations, whole_stream / x.mp, stream)
+    checkpoints = np.where(span > 1, np.ceil(layers / span), layers)
+    layer = np.where(x.full, checkpoint, whole_layer - recomputed)
+    # The MLP's backward comes first, and has freed its part when the attention's begins.
+    in_attention = recomputed + scores * score_bytes - mlp
+    working = x.full * (span * whole_layer - stream) + stream
+    working += np.maximum(hidden_units + stream, in_attention)
+
+    output = engine.keeps_stage_outputs * (x.pp > 1) * stream
+    embedded = np.minimum(in_flight, x.pp * np.minimum(x.interleave, 2))
+    ends_stream = whole_stream if engine.is_built_in else stream
+    predicted = x.mbs if model.is_vit else tokens
+    logits = stages.is_last * predicted * stages.vocabulary_weights / model.hidden
+    sent = np.where(x.scatter_gather, whole_stream / x.mp, stream) * (x.pp > 1)
+    return Activations(
+        chunks_in_flight=in_flight,
+        chunk=np.where(x.full, checkpoints, layers) * layer + output,
+        layer=layer,
+        working=working,
+        ends=stages.is_first * embedded * (ends_stream * mask + tokens * model.patch_size * element)
+        + stages.is_last * ends_stream * (1 if model.is_vit else 2 + norm),
+        logits=logits * engine.logit_bytes,
+        in_transit=sent * np.minimum(_IN_TRANSIT, x.micro_batches * x.interleave - 1),
+    )

@@ -1,0 +1,56 @@
+"""The fitted constants, and how far a cluster or a trainer may be from them.
+
+`scripts/bench calibrate` writes calibration.json.
+"""
+
+from functools import cache
+from pathlib import Path
+
+from tuner.cost.timing import Scales
+from tuner.spec.fields import Frozen
+
+FILE = Path(__file__).with_name("calibration.json")
+
+# Standard deviations of each scale's logarithm. Rates of the device are known best; the network
+# and the host depend on the site and on the trainer's code.
+SPREADS = Scales(
+    matmul=0.07,
+    operands=0.25,
+    tails=0.3,
+    flash=0.2,
+    scores=0.2,
+    elementwise=0.25,
+    accumulate=0.3,
+    loss=0.3,
+    launch=0.25,
+    collective_launch=0.3,
+    link=0.3,
+    network=0.6,
+    latency=0.5,
+    transfer=0.4,
+    hop=0.45,
+    lockstep=0.8,
+    reduce=0.3,
+    optimizer=0.4,
+)
+
+
+class Constants(Frozen):
+    scales: dict[str, float]  # by the fields of `Scales`
+    # What a run needs beyond the tensors that are counted, as a share of them. It is mostly the
+    # allocator's holes, which come from what is freed and taken again.
+    state_slack: float
+    activation_slack: float
+
+
+class Calibration(Frozen):
+    general: Constants  # for a trainer that was not in the fit
+    trainers: dict[str, Constants]
+
+    def of(self, trainer: str) -> Constants:
+        return self.trainers.get(trainer, self.general)
+
+
+@cache
+def fitted() -> Calibration:
+    return Calibration.model_validate_json(FILE.read_bytes())

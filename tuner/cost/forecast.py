@@ -1,0 +1,128 @@
+"""Predicted time and memory of many cases, and their error against a table's results."""
+
+import statistics
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from tuner.cost.arrays import Array, Columns, Knobs, Mask
+from tuner.cost.calibration import Calibration
+from tuner.cost.cases import Case, Setting
+from tuner.cost.engines import engine_of
+from tuner.cost.memory import Tensors, limit_mib, tensors_of
+from tuner.cost.timing import Scales, Timing, timing
+from tuner.cost.work import Work, work_of
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import Layout
+from tuner.tables.rows import Row
+
+_CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
+
+
+@dataclass(frozen=True)
+class Forecast(Columns):
+    knobs: Knobs
+    work: Work
+    scales: Array  # a row for each field of `Scales`
+    tensors: Tensors
+    slack_mib: Array
+    limit_mib: Array  # on the tensors and the slack together; infinite where there is none
+    tokens: Array  # in a step
+    peak_error: Array  # of the peak that the trainer would report
+    own_values: Array  # a row of 0 and 1 for each value of each own knob
+
+    @classmethod
+    def of(
+        cls, cases: Sequence[Case], calibration: Calibration, own_knobs: Sequence[Knob] = ()
+    ) -> "Forecast":
+        places: defaultdict[Setting, list[int]] = defaultdict(list)
+        setting, members = None, []
+        for place, case in enumerate(cases):
+            if case.setting is not setting:  # hashing one is slow, and a job's cases share theirs
+                setting, members = case.setting, places[case.setting]
+            members.append(place)
+        parts = [
+            cls._in_one_setting(setting, [cases[n].layout for n in members], calibration, own_knobs)
+            for setting, members in places.items()
+        ]
+        if len(parts) == 1:
+            return parts[0]
+        return cls.joined(parts).take(np.argsort(np.concatenate(list(places.values()))))
+
+    @classmethod
+    def _in_one_setting(
+        cls,
+        setting: Setting,
+        layouts: Sequence[Layout],
+        calibration: Calibration,
+        own_knobs: Sequence[Knob],
+    ) -> "Forecast":
+        x = Knobs.of(layouts)
+        own = [[each[k] == value for each in layouts] for k in own_knobs for value in k.values]
+        constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
+        scales = np.array([[constants.scales[name]] for name in Scales._fields])
+        slack_mib = constants.state_slack * tensors.state
+        slack_mib += constants.activation_slack * (tensors.total - tensors.state)
+        return cls(
+            knobs=x,
+            work=work_of(setting, x),
+            scales=np.broadcast_to(scales, (len(scales), len(x.mp))),
+            tensors=tensors,
+            slack_mib=_CPU_SLACK * tensors.total if setting.profile.kind == "cpu" else slack_mib,
+            limit_mib=limit_mib(setting, x),
+            tokens=x.gbs * setting.model.units,
+            peak_error=np.full_like(x.mp, engine_of(setting).peak_error),
+            own_values=np.array(own, dtype=np.float64).reshape(len(own), len(layouts)),
+        )
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @cached_property
+    def timing(self) -> Timing:
+        return timing(self.work, Scales(*self.scales))
+
+    @property
+    def step_s(self) -> Array:
+        return self.timing.total
+
+    @property
+    def needed_mib(self) -> Array:
+        return self.tensors.total + self.slack_mib
+
+    @property
+    def fits(self) -> Mask:
+        return self.needed_mib <= self.limit_mib
+
+
+@dataclass(frozen=True)
+class Accuracy:
+    """Errors are medians, and each figure is None where the table has no such result."""
+
+    time_error: float | None  # of contenders: runs with at least half their sweep's best speed
+    memory_error: float | None
+    fit_called_fit: float | None
+    oom_called_oom: float | None
+
+    @classmethod
+    def of(cls, rows: Sequence[Row], forecast: Forecast) -> "Accuracy":
+        best: defaultdict[str, float] = defaultdict(float)
+        for row in rows:
+            best[row.sweep] = max(best[row.sweep], row.rate)
+        times, peaks = [], []
+        calls: defaultdict[str | None, list[bool]] = defaultdict(list)
+        predicted = zip(forecast.step_s, forecast.tensors.total, forecast.fits, strict=True)
+        for row, (step_s, peak_mib, fits) in zip(rows, predicted, strict=True):
+            if row.step_s and 2 * row.rate >= best[row.sweep] > 0:
+                times.append(abs(step_s / row.step_s - 1))
+            if row.rate and row.mem_alloc_mib:
+                peaks.append(abs(peak_mib / row.mem_alloc_mib - 1))
+            if row.gpu_mem_gib:
+                calls[row.status].append(bool(fits) == (row.status == "ok"))
+        return cls(
+            *(statistics.median(errors) if errors else None for errors in (times, peaks)),
+            *(statistics.fmean(calls[kind]) if calls[kind] else None for kind in ("ok", "oom")),
+        )

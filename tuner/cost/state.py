@@ -1,0 +1,118 @@
+"""Bytes of weights, gradients and optimizer state, after Rajbhandari et al. 2020, section 5."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.cost.arrays import Array, Knobs
+from tuner.cost.cases import Setting
+from tuner.cost.engines import Engine
+from tuner.cost.stages import Stages, layer_weights
+from tuner.trainers.builtin import LARGEST_BUCKET, bucket_elements
+
+_ADAM_BYTES = 8  # two moments in fp32
+_MASTER_BYTES = 4  # an fp32 copy of the weight
+_DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO: its MEMORY_OPT_ALLREDUCE_SIZE
+
+
+@dataclass(frozen=True)
+class State:
+    weights: Array
+    gradients: Array
+    kept_gradients: Array  # between steps, by a trainer that frees the rest
+    optimizer: Array
+    buffers: "Buffers"
+
+
+@dataclass(frozen=True)
+class Buffers:
+    """What comes on top at each moment of the step."""
+
+    at_loss: Array
+    early_in_backward: Array
+    late_in_backward: Array
+    late_in_first_backward: Array
+    at_embedding: Array  # the end of a backward
+    reducing: Array
+    updating: Array
+
+
+def state_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> State:
+    element, spread = setting.element_bytes, stages.spread_weights
+    is_own_engine = engine.is_built_in
+
+    def share(from_stage: int) -> Array:
+        return (stages.weights - spread) / np.where(x.zero >= from_stage, x.replicas, 1)
+
+    def spread_share(from_stage: int) -> Array:
+        """The built-in trainer splits no more of its experts than ZeRO 1 does."""
+        is_split = (x.zero >= from_stage) & (from_stage == 1 or not is_own_engine)
+        return spread / np.where(is_split, np.maximum(1, x.replicas / x.ep), 1)
+
+    # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
+    has_master = (element == 2) | (is_own_engine & (x.zero > 0))
+    buffers = _deepspeed_buffers if is_own_engine else _megatron_buffers
+    return State(
+        weights=(share(3) + spread_share(3)) * element,
+        gradients=(share(2) + spread_share(2)) * engine.gradient_bytes,
+        kept_gradients=spread_share(2) * engine.gradient_bytes,
+        optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES)
+        + spread_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
+        buffers=buffers(setting, engine, x, stages, share(1), spread_share(1)),
+    )
+
+
+def _megatron_buffers(
+    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
+) -> Buffers:
+    layer = layer_weights(setting.model, x)
+    spare = engine.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
+    # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
+    in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
+    held = (spare + in_transit) * setting.element_bytes
+    return Buffers(held, held, held, held, held, held, (own + own_experts) * engine.update_bytes)
+
+
+def _deepspeed_buffers(
+    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
+) -> Buffers:
+    """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
+    model, element = setting.model, setting.element_bytes
+    weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
+
+    def by_zero(*counts: Array | int) -> Array:
+        elements: Array = np.select([x.zero == stage for stage in range(4)], counts)
+        return elements * element
+
+    matrix = model.hidden * model.widest / x.mp
+    bucket = np.minimum(bucket_elements(model) / x.mp, LARGEST_BUCKET)
+    has_words = stages.is_last if model.is_vit else np.maximum(stages.is_first, stages.is_last)
+    vocabulary: Array = has_words * stages.vocabulary_weights
+    tied = model.is_tied * vocabulary
+    # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
+    adds_up, is_alone = np.where(x.micro_batches > 1, 1.0, 0.0), np.where(x.pp == 1, 1.0, 0.0)
+    late = adds_up * (matrix + is_alone * tied)
+    early = np.maximum(late, adds_up * stages.is_last * vocabulary)
+    last = adds_up * vocabulary + 2 * is_alone * tied  # its two uses' gradients, and their sum
+    reduces = is_alone * (x.ep == 1) * bucket  # else that is left to a closing backward
+    apart = (1 - is_alone) * tied  # a pipeline sums the tied gradient outside DeepSpeed
+    flattened = np.where(x.replicas > 1, np.minimum(weights, _DEEPSPEED_FLATTENS), 0)
+    whole = bucket + vocabulary
+    sharding, gathering = own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
+    return Buffers(
+        at_loss=by_zero(0, 0, adds_up * (whole - reduces + apart), vocabulary),
+        early_in_backward=by_zero(
+            early, early + reduces, bucket + whole + apart, 2 * bucket + whole
+        ),
+        late_in_backward=by_zero(late, late + reduces, sharding, gathering),
+        # A pipeline's ZeRO 2 makes its share of the gradients only as that backward ends.
+        late_in_first_backward=by_zero(
+            late, late + reduces, np.where(is_alone, sharding, bucket), gathering
+        ),
+        at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
+        reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
+        updating=np.maximum(
+            by_zero(0, 2 * own - weights, own, own + bucket) + own * engine.update_bytes,
+            own_experts * engine.update_bytes - by_zero(weights, weights, own, own),
+        ),
+    )

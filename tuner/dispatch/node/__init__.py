@@ -1,0 +1,1 @@
+"""The processes on one node, from the keeper down to the ranks."""

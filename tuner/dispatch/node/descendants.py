@@ -1,0 +1,67 @@
+"""Ending every process that this one started, and removing the compile locks that they held.
+
+torch builds an extension under a file named `lock`. If the builder is killed the file stays,
+and older releases of torch then wait for it without end.
+"""
+
+import ctypes
+import os
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+_PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
+_LONGEST_BUILD_S = 600
+
+
+def adopt_orphans() -> None:
+    """From now on a descendant whose parent ends, a daemon say, stays a descendant."""
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
+        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+
+
+def reap() -> dict[int, int]:
+    """The exit status of each child that has ended, by pid. A signal is its negative."""
+    ended = {}
+    with suppress(ChildProcessError):
+        while (child := os.waitpid(-1, os.WNOHANG))[0]:
+            ended[child[0]] = os.waitstatus_to_exitcode(child[1])
+    return ended
+
+
+def kill_descendants(patience_s: float = 60) -> None:
+    """Returns when they are gone, and so have given their GPUs back."""
+    deadline = time.monotonic() + patience_s  # one stuck in a driver call may never die
+    locks: set[Path] = set()
+    while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
+        for process in alive:
+            with suppress(psutil.Error, OSError):
+                locks.update(locks_held_by(process))
+            with suppress(psutil.Error):
+                process.kill()
+        time.sleep(0.01)
+        reap()
+    for lock in locks:
+        with suppress(OSError):
+            lock.unlink()
+
+
+def locks_held_by(process: psutil.Process) -> list[Path]:
+    """Only the process that made such a lock has it open, and it opens it for reading."""
+    paths = [Path(file.path) for file in process.open_files() if file.mode == "r"]
+    return [p for p in paths if p.name == "lock" and p.with_name("build.ninja").exists()]
+
+
+def old_lock(directory: str | None) -> Path | None:
+    """In torch's cache, or in a Megatron checkout. It is not ours to remove."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
+    root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache)
+    with suppress(OSError):
+        found = [*root.glob("*/lock"), *root.glob("*/*/lock")]
+        if directory:
+            for kernels in ("megatron/fused_kernels", "megatron/legacy/fused_kernels"):
+                found += Path(directory, kernels).glob("build/lock")
+        return next((p for p in found if time.time() - p.stat().st_mtime > _LONGEST_BUILD_S), None)
+    return None

@@ -1,0 +1,162 @@
+"""A keeper process, which ends everything below it when its owner or the keeper itself dies.
+
+Process groups and parent-death signals miss ranks under torchrun and Ray's agents. A keeper is
+a subreaper above the tree. It holds one end of a socket; when the owner's end closes, as it
+does on `kill -9`, the keeper kills every descendant and removes the tree's scratch folder.
+If the keeper is killed too, the kernel kills the tree: see `Tripwires`.
+"""
+
+import fcntl
+import os
+import re
+import select
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+from collections.abc import Mapping
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+import psutil
+
+from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, reap
+
+# Ray's socket paths leave about 45 bytes for the whole folder. It refuses any that is not ASCII,
+# and puts it unquoted into command lines.
+_FIT_FOR_RAY = re.compile(r"[A-Za-z0-9_./-]{1,20}")
+
+
+class Tripwires:
+    """Has the kernel kill process groups when this process ends.
+
+    A pipe can signal a process group when its other end closes (fcntl(2): O_ASYNC, F_SETOWN,
+    F_SETSIG). This process holds both ends, so whichever closes first as it dies sends SIGKILL.
+    """
+
+    """For a subreaper that leads its own session: a descendant's group then holds no stranger."""
+
+    def __init__(self) -> None:
+        self._pipes = {os.getpgrp(): _armed_pipe(os.getpgrp())}
+        self._strangers: set[int] = set()
+
+    def follow_descendants(self) -> None:
+        """Covers the groups that they have made since, as a daemon or `timeout` does."""
+        members = {}
+        for pid in psutil.pids():
+            with suppress(OSError):
+                members[os.getpgid(pid)] = pid
+        self._strangers &= members.keys()
+        for group in members.keys() - self._pipes.keys() - self._strangers:
+            with suppress(psutil.Error, OSError):  # it has just ended
+                if _is_a_descendant(members[group]):
+                    self._pipes[group] = _armed_pipe(group)
+                else:
+                    self._strangers.add(group)
+        for group in self._pipes.keys() - members.keys():
+            try:
+                os.killpg(group, 0)  # the list may have missed a member that was being forked
+            except OSError:
+                for end in self._pipes.pop(group):
+                    os.close(end)
+
+
+def _is_a_descendant(pid: int) -> bool:
+    while pid not in (0, os.getpid()):
+        pid = psutil.Process(pid).ppid()
+    return pid != 0
+
+
+def _armed_pipe(group: int) -> tuple[int, int]:
+    ends = os.pipe()
+    for end in ends:
+        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+    return ends
+
+
+class Kept:
+    """Runs `python -m module SCRATCH` under a keeper. It answers on `owner_channel()`."""
+
+    def __init__(self, module: str, env: Mapping[str, str]) -> None:
+        self._lifeline, far_lifeline = socket.socketpair()
+        near_channel, far_channel = socket.socketpair()
+        self.channel = Connection(near_channel.detach())
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        with far_lifeline, far_channel:
+            subprocess.run(
+                [sys.executable, "-P", "-m", __name__, str(far_lifeline.fileno()), module],
+                env=env,
+                stdin=far_channel.fileno(),
+                stdout=self._output,
+                stderr=subprocess.STDOUT,
+                pass_fds=[far_lifeline.fileno()],
+                start_new_session=True,
+                check=False,
+            )
+
+    def last_words(self) -> str:
+        size = os.fstat(self._output.fileno()).st_size
+        tail = os.pread(self._output.fileno(), 2**14, max(0, size - 2**14))
+        lines = tail.decode(errors="replace").strip().splitlines() or [""]
+        raised = [line for line in lines if re.match(r"[\w.]*(Error|Exception): ", line)]
+        return (raised or lines)[-1]
+
+    def close(self) -> None:
+        """Returns when the tree is gone."""
+        with suppress(OSError):
+            self._lifeline.shutdown(socket.SHUT_WR)
+            self._lifeline.recv(1)
+        self._lifeline.close()
+        self.channel.close()
+        self._output.close()
+
+
+def owner_channel() -> Connection:
+    """For the kept module. Takes the channel off stdin, where children would inherit it."""
+    channel = Connection(os.dup(0))
+    _drop_stdin()
+    return channel
+
+
+def _drop_stdin() -> None:
+    null = os.open(os.devnull, os.O_RDONLY)
+    os.dup2(null, 0)
+    os.close(null)
+
+
+def _new_scratch() -> str:
+    for root in filter(_FIT_FOR_RAY.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
+        with suppress(OSError):
+            return tempfile.mkdtemp("", "tune-", root)
+    sys.exit(
+        "/tmp cannot be written. Set TMPDIR to a folder whose path has at most 20 characters, "
+        "with no space or accent."
+    )
+
+
+def _keep(lifeline: int, module: str) -> None:
+    if os.fork():  # no longer the owner's child, which Ray would kill along with its worker
+        os._exit(0)
+    os.setsid()
+    adopt_orphans()
+    tripwires = Tripwires()
+    signalled: list[int] = []
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda received, _: signalled.append(received))
+    scratch = _new_scratch()
+    try:
+        child = subprocess.Popen([sys.executable, "-P", "-m", module, scratch])
+        _drop_stdin()
+        while not (signalled or child.pid in reap() or select.select([lifeline], [], [], 0.2)[0]):
+            tripwires.follow_descendants()
+    finally:
+        kill_descendants()
+        shutil.rmtree(scratch, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    _keep(int(sys.argv[1]), sys.argv[2])

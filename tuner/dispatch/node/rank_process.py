@@ -1,0 +1,99 @@
+"""Starting one rank: fork, then run the module in place if it is preloaded, or else exec."""
+
+import os
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from string import Template
+from typing import NoReturn
+
+from tuner.dispatch.node.messages import NodeTask
+from tuner.trainers.launch import Python
+from tuner.trainers.secrets import REFERENCE, revealed
+
+
+def can_fork() -> bool:
+    """A process that has initialised CUDA passes a broken copy of it to its children."""
+    torch = sys.modules.get("torch")
+    if torch is not None and torch.cuda.is_initialized():
+        return False
+    for descriptor in Path("/proc/self/fd").iterdir():
+        with suppress(OSError):
+            if descriptor.readlink().name == "nvidia-uvm":  # opened by cuInit, and not by NVML
+                return False
+    return True
+
+
+def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
+    """The variables that tell a rank its place. Exported scripts set the same."""
+    place = {
+        "RANK": task.node_rank * task.ranks_per_node + local_rank,
+        "LOCAL_RANK": local_rank,
+        "GROUP_RANK": task.node_rank,
+        "WORLD_SIZE": task.world_size,
+        "LOCAL_WORLD_SIZE": task.ranks_per_node,
+        "LOCAL_SIZE": task.ranks_per_node,  # DeepSpeed's name for it
+        "GROUP_WORLD_SIZE": task.world_size // task.ranks_per_node,
+        "MASTER_ADDR": task.master_address,
+        "MASTER_PORT": task.master_port,
+    }
+    gpus = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
+    own = {
+        name: Template(text).substitute(place, own_gpu=gpus.get(local_rank, ""))
+        for name, text in task.launch.rank_env.items()
+    }
+    return {name: str(value) for name, value in place.items()} | own
+
+
+def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
+    """Call in the forked child."""
+    status = 1
+    try:
+        os.dup2(log, 1)
+        os.dup2(log, 2)
+        os.environ.update(rank_variables(task, local_rank))
+        os.environ.update(task.secrets)
+        hidden = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
+        os.environ.update({k: revealed(v, os.environ) for k, v in hidden.items()})
+        if task.launch.directory:
+            os.chdir(task.launch.directory)
+        else:
+            with suppress(OSError):
+                os.chdir(task.working_folder)
+        words = task.launch.spelled(folder, sys.executable, str(local_rank))
+        argv = [revealed(word, os.environ) for word in words]
+        is_module = task.launch.command[:2] == (Python(), "-m")
+        status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
+    except BaseException:
+        traceback.print_exc()
+    finally:
+        with suppress(Exception):
+            sys.stdout.flush()
+            sys.stderr.flush()
+        os._exit(status)
+
+
+def _run_module(argv: Sequence[str]) -> int:
+    sys.argv = list(argv)
+    try:
+        runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
+    except SystemExit as leaving:
+        if isinstance(leaving.code, int | None):
+            return leaving.code or 0
+        sys.stderr.write(f"{leaving.code}\n")
+        return 1
+    return 0
+
+
+def _exec(argv: list[str]) -> int:
+    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
+        signal.signal(number, signal.SIG_DFL)
+    try:
+        os.execvp(argv[0], argv)
+    except OSError as error:
+        sys.stderr.write(f"cannot run {argv[0]}: {error.strerror}\n")
+        return 127

@@ -1,0 +1,98 @@
+"""The parent of a node's ranks. It imports the trainer once, so that each trial forks warm."""
+
+import gc
+import importlib
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+from pathlib import Path
+
+from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, old_lock, reap
+from tuner.dispatch.node.gpus import MemoryWatch
+from tuner.dispatch.node.keeper import owner_channel
+from tuner.dispatch.node.messages import Exited, Finished, NodeTask, OldLock, Sampled
+from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
+from tuner.dispatch.node.rank_process import become_rank, can_fork
+from tuner.trainers.secrets import revealed, secret_values
+
+_WATCH_S = 0.02
+_SAMPLE_S = 0.2
+
+
+def _serve(channel: Connection, scratch: str) -> None:
+    adopt_orphans()
+    while True:
+        task = channel.recv()
+        if isinstance(task, NodeTask):  # not a Stop that came after its task had ended
+            with tempfile.TemporaryDirectory(dir=scratch) as folder:
+                _run(task, channel, Path(folder))
+            channel.send(Finished())
+
+
+def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
+    env = {**os.environ, **task.secrets}
+    for name, stored in task.launch.files.items():
+        content = revealed(stored, env, is_json=name.endswith(".json"))
+        (folder / name).write_text(content, encoding="utf-8")
+    warm = _preload(task.launch.preload) and can_fork()
+    first_rank = task.node_rank * task.ranks_per_node
+    redactor = Redactor(secret_values(env, task.launch.needed_secrets))
+    logs = [RankLog(first_rank + local, folder, redactor) for local in range(task.ranks_per_node)]
+    sys.stdout.flush()
+    running = {}
+    for local_rank, log in enumerate(logs):
+        pid = os.fork()
+        if pid == 0:
+            channel.close()
+            become_rank(task, local_rank, folder, log.descriptor, warm)
+        running[pid] = log.rank
+
+    if lock := old_lock(task.launch.directory):
+        channel.send(OldLock(first_rank, str(lock)))
+    watch = MemoryWatch() if task.launch.samples_memory else None
+    peak_mib = sampled_at = 0.0
+    while running and not channel.poll(0 if _is_flooded(logs) else _WATCH_S):
+        if watch and time.monotonic() > sampled_at + _SAMPLE_S:
+            sampled_at, used_mib = time.monotonic(), watch.used_mib(running)
+            if used_mib > peak_mib:
+                channel.send(Sampled(peak_mib := used_mib))
+        for pid, status in reap().items():
+            if pid in running:
+                channel.send(Exited(running.pop(pid), status))
+        for log in logs:
+            if output := log.news():
+                channel.send(output)
+    kill_descendants()
+    for log in logs:
+        while log.backlog > 0:
+            # Once the driver has said stop, only the last words matter.
+            limit = {"most": CHUNK_BYTES} if channel.poll(0) else {}
+            if output := log.news(is_last=True, **limit):
+                channel.send(output)
+        os.close(log.descriptor)
+
+
+def _is_flooded(logs: Sequence[RankLog]) -> bool:
+    return any(log.backlog > CHUNK_BYTES for log in logs)
+
+
+def _preload(module: str | None) -> bool:
+    if module is not None and module not in sys.modules:
+        try:
+            importlib.import_module(module)
+        except Exception:
+            return False  # the ranks start cold, meet the same error and put it in their logs
+        gc.freeze()  # or each rank's first collection would copy the whole heap
+    return module is not None
+
+
+if __name__ == "__main__":
+    try:
+        _serve(owner_channel(), sys.argv[1])
+    except (EOFError, BrokenPipeError):
+        pass
+    finally:
+        kill_descendants()

@@ -1,0 +1,1 @@
+"""The cluster: starting or joining Ray, and reserving gangs of devices on it."""

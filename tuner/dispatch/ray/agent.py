@@ -1,0 +1,153 @@
+"""The actor that holds one node's devices and relays between the driver and the rank server."""
+
+import hashlib
+import os
+import socket
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import ray
+
+import tuner
+from tuner.dispatch.node.gpus import Occupant, first_occupant, in_order, visible_gpus
+from tuner.dispatch.node.keeper import Kept
+from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, News, NodeTask, Output, Stop
+from tuner.dispatch.ray.private_ray import SHELL_PID
+from tuner.trainers.shell import speed_variables, without_job_step
+
+_BYTES_A_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
+_NEWS_A_POLL = 64
+_RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
+_SLOW_RELEASE_S = 10.0  # while nothing else can be holding it; under the lease
+_SET_BY_RAY = ("RAY_", "SPT_NOENV", "PYTHONBREAKPOINT")
+
+
+@dataclass(frozen=True)
+class Node:
+    id: str  # Ray's
+    host: str
+    address: str
+    python: str
+    installation: str
+    place: int | None = None  # in mpirun's list of hosts
+    gpus: tuple[str, ...] = ()  # this agent's, by local rank
+    cores: int = 1
+    shell: tuple[tuple[str, str], ...] = ()  # the variables that change speed
+
+
+def installation() -> str:
+    """Tells two builds apart, also when they share a version number."""
+    files = sorted(Path(tuner.__file__).parent.rglob("*.py"))
+    digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+    return f"{tuner.__version__}+{digest[:12]}"
+
+
+class Agent:
+    def __init__(self, restore_env: Mapping[str, str], chosen_gpus: Sequence[str]) -> None:
+        # As the process began: Ray has since changed its threads, its GPUs and more.
+        shell = psutil.Process(int(os.environ.get(SHELL_PID, os.getpid()))).environ()
+        self._place = shell.get("OMPI_COMM_WORLD_RANK")
+        # Ranks have no use for Ray, and must not see its token.
+        self._env = {
+            k: v for k, v in without_job_step(shell).items() if not k.startswith(_SET_BY_RAY)
+        } | dict(restore_env)
+        listed = chosen_gpus or shell.get("CUDA_VISIBLE_DEVICES", "").replace(" ", "").split(",")
+        self._gpu_names = in_order(ray.get_gpu_ids(), listed)
+        self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_names)
+        self._env["PYTHONUNBUFFERED"] = "1"  # a killed rank's last lines are the ones that matter
+        self._gpus = visible_gpus(self._env["CUDA_VISIBLE_DEVICES"])
+        self._server: Kept | None = None
+        self._server_env: Mapping[str, str] = {}
+        self._heard_at: float | None = None  # None while no task runs
+        self._lock = threading.RLock()
+        threading.Thread(target=self._enforce_lease, daemon=True).start()
+
+    def describe(self) -> Node:
+        address = ray.util.get_node_ip_address()
+        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
+        node_id = ray.get_runtime_context().get_node_id()
+        cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+        return Node(
+            node_id,
+            host,
+            address,
+            sys.executable,
+            installation(),
+            place=int(self._place) if self._place else None,
+            gpus=tuple(self._gpu_names),
+            cores=cores,
+            shell=tuple(speed_variables(self._env).items()),
+        )
+
+    def occupant(self, most_mib: float) -> Occupant | None:
+        """What holds one of this agent's GPUs, if anything does."""
+        began = time.monotonic()
+        while found := first_occupant(self._gpus, most_mib):
+            if time.monotonic() - began > (_SLOW_RELEASE_S if found.may_leave else _RELEASE_S):
+                break
+            time.sleep(0.2)
+        return found
+
+    def free_port(self) -> int:
+        with socket.socket() as probe:
+            probe.bind(("", 0))
+            return int(probe.getsockname()[1])
+
+    def start(self, task: NodeTask) -> None:
+        with self._lock:
+            # Libraries read their variables as they load, so another environment is a new server.
+            env = {**task.launch.defaults, **self._env, **task.launch.env}
+            if self._server is None or self._server_env != env:
+                self.close()
+                self._server_env = env
+                self._server = Kept("tuner.dispatch.node.rank_server", env)
+            self._heard_at = time.monotonic()
+            self._send(task)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._send(Stop())
+
+    def poll(self, wait_s: float) -> list[News]:
+        """Also renews the lease."""
+        with self._lock:
+            if self._server is None:
+                return [Lost(f"it heard nothing from the driver for {LEASE_S:g} s")]
+            self._heard_at = time.monotonic()
+            news: list[News] = []
+            try:
+                while len(news) < _NEWS_A_POLL and self._server.channel.poll(0 if news else wait_s):
+                    news.append(self._server.channel.recv())
+                    if sum(len(n.data) for n in news if isinstance(n, Output)) >= _BYTES_A_POLL:
+                        break
+            except (EOFError, OSError):
+                news.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
+                self.close()
+            if Finished() in news:
+                self._heard_at = None
+            return news
+
+    def close(self) -> None:
+        with self._lock:
+            if self._server is not None:
+                self._server.close()
+            self._server = self._heard_at = None
+
+    def _send(self, message: NodeTask | Stop) -> None:
+        try:
+            if self._server is not None:
+                self._server.channel.send(message)
+        except OSError:
+            pass  # the next poll finds that the server is gone
+
+    def _enforce_lease(self) -> None:
+        while True:
+            time.sleep(1)
+            with self._lock:
+                if self._heard_at is not None and time.monotonic() - self._heard_at > LEASE_S:
+                    self.close()

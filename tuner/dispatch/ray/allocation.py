@@ -1,0 +1,150 @@
+"""The nodes that a scheduler has given to this job, and the address by which they reach us."""
+
+import ipaddress
+import os
+import re
+import socket
+import subprocess
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from tuner.errors import InputError
+from tuner.spec.units import gpus_in, parse_duration_s
+from tuner.trainers.shell import NODE_VARIABLES, is_among
+
+END_VARIABLE = "TUNE_END_TIME"
+
+
+@dataclass(frozen=True)
+class Share:
+    """What a Slurm job holds on each of some nodes."""
+
+    hosts: tuple[str, ...]
+    gpus: int
+    memory_mib: int  # 0 where Slurm does not count memory
+
+
+@dataclass(frozen=True)
+class Allocation:
+    name: str
+    hosts: tuple[str, ...]  # in the scheduler's order
+    addresses: tuple[str, ...]  # or names, where the scheduler gives none
+    # Between them, these commands start their arguments once on every node, with no ssh.
+    starters: tuple[tuple[str, ...], ...]
+    is_this_machine: bool
+    shares: tuple[Share, ...] = ()
+
+
+def find_allocation() -> Allocation | None:
+    env = os.environ
+    if (job := env.get("SLURM_JOB_ID")) and (listed := env.get("SLURM_JOB_NODELIST")):
+        return _slurm_allocation(job, listed)
+    for variable in ("PBS_NODEFILE", "SGE_JOB_HOSTLIST", "PE_HOSTFILE"):
+        if env.get(variable):
+            lines = Path(env[variable]).read_text().splitlines()
+            hosts = tuple(dict.fromkeys(line.split()[0] for line in lines if line.strip()))
+            mpirun = ["mpirun", "-np", str(len(hosts)), "--host", ",".join(hosts)]
+            mpirun += ["--map-by", "ppr:1:node", "--bind-to", "none"]
+            passed = (n for n in env if n.isidentifier() and not is_among(n, NODE_VARIABLES))
+            mpirun += [word for name in {*passed, "RAY_AUTH_TOKEN"} for word in ("-x", name)]
+            return Allocation("this job", hosts, hosts, (tuple(mpirun),), len(hosts) == 1)
+    return None
+
+
+def _slurm_allocation(job: str, listed: str) -> Allocation:
+    hosts = addresses = _hostnames(listed)
+    with suppress(InputError):  # under PrivateData=nodes only the names are public
+        addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
+    shares = _shares(job) or (Share(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
+    is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
+    return Allocation(
+        f"Slurm job {job}", hosts, addresses or hosts, _steps(shares), is_here, shares
+    )
+
+
+def _shares(job: str) -> tuple[Share, ...]:
+    with suppress(InputError):
+        details = _ask("scontrol", "--details", "show", "job", job)
+        # The id of an array's last task is also the array's, and lists every task.
+        own = next((x for x in details.split("\n\n") if x.startswith(f"JobId={job} ")), "")
+        lines = re.findall(r"\bNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES(?:_IDX)?=(\S*)", own)
+        return tuple(Share(_hostnames(at), gpus_in(gres), int(mib)) for at, mib, gres in lines)
+    return ()
+
+
+def _hostnames(listed: str) -> tuple[str, ...]:
+    return tuple(_ask("scontrol", "show", "hostnames", listed).split())
+
+
+def _steps(shares: Sequence[Share]) -> tuple[tuple[str, ...], ...]:
+    """Unless a step names its GPUs it gets a single task's, or none at all."""
+    gpus = {host: share.gpus for share in shares for host in share.hosts}
+    if len(set(gpus.values())) == 1:
+        each = shares[0].gpus
+        return (_srun(len(gpus), *([f"--gres=gpu:{each}"] if each else [])),)
+    # One step over nodes that hold different counts is not given all of them.
+    return tuple(
+        _srun(1, f"--nodelist={host}", f"--gpus={count}" if count else "--gres=none")
+        for host, count in gpus.items()
+    )
+
+
+def _srun(nodes: int, *options: str) -> tuple[str, ...]:
+    return (
+        *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *options),
+        *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
+        *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's end is not all's
+    )
+
+
+def allocation_end() -> float | None:
+    """In seconds since the epoch, if it is known."""
+    for variable in (END_VARIABLE, "SLURM_JOB_END_TIME"):
+        if text := os.environ.get(variable):
+            if not text.isdecimal():
+                raise InputError(f"{variable} is {text!r}. Give seconds since 1970, or unset it.")
+            return float(text)
+    if job := os.environ.get("SLURM_JOB_ID"):
+        with suppress(InputError, ValueError):  # as for UNLIMITED
+            left = _ask("squeue", "--noheader", "--format=%L", f"--jobs={job}").strip()
+            return time.time() + parse_duration_s(f"0:{left:0>5}" if left.count(":") == 1 else left)
+    return None
+
+
+def _ask(*command: str) -> str:
+    try:
+        return subprocess.run(
+            command, capture_output=True, text=True, check=True, timeout=60
+        ).stdout
+    except (OSError, subprocess.SubprocessError) as error:
+        said = str(getattr(error, "stderr", None) or error).strip()
+        raise InputError(
+            f"this is a Slurm job, but {command[0]} failed: {said}. Mend that, or give "
+            "--address local to use this machine alone."
+        ) from None
+
+
+def address_towards(host: str) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))  # picks a route and sends nothing
+        return str(probe.getsockname()[0])
+
+
+def address_among(hosts: Sequence[str]) -> str:
+    """A host's own name often means loopback, so the first that does not is taken."""
+    for host in hosts:
+        with suppress(OSError):
+            if not ipaddress.ip_address(own := address_towards(host)).is_loopback:
+                return own
+    for known in (each for addresses in psutil.net_if_addrs().values() for each in addresses):
+        if known.family == socket.AF_INET and not ipaddress.ip_address(known.address).is_loopback:
+            return known.address
+    raise InputError(
+        f"this machine has no IPv4 address that leads to {hosts[-1]}. "
+        "Start Ray yourself and give --address."
+    )

@@ -1,0 +1,158 @@
+"""Connecting to Ray: the user's running cluster, or our own, here or across an allocation."""
+
+import ipaddress
+import logging
+import os
+import signal
+import socket
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, chdir, closing, contextmanager
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from tuner.dispatch.node.gpus import offered_gpus
+from tuner.dispatch.ray.allocation import Allocation, address_among, find_allocation
+from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
+from tuner.dispatch.ray.worker import start_workers
+from tuner.errors import InputError
+from tuner.spec.job import Request
+from tuner.spec.profile import DeviceKind
+from tuner.trainers.shell import MPI_PREFIXES, without_job_step
+
+RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
+# CPU ranks may share cores, but thousands of them would only bring the machine down.
+_CPU_RANKS = max(16, os.cpu_count() or 1)
+_LEAVING_S = 5.0
+_CHANGED_BY_A_STEP = (
+    *("SLURM_JOB_N", "SLURM_NODELIST", "SLURM_NNODES", "SLURM_GPUS_PER", "SLURM_CPUS_PER"),
+    *("SLURM_MEM_PER", *MPI_PREFIXES),
+)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    name: str | None  # None for this machine alone
+    devices: tuple[int, ...]  # on each live node
+    rank_env: Mapping[str, str]  # the driver's variables that were kept from our job step
+    is_allocation: bool = False  # so all of its devices are paid for, used or not
+    hosts: tuple[str, ...] = ()  # in the order that the scheduler would rank them
+    slurm_memory_mib: int | None = None  # as in `Hardware`
+
+
+def cluster_address(request: Request) -> str | None:
+    address = request.address or os.environ.get("RAY_ADDRESS")
+    return None if address in (None, "", "local") else address
+
+
+def allocation_of(request: Request) -> Allocation | None:
+    """The one to start Ray across."""
+    found = _job_of(request)
+    return None if found is None or found.is_this_machine else found
+
+
+def _job_of(request: Request) -> Allocation | None:
+    """Any address, `local` too, goes before it."""
+    return None if request.address or os.environ.get("RAY_ADDRESS") else find_allocation()
+
+
+def live_devices(device: DeviceKind) -> dict[str, int]:
+    """By the id of their node."""
+    import ray
+
+    alive = (node for node in ray.nodes() if node["Alive"])
+    return {node["NodeID"]: int(node["Resources"].get(RESOURCE[device], 0)) for node in alive}
+
+
+@contextmanager
+def connect(request: Request, notify: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
+    """Ray keeps its settings for the life of a process, so call this once."""
+    address, job = cluster_address(request), _job_of(request)
+    allocation = job if job and not job.is_this_machine else None
+    with ExitStack() as stack:
+        if address:
+            notify(f"Joining Ray at {address}")
+            if address != "auto":
+                _knock(address)
+            _join(lambda: address, stack)
+            devices = tuple(live_devices(request.device).values())
+            yield Cluster(f"the Ray cluster at {address}", devices, {})
+            return
+        if allocation:
+            notify(f"Starting Ray on the {len(allocation.hosts)} nodes of {allocation.name}")
+            _start_across(allocation, request, stack, notify)
+        else:
+            notify("Starting a private Ray on loopback")
+            cpus = min(request.gpus * (request.parallel or 1), _CPU_RANKS)
+            gpus = offered_gpus(request.gpu_ids) if request.device == "cuda" else []
+            head = stack.enter_context(closing(PrivateRay(cpus, gpus)))
+            _join(head.address, stack)
+        devices = tuple(filter(None, live_devices(request.device).values()))
+        shell = without_job_step(os.environ)
+        yield Cluster(
+            allocation.name if allocation else None,
+            devices,
+            {name: value for name, value in shell.items() if name.startswith(_CHANGED_BY_A_STEP)},
+            is_allocation=allocation is not None,
+            hosts=job.hosts if job else (),
+            slurm_memory_mib=max((s.memory_mib for s in job.shares), default=None) if job else None,
+        )
+
+
+def _start_across(
+    allocation: Allocation, request: Request, stack: ExitStack, notify: Callable[[str], None]
+) -> None:
+    """The head has no devices, so the driver may be on any machine that the nodes can reach."""
+    head = PrivateRay(0, host=address_among(allocation.addresses))
+    with ExitStack() as until_up:
+        until_up.callback(head.close)
+        address = head.address()
+        stack.callback((workers := start_workers(allocation, address, request)).close)
+        stack.callback(workers.channel.poll, _LEAVING_S)  # they follow the head by themselves
+        stack.push(until_up.pop_all())
+    _join(lambda: address, stack)
+    deadline, wanted = time.monotonic() + START_TIMEOUT_S, len(allocation.hosts)
+    while (joined := len(live_devices(request.device)) - 1) < wanted:
+        if workers.channel.poll(0.2) or time.monotonic() > deadline:
+            problem = f"Ray started on {joined} of {wanted} nodes: {workers.last_words()}"
+            if not joined:
+                fix = f"\nEvery node needs {sys.executable}, with tune in it."
+                raise InputError(problem + ("" if "RuntimeError: on " in problem else fix))
+            notify(problem)
+            return
+
+
+def _knock(address: str) -> None:
+    """Ray would retry a wrong address for minutes."""
+    try:
+        parts = urlsplit(f"//{address}")
+        if "://" in address or not parts.hostname or not parts.port:
+            raise ValueError("it is not of the form HOST:PORT")
+        with socket.create_connection((parts.hostname, parts.port), timeout=5) as connection:
+            if ipaddress.ip_address(connection.getpeername()[0]).is_loopback:
+                os.environ.update(LOOPBACK_ENV | dict(os.environ))
+    except (OSError, ValueError) as error:
+        raise InputError(
+            f"no Ray cluster answers at {address} ({error}). Give the head node's HOST:PORT in "
+            "--address or RAY_ADDRESS, or --address local to use this machine alone."
+        ) from None
+
+
+def _join(address_of: Callable[[], str], stack: ExitStack) -> None:
+    import ray  # here, so that it loads while a private one starts, and sees its settings
+
+    address = address_of()
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    try:
+        # Ray puts the working directory on its workers' path, where a ./tuner.py would win.
+        with chdir("/"):
+            ray.init(address=address, log_to_driver=False, logging_level=logging.ERROR)
+    except (OSError, RuntimeError, ValueError, ray.exceptions.RayError) as error:
+        raise InputError(
+            f"cannot join the Ray cluster at {address}: {error}\nRun tune on one of the cluster's "
+            "nodes, with the cluster's Ray and Python versions and its RAY_AUTH_TOKEN."
+        ) from None
+    finally:
+        signal.signal(signal.SIGTERM, on_sigterm)
+    stack.callback(ray.shutdown)

@@ -1,0 +1,161 @@
+"""Real trials, each on a gang of its own, as many at once as the cluster has room for."""
+
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import replace
+from functools import partial
+from typing import TypeVar
+
+from tuner.dispatch.base import OnStep
+from tuner.dispatch.ray.cluster import Cluster
+from tuner.dispatch.ray.gang import Gang
+from tuner.dispatch.ray.gang_allocator import Recruiter
+from tuner.dispatch.ray.survey import Survey
+from tuner.dispatch.trial.runner import TrialRunner
+from tuner.errors import InputError
+from tuner.logs.readings import Step
+from tuner.records import INTERRUPTED, Hints, Outcome, Phase, Result, Trial
+from tuner.spec.job import Job, Request
+from tuner.store.folder import StudyFolder
+from tuner.trainers.base import Trainer
+
+_REST_S = 15.0  # between tries to find more devices
+_SIGNAL_LAG_S = 1.0  # a scheduler may end the ranks just before it tells the driver
+_CLOSING_S = 20.0
+T = TypeVar("T")
+
+
+class RayDispatcher:
+    """Only the caller's thread moves gangs between states; a busy gang belongs to its own."""
+
+    def __init__(
+        self,
+        request: Request,
+        cluster: Cluster,
+        trainer: Trainer,
+        study: StudyFolder,
+        notify: Callable[[str], None],
+    ) -> None:
+        self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
+        self._recruiter = Recruiter(request, cluster, trainer, notify)
+        self._idle: list[Gang] = []
+        self._running: dict[Gang, Future[Result]] = {}
+        self._coming: dict[Gang, Future[bool]] = {}
+        self._grows_at = 0.0
+        self._has_trained = False  # a mistake in the command should cost one gang, not all
+
+    def survey(self) -> Survey:
+        """Places the first gang."""
+        self._idle.append(gang := self._recruiter.new_gang())
+        self._recruiter.recruit(gang, is_needed=True)
+        assert self._recruiter.first is not None
+        return self._recruiter.first
+
+    def devices(self) -> int:
+        gangs = (*self._idle, *tuple(self._running), *tuple(self._coming))
+        return self._request.gpus * sum(gang.is_placed for gang in gangs)
+
+    def has_room(self, phase: Phase, wanted: int) -> bool:
+        self._collect()
+        if phase == "confirm":  # finalists take turns on the same devices, with no neighbour
+            for gang in self._coming if self._idle else ():
+                gang.interrupted.set()
+            while len(self._idle) > 1:
+                self._idle.pop().release()
+        self._grow(wanted if phase == "search" else 1)
+        while self._idle and (trouble := self._idle[0].trouble()):
+            self._idle.pop(0).release()
+            self._recruiter.note(trouble)
+        return bool(self._idle)
+
+    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
+        gang = self._idle[0]
+        self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
+        return self._running[self._idle.pop(0)]
+
+    def interrupt(self) -> None:
+        for gang in (*self._running, *self._coming):
+            gang.interrupted.set()
+
+    def close(self) -> None:
+        self.interrupt()
+        wait(self._running.values(), _CLOSING_S)
+        wait(self._coming.values(), _CLOSING_S)
+        for gang in (*self._idle, *self._running, *self._coming):
+            gang.release()
+
+    def _run(self, gang: Gang, trial: Trial, hints: Hints, on_step: OnStep) -> Result:
+        def stepped(step: Step) -> None:
+            self._has_trained = True
+            on_step(step)
+
+        assert self._recruiter.first is not None
+        job = Job.of(self._request, self._recruiter.first.hardware)
+        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, stepped)
+        lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
+        if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
+            return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)
+        self._has_trained |= result.outcome.policy.state == "pruned"
+        blamed = gang.blamed if result.blamed else None
+        self._recruiter.health.note_trial(gang.nodes, result.outcome, blamed)
+        if blamed and self._recruiter.should_move(gang):
+            gang.release()
+        return result
+
+    def _collect(self) -> None:
+        for gang in [gang for gang, work in self._running.items() if work.done()]:
+            del self._running[gang]
+            if gang.is_placed:
+                self._idle.append(gang)
+            else:
+                self._grows_at = 0
+        for gang in [gang for gang, work in self._coming.items() if work.done()]:
+            if self._has_come(gang) and not gang.interrupted.is_set():
+                self._idle.append(gang)
+            else:
+                gang.release()
+                self._grows_at = max(self._grows_at, time.monotonic() + _REST_S)
+
+    def _has_come(self, gang: Gang) -> bool:
+        try:
+            return self._coming.pop(gang).result()
+        except InputError as error:
+            gang.release()
+            if not (self._idle or self._running or self._coming):
+                raise
+            if not gang.interrupted.is_set():
+                self._notify(f"Running no more trials at once: {error}")
+                self._grows_at = float("inf")
+            return False
+
+    def _grow(self, wanted: int) -> None:
+        ready = len(self._idle) + len(self._coming)
+        if not (ready or self._running):
+            self._recruit(is_needed=True)
+        elif wanted > ready and self._has_trained and time.monotonic() >= self._grows_at:
+            more = min(wanted - ready, self._recruiter.room() - ready - len(self._running))
+            for _ in range(more):
+                self._recruit(is_needed=False)
+            if more <= 0:
+                self._grows_at = time.monotonic() + _REST_S
+
+    def _recruit(self, *, is_needed: bool) -> None:
+        gang = self._recruiter.new_gang()
+        recruit = partial(self._recruiter.recruit, gang, is_needed=is_needed)
+        self._coming[gang] = in_background(recruit)
+
+
+def in_background(work: Callable[[], T]) -> Future[T]:
+    """Not an executor, whose threads would keep an interrupted program from leaving."""
+    future = Future[T]()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return future

@@ -1,0 +1,82 @@
+"""Asking every rank of a gang what it would train on, before any trial is paid for."""
+
+import statistics
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuner.dispatch.ray.agent import Node
+from tuner.dispatch.ray.gang import Gang, NodeError
+from tuner.dispatch.trial.supervise import Supervisor
+from tuner.errors import InputError
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import DeviceReport, Reading
+from tuner.records import Outcome
+from tuner.spec.job import Hardware, Job, Request
+from tuner.trainers.base import Trainer
+
+
+@dataclass(frozen=True)
+class Survey:
+    hardware: Hardware
+    tflops: Mapping[Node, float]  # of each node's slowest device, where it was timed
+    took_s: float
+
+
+def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
+    reports: dict[int, DeviceReport] = {}
+
+    def collect(rank: int, reading: Reading) -> None:
+        if isinstance(reading, DeviceReport):
+            reports[rank] = reading
+
+    began = time.monotonic()
+    failure = Supervisor(gang, OwnLog, request.spec.trial, None, collect).run(
+        trainer.probe(request)
+    )
+    if failure and failure.outcome is Outcome.INFRA:
+        problem = f"failed its check: {failure.cause}"
+        raise NodeError(gang.node_of(failure.rank), problem, may_pass=True)
+    if failure or len(reports) < request.gpus:
+        cause = failure.cause if failure else "a rank did not describe its device"
+        if "No module named" in cause and request.spec.trainer is None:
+            cause += "\nInstall the `train` extra of parallelism-tuner on every node."
+        raise InputError(f"the trainer cannot start: {cause}")
+    first = reports[0]
+    for rank, report in sorted(reports.items()):
+        ours, theirs = _facts(first), _facts(report)
+        for fact in sorted(ours.keys() | theirs.keys()):
+            if ours.get(fact) != theirs.get(fact):
+                raise InputError(
+                    f"{fact} differs between ranks: {ours.get(fact)} for rank 0 on "
+                    f"{gang.node_of(0).host}, {theirs.get(fact)} for rank {rank} on "
+                    f"{gang.node_of(rank).host}. Use nodes with the same devices and installation."
+                )
+    hardware = Hardware(
+        name=first.name,
+        memory_mib=first.memory_mib,
+        gpus_per_node=gang.ranks_per_node,
+        default_precision=first.default_precision,
+        python=gang.nodes[0].python,
+        software=dict(first.software),
+        context_mib=max(report.context_mib for report in reports.values()),
+        cores=min(node.cores for node in gang.nodes),
+        slurm_memory_mib=gang.cluster.slurm_memory_mib,
+        shell={k: v for k, v in gang.nodes[0].shell if all((k, v) in n.shell for n in gang.nodes)},
+    )
+    # What could not be timed, such as the network of a single node, comes from a known device.
+    rates = {
+        name: statistics.median(report.rates[name] for report in reports.values())
+        for name in first.rates
+    }
+    profile = Job.of(request, hardware).profile.model_copy(update=rates)
+    tflops: dict[Node, float] = {}
+    for rank, report in reports.items():
+        if rate := report.rates.get("matmul_tflops"):
+            tflops[gang.node_of(rank)] = min(rate, tflops.get(gang.node_of(rank), rate))
+    measured = hardware.model_copy(update={"profile": profile})
+    return Survey(measured, tflops, time.monotonic() - began)
+
+
+def _facts(report: DeviceReport) -> Mapping[str, str]:
+    return {"the device": report.name, **report.software}

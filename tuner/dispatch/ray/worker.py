@@ -1,0 +1,86 @@
+"""A Ray node of our own on each node of an allocation. It ends when the head does.
+
+driver -- keeper -- srun ... | on each node: `join` -- keeper -- ray start
+"""
+
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from tuner.dispatch.node.gpus import offered_gpus
+from tuner.dispatch.node.keeper import Kept, owner_channel
+from tuner.dispatch.node.messages import LEASE_S
+from tuner.dispatch.ray.allocation import Allocation, address_towards
+from tuner.dispatch.ray.private_ray import node_env
+from tuner.errors import InputError
+from tuner.spec.job import Request
+from tuner.trainers.shell import SRUN_LAYOUT_VARIABLES, is_among
+
+_MODULE = "tuner.dispatch.ray.worker"
+
+
+def start_workers(allocation: Allocation, head: str, request: Request) -> Kept:
+    """The token travels in the environment, where other users cannot read it."""
+    env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
+    cpus = (request.device == "cpu" and request.gpus_per_node) or 0
+    join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
+    return _kept([[*each, *join, *request.gpu_ids] for each in allocation.starters], env)
+
+
+def _kept(commands: list[list[str]], env: dict[str, str]) -> Kept:
+    kept = Kept(_MODULE, env)
+    kept.channel.send(commands)
+    return kept
+
+
+def _run(scratch: Path) -> None:
+    channel, started = owner_channel(), []  # it closes when the commands have ended
+    for command in channel.recv():
+        try:
+            started.append(
+                subprocess.Popen([x.replace("{scratch}", str(scratch)) for x in command])
+            )
+        except OSError as error:
+            sys.exit(f"cannot run {command[0]}: {error.strerror}")
+    for process in started:
+        process.wait()
+
+
+def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
+    try:
+        gpus = offered_gpus(chosen) if device == "cuda" else []
+    except InputError as error:
+        sys.exit(f"RuntimeError: on {socket.gethostname()}: {error}")
+    host, _, port = head.rpartition(":")
+    cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+    command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
+    command += [f"--address={head}", f"--node-ip-address={address_towards(host)}"]
+    command += [f"--num-cpus={int(cpus) or cores}", f"--object-store-memory={100 * 2**20}"]
+    command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+    command += ["--temp-dir={scratch}", f"--num-gpus={len(gpus)}"]
+    env = {**os.environ, **node_env(gpus), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
+    node = _kept([command], env)
+    try:
+        heard_at = time.monotonic()
+        while time.monotonic() - heard_at < 2 * LEASE_S:
+            if node.channel.poll(1):
+                sys.exit(f"RuntimeError: Ray ended on {socket.gethostname()}: {node.last_words()}")
+            try:
+                socket.create_connection((host, int(port)), timeout=3).close()
+                heard_at = time.monotonic()
+            except ConnectionRefusedError:
+                return
+            except OSError:
+                continue
+    finally:
+        node.close()
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "join":
+        _join(*sys.argv[2:])
+    else:
+        _run(Path(sys.argv[1]))

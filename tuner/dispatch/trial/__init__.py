@@ -1,0 +1,1 @@
+"""One trial: its launch, its timing and its outcome."""

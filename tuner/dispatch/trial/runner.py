@@ -1,0 +1,113 @@
+"""One real trial: a layout becomes a launch on the gang, and its output becomes a result."""
+
+import threading
+import time
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+from tuner.dispatch.base import Failure, OnStep
+from tuner.dispatch.ray.gang import Gang
+from tuner.dispatch.trial.observer import Observer
+from tuner.dispatch.trial.stopwatch import Stopwatch
+from tuner.dispatch.trial.supervise import Supervisor, TrialLogs, log_name
+from tuner.records import Hints, Outcome, Result, Trial
+from tuner.spec.job import Job
+from tuner.store.folder import StudyFolder
+from tuner.trainers.base import Trainer
+
+_PAUSE_TICK_S = 0.5
+_PAUSE_S = 5.0  # no load delays a sleeping thread this long
+
+
+@dataclass(frozen=True)
+class TrialRunner:
+    gang: Gang
+    trainer: Trainer
+    job: Job
+    study: StudyFolder
+
+    def run(self, trial: Trial, hints: Hints, on_step: OnStep) -> Result:
+        spec = self.job.spec
+        stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints)
+        observer = Observer(stopwatch, on_step)
+        folder = self.study.trial(trial.number)
+        folder.mkdir(parents=True, exist_ok=True)
+        logs = TrialLogs(folder)
+        began, new_reader = time.monotonic(), partial(self.trainer.reader, spec)
+        supervisor = Supervisor(self.gang, new_reader, spec.trial, logs, observer.take)
+        with PauseWatch() as watch:
+            failure = supervisor.run(
+                self.trainer.launch(self.job, trial.layout, trial.phase),
+                until=lambda: observer.failure is not None or stopwatch.has_enough,
+            )
+            paused_s = watch.paused_s
+        failure = observer.failure or failure
+        if not (failure or stopwatch.timed >= spec.trial.steps or stopwatch.has_enough):
+            failure = _too_few_steps(supervisor, observer, stopwatch)
+        if failure is None:
+            log = log_name(observer.timekeeper or 0)
+            result = Result(Outcome.OK, stopwatch.measurement, log=log)
+        elif paused_s and failure.outcome in (Outcome.INFRA, Outcome.HANG_TIMEOUT):
+            cause = f"tune was paused for {paused_s:.0f} s during this trial"
+            result = Result(Outcome.INTERRUPTED, cause=cause)
+        else:
+            result = self._failed(failure)
+        logs.close(also=failure.rank if failure else 0)
+        hosts = tuple(node.host for node in self.gang.nodes)
+        software = tuple(self.job.hardware.software.items())
+        wall_s, steps = time.monotonic() - began, stopwatch.records
+        return replace(result, wall_s=wall_s, hosts=hosts, software=software, steps=steps)
+
+    def _failed(self, failure: Failure) -> Result:
+        outcome, log = failure.outcome, log_name(failure.rank)
+        is_capped = self.job.device == "cpu" and self.job.memory_mib
+        if outcome is Outcome.OOM_HOST and is_capped and not failure.is_suspected:
+            outcome = Outcome.OOM_DEVICE  # on CPU the cap is the device's memory
+        cause, node = failure.cause, self.gang.node_of(failure.rank)
+        if outcome is Outcome.OOM_DEVICE and (trouble := self.gang.trouble()):
+            outcome, cause, node = Outcome.INFRA, f"out of memory, but {trouble}", trouble.node
+        is_suspected = failure.is_suspected and outcome is not Outcome.INFRA
+        may_be_the_node = outcome in (Outcome.INFRA, Outcome.UNKNOWN)
+        self.gang.blamed = node if may_be_the_node else None
+        blamed = node.host if may_be_the_node else None
+        return Result(outcome, cause=cause, log=log, is_suspected=is_suspected, blamed=blamed)
+
+
+def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwatch) -> Failure:
+    spec = stopwatch.job.spec
+    if evidence := supervisor.classifier.evidence:
+        return supervisor.failure_by(evidence)
+    if len(observer.skipped) >= spec.trial.steps:
+        return Failure(Outcome.NUMERIC, observer.on_skips, observer.timekeeper or 0)
+    timed = f"{stopwatch.timed} of {spec.trial.steps} timed steps"
+    cause = f"the trainer exited with status 0 after {timed}"
+    if observer.repeats:
+        cause += f". {observer.repeats} lines repeated a step's number, and were not counted"
+    elif spec.trainer and not stopwatch.timed:
+        cause += ". If it trained, its step times were not read: see trainer.step_time"
+    return Failure(Outcome.UNKNOWN, cause, 0)
+
+
+class PauseWatch:
+    def __init__(self) -> None:
+        self._ticked_at, self._longest_s = time.time(), 0.0
+        self._closed = threading.Event()
+
+    def __enter__(self) -> Self:
+        threading.Thread(target=self._tick, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._closed.set()
+
+    @property
+    def paused_s(self) -> float:
+        """The longest pause so far, or 0."""
+        longest_s = max(time.time() - self._ticked_at, self._longest_s)
+        return longest_s if longest_s > _PAUSE_S else 0
+
+    def _tick(self) -> None:
+        while not self._closed.wait(_PAUSE_TICK_S):
+            self._longest_s = max(self._longest_s, time.time() - self._ticked_at)
+            self._ticked_at = time.time()

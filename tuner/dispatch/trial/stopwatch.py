@@ -1,0 +1,203 @@
+"""A trial's steps, as they come: what they measure, and when more would tell nothing."""
+
+import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+
+from tuner.dispatch.trial.steady_state import SteadyState, steady_state
+from tuner.knobs.layout import Layout
+from tuner.logs.readings import Peak, SampledPeak, Step
+from tuner.records import LATE_WARMUP, Hints, Measurement, Phase, StepRecord, standard_error
+from tuner.space.shortening import Pairing, most_pairs
+from tuner.spec.job import Job
+from tuner.spec.schema import FINAL_STEPS
+from tuner.trainers.context import warmup_steps
+
+_STABLE_ERROR = 0.015
+# A trial cannot win if its fastest step is below this share of the leader's speed, after one
+# timed step and after more.
+_HOPELESS_AT_ONCE, _HOPELESS = 0.5, 0.8
+# Steps are cheap until they add up to half the launch, or to these seconds.
+_CHEAP_S, _CHEAP_STEPS = 3.0, 28
+# In units of `trial.timed_for`: how long a trial runs on to settle a doubt, and to wait for
+# step times or memory that are plainly still moving.
+_FOR_A_DOUBT, _FOR_A_TREND = 4, 10
+_CLIMB = 0.01  # of the peak, over the last third of the steps
+_CLIMB_ON_HOST = 0.1  # a process's resident size creeps for many harmless reasons
+_SKIPS_TO_JUDGE = 6
+_LATE = 1.15  # times the steady step; a slower one after the fixed warm-up shows that it is longer
+
+
+@dataclass
+class Stopwatch:
+    layout: Layout
+    job: Job
+    phase: Phase = "search"
+    hints: Hints = field(default_factory=Hints)
+    launch_s: float = 0  # until the first step ended
+    peak: Peak = field(default_factory=Peak)
+    has_enough: bool = False  # from then on it takes no more steps
+    _steps: list[Step] = field(default_factory=list)
+    _applied: list[Step] = field(default_factory=list)
+    _times: list[float] = field(default_factory=list)  # of whole steps, after the fixed warm-up
+    _pairing: Pairing = field(default_factory=Pairing)
+    _reported: Peak = field(default_factory=Peak)
+    _peaks: list[tuple[float | None, ...]] = field(default_factory=list)  # at each applied step
+
+    def __post_init__(self) -> None:
+        self._warmup, self._limits = warmup_steps(self.job.spec), self.job.spec.trial
+
+    def add_peak(self, peak: Peak) -> None:
+        self.peak = self.peak.highest(peak)
+        if not isinstance(peak, SampledPeak):
+            self._reported = self._reported.highest(peak)
+
+    def add(self, step: Step) -> None:
+        if self.has_enough:
+            return
+        self._steps.append(step)
+        if not step.is_applied:
+            return
+        self._applied.append(step)
+        reported = self._reported
+        self._peaks.append((reported.alloc_mib, reported.reserved_mib, self.peak.reserved_mib))
+        if len(self._applied) > self._warmup:
+            whole = self.layout.micro_batches
+            self._times += self._pairing.whole_s(step.micro_batches, step.step_s, whole)
+            self.has_enough = bool(self._times) and self._may_end()
+
+    def add_loss(self, of_another_rank: Step) -> None:
+        """In a pipeline, the rank whose clock is read may not be the one that has the loss."""
+        for steps in (self._steps, self._applied):
+            for place, step in enumerate(steps):
+                if step.number == of_another_rank.number and step.loss is None:
+                    steps[place] = replace(step, loss=of_another_rank.loss)
+
+    @property
+    def timed(self) -> int:
+        """The steps, or pairs of short ones, after the fixed warm-up."""
+        return len(self._times)
+
+    @property
+    def records(self) -> tuple[StepRecord, ...]:
+        untimed, applied, found = self._warmup + self._start, 0, []
+        for step in self._steps:
+            applied += step.is_applied
+            loss, norm = (
+                x if x is None or math.isfinite(x) else None for x in (step.loss, step.grad_norm)
+            )
+            is_timed = step.is_applied and applied > untimed
+            found.append(StepRecord(step.step_s, loss, norm, step.is_applied, is_timed))
+        return tuple(found)
+
+    @property
+    def measurement(self) -> Measurement | None:
+        if not self._times:
+            return None
+        timed = self._applied[self._warmup + self._start :]
+        waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
+        measured = Measurement(
+            steps_s=tuple(self._times[self._start :]),
+            tokens_per_step=self._tokens,
+            loss=next((step.loss for step in reversed(timed) if step.loss is not None), None),
+            mem_alloc_mib=self.peak.alloc_mib,
+            mem_reserved_mib=self.peak.reserved_mib,
+            source="extrapolated" if self._is_short else "measured",
+            unit=self.job.spec.unit,
+            data_wait_s=statistics.median(waits_s) if waits_s else None,
+            context_mib=self.peak.context_mib,
+        )
+        if self._is_short:
+            return measured
+        state = steady_state(self._times)
+        return replace(
+            measured,
+            mean_s=float(f"{state.mean_s:.12g}"),  # so that equal steps give their own time
+            mean_error=state.error if len(timed) > 1 else None,
+            resolution_s=min(step.resolution_s for step in self._steps),
+            has_warmed_up_late=max(self._times[: state.start], default=0) > _LATE * state.mean_s,
+            is_steady=not state.is_falling,
+            is_memory_climbing=self._is_memory_climbing(),
+        )
+
+    @property
+    def _tokens(self) -> int:
+        return self.layout.gbs * self.job.spec.tokens_per_sample
+
+    @property
+    def _is_short(self) -> bool:
+        return self._applied[-1].micro_batches not in (None, self.layout.micro_batches)
+
+    @property
+    def _start(self) -> int:
+        return steady_state(self._times).start if self._times and not self._is_short else 0
+
+    def _may_end(self) -> bool:
+        limits, count = self._limits, len(self._times)
+        timed_s = sum(step.step_s for step in self._applied[self._warmup :])
+        is_quick = self.phase == "search" and self.job.spec.trainer is None
+        most = limits.most_quick_steps if is_quick else limits.most_steps
+        if count >= (most_pairs(self.layout, most) if self._is_short else most):
+            return True
+        if self._is_short:
+            is_stable = count >= limits.steps and standard_error(self._times) <= _STABLE_ERROR
+            return is_stable or timed_s >= limits.timed_for or self._is_hopeless()
+        state = steady_state(self._times)
+        if self._is_moving(state) and timed_s < _FOR_A_TREND * limits.timed_for:
+            return False
+        all_s = sum(step.step_s for step in self._steps)
+        if self._is_in_doubt(state) and all_s < _FOR_A_DOUBT * limits.timed_for:
+            return False
+        if count < LATE_WARMUP + limits.steps and self._can_wait_out_warmup() and not is_quick:
+            return False
+        if sum(self._times[state.start :]) >= limits.timed_for:
+            return True
+        if timed_s < max(_CHEAP_S, self.launch_s / 2) and count < _CHEAP_STEPS and not is_quick:
+            return False
+        steady = count - state.start
+        if self.phase == "confirm":
+            return steady >= max(limits.steps, FINAL_STEPS)
+        is_stable = steady >= limits.steps and state.error <= _STABLE_ERROR
+        return is_stable or self._is_hopeless() or steady >= max(limits.steps, FINAL_STEPS)
+
+    def _can_wait_out_warmup(self) -> bool:
+        """Steps that are all equally slow may be warm-up too. Only running past it shows that."""
+        limits = self._limits
+        most_s = 2 * max(limits.timed_for, self.launch_s)
+        if self.hints.may_warm_up_late and self.job.spec.trainer:
+            most_s = max(most_s, _FOR_A_TREND * limits.timed_for)
+        return (LATE_WARMUP + limits.steps) * min(self._times) < most_s
+
+    def _is_moving(self, state: SteadyState) -> bool:
+        return state.is_falling or (self.phase == "confirm" and self._is_memory_climbing())
+
+    def _is_in_doubt(self, state: SteadyState) -> bool:
+        skips = len(self._steps) - self._steps.index(self._applied[0]) - len(self._applied)
+        may_be_warming = self.job.spec.trainer and len(self._times) <= LATE_WARMUP
+        return (
+            state.is_open
+            or (state.error > 2 * _STABLE_ERROR and len(self._times) < FINAL_STEPS)
+            or (0 < skips < _SKIPS_TO_JUDGE and len(self._times) < _CHEAP_STEPS)
+            or bool(may_be_warming and self._is_below(_HOPELESS_AT_ONCE))
+        )
+
+    def _is_hopeless(self) -> bool:
+        return self._is_below(_HOPELESS if len(self._times) > 1 else _HOPELESS_AT_ONCE)
+
+    def _is_below(self, share: float) -> bool:
+        return self._tokens / min(self._times) < share * (self.hints.to_beat or 0)
+
+    def _is_memory_climbing(self) -> bool:
+        """Optimizer state comes with the first step, so the count begins at the second."""
+        window = self._peaks[1:][-1 - max(2, len(self._peaks) // 3) :]
+        least = (_CLIMB, _CLIMB, _CLIMB if self.job.device == "cuda" else _CLIMB_ON_HOST)
+        return any(map(_climbs, zip(*window, strict=True), least))
+
+
+def _climbs(peaks: Sequence[float | None], least: float) -> bool:
+    """One jump is not a climb."""
+    known = [peak for peak in peaks if peak]
+    rises = sum(after > before for before, after in pairwise(known))
+    return rises > 1 and known[-1] > (1 + least) * known[0]

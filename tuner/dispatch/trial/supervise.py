@@ -1,0 +1,175 @@
+"""Following a launch to its end: its ranks' logs, and the cause of a failure."""
+
+import signal
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from tuner.dispatch.base import Failure
+from tuner.dispatch.node.messages import Exited, Lost, News, OldLock, Output, Sampled
+from tuner.dispatch.ray.gang import Gang
+from tuner.logs.failures import Classifier, Evidence
+from tuner.logs.lines import Lines
+from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
+from tuner.records import INTERRUPTED, Outcome
+from tuner.spec.schema import TrialLimits
+from tuner.trainers.launch import Launch
+
+_KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
+_TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
+_HEAD_BYTES = 8 * 2**20
+_TAIL_BYTES = 2**18
+
+
+class TrialLogs:
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._sizes: Counter[int] = Counter()
+        self._tails: defaultdict[int, bytes] = defaultdict(bytes)
+        self._append(0, b"")
+
+    def write(self, rank: int, data: bytes) -> None:
+        room = max(0, _HEAD_BYTES - self._sizes[rank])
+        self._sizes[rank] += len(data)
+        if room:
+            self._append(rank, data[:room])
+        if len(data) > room:
+            self._tails[rank] = (self._tails[rank] + data[room:])[-_TAIL_BYTES:]
+
+    def close(self, also: int) -> None:
+        """`also` is a rank that gets a file even if it printed nothing."""
+        self._append(also, b"")
+        for rank, tail in self._tails.items():
+            gap = self._sizes[rank] - _HEAD_BYTES - len(tail)
+            self._append(rank, (f"\n[{gap} bytes left out]\n".encode() if gap else b"") + tail)
+
+    def _append(self, rank: int, data: bytes) -> None:
+        # A full disk must not cost the trial. It stops the study before the next one.
+        with suppress(OSError), (self._folder / log_name(rank)).open("ab") as log:
+            log.write(data)
+
+
+class Supervisor:
+    def __init__(
+        self,
+        gang: Gang,
+        new_reader: Callable[[], Reader],
+        limits: TrialLimits,
+        logs: TrialLogs | None,
+        on_reading: Callable[[int, Reading], None],
+    ) -> None:
+        self._gang, self._limits = gang, limits
+        self._readers = defaultdict[int, Reader](new_reader)
+        self._logs, self._on_reading = logs, on_reading
+        self.classifier = Classifier()
+        self._lines = defaultdict[int, Lines](Lines)
+        self._failed: list[Exited] = []
+        self._lost: Lost | None = None
+        self._old_lock: OldLock | None = None
+        self._progress_at: float | None = None  # None during start-up
+
+    def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
+        """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
+        gang, began = self._gang, time.monotonic()
+        self._take(gang.start(launch))
+        overdue = None
+        while gang.is_running and not (self._failed or overdue):
+            if gang.interrupted.is_set():
+                gang.release()
+                return Failure(Outcome.INTERRUPTED, str(INTERRUPTED.cause), 0)
+            self._take(gang.poll())
+            if until and until() and not (self._failed or self._lost):
+                # Ranks that fail from here on have only lost their peers.
+                for item in gang.stop():
+                    if isinstance(item, Output):
+                        self._write(item)
+                return None
+            overdue = self._overdue(began) if gang.is_running else None
+        self._take(gang.stop())
+        for rank, lines in self._lines.items():
+            self._read(rank, lines.finish())
+        return self._failure(overdue)
+
+    def _overdue(self, began: float) -> str | None:
+        limits, now = self._limits, time.monotonic()
+        if self._progress_at is None:
+            if now - began > limits.startup_timeout:
+                return f"start-up took over {limits.startup_timeout:g} s (trial.startup_timeout)"
+        elif now - self._progress_at > limits.step_timeout:
+            return f"no step ended in {limits.step_timeout:g} s (trial.step_timeout)"
+        return None
+
+    def _take(self, news: Iterable[News]) -> None:
+        for item in news:
+            if isinstance(item, Output):
+                self._write(item)
+                self._read(item.rank, self._lines[item.rank].feed(item.data))
+            elif isinstance(item, Sampled):
+                self._on_reading(0, SampledPeak(reserved_mib=item.peak_mib))
+            elif isinstance(item, Exited) and item.status != 0:
+                self._failed.append(item)
+            elif isinstance(item, Lost):
+                self._lost = self._lost or item
+            elif isinstance(item, OldLock):
+                self._old_lock = item
+
+    def _write(self, output: Output) -> None:
+        if self._logs is not None:
+            self._logs.write(output.rank, output.data)
+
+    def _read(self, rank: int, lines: Iterable[str]) -> None:
+        for line in lines:
+            self.classifier.feed(rank, line)
+            for reading in self._readers[rank].read(line):
+                if isinstance(reading, Started | Step):
+                    self._progress_at = time.monotonic()
+                self._on_reading(rank, reading)
+
+    def _failure(self, overdue: str | None) -> Failure | None:
+        if not (self._failed or self._lost or overdue):
+            return None
+        evidence = self.classifier.evidence
+        killed = next((ended for ended in self._failed if ended.status in _KILLED), None)
+        if evidence and not evidence.sign.is_secondary:
+            return self.failure_by(evidence)
+        if self._lost:
+            return Failure(Outcome.INFRA, self._lost.reason, self._lost.rank)
+        if ended := next((each for each in self._failed if each.status in _TERMINATED), None):
+            return self._blame(Outcome.INFRA, ended.rank, "something else sent it SIGTERM")
+        if overdue and not self._failed:
+            if self._old_lock and self._progress_at is None:
+                what = (
+                    f"{overdue}, and torch waits without end for a compile lock such as "
+                    f"{self._old_lock.path}. Remove it if no build is running"
+                )
+                return self._blame(Outcome.USER_ERROR, self._old_lock.rank, what)
+            return Failure(Outcome.HANG_TIMEOUT, overdue, 0)
+        if killed:
+            what = "signal 9, as the kernel sends when the host is out of memory"
+            return self._blame(Outcome.OOM_HOST, killed.rank, what, is_suspected=True)
+        # A rank that aborts has said why; one that left without a word explains its peers.
+        silent = [ended for ended in self._failed if ended.rank not in self.classifier.witnesses]
+        if evidence and not silent:
+            return self.failure_by(evidence)
+        rank, status = silent[0].rank, silent[0].status
+        what = (
+            f"exit status {status}"
+            if status > 0
+            else f"signal {-status} ({signal.strsignal(-status)})"
+        )
+        return self._blame(Outcome.UNKNOWN, rank, what)
+
+    def failure_by(self, evidence: Evidence) -> Failure:
+        sign = evidence.sign
+        what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
+        return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
+
+    def _blame(self, outcome: Outcome, rank: int, what: str, is_suspected: bool = False) -> Failure:
+        cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
+        return Failure(outcome, cause, rank, is_suspected)
+
+
+def log_name(rank: int) -> str:
+    return f"rank{rank}.log"

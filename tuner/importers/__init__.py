@@ -1,0 +1,1 @@
+"""Runs from elsewhere: pasted tables, logs and other studies."""

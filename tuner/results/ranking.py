@@ -1,0 +1,91 @@
+"""A study's trials, ranked."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tuner.knobs.layout import Layout
+from tuner.records import Hints, Outcome, Phase, Result, Trial
+from tuner.results.final import Final, contenders
+from tuner.results.layout_results import Entrant, entrants_of
+from tuner.results.loss_check import LossCheck, check_losses
+from tuner.results.screening import log_speed
+from tuner.results.verdict import Verdict, verdict_of
+from tuner.space.enumeration import baseline_of
+from tuner.spec.job import Job
+from tuner.trainers.registry import problem_of_job
+
+
+@dataclass(frozen=True)
+class Standings:
+    job: Job
+    trials: tuple[Trial, ...]
+
+    @cached_property
+    def baseline(self) -> Layout | None:
+        layout = baseline_of(problem_of_job(self.job))
+        return layout and layout.effective()
+
+    @cached_property
+    def losses(self) -> LossCheck:
+        if not self.job.spec.final.check_loss:
+            return LossCheck(is_off=True)
+        return check_losses(self.trials, self.baseline)
+
+    @cached_property
+    def ranked(self) -> list[Entrant]:
+        return entrants_of(self.job, self.trials, self.baseline, self.losses)
+
+    @cached_property
+    def final(self) -> Final:
+        return Final.of(self.ranked, self.job.spec.final, self._has_warmed_up_late)
+
+    @cached_property
+    def verdict(self) -> Verdict | None:
+        # One log format serves all trials, and a time such as 0.10 may be printed as 0.1.
+        resolutions = (t.measurement.resolution_s for t in self.trials if t.measurement)
+        return verdict_of(self.final, min(resolutions, default=0))
+
+    @property
+    def leader(self) -> Entrant | None:
+        """In the search, where a figure may be extrapolated."""
+        return next(iter(contenders(self.ranked)), None)
+
+    def hints(self, phase: Phase) -> Hints:
+        leader = self.leader if phase == "search" else None
+        to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
+        has_run = any(trial.measurement for trial in self.trials)
+        return Hints(to_beat, may_warm_up_late=not has_run or self._has_warmed_up_late)
+
+    @cached_property
+    def _has_warmed_up_late(self) -> bool:
+        return any(t.measurement and t.measurement.has_warmed_up_late for t in self.trials)
+
+    @cached_property
+    def best(self) -> Trial | None:
+        """The winner; until there is one, the fastest trial that ran the full batch."""
+        if self.verdict:
+            return self.verdict.winner.trial
+        measured = [
+            trial
+            for entrant in contenders(self.ranked)
+            for trial in (entrant.trial, *entrant.repeats)
+            if trial.measurement and trial.measurement.source == "measured"
+        ]
+        return max(measured, key=log_speed, default=None)
+
+    def for_the_sampler(self) -> list[Trial]:
+        """The trials, with those of a layout that can never win as failures."""
+        allowed = {each.layout.effective() for each in contenders(self.ranked)}
+        suspect = (each for each in self.ranked if each.fault or each.is_memory_climbing)
+        barred = {each.layout.effective() for each in suspect} - allowed
+        return [
+            replace(trial, result=Result(Outcome.NUMERIC))
+            if barred and trial.measurement and trial.layout.effective() in barred
+            else trial
+            for trial in self.trials
+        ]
+
+    def figures_of(self, trial: Trial) -> str:
+        """The winner's are those of all its runs in the final."""
+        winner = self.verdict and self.verdict.winner
+        return str(winner if winner and winner.trial == trial else trial.measurement)

@@ -1,0 +1,124 @@
+"""The chance that a layout runs, after trials.
+
+The logarithm of what a layout needs is the forecast's plus a few corrections, one for each kind
+of memory. A measured peak observes them directly. Fitting or not is a probit observation, taken
+in by matching moments (Minka 2001, "Expectation Propagation", assumed-density filtering).
+So is reserved memory: a run needed no more than it reserved, though it may have needed less.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import ndtr
+
+from tuner.cost.arrays import Array
+from tuner.cost.forecast import Forecast
+from tuner.search.observations import Evidence, features, likeness
+
+# The priors here are assumed. `scripts/bench search` shows what they are worth.
+# In the order of `_shares`: slack and context, state, activations, logits, buffers.
+_SPREADS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
+_OWN_EFFECT = 0.05  # the same for each value of an own knob
+_OWN_ERROR = 0.04  # what a layout shares with no other
+_SLACK_ERROR = 0.03  # of one layout's slack, against the others'
+_FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
+_CRASH_RATE = 0.05  # of layouts that fit
+_CRASH_RATE_WEIGHT = 1.5  # in trials
+_FALSE_FIT = 1e-6  # a run that ended well although it did not fit
+_SURE_MARGIN = 10  # as a logarithm; it stands for no limit
+_FALSE_OOM = 0.01  # someone else's process on the device, say
+
+
+@dataclass(frozen=True)
+class RoomBelief:
+    mean: Array
+    covariance: Array
+    seen: Array  # the features of each trial that may have fitted
+    fitted: Array  # the chance that it did
+    crashed: Array  # the chance that it did, and failed all the same
+
+    @classmethod
+    def after(cls, evidence: Evidence) -> "RoomBelief":
+        forecast = evidence.forecast
+        spreads = np.append(_SPREADS, np.full(len(forecast.own_values), _OWN_EFFECT))
+        mean, covariance = np.zeros_like(spreads), np.diag(spreads**2)
+        shares, margins = _shares(forecast), _margins(forecast)
+        for n in np.flatnonzero(evidence.peak_mib > 0):
+            row = np.append(0, shares[n, 1:])
+            reach = covariance @ row
+            variance = row @ reach + _OWN_ERROR**2 + forecast.peak_error[n] ** 2
+            gap = np.log(evidence.peak_mib[n] / forecast.tensors.total[n]) - row @ mean
+            mean = mean + reach * gap / variance
+            covariance = covariance - np.outer(reach, reach) / variance
+
+        for n in np.flatnonzero(evidence.reserved_mib > 0):
+            reserved_mib, peak_mib = evidence.reserved_mib[n], evidence.peak_mib[n]
+            if reserved_mib > peak_mib > 0:  # their ratio bounds the slack, whichever rank it is of
+                row, error = np.eye(len(spreads))[0], _SLACK_ERROR
+                reserved_mib *= forecast.tensors.total[n] / peak_mib
+            elif np.isnan(peak_mib):
+                row, error = shares[n], np.hypot(_OWN_ERROR, forecast.peak_error[n])
+            else:  # one figure given twice, as on CPU
+                continue
+            margin = np.log(reserved_mib / forecast.needed_mib[n])
+            mean, covariance, _ = _after_bound(
+                mean, covariance, row, margin, error, 1, _FALSE_BOUND
+            )
+
+        # How likely each outcome is if the layout fits, and if it does not.
+        kinds = [evidence.ran, evidence.ran_out, evidence.may_have_run_out]
+        if_fits = np.select(kinds, [1, _FALSE_OOM, _CRASH_RATE], 1)
+        if_not = np.select(kinds, [_FALSE_FIT, 1, 1], 1)
+        fitted = np.ones_like(margins)
+        # Failures go last, so that they are judged by all that ran.
+        for n in np.argsort(~evidence.ran, kind="stable"):
+            mean, covariance, fitted[n] = _after_bound(
+                mean, covariance, shares[n], margins[n], _OWN_ERROR, if_fits[n], if_not[n]
+            )
+        return cls(mean, covariance, features(forecast), fitted, fitted * ~evidence.ran)
+
+    def chance_to_fit(self, forecast: Forecast, headroom: float = 0) -> Array:
+        shares = _shares(forecast)
+        spread = np.sqrt(((shares @ self.covariance) * shares).sum(axis=1) + _OWN_ERROR**2)
+        margins = _margins(forecast) + np.log1p(-headroom)
+        chance: Array = ndtr((margins - shares @ self.mean) / spread)
+        return chance
+
+    def chance_to_crash(self, forecast: Forecast) -> Array:
+        """The rate among its neighbours, of those that fit."""
+        alike = likeness(features(forecast), self.seen)
+        crashes = _CRASH_RATE_WEIGHT * _CRASH_RATE + alike @ self.crashed
+        return crashes / (_CRASH_RATE_WEIGHT + alike @ self.fitted)
+
+
+def _after_bound(
+    mean: Array,
+    covariance: Array,
+    row: Array,
+    margin: float,
+    error: float,
+    if_within: float,
+    if_not: float,
+) -> tuple[Array, Array, float]:
+    """With the chance that `row @ corrections` was within `margin`.
+
+    The last two are the likelihoods of what was seen, in either case.
+    """
+    reach = covariance @ row
+    spread = np.sqrt(row @ reach + error**2)
+    z = (margin - row @ mean) / spread
+    chance = if_not + (if_within - if_not) * ndtr(z)
+    pull = (if_within - if_not) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
+    narrowing = max(0, pull * (pull + z))
+    narrowed = covariance - np.outer(reach, reach) * narrowing / spread**2
+    return mean - reach * pull / spread, narrowed, float(if_within * ndtr(z) / chance)
+
+
+def _shares(forecast: Forecast) -> Array:
+    held = forecast.tensors
+    shares: Array = np.array([held.total, held.state, held.activations, held.logits, held.buffers])
+    return np.concatenate([shares / held.total, forecast.own_values]).T
+
+
+def _margins(forecast: Forecast) -> Array:
+    return np.minimum(np.log(forecast.limit_mib / forecast.needed_mib), _SURE_MARGIN)

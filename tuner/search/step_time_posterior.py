@@ -1,0 +1,139 @@
+"""Step time after trials: the physical constants refitted, and a Gaussian process on the rest.
+
+All is in logarithms. The model is linearised about the fitted constants, which turns their
+uncertainty into one more term of the kernel (Rasmussen and Williams 2006, "Gaussian Processes for
+Machine Learning", section 2.7).
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from tuner.cost.arrays import Array
+from tuner.cost.calibration import SPREADS
+from tuner.cost.forecast import Forecast
+from tuner.cost.timing import Scales, timing
+from tuner.search.observations import Evidence, features, likeness
+
+# The priors here are assumed. `scripts/bench search` shows what they are worth.
+_SPREADS = np.array(SPREADS)
+_LEVEL = 0.1  # how far all layouts together may be off
+_OWN_EFFECT = 0.1  # how far one value of an own knob may move all layouts that have it
+_OWN_SHARE = 0.3  # of the misfit, what a layout shares with no other
+# How badly the formulas may fit this cluster, and the chance of each before any trial.
+_MISFITS = np.array([0.02, 0.04, 0.08, 0.16, 0.32, 0.64])
+_MISFIT_CHANCES = np.array([0.03, 0.3, 0.45, 0.15, 0.05, 0.02])
+_SLOW_FLUKE, _FAST_FLUKE, _FLUKE_SIZE = 0.05, 0.005, 1.0  # two chances, and a logarithm
+_ROUNDS, _DAMPING = 6, 0.8  # of the Gauss-Newton fit
+_STEP = 0.5  # of a spread, for slopes: wide enough to feel a cost that is just hidden
+_BLOCK = 1024  # layouts at a time, which keeps the arrays in the cache
+
+
+@dataclass(frozen=True)
+class Normal:
+    mean: Array
+    spread: Array
+
+
+@dataclass(frozen=True)
+class SpeedBelief:
+    shifts: Array  # of the constants' logarithms, in spreads
+    misfit: float
+    seen: "_Points"
+    noise: Array  # a variance for each point seen
+    pulls: Array  # of each point on the mean
+
+    @classmethod
+    def after(cls, evidence: Evidence) -> "SpeedBelief":
+        ran = evidence.take(evidence.ran)
+        measured, own_noise = np.log(ran.step_s), ran.step_error**2
+        shifts, flukes = np.zeros_like(_SPREADS), np.zeros_like(measured)
+        for round_ in range(_ROUNDS):
+            seen, noise = _Points.of(ran.forecast, shifts), own_noise + flukes
+            gaps = measured - seen.modelled + seen.slopes @ shifts
+            misfit = _likely_misfit(seen, noise, gaps)
+            precision = np.linalg.inv(seen.own_covariance(misfit, noise))
+            pulls = precision @ gaps
+            if round_ < _ROUNDS - 1:
+                flukes = _fluke_variances(pulls, np.diag(precision), flukes)
+                shifts = shifts + np.clip(seen.slopes.T @ pulls - shifts, -1, 1) * _DAMPING
+        return cls(shifts, misfit, seen, noise, pulls)
+
+    @property
+    def scales(self) -> Scales:
+        """What each kind of work costs here, over the calibration."""
+        return Scales(*np.exp(self.shifts * _SPREADS))
+
+    def log_step_s(self, forecast: Forecast, awaited: Forecast | None = None) -> Normal:
+        """Trials that are `awaited` will tell as much as they can, so they lower the spread."""
+        known, noise, count = self.seen, self.noise, len(self.noise)
+        if awaited is not None and len(awaited):
+            known = known.plus(_Points.of(awaited, self.shifts))
+            noise = np.append(noise, np.zeros(len(awaited)))
+        whiten = np.linalg.inv(np.linalg.cholesky(known.own_covariance(self.misfit, noise)))
+        means, variances = [], []
+        for start in range(0, len(forecast), _BLOCK):
+            points = _Points.of(forecast.take(slice(start, start + _BLOCK)), self.shifts)
+            shared = points.covariance(known, self.misfit)
+            unshifted = points.modelled - points.slopes @ self.shifts
+            means.append(unshifted + shared[:, :count] @ self.pulls)
+            variances.append(points.variance(self.misfit) - ((shared @ whiten.T) ** 2).sum(axis=1))
+        return Normal(np.concatenate(means), np.sqrt(np.concatenate(variances)))
+
+    def log_step_s_of_seen(self) -> Array:
+        """With each trial's noise taken out."""
+        seen = self.seen
+        covariance = seen.own_covariance(self.misfit, np.zeros_like(self.noise))
+        return seen.modelled - seen.slopes @ self.shifts + covariance @ self.pulls
+
+
+@dataclass(frozen=True)
+class _Points:
+    modelled: Array
+    slopes: Array  # a row for each point, by each shift
+    features: Array
+    effects: Array  # a row for each point, by each value of an own knob
+
+    @classmethod
+    def of(cls, forecast: Forecast, shifts: Array) -> "_Points":
+        scales = forecast.scales * np.exp(shifts * _SPREADS)[:, None]
+        # The first row of each scale is as it stands, and each later row has one scale raised.
+        raised = np.exp(_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
+        logs = np.log(timing(forecast.work, Scales(*raised[..., None] * scales[:, None])).total)
+        slopes = (logs[1:] - logs[0]).T / _STEP
+        return cls(logs[0], slopes, features(forecast), _OWN_EFFECT * forecast.own_values.T)
+
+    def plus(self, more: "_Points") -> "_Points":
+        return _Points(
+            *map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True))
+        )
+
+    def covariance(self, other: "_Points", misfit: float) -> Array:
+        alike = likeness(self.features, other.features)
+        shared = self.slopes @ other.slopes.T + self.effects @ other.effects.T
+        return shared + _LEVEL**2 + misfit**2 * alike
+
+    def own_covariance(self, misfit: float, noise: Array) -> Array:
+        own: Array = np.diag(noise + (_OWN_SHARE * misfit) ** 2)
+        return self.covariance(self, misfit) + own
+
+    def variance(self, misfit: float) -> Array:
+        shared = (self.slopes**2).sum(axis=1) + (self.effects**2).sum(axis=1)
+        variance: Array = shared + _LEVEL**2 + misfit**2 * (1 + _OWN_SHARE**2)
+        return variance
+
+
+def _likely_misfit(seen: _Points, noise: Array, gaps: Array) -> float:
+    covariances = np.array([seen.own_covariance(misfit, noise) for misfit in _MISFITS])
+    distances = np.linalg.solve(covariances, gaps[None, :, None])[..., 0] @ gaps
+    scores = np.log(_MISFIT_CHANCES) - (distances + np.linalg.slogdet(covariances).logabsdet) / 2
+    return float(np.exp(np.average(np.log(_MISFITS), weights=np.exp(scores - scores.max()))))
+
+
+def _fluke_variances(pulls: Array, precisions: Array, flukes: Array) -> Array:
+    """Noise enough to discount each time that the others make unbelievable (section 5.4.2)."""
+    surprise, variance = pulls / precisions, 1 / precisions - flukes
+    usual = np.exp(-(surprise**2) / variance / 2) / np.sqrt(variance)
+    odd = np.where(surprise > 0, _SLOW_FLUKE, _FAST_FLUKE) * 2 / _FLUKE_SIZE
+    discounted: Array = (odd / (odd + usual) * surprise) ** 2
+    return discounted

@@ -1,0 +1,120 @@
+"""A job's search: its layouts, its sampler, and what other studies have shown."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from tuner.cost.cases import Case, Setting, setting_of_job
+from tuner.errors import InputError
+from tuner.knobs.layout import Layout
+from tuner.records import Result
+from tuner.results.layout_results import has_headroom
+from tuner.results.ranking import Standings
+from tuner.search.budget import Allowance
+from tuner.search.candidates import Pool
+from tuner.search.guided import Guide
+from tuner.search.loop import Search
+from tuner.search.running import Listener, Notice
+from tuner.search.samplers import make_sampler
+from tuner.search.warm_start import layout_in, result_of
+from tuner.space.dominance import Dominance
+from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.rules import Problem
+from tuner.spec.job import Job
+from tuner.store.folder import StudyFolder
+from tuner.store.study import Study, read_trials
+from tuner.tables.rows import Run
+from tuner.trainers.registry import problem_of_job
+
+_FIRST_FAILURES = 3
+
+
+def search_of(
+    job: Job,
+    study: Study,
+    emit: Listener,
+    allowance: Allowance | None = None,
+    imported: Sequence[Run] = (),
+) -> Search:
+    problem, setting = problem_of_job(job), setting_of_job(job)
+    space = enumerate_layouts(problem)
+    usable = [
+        (run, layout) for run in imported if (layout := layout_in(run, job, problem.own_knobs))
+    ]
+    if imported:
+        emit(
+            Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
+        )
+    sampler, guide = job.sampler, _guide(job, setting, usable, emit) if setting else None
+    if sampler == "guided" and guide is None:
+        emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
+        sampler = "tpe"
+    dominance = Dominance(job.spec.layers, problem.own_knobs)
+    made = make_sampler(sampler, space, job.seed, guide)
+    return Search(
+        study,
+        Pool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
+        made,
+        budget=job.spec.budget.trials,
+        standings_of=lambda trials: Standings(job, tuple(trials)),
+        allowance=allowance,
+        at_once=job.parallel or made.at_once,
+        first_failures=_FIRST_FAILURES,
+    )
+
+
+def _to_try_first(
+    problem: Problem, space: Sequence[Layout], imported: Sequence[tuple[Run, Layout]]
+) -> list[Layout]:
+    """The baseline; and the fastest import, which can win only once it has been measured here."""
+    model, known = problem.spec.model, {x.effective() for x in space} if imported else set()
+    rates = {
+        layout: run.samples_per_s
+        for run, layout in imported
+        if run.has_run and run.samples_per_s and layout in known
+        if model is None or run.seq in (None, model.seq)
+    }
+    fastest = max(rates, key=rates.__getitem__, default=None)
+    return [layout for layout in (baseline_of(problem), fastest) if layout]
+
+
+def _guide(
+    job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
+) -> Guide:
+    borrowed = [each for path in job.warm_start for each in _lessons(path, job, emit)]
+    for run, layout in imported:
+        model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})
+        own = replace(setting, model=model.architecture) if model and run.seq else setting
+        borrowed.append((Case(own, layout), result_of(run, own.model.units)))
+    return Guide(
+        case_of=lambda layout: Case(setting, layout),
+        own_knobs=problem_of_job(job).own_knobs,
+        limits=job.spec.trial,
+        min_gain=job.spec.budget.min_gain,
+        headroom=job.spec.headroom,
+        has_headroom=lambda measurement: has_headroom(job, measurement),
+        borrowed=tuple(borrowed),
+    )
+
+
+def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
+    folder = StudyFolder(Path(path))
+    try:
+        other, trials = folder.read_job(), read_trials(folder)
+    except InputError as error:  # it may have been moved since this study began
+        emit(Notice(f"Not learning from {path}: {error}"))
+        return []
+    if other.hardware.name != job.hardware.name:
+        emit(Notice(f"Not learning from {path}: it ran on another device, {other.hardware.name}"))
+        return []
+    setting = setting_of_job(other)
+    if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
+        emit(Notice(f"Not learning from {path}: it is of another trainer, or an unknown model"))
+        return []
+    lessons = [
+        (Case(setting, trial.layout), trial.result)
+        for trial in trials
+        if trial.result and trial.phase == "search" and trial.result.outcome.policy.teaches
+    ]
+    emit(Notice(f"Learning from {len(lessons)} trials of {path}"))
+    return lessons

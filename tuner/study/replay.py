@@ -1,0 +1,80 @@
+"""The real search, with a table's rows as its layouts and as its results."""
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tuner.cost.calibration import Calibration
+from tuner.cost.cases import Case
+from tuner.dispatch.base import InTurn
+from tuner.knobs.layout import Layout
+from tuner.records import Result, Trial
+from tuner.search.candidates import Pool
+from tuner.search.guided import Guide
+from tuner.search.loop import Move, Search
+from tuner.search.samplers import make_sampler
+from tuner.search.warm_start import result_of
+from tuner.space.dominance import Dominance
+from tuner.spec.schema import Budget, TrialLimits
+from tuner.store.study import Study
+from tuner.tables.rows import Row
+
+
+@dataclass(frozen=True)
+class Replay:
+    order: tuple[int, ...]  # places in the sweep
+    stop: int  # the trials after which the search ended by itself
+    reason: str
+
+
+def replay_sweep(
+    rows: Sequence[Row],
+    cases: Sequence[Case],
+    calibration: Calibration,
+    sampler_name: str = "guided",
+    seed: int = 0,
+    trials: int | None = None,
+) -> Replay:
+    """With `trials` it goes on past its stop, so that a whole curve can be drawn."""
+    layouts = _distinct_layouts(cases)
+    guide = Guide(
+        case_of=dict(zip(layouts, cases, strict=True)).__getitem__,
+        limits=TrialLimits(shorten=False),
+        min_gain=Budget().min_gain,
+        calibration=calibration,
+    )
+    search = Search(
+        Study.in_memory(),
+        Pool(layouts, Dominance(rows[0].layers)),
+        make_sampler(sampler_name, layouts, seed, guide),
+        budget=trials or len(rows),
+    )
+    dispatcher = TableDispatcher(dict(zip(layouts, rows, strict=True)))
+    ending = search.run(dispatcher, lambda _: None)
+    stop = len(search.study.trials())
+    for _ in range(stop, min(trials or 0, len(rows))):
+        left = search.pool.candidates(search.study.trials())
+        search.try_one(Move(left.next or left.ruled_out, "search"), dispatcher, lambda _: None)
+    places = {layout: place for place, layout in enumerate(layouts)}
+    return Replay(tuple(places[t.layout] for t in search.study.trials()), stop, ending.reason)
+
+
+def _distinct_layouts(cases: Sequence[Case]) -> list[Layout]:
+    """Rows may differ in more than their knobs, or not at all. Each is a candidate of its own."""
+    settings = {setting: n for n, setting in enumerate(dict.fromkeys(c.setting for c in cases))}
+    seen: Counter[Case] = Counter()
+    layouts = []
+    for case in cases:
+        own = (("setting", settings[case.setting]), ("repeat", seen[case]))
+        layouts.append(replace(case.layout, own=own))
+        seen[case] += 1
+    return layouts
+
+
+@dataclass(frozen=True)
+class TableDispatcher(InTurn):
+    rows: Mapping[Layout, Row]
+
+    def run(self, trial: Trial) -> Result:
+        row = self.rows[trial.layout]
+        return result_of(row, row.seq)

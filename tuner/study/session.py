@@ -1,0 +1,222 @@
+"""One run of a study, from the request to the launch script."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import psutil
+
+from tuner.dispatch.base import Dispatcher
+from tuner.dispatch.ray.allocation import allocation_end
+from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
+from tuner.dispatch.trial.output_watch import OutputWatch
+from tuner.errors import InputError, TuneError
+from tuner.export.script import launch_script, trial_script
+from tuner.results.ranking import Standings
+from tuner.search.budget import Allowance, LimitReachedError, until
+from tuner.search.loop import Ending, Search
+from tuner.search.running import Event, Listener, Notice, TrialEnded, TrialStarted
+from tuner.search.samplers import check_sampler
+from tuner.space.enumeration import enumerate_layouts
+from tuner.spec.job import Hardware, Job, Request, node_size
+from tuner.store.compatibility import as_begun, refuse_changes
+from tuner.store.files import write_atomically
+from tuner.store.folder import StudyFolder
+from tuner.store.imported import read_imported
+from tuner.store.ledger import Meter, refuse_a_remote_writer
+from tuner.store.study import Study
+from tuner.study.job_search import search_of
+from tuner.trainers.hiding import referenced_secrets
+from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
+from tuner.trainers.specs import cautions
+
+if TYPE_CHECKING:
+    from tuner.dispatch.ray.survey import Survey
+
+_BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
+
+
+@dataclass(frozen=True)
+class Summary:
+    standings: Standings
+    ending: Ending
+
+
+def run_study(
+    request: Request, folder: StudyFolder, emit: Listener, began: float | None = None
+) -> Summary:
+    """Whatever can be refused without a cluster is refused before one is started.
+
+    The budgets count from `began`, by `time.monotonic`.
+    """
+    check_request(request)
+    folder.refuse_if_taken()
+    if str(folder.path.resolve()) in request.warm_start:
+        raise InputError(f"--warm-start: {folder.path} is this study. Name another.")
+    if names := ", ".join(referenced_secrets(request.spec)):
+        emit(Notice(f"Secrets are not stored. To resume, and to run the script, set {names}"))
+    with folder.locked():
+        refuse_a_remote_writer(folder)
+        meter, study = Meter(folder), Study.open(folder) if folder.holds_a_study() else None
+        # Until a trial has run or run out of memory, there is nothing for a change to spoil.
+        has_verdicts = study and any(t.state in ("complete", "pruned") for t in study.trials())
+        stored = folder.read_job() if has_verdicts else None
+        if study and stored:
+            request = as_begun(request, stored)
+            search = _search_as_stored(request, stored, folder, study, meter)
+            if isinstance(ending := search.next_move(), Ending):  # so it needs no cluster
+                return _conclude(search, folder, ending, emit)
+        _check_secrets(request, emit, has_begun=stored is not None)
+        ends_at = allocation_end()
+        with meter.running(began), ExitStack() as stack:
+            try:
+                with until(Allowance(request, meter, ends_at).used_up):
+                    found, dispatcher = stack.enter_context(
+                        _on_cluster(request, folder, meter, emit)
+                    )
+            except LimitReachedError as limit:
+                if not (study and stored):
+                    raise TuneError(
+                        f"time ran out while Ray started and the devices were checked: {limit}. "
+                        "Run it again with more --time or --gpu-hours, or in a new allocation. "
+                        "`tune doctor` checks the devices alone."
+                    ) from None
+                left = search.pool.candidates(study.trials())
+                return _conclude(search, folder, Ending(str(limit), left, is_cut_short=True), emit)
+            job = _job_on(found.hardware, request, stored, folder, emit)
+            if study is None:
+                enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
+            folder.write_job(job)
+            allowance = Allowance(job, meter, ends_at, found.took_s)
+            study = study or Study.open(folder)
+            search = search_of(job, study, emit, allowance, read_imported(folder))
+            _announce(search, job, folder, emit)
+            watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
+            ending = search.run(dispatcher, _around_trials(job, folder, watch, emit))
+            watch.check("the last trial")  # one that was cut has had no event
+        return _conclude(search, folder, ending, emit)
+
+
+def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
+    check_sampler(request.sampler)
+    gpus, each = request.gpus, node_size(request.gpus, request.gpus_per_node, request.gpus)
+    enumerate_layouts(problem_of(request.spec, gpus, each))
+    if request.memory_mib and request.spec.trainer:
+        raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
+    launcher = request.spec.trainer and request.spec.trainer.launcher
+    if launcher and launcher.gpus_differ and request.device == "cuda":
+        raise InputError(
+            "deepspeed's --include or --exclude chooses GPUs node by node, and tune uses the same "
+            "GPUs on every node. List them before the command, as in CUDA_VISIBLE_DEVICES=2,3."
+        )
+    is_local = not (is_elsewhere or cluster_address(request) or allocation_of(request))
+    if (model := request.spec.model) and request.device == "cpu" and is_local:
+        need_gib = model.parameters * _BYTES_A_PARAMETER / 2**30
+        have_gib = psutil.virtual_memory().total / 2**30
+        if need_gib > have_gib:
+            raise InputError(
+                f"{request.spec.name} needs over {need_gib:,.0f} GiB under any layout, and this "
+                f"machine has {have_gib:,.0f} GiB. With --device cpu use a model such as gpt-tiny."
+            )
+
+
+def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None:
+    # On the user's own Ray, the nodes may have the variables that the spec only lists.
+    listed = () if cluster_address(request) else request.spec.secrets
+    needed = [*referenced_secrets(request.spec), *(listed if has_begun else ())]
+    if missing := ", ".join(dict.fromkeys(name for name in needed if name not in os.environ)):
+        raise InputError(
+            f"the trainer needs secrets that the study does not store. Set {missing} and run this "
+            "again; an empty value will do where it needs none."
+        )
+    if unset := ", ".join(name for name in listed if name not in os.environ):
+        emit(Notice(f"Listed in `secrets`, but not set: {unset}"))
+
+
+def _search_as_stored(
+    request: Request, stored: Job, folder: StudyFolder, study: Study, meter: Meter
+) -> Search:
+    each = request.gpus_per_node or stored.hardware.gpus_per_node
+    job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
+    refuse_changes(folder, stored, job)
+    allowance = Allowance(job, meter, allocation_end())
+    search = search_of(job, study, lambda _: None, allowance, read_imported(folder))
+    folder.write_job(job)
+    return search
+
+
+@contextmanager
+def _on_cluster(
+    request: Request, folder: StudyFolder, meter: Meter, emit: Listener
+) -> Iterator[tuple["Survey", Dispatcher]]:
+    def notify(text: str) -> None:
+        emit(Notice(text))
+
+    if allocation := allocation_of(request):  # its devices are paid for while Ray starts
+        held = sum(share.gpus * len(share.hosts) for share in allocation.shares)
+        meter.devices = lambda: max(held * (request.device == "cuda"), request.gpus)
+    with connect(request, notify) as cluster:
+        # This imports Ray, which must see the settings that `connect` made.
+        from tuner.dispatch.ray.dispatcher import RayDispatcher
+
+        trainer = trainer_of(request.spec)
+        with closing(RayDispatcher(request, cluster, trainer, folder, notify)) as dispatcher:
+            paid_for = sum(cluster.devices) if cluster.is_allocation else 0
+            meter.devices = lambda: max(paid_for, dispatcher.devices())
+            notify("Reserving the devices, checking their installation and timing them")
+            yield dispatcher.survey(), dispatcher
+            meter.read()  # while the devices are still held
+
+
+def _job_on(
+    hardware: Hardware, request: Request, stored: Job | None, folder: StudyFolder, emit: Listener
+) -> Job:
+    if stored is None:
+        return Job.of(request, hardware)
+    # A study keeps its first timing of the devices, so that a resume changes no proposal.
+    profile = stored.hardware.profile or hardware.profile
+    job = Job.of(request, hardware.model_copy(update={"profile": profile}))
+    refuse_changes(folder, stored, job)
+    if stored.hardware.software != hardware.software:
+        emit(Notice("The trainer's software has changed; earlier trials ran on another build"))
+    return job
+
+
+def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> None:
+    for notice in cautions(job.spec, job.gpus):
+        emit(Notice(notice))
+    emit(
+        Notice(
+            f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "
+            f"{job.hardware.gpus_per_node} to a node: {len(search.pool.space)} layouts, "
+            f"study {folder.path}"
+        )
+    )
+    emit(Notice(str(search.allowance)))
+
+
+def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
+    def listen(event: Event) -> None:
+        if isinstance(event, TrialStarted):
+            folder.keep_reserve()
+            script = trial_script(job, event.trial)
+            folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
+            write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
+            watch.before(event.trial)
+        emit(event)
+        if isinstance(event, TrialEnded):
+            watch.check(f"trial {event.trial.number}")
+
+    return listen
+
+
+def _conclude(search: Search, folder: StudyFolder, ending: Ending, emit: Listener) -> Summary:
+    assert search.standings_of is not None
+    standings = search.standings_of(search.study.trials())
+    if best := standings.best:
+        script = launch_script(standings, best)
+        if moved := folder.write_script(script):
+            emit(Notice(f"The launch script had been edited; that version is now {moved}"))
+    return Summary(standings, ending)
