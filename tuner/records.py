@@ -205,7 +205,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Hints:
+class StopHints:
     """What earlier trials tell the next one about when to stop. This is not stored."""
 
     to_beat: float | None = None  # the leader's tokens a second; a trial far below may end early

@@ -48,7 +48,7 @@ def main() -> int:
     ratios = []
     with tempfile.TemporaryDirectory() as scratch:
         folder = StudyFolder(Path(scratch))
-        trials = run_study(request, folder, note_end).standings.trials
+        trials = run_study(request, folder, note_end).ranking.trials
         for trial in (each for each in trials[1:] if each.measurement and each.phase == "search"):
             files = folder.trial(trial.number)
             warm_s = ended_at[trial.number] - ended_at[trial.number - 1]

@@ -10,10 +10,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from tuner.dispatch.base import InTurn
+from tuner.dispatch.base import SerialDispatcher
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.report.page import report_of
-from tuner.search.loop import Move, Search
+from tuner.search.loop import Proposal, Search
 from tuner.spec.job import Hardware, Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
@@ -31,7 +31,7 @@ HARDWARE = Hardware(
 )
 
 
-class MadeUp(InTurn):
+class MadeUp(SerialDispatcher):
     """Only the number of results matters here."""
 
     def run(self, trial: Trial) -> Result:
@@ -60,7 +60,7 @@ def times_of(folder: StudyFolder, trials: int) -> dict[str, float]:
     search = search_of(job, study, lambda _: None)
     unranked = Search(study, search.pool, search.sampler, trials)  # ranking at each trial is slow
     for layout in random.Random(0).sample(search.pool.space, trials):
-        unranked.try_one(Move([layout], "search"), MadeUp(), lambda _: None)
+        unranked.try_one(Proposal([layout], "search"), MadeUp(), lambda _: None)
     before_s = report_s(folder)
     search.run(MadeUp(), lambda _: None)
     return {"before the final": before_s, "after the final": report_s(folder)}

@@ -15,12 +15,12 @@ from dataclasses import replace
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_spec
 from tuner.cost.forecast import Forecast
-from tuner.dispatch.base import InTurn
+from tuner.dispatch.base import SerialDispatcher
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Outcome, Result, Trial
-from tuner.search.candidates import Pool
-from tuner.search.guided import Guide
-from tuner.search.loop import Move, Search
+from tuner.search.candidates import CandidatePool
+from tuner.search.guided import SamplerInputs
+from tuner.search.loop import Proposal, Search
 from tuner.search.samplers import make_sampler
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts
@@ -36,7 +36,7 @@ SPEC = load_spec("gpt175b").model_copy(update={"knobs": KNOBS, "gbs": (1536, 230
 SETTING = setting_of_spec(SPEC, profiles()["a100-80g"], 8)
 
 
-class SlowNetwork(InTurn):
+class SlowNetwork(SerialDispatcher):
     """Made-up results: only their number matters here."""
 
     def run(self, trial: Trial) -> Result:
@@ -51,15 +51,17 @@ class SlowNetwork(InTurn):
 
 def proposal_s(space: list[Layout]) -> float:
     """From the end of one trial to the start of the next: candidates, refit, choice and journal."""
-    guide = Guide(lambda layout: Case(SETTING, layout), SPEC.trial, min_gain=0)
+    guide = SamplerInputs(lambda layout: Case(SETTING, layout), SPEC.trial, min_gain=0)
     sampler = make_sampler("guided", space, 0, guide)
-    search = Search(Study.in_memory(), Pool(space, Dominance(SPEC.layers)), sampler, budget=1000)
+    search = Search(
+        Study.in_memory(), CandidatePool(space, Dominance(SPEC.layers)), sampler, budget=1000
+    )
     for layout in space[:100]:
-        search.try_one(Move([layout], "search"), SlowNetwork(), lambda _: None)
+        search.try_one(Proposal([layout], "search"), SlowNetwork(), lambda _: None)
     taken = []
     for _ in range(7):
         start = time.perf_counter()
-        search.try_one(search.next_move(), SlowNetwork(), lambda _: None)
+        search.try_one(search.next_proposal(), SlowNetwork(), lambda _: None)
         taken.append(time.perf_counter() - start)
     return statistics.median(taken)
 

@@ -12,7 +12,7 @@ import pytest
 from tests.support.jobs import ran
 from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
-from tuner.search.loop import Move
+from tuner.search.loop import Proposal
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -67,7 +67,7 @@ def test_a_study_goes_on_with_a_new_layout_and_its_old_trials(name):
     job, study = folder.read_job(), Study.open(folder)
     before = study.trials()
     search = search_of(job, study, lambda _: None, imported=read_imported(folder))
-    move = Move(search.pool.candidates(before).untried, "search")
+    move = Proposal(search.pool.candidates(before).untried, "search")
     search.try_one(move, Scripted(lambda trial: ran(1)), lambda _: None)
     *old, new = Study.open(folder).trials()
     assert old == before

@@ -6,7 +6,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tuner.dispatch.node.keeper import Kept
+from tuner.dispatch.node.keeper import SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
 from tuner.trainers.launch import File, Launch, Python
 
@@ -32,7 +32,9 @@ def free_port():
 class Ranks:
     def __init__(self, **changes):
         env = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-        self.server = Kept("tuner.dispatch.node.rank_server", os.environ | env | changes)
+        self.server = SupervisedProcess(
+            "tuner.dispatch.node.rank_server", os.environ | env | changes
+        )
 
     def run(self, count, launch, timeout_s=120):
         channel = self.server.channel

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from tests.support.ranks import ROOT
-from tuner.dispatch.node.keeper import Kept, owner_channel
+from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, prepare_home
 
 STAND_IN = Path(__file__).parent / "stand_in"
@@ -32,14 +32,14 @@ class RayCluster:
         # Ray reports even that usage reports are off, unless ray.init started it.
         own = {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9", "PYTHONPATH": str(ROOT)}
         own |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-        self._kept = Kept(__name__, os.environ | self.env | own)
+        self._supervised = SupervisedProcess(__name__, os.environ | self.env | own)
         try:
-            self.address, self.busy = self._kept.channel.recv()
+            self.address, self.busy = self._supervised.channel.recv()
         except EOFError:
-            raise RuntimeError(self._kept.last_words()) from None
+            raise RuntimeError(self._supervised.last_words()) from None
 
     def close(self):
-        self._kept.close()
+        self._supervised.close()
 
 
 def _serve(scratch):

@@ -2,12 +2,12 @@
 
 from concurrent.futures import Future
 
-from tuner.dispatch.base import InTurn
+from tuner.dispatch.base import SerialDispatcher
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 
 
-class Scripted(InTurn):
+class Scripted(SerialDispatcher):
     def __init__(self, script):
         self._script = script
 
@@ -28,4 +28,4 @@ def run_search(job, script, study=None, emit=lambda event: None, with_hints=Fals
     study = study or Study.in_memory()
     search = search_of(job, study, emit)
     ending = search.run((ScriptedWithHints if with_hints else Scripted)(script), emit)
-    return search.standings_of(study.trials()), ending
+    return search.ranking_of(study.trials()), ending

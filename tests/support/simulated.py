@@ -17,7 +17,7 @@ from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.logs.own import OwnLog
 from tuner.records import Outcome, Result
 from tuner.results.notes import warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.spec.schema import Spec
 from tuner.store.study import Study
 from tuner.trainers.specs import load_spec
@@ -119,7 +119,7 @@ class Simulation:
             wrong=wrong,
         )
 
-    def run(self) -> Standings:
+    def run(self) -> Ranking:
         study = Study.in_memory()
         try:
             return run_search(self._job, self._trial, study, with_hints=True)[0]
@@ -188,22 +188,22 @@ class Score:
 
 def score(seed, troubles=()):
     simulation = Simulation(seed, troubles)
-    standings, layouts = simulation.run(), simulation.layouts
-    verdict, winner = standings.verdict, layouts[standings.best.layout.mbs]
+    ranking, layouts = simulation.run(), simulation.layouts
+    verdict, winner = ranking.verdict, layouts[ranking.best.layout.mbs]
     honest = {size: each.true_s for size, each in layouts.items() if not each.wrong}
-    runs = [run.number for each in verdict.placings for run in (*each.runs, *each.set_aside)]
+    runs = [run.number for each in verdict.results for run in (*each.runs, *each.set_aside)]
     truths = [
-        (each.tokens_per_s, simulation.true_speed(each.entrant.layout.mbs, runs))
-        for each in verdict.placings
+        (each.tokens_per_s, simulation.true_speed(each.layout_result.layout.mbs, runs))
+        for each in verdict.results
     ]
-    if verdict.speedup and not verdict.winner.entrant.is_baseline:
+    if verdict.speedup and not verdict.winner.layout_result.is_baseline:
         truths.append((verdict.speedup, layouts[1].true_s / winner.true_s))
     return Score(
         regret=winner.true_s / min(honest.values()) - 1,
         is_wrong=winner.wrong is not None,
         honest=len(honest) - 1,
-        suspected=sum(layout.mbs in honest for layout in standings.losses.faults),
+        suspected=sum(layout.mbs in honest for layout in ranking.losses.faults),
         covered=tuple(interval.low <= truth <= interval.high for interval, truth in truths),
-        is_warned=bool(warnings(standings)),
-        launches=len(standings.trials),
+        is_warned=bool(warnings(ranking)),
+        launches=len(ranking.trials),
     )

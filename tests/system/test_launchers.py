@@ -13,7 +13,7 @@ from tests.support.slurm import slurm
 from tuner.export.script import launch_script
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.trainers.specs import load_spec
 
 pytestmark = pytest.mark.system
@@ -39,7 +39,7 @@ def case(request, tmp_path, monkeypatch):
 
     def write(launcher, per_node):
         job = make_job(spec, gpus=2, per_node=per_node, python=sys.executable)
-        text = launch_script(Standings(job, ()), Trial(0, layout, ran(1.0)), launcher)
+        text = launch_script(Ranking(job, ()), Trial(0, layout, ran(1.0)), launcher)
         (tmp_path / "launch.sh").write_text(text)
         return ["launch.sh", *arguments]
 

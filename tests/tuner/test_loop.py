@@ -28,7 +28,7 @@ def search(tmp_path):
         job = make_job(spec, sampler=sampler, seed=seed)
         (tmp_path / study).mkdir(exist_ok=True)
         opened = Study.open(StudyFolder(tmp_path / study))
-        made = replace(search_of(job, opened, print), standings_of=None, first_failures=None)
+        made = replace(search_of(job, opened, print), ranking_of=None, first_failures=None)
         ending = made.run(Scripted(lambda trial: script(trial.layout)), lambda event: None)
         return made.pool.space, opened.trials(), ending
 
@@ -108,7 +108,7 @@ def test_an_infrastructure_fault_gets_one_more_try(search):
 def test_the_users_mistake_stops_the_study_and_costs_no_budget(search):
     space, trials, ending = search(script=lambda _: Result(Outcome.USER_ERROR))
     assert len(trials) == 1
-    assert "mended" in ending.reason
+    assert "fixed" in ending.reason
     assert layouts(search(trials=2)[1][1:]) == space[:2]
 
 
@@ -121,6 +121,6 @@ def test_a_suspected_oom_is_tried_again_before_it_rules_anything_out(search):
 
 
 def test_it_gives_up_when_the_first_trials_all_fail():
-    standings, ending = run_search(make_job(), lambda _: Result(Outcome.UNKNOWN))
-    assert len(standings.trials) == 3
+    ranking, ending = run_search(make_job(), lambda _: Result(Outcome.UNKNOWN))
+    assert len(ranking.trials) == 3
     assert "none has run" in ending.reason

@@ -73,7 +73,7 @@ def main() -> None:
         _fail(str(error), error.exit_status)
     except OSError as error:
         where = f"{error.filename}: " if error.filename else ""
-        _fail(f"{where}{error.strerror or error}. Mend that and run the command again.", 2)
+        _fail(f"{where}{error.strerror or error}. Fix that and run the command again.", 2)
 
 
 def _fail(message: str, exit_status: int) -> NoReturn:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Knobs
+from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.cases import Setting
 from tuner.cost.engines import Engine
 from tuner.cost.stages import Stages
@@ -30,7 +30,7 @@ class Activations:
     in_transit: Array  # between stages
 
 
-def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
+def chunks_in_flight(x: LayoutColumns, stages: Stages) -> tuple[Array, Array]:
     """The most that await their backward under 1F1B, and their mean count of layers then."""
     later = x.pp - stages.index - 1
     warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
@@ -41,7 +41,9 @@ def chunks_in_flight(x: Knobs, stages: Stages) -> tuple[Array, Array]:
     return count, each + larger / count
 
 
-def activations_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> Activations:
+def activations_of(
+    setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages
+) -> Activations:
     model, element, is_cpu = setting.model, setting.element_bytes, setting.profile.kind == "cpu"
     tokens, block = x.mbs * model.seq / x.cp, model.layer
     whole_stream = tokens * model.hidden * element

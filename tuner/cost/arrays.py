@@ -48,7 +48,7 @@ class Parts(Columns):
 
 
 @dataclass(frozen=True)
-class Knobs(Columns):
+class LayoutColumns(Columns):
     """Switches are 0 or 1, and off wherever they have no effect."""
 
     dp: Array
@@ -68,7 +68,7 @@ class Knobs(Columns):
     full: Array
 
     @classmethod
-    def of(cls, layouts: Sequence[Layout]) -> "Knobs":
+    def of(cls, layouts: Sequence[Layout]) -> "LayoutColumns":
         numbers = attrgetter(*(field.name for field in fields(cls)[:-2]))
         rows = [
             (*numbers(x), x.recompute == "selective", x.recompute == "full")

@@ -7,7 +7,7 @@ from tuner.knobs.layout import Layout
 from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job
 from tuner.spec.model import GPT2_VOCAB, Model
-from tuner.spec.profile import STAND_BY, Profile, profile_of, profiles
+from tuner.spec.profile import FALLBACK_PROFILE, Profile, profile_of, profiles
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.tables.rows import Row
 from tuner.trainers.registry import trainer_of
@@ -71,7 +71,7 @@ def setting_of_job(job: Job) -> Setting | None:
 def case_of_row(row: Row, profile: Profile | None = None) -> Case:
     """An empty cell takes the value that is usual for the architecture."""
     is_llama = row.arch == "llama"
-    profile = profile or _resized(profile_of_row(row) or profiles()[STAND_BY], row)
+    profile = profile or _resized(profile_of_row(row) or profiles()[FALLBACK_PROFILE], row)
     stated = row.model_dump(include=set(Model.model_fields), exclude_none=True)
     usual: dict[str, Any] = {
         "heads": max(1, row.hidden // _USUAL_HEAD_SIZE),

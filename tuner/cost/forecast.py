@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Columns, Knobs, Mask
+from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case, Setting
 from tuner.cost.engines import engine_of
@@ -24,7 +24,7 @@ _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a r
 
 @dataclass(frozen=True)
 class Forecast(Columns):
-    knobs: Knobs
+    knobs: LayoutColumns
     work: Work
     scales: Array  # a row for each field of `Scales`
     tensors: Tensors
@@ -60,7 +60,7 @@ class Forecast(Columns):
         calibration: Calibration,
         own_knobs: Sequence[Knob],
     ) -> "Forecast":
-        x = Knobs.of(layouts)
+        x = LayoutColumns.of(layouts)
         own = [[each[k] == value for each in layouts] for k in own_knobs for value in k.values]
         constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
         scales = np.array([[constants.scales[name]] for name in Scales._fields])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.cost.activations import activations_of
-from tuner.cost.arrays import Array, Knobs, Parts
+from tuner.cost.arrays import Array, LayoutColumns, Parts
 from tuner.cost.cases import Setting
 from tuner.cost.engines import engine_of
 from tuner.cost.stages import Stages
@@ -35,7 +35,7 @@ class Tensors(Parts):
         return self.weights + self.gradients + self.optimizer
 
 
-def tensors_of(setting: Setting, x: Knobs) -> Tensors:
+def tensors_of(setting: Setting, x: LayoutColumns) -> Tensors:
     engine = engine_of(setting)
     stages = Stages.of(setting.model, engine, x)
     state = state_of(setting, engine, x, stages)
@@ -73,7 +73,7 @@ def tensors_of(setting: Setting, x: Knobs) -> Tensors:
     return Tensors(*by_part[:, worst, np.arange(len(worst))] / _MIB)
 
 
-def context_mib(setting: Setting, x: Knobs) -> Array:
+def context_mib(setting: Setting, x: LayoutColumns) -> Array:
     """What counts against the limit before any tensor does."""
     if setting.profile.kind == "cpu":
         return np.full_like(x.mp, _CPU_OBJECTS_MIB)
@@ -81,7 +81,7 @@ def context_mib(setting: Setting, x: Knobs) -> Array:
     return _CUDA_CONTEXT_MIB + groups * _COMMUNICATOR_MIB
 
 
-def limit_mib(setting: Setting, x: Knobs) -> Array:
+def limit_mib(setting: Setting, x: LayoutColumns) -> Array:
     """What the allocator can have."""
     cap_mib, device_mib = setting.cap_mib or np.inf, setting.profile.memory or np.inf
     if setting.profile.kind == "cpu":  # the cap is on the process

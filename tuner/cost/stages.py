@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Knobs
+from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.engines import Engine
 from tuner.spec.blocks import Architecture
 
@@ -25,7 +25,7 @@ class Stages:
     spread_weights: Array  # those of them that are experts under ep
 
     @classmethod
-    def of(cls, model: Architecture, engine: Engine, x: Knobs) -> "Stages":
+    def of(cls, model: Architecture, engine: Engine, x: LayoutColumns) -> "Stages":
         head_layers = model.vocab * model.hidden / model.layer.active_weights
         depths, inverse = np.unique(x.pp, return_inverse=True)
         picked = [
@@ -47,7 +47,7 @@ class Stages:
         return cls(index, layers, is_first, is_last, vocabulary, weights, spread)
 
 
-def layer_weights(model: Architecture, x: Knobs) -> Array:
+def layer_weights(model: Architecture, x: LayoutColumns) -> Array:
     """The matrix weights of one layer on one rank."""
     return (model.layer.split_weights + model.layer.expert_weights / x.ep) / x.mp
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Knobs
+from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.cases import Setting
 from tuner.cost.engines import Engine
 from tuner.cost.stages import Stages, layer_weights
@@ -16,7 +16,7 @@ _DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO: its MEMORY_OPT_A
 
 
 @dataclass(frozen=True)
-class State:
+class ModelState:
     weights: Array
     gradients: Array
     kept_gradients: Array  # between steps, by a trainer that frees the rest
@@ -37,7 +37,7 @@ class Buffers:
     updating: Array
 
 
-def state_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> State:
+def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages) -> ModelState:
     element, spread = setting.element_bytes, stages.spread_weights
     is_own_engine = engine.is_built_in
 
@@ -52,7 +52,7 @@ def state_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> Stat
     # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
     has_master = (element == 2) | (is_own_engine & (x.zero > 0))
     buffers = _deepspeed_buffers if is_own_engine else _megatron_buffers
-    return State(
+    return ModelState(
         weights=(share(3) + spread_share(3)) * element,
         gradients=(share(2) + spread_share(2)) * engine.gradient_bytes,
         kept_gradients=spread_share(2) * engine.gradient_bytes,
@@ -63,7 +63,12 @@ def state_of(setting: Setting, engine: Engine, x: Knobs, stages: Stages) -> Stat
 
 
 def _megatron_buffers(
-    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
+    setting: Setting,
+    engine: Engine,
+    x: LayoutColumns,
+    stages: Stages,
+    own: Array,
+    own_experts: Array,
 ) -> Buffers:
     layer = layer_weights(setting.model, x)
     spare = engine.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
@@ -74,7 +79,12 @@ def _megatron_buffers(
 
 
 def _deepspeed_buffers(
-    setting: Setting, engine: Engine, x: Knobs, stages: Stages, own: Array, own_experts: Array
+    setting: Setting,
+    engine: Engine,
+    x: LayoutColumns,
+    stages: Stages,
+    own: Array,
+    own_experts: Array,
 ) -> Buffers:
     """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
     model, element = setting.model, setting.element_bytes

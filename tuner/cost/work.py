@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Columns, Knobs, Mask
+from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask
 from tuner.cost.cases import Setting
 from tuner.cost.engines import engine_of
 from tuner.cost.stages import Stages, layer_weights
@@ -78,7 +78,7 @@ class Work(Columns):
     is_asynchronous: Array  # the host runs ahead of the device
 
 
-def work_of(setting: Setting, x: Knobs) -> Work:
+def work_of(setting: Setting, x: LayoutColumns) -> Work:
     model, engine, element = setting.model, engine_of(setting), setting.element_bytes
     stages = Stages.of(model, engine, x)
     flops, bandwidth = setting.profile.flops(setting.precision), setting.profile.memory_gb_s * 1e9

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tuner.logs.readings import Step
-from tuner.records import Hints, Outcome, Phase, Result, Trial
+from tuner.records import Outcome, Phase, Result, StopHints, Trial
 
 OnStep = Callable[[Step], None]
 
@@ -24,14 +24,14 @@ class Dispatcher(Protocol):
     def has_room(self, phase: Phase, wanted: int) -> bool:
         """Whether a trial can start now. It prepares for `wanted`, and raises if none ever can."""
 
-    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
         """A trial that fails is a result too."""
 
     def interrupt(self) -> None:
         """Makes every running trial end soon."""
 
 
-class InTurn(ABC):
+class SerialDispatcher(ABC):
     """A dispatcher whose trials have ended by the time that `start` returns."""
 
     @abstractmethod
@@ -40,7 +40,7 @@ class InTurn(ABC):
     def has_room(self, phase: Phase, wanted: int) -> bool:
         return True
 
-    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
         ended = Future[Result]()
         ended.set_result(self.run(trial))
         return ended

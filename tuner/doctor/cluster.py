@@ -43,7 +43,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
 
 def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Finding]:
     with connect(request) as cluster:
-        from tuner.dispatch.ray.gang_allocator import Recruiter  # Ray must load after `connect`
+        from tuner.dispatch.ray.gang_allocator import GangAllocator  # Ray must load after `connect`
 
         counts, unit = [count for count in cluster.devices if count], RESOURCE[request.device]
         if not counts:
@@ -52,12 +52,12 @@ def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Fi
             return
         each = min(counts) if request.device == "cuda" else 1
         whole = request.model_copy(update={"gpus": each * len(counts), "gpus_per_node": each})
-        recruiter = Recruiter(whole, cluster, trainer_of(whole.spec), notify)
-        gang = recruiter.new_gang()
+        allocator = GangAllocator(whole, cluster, trainer_of(whole.spec), notify)
+        gang = allocator.new_gang()
         try:
-            recruiter.recruit(gang, is_needed=True)
-            assert recruiter.first is not None
-            yield _describe(recruiter.first.hardware, len(counts))
+            allocator.recruit(gang, is_needed=True)
+            assert allocator.first is not None
+            yield _describe(allocator.first.hardware, len(counts))
             if request.device == "cuda":
                 yield _check_memlock(gang, whole)
         finally:

@@ -17,14 +17,14 @@ from tuner.spec.job import USUAL_NODE, Request, node_size
 from tuner.spec.units import clock
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
-from tuner.trainers.hiding import Hider, known_secrets, referenced_secrets
+from tuner.trainers.hiding import SecretHider, known_secrets, referenced_secrets
 from tuner.trainers.secrets import references_in
 
 _BEYOND_THE_BUDGET_S = 300  # to start and to end
 
 
 @dataclass(frozen=True)
-class Wish:
+class SchedulerRequest:
     """What to ask the scheduler for."""
 
     scheduler: str
@@ -36,27 +36,29 @@ class Wish:
     is_submitted: bool = False  # and not only printed, so Slurm may be asked about its nodes
 
 
-def job_script(wish: Wish, request: Request, folder: StudyFolder, words: Sequence[str]) -> str:
+def job_script(
+    wanted: SchedulerRequest, request: Request, folder: StudyFolder, words: Sequence[str]
+) -> str:
     """`words` are the arguments of `tune run`, which goes on with the study whenever it is run."""
-    _refuse_stray_text(wish)
-    nodes, each = _shape(wish, request)
+    _refuse_stray_text(wanted)
+    nodes, each = _shape(wanted, request)
     budget_s = request.spec.budget.time
-    walltime_s = wish.walltime_s or (budget_s and budget_s + _BEYOND_THE_BUDGET_S)
+    walltime_s = wanted.walltime_s or (budget_s and budget_s + _BEYOND_THE_BUDGET_S)
     path = str(folder.path.resolve()).encode(errors="surrogateescape")
     resources = Resources.for_request(request, nodes, each)
-    if wish.is_submitted:
-        resources = resources.fitted_to_slurm(wish.partition)
-    hidden = Hider(known_secrets(request.spec.secrets)).words(words)
+    if wanted.is_submitted:
+        resources = resources.fitted_to_slurm(wanted.partition)
+    hidden = SecretHider(known_secrets(request.spec.secrets)).words(words)
     needed = (name for name in references_in(hidden) if name in referenced_secrets(request.spec))
     return render(
         "job",
-        wish=wish,
+        wanted=wanted,
         name=f"tune-{hashlib.sha256(path).hexdigest()[:8]}",
         study=str(folder.path),
         nodes=nodes,
         resources=resources,
         # Slurm refuses two ways of asking for memory at once.
-        has_own_memory=any(each.startswith("--mem") for each in wish.directives),
+        has_own_memory=any(each.startswith("--mem") for each in wanted.directives),
         walltime=walltime_s and clock(walltime_s),
         walltime_s=walltime_s and round(walltime_s),
         directory=str(Path.cwd()),
@@ -90,28 +92,28 @@ def submit_to_slurm(script: str, folder: StudyFolder) -> tuple[str, Path]:
     return job, folder.jobs / f"slurm-{job}.log"
 
 
-def _shape(wish: Wish, request: Request) -> tuple[int, int]:
+def _shape(wanted: SchedulerRequest, request: Request) -> tuple[int, int]:
     """The job's nodes, and the devices on each."""
     gpus, asked = request.gpus, request.gpus_per_node
-    if wish.nodes and not asked:
-        if gpus % wish.nodes:
+    if wanted.nodes and not asked:
+        if gpus % wanted.nodes:
             raise InputError(
-                f"--nodes {wish.nodes} must divide --gpus {gpus}, or give --gpus-per-node."
+                f"--nodes {wanted.nodes} must divide --gpus {gpus}, or give --gpus-per-node."
             )
-        asked = gpus // wish.nodes
+        asked = gpus // wanted.nodes
     each = node_size(gpus, asked, len(request.gpu_ids) or USUAL_NODE)
-    nodes = wish.nodes or gpus // each * (request.parallel or 1)
+    nodes = wanted.nodes or gpus // each * (request.parallel or 1)
     if nodes * each < gpus:
         raise InputError(f"--nodes {nodes} of {each} devices are fewer than --gpus {gpus}.")
     return nodes, each
 
 
-def _refuse_stray_text(wish: Wish) -> None:
+def _refuse_stray_text(wanted: SchedulerRequest) -> None:
     """A directive has no quoting that every scheduler reads alike."""
-    for flag, name in (("--partition", wish.partition), ("--account", wish.account)):
+    for flag, name in (("--partition", wanted.partition), ("--account", wanted.account)):
         if name is not None and not re.fullmatch(r"[\w.,:@/+-]+", name):
             raise InputError(f"{flag}: {name!r} is no name. Use letters, digits and . , : @ / + -")
-    for directive in wish.directives:
+    for directive in wanted.directives:
         if not (directive.isprintable() and directive.startswith("-")):
             raise InputError(f"--directive: {directive!r} must be one line that starts with -.")
 

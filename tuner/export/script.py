@@ -9,7 +9,7 @@ from tuner.export.resources import Resources
 from tuner.export.templating import quote, render
 from tuner.records import Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.spec.job import Job
 from tuner.trainers import shell
 from tuner.trainers.command import split_command
@@ -25,15 +25,15 @@ def trial_script(job: Job, trial: Trial) -> str:
 
 
 def launch_script(
-    standings: Standings, trial: Trial, launcher: str = "torchrun", other: Job | None = None
+    ranking: Ranking, trial: Trial, launcher: str = "torchrun", other: Job | None = None
 ) -> str:
     """`other` is the same job with another trainer."""
-    job = other or standings.job
+    job = other or ranking.job
     launch = trainer_of(job.spec).launch(job, trial.layout, "export")
-    header = [*_header(standings.job, trial), f"Measured: {standings.figures_of(trial)}"]
-    header += _remarks(standings, trial, other)
-    header += _wrapped(f"Loss:     {on_the_loss(standings, trial)}")
-    for warning in warnings(standings):
+    header = [*_header(ranking.job, trial), f"Measured: {ranking.figures_of(trial)}"]
+    header += _remarks(ranking, trial, other)
+    header += _wrapped(f"Loss:     {on_the_loss(ranking, trial)}")
+    for warning in warnings(ranking):
         header += _wrapped(f"WARNING:  {warning}")
     if launcher not in ("flags", "json"):
         return _script(launcher, job, launch, header)
@@ -86,15 +86,15 @@ def _header(job: Job, trial: Trial) -> list[str]:
     ]
 
 
-def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]:
-    lines, verdict = [], standings.verdict
-    baseline = next((each for each in standings.ranked if each.is_baseline), None)
+def _remarks(ranking: Ranking, trial: Trial, other: Job | None) -> list[str]:
+    lines, verdict = [], ranking.verdict
+    baseline = next((each for each in ranking.ranked if each.is_baseline), None)
     if baseline and baseline.layout == trial.layout:
         lines.append("Baseline: this is your own layout")
     elif baseline and trial.measurement:
         speedup = trial.measurement.sustained_per_s / baseline.measurement.sustained_per_s
         is_comparable = trial.conditions == baseline.trial.conditions
-        if verdict and verdict.speedup and verdict.winner.entrant.layout == trial.layout:
+        if verdict and verdict.speedup and verdict.winner.layout_result.layout == trial.layout:
             speedup, is_comparable = verdict.speedup.value, True
         if is_comparable:
             lines.append(
@@ -108,8 +108,8 @@ def _remarks(standings: Standings, trial: Trial, other: Job | None) -> list[str]
         kind = other.spec.trainer_kind
         lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")
         lines.append("speed and its memory will differ.")
-    lines += [line for note in on_routing(standings.job.spec) for line in textwrap.wrap(note, 96)]
-    trainer = (other or standings.job).spec.trainer
+    lines += [line for note in on_routing(ranking.job.spec) for line in textwrap.wrap(note, 96)]
+    trainer = (other or ranking.job).spec.trainer
     present, x = trainer and trainer.present, trial.layout
     sizes = ("mp", "pp", "ep", "interleave", "zero")
     if present and any(getattr(present, knob) != getattr(x, knob) for knob in sizes):

@@ -10,7 +10,7 @@ from tuner.importers.numbers import (
     OTHER_UNIT,
     PER_GPU,
     UNIT,
-    Mark,
+    DecimalMark,
     UnreadableError,
     number_of,
     unit_of,
@@ -18,7 +18,7 @@ from tuner.importers.numbers import (
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import Run
 
-Columns = dict[str, bool | int | float | str]
+CellValues = dict[str, bool | int | float | str]
 UNKNOWN = "unknown"  # cells under a heading that is not known, which join the note unread
 
 _MISSING = re.compile(rf"(?i)(?:[-\u2013\u2014?]*|n/?a|null|nan|#n/a)\s*(?:{UNIT})?")
@@ -64,7 +64,7 @@ def has_a_unit(cell: str) -> bool:
     return bool(found and found[2])
 
 
-def read_cell(heading: Heading, cell: str, mark: Mark) -> Columns:
+def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     field, text = heading.field, cell.strip("*` ")
     if _MISSING.fullmatch(text) or field == headings.DERIVED:
         return {}
@@ -95,11 +95,11 @@ def plainly_says_oom(remark: str) -> bool:
     return _PLAIN_OOM.search(remark) is not None
 
 
-def _marked(text: str, find: Callable[[str], object] = _OOM.search) -> Columns:
+def _marked(text: str, find: Callable[[str], object] = _OOM.search) -> CellValues:
     return {"status": "oom"} if find(text) else {}
 
 
-def _setting(field: str, text: str, mark: Mark) -> Columns:
+def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
     switch = _SWITCH.get(text)
     if field in _WORDS or (field == "recompute" and switch is None):
         return {field: text}
@@ -124,11 +124,11 @@ def _setting(field: str, text: str, mark: Mark) -> Columns:
     return {field: int(number) if number.is_integer() and field not in _FRACTIONS else number}
 
 
-def _figures(heading: Heading, text: str, mark: Mark) -> Columns:
+def _figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
     """One figure, or several with their units, and perhaps a remark."""
     if says_oom(text):  # its figures are of a run that did not last
         return {"status": "oom", "note": text} if _FIGURE.search(text) else {"status": "oom"}
-    columns: Columns = {}
+    columns: CellValues = {}
     rest, is_per_gpu = PER_GPU.subn("", text.removeprefix("~"))
     while found := _FIGURE.match(rest):
         unit = unit_of(found[2]) if found[2] else heading.unit

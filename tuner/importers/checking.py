@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from tuner.importers.cells import UNKNOWN, Columns, plainly_says_oom, says_oom
+from tuner.importers.cells import UNKNOWN, CellValues, plainly_says_oom, says_oom
 from tuner.importers.headings import EACH, TOKENS_PER_S
 from tuner.importers.numbers import UnreadableError
 from tuner.spec.validation import problem_with
@@ -17,7 +17,7 @@ _ROUNDING = 0.1  # between a time and a rate that are both given, each with few 
 
 
 @dataclass(frozen=True)
-class Found:
+class ImportedRun:
     run: Run
     file: str
     line: int | None = None
@@ -70,8 +70,8 @@ def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
     return _with_rates(run)
 
 
-def _joined(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Columns:
-    whole: Columns = {}
+def _joined(parts: Iterable[Mapping[str, bool | int | float | str]]) -> CellValues:
+    whole: CellValues = {}
     for name, value in (item for part in parts for item in part.items()):
         before = whole.setdefault(name, value)
         if name in ("note", UNKNOWN) and before != value:
@@ -83,7 +83,7 @@ def _joined(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Columns:
     return whole
 
 
-def _gpus(stated: Columns) -> float:
+def _gpus(stated: CellValues) -> float:
     if "gpus" in stated:
         return float(stated["gpus"])
     if not stated.keys() >= {"dp", "mp", "pp"}:

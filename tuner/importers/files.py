@@ -10,14 +10,14 @@ from pathlib import Path
 from pydantic import ValidationError
 
 from tuner.errors import InputError
-from tuner.importers.checking import Found, Skipped
+from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.logged_run import LoggedRun, read_run
 from tuner.importers.pasted import read_pasted
 from tuner.logs.formats import FORMATS
 from tuner.logs.lines import lines_of
 from tuner.records import standard_error
 from tuner.results.formats import to_runs
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.spec.document import read_text
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -33,7 +33,7 @@ _NOTHING = (
 )
 
 
-def read_runs(path: Path) -> list[Found | Skipped]:
+def read_runs(path: Path) -> list[ImportedRun | Skipped]:
     """It raises where the whole of `path` is of no use."""
     if str(path) == "-":
         with tempfile.NamedTemporaryFile() as copy:
@@ -52,13 +52,13 @@ def runs_of_study(folder: StudyFolder) -> list[Run]:
     imported = read_imported(folder)
     if imported and not folder.holds_a_study():
         return list(imported)
-    return [*to_runs(Standings(folder.read_job(), tuple(read_trials(folder)))), *imported]
+    return [*to_runs(Ranking(folder.read_job(), tuple(read_trials(folder)))), *imported]
 
 
-def _folder(path: Path) -> Iterator[Found | Skipped]:
+def _folder(path: Path) -> Iterator[ImportedRun | Skipped]:
     study = StudyFolder(path)
     if study.holds_a_study() or study.imported.exists():
-        yield from (Found(run, str(path)) for run in runs_of_study(study))
+        yield from (ImportedRun(run, str(path)) for run in runs_of_study(study))
         return
     for entry in sorted(each for each in path.iterdir() if not each.name.startswith(".")):
         if entry.is_dir() and not entry.is_symlink():
@@ -70,7 +70,7 @@ def _folder(path: Path) -> Iterator[Found | Skipped]:
                 yield Skipped(str(entry), None, str(error).partition(". ")[0])
 
 
-def _file(path: Path, name: str) -> list[Found | Skipped]:
+def _file(path: Path, name: str) -> list[ImportedRun | Skipped]:
     """A pasted issue may hold both a table and a log."""
     logged, refusal, rows = read_run(lines_of(path)), None, []
     is_a_long_log = logged.steps_s and path.stat().st_size > _LONGEST_PASTE
@@ -80,7 +80,7 @@ def _file(path: Path, name: str) -> list[Found | Skipped]:
         except InputError as error:  # a log may be of any size, and hold any bytes
             refusal = error
     own = [_logged(logged, path)] if logged.steps_s else []
-    if any(isinstance(row, Found) for row in rows):
+    if any(isinstance(row, ImportedRun) for row in rows):
         return [*rows, *own]
     if logged.failure and not own and path.suffix.lower() not in (".csv", ".tsv", ".md"):
         return [_logged(logged, path)]
@@ -89,7 +89,7 @@ def _file(path: Path, name: str) -> list[Found | Skipped]:
     raise refusal or InputError(f"{name} {_NOTHING}.")
 
 
-def _logged(log: LoggedRun, path: Path) -> Found | Skipped:
+def _logged(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
     """A run that timed steps and then lost its node or its allocation was a good one."""
     outcome, gbs = log.failure and log.failure.sign.outcome, log.facts.get("gbs")
     status = "oom" if outcome == "oom_device" else "failed"
@@ -112,4 +112,4 @@ def _logged(log: LoggedRun, path: Path) -> Found | Skipped:
     except ValidationError as error:
         first = error.errors()[0]
         return Skipped(str(path), None, f"its {first['loc'][0]} cannot be {first['input']}")
-    return Found(run, str(path), steps_s=tuple(log.steps_s))
+    return ImportedRun(run, str(path), steps_s=tuple(log.steps_s))

@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import groupby
 
-from tuner.importers.cells import Columns, has_a_unit, is_a_value, read_cell, says_oom
+from tuner.importers.cells import CellValues, has_a_unit, is_a_value, read_cell, says_oom
 from tuner.importers.headings import FIGURES, OOM, Heading, as_a_builds, heading_of, is_spelt_right
-from tuner.importers.numbers import OTHER_UNIT, UNIT, Mark, UnreadableError
+from tuner.importers.numbers import OTHER_UNIT, UNIT, DecimalMark, UnreadableError
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS
 
@@ -151,7 +151,7 @@ class Header:
             )
         return cells[:wanted]
 
-    def columns(self, cells: Sequence[str], build: str, mark: Mark) -> Iterator[Columns]:
+    def columns(self, cells: Sequence[str], build: str, mark: DecimalMark) -> Iterator[CellValues]:
         own = [(h, c) for h, c in zip(self.headings, cells, strict=True) if h.build in ("", build)]
         counts = Counter(
             (h.field, h.unit, h.is_per_gpu)

@@ -5,10 +5,10 @@ from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 
-from tuner.logs.failures import Classifier, Evidence
+from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.formats import FORMATS
 from tuner.logs.readings import Fact, Peak, Reading, Step
-from tuner.space.shortening import Pairing
+from tuner.space.shortening import ShortStepPairs
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
 _SIGNS_OF_DEEPSPEED = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
@@ -22,7 +22,7 @@ class LoggedRun:
     steady_s: list[float]  # without warm-up and skipped steps
     step_s: float | None  # their median
     peak: Peak
-    failure: Evidence | None
+    failure: RootCause | None
     is_extrapolated: bool = False  # `steady_s` are, from a trial's short steps
 
 
@@ -33,7 +33,7 @@ class _Tally:
     steady_s: "array[float]" = field(default_factory=lambda: array("d"))
     peak: Peak = field(default_factory=Peak)
     last: Step | None = None
-    pairing: Pairing = field(default_factory=Pairing)
+    pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
 
     def add(self, readings: Iterable[Reading]) -> None:
         for reading in readings:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable
 from typing import Literal
 
-Mark = Literal[".", ","] | None  # the decimal mark, where a table shows it
+DecimalMark = Literal[".", ","] | None  # the decimal mark, where a table shows it
 
 _GAP = r"[ '\u2019\u2009\u202f\xa0]"  # between thousands
 NUMBER = rf"(?:\d{{1,3}}(?:{_GAP}\d{{3}})+(?!\d)(?:[.,]\d+)?|"
@@ -39,9 +39,9 @@ def unit_of(text: str) -> str:
     return next(unit for unit, pattern in _UNITS.items() if re.fullmatch(pattern, text.lower()))
 
 
-def decimal_mark(cells: Iterable[str]) -> Mark:
+def decimal_mark(cells: Iterable[str]) -> DecimalMark:
     """From the numbers that can be read only one way. Both marks leave it open."""
-    marks: set[Mark] = set()
+    marks: set[DecimalMark] = set()
     for number in (found for cell in cells for found in _PLAIN.findall(cell)):
         last = re.findall(r"[.,]", number)[-1]
         if not _GROUPED.fullmatch(number) and number.count(last) == 1:
@@ -49,7 +49,7 @@ def decimal_mark(cells: Iterable[str]) -> Mark:
     return marks.pop() if len(marks) == 1 else None
 
 
-def number_of(text: str, mark: Mark, *, is_whole: bool = False) -> float:
+def number_of(text: str, mark: DecimalMark, *, is_whole: bool = False) -> float:
     digits = re.sub(_GAP, "", text).rstrip(".,")
     marks = re.findall(r"[.,]", digits)
     decimal = marks[-1] if marks and marks.count(marks[-1]) == 1 else None

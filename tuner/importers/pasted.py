@@ -4,11 +4,11 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from tuner.importers.cells import Columns, is_a_value
-from tuner.importers.checking import Found, Skipped, run_of
+from tuner.importers.cells import CellValues, is_a_value
+from tuner.importers.checking import ImportedRun, Skipped, run_of
 from tuner.importers.header import SEPARATORS, SPACE, Header, split
 from tuner.importers.headings import FIGURES
-from tuner.importers.numbers import NUMBER, Mark, UnreadableError, decimal_mark, number_of
+from tuner.importers.numbers import NUMBER, DecimalMark, UnreadableError, decimal_mark, number_of
 
 _NOTHING = re.compile(r"[\s|:;,+=\"`\u2500-\u257f-]*")  # a blank line, a rule or an empty row
 _OPEN_QUOTE = re.compile(r'(?:^|[,;\t])"(?:[^"]|"")*$')
@@ -38,7 +38,7 @@ class _Line(NamedTuple):
     text: str
 
 
-def read_pasted(text: str, file: str) -> list[Found | Skipped]:
+def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
     """Empty if it holds no table at all."""
     lines = list(_lines(text))
     timings = [line for line in lines if is_a_timing(line.text)]
@@ -107,7 +107,9 @@ def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list
     return follows_a_row and any(n == number + 1 and header.is_a_row(text) for n, text in after)
 
 
-def _rows(header: Header | None, rows: Sequence[_Line], file: str) -> Iterator[Found | Skipped]:
+def _rows(
+    header: Header | None, rows: Sequence[_Line], file: str
+) -> Iterator[ImportedRun | Skipped]:
     if header is None:
         reason = "no header above it names a case or a layout, and a time or a throughput"
         yield from (Skipped(file, line.number, reason) for line in rows)
@@ -134,22 +136,22 @@ def _rows(header: Header | None, rows: Sequence[_Line], file: str) -> Iterator[F
 
 
 def _run(
-    header: Header, cells: Sequence[str], build: str, mark: Mark, file: str, line: int
-) -> Found | Skipped:
+    header: Header, cells: Sequence[str], build: str, mark: DecimalMark, file: str, line: int
+) -> ImportedRun | Skipped:
     try:
-        return Found(run_of(header.columns(cells, build, mark)), file, line)
+        return ImportedRun(run_of(header.columns(cells, build, mark)), file, line)
     except UnreadableError as error:
         return Skipped(file, line, f"for {build}, {error}" if build else str(error))
 
 
-def _timings(lines: Sequence[_Line], file: str) -> Iterator[Found | Skipped]:
+def _timings(lines: Sequence[_Line], file: str) -> Iterator[ImportedRun | Skipped]:
     times = (found for line in lines for found in re.findall(r"([\d.,]+) ?ms", line.text))
     gpu, mark = "", decimal_mark(times)
     for number, text in lines:
         gpu = gpu_in(text) or gpu
         if is_a_timing(text):
             try:
-                yield Found(run_of([read_timing(text, mark), {"gpu": gpu}]), file, number)
+                yield ImportedRun(run_of([read_timing(text, mark), {"gpu": gpu}]), file, number)
             except UnreadableError as error:
                 yield Skipped(file, number, str(error))
 
@@ -163,7 +165,7 @@ def is_a_timing(line: str) -> bool:
     return "time:" in line and "input_shape" in line
 
 
-def read_timing(line: str, mark: Mark) -> Columns:
+def read_timing(line: str, mark: DecimalMark) -> CellValues:
     found = _LINE.search(line)
     if found is None:
         raise UnreadableError("it is not `NAME MODEL time: 1ms (= 9ms / 9, input_shape=[...])`")

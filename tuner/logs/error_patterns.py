@@ -6,7 +6,7 @@ from tuner.records import Outcome
 
 
 @dataclass(frozen=True)
-class Sign:
+class ErrorPattern:
     outcome: Outcome
     pattern: str
     is_suspected: bool = False  # it often means this, and has other causes too
@@ -36,9 +36,9 @@ _LAUNCHER = r"ChildFailedError|CalledProcessError|ProcessExitedException|SignalE
 _ENDED = r"Exited with exit code|exits with return code|core dumped|terminate called"
 _ERROR = r"(?:^|[\s:])[\w.]*(?:Error|Exception)(?::|$)"
 
-SIGNS = (
+ERROR_PATTERNS = (
     # These two name memory, or come with errors that do, but no layout would cure them.
-    Sign(
+    ErrorPattern(
         Outcome.INFRA,
         _any(
             r"\b(ibv|fi|mlx5dv)_\w+.{0,120}[Cc]annot allocate memory|RLIMIT_MEMLOCK",
@@ -46,7 +46,7 @@ SIGNS = (
         ),
         fix="InfiniBand could not lock memory: `ulimit -l` must be unlimited on every node",
     ),
-    Sign(
+    ErrorPattern(
         Outcome.USER_ERROR,
         _any(
             r"driver on your system is too old|CUDA driver version is insufficient",
@@ -54,7 +54,7 @@ SIGNS = (
         ),
         fix="Update the NVIDIA driver, or install a torch built for an older CUDA",
     ),
-    Sign(
+    ErrorPattern(
         Outcome.OOM_DEVICE,
         _any(
             # After a collective has failed, sizes read from its buffers are garbage.
@@ -69,7 +69,7 @@ SIGNS = (
             r"CUDA Error: out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.OOM_HOST,
         _any(
             r"DefaultCPUAllocator: (can't allocate|not enough) memory|CPU can't allocate memory",
@@ -80,7 +80,7 @@ SIGNS = (
             r"ray\.exceptions\.OutOfMemoryError|node running low on memory",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.INFRA,
         _any(
             r"uncorrectable (ECC|NVLink) error|\bXid\b.{0,30}\d|fallen off the bus|GPU is lost",
@@ -92,7 +92,7 @@ SIGNS = (
             r"NET/IB ?: Got (completion|async)|ibv_\w+ failed|IBV_WC_RETRY_EXC_ERR",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.NUMERIC,
         _any(
             r"FloatingPointError|[Ll]oss scale (is )?already at minimum|Minimum loss scale reached",
@@ -101,7 +101,7 @@ SIGNS = (
             r"(Error|Exception)\b.*\b(NaN|[Nn]an) (loss|detected|in )",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.USER_ERROR,
         _any(
             r"ModuleNotFoundError|ImportError: |: No module named |(Syntax|Indentation)Error: ",
@@ -117,7 +117,7 @@ SIGNS = (
             r"environment variable \w+ expected, but not set",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.INVALID_CONFIG,
         _any(
             r"invalid layout: |Invalid parallel dims|Check batch related parameters",
@@ -129,7 +129,7 @@ SIGNS = (
             r"(Error|Exception)\b.*(is not supported with|do not match TrainingArguments)",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.OOM_DEVICE,
         _any(
             r"CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|CUSOLVER_STATUS_INTERNAL_ERROR",
@@ -137,7 +137,7 @@ SIGNS = (
         ),
         is_suspected=True,
     ),
-    Sign(
+    ErrorPattern(
         Outcome.UNKNOWN,
         _any(
             rf"^(?!.*({_PEER_LOST}|{_TIMED_OUT}|{_NETWORK}|{_LAUNCHER}|1EB|nccl\w+Error|by signal))"
@@ -145,7 +145,7 @@ SIGNS = (
             "Segmentation fault|Fatal Python error",
         ),
     ),
-    Sign(
+    ErrorPattern(
         Outcome.OOM_HOST,
         _any(
             r"(exit ?code|return ?code|status)\s*[:=]?\s*(-9|137)\b|\bSIGKILL: 9|[Ss]ignal 9\b",
@@ -154,13 +154,13 @@ SIGNS = (
         is_suspected=True,
     ),
     # The first rank to give up takes the others with it, so its time-out may be their only cause.
-    Sign(Outcome.HANG_TIMEOUT, _TIMED_OUT, is_secondary=True),
-    Sign(
+    ErrorPattern(Outcome.HANG_TIMEOUT, _TIMED_OUT, is_secondary=True),
+    ErrorPattern(
         Outcome.INFRA, _any(r"ncclSystemError|unhandled system error", _NETWORK), is_secondary=True
     ),
-    Sign(Outcome.NUMERIC, r"(?i)\b(total_|lm[ _-])?loss'?[:=] *'?nan\b", is_secondary=True),
-    Sign(Outcome.INFRA, _any(_PEER_LOST, "CANCELLED AT"), is_secondary=True),
-    Sign(
+    ErrorPattern(Outcome.NUMERIC, r"(?i)\b(total_|lm[ _-])?loss'?[:=] *'?nan\b", is_secondary=True),
+    ErrorPattern(Outcome.INFRA, _any(_PEER_LOST, "CANCELLED AT"), is_secondary=True),
+    ErrorPattern(
         Outcome.UNKNOWN,
         _any(_LAUNCHER, r"failed \(exitcode", "by signal", _ENDED),
         is_secondary=True,

@@ -8,19 +8,19 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tuner.logs.error_patterns import HARMLESS, SIGNS, Sign
+from tuner.logs.error_patterns import ERROR_PATTERNS, HARMLESS, ErrorPattern
 from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400
 _LONGEST_READ = 2000  # of a line, at each end
-_PATTERNS = [re.compile(sign.pattern) for sign in SIGNS]
+_PATTERNS = [re.compile(sign.pattern) for sign in ERROR_PATTERNS]
 _HARMLESS = re.compile(HARMLESS)
 _NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # but for those that a sign names
 
 
 @dataclass(frozen=True)
-class Evidence:
-    sign: Sign
+class RootCause:
+    sign: ErrorPattern
     rank: int
     line: str
 
@@ -29,9 +29,9 @@ class Classifier:
     """Takes lines as they come, and keeps only the best."""
 
     def __init__(self) -> None:
-        self.evidence: Evidence | None = None
+        self.evidence: RootCause | None = None
         self.witnesses: set[int] = set()  # the ranks that showed any sign
-        self._strength = len(SIGNS)
+        self._strength = len(ERROR_PATTERNS)
         self._ignoring: set[int] = set()  # ranks whose next error ended nothing
 
     def feed(self, rank: int, line: str) -> None:
@@ -61,7 +61,9 @@ class Classifier:
     def _weigh(self, strength: int, rank: int, line: str) -> None:
         self.witnesses.add(rank)
         if strength < self._strength:
-            self.evidence = Evidence(SIGNS[strength], rank, line.strip()[: 2 * _LONGEST_EVIDENCE])
+            self.evidence = RootCause(
+                ERROR_PATTERNS[strength], rank, line.strip()[: 2 * _LONGEST_EVIDENCE]
+            )
             self._strength = strength
 
 

@@ -12,7 +12,7 @@ import plotly.graph_objects as go
 from tuner.knobs.layout import CORE
 from tuner.records import Trial
 from tuner.report.facts import forecast_of
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.trainers.registry import problem_of_job
 
 _BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"
@@ -25,18 +25,18 @@ class Chart:
     figure: Any
 
 
-def charts_of(standings: Standings) -> Iterator[Chart]:
-    ran = [trial for trial in standings.trials if trial.measurement]
+def charts_of(ranking: Ranking) -> Iterator[Chart]:
+    ran = [trial for trial in ranking.trials if trial.measurement]
     if not ran:
         return
-    yield _memory(standings, ran)
-    yield _progress(standings, ran)
-    if effects := _effects(standings):
+    yield _memory(ranking, ran)
+    yield _progress(ranking, ran)
+    if effects := _effects(ranking):
         yield effects
-    if accuracy := _accuracy(standings, ran):
+    if accuracy := _accuracy(ranking, ran):
         yield accuracy
-    if standings.best:
-        yield from _parts(standings, standings.best)
+    if ranking.best:
+        yield from _parts(ranking, ranking.best)
 
 
 def _figure(x: str, y: str, *traces: Any) -> Any:
@@ -60,9 +60,9 @@ def _speed(trial: Trial) -> float:
     return trial.measurement.sustained_per_s if trial.measurement else 0
 
 
-def _points(standings: Standings, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
+def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
     groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
-    best = standings.best  # it looks at every trial
+    best = ranking.best  # it looks at every trial
     for place, trial in zip(x, trials, strict=True):
         source = trial.measurement.source if trial.measurement else ""
         groups["winner" if trial == best else source].append((place, trial))
@@ -79,14 +79,14 @@ def _points(standings: Standings, trials: Sequence[Trial], x: Sequence[float]) -
         )
 
 
-def _memory(standings: Standings, ran: Sequence[Trial]) -> Chart:
-    job, peaks = standings.job, []
+def _memory(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+    job, peaks = ranking.job, []
     for trial in ran:
         found = trial.measurement
         peaks.append((found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0)
-    figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(standings, ran, peaks))
-    failed = [t for t in standings.trials if t.result and not (t.measurement or t.is_void)]
-    forecast, edge = forecast_of(standings, failed), job.usable_mib() or max(peaks)
+    figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(ranking, ran, peaks))
+    failed = [t for t in ranking.trials if t.result and not (t.measurement or t.is_void)]
+    forecast, edge = forecast_of(ranking, failed), job.usable_mib() or max(peaks)
     needs = forecast.needed_mib.tolist() if forecast else [edge] * len(failed)
     for state, name, color in (("pruned", "out of memory", _RED), ("failed", "failed", _GREY)):
         if own := [(need, t) for need, t in zip(needs, failed, strict=True) if t.state == state]:
@@ -110,8 +110,8 @@ def _memory(standings: Standings, ran: Sequence[Trial]) -> Chart:
     )
 
 
-def _progress(standings: Standings, ran: Sequence[Trial]) -> Chart:
-    searched = [trial for trial in standings.trials if trial.phase == "search"]
+def _progress(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+    searched = [trial for trial in ranking.trials if trial.phase == "search"]
     line = go.Scatter(
         x=[trial.number for trial in searched],
         y=[speed or None for speed in accumulate(map(_speed, searched), max)],
@@ -119,21 +119,21 @@ def _progress(standings: Standings, ran: Sequence[Trial]) -> Chart:
         mode="lines",
         line={"shape": "hv", "color": _GREY},
     )
-    points = _points(standings, ran, [trial.number for trial in ran])
-    figure = _figure("trial", f"{standings.job.spec.unit}/s", line, *points)
-    figure.update_xaxes(dtick=1 if len(standings.trials) <= 25 else None)
+    points = _points(ranking, ran, [trial.number for trial in ran])
+    figure = _figure("trial", f"{ranking.job.spec.unit}/s", line, *points)
+    figure.update_xaxes(dtick=1 if len(ranking.trials) <= 25 else None)
     return Chart(
         "The best so far", "The line is the search. Points after it are the final.", figure
     )
 
 
-def _effects(standings: Standings) -> Chart | None:
+def _effects(ranking: Ranking) -> Chart | None:
     speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
-    knobs = (*CORE, *problem_of_job(standings.job).own_knobs)
-    for entrant in standings.ranked:
-        layout = entrant.layout.effective()
+    knobs = (*CORE, *problem_of_job(ranking.job).own_knobs)
+    for layout_result in ranking.ranked:
+        layout = layout_result.layout.effective()
         for each in (each for each in knobs if layout[each] is not None):
-            speeds[each.name][layout[each]].append(entrant.measurement.sustained_per_s)
+            speeds[each.name][layout[each]].append(layout_result.measurement.sustained_per_s)
     varied = [
         (knob, value, own[value])
         for knob, own in speeds.items()
@@ -142,7 +142,7 @@ def _effects(standings: Standings) -> Chart | None:
     ]
     if not varied:
         return None
-    top = standings.ranked[0].measurement.sustained_per_s
+    top = ranking.ranked[0].measurement.sustained_per_s
     dots = go.Scatter(
         x=[max(found) / top for _, _, found in varied],
         y=[knob.replace("_", " ") for knob, _, _ in varied],
@@ -159,22 +159,22 @@ def _effects(standings: Standings) -> Chart | None:
     return Chart("Each knob's effect", caption, figure)
 
 
-def _accuracy(standings: Standings, ran: list[Trial]) -> Chart | None:
-    forecast = forecast_of(standings, ran)
+def _accuracy(ranking: Ranking, ran: list[Trial]) -> Chart | None:
+    forecast = forecast_of(ranking, ran)
     if forecast is None:
         return None
-    predicted, unit = (forecast.tokens / forecast.step_s).tolist(), standings.job.spec.unit
+    predicted, unit = (forecast.tokens / forecast.step_s).tolist(), ranking.job.spec.unit
     ends = [0, 1.05 * max(*predicted, *map(_speed, ran))]
     line = go.Scatter(
         x=ends, y=ends, mode="lines", name="equal", line={"dash": "dot", "color": _GREY}
     )
-    points = _points(standings, ran, predicted)
+    points = _points(ranking, ran, predicted)
     figure = _figure(f"predicted {unit}/s", f"measured {unit}/s", line, *points)
     return Chart("Predicted against measured", "As predicted before any trial had run.", figure)
 
 
-def _parts(standings: Standings, best: Trial) -> Iterator[Chart]:
-    forecast = forecast_of(standings, [best])
+def _parts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
+    forecast = forecast_of(ranking, [best])
     if forecast is None:
         return
     for title, unit, parts in (("time", "s", forecast.timing), ("memory", "MiB", forecast.tensors)):

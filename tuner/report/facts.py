@@ -6,14 +6,14 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.records import Measurement, Trial
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.results.verdict import Interval
 from tuner.store.ledger import Ledger
 
 
 @dataclass(frozen=True)
 class Facts:
-    standings: Standings
+    ranking: Ranking
     best: Trial
     measured: Measurement
     spent: Ledger
@@ -21,7 +21,7 @@ class Facts:
 
     @property
     def speed(self) -> Interval:
-        verdict = self.standings.verdict
+        verdict = self.ranking.verdict
         return (
             verdict.winner.tokens_per_s
             if verdict
@@ -34,12 +34,12 @@ class Facts:
 
     @property
     def speedup(self) -> Interval | None:
-        return self.standings.verdict.speedup if self.standings.verdict else None
+        return self.ranking.verdict.speedup if self.ranking.verdict else None
 
     @property
     def tflops(self) -> float | None:
         """Of the model, for each device."""
-        job = self.standings.job
+        job = self.ranking.job
         model = job.spec.model
         return (
             model.architecture.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12
@@ -50,7 +50,7 @@ class Facts:
     @property
     def peak_tflops(self) -> tuple[float, str]:
         """The data sheet's where that is known, and what it is."""
-        job = self.standings.job
+        job = self.ranking.job
         if job.profile.peak_tflops and job.precision != "fp32":
             return job.profile.peak_tflops, "peak"
         return job.profile.flops(job.precision) / 1e12, "in a large product"
@@ -61,20 +61,20 @@ class Facts:
 
     @property
     def search_gpu_hours(self) -> float:
-        in_trials_s = sum((t.result and t.result.wall_s) or 0 for t in self.standings.trials)
-        return max(self.spent.gpu_hours, in_trials_s * self.standings.job.gpus / 3600)
+        in_trials_s = sum((t.result and t.result.wall_s) or 0 for t in self.ranking.trials)
+        return max(self.spent.gpu_hours, in_trials_s * self.ranking.job.gpus / 3600)
 
     @property
     def payback_hours(self) -> float | None:
         """Of training with the winner, until it has saved what the search cost."""
         if self.speedup is None or self.speedup.value <= 1:
             return None
-        return self.search_gpu_hours / self.standings.job.gpus / (self.speedup.value - 1)
+        return self.search_gpu_hours / self.ranking.job.gpus / (self.speedup.value - 1)
 
 
-def forecast_of(standings: Standings, trials: list[Trial]) -> Forecast | None:
+def forecast_of(ranking: Ranking, trials: list[Trial]) -> Forecast | None:
     """As it stood before any trial."""
-    setting = setting_of_job(standings.job)
+    setting = setting_of_job(ranking.job)
     if setting is None or not trials:
         return None
     return Forecast.of([Case(setting, trial.layout) for trial in trials], fitted())

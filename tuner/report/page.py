@@ -10,7 +10,7 @@ from tuner.records import rate
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
@@ -21,11 +21,11 @@ _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 
 
 def report_of(folder: StudyFolder, amount: float | None) -> str:
-    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
-    job, best, facts = standings.job, standings.best, None
+    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
+    job, best, facts = ranking.job, ranking.best, None
     if best and best.measurement:
         amount = amount or _USUAL_AMOUNT[job.spec.unit]
-        facts = Facts(standings, best, best.measurement, read_ledger(folder), amount)
+        facts = Facts(ranking, best, best.measurement, read_ledger(folder), amount)
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -34,18 +34,18 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
         lstrip_blocks=True,
     )
     pages.filters |= {"rate": rate, "figure": figure, "span": _span, "amount": _amount}
-    charts = list(charts_of(standings))
+    charts = list(charts_of(ranking))
     return pages.get_template("page.html.jinja").render(
         job=job,
-        standings=standings,
+        ranking=ranking,
         facts=facts,
-        warnings=(first := warnings(standings)),
-        notes=notes(standings)[len(first) :],
-        loss=best and is_loss_checked(standings, best) and on_the_loss(standings, best),
+        warnings=(first := warnings(ranking)),
+        notes=notes(ranking)[len(first) :],
+        loss=best and is_loss_checked(ranking, best) and on_the_loss(ranking, best),
         charts=charts,
         figures=[chart.figure.to_dict() for chart in charts],
         imported=to_cells(read_imported(folder)),
-        script=best and launch_script(standings, best),
+        script=best and launch_script(ranking, best),
         plotly=get_plotlyjs() if charts else "",
     )
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from tuner.results.sides import Case, Cell
+from tuner.results.sides import Cell, ComparedCase
 
 _ERRORS = 2  # standard errors, for about 95%
 _LEAST_OUTLIER = math.log(1.05)
@@ -49,7 +49,7 @@ class Outlier:
 @dataclass(frozen=True)
 class Comparison:
     sides: Sequence[str]
-    cases: Sequence[Case]
+    cases: Sequence[ComparedCase]
 
     @property
     def ratios(self) -> list[Ratio]:
@@ -92,7 +92,7 @@ class Comparison:
         self, figure: Literal["speed", "memory"], values_of: Callable[[Sequence[Cell]], list[float]]
     ) -> Iterator[Outlier]:
         """A median polish: what is left of a cell beyond its case's level and its side's."""
-        found: list[tuple[Case, str, float, float]] = []
+        found: list[tuple[ComparedCase, str, float, float]] = []
         for case in self.cases:
             cells = {side: cell for side, cell in case.cells.items() if values_of([cell])}
             values = dict(zip(cells, values_of(list(cells.values())), strict=False))

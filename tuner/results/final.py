@@ -10,9 +10,9 @@ from functools import cached_property
 
 from tuner.knobs.layout import Layout
 from tuner.records import LATE_WARMUP, Measurement, Trial
-from tuner.results.layout_results import Entrant
-from tuner.results.screening import Screened, screen
-from tuner.spec import schema
+from tuner.results.layout_results import LayoutResult
+from tuner.results.screening import ScreenedRuns, screen
+from tuner.spec.schema import FinalSettings
 
 _WITHIN_REACH = 0.05  # of the leader's speed, beyond the errors of both
 _OTHER_NODES = 0.25  # how much faster some nodes may be, short of being named as slow
@@ -24,7 +24,7 @@ _RESTARTS = 2  # after these, one round gives a verdict, or short allocations mi
 
 @dataclass(frozen=True, eq=False)
 class Finalist:
-    entrant: Entrant
+    layout_result: LayoutResult
     runs: tuple[Trial, ...]  # complete, from this final, and all under the same conditions
     can_win: bool  # False for a baseline that is here only to be compared with
 
@@ -37,11 +37,13 @@ class Final:
 
     @classmethod
     def of(
-        cls, entrants: Sequence[Entrant], settings: schema.Final, warms_up_late: bool
+        cls, layout_results: Sequence[LayoutResult], settings: FinalSettings, warms_up_late: bool
     ) -> "Final":
-        field = contenders(entrants)
+        field = contenders(layout_results)
         chosen = [each for each in field[: settings.finalists] if _is_in_reach(each, field[0])]
-        chosen += [e for e in entrants if e.is_baseline and not e.has_failed and e not in chosen]
+        chosen += [
+            e for e in layout_results if e.is_baseline and not e.has_failed and e not in chosen
+        ]
         if settings.finalists > 1 and field:
             underrated = _underrated(field, warms_up_late)
             chosen += [each for each in underrated if each not in chosen][: settings.finalists]
@@ -62,9 +64,9 @@ class Final:
         return bool(self.finalists) and self._rounds_run >= least
 
     @cached_property
-    def screened(self) -> list[Screened]:
+    def screened(self) -> list[ScreenedRuns]:
         """For each finalist, once all have run."""
-        searched = [each.entrant.trial for each in self.finalists]
+        searched = [each.layout_result.trial for each in self.finalists]
         return screen([each.runs for each in self.finalists], searched, min(2, self.rounds))
 
     @property
@@ -91,7 +93,7 @@ class Final:
         waiting = [each for each in self.finalists if len(each.runs) == self._rounds_run]
         return max(
             waiting, key=lambda each: each.runs[-1].number if each.runs else 0
-        ).entrant.layout
+        ).layout_result.layout
 
     @property
     def _rounds_run(self) -> int:
@@ -107,31 +109,33 @@ class Final:
         return run + 1 if has_begun or self.is_disturbed else run
 
 
-def contenders(entrants: Sequence[Entrant]) -> list[Entrant]:
+def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
     """Those that may win. Steady memory and headroom are asked only if some layout has them."""
-    sound = [each for each in entrants if each.is_eligible and not (each.has_failed or each.fault)]
-    if not (sound and is_leak_in_all(entrants)):
+    sound = [
+        each for each in layout_results if each.is_eligible and not (each.has_failed or each.fault)
+    ]
+    if not (sound and is_leak_in_all(layout_results)):
         sound = [each for each in sound if not each.is_memory_climbing] or sound
     return [each for each in sound if each.has_headroom] or sound
 
 
-def is_leak_in_all(entrants: Sequence[Entrant]) -> bool:
+def is_leak_in_all(layout_results: Sequence[LayoutResult]) -> bool:
     """True if memory climbed in every search trial, so that the trainer is at fault."""
-    return all(each.measurement.is_memory_climbing for each in entrants)
+    return all(each.measurement.is_memory_climbing for each in layout_results)
 
 
-def _is_in_reach(entrant: Entrant, leader: Entrant, allowance: float = 0) -> bool:
-    own, leaders = entrant.measurement, leader.measurement
-    reach = _WITHIN_REACH + 2 * (own.error + leaders.error) + allowance
+def _is_in_reach(layout_result: LayoutResult, leader: LayoutResult, margin: float = 0) -> bool:
+    own, leaders = layout_result.measurement, leader.measurement
+    reach = _WITHIN_REACH + 2 * (own.error + leaders.error) + margin
     return own.sustained_per_s * (1 + reach) >= leaders.sustained_per_s
 
 
-def _underrated(field: Sequence[Entrant], warms_up_late: bool) -> list[Entrant]:
+def _underrated(field: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
     """Layouts whose search times may be too slow, for a reason that a long run would not meet."""
     leader, leaders = field[0], {each.trial.conditions: each for each in reversed(field)}
     usual = sorted(_unevenness(each.measurement) for each in field)[(len(field) - 1) // 4]
 
-    def may_be_faster(each: Entrant) -> bool:
+    def may_be_faster(each: LayoutResult) -> bool:
         own, local = each.measurement, leaders[each.trial.conditions]
         if local is not leader and _is_in_reach(each, local):
             is_another_day = each.trial.conditions[0] != leader.trial.conditions[0]

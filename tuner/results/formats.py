@@ -8,7 +8,7 @@ from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
 from tuner.records import Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.results.verdict import Verdict
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -19,7 +19,7 @@ _FIGURES = ("step_s", "tokens_per_s", "mem_alloc_mib", "mem_reserved_mib", "step
 _STATUS = {"complete": "ok", "pruned": "oom", "failed": "failed"}
 
 
-def to_json(standings: Standings, folder: StudyFolder) -> str:
+def to_json(ranking: Ranking, folder: StudyFolder) -> str:
     def describe(trial: Trial) -> dict[str, Any]:
         result, measurement = trial.result, trial.measurement
         return {
@@ -30,7 +30,7 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
             "source": measurement.source if measurement else "measured",
             "layout": trial.layout.as_dict(),
             **{name: getattr(measurement, name, None) for name in _FIGURES},
-            "unit": standings.job.spec.unit,
+            "unit": ranking.job.spec.unit,
             "samples_per_s": measurement and trial.layout.gbs / measurement.step_s,
             "data_wait_s": measurement and measurement.data_wait_s,
             "sustained_s": measurement and measurement.sustained_s,
@@ -44,12 +44,12 @@ def to_json(standings: Standings, folder: StudyFolder) -> str:
 
     return json.dumps(
         {
-            "trials": [*map(describe, standings.trials), *_imported(folder)],
-            "best": standings.best and describe(standings.best),
-            "final": standings.verdict and _describe_verdict(standings.verdict),
-            "notes": notes(standings),
-            "warnings": warnings(standings),
-            "loss_check": _describe_losses(standings),
+            "trials": [*map(describe, ranking.trials), *_imported(folder)],
+            "best": ranking.best and describe(ranking.best),
+            "final": ranking.verdict and _describe_verdict(ranking.verdict),
+            "notes": notes(ranking),
+            "warnings": warnings(ranking),
+            "loss_check": _describe_losses(ranking),
             "spent": read_ledger(folder).model_dump(include={"wall_s", "gpu_hours"}),
         }
     )
@@ -80,11 +80,11 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
     return described
 
 
-def _describe_losses(standings: Standings) -> dict[str, Any]:
-    losses, best = standings.losses, standings.best
+def _describe_losses(ranking: Ranking) -> dict[str, Any]:
+    losses, best = ranking.losses, ranking.best
     return {
-        "checked": bool(best and is_loss_checked(standings, best)),
-        "summary": best and on_the_loss(standings, best),
+        "checked": bool(best and is_loss_checked(ranking, best)),
+        "summary": best and on_the_loss(ranking, best),
         "reference": losses.reference and losses.reference.as_dict(),
         "failed": [{"layout": x.as_dict(), "why": why} for x, why in losses.faults.items()],
     }
@@ -93,22 +93,22 @@ def _describe_losses(standings: Standings) -> dict[str, Any]:
 def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
     finalists = [
         {
-            "layout": each.entrant.layout.as_dict(),
+            "layout": each.layout_result.layout.as_dict(),
             "trials": [run.number for run in each.runs],
             "set_aside": [run.number for run in each.set_aside],
             "tokens_per_s": each.tokens_per_s._asdict(),
-            "spare": each.entrant.spare,
+            "spare": each.layout_result.spare,
             "tied": each.is_tied,
-            "baseline": each.entrant.is_baseline,
+            "baseline": each.layout_result.is_baseline,
         }
-        for each in verdict.placings
+        for each in verdict.results
     ]
     return {"finalists": finalists, "speedup": verdict.speedup and verdict.speedup._asdict()}
 
 
-def to_runs(standings: Standings) -> list[Run]:
+def to_runs(ranking: Ranking) -> list[Run]:
     """One for each trial that came to an end of its own. An unknown model leaves cells empty."""
-    job, setting = standings.job, setting_of_job(standings.job)
+    job, setting = ranking.job, setting_of_job(ranking.job)
     model, memory_mib = job.spec.model, job.memory_mib or job.hardware.memory_mib
     common: dict[str, Any] = {
         "sweep": f"{job.spec.name}-{job.gpus}gpu",
@@ -124,7 +124,7 @@ def to_runs(standings: Standings) -> list[Run]:
         common |= model.model_dump() | {"kv_heads": model.kv_heads or model.heads}
         common |= {"ffn": model.ffn_size, "tied_embeddings": model.is_tied}
     runs = []
-    for trial in standings.trials:
+    for trial in ranking.trials:
         if trial.result and trial.outcome is not Outcome.INTERRUPTED:
             x = trial.layout.effective()
             cells = common | {name: getattr(x, name) for name in CORE_BY_NAME}

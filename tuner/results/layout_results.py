@@ -16,7 +16,7 @@ _MOST_FAILURES = 3
 
 
 @dataclass(frozen=True, eq=False)
-class Entrant:
+class LayoutResult:
     """A layout that ran in the search."""
 
     trial: Trial
@@ -56,9 +56,9 @@ class Entrant:
         return bool(runs) and max(runs, key=lambda run: len(run.steps_s)).is_memory_climbing
 
 
-def entrants_of(
+def layout_results_of(
     job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
-) -> list[Entrant]:
+) -> list[LayoutResult]:
     """Fastest first, by tokens a second in the search."""
     problem = problem_of_job(job)
     repeats: defaultdict[Layout, list[Trial]] = defaultdict(list)
@@ -66,11 +66,11 @@ def entrants_of(
         if trial.phase == "confirm":
             repeats[trial.layout.effective()].append(trial)
 
-    def entrant(trial: Trial, measurement: Measurement) -> Entrant:
+    def layout_result(trial: Trial, measurement: Measurement) -> LayoutResult:
         layout = trial.layout.effective()
         measured = _measurements(trial, *repeats[layout])
         fullest = max(measured, key=lambda each: each.mem_reserved_mib or 0)
-        return Entrant(
+        return LayoutResult(
             trial,
             measurement,
             tuple(repeats[layout]),
@@ -82,7 +82,9 @@ def entrants_of(
             fault=losses.faults.get(layout),
         )
 
-    found = [entrant(t, t.measurement) for t in trials if t.measurement and t.phase == "search"]
+    found = [
+        layout_result(t, t.measurement) for t in trials if t.measurement and t.phase == "search"
+    ]
     return sorted(found, key=lambda each: -each.measurement.sustained_per_s)
 
 

@@ -4,9 +4,9 @@ from collections import Counter
 
 from tuner.records import Outcome, Trial
 from tuner.results.final import contenders
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.results.screening import measured
-from tuner.results.verdict import Placing, Verdict
+from tuner.results.verdict import FinalistResult, Verdict
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of_job, trainer_of
 
@@ -14,20 +14,20 @@ _STARVED = 0.1
 _LISTED = 5
 
 
-def notes(standings: Standings) -> list[str]:
+def notes(ranking: Ranking) -> list[str]:
     """The warnings come first."""
-    found = [*warnings(standings), *_on_the_winner(standings), *_on_barred_layouts(standings)]
-    found += [*_on_conditions(standings), *_on_nodes(standings)]
-    if (best := standings.best) and not is_loss_checked(standings, best):
-        found.append(f"Loss: {on_the_loss(standings, best)}")
-    if standings.verdict and standings.job.spec.trainer and not standings.job.spec.baseline:
+    found = [*warnings(ranking), *_on_the_winner(ranking), *_on_barred_layouts(ranking)]
+    found += [*_on_conditions(ranking), *_on_nodes(ranking)]
+    if (best := ranking.best) and not is_loss_checked(ranking, best):
+        found.append(f"Loss: {on_the_loss(ranking, best)}")
+    if ranking.verdict and ranking.job.spec.trainer and not ranking.job.spec.baseline:
         found.append("There is no baseline, so nothing shows that this beats your present layout.")
     return found
 
 
-def warnings(standings: Standings) -> list[str]:
+def warnings(ranking: Ranking) -> list[str]:
     """Why the result may be wrong. They lead every output, and the launch script has them too."""
-    found, verdict = [], standings.verdict
+    found, verdict = [], ranking.verdict
     if verdict and verdict.is_disturbed:
         found.append(
             "The final cannot tell which layout is fastest, or how fast: something disturbed its "
@@ -35,34 +35,34 @@ def warnings(standings: Standings) -> list[str]:
             "nodes, with `tune rerun`."
         )
     elif verdict and verdict.too_close:
-        close = "; ".join(str(each.entrant.layout) for each in verdict.too_close)
+        close = "; ".join(str(each.layout_result.layout) for each in verdict.too_close)
         found.append(
             f"The final cannot tell which layout is fastest: the lead over {close} is within the "
             "noise. Raise final.rounds to be sure."
         )
-    for each in verdict.placings if verdict else ():
+    for each in verdict.results if verdict else ():
         if not any(measured(run).is_steady for run in each.runs):
             found.append(
-                f"The final cannot tell how fast {each.entrant.layout} is: it was still speeding "
+                f"The final cannot tell how fast {each.layout_result.layout} is: it was still speeding "
                 "up when its runs ended. Raise trial.warmup_steps."
             )
-    if verdict and verdict.winner.entrant.is_memory_climbing:
+    if verdict and verdict.winner.layout_result.is_memory_climbing:
         found.append(
             "Memory was still climbing in this layout, and no other was better. A long run may "
             "run out of memory: look for a leak in the trainer."
         )
-    if standings.best and standings.job.spec.baseline:
-        found += _on_a_missing_baseline(standings)
+    if ranking.best and ranking.job.spec.baseline:
+        found += _on_a_missing_baseline(ranking)
     return found
 
 
-def is_loss_checked(standings: Standings, trial: Trial) -> bool:
-    return bool(standings.losses.compared.get(trial.layout.effective()))
+def is_loss_checked(ranking: Ranking, trial: Trial) -> bool:
+    return bool(ranking.losses.compared.get(trial.layout.effective()))
 
 
-def on_the_loss(standings: Standings, trial: Trial) -> str:
+def on_the_loss(ranking: Ranking, trial: Trial) -> str:
     """Whether this layout was shown to train the same model."""
-    losses, layout = standings.losses, trial.layout.effective()
+    losses, layout = ranking.losses, trial.layout.effective()
     if fault := losses.faults.get(layout):
         return f"FAILED the check: {fault}."
     if losses.is_off:
@@ -79,50 +79,50 @@ def on_the_loss(standings: Standings, trial: Trial) -> str:
 
 
 def _disagreement(verdict: Verdict) -> str:
-    def times_s(placing: Placing) -> list[float]:
-        runs = (*placing.runs, *placing.set_aside, placing.entrant.trial)
+    def times_s(placing: FinalistResult) -> list[float]:
+        runs = (*placing.runs, *placing.set_aside, placing.layout_result.trial)
         return sorted(measured(run).sustained_s for run in runs)
 
-    worst = max(verdict.placings, key=lambda each: times_s(each)[-1] / times_s(each)[0])
+    worst = max(verdict.results, key=lambda each: times_s(each)[-1] / times_s(each)[0])
     low, *_, high = times_s(worst)
-    return f"{worst.entrant.layout} took {low:.3g} to {high:.3g} s a step"
+    return f"{worst.layout_result.layout} took {low:.3g} to {high:.3g} s a step"
 
 
-def _on_a_missing_baseline(standings: Standings) -> list[str]:
-    entrant = next((each for each in standings.ranked if each.is_baseline), None)
-    if entrant and not entrant.has_failed:
+def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
+    layout_result = next((each for each in ranking.ranked if each.is_baseline), None)
+    if layout_result and not layout_result.has_failed:
         return []
-    own = [t for t in standings.trials if t.layout.effective() == standings.baseline]
+    own = [t for t in ranking.trials if t.layout.effective() == ranking.baseline]
     failed = [t.result for t in own if t.result and not t.measurement]
     why = f"it ended as {failed[-1].outcome}" if failed else "it did not run"
     return [
-        f"NO BASELINE was measured{' in the final' if entrant else ''}: {why}. Your present "
+        f"NO BASELINE was measured{' in the final' if layout_result else ''}: {why}. Your present "
         "layout may be faster than this one, and there is no speed-up to give."
     ]
 
 
-def _on_barred_layouts(standings: Standings) -> list[str]:
-    allowed, found = contenders(standings.ranked), []
-    for each in standings.ranked:
+def _on_barred_layouts(ranking: Ranking) -> list[str]:
+    allowed, found = contenders(ranking.ranked), []
+    for each in ranking.ranked:
         if each.fault:
             found.append(f"{each.layout} cannot win, as it does not train the same: {each.fault}.")
         elif each.is_memory_climbing and each not in allowed:
             found.append(f"{each.layout} cannot win: its memory was still climbing when it ended.")
     if len(found) > _LISTED:
         found[_LISTED:] = [f"{len(found) - _LISTED} more layouts cannot win, for such reasons."]
-    if standings.losses.faults:
+    if ranking.losses.faults:
         found.append("If the logged loss depends on the layout, set final.check_loss to false.")
     return found
 
 
-def _on_conditions(standings: Standings) -> list[str]:
-    found, verdict = [], standings.verdict
-    if len({each.trial.conditions[0] for each in standings.ranked}) > 1:
+def _on_conditions(ranking: Ranking) -> list[str]:
+    found, verdict = [], ranking.verdict
+    if len({each.trial.conditions[0] for each in ranking.ranked}) > 1:
         found.append(
             "The search ran in several parts, whose times may not compare. "
             "The final measures the fastest of them side by side."
         )
-    runs = [run for each in verdict.placings for run in each.set_aside] if verdict else []
+    runs = [run for each in verdict.results for run in each.set_aside] if verdict else []
     if verdict and runs and not verdict.is_disturbed:
         numbers = ", ".join(str(number) for number in sorted(run.number for run in runs))
         found.append(f"Trials that disagreed with their repeats, and do not count: {numbers}.")
@@ -140,22 +140,22 @@ def on_routing(spec: Spec) -> list[str]:
     return []
 
 
-def _on_nodes(standings: Standings) -> list[str]:
-    results = [trial.result for trial in standings.trials if trial.result]
+def _on_nodes(ranking: Ranking) -> list[str]:
+    results = [trial.result for trial in ranking.trials if trial.result]
     faults = Counter(each.blamed for each in results if each.outcome is Outcome.INFRA)
     return [
         f"Node {host} was at fault in {n} trials." for host, n in faults.items() if host and n > 1
     ]
 
 
-def _on_the_winner(standings: Standings) -> list[str]:
-    verdict, headroom = standings.verdict, standings.job.spec.headroom
+def _on_the_winner(ranking: Ranking) -> list[str]:
+    verdict, headroom = ranking.verdict, ranking.job.spec.headroom
     if verdict is None:
-        if standings.leader is None:
+        if ranking.leader is None:
             return []
-        return [f"No winner is confirmed yet. In the search, {standings.leader.layout} leads."]
-    winner, found = verdict.winner.entrant, []
-    if tied := [str(each.entrant.layout) for each in verdict.placings[1:] if each.is_tied]:
+        return [f"No winner is confirmed yet. In the search, {ranking.leader.layout} leads."]
+    winner, found = verdict.winner.layout_result, []
+    if tied := [str(each.layout_result.layout) for each in verdict.results[1:] if each.is_tied]:
         found.append(
             f"It is tied with {'; '.join(tied)}. A close tie goes to the lower memory peak."
         )
@@ -169,7 +169,7 @@ def _on_the_winner(standings: Standings) -> list[str]:
             f"It has {winner.spare:.1%} of the device to spare, and no layout that ran has the "
             f"{headroom:.0%} of `headroom`. A long run may run out of memory."
         )
-    for each in standings.ranked[: standings.ranked.index(winner)]:
+    for each in ranking.ranked[: ranking.ranked.index(winner)]:
         lead = each.measurement.sustained_per_s / winner.measurement.sustained_per_s - 1
         passed_over = f"{each.layout} was {lead:.1%} faster in the search, but"
         if each.is_eligible and each.has_failed:
@@ -184,19 +184,19 @@ def _on_the_winner(standings: Standings) -> list[str]:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
         )
-    return found + on_routing(standings.job.spec)
+    return found + on_routing(ranking.job.spec)
 
 
-def advice(standings: Standings, untried: int) -> list[str]:
-    job, knobs = standings.job, standings.job.spec.knobs
+def advice(ranking: Ranking, untried: int) -> list[str]:
+    job, knobs = ranking.job, ranking.job.spec.knobs
     steps = []
-    if any(trial.state == "failed" for trial in standings.trials):
-        steps.append("mend the failures listed above")
+    if any(trial.state == "failed" for trial in ranking.trials):
+        steps.append("fix the failures listed above")
     if untried:
         steps.append(
             f"try more of the {untried} layouts left: `tune resume --keep-going --trials N`"
         )
-    if not any(trial.state == "pruned" for trial in standings.trials):
+    if not any(trial.state == "pruned" for trial in ranking.trials):
         return steps
     closed = []
     for knob in (knob for knob in problem_of_job(job).knobs if knob.memory != "unknown"):

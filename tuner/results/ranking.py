@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.knobs.layout import Layout
-from tuner.records import Hints, Outcome, Phase, Result, Trial
+from tuner.records import Outcome, Phase, Result, StopHints, Trial
 from tuner.results.final import Final, contenders
-from tuner.results.layout_results import Entrant, entrants_of
+from tuner.results.layout_results import LayoutResult, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
 from tuner.results.screening import log_speed
 from tuner.results.verdict import Verdict, verdict_of
@@ -16,7 +16,7 @@ from tuner.trainers.registry import problem_of_job
 
 
 @dataclass(frozen=True)
-class Standings:
+class Ranking:
     job: Job
     trials: tuple[Trial, ...]
 
@@ -32,8 +32,8 @@ class Standings:
         return check_losses(self.trials, self.baseline)
 
     @cached_property
-    def ranked(self) -> list[Entrant]:
-        return entrants_of(self.job, self.trials, self.baseline, self.losses)
+    def ranked(self) -> list[LayoutResult]:
+        return layout_results_of(self.job, self.trials, self.baseline, self.losses)
 
     @cached_property
     def final(self) -> Final:
@@ -46,15 +46,15 @@ class Standings:
         return verdict_of(self.final, min(resolutions, default=0))
 
     @property
-    def leader(self) -> Entrant | None:
+    def leader(self) -> LayoutResult | None:
         """In the search, where a figure may be extrapolated."""
         return next(iter(contenders(self.ranked)), None)
 
-    def hints(self, phase: Phase) -> Hints:
+    def hints(self, phase: Phase) -> StopHints:
         leader = self.leader if phase == "search" else None
         to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
         has_run = any(trial.measurement for trial in self.trials)
-        return Hints(to_beat, may_warm_up_late=not has_run or self._has_warmed_up_late)
+        return StopHints(to_beat, may_warm_up_late=not has_run or self._has_warmed_up_late)
 
     @cached_property
     def _has_warmed_up_late(self) -> bool:
@@ -67,8 +67,8 @@ class Standings:
             return self.verdict.winner.trial
         measured = [
             trial
-            for entrant in contenders(self.ranked)
-            for trial in (entrant.trial, *entrant.repeats)
+            for layout_result in contenders(self.ranked)
+            for trial in (layout_result.trial, *layout_result.repeats)
             if trial.measurement and trial.measurement.source == "measured"
         ]
         return max(measured, key=log_speed, default=None)

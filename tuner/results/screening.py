@@ -18,7 +18,7 @@ _OUTVOTES_SEARCH = 3  # runs that all agree
 
 
 @dataclass(frozen=True)
-class Screened:
+class ScreenedRuns:
     """One finalist's runs."""
 
     counted: tuple[Trial, ...]
@@ -33,7 +33,7 @@ class Screened:
 
 def screen(
     runs: Sequence[Sequence[Trial]], searched: Sequence[Trial], needed: int
-) -> list[Screened]:
+) -> list[ScreenedRuns]:
     """`runs` and `searched` have an entry for each finalist. `needed` runs must agree."""
     order = sorted(trial.number for own in runs for trial in own)
     places = {number: place - (len(order) - 1) / 2 for place, number in enumerate(order)}
@@ -73,7 +73,7 @@ def _steady_drift(points: Sequence[Sequence[tuple[float, float]]]) -> float:
 
 def _screened(
     runs: Sequence[Trial], logs: Sequence[float], searched: Trial, tolerance: float, needed: int
-) -> Screened:
+) -> ScreenedRuns:
     fastest, *slower = sorted(logs, reverse=True)
     quickest = runs[logs.index(fastest)]
     lag = _lag(quickest, searched)
@@ -81,14 +81,14 @@ def _screened(
     counted = tuple(runs[place] for place in near), tuple(logs[place] for place in near)
     if lag and lag > _SEARCH_AGREEMENT * max(tolerance, 4 * measured(searched).error):
         if len(near) == len(runs) >= _OUTVOTES_SEARCH:
-            return Screened(*counted)
-        return Screened(*counted, lag, faster_by=lag if len(near) < len(runs) else 0)
+            return ScreenedRuns(*counted)
+        return ScreenedRuns(*counted, lag, faster_by=lag if len(near) < len(runs) else 0)
     if len(near) >= needed:
-        return Screened(*counted)
+        return ScreenedRuns(*counted)
     is_borne_out = lag is not None and abs(lag) <= tolerance and len(runs) > needed
     if is_borne_out:  # by the search, though no repeat was left in peace
-        return Screened(*counted)
-    return Screened(*counted, fastest - slower[0])
+        return ScreenedRuns(*counted)
+    return ScreenedRuns(*counted, fastest - slower[0])
 
 
 def _lag(run: Trial, searched: Trial) -> float | None:

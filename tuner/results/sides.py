@@ -42,7 +42,7 @@ class Cell:
 
 
 @dataclass(frozen=True)
-class Case:
+class ComparedCase:
     name: str
     cells: Mapping[str, Cell]  # by side; one that lacks the case is missing
 
@@ -70,7 +70,7 @@ def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dic
     return sides
 
 
-def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[Case]:
+def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[ComparedCase]:
     key = _key_for(sides)
     found: defaultdict[Hashable, defaultdict[str, list[Run]]] = defaultdict(
         lambda: defaultdict(list)
@@ -82,7 +82,7 @@ def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[Case]:
     for by_side in found.values():
         first = next(iter(by_side.values()))[0]
         name = name_of(first) + f" [{first.build}]" * bool(first.build)
-        cases.append(Case(name, {side: Cell.of(runs) for side, runs in by_side.items()}))
+        cases.append(ComparedCase(name, {side: Cell.of(runs) for side, runs in by_side.items()}))
     return cases
 
 

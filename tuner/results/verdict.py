@@ -10,8 +10,8 @@ from scipy.special import ndtri, stdtrit
 
 from tuner.records import Trial, rate
 from tuner.results.final import Final, Finalist
-from tuner.results.layout_results import Entrant
-from tuner.results.screening import Screened, log_speed, measured
+from tuner.results.layout_results import LayoutResult
+from tuner.results.screening import ScreenedRuns, log_speed, measured
 
 CONFIDENCE = 0.95
 _NORMAL = float(ndtri((1 + CONFIDENCE) / 2))
@@ -30,8 +30,8 @@ class Interval(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Placing:
-    entrant: Entrant
+class FinalistResult:
+    layout_result: LayoutResult
     trial: Trial  # the middle one of its runs
     runs: tuple[Trial, ...]  # those that count
     tokens_per_s: Interval
@@ -51,33 +51,33 @@ class Placing:
 
 @dataclass(frozen=True)
 class Verdict:
-    placings: tuple[Placing, ...]  # the winner, then the others by speed
+    results: tuple[FinalistResult, ...]  # the winner, then the others by speed
     speedup: Interval | None  # the winner's, over the baseline
-    too_close: tuple[Placing, ...]  # not surely slower, and perhaps much faster
+    too_close: tuple[FinalistResult, ...]  # not surely slower, and perhaps much faster
     is_disturbed: bool = False  # its runs still disagreed when it ended
 
     @property
-    def winner(self) -> Placing:
-        return self.placings[0]
+    def winner(self) -> FinalistResult:
+        return self.results[0]
 
 
 class _Margins:
     """Half-widths of intervals on the logarithm of speed."""
 
-    def __init__(self, screened: Sequence[Screened], resolution_s: float) -> None:
+    def __init__(self, screened: Sequence[ScreenedRuns], resolution_s: float) -> None:
         self._resolution_s = resolution_s
         self._with_drift = _of_a_run([list(map(log_speed, each.counted)) for each in screened])
         without_drift = _of_a_run([each.log_speeds for each in screened], fitted=1)
         self._in_turns = min(self._with_drift, without_drift or math.inf)
 
-    def of(self, each: Screened) -> float:
+    def of(self, each: ScreenedRuns) -> float:
         return self._own(each, self._with_drift)
 
-    def of_ratio(self, one: Screened, other: Screened) -> float:
+    def of_ratio(self, one: ScreenedRuns, other: ScreenedRuns) -> float:
         """Runs in turns cancel a steady drift."""
         return math.hypot(self._own(one, self._in_turns), self._own(other, self._in_turns))
 
-    def _own(self, each: Screened, of_a_run: float) -> float:
+    def _own(self, each: ScreenedRuns, of_a_run: float) -> float:
         runs = [measured(run) for run in each.counted]
         errors = [run.error if run.mean_error is None else run.mean_error for run in runs]
         least = _LEAST_ERROR if len(runs) > 1 else _LONE_RUN_ERROR
@@ -118,18 +118,18 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     for_memory = (
         each for each in close if gaps[each] <= (_NEVER_TIED if is_older else _FOR_MEMORY)
     )
-    winner = min(for_memory, key=lambda each: each.entrant.peak_mib)
+    winner = min(for_memory, key=lambda each: each.layout_result.peak_mib)
     unsure = [
         e
         for e in close
         if e is not winner and (gaps[e] > _NEVER_TIED or doubts[e] - gaps[e] > _UNSURE)
     ]
     tied = [each for each in close if each not in unsure]
-    placings = {}
+    results = {}
     for each in (winner, *by_speed):
         counted = screened[each].counted
-        placings[each] = Placing(
-            each.entrant,
+        results[each] = FinalistResult(
+            each.layout_result,
             trial=sorted(counted, key=log_speed)[(len(counted) - 1) // 2],
             runs=counted,
             tokens_per_s=_interval(means[each], margins.of(screened[each])),
@@ -137,20 +137,20 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
             set_aside=tuple(run for run in each.runs if run not in counted),
         )
     speedup = None
-    if baseline := next((each for each in by_speed if each.entrant.is_baseline), None):
+    if baseline := next((each for each in by_speed if each.layout_result.is_baseline), None):
         width = 0 if baseline is winner else margins.of_ratio(screened[winner], screened[baseline])
         speedup = _interval(means[winner] - means[baseline], width)
-    too_close = tuple(placings[each] for each in unsure)
-    return Verdict(tuple(placings.values()), speedup, too_close, final.is_disturbed)
+    too_close = tuple(results[each] for each in unsure)
+    return Verdict(tuple(results.values()), speedup, too_close, final.is_disturbed)
 
 
 def _is_beaten_twice(finalist: Finalist, means: Mapping[Finalist, float]) -> bool:
     """True if one rival was faster in the final and in the search, which then cannot save it."""
-    searched = finalist.entrant.measurement.sustained_per_s
+    searched = finalist.layout_result.measurement.sustained_per_s
     return any(
         rival.can_win
         and mean > means[finalist]
-        and rival.entrant.measurement.sustained_per_s > searched
+        and rival.layout_result.measurement.sustained_per_s > searched
         for rival, mean in means.items()
     )
 

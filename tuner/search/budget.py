@@ -9,11 +9,11 @@ from dataclasses import dataclass
 
 from tuner.knobs.layout import Layout
 from tuner.records import Phase, Trial
-from tuner.results.layout_results import Entrant
-from tuner.results.ranking import Standings
+from tuner.results.layout_results import LayoutResult
+from tuner.results.ranking import Ranking
 from tuner.spec.job import Request
 from tuner.spec.units import clock
-from tuner.store.ledger import Meter
+from tuner.store.ledger import CostMeter
 
 _LEAVING_S = 15.0  # to save the study and end Ray before the scheduler does
 _MARGIN = 1.2  # on a trial's expected length
@@ -22,9 +22,9 @@ _TICK_S = 0.2
 
 
 @dataclass
-class Allowance:
+class TimeBudget:
     job: Request  # the limits hold before its hardware is known
-    meter: Meter
+    meter: CostMeter
     ends_at: float | None = None  # the allocation, in seconds since the epoch
     cold_start_s: float = 0  # of the trainer, as measured
     _closed: str | None = None  # why the search has made way for the final
@@ -45,20 +45,18 @@ class Allowance:
         """The limit that running trials must now give way to."""
         return self._budget_lacks(0, 0) or self._allocation_lacks(0)
 
-    def closes_search(self, standings: Standings, steps_s: float) -> str | None:
+    def closes_search(self, ranking: Ranking, steps_s: float) -> str | None:
         """A search leaves enough of the budget for its final. `steps_s` is as predicted."""
         if self._closed is None:
-            trial_s = self._search_s(standings.trials, steps_s)
-            self._closed = self._budget_lacks(trial_s, self._final_s(standings))
+            trial_s = self._search_s(ranking.trials, steps_s)
+            self._closed = self._budget_lacks(trial_s, self._final_s(ranking))
         return self._closed
 
-    def refuses(
-        self, standings: Standings, phase: Phase, layout: Layout, steps_s: float
-    ) -> str | None:
+    def refuses(self, ranking: Ranking, phase: Phase, layout: Layout, steps_s: float) -> str | None:
         """The limit that this trial would not end within."""
         if phase == "search":
-            return self._allocation_lacks(self._search_s(standings.trials, steps_s))
-        trial_s = self._confirm_s(next(e for e in standings.ranked if e.layout == layout))
+            return self._allocation_lacks(self._search_s(ranking.trials, steps_s))
+        trial_s = self._confirm_s(next(e for e in ranking.ranked if e.layout == layout))
         return self._budget_lacks(0, trial_s) or self._allocation_lacks(trial_s)
 
     def _budget_lacks(self, search_s: float, final_s: float) -> str | None:
@@ -81,21 +79,21 @@ class Allowance:
         recent = [result.wall_s for result in ran[-_RECENT:] if result and result.wall_s]
         return _MARGIN * max(steps_s, max(recent, default=self.cold_start_s + steps_s))
 
-    def _confirm_s(self, entrant: Entrant) -> float:
-        for repeat in reversed(entrant.repeats):
+    def _confirm_s(self, layout_result: LayoutResult) -> float:
+        for repeat in reversed(layout_result.repeats):
             if repeat.result and repeat.measurement and repeat.result.wall_s:
                 return _MARGIN * repeat.result.wall_s
-        limits, step_s = self.job.spec.trial, entrant.measurement.step_s
-        searched_s = (entrant.trial.result and entrant.trial.result.wall_s) or 0
+        limits, step_s = self.job.spec.trial, layout_result.measurement.step_s
+        searched_s = (layout_result.trial.result and layout_result.trial.result.wall_s) or 0
         if self.job.spec.trainer:  # its search trial was as cold, and ran whole steps
             searched_s -= self.cold_start_s + step_s * limits.warmup_steps
         steps = limits.steps_in_final(step_s)
         return _MARGIN * (self.cold_start_s + max(0, searched_s) + steps * step_s)
 
-    def _final_s(self, standings: Standings) -> float:
+    def _final_s(self, ranking: Ranking) -> float:
         """With the present finalists, and the next trial as one more."""
-        final, most = standings.final, self.job.spec.final.finalists
-        runs_s = [self._confirm_s(each.entrant) for each in final.finalists]
+        final, most = ranking.final, self.job.spec.final.finalists
+        runs_s = [self._confirm_s(each.layout_result) for each in final.finalists]
         return final.rounds * (sum(runs_s) + (len(runs_s) < most) * max(runs_s, default=0))
 
 

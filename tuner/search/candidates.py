@@ -26,7 +26,7 @@ def budget_spent(trials: Sequence[Trial]) -> int:
     return sum(trial.phase == "search" and not trial.is_void for trial in trials)
 
 
-class Pool:
+class CandidatePool:
     """A space, indexed so that a large one is not searched again for each trial."""
 
     def __init__(

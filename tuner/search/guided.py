@@ -20,9 +20,9 @@ from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CORE, RECOMPUTE, RECOMPUTE_LAYERS, Layout
 from tuner.records import Measurement, Result, Trial
 from tuner.search.base import LayoutSampler
-from tuner.search.memory_posterior import RoomBelief
-from tuner.search.observations import Evidence
-from tuner.search.step_time_posterior import Normal, SpeedBelief
+from tuner.search.memory_posterior import MemoryPosterior
+from tuner.search.observations import Observations
+from tuner.search.step_time_posterior import Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
@@ -30,20 +30,20 @@ _BORROWED_ERROR = 0.05  # another study's times are from another day, size or mo
 _HOPELESS = 0.01  # chance to run
 _CAUTION = 3  # the power of the chance to run, until a layout has
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
-_TRUST_IN_TWINS = 0.999
+_TRUST_IN_VARIANTS = 0.999
 _SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
 _SHARED = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
 
 
 @dataclass(frozen=True)
-class Guide:
+class SamplerInputs:
     case_of: Callable[[Layout], Case]
     limits: TrialLimits
     min_gain: float
     own_knobs: tuple[Knob, ...] = ()  # the cost models do not know these
     headroom: float = 0
     has_headroom: Callable[[Measurement], bool] = lambda _: True
-    borrowed: tuple[tuple[Case, Result], ...] = ()  # other studies' trials
+    warm_start: tuple[tuple[Case, Result], ...] = ()  # other studies' trials
     calibration: Calibration = field(default_factory=fitted)
 
     def forecast(self, cases: Sequence[Case]) -> Forecast:
@@ -69,21 +69,21 @@ class _Outlook:
 class Guided(LayoutSampler):
     at_once = 4  # a whole search takes about five, so more would be wasted
 
-    def __init__(self, space: Sequence[Layout], seed: int, guide: Guide) -> None:
+    def __init__(self, space: Sequence[Layout], seed: int, guide: SamplerInputs) -> None:
         super().__init__(space, seed)
         self._guide = guide
         self._places = {layout: place for place, layout in enumerate(space)}
         cases = [guide.case_of(layout) for layout in space]
         self._forecast = guide.forecast(cases)
-        self._twins = Twins(space)
+        self._variants = RecomputeVariants(space)
         self._whole_steps = whole_steps(space, guide.limits)
         self._start_s = START_S[cases[0].setting.profile.kind]
-        self._borrowed = []
-        if guide.borrowed:
-            others, results = zip(*guide.borrowed, strict=True)
-            evidence = Evidence.of(guide.forecast(others), results)
+        self._warm_start = []
+        if guide.warm_start:
+            others, results = zip(*guide.warm_start, strict=True)
+            evidence = Observations.of(guide.forecast(others), results)
             errors = np.hypot(evidence.step_error, _BORROWED_ERROR)
-            self._borrowed.append(replace(evidence, step_error=errors))
+            self._warm_start.append(replace(evidence, step_error=errors))
         self._trials: Sequence[Trial] = ()
         self._outlook: _Outlook | None = None
 
@@ -133,9 +133,11 @@ class Guided(LayoutSampler):
             (t.layout, t.result) for t in telling if t.result and t.result.outcome.policy.teaches
         ]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
-        own = Evidence.of(self._forecast_of([x for x, _ in ended]), [result for _, result in ended])
-        evidence = Evidence.joined([own, *self._borrowed])
-        speed, room = SpeedBelief.after(evidence), RoomBelief.after(evidence)
+        own = Observations.of(
+            self._forecast_of([x for x, _ in ended]), [result for _, result in ended]
+        )
+        evidence = Observations.joined([own, *self._warm_start])
+        speed, room = StepTimePosterior.after(evidence), MemoryPosterior.after(evidence)
 
         timed = int(own.ran.sum())
         can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
@@ -149,7 +151,7 @@ class Guided(LayoutSampler):
         chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
         offered = self._forecast.take(places)
         chance[places] = room.chance_to_fit(offered, self._guide.headroom)
-        is_needed = 1 - _TRUST_IN_TWINS * self._twins.chance_of_a_faster(chance)[places]
+        is_needed = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_a_faster(chance)[places]
         chance = chance[places] * (1 - room.chance_to_crash(offered))
 
         step = speed.log_step_s(offered, awaited)
@@ -178,7 +180,7 @@ def _expected_gain(log_speed: Normal, best: float) -> Array:
     return gain
 
 
-class Twins:
+class RecomputeVariants:
     """Groups of layouts that differ only in how much they recompute.
 
     Recomputing buys memory with time. It can win only where a variant with less of it cannot run.

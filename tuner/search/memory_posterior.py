@@ -13,7 +13,7 @@ from scipy.special import ndtr
 
 from tuner.cost.arrays import Array
 from tuner.cost.forecast import Forecast
-from tuner.search.observations import Evidence, features, likeness
+from tuner.search.observations import Observations, features, kernel
 
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
 # In the order of `_shares`: slack and context, state, activations, logits, buffers.
@@ -30,7 +30,7 @@ _FALSE_OOM = 0.01  # someone else's process on the device, say
 
 
 @dataclass(frozen=True)
-class RoomBelief:
+class MemoryPosterior:
     mean: Array
     covariance: Array
     seen: Array  # the features of each trial that may have fitted
@@ -38,7 +38,7 @@ class RoomBelief:
     crashed: Array  # the chance that it did, and failed all the same
 
     @classmethod
-    def after(cls, evidence: Evidence) -> "RoomBelief":
+    def after(cls, evidence: Observations) -> "MemoryPosterior":
         forecast = evidence.forecast
         spreads = np.append(_SPREADS, np.full(len(forecast.own_values), _OWN_EFFECT))
         mean, covariance = np.zeros_like(spreads), np.diag(spreads**2)
@@ -86,7 +86,7 @@ class RoomBelief:
 
     def chance_to_crash(self, forecast: Forecast) -> Array:
         """The rate among its neighbours, of those that fit."""
-        alike = likeness(features(forecast), self.seen)
+        alike = kernel(features(forecast), self.seen)
         crashes = _CRASH_RATE_WEIGHT * _CRASH_RATE + alike @ self.crashed
         return crashes / (_CRASH_RATE_WEIGHT + alike @ self.fitted)
 

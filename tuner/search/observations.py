@@ -16,7 +16,7 @@ _OWN_VALUE = 0.6 / np.sqrt(2)  # two values of an own knob differ in two feature
 
 
 @dataclass(frozen=True)
-class Evidence(Columns):
+class Observations(Columns):
     """Figures are NaN where a trial has none. Errors are relative."""
 
     forecast: Forecast
@@ -28,7 +28,7 @@ class Evidence(Columns):
     may_have_run_out: Mask  # it failed, and the cause is not known
 
     @classmethod
-    def of(cls, forecast: Forecast, results: Sequence[Result]) -> "Evidence":
+    def of(cls, forecast: Forecast, results: Sequence[Result]) -> "Observations":
         figures = np.array([_figures(result) for result in results], dtype=np.float64)
         step_s, step_error, peak_mib, reserved_mib = figures.reshape(-1, 4).T
         outcomes = np.array(list(map(_sure_outcome, results)), dtype=str)
@@ -69,7 +69,7 @@ def features(forecast: Forecast) -> Array:
     return np.array(rows).T
 
 
-def likeness(a: Array, b: Array) -> Array:
+def kernel(a: Array, b: Array) -> Array:
     """From 0 to 1, for each row of `a` with each of `b`."""
     exponent = a @ b.T
     exponent -= (a * a).sum(axis=1)[:, None] / 2

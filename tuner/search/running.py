@@ -9,7 +9,7 @@ from typing import Self
 
 from tuner.dispatch.base import Dispatcher
 from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Hints, Result, Trial
+from tuner.records import INTERRUPTED, Result, StopHints, Trial
 from tuner.store.study import Study
 
 _STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
@@ -42,7 +42,7 @@ Event = Notice | TrialStarted | Stepped | TrialEnded
 Listener = Callable[[Event], None]  # `Notice` and `Stepped` may come from any thread
 
 
-class Running:
+class RunningTrials:
     def __init__(self, study: Study, dispatcher: Dispatcher, emit: Listener) -> None:
         self._study, self._dispatcher, self._emit = study, dispatcher, emit
         self._trials: dict[Trial, Future[Result] | None] = {}
@@ -63,7 +63,7 @@ class Running:
             has_result = work is not None and work.done() and not work.exception()
             self._finish(trial, work.result() if work and has_result else INTERRUPTED)
 
-    def start(self, started: TrialStarted, hints: Hints) -> None:
+    def start(self, started: TrialStarted, hints: StopHints) -> None:
         trial = started.trial
         self._trials[trial] = None
         self._emit(started)

@@ -12,7 +12,7 @@ from optuna.trial import FrozenTrial, TrialState
 from tuner.errors import InputError, suggest
 from tuner.knobs.layout import Layout
 from tuner.search.base import LayoutSampler
-from tuner.search.guided import Guide, Guided
+from tuner.search.guided import Guided, SamplerInputs
 
 
 class Grid(LayoutSampler):
@@ -71,7 +71,7 @@ def check_sampler(name: str) -> None:
 
 
 def make_sampler(
-    name: str, space: Sequence[Layout], seed: int, guide: Guide | None
+    name: str, space: Sequence[Layout], seed: int, guide: SamplerInputs | None
 ) -> LayoutSampler:
     check_sampler(name)
     return Guided(space, seed, guide) if guide and name == "guided" else _STOCK[name](space, seed)

@@ -13,7 +13,7 @@ from tuner.cost.arrays import Array
 from tuner.cost.calibration import SPREADS
 from tuner.cost.forecast import Forecast
 from tuner.cost.timing import Scales, timing
-from tuner.search.observations import Evidence, features, likeness
+from tuner.search.observations import Observations, features, kernel
 
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
 _SPREADS = np.array(SPREADS)
@@ -36,15 +36,15 @@ class Normal:
 
 
 @dataclass(frozen=True)
-class SpeedBelief:
+class StepTimePosterior:
     shifts: Array  # of the constants' logarithms, in spreads
     misfit: float
     seen: "_Points"
     noise: Array  # a variance for each point seen
-    pulls: Array  # of each point on the mean
+    weights: Array  # of each point on the mean
 
     @classmethod
-    def after(cls, evidence: Evidence) -> "SpeedBelief":
+    def after(cls, evidence: Observations) -> "StepTimePosterior":
         ran = evidence.take(evidence.ran)
         measured, own_noise = np.log(ran.step_s), ran.step_error**2
         shifts, flukes = np.zeros_like(_SPREADS), np.zeros_like(measured)
@@ -53,11 +53,11 @@ class SpeedBelief:
             gaps = measured - seen.modelled + seen.slopes @ shifts
             misfit = _likely_misfit(seen, noise, gaps)
             precision = np.linalg.inv(seen.own_covariance(misfit, noise))
-            pulls = precision @ gaps
+            weights = precision @ gaps
             if round_ < _ROUNDS - 1:
-                flukes = _fluke_variances(pulls, np.diag(precision), flukes)
-                shifts = shifts + np.clip(seen.slopes.T @ pulls - shifts, -1, 1) * _DAMPING
-        return cls(shifts, misfit, seen, noise, pulls)
+                flukes = _fluke_variances(weights, np.diag(precision), flukes)
+                shifts = shifts + np.clip(seen.slopes.T @ weights - shifts, -1, 1) * _DAMPING
+        return cls(shifts, misfit, seen, noise, weights)
 
     @property
     def scales(self) -> Scales:
@@ -76,7 +76,7 @@ class SpeedBelief:
             points = _Points.of(forecast.take(slice(start, start + _BLOCK)), self.shifts)
             shared = points.covariance(known, self.misfit)
             unshifted = points.modelled - points.slopes @ self.shifts
-            means.append(unshifted + shared[:, :count] @ self.pulls)
+            means.append(unshifted + shared[:, :count] @ self.weights)
             variances.append(points.variance(self.misfit) - ((shared @ whiten.T) ** 2).sum(axis=1))
         return Normal(np.concatenate(means), np.sqrt(np.concatenate(variances)))
 
@@ -84,7 +84,7 @@ class SpeedBelief:
         """With each trial's noise taken out."""
         seen = self.seen
         covariance = seen.own_covariance(self.misfit, np.zeros_like(self.noise))
-        return seen.modelled - seen.slopes @ self.shifts + covariance @ self.pulls
+        return seen.modelled - seen.slopes @ self.shifts + covariance @ self.weights
 
 
 @dataclass(frozen=True)
@@ -109,7 +109,7 @@ class _Points:
         )
 
     def covariance(self, other: "_Points", misfit: float) -> Array:
-        alike = likeness(self.features, other.features)
+        alike = kernel(self.features, other.features)
         shared = self.slopes @ other.slopes.T + self.effects @ other.effects.T
         return shared + _LEVEL**2 + misfit**2 * alike
 
@@ -130,9 +130,9 @@ def _likely_misfit(seen: _Points, noise: Array, gaps: Array) -> float:
     return float(np.exp(np.average(np.log(_MISFITS), weights=np.exp(scores - scores.max()))))
 
 
-def _fluke_variances(pulls: Array, precisions: Array, flukes: Array) -> Array:
+def _fluke_variances(weights: Array, precisions: Array, flukes: Array) -> Array:
     """Noise enough to discount each time that the others make unbelievable (section 5.4.2)."""
-    surprise, variance = pulls / precisions, 1 / precisions - flukes
+    surprise, variance = weights / precisions, 1 / precisions - flukes
     usual = np.exp(-(surprise**2) / variance / 2) / np.sqrt(variance)
     odd = np.where(surprise > 0, _SLOW_FLUKE, _FAST_FLUKE) * 2 / _FLUKE_SIZE
     discounted: Array = (odd / (odd + usual) * surprise) ** 2

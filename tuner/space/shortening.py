@@ -37,7 +37,7 @@ def extrapolated_s(few: tuple[int, float], many: tuple[int, float], micro_batche
 
 
 @dataclass
-class Pairing:
+class ShortStepPairs:
     """Turns steps, as they come, into the times of whole ones."""
 
     _waiting: tuple[int, float] | None = None

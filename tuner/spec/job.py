@@ -6,7 +6,7 @@ from pydantic import Field
 
 from tuner.errors import InputError
 from tuner.spec.fields import MAX_GPUS, Frozen, Precision
-from tuner.spec.profile import STAND_BY, DeviceKind, Profile, profile_of, profiles
+from tuner.spec.profile import FALLBACK_PROFILE, DeviceKind, Profile, profile_of, profiles
 from tuner.spec.schema import Spec
 
 USUAL_NODE = 8
@@ -77,7 +77,7 @@ class Job(Request):
         }
         known = profile_of(hardware.name, hardware.memory_mib)
         if known is None:
-            known = profiles()[STAND_BY]
+            known = profiles()[FALLBACK_PROFILE]
             found |= {"name": hardware.name, "device": hardware.name, "peak_tflops": None}
         return hardware.profile or known.model_copy(update=found)
 

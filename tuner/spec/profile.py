@@ -15,7 +15,7 @@ from tuner.spec.fields import Count, Frozen, Mebibytes, Precision, Version, lowe
 from tuner.spec.validation import validated
 
 DeviceKind = Literal["cuda", "cpu"]
-STAND_BY = "a100-80g"  # for what is not known of a device
+FALLBACK_PROFILE = "a100-80g"  # for what is not known of a device
 Rate = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 

@@ -42,7 +42,7 @@ def _has_a_group(pattern: str | None) -> str | None:
         if pattern is None or re.compile(pattern).groups:
             return pattern
     except re.error as error:
-        raise ValueError(f"is no regular expression ({error}); mend it") from None
+        raise ValueError(f"is no regular expression ({error}); fix it") from None
     raise ValueError(r"needs a group around the time, as in 'took (?P<ms>[\d.]+) ms'")
 
 
@@ -136,7 +136,7 @@ class Budget(Frozen):
     min_gain: Share = 0.0005  # that the next trial must promise; 0 spends the whole budget
 
 
-class Final(Frozen):
+class FinalSettings(Frozen):
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
     rounds: Annotated[int, Field(ge=1, le=100)] = 2
     check_loss: bool = True
@@ -174,7 +174,7 @@ class Spec(Frozen):
     headroom: Share = 0.05
     budget: Budget = Budget()
     trial: TrialLimits = TrialLimits()
-    final: Final = Final()
+    final: FinalSettings = FinalSettings()
     training: Training = Training()
     env: Annotated[dict[str, str], AfterValidator(_exportable)] = Field(default_factory=dict)
 

@@ -125,7 +125,7 @@ class StudyFolder:
             problem = f"job.{'.'.join(map(str, first['loc']))}: {first['msg']}"
         except (ValueError, KeyError, TypeError) as error:
             problem = f"{type(error).__name__}: {error}"
-        raise InputError(f"{self.settings} is damaged ({problem}). Mend it or restore a copy.")
+        raise InputError(f"{self.settings} is damaged ({problem}). Fix it or restore a copy.")
 
     def write_job(self, job: Job) -> None:
         stored = {"format": FORMAT, "job": job.model_dump(mode="json")}

@@ -52,7 +52,7 @@ def refuse_a_remote_writer(folder: StudyFolder) -> None:
             raise folder.in_use(f" on {before.writer}")
 
 
-class Meter:
+class CostMeter:
     """Adds this run to the ledger. `devices` tells how many the run is holding."""
 
     def __init__(self, folder: StudyFolder) -> None:

@@ -36,7 +36,7 @@ class _NoLock:
         pass
 
 
-class _SelfMendingBackend(JournalFileBackend):
+class _SelfRepairingBackend(JournalFileBackend):
     def __init__(self, folder: StudyFolder) -> None:
         self._folder, self._path = folder, folder.journal.absolute()
         super().__init__(str(self._path), lock_obj=cast(Any, _NoLock()))
@@ -65,7 +65,7 @@ class _SelfMendingBackend(JournalFileBackend):
 
 
 def open_journal(folder: StudyFolder) -> JournalStorage:
-    return JournalStorage(_SelfMendingBackend(folder))
+    return JournalStorage(_SelfRepairingBackend(folder))
 
 
 def read_trials(folder: StudyFolder) -> list[Trial]:

@@ -9,10 +9,10 @@ from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Result
 from tuner.results.layout_results import has_headroom
-from tuner.results.ranking import Standings
-from tuner.search.budget import Allowance
-from tuner.search.candidates import Pool
-from tuner.search.guided import Guide
+from tuner.results.ranking import Ranking
+from tuner.search.budget import TimeBudget
+from tuner.search.candidates import CandidatePool
+from tuner.search.guided import SamplerInputs
 from tuner.search.loop import Search
 from tuner.search.running import Listener, Notice
 from tuner.search.samplers import make_sampler
@@ -33,7 +33,7 @@ def search_of(
     job: Job,
     study: Study,
     emit: Listener,
-    allowance: Allowance | None = None,
+    time_budget: TimeBudget | None = None,
     imported: Sequence[Run] = (),
 ) -> Search:
     problem, setting = problem_of_job(job), setting_of_job(job)
@@ -53,11 +53,11 @@ def search_of(
     made = make_sampler(sampler, space, job.seed, guide)
     return Search(
         study,
-        Pool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
+        CandidatePool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
         made,
         budget=job.spec.budget.trials,
-        standings_of=lambda trials: Standings(job, tuple(trials)),
-        allowance=allowance,
+        ranking_of=lambda trials: Ranking(job, tuple(trials)),
+        time_budget=time_budget,
         at_once=job.parallel or made.at_once,
         first_failures=_FIRST_FAILURES,
     )
@@ -80,20 +80,20 @@ def _to_try_first(
 
 def _guide(
     job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
-) -> Guide:
-    borrowed = [each for path in job.warm_start for each in _lessons(path, job, emit)]
+) -> SamplerInputs:
+    warm_start = [each for path in job.warm_start for each in _lessons(path, job, emit)]
     for run, layout in imported:
         model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})
         own = replace(setting, model=model.architecture) if model and run.seq else setting
-        borrowed.append((Case(own, layout), result_of(run, own.model.units)))
-    return Guide(
+        warm_start.append((Case(own, layout), result_of(run, own.model.units)))
+    return SamplerInputs(
         case_of=lambda layout: Case(setting, layout),
         own_knobs=problem_of_job(job).own_knobs,
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
         headroom=job.spec.headroom,
         has_headroom=lambda measurement: has_headroom(job, measurement),
-        borrowed=tuple(borrowed),
+        warm_start=tuple(warm_start),
     )
 
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass, replace
 
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case
-from tuner.dispatch.base import InTurn
+from tuner.dispatch.base import SerialDispatcher
 from tuner.knobs.layout import Layout
 from tuner.records import Result, Trial
-from tuner.search.candidates import Pool
-from tuner.search.guided import Guide
-from tuner.search.loop import Move, Search
+from tuner.search.candidates import CandidatePool
+from tuner.search.guided import SamplerInputs
+from tuner.search.loop import Proposal, Search
 from tuner.search.samplers import make_sampler
 from tuner.search.warm_start import result_of
 from tuner.space.dominance import Dominance
@@ -37,7 +37,7 @@ def replay_sweep(
 ) -> Replay:
     """With `trials` it goes on past its stop, so that a whole curve can be drawn."""
     layouts = _distinct_layouts(cases)
-    guide = Guide(
+    guide = SamplerInputs(
         case_of=dict(zip(layouts, cases, strict=True)).__getitem__,
         limits=TrialLimits(shorten=False),
         min_gain=Budget().min_gain,
@@ -45,7 +45,7 @@ def replay_sweep(
     )
     search = Search(
         Study.in_memory(),
-        Pool(layouts, Dominance(rows[0].layers)),
+        CandidatePool(layouts, Dominance(rows[0].layers)),
         make_sampler(sampler_name, layouts, seed, guide),
         budget=trials or len(rows),
     )
@@ -54,7 +54,7 @@ def replay_sweep(
     stop = len(search.study.trials())
     for _ in range(stop, min(trials or 0, len(rows))):
         left = search.pool.candidates(search.study.trials())
-        search.try_one(Move(left.next or left.ruled_out, "search"), dispatcher, lambda _: None)
+        search.try_one(Proposal(left.next or left.ruled_out, "search"), dispatcher, lambda _: None)
     places = {layout: place for place, layout in enumerate(layouts)}
     return Replay(tuple(places[t.layout] for t in search.study.trials()), stop, ending.reason)
 
@@ -72,7 +72,7 @@ def _distinct_layouts(cases: Sequence[Case]) -> list[Layout]:
 
 
 @dataclass(frozen=True)
-class TableDispatcher(InTurn):
+class TableDispatcher(SerialDispatcher):
     rows: Mapping[Layout, Row]
 
     def run(self, trial: Trial) -> Result:

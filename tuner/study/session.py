@@ -14,9 +14,9 @@ from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
-from tuner.results.ranking import Standings
-from tuner.search.budget import Allowance, LimitReachedError, until
-from tuner.search.loop import Ending, Search
+from tuner.results.ranking import Ranking
+from tuner.search.budget import LimitReachedError, TimeBudget, until
+from tuner.search.loop import Search, SearchEnd
 from tuner.search.running import Event, Listener, Notice, TrialEnded, TrialStarted
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
@@ -25,7 +25,7 @@ from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
-from tuner.store.ledger import Meter, refuse_a_remote_writer
+from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.trainers.hiding import referenced_secrets
@@ -40,8 +40,8 @@ _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they
 
 @dataclass(frozen=True)
 class Summary:
-    standings: Standings
-    ending: Ending
+    ranking: Ranking
+    ending: SearchEnd
 
 
 def run_study(
@@ -59,20 +59,20 @@ def run_study(
         emit(Notice(f"Secrets are not stored. To resume, and to run the script, set {names}"))
     with folder.locked():
         refuse_a_remote_writer(folder)
-        meter, study = Meter(folder), Study.open(folder) if folder.holds_a_study() else None
+        meter, study = CostMeter(folder), Study.open(folder) if folder.holds_a_study() else None
         # Until a trial has run or run out of memory, there is nothing for a change to spoil.
         has_verdicts = study and any(t.state in ("complete", "pruned") for t in study.trials())
         stored = folder.read_job() if has_verdicts else None
         if study and stored:
             request = as_begun(request, stored)
             search = _search_as_stored(request, stored, folder, study, meter)
-            if isinstance(ending := search.next_move(), Ending):  # so it needs no cluster
+            if isinstance(ending := search.next_proposal(), SearchEnd):  # so it needs no cluster
                 return _conclude(search, folder, ending, emit)
         _check_secrets(request, emit, has_begun=stored is not None)
         ends_at = allocation_end()
         with meter.running(began), ExitStack() as stack:
             try:
-                with until(Allowance(request, meter, ends_at).used_up):
+                with until(TimeBudget(request, meter, ends_at).used_up):
                     found, dispatcher = stack.enter_context(
                         _on_cluster(request, folder, meter, emit)
                     )
@@ -84,14 +84,16 @@ def run_study(
                         "`tune doctor` checks the devices alone."
                     ) from None
                 left = search.pool.candidates(study.trials())
-                return _conclude(search, folder, Ending(str(limit), left, is_cut_short=True), emit)
+                return _conclude(
+                    search, folder, SearchEnd(str(limit), left, is_cut_short=True), emit
+                )
             job = _job_on(found.hardware, request, stored, folder, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             folder.write_job(job)
-            allowance = Allowance(job, meter, ends_at, found.took_s)
+            time_budget = TimeBudget(job, meter, ends_at, found.took_s)
             study = study or Study.open(folder)
-            search = search_of(job, study, emit, allowance, read_imported(folder))
+            search = search_of(job, study, emit, time_budget, read_imported(folder))
             _announce(search, job, folder, emit)
             watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
             ending = search.run(dispatcher, _around_trials(job, folder, watch, emit))
@@ -136,20 +138,20 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
 
 
 def _search_as_stored(
-    request: Request, stored: Job, folder: StudyFolder, study: Study, meter: Meter
+    request: Request, stored: Job, folder: StudyFolder, study: Study, meter: CostMeter
 ) -> Search:
     each = request.gpus_per_node or stored.hardware.gpus_per_node
     job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
     refuse_changes(folder, stored, job)
-    allowance = Allowance(job, meter, allocation_end())
-    search = search_of(job, study, lambda _: None, allowance, read_imported(folder))
+    time_budget = TimeBudget(job, meter, allocation_end())
+    search = search_of(job, study, lambda _: None, time_budget, read_imported(folder))
     folder.write_job(job)
     return search
 
 
 @contextmanager
 def _on_cluster(
-    request: Request, folder: StudyFolder, meter: Meter, emit: Listener
+    request: Request, folder: StudyFolder, meter: CostMeter, emit: Listener
 ) -> Iterator[tuple["Survey", Dispatcher]]:
     def notify(text: str) -> None:
         emit(Notice(text))
@@ -194,7 +196,7 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
             f"study {folder.path}"
         )
     )
-    emit(Notice(str(search.allowance)))
+    emit(Notice(str(search.time_budget)))
 
 
 def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
@@ -212,11 +214,11 @@ def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: List
     return listen
 
 
-def _conclude(search: Search, folder: StudyFolder, ending: Ending, emit: Listener) -> Summary:
-    assert search.standings_of is not None
-    standings = search.standings_of(search.study.trials())
-    if best := standings.best:
-        script = launch_script(standings, best)
+def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: Listener) -> Summary:
+    assert search.ranking_of is not None
+    ranking = search.ranking_of(search.study.trials())
+    if best := ranking.best:
+        script = launch_script(ranking, best)
         if moved := folder.write_script(script):
             emit(Notice(f"The launch script had been edited; that version is now {moved}"))
-    return Summary(standings, ending)
+    return Summary(ranking, ending)

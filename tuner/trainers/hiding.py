@@ -34,7 +34,7 @@ _KNOWN_SHAPES = re.compile(
 )
 
 
-class Hider:
+class SecretHider:
     """`known` are secret variables, whose values are hidden wherever they stand."""
 
     def __init__(self, known: Mapping[str, str]) -> None:
@@ -129,7 +129,7 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
     passed_on = [name for name, value in spec.env.items() if value == f"{{secret:{name}}}"]
     listed = tuple(dict.fromkeys([*spec.secrets, *moved, *passed_on]))
     known = {k: v for k, v in known_secrets(listed).items() if k in listed or not is_stored}
-    hider = Hider(known | moved)
+    hider = SecretHider(known | moved)
     env = {k: hider.value(k, v) for k, v in spec.env.items() if k not in (*moved, *passed_on)}
     changes: dict[str, object] = {"env": env, "secrets": listed}
     if own := spec.trainer:
@@ -147,7 +147,7 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
 
 
 def json_without_secrets(text: str) -> str:
-    hider = Hider(known_secrets(()))
+    hider = SecretHider(known_secrets(()))
     hidden = hider.json(text)
     os.environ.update(hider.found)
     return hidden

@@ -34,7 +34,7 @@ _SETTING = re.compile(r"((?:--?|\+\+?)?[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputPath:
     name: str  # the flag or the variable; for a positional argument, the word itself
     path: Path
 
@@ -69,7 +69,7 @@ def settings_in(words: Iterable[Word]) -> Iterator[tuple[str, Word]]:
         flag = ""
 
 
-def unguarded_outputs(job: Job, launch: Launch) -> list[Output]:
+def unguarded_outputs(job: Job, launch: Launch) -> list[OutputPath]:
     """Those that a template's trial gets as the user wrote them. Known trainers have guards."""
     command = job.spec.trainer
     if command is None or command.kind != "template":
@@ -81,7 +81,7 @@ def unguarded_outputs(job: Job, launch: Launch) -> list[Output]:
     lines = [re.findall(r"""[^\s'";&|<>]+""", w) for w in words if isinstance(w, str) and " " in w]
     settings = [*launch.env.items(), *(s for each in (words, *lines) for s in settings_in(each))]
     found = [
-        Output(name or value, path)
+        OutputPath(name or value, path)
         for name, value in settings
         if isinstance(value, str) and not _NO_PATH.fullmatch(value)
         if not (name and _key(name) in overridden) and value not in command.trial_args

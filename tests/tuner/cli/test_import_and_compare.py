@@ -43,7 +43,7 @@ def test_the_fastest_import_is_measured_first_and_wins_only_if_it_is_fast_here(s
     search = search_of(job, study, print, imported=[other_model, claim])
     search.run(Scripted(lambda trial: ran(9 if trial.number == 0 else 1)), print)
     assert str(study.trials()[0].layout) == "dp1 mp2 pp2 mbs2 gbs16"
-    assert search.standings_of(study.trials()).best.layout != study.trials()[0].layout
+    assert search.ranking_of(study.trials()).best.layout != study.trials()[0].layout
 
 
 def test_an_import_moves_the_guided_samplers_choice():

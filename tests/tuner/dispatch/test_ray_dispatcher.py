@@ -18,7 +18,7 @@ from tuner.dispatch.ray.cluster import Cluster, connect
 from tuner.dispatch.ray.gang_allocator import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.records import Hints, Trial
+from tuner.records import StopHints, Trial
 from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
 
@@ -33,15 +33,15 @@ def place(ray_cluster):
     gangs = []
 
     def placed(gpus=4, each=2, env=ENV):
-        from tuner.dispatch.ray.gang_allocator import Recruiter
+        from tuner.dispatch.ray.gang_allocator import GangAllocator
         from tuner.dispatch.trial.runner import TrialRunner
 
         request = Request(spec=make_spec(env=env), gpus=gpus, gpus_per_node=each)
-        recruiter = Recruiter(request, cluster, BuiltinTrainer(), print)
-        gangs.append(gang := recruiter.new_gang())
-        recruiter.recruit(gang, is_needed=True)
+        allocator = GangAllocator(request, cluster, BuiltinTrainer(), print)
+        gangs.append(gang := allocator.new_gang())
+        allocator.recruit(gang, is_needed=True)
         hasty = make_spec(env=env, trial={"startup_timeout": 6, "step_timeout": 3})
-        job = Job.of(Request(spec=hasty, gpus=gpus), recruiter.first.hardware)
+        job = Job.of(Request(spec=hasty, gpus=gpus), allocator.first.hardware)
         return TrialRunner(gang, BuiltinTrainer(), job, None)
 
     with pytest.MonkeyPatch.context() as patch:
@@ -61,7 +61,7 @@ def dispatcher(place):
 def run(dispatcher, folder, fault=None, phase="search"):
     trial = Trial(0, Layout(dp=4, gbs=100 * MBS[fault], mbs=MBS[fault]), None, phase)
     logging_there = replace(dispatcher, study=SimpleNamespace(trial=lambda _: folder))
-    return logging_there.run(trial, Hints(), lambda step: None)
+    return logging_there.run(trial, StopHints(), lambda step: None)
 
 
 def seen(folder):

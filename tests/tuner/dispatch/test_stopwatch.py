@@ -14,7 +14,7 @@ from tuner.dispatch.trial.steady_state import steady_state
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import SampledPeak, Step
-from tuner.records import Hints, Outcome, Trial
+from tuner.records import Outcome, StopHints, Trial
 from tuner.space.shortening import extrapolated_s, short_counts
 from tuner.trainers.context import warmup_steps
 from tuner.trainers.specs import load_spec
@@ -23,7 +23,7 @@ BUILT_IN = make_job(make_spec(model={"seq": 100}))
 
 
 def warmed_up(layout, to_beat=None):
-    watch = Stopwatch(layout, BUILT_IN, hints=Hints(to_beat))
+    watch = Stopwatch(layout, BUILT_IN, hints=StopHints(to_beat))
     for is_applied in (False, False, True, True):
         watch.add(Step(0, 99, is_applied=is_applied))
     return watch
@@ -42,7 +42,7 @@ def users_trial(line_of, phase="search", hints=None, launch_s=0, **spec):
     """`line_of(step)` gives a step's seconds, or its whole line. Steps count from 1."""
     lines = (x if isinstance(x := line_of(n), dict) else {"step_s": x} for n in range(1, 501))
     trial = Trial(0, Layout(gbs=32), None, phase)
-    return timed(template_job(**spec), trial, hints or Hints(), lines, launch_s)
+    return timed(template_job(**spec), trial, hints or StopHints(), lines, launch_s)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def test_noisy_pairs_go_on_longer_where_they_are_cheap(micro_batches, pairs):
     ids=["five steps", "ten steps", "fading", "a long tail", "recompiling"],
 )
 def test_a_warm_up_is_neither_timed_nor_taken_for_a_hopeless_layout(factor_at, steady_s):
-    leader = Hints(to_beat=32 / (2 * steady_s))
+    leader = StopHints(to_beat=32 / (2 * steady_s))
     result, _ = users_trial(lambda n: steady_s * factor_at(n), hints=leader)
     assert result.measurement.sustained_s == pytest.approx(steady_s, rel=0.02)
     assert [step.step_s for step in result.steps if step.is_timed] == [*result.measurement.steps_s]
@@ -109,7 +109,7 @@ def test_a_warm_up_is_neither_timed_nor_taken_for_a_hopeless_layout(factor_at, s
 def test_long_steps_are_few_unless_this_trainer_may_warm_up_late():
     assert users_trial(lambda _: 37)[1] == 4
     assert users_trial(lambda _: 20, launch_s=120)[1] == 13, "they are cheap beside the launch"
-    result, _ = users_trial(lambda n: 45 if n < 9 else 37, hints=Hints(may_warm_up_late=True))
+    result, _ = users_trial(lambda n: 45 if n < 9 else 37, hints=StopHints(may_warm_up_late=True))
     assert (result.measurement.step_s, result.measurement.has_warmed_up_late) == (37, True)
 
 

@@ -8,9 +8,9 @@ import pytest
 
 from tests.support.simulated import study_of, template_job, timed
 from tuner.export.script import launch_script
-from tuner.records import Hints, Outcome, Result
+from tuner.records import Outcome, Result, StopHints
 from tuner.results.notes import notes, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.store.study import Study
 
 TRUE_S = {1: 1.101, 2: 1.001, 4: 2.001}  # the baseline is mbs 1
@@ -33,22 +33,20 @@ def step_s(interval):
 
 @pytest.mark.parametrize("factors", [{2: 15}, {5: 1.3}, {2: 2, 5: 2}, {2: 3, 3: 3, 4: 3}], ids=str)
 def test_a_disturbed_run_is_repeated_and_does_not_count(factors):
-    standings = slowed(factors)
-    winner = standings.verdict.winner
-    assert (standings.best.layout.mbs, warnings(standings)) == (2, [])
+    ranking = slowed(factors)
+    winner = ranking.verdict.winner
+    assert (ranking.best.layout.mbs, warnings(ranking)) == (2, [])
     assert step_s(winner.tokens_per_s) == pytest.approx(TRUE_S[2])
     assert winner.tokens_per_s.high < 1.05 * winner.tokens_per_s.low
-    assert {run.number for each in standings.verdict.placings for run in each.set_aside} == {
-        *factors
-    }
+    assert {run.number for each in ranking.verdict.results for run in each.set_aside} == {*factors}
 
 
 def test_a_layout_that_was_slower_in_the_search_and_in_the_final_does_not_win():
     """Only mbs 1 is slowed by enough for its search time to stand in for its runs."""
     of_mbs_2 = dict.fromkeys((2, 5, 6, 9, 10), 1.07)
-    standings = slowed({0: 0.95, 3: 1.1, 4: 1.3, 7: 1.3, 8: 1.1, 11: 1.3} | of_mbs_2)
-    assert standings.best.layout.mbs == 2
-    assert notes(standings)[0].startswith("The final cannot tell")
+    ranking = slowed({0: 0.95, 3: 1.1, 4: 1.3, 7: 1.3, 8: 1.1, 11: 1.3} | of_mbs_2)
+    assert ranking.best.layout.mbs == 2
+    assert notes(ranking)[0].startswith("The final cannot tell")
 
 
 def test_an_undisturbed_final_is_not_lengthened():
@@ -57,17 +55,17 @@ def test_an_undisturbed_final_is_not_lengthened():
 
 def test_a_final_that_cannot_tell_says_so_first_and_in_the_script():
     factors = [9, 2, 15, 3, 1.5, 6, 4, 12, 2.5, 8]
-    standings = slowed(dict(enumerate(factors, 2)))
-    assert len(standings.trials) == 12
-    assert notes(standings)[0].startswith("The final cannot tell")
-    script = launch_script(standings, standings.best)
+    ranking = slowed(dict(enumerate(factors, 2)))
+    assert len(ranking.trials) == 12
+    assert notes(ranking)[0].startswith("The final cannot tell")
+    script = launch_script(ranking, ranking.best)
     assert "# WARNING:  The final cannot tell" in script
     assert "in the fastest of runs that took up to" in script
 
 
 def test_a_steady_drift_favours_none_and_widens_the_interval():
-    standings = slowed({number: 1.025**number for number in range(20)})
-    verdict = standings.verdict
+    ranking = slowed({number: 1.025**number for number in range(20)})
+    verdict = ranking.verdict
     assert verdict.speedup.value == pytest.approx(1.1, abs=0.005)
     for run in verdict.winner.runs:
         assert (
@@ -79,8 +77,8 @@ def test_a_steady_drift_favours_none_and_widens_the_interval():
 
 @pytest.mark.parametrize(("logged_s", "least", "most"), [(0.2, 1.5, 2), (0.2001, 1.005, 1.02)])
 def test_an_interval_allows_for_the_logs_rounding_and_is_never_a_point(logged_s, least, most):
-    standings = study_of(template_job(sizes=(1,)), lambda _: repeat({"step_s": logged_s}))
-    interval = standings.verdict.winner.tokens_per_s
+    ranking = study_of(template_job(sizes=(1,)), lambda _: repeat({"step_s": logged_s}))
+    interval = ranking.verdict.winner.tokens_per_s
     assert least < interval.high / interval.low < most
 
 
@@ -111,11 +109,11 @@ def test_times_of_two_days_are_not_ranked_together(cut_at, factor):
 def test_a_final_that_moves_to_other_nodes_begins_again():
     def result(trial):
         host, factor = ("n0", 1) if trial.number < 3 else ("n1", 0.7)
-        return replace(timed(JOB, trial, Hints(), steps(trial, factor))[0], hosts=(host,))
+        return replace(timed(JOB, trial, StopHints(), steps(trial, factor))[0], hosts=(host,))
 
     verdict = study_of(JOB, result).verdict
     assert verdict.speedup.value == pytest.approx(1.1, abs=0.001)
-    assert sorted(run.number for each in verdict.placings for run in each.runs) == [3, 4, 5, 6]
+    assert sorted(run.number for each in verdict.results for run in each.runs) == [3, 4, 5, 6]
 
 
 def test_allocations_too_short_for_a_whole_final_still_reach_a_verdict():
@@ -130,21 +128,21 @@ def test_allocations_too_short_for_a_whole_final_still_reach_a_verdict():
 
         with pytest.raises(KeyboardInterrupt):
             study_of(JOB, lines, study)
-    assert Standings(JOB, tuple(study.trials())).verdict.winner.entrant.layout.mbs == 2
+    assert Ranking(JOB, tuple(study.trials())).verdict.winner.layout_result.layout.mbs == 2
 
 
 @pytest.mark.parametrize("number", range(6))
 @pytest.mark.parametrize("failure", [CRASH, Result(Outcome.HANG_TIMEOUT), Result(Outcome.INFRA)])
 def test_one_chance_failure_decides_nothing(number, failure):
-    standings = study_of(JOB, lambda trial: failure if trial.number == number else steps(trial))
-    assert (standings.best.layout.mbs, len(standings.trials)) == (2, 7)
-    assert standings.verdict.speedup.value == pytest.approx(1.1, abs=0.001)
+    ranking = study_of(JOB, lambda trial: failure if trial.number == number else steps(trial))
+    assert (ranking.best.layout.mbs, len(ranking.trials)) == (2, 7)
+    assert ranking.verdict.speedup.value == pytest.approx(1.1, abs=0.001)
 
 
 def test_a_cause_that_met_one_layout_twice_is_not_tried_again_on_others():
     job = template_job(sizes=(1, 2, 4, 8))
-    standings = study_of(job, lambda trial: CRASH if trial.layout.mbs > 1 else steps(trial))
-    searched = Counter(trial.layout.mbs for trial in standings.trials if trial.phase == "search")
+    ranking = study_of(job, lambda trial: CRASH if trial.layout.mbs > 1 else steps(trial))
+    searched = Counter(trial.layout.mbs for trial in ranking.trials if trial.phase == "search")
     assert searched == {1: 1, 2: 2, 4: 1, 8: 1}
 
 
@@ -156,9 +154,9 @@ def test_a_finalist_that_fails_twice_in_a_row_is_out():
 
 
 def test_a_missing_baseline_is_said_first_and_in_the_script():
-    standings = study_of(JOB, lambda trial: CRASH if trial.layout.mbs == 1 else steps(trial))
-    assert notes(standings)[0].startswith("NO BASELINE was measured: it ended as unknown")
-    assert "# WARNING:  NO BASELINE" in launch_script(standings, standings.best)
+    ranking = study_of(JOB, lambda trial: CRASH if trial.layout.mbs == 1 else steps(trial))
+    assert notes(ranking)[0].startswith("NO BASELINE was measured: it ended as unknown")
+    assert "# WARNING:  NO BASELINE" in launch_script(ranking, ranking.best)
 
 
 @pytest.mark.parametrize(("leaking", "winner"), [({2}, 1), ({1, 2}, 2)])
@@ -167,6 +165,6 @@ def test_memory_that_never_settles_cannot_win_unless_all_leak(leaking, winner):
         growth = 1.01 if trial.layout.mbs in leaking else 1
         return (line | {"mem_alloc_mib": 900 * growth**n} for n, line in enumerate(steps(trial)))
 
-    standings = study_of(JOB, lines)
-    assert standings.best.layout.mbs == winner
-    assert "still climbing" in notes(standings)[0]
+    ranking = study_of(JOB, lines)
+    assert ranking.best.layout.mbs == winner
+    assert "still climbing" in notes(ranking)[0]

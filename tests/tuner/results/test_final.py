@@ -10,7 +10,7 @@ from tests.support.jobs import gpu_job, make_job, make_spec, ran
 from tests.support.searches import run_search
 from tuner.records import Measurement, Outcome, Result
 from tuner.results.notes import notes, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.store.study import Study
 
 
@@ -32,38 +32,38 @@ def script(search_s, final_s=None, peaks=None):
     return result
 
 
-def confirmed(standings):
-    return [trial.layout.mbs for trial in standings.trials if trial.phase == "confirm"]
+def confirmed(ranking):
+    return [trial.layout.mbs for trial in ranking.trials if trial.phase == "confirm"]
 
 
 def test_a_lucky_search_time_does_not_win():
-    standings, _ = run_search(job_with(), script({1: 0.97, 2: 1, 4: 2}, {1: 1.1, 2: 1}))
-    assert confirmed(standings) == [1, 2, 2, 1], "in turns, and without the hopeless one"
-    assert (standings.best.layout.mbs, standings.best.phase) == (2, "confirm")
-    assert warnings(standings) == []
+    ranking, _ = run_search(job_with(), script({1: 0.97, 2: 1, 4: 2}, {1: 1.1, 2: 1}))
+    assert confirmed(ranking) == [1, 2, 2, 1], "in turns, and without the hopeless one"
+    assert (ranking.best.layout.mbs, ranking.best.phase) == (2, "confirm")
+    assert warnings(ranking) == []
 
 
 def test_a_tie_is_called_one_and_goes_to_the_lower_peak():
-    standings, _ = run_search(job_with(), script({1: 1.003, 2: 1, 4: 1.04}, peaks={1: 40, 4: 10}))
-    assert [(p.entrant.layout.mbs, p.is_tied) for p in standings.verdict.placings] == [
+    ranking, _ = run_search(job_with(), script({1: 1.003, 2: 1, 4: 1.04}, peaks={1: 40, 4: 10}))
+    assert [(p.layout_result.layout.mbs, p.is_tied) for p in ranking.verdict.results] == [
         *((1, True), (2, True), (4, False))
     ]
-    assert "tied with dp1 mp1 pp1 mbs2" in notes(standings)[0]
+    assert "tied with dp1 mp1 pp1 mbs2" in notes(ranking)[0]
 
 
 def test_a_wide_gap_is_not_given_up_for_memory_however_noisy():
     times = iter([1, 1.04, 0.98, 1.06, 1.02, 1.02])
-    standings, _ = run_search(
+    ranking, _ = run_search(
         job_with(mbs=(1, 2)), lambda trial: ran(next(times), peak_mib=50 / trial.layout.mbs)
     )
-    assert standings.best.layout.mbs == 1
-    assert "within the noise" in notes(standings)[0]
+    assert ranking.best.layout.mbs == 1
+    assert "within the noise" in notes(ranking)[0]
 
 
 def test_a_winner_without_headroom_gives_way():
-    standings, _ = run_search(job_with(), script({1: 1.3, 2: 1.2, 4: 1}, peaks={4: 97}))
-    assert standings.best.layout.mbs == 2
-    assert "20.0% faster in the search, but has 3.0% of the device" in notes(standings)[0]
+    ranking, _ = run_search(job_with(), script({1: 1.3, 2: 1.2, 4: 1}, peaks={4: 97}))
+    assert ranking.best.layout.mbs == 2
+    assert "20.0% faster in the search, but has 3.0% of the device" in notes(ranking)[0]
 
 
 def test_the_memory_to_spare_allows_for_the_trials_own_cuda_context():
@@ -77,22 +77,22 @@ def test_the_memory_to_spare_allows_for_the_trials_own_cuda_context():
 
 
 def test_if_none_has_headroom_the_fastest_wins_with_a_warning():
-    standings, _ = run_search(job_with(headroom="60%"), script({1: 1.3, 2: 1.2, 4: 1}))
-    assert standings.best.layout.mbs == 4
-    assert "may run out of memory" in notes(standings)[0]
+    ranking, _ = run_search(job_with(headroom="60%"), script({1: 1.3, 2: 1.2, 4: 1}))
+    assert ranking.best.layout.mbs == 4
+    assert "may run out of memory" in notes(ranking)[0]
 
 
 def test_a_finalist_that_fails_at_the_full_batch_is_out_and_the_next_comes_in():
     finals = {1: Outcome.OOM_DEVICE, 2: 1.5}
-    standings, _ = run_search(job_with(), script({1: 1, 2: 1.5, 4: 2}, finals))
-    assert (confirmed(standings), standings.best.layout.mbs) == ([1, 2, 2], 2)
-    assert "failed when it was measured again" in notes(standings)[0]
+    ranking, _ = run_search(job_with(), script({1: 1, 2: 1.5, 4: 2}, finals))
+    assert (confirmed(ranking), ranking.best.layout.mbs) == ([1, 2, 2], 2)
+    assert "failed when it was measured again" in notes(ranking)[0]
 
 
 def test_the_baseline_is_measured_again_however_slow():
-    standings, _ = run_search(job_with(baseline={"mbs": 4}), script({1: 1, 2: 1.5, 4: 2}))
-    assert confirmed(standings) == [1, 4, 4, 1]
-    assert standings.verdict.speedup.value == pytest.approx(2)
+    ranking, _ = run_search(job_with(baseline={"mbs": 4}), script({1: 1, 2: 1.5, 4: 2}))
+    assert confirmed(ranking) == [1, 4, 4, 1]
+    assert ranking.verdict.speedup.value == pytest.approx(2)
 
 
 def test_an_interrupted_final_begins_again_and_until_then_nothing_extrapolated_is_best():
@@ -106,10 +106,10 @@ def test_an_interrupted_final_begins_again_and_until_then_nothing_extrapolated_i
 
         with pytest.raises(KeyboardInterrupt):
             run_search(job_with(), interrupted, study)
-        so_far = Standings(job_with(), tuple(study.trials()))
+        so_far = Ranking(job_with(), tuple(study.trials()))
         assert (so_far.verdict, so_far.best is None) == (None, cut_at == 3)
-    standings, _ = run_search(job_with(), result, study)
-    assert confirmed(standings) == [1, 1, 2, 2, 2, 1, 1, 2]
+    ranking, _ = run_search(job_with(), result, study)
+    assert confirmed(ranking) == [1, 1, 2, 2, 2, 1, 1, 2]
 
 
 def test_a_finished_final_runs_again_only_after_more_search():
@@ -123,8 +123,8 @@ def test_a_finished_final_runs_again_only_after_more_search():
 def test_the_interval_covers_the_true_speed_as_often_as_it_says():
     rng, covered = random.Random(0), count()
     for _ in range(100):
-        standings, _ = run_search(job_with(), lambda _: ran(rng.lognormvariate(0, 0.01)))
-        first = min(standings.verdict.placings, key=lambda each: each.entrant.layout.mbs)
+        ranking, _ = run_search(job_with(), lambda _: ran(rng.lognormvariate(0, 0.01)))
+        first = min(ranking.verdict.results, key=lambda each: each.layout_result.layout.mbs)
         if first.tokens_per_s.low < 1024 < first.tokens_per_s.high:
             next(covered)
     assert 89 <= next(covered) <= 100

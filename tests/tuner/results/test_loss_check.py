@@ -45,11 +45,11 @@ def with_a_faster(figures, baseline=usual, **spec):
     ],
 )
 def test_a_layout_that_is_clearly_off_cannot_win_and_the_result_says_why(figures, why):
-    standings = with_a_faster(figures)
-    assert standings.best.layout.mbs == 1
-    assert any("mbs2" in note and why in note for note in notes(standings)), notes(standings)
-    (off,) = (trial for trial in standings.trials if trial.layout.mbs == 2)
-    assert "# Loss:     FAILED the check" in launch_script(standings, off)
+    ranking = with_a_faster(figures)
+    assert ranking.best.layout.mbs == 1
+    assert any("mbs2" in note and why in note for note in notes(ranking)), notes(ranking)
+    (off,) = (trial for trial in ranking.trials if trial.layout.mbs == 2)
+    assert "# Loss:     FAILED the check" in launch_script(ranking, off)
 
 
 def test_rounding_dropout_other_weights_other_batches_and_a_new_loss_scale_raise_no_alarm():
@@ -60,8 +60,8 @@ def test_rounding_dropout_other_weights_other_batches_and_a_new_loss_scale_raise
         lambda n: {"loss": 7 - 0.02 * n + rng.gauss(0, 0.5)},
         lambda n: usual(max(0, n - 12)) | {"skipped": n <= 12 or n in (15, 17)},
     ):
-        standings = with_a_faster(figures)
-        assert (standings.best.layout.mbs, notes(standings)) == (2, [])
+        ranking = with_a_faster(figures)
+        assert (ranking.best.layout.mbs, notes(ranking)) == (2, [])
 
 
 def test_runs_of_one_layout_that_differ_widen_the_tolerance():
@@ -76,27 +76,27 @@ def test_runs_of_one_layout_that_differ_widen_the_tolerance():
 
 @pytest.mark.parametrize("sizes", [(1, 2), (1, 2, 4)])
 def test_with_no_baseline_the_majority_or_else_the_slower_is_believed(sizes):
-    standings = with_a_faster(lambda n: {"loss": 2.0}, sizes=sizes, baseline=usual)
-    job = standings.job.model_copy(update={"spec": template_job(sizes, baseline=None).spec})
-    assert [x.mbs for x in type(standings)(job, standings.trials).losses.faults] == [2]
+    ranking = with_a_faster(lambda n: {"loss": 2.0}, sizes=sizes, baseline=usual)
+    job = ranking.job.model_copy(update={"spec": template_job(sizes, baseline=None).spec})
+    assert [x.mbs for x in type(ranking)(job, ranking.trials).losses.faults] == [2]
 
 
 def test_the_check_can_be_turned_off():
-    standings = with_a_faster(lambda n: {"loss": 11.0}, final={"check_loss": False})
-    assert standings.best.layout.mbs == 2
-    assert notes(standings) == ["Loss: not checked, as final.check_loss is off."]
+    ranking = with_a_faster(lambda n: {"loss": 11.0}, final={"check_loss": False})
+    assert ranking.best.layout.mbs == 2
+    assert notes(ranking) == ["Loss: not checked, as final.check_loss is off."]
 
 
 @pytest.mark.parametrize(
     ("figures", "said"), [(usual, "checked. It agrees"), (lambda n: {}, "not checked")]
 )
 def test_the_result_and_the_script_say_whether_the_loss_was_checked(figures, said, tmp_path):
-    standings = with_a_faster(figures)
-    found = json.loads(to_json(standings, StudyFolder(tmp_path)))
+    ranking = with_a_faster(figures)
+    found = json.loads(to_json(ranking, StudyFolder(tmp_path)))
     assert found["loss_check"]["summary"].startswith(said)
     assert found["loss_check"]["checked"] == (figures is usual)
     assert found["best"]["steps"][0]["loss"] == figures(1).get("loss")
-    assert f"# Loss:     {said}" in launch_script(standings, standings.best)
+    assert f"# Loss:     {said}" in launch_script(ranking, ranking.best)
 
 
 def test_with_every_trouble_at_once_no_wrong_loss_wins_and_no_honest_one_is_suspected():
@@ -113,6 +113,6 @@ def test_with_no_baseline_a_late_divergence_is_not_hidden_by_a_trial_that_was_cu
             rise = 0.3 * max(0, step - 8) * (mbs == diverging)
             yield {"step_s": {8: 0.15, 4: 0.1, 2: 0.11}.get(mbs, 90), "loss": 7 - step / 50 + rise}
 
-    standings = study_of(template_job((1, 2, 4, 8), baseline=None), lines)
-    assert [layout.mbs for layout in standings.losses.faults] == [diverging]
-    assert standings.best.layout.mbs == 6 - diverging
+    ranking = study_of(template_job((1, 2, 4, 8), baseline=None), lines)
+    assert [layout.mbs for layout in ranking.losses.faults] == [diverging]
+    assert ranking.best.layout.mbs == 6 - diverging

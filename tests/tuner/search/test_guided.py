@@ -12,10 +12,10 @@ from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result
-from tuner.search.memory_posterior import RoomBelief
-from tuner.search.observations import Evidence
+from tuner.search.memory_posterior import MemoryPosterior
+from tuner.search.observations import Observations
 from tuner.search.running import Notice
-from tuner.search.step_time_posterior import SpeedBelief
+from tuner.search.step_time_posterior import StepTimePosterior
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
@@ -51,15 +51,15 @@ class Cluster:
 
     def evidence(self, places, results=None):
         results = results or [self.results[self.space[n]] for n in places]
-        return Evidence.of(self.expected.take(places), results)
+        return Observations.of(self.expected.take(places), results)
 
     def running(self, count):
         places = [n for n, x in enumerate(self.space) if self.results[x].measurement]
         return random.Random(0).sample(places, count)
 
 
-def searched(standings):
-    return [trial for trial in standings.trials if trial.phase == "search"]
+def searched(ranking):
+    return [trial for trial in ranking.trials if trial.phase == "search"]
 
 
 @pytest.mark.parametrize(
@@ -69,17 +69,17 @@ def searched(standings):
 )
 def test_it_finds_the_best_of_over_a_thousand_and_stops_by_itself(differences):
     cluster = Cluster(**differences)
-    standings, ending = run_search(JOB, cluster)
+    ranking, ending = run_search(JOB, cluster)
     assert len(cluster.space) > 1000
-    assert cluster.share(standings.best.layout) > 0.97
-    assert len(searched(standings)) <= 15
+    assert cluster.share(ranking.best.layout) > 0.97
+    assert len(searched(ranking)) <= 15
     assert "unlikely to pay" in ending.reason
 
 
 def test_a_slow_network_is_learned_and_changes_untried_layouts():
     cluster = Cluster(network_gb_s=22 / 4)
     *seen, unseen = cluster.running(13)
-    belief = SpeedBelief.after(cluster.evidence(seen))
+    belief = StepTimePosterior.after(cluster.evidence(seen))
     assert belief.scales.network > 2.5
     assert belief.scales.matmul == pytest.approx(1, abs=0.1)
     true_s = cluster.results[cluster.space[unseen]].measurement.step_s
@@ -95,7 +95,7 @@ def test_one_wild_time_moves_no_other_prediction(factor):
     results = [cluster.results[cluster.space[n]] for n in seen]
     results[3] = ran(results[3].measurement.step_s * factor)
     calm, wild = (
-        SpeedBelief.after(cluster.evidence(seen, each)).log_step_s(cluster.expected).mean
+        StepTimePosterior.after(cluster.evidence(seen, each)).log_step_s(cluster.expected).mean
         for each in (None, results)
     )
     assert sorted(abs(calm - wild))[len(calm) // 2] < 0.01
@@ -104,8 +104,8 @@ def test_one_wild_time_moves_no_other_prediction(factor):
 @pytest.mark.parametrize("odd", [Result(Outcome.UNKNOWN), ran(1e4, 256 * 2048)], ids=str)
 def test_an_odd_first_trial_does_not_lose_the_search(odd):
     cluster = Cluster()
-    standings, _ = run_search(JOB, lambda trial: cluster(trial) if trial.number else odd)
-    assert cluster.share(standings.best.layout) > 0.97
+    ranking, _ = run_search(JOB, lambda trial: cluster(trial) if trial.number else odd)
+    assert cluster.share(ranking.best.layout) > 0.97
 
 
 def test_the_memory_boundary_moves_with_peaks_and_with_failures_but_not_with_a_crash():
@@ -114,7 +114,7 @@ def test_the_memory_boundary_moves_with_peaks_and_with_failures_but_not_with_a_c
     small, large, larger = (int(abs(fullness - share).argmin()) for share in (0.4, 0.85, 0.9))
 
     def chance_after(place, result):
-        belief = RoomBelief.after(cluster.evidence([place], [result]))
+        belief = MemoryPosterior.after(cluster.evidence([place], [result]))
         return belief.chance_to_fit(cluster.expected)[larger]
 
     peak_mib = cluster.expected.tensors.total[large]
@@ -137,7 +137,7 @@ def test_reserved_memory_can_only_lower_the_allowance_for_fragmentation():
         result = ran(1, peak_mib=peak_mib)
         measurement = replace(result.measurement, mem_reserved_mib=reserved_mib)
         evidence = cluster.evidence([tried], [replace(result, measurement=measurement)])
-        return RoomBelief.after(evidence).chance_to_fit(expected)[tight]
+        return MemoryPosterior.after(evidence).chance_to_fit(expected)[tight]
 
     unknown = chance_after(None)
     assert 1.03 * expected.tensors.total[tight] < expected.limit_mib[tight], "so it would fit"
@@ -148,8 +148,8 @@ def test_reserved_memory_can_only_lower_the_allowance_for_fragmentation():
 
 def test_with_nothing_likely_to_fit_it_gives_up_early():
     job = gpu_job(make_spec("gpt175b"), 16)
-    standings, ending = run_search(job, lambda _: Result(Outcome.OOM_DEVICE))
-    assert len(standings.trials) == 3
+    ranking, ending = run_search(job, lambda _: Result(Outcome.OOM_DEVICE))
+    assert len(ranking.trials) == 3
     assert "chance to fit" in ending.reason
 
 
@@ -167,8 +167,8 @@ def test_trials_that_run_at_once_are_not_near_copies():
 
 def test_it_does_not_recompute_where_memory_is_plenty():
     job = gpu_job(make_spec("gpt1.3b", knobs={"mbs": [1, 2]}), 8)
-    standings, _ = run_search(job, Cluster(job))
-    assert {trial.layout.recompute for trial in standings.trials[1:]} == {"none"}
+    ranking, _ = run_search(job, Cluster(job))
+    assert {trial.layout.recompute for trial in ranking.trials[1:]} == {"none"}
 
 
 @pytest.mark.parametrize("sampler", ["guided", "random"])
@@ -176,11 +176,11 @@ def test_the_baseline_runs_first_even_outside_the_knobs(sampler):
     spec = make_spec("gpt13b", gbs=256, baseline={"mp": 8, "pp": 4, "mbs": 8}, knobs={"mbs": 1})
     job = gpu_job(spec, 64, sampler=sampler)
     cluster = Cluster(job)
-    standings, _ = run_search(job, cluster)
-    first = standings.trials[0].layout
+    ranking, _ = run_search(job, cluster)
+    first = ranking.trials[0].layout
     assert first == Layout(dp=2, mp=8, pp=4, mbs=8, gbs=256)
-    speedup = cluster.share(standings.best.layout) / cluster.share(first)
-    assert standings.verdict.speedup.value == pytest.approx(speedup)
+    speedup = cluster.share(ranking.best.layout) / cluster.share(first)
+    assert ranking.verdict.speedup.value == pytest.approx(speedup)
 
 
 def test_a_warm_start_knows_the_cluster_from_the_first_trial(tmp_path):

@@ -176,7 +176,7 @@ def test_a_writer_on_another_machine_is_seen_where_locks_do_not_reach(folder, mo
     monkeypatch.setattr(
         socket, "gethostname", lambda: "here" if threading.current_thread() is here else "there"
     )
-    with ledger.Meter(folder).running():
+    with ledger.CostMeter(folder).running():
         wait_until(lambda: ledger.read_ledger(folder).writer == "there")
         assert read_trials(folder)[-1].state == "running"
         with pytest.raises(InputError, match="on there"):

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
-from tuner.importers.checking import Found, Skipped
+from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.files import read_runs
 from tuner.importers.pasted import read_pasted
 from tuner.tables.rows import Run
@@ -36,7 +36,7 @@ TABLE = [
 
 def runs(text):
     read = read_pasted(text, "t")
-    assert all(isinstance(each, Found) for each in read), read
+    assert all(isinstance(each, ImportedRun) for each in read), read
     return [each.run for each in read]
 
 
@@ -102,7 +102,7 @@ def test_a_doubtful_row_is_reported_with_its_line(row, reason):
 
 def test_rows_under_a_header_that_is_not_known_are_not_read_under_the_last():
     read = read_pasted("mbs,gbs,step_s\n1,8,2.5\n\nyear,month,rain\n2,4,3.5\n", "t")
-    assert [type(each) for each in read] == [Found, Skipped]
+    assert [type(each) for each in read] == [ImportedRun, Skipped]
 
 
 def test_a_column_for_each_build():
@@ -152,7 +152,7 @@ def test_no_text_crashes_it(tmp_path_factory, pieces):
     path = tmp_path_factory.getbasetemp() / "any.txt"
     path.write_text(" ".join(TABLE[0]) + "\n" + " ".join(pieces))
     with suppress(InputError):
-        assert all(isinstance(each, Found | Skipped) for each in read_runs(path))
+        assert all(isinstance(each, ImportedRun | Skipped) for each in read_runs(path))
 
 
 def shared(name):
@@ -180,7 +180,7 @@ def test_every_row_of_the_abci_sweeps_is_read_or_reported():
     read = read_pasted(text, "t")
     rows = [number for number, line in enumerate(text.splitlines(), 1) if line[:1].isdigit()]
     assert [each.line for each in read] == rows
-    large = [each.run for each in read if isinstance(each, Found) and each.run.model == "13B"]
+    large = [each.run for each in read if isinstance(each, ImportedRun) and each.run.model == "13B"]
     best = min((run for run in large if run.gbs == 90 and run.has_run), key=lambda run: run.step_s)
     assert (best.mp, best.pp, best.mbs, best.step_s) == (4, 8, 2, 12.8)
     assert [run.status for run in large if run.mbs == 4] == ["oom"]
@@ -190,7 +190,7 @@ def one_row(headings, cells):
     """The run or the reason, under the settings of eight GPUs and 65,536 tokens a step."""
     text = f"| GPUs | gbs | seq | {headings} |\n| 8 | 64 | 1k | {cells} |"
     *_, last = read_pasted(text, "t") or [Skipped("t", None, "no table")]
-    return last.run if isinstance(last, Found) else last.reason
+    return last.run if isinstance(last, ImportedRun) else last.reason
 
 
 @pytest.mark.parametrize(
@@ -242,7 +242,7 @@ def step_time_in(cell, separator="|"):
     rows = [["case", "mbs", "step_s", "notes"], ["a", "1", "2", "x"], ["b", "2", cell, "x"]]
     last = read_pasted(saved(rows, separator), "t")[-1]
     assert last.line == 3
-    return last.run.step_s if isinstance(last, Found) else None
+    return last.run.step_s if isinstance(last, ImportedRun) else None
 
 
 @pytest.mark.parametrize("separator", "|\t; ")

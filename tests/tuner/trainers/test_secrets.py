@@ -17,12 +17,12 @@ from hypothesis import strategies as st
 from tests.support.jobs import make_job
 from tests.support.program import shellcheck
 from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
-from tuner.export.job import Wish, job_script
+from tuner.export.job import SchedulerRequest, job_script
 from tuner.export.script import trial_script
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.store.folder import StudyFolder
-from tuner.trainers.hiding import Hider
+from tuner.trainers.hiding import SecretHider
 from tuner.trainers.secrets import revealed
 from tuner.trainers.specs import load_spec
 
@@ -61,11 +61,11 @@ def own_shell(tmp_path, monkeypatch):
     ],
 )
 def test_a_secret_in_a_command_is_hidden_and_comes_back(line):
-    words, hider = shlex.split(line), Hider({"LISTED": "listed SESAME"})
+    words, hider = shlex.split(line), SecretHider({"LISTED": "listed SESAME"})
     hidden = hider.words(words)
     assert "SESAME" not in str(hidden)
     assert [revealed(word, hider.found) for word in hidden] == words
-    assert Hider({}).words(hidden) == hidden
+    assert SecretHider({}).words(hidden) == hidden
 
 
 def test_settings_with_such_names_are_left():
@@ -74,7 +74,7 @@ def test_settings_with_such_names_are_left():
         "--use_auth_token True --tokenizer-type NullTokenizer --max-token 100000000 "
         "--password-file /run/pw --credentials /etc/gcs/key.json --url http://host:8080/a@b"
     )
-    assert Hider({}).words(words) == tuple(words)
+    assert SecretHider({}).words(words) == tuple(words)
 
 
 @given(st.text("a1 \"'\\/&<%+\t\né\U0001f511", max_size=6), st.sampled_from(SPELLINGS))
@@ -139,8 +139,8 @@ def test_a_job_holds_no_secret_of_its_command():
         "--auth=SESAME456",
     ]
     job = make_job(load_spec(None, command, gbs=1), 1)
-    wish = Wish("slurm", None, None, None, None, ())
-    script = job_script(wish, job, StudyFolder(Path("s")), ["--", *command])
+    wanted = SchedulerRequest("slurm", None, None, None, None, ())
+    script = job_script(wanted, job, StudyFolder(Path("s")), ["--", *command])
     assert "SESAME" not in script
     assert "${TUNE_SECRET_AUTH:?" in script
     again = shlex.split(script.rpartition(" -- ")[2])

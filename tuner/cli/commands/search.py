@@ -115,7 +115,7 @@ def rerun(
     """Run a study's layouts again: in this installation, with --env, or by a COMMAND after `--`."""
     from tuner.cli.display.progress import search
     from tuner.export.transfer import request_to_rerun
-    from tuner.results.ranking import Standings
+    from tuner.results.ranking import Ranking
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
 
@@ -124,14 +124,14 @@ def rerun(
     if wrong := [each for each in env or () if "=" not in each]:
         raise InputError(f"--env: {wrong[0]!r} is not of the form NAME=VALUE.")
     folder = StudyFolder(source)
-    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
-    placed = [each.entrant for each in standings.verdict.placings] if standings.verdict else []
+    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
+    placed = [each.layout_result for each in ranking.verdict.results] if ranking.verdict else []
     first = [each for each in placed if not each.is_baseline or each is placed[0]]
-    layouts = list(dict.fromkeys(each.layout for each in (*first, *standings.ranked)))[:top]
+    layouts = list(dict.fromkeys(each.layout for each in (*first, *ranking.ranked)))[:top]
     if not layouts:
         raise InputError(f"no layout has run in {source}. Continue it with `tune resume`.")
     variables = dict(each.split("=", 1) for each in env or ())
-    request = request_to_rerun(standings.job, layouts, variables, options.trainers_command(context))
+    request = request_to_rerun(ranking.job, layouts, variables, options.trainers_command(context))
     search(
         request.model_copy(update={"address": address or request.address}),
         StudyFolder(study),
@@ -180,7 +180,7 @@ def submit(
     import shlex
 
     from tuner.cli.display.console import write_new
-    from tuner.export.job import Wish, job_script, submit_to_slurm
+    from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request
 
     command = options.trainers_command(context)
@@ -190,7 +190,9 @@ def submit(
     walltime_s = options.duration_s(walltime, "--walltime")
     is_submitted = scheduler == "slurm" and not (output or only_print)
     directives = tuple(directive or ())
-    wish = Wish(scheduler, nodes, walltime_s, partition, account, directives, is_submitted)
+    wanted = SchedulerRequest(
+        scheduler, nodes, walltime_s, partition, account, directives, is_submitted
+    )
 
     def hand_in(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
         if request.address:
@@ -199,7 +201,7 @@ def submit(
             )
         check_request(request, is_elsewhere=True)
         folder.refuse_if_taken()
-        script = job_script(wish, request, folder, words)
+        script = job_script(wanted, request, folder, words)
         if output:
             write_new(output, script)
         elif not is_submitted:

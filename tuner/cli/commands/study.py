@@ -17,11 +17,11 @@ def status(
     as_json: options.Json = False,
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
-    from tuner.cli.display.ranking import show_standings
+    from tuner.cli.display.ranking import show_ranking
     from tuner.cli.display.runs import one_format, show_runs
     from tuner.importers.files import runs_of_study
     from tuner.results.formats import imported_to_json
-    from tuner.results.ranking import Standings
+    from tuner.results.ranking import Ranking
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
 
@@ -32,7 +32,7 @@ def status(
     elif has_only_imports or as_csv or as_markdown:
         show_runs(runs_of_study(folder), form)
     else:
-        show_standings(Standings(folder.read_job(), tuple(read_trials(folder))), folder, as_json)
+        show_ranking(Ranking(folder.read_job(), tuple(read_trials(folder))), folder, as_json)
 
 
 def export(
@@ -49,22 +49,22 @@ def export(
     from tuner.cli.display.console import write_over
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
-    from tuner.results.ranking import Standings
+    from tuner.results.ranking import Ranking
     from tuner.store.folder import StudyFolder
     from tuner.store.study import read_trials
 
     folder = StudyFolder(study)
-    standings = Standings(folder.read_job(), tuple(read_trials(folder)))
+    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
     if trial is None:
-        if standings.best is None:
+        if ranking.best is None:
             raise TuneError(
                 f"no layout has run at the full batch in {study} yet. "
                 "Continue it with `tune resume`, or name a trial with --trial."
             )
-        if standings.verdict is None:
+        if ranking.verdict is None:
             typer.echo("This is the best so far. `tune resume` will confirm a winner.", err=True)
-        trial = standings.best.number
-    chosen = next((each for each in standings.trials if each.number == trial), None)
+        trial = ranking.best.number
+    chosen = next((each for each in ranking.trials if each.number == trial), None)
     if chosen is None:
         raise InputError(f"--trial: {study} has no trial {trial}. `tune status` lists them.")
     if chosen.measurement is None:
@@ -73,8 +73,8 @@ def export(
             f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
         )
     command = trainers_command(context)
-    other = for_command(standings.job, chosen.layout, command) if command else None
-    script = launch_script(standings, chosen, launcher, other)
+    other = for_command(ranking.job, chosen.layout, command) if command else None
+    script = launch_script(ranking, chosen, launcher, other)
     if output is None or str(output) in ("-", "/dev/stdout"):
         typer.echo(script, nl=False)
         return

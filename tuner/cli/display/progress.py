@@ -10,7 +10,7 @@ from rich.text import Text
 
 from tuner.cli import STARTED
 from tuner.cli.display.console import console
-from tuner.cli.display.ranking import show_standings, verdict
+from tuner.cli.display.ranking import show_ranking, verdict
 from tuner.errors import TuneError
 from tuner.results.notes import advice
 from tuner.search.running import Event, Listener, Notice, Stepped, TrialEnded, TrialStarted
@@ -41,25 +41,25 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
     ruled_out = len(summary.ending.candidates.ruled_out)
     skipped = f" Running out of memory ruled out {ruled_out} untried layouts." if ruled_out else ""
     notices.print(f"Stopped: {summary.ending.reason}.{skipped}")
-    show_standings(summary.standings, folder, as_json)
-    if summary.standings.best is None:
+    show_ranking(summary.ranking, folder, as_json)
+    if summary.ranking.best is None:
         raise TuneError(_no_result(summary))
     (notices if as_json else console()).print(f"Launch script: {folder.script}")
 
 
 def _no_result(summary: Summary) -> str:
-    if summary.ending.is_cut_short or not summary.standings.trials:
+    if summary.ending.is_cut_short or not summary.ranking.trials:
         return (
             "time ran out before a layout was measured at the full batch. "
             "Continue with `tune resume`, in a new allocation or with more --time or --gpu-hours."
         )
-    if summary.standings.ranked:
+    if summary.ranking.ranked:
         return "layouts ran, but none of them can win. The notes above say why."
     untried = len(summary.ending.candidates.untried)
     verdict = "no layout ran."
-    if any(trial.state == "pruned" for trial in summary.standings.trials):
+    if any(trial.state == "pruned" for trial in summary.ranking.trials):
         verdict = "nothing fits so far." if untried else "nothing fits."
-    steps = advice(summary.standings, untried)
+    steps = advice(summary.ranking, untried)
     return "\n".join([f"{verdict} What would help:", *(f"  {step}" for step in steps)])
 
 

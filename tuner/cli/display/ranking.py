@@ -8,9 +8,9 @@ from rich.table import Table
 from tuner.cli.display.console import console, seconds, table
 from tuner.records import Trial, rate
 from tuner.results.formats import to_json
-from tuner.results.layout_results import Entrant
+from tuner.results.layout_results import LayoutResult
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.ranking import Standings
+from tuner.results.ranking import Ranking
 from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.spec.units import clock
 from tuner.store.folder import StudyFolder
@@ -32,38 +32,38 @@ def verdict(trial: Trial, folder: StudyFolder) -> str:
     return f"failed ({trial.outcome}): {trial.result.cause}" + (f"\n    log: {log}" if log else "")
 
 
-def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> None:
+def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
     if as_json:
-        typer.echo(to_json(standings, folder))
+        typer.echo(to_json(ranking, folder))
         return
-    out, first = console(), warnings(standings)
+    out, first = console(), warnings(ranking)
     for warning in first:
         out.print(warning, style="bold yellow")
-    if standings.ranked:
-        out.print(_ranking(standings), soft_wrap=False)
-    others = [trial for trial in standings.trials if trial.measurement is None]
+    if ranking.ranked:
+        out.print(_ranking(ranking), soft_wrap=False)
+    others = [trial for trial in ranking.trials if trial.measurement is None]
     for trial in others[-_LISTED:]:
         out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
-    if unlisted := sum(max(0, len(each) - _LISTED) for each in (others, standings.ranked)):
+    if unlisted := sum(max(0, len(each) - _LISTED) for each in (others, ranking.ranked)):
         out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
-    if standings.verdict:
-        out.print(_final(standings.verdict), soft_wrap=False)
-    if best := standings.best:
-        title = "Best" if standings.verdict else "Best so far"
+    if ranking.verdict:
+        out.print(_final(ranking.verdict), soft_wrap=False)
+    if best := ranking.best:
+        title = "Best" if ranking.verdict else "Best so far"
         doubt = ", but see the warning above" if first else ""
         out.print(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
-        out.print(f"Measured: {standings.figures_of(best)}")
-        if is_loss_checked(standings, best):  # else a note says why not
-            out.print(f"Loss: {on_the_loss(standings, best)}")
+        out.print(f"Measured: {ranking.figures_of(best)}")
+        if is_loss_checked(ranking, best):  # else a note says why not
+            out.print(f"Loss: {on_the_loss(ranking, best)}")
     else:
-        out.print(f"No layout has run{' at the full batch' if standings.ranked else ''}.")
-    if standings.verdict and (speedup := standings.verdict.speedup):
-        if standings.verdict.winner.entrant.is_baseline:
+        out.print(f"No layout has run{' at the full batch' if ranking.ranked else ''}.")
+    if ranking.verdict and (speedup := ranking.verdict.speedup):
+        if ranking.verdict.winner.layout_result.is_baseline:
             out.print("That is the baseline: nothing was found that beats it.")
         else:
             bounds = _bounds(speedup, "{:.2f}".format)
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
-    for note in notes(standings)[len(first) :]:
+    for note in notes(ranking)[len(first) :]:
         out.print(note)
     if imported := read_imported(folder):
         out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
@@ -71,10 +71,10 @@ def show_standings(standings: Standings, folder: StudyFolder, as_json: bool) -> 
         out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
 
 
-def _ranking(standings: Standings) -> Table:
-    unit = standings.ranked[0].measurement.unit
+def _ranking(ranking: Ranking) -> Table:
+    unit = ranking.ranked[0].measurement.unit
     made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
-    for place, each in enumerate(standings.ranked[:_LISTED], 1):
+    for place, each in enumerate(ranking.ranked[:_LISTED], 1):
         measured = each.measurement
         mark = "~" if measured.source == "extrapolated" else ""
         if mark:
@@ -95,15 +95,15 @@ def _final(decided: Verdict) -> Table:
     made = table(
         "layout",
         "runs",
-        f"{decided.winner.entrant.measurement.unit}/s",
+        f"{decided.winner.layout_result.measurement.unit}/s",
         interval,
         "spare",
         title="Final, at the full batch",
     )
-    for each in decided.placings:
-        spare = each.entrant.spare
+    for each in decided.results:
+        spare = each.layout_result.spare
         made.add_row(
-            _name(each.entrant) + (" (tied)" if each.is_tied else ""),
+            _name(each.layout_result) + (" (tied)" if each.is_tied else ""),
             str(len(each.runs)),
             rate(each.tokens_per_s.value),
             _bounds(each.tokens_per_s, rate),
@@ -112,9 +112,13 @@ def _final(decided: Verdict) -> Table:
     return made
 
 
-def _name(entrant: Entrant) -> str:
-    remark = " (baseline)" if entrant.is_baseline else " (trains otherwise)" * bool(entrant.fault)
-    return f"{entrant.layout}{remark if entrant.is_eligible else ' (outside the present space)'}"
+def _name(layout_result: LayoutResult) -> str:
+    remark = (
+        " (baseline)"
+        if layout_result.is_baseline
+        else " (trains otherwise)" * bool(layout_result.fault)
+    )
+    return f"{layout_result.layout}{remark if layout_result.is_eligible else ' (outside the present space)'}"
 
 
 def _bounds(interval: Interval, style: Callable[[float], str]) -> str:

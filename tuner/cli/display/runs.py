@@ -8,23 +8,23 @@ import typer
 from tuner.cli.display.console import console, printable, table
 from tuner.cost.cases import Case, case_of_row, profile_of_row
 from tuner.errors import InputError
-from tuner.importers.checking import Found, Skipped
+from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.files import read_runs
-from tuner.spec.profile import STAND_BY, load_profile, profiles
+from tuner.spec.profile import FALLBACK_PROFILE, load_profile, profiles
 from tuner.tables.reading import read_table
 from tuner.tables.rows import Row, Run
 from tuner.tables.writing import markdown_table, to_cells, to_csv
 
 
-def read_reporting(path: Path) -> list[Found]:
+def read_reporting(path: Path) -> list[ImportedRun]:
     """Each row that is skipped goes to stderr, with its line and the reason."""
     read = read_runs(path)
     for skipped in (each for each in read if isinstance(each, Skipped)):
         verb = "In" if skipped.is_a_column else "Skipped"
         typer.echo(printable(f"{verb} {skipped}."), err=True)
-    if found := [each for each in read if isinstance(each, Found)]:
+    if found := [each for each in read if isinstance(each, ImportedRun)]:
         return found
-    raise InputError(f"{path} has no run that can be read. Mend what was skipped.")
+    raise InputError(f"{path} has no run that can be read. Fix what was skipped.")
 
 
 def one_format(**asked: bool) -> str | None:
@@ -66,5 +66,7 @@ def read_cases(
                 f"{path}: gpu: there is no profile for {gpu!r}. Give --hardware with a file of "
                 f"its figures, or with the nearest of: {', '.join(profiles())}."
             )
-        typer.echo(f"There is no profile for {gpu!r}; starting from {STAND_BY}'s rates.", err=True)
+        typer.echo(
+            f"There is no profile for {gpu!r}; starting from {FALLBACK_PROFILE}'s rates.", err=True
+        )
     return rows, [case_of_row(row, profile) for row in rows]

@@ -78,7 +78,7 @@ def _armed_pipe(group: int) -> tuple[int, int]:
     return ends
 
 
-class Kept:
+class SupervisedProcess:
     """Runs `python -m module SCRATCH` under a keeper. It answers on `owner_channel()`."""
 
     def __init__(self, module: str, env: Mapping[str, str]) -> None:

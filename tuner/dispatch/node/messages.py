@@ -70,4 +70,4 @@ class OldLock:
     path: str
 
 
-News = Output | Sampled | OldLock | Exited | Finished | Lost
+NodeMessage = Output | Sampled | OldLock | Exited | Finished | Lost

@@ -15,8 +15,16 @@ import ray
 
 import tuner
 from tuner.dispatch.node.gpus import Occupant, first_occupant, in_order, visible_gpus
-from tuner.dispatch.node.keeper import Kept
-from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, News, NodeTask, Output, Stop
+from tuner.dispatch.node.keeper import SupervisedProcess
+from tuner.dispatch.node.messages import (
+    LEASE_S,
+    Finished,
+    Lost,
+    NodeMessage,
+    NodeTask,
+    Output,
+    Stop,
+)
 from tuner.dispatch.ray.private_ray import SHELL_PID
 from tuner.trainers.shell import speed_variables, without_job_step
 
@@ -61,7 +69,7 @@ class Agent:
         self._env["CUDA_VISIBLE_DEVICES"] = ",".join(self._gpu_names)
         self._env["PYTHONUNBUFFERED"] = "1"  # a killed rank's last lines are the ones that matter
         self._gpus = visible_gpus(self._env["CUDA_VISIBLE_DEVICES"])
-        self._server: Kept | None = None
+        self._server: SupervisedProcess | None = None
         self._server_env: Mapping[str, str] = {}
         self._heard_at: float | None = None  # None while no task runs
         self._lock = threading.RLock()
@@ -105,7 +113,7 @@ class Agent:
             if self._server is None or self._server_env != env:
                 self.close()
                 self._server_env = env
-                self._server = Kept("tuner.dispatch.node.rank_server", env)
+                self._server = SupervisedProcess("tuner.dispatch.node.rank_server", env)
             self._heard_at = time.monotonic()
             self._send(task)
 
@@ -113,13 +121,13 @@ class Agent:
         with self._lock:
             self._send(Stop())
 
-    def poll(self, wait_s: float) -> list[News]:
+    def poll(self, wait_s: float) -> list[NodeMessage]:
         """Also renews the lease."""
         with self._lock:
             if self._server is None:
                 return [Lost(f"it heard nothing from the driver for {LEASE_S:g} s")]
             self._heard_at = time.monotonic()
-            news: list[News] = []
+            news: list[NodeMessage] = []
             try:
                 while len(news) < _NEWS_A_POLL and self._server.channel.poll(0 if news else wait_s):
                     news.append(self._server.channel.recv())

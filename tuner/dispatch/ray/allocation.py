@@ -21,7 +21,7 @@ END_VARIABLE = "TUNE_END_TIME"
 
 
 @dataclass(frozen=True)
-class Share:
+class NodeShare:
     """What a Slurm job holds on each of some nodes."""
 
     hosts: tuple[str, ...]
@@ -37,7 +37,7 @@ class Allocation:
     # Between them, these commands start their arguments once on every node, with no ssh.
     starters: tuple[tuple[str, ...], ...]
     is_this_machine: bool
-    shares: tuple[Share, ...] = ()
+    shares: tuple[NodeShare, ...] = ()
 
 
 def find_allocation() -> Allocation | None:
@@ -60,20 +60,20 @@ def _slurm_allocation(job: str, listed: str) -> Allocation:
     hosts = addresses = _hostnames(listed)
     with suppress(InputError):  # under PrivateData=nodes only the names are public
         addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
-    shares = _shares(job) or (Share(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
+    shares = _shares(job) or (NodeShare(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
     is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
     return Allocation(
         f"Slurm job {job}", hosts, addresses or hosts, _steps(shares), is_here, shares
     )
 
 
-def _shares(job: str) -> tuple[Share, ...]:
+def _shares(job: str) -> tuple[NodeShare, ...]:
     with suppress(InputError):
         details = _ask("scontrol", "--details", "show", "job", job)
         # The id of an array's last task is also the array's, and lists every task.
         own = next((x for x in details.split("\n\n") if x.startswith(f"JobId={job} ")), "")
         lines = re.findall(r"\bNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES(?:_IDX)?=(\S*)", own)
-        return tuple(Share(_hostnames(at), gpus_in(gres), int(mib)) for at, mib, gres in lines)
+        return tuple(NodeShare(_hostnames(at), gpus_in(gres), int(mib)) for at, mib, gres in lines)
     return ()
 
 
@@ -81,7 +81,7 @@ def _hostnames(listed: str) -> tuple[str, ...]:
     return tuple(_ask("scontrol", "show", "hostnames", listed).split())
 
 
-def _steps(shares: Sequence[Share]) -> tuple[tuple[str, ...], ...]:
+def _steps(shares: Sequence[NodeShare]) -> tuple[tuple[str, ...], ...]:
     """Unless a step names its GPUs it gets a single task's, or none at all."""
     gpus = {host: share.gpus for share in shares for host in share.hosts}
     if len(set(gpus.values())) == 1:
@@ -124,7 +124,7 @@ def _ask(*command: str) -> str:
     except (OSError, subprocess.SubprocessError) as error:
         said = str(getattr(error, "stderr", None) or error).strip()
         raise InputError(
-            f"this is a Slurm job, but {command[0]} failed: {said}. Mend that, or give "
+            f"this is a Slurm job, but {command[0]} failed: {said}. Fix that, or give "
             "--address local to use this machine alone."
         ) from None
 

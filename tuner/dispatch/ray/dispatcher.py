@@ -11,12 +11,12 @@ from typing import TypeVar
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.ray.cluster import Cluster
 from tuner.dispatch.ray.gang import Gang
-from tuner.dispatch.ray.gang_allocator import Recruiter
+from tuner.dispatch.ray.gang_allocator import GangAllocator
 from tuner.dispatch.ray.survey import Survey
 from tuner.dispatch.trial.runner import TrialRunner
 from tuner.errors import InputError
 from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Hints, Outcome, Phase, Result, Trial
+from tuner.records import INTERRUPTED, Outcome, Phase, Result, StopHints, Trial
 from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
@@ -39,7 +39,7 @@ class RayDispatcher:
         notify: Callable[[str], None],
     ) -> None:
         self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
-        self._recruiter = Recruiter(request, cluster, trainer, notify)
+        self._allocator = GangAllocator(request, cluster, trainer, notify)
         self._idle: list[Gang] = []
         self._running: dict[Gang, Future[Result]] = {}
         self._coming: dict[Gang, Future[bool]] = {}
@@ -48,10 +48,10 @@ class RayDispatcher:
 
     def survey(self) -> Survey:
         """Places the first gang."""
-        self._idle.append(gang := self._recruiter.new_gang())
-        self._recruiter.recruit(gang, is_needed=True)
-        assert self._recruiter.first is not None
-        return self._recruiter.first
+        self._idle.append(gang := self._allocator.new_gang())
+        self._allocator.recruit(gang, is_needed=True)
+        assert self._allocator.first is not None
+        return self._allocator.first
 
     def devices(self) -> int:
         gangs = (*self._idle, *tuple(self._running), *tuple(self._coming))
@@ -67,10 +67,10 @@ class RayDispatcher:
         self._grow(wanted if phase == "search" else 1)
         while self._idle and (trouble := self._idle[0].trouble()):
             self._idle.pop(0).release()
-            self._recruiter.note(trouble)
+            self._allocator.note(trouble)
         return bool(self._idle)
 
-    def start(self, trial: Trial, hints: Hints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
         gang = self._idle[0]
         self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
         return self._running[self._idle.pop(0)]
@@ -86,21 +86,21 @@ class RayDispatcher:
         for gang in (*self._idle, *self._running, *self._coming):
             gang.release()
 
-    def _run(self, gang: Gang, trial: Trial, hints: Hints, on_step: OnStep) -> Result:
+    def _run(self, gang: Gang, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
         def stepped(step: Step) -> None:
             self._has_trained = True
             on_step(step)
 
-        assert self._recruiter.first is not None
-        job = Job.of(self._request, self._recruiter.first.hardware)
+        assert self._allocator.first is not None
+        job = Job.of(self._request, self._allocator.first.hardware)
         result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, stepped)
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)
         self._has_trained |= result.outcome.policy.state == "pruned"
         blamed = gang.blamed if result.blamed else None
-        self._recruiter.health.note_trial(gang.nodes, result.outcome, blamed)
-        if blamed and self._recruiter.should_move(gang):
+        self._allocator.health.note_trial(gang.nodes, result.outcome, blamed)
+        if blamed and self._allocator.should_move(gang):
             gang.release()
         return result
 
@@ -135,15 +135,15 @@ class RayDispatcher:
         if not (ready or self._running):
             self._recruit(is_needed=True)
         elif wanted > ready and self._has_trained and time.monotonic() >= self._grows_at:
-            more = min(wanted - ready, self._recruiter.room() - ready - len(self._running))
+            more = min(wanted - ready, self._allocator.room() - ready - len(self._running))
             for _ in range(more):
                 self._recruit(is_needed=False)
             if more <= 0:
                 self._grows_at = time.monotonic() + _REST_S
 
     def _recruit(self, *, is_needed: bool) -> None:
-        gang = self._recruiter.new_gang()
-        recruit = partial(self._recruiter.recruit, gang, is_needed=is_needed)
+        gang = self._allocator.new_gang()
+        recruit = partial(self._allocator.recruit, gang, is_needed=is_needed)
         self._coming[gang] = in_background(recruit)
 
 

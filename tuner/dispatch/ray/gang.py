@@ -14,7 +14,7 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, News, NodeTask
+from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, NodeMessage, NodeTask
 from tuner.dispatch.ray.agent import Agent, Node, installation
 from tuner.dispatch.ray.cluster import RESOURCE, Cluster
 from tuner.errors import InputError
@@ -97,7 +97,7 @@ class Gang:
                 return NodeError(node, f"is not free: {answer}. {fix}", may_pass=answer.may_leave)
         return None
 
-    def start(self, launch: Launch) -> list[News]:
+    def start(self, launch: Launch) -> list[NodeMessage]:
         self._busy = set(range(len(self._agents)))
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
         answers = self._ask([0], lambda agent, _: agent.free_port.remote())
@@ -115,10 +115,10 @@ class Gang:
             self.release()
         return [self._named(each) for each in lost]
 
-    def poll(self) -> list[News]:
+    def poll(self) -> list[NodeMessage]:
         nodes = sorted(self._busy)
         answers = self._ask(nodes, lambda agent, _: agent.poll.remote(_POLL_S))
-        news: list[News] = []
+        news: list[NodeMessage] = []
         for node, answer in zip(nodes, answers, strict=True):
             for item in [answer] if isinstance(answer, Lost) else answer:
                 if isinstance(item, Finished):
@@ -131,7 +131,7 @@ class Gang:
             self.release()
         return news
 
-    def stop(self) -> Iterator[News]:
+    def stop(self) -> Iterator[NodeMessage]:
         """End the ranks on every node, and give the last of their output."""
         self._ask(sorted(self._busy), lambda agent, _: agent.stop.remote())
         deadline = time.monotonic() + _STOP_TIMEOUT_S
@@ -168,7 +168,7 @@ class Gang:
                 self._lost.add(node)
         return answers
 
-    def _named(self, lost: Lost) -> News:
+    def _named(self, lost: Lost) -> NodeMessage:
         return Lost(f"node {self.node_of(lost.rank).host} was lost: {lost.reason}", lost.rank)
 
     def check_installations(self) -> None:

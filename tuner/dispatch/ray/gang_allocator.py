@@ -22,7 +22,7 @@ _SLOW = 2 / 3  # of the other nodes' rate
 _KEEPS_FAILING = 2
 
 
-class Recruiter:
+class GangAllocator:
     def __init__(
         self, request: Request, cluster: Cluster, trainer: Trainer, notify: Callable[[str], None]
     ) -> None:

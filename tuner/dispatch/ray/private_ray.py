@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.dispatch.node.keeper import Kept, owner_channel
+from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.errors import TuneError
 
 # Ray reads these as it is imported. The second keeps it from looking for a route to the internet.
@@ -36,7 +36,7 @@ class PrivateRay:
 
     def __init__(self, cpus: int, gpus: Sequence[str] = (), host: str = "127.0.0.1") -> None:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-        self._head = Kept(__name__, {**os.environ, **NODE_ENV})
+        self._head = SupervisedProcess(__name__, {**os.environ, **NODE_ENV})
         self._head.channel.send((cpus, list(gpus), host))
 
     def address(self) -> str:

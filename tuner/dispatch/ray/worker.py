@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from tuner.dispatch.node.gpus import offered_gpus
-from tuner.dispatch.node.keeper import Kept, owner_channel
+from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.dispatch.node.messages import LEASE_S
 from tuner.dispatch.ray.allocation import Allocation, address_towards
 from tuner.dispatch.ray.private_ray import node_env
@@ -22,16 +22,16 @@ from tuner.trainers.shell import SRUN_LAYOUT_VARIABLES, is_among
 _MODULE = "tuner.dispatch.ray.worker"
 
 
-def start_workers(allocation: Allocation, head: str, request: Request) -> Kept:
+def start_workers(allocation: Allocation, head: str, request: Request) -> SupervisedProcess:
     """The token travels in the environment, where other users cannot read it."""
     env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
     cpus = (request.device == "cpu" and request.gpus_per_node) or 0
     join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
-    return _kept([[*each, *join, *request.gpu_ids] for each in allocation.starters], env)
+    return _supervised([[*each, *join, *request.gpu_ids] for each in allocation.starters], env)
 
 
-def _kept(commands: list[list[str]], env: dict[str, str]) -> Kept:
-    kept = Kept(_MODULE, env)
+def _supervised(commands: list[list[str]], env: dict[str, str]) -> SupervisedProcess:
+    kept = SupervisedProcess(_MODULE, env)
     kept.channel.send(commands)
     return kept
 
@@ -62,7 +62,7 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     command += ["--temp-dir={scratch}", f"--num-gpus={len(gpus)}"]
     env = {**os.environ, **node_env(gpus), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    node = _kept([command], env)
+    node = _supervised([command], env)
     try:
         heard_at = time.monotonic()
         while time.monotonic() - heard_at < 2 * LEASE_S:

@@ -15,7 +15,7 @@ from pathlib import Path
 from tuner.errors import TuneError
 from tuner.records import Trial
 from tuner.spec.job import Job
-from tuner.trainers.outputs import POINTERS, Output, unguarded_outputs
+from tuner.trainers.outputs import POINTERS, OutputPath, unguarded_outputs
 from tuner.trainers.registry import trainer_of
 
 # For one path. Whatever its size, a check then costs about this long.
@@ -121,7 +121,7 @@ def _entries(folder: str) -> Iterator[str]:
 class OutputWatch:
     def __init__(self, job: Job, study: Path, notify: Callable[[str], None]) -> None:
         self._job, self._study, self._notify = job, study, notify
-        self._snapshots: dict[Output, Snapshot] = {}
+        self._snapshots: dict[OutputPath, Snapshot] = {}
 
     def before(self, trial: Trial) -> None:
         """Warns of each path that it is the first to get."""
@@ -140,7 +140,7 @@ class OutputWatch:
                     "`tune init` writes a command as a spec."
                 )
 
-    def _watch(self, output: Output) -> None:
+    def _watch(self, output: OutputPath) -> None:
         if output in self._snapshots:
             return
         if all(output.name != known.name for known in self._snapshots):

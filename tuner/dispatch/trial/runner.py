@@ -11,7 +11,7 @@ from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor, TrialLogs, log_name
-from tuner.records import Hints, Outcome, Result, Trial
+from tuner.records import Outcome, Result, StopHints, Trial
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
@@ -27,7 +27,7 @@ class TrialRunner:
     job: Job
     study: StudyFolder
 
-    def run(self, trial: Trial, hints: Hints, on_step: OnStep) -> Result:
+    def run(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
         spec = self.job.spec
         stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints)
         observer = Observer(stopwatch, on_step)

@@ -9,8 +9,8 @@ from itertools import pairwise
 from tuner.dispatch.trial.steady_state import SteadyState, steady_state
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import Peak, SampledPeak, Step
-from tuner.records import LATE_WARMUP, Hints, Measurement, Phase, StepRecord, standard_error
-from tuner.space.shortening import Pairing, most_pairs
+from tuner.records import LATE_WARMUP, Measurement, Phase, StepRecord, StopHints, standard_error
+from tuner.space.shortening import ShortStepPairs, most_pairs
 from tuner.spec.job import Job
 from tuner.spec.schema import FINAL_STEPS
 from tuner.trainers.context import warmup_steps
@@ -35,14 +35,14 @@ class Stopwatch:
     layout: Layout
     job: Job
     phase: Phase = "search"
-    hints: Hints = field(default_factory=Hints)
+    hints: StopHints = field(default_factory=StopHints)
     launch_s: float = 0  # until the first step ended
     peak: Peak = field(default_factory=Peak)
     has_enough: bool = False  # from then on it takes no more steps
     _steps: list[Step] = field(default_factory=list)
     _applied: list[Step] = field(default_factory=list)
     _times: list[float] = field(default_factory=list)  # of whole steps, after the fixed warm-up
-    _pairing: Pairing = field(default_factory=Pairing)
+    _pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
     _reported: Peak = field(default_factory=Peak)
     _peaks: list[tuple[float | None, ...]] = field(default_factory=list)  # at each applied step
 

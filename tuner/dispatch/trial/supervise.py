@@ -8,9 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tuner.dispatch.base import Failure
-from tuner.dispatch.node.messages import Exited, Lost, News, OldLock, Output, Sampled
+from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, OldLock, Output, Sampled
 from tuner.dispatch.ray.gang import Gang
-from tuner.logs.failures import Classifier, Evidence
+from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
 from tuner.records import INTERRUPTED, Outcome
@@ -101,7 +101,7 @@ class Supervisor:
             return f"no step ended in {limits.step_timeout:g} s (trial.step_timeout)"
         return None
 
-    def _take(self, news: Iterable[News]) -> None:
+    def _take(self, news: Iterable[NodeMessage]) -> None:
         for item in news:
             if isinstance(item, Output):
                 self._write(item)
@@ -161,7 +161,7 @@ class Supervisor:
         )
         return self._blame(Outcome.UNKNOWN, rank, what)
 
-    def failure_by(self, evidence: Evidence) -> Failure:
+    def failure_by(self, evidence: RootCause) -> Failure:
         sign = evidence.sign
         what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
         return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.dispatch.node.keeper import Kept
+from tuner.dispatch.node.keeper import SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
 from tuner.logs.failures import Classifier
 from tuner.logs.lines import Lines
@@ -34,13 +34,15 @@ class _Ending:
 class LocalRanks:
     def __init__(self, env: Mapping[str, str], timeout_s: float) -> None:
         self._env, self._timeout_s = env, timeout_s
-        self._server: Kept | None = None
+        self._server: SupervisedProcess | None = None
 
     def run(
         self, launch: Launch, count: int, until: Callable[[Logs], bool] = lambda _: False
     ) -> Logs:
         """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
-        server = self._server = self._server or Kept("tuner.dispatch.node.rank_server", self._env)
+        server = self._server = self._server or SupervisedProcess(
+            "tuner.dispatch.node.rank_server", self._env
+        )
         logs: dict[int, list[str]] = {rank: [] for rank in range(count)}
         try:
             task = NodeTask(launch, 0, count, count, "127.0.0.1", _free_port(), "/")
@@ -62,7 +64,7 @@ class LocalRanks:
         self._server = None
 
     def _follow(
-        self, server: Kept, logs: dict[int, list[str]], until: Callable[[Logs], bool]
+        self, server: SupervisedProcess, logs: dict[int, list[str]], until: Callable[[Logs], bool]
     ) -> _Ending:
         lines = defaultdict[int, Lines](Lines)
         deadline, ending = time.monotonic() + self._timeout_s, None

@@ -25,7 +25,7 @@ _WARMUP_STEPS = 2
 
 
 @dataclass(frozen=True)
-class Training:
+class TrainingRun:
     steps: tuple[Step, ...]  # those that were applied
     allocated_mib: float
     reserved_mib: float
@@ -50,7 +50,7 @@ class Testbed:
         steps: int = _WARMUP_STEPS + 1,
         precision: Precision | None = None,
         cap_mib: float | None = None,
-    ) -> Training:
+    ) -> TrainingRun:
         """As a search trial, but for `steps` whole steps. `flags` are the trainer's."""
         job = self._job(model, layout, precision, cap_mib)
         launch = BuiltinTrainer().launch(job, layout, "search")
@@ -60,7 +60,7 @@ class Testbed:
         if len(applied) != steps:
             raise RunError(Outcome.UNKNOWN, f"the trainer reported {len(applied)} of {steps} steps")
         last = [each for each in readings if isinstance(each, Peak)][-1]
-        return Training(applied, last.alloc_mib or 0, last.reserved_mib or 0)
+        return TrainingRun(applied, last.alloc_mib or 0, last.reserved_mib or 0)
 
     def predict(self, model: Model, layout: Layout) -> Forecast:
         setting = setting_of_job(self._job(model, layout))

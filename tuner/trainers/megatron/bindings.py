@@ -45,7 +45,7 @@ def _read_interleave(settings: Settings) -> dict[str, Any]:
     if span and layers % (pp * span) and not settings.flags.has(*UNEVEN):
         raise InputError(
             f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
-            "Some Megatrons then drop layers without a word. Mend that flag, or remove it."
+            "Some Megatrons then drop layers without a word. Fix that flag, or remove it."
         )
     chunks = -(-layers // (pp * span)) if span else settings.count("num-virtual-stages-per-*")
     return {"interleave": chunks or 1}
