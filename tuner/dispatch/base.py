@@ -1,4 +1,4 @@
-"""The dispatcher seam."""
+"""The interface between the search loop and whatever runs its trials."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -14,18 +14,25 @@ OnStep = Callable[[Step], None]
 
 @dataclass(frozen=True)
 class Failure:
+    """Why a launch failed."""
+
     outcome: Outcome
     cause: str
-    rank: int  # whose log shows it
-    is_suspected: bool = False
+    rank: int  # the rank whose log shows the cause
+    is_suspected: bool = False  # out of memory is likely, but no allocator has said so
 
 
 class Dispatcher(Protocol):
+    """Runs trials for the search loop."""
+
     def has_room(self, phase: Phase, wanted: int) -> bool:
-        """Whether a trial can start now. It prepares for `wanted`, and raises if none ever can."""
+        """Returns whether a trial can start now, and raises if none ever can.
+
+        It also begins to reserve devices for `wanted` trials.
+        """
 
     def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
-        """A trial that fails is a result too."""
+        """Starts a trial. A trial that fails gives a `Result` too, not an exception."""
 
     def interrupt(self) -> None:
         """Makes every running trial end soon."""
@@ -35,15 +42,19 @@ class SerialDispatcher(ABC):
     """A dispatcher whose trials have ended by the time that `start` returns."""
 
     @abstractmethod
-    def run(self, trial: Trial) -> Result: ...
+    def run(self, trial: Trial) -> Result:
+        """Runs a trial to its end."""
 
     def has_room(self, phase: Phase, wanted: int) -> bool:
+        """Returns True, as no trial is ever left running."""
         return True
 
     def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+        """Runs the trial and returns a future that is already done."""
         ended = Future[Result]()
         ended.set_result(self.run(trial))
         return ended
 
     def interrupt(self) -> None:
+        """Does nothing, as no trial runs in the background."""
         return

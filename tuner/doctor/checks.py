@@ -22,7 +22,7 @@ _LEAST_FREE_MIB = 200
 
 
 def examine(request: Request, folder: StudyFolder, python: str | None) -> Iterator[Finding]:
-    """`python` is that of the user's own trainer."""
+    """Runs the checks of `tune doctor`. `python` is the user's trainer's interpreter, if given."""
     yield from check_packages(needs_ray=True)
     yield check_command()
     if not (cluster_address(request) or allocation_of(request)):
@@ -34,6 +34,7 @@ def examine(request: Request, folder: StudyFolder, python: str | None) -> Iterat
 
 
 def check_this_machine(request: Request, python: str) -> Iterator[Finding]:
+    """Checks the local devices and, where there is InfiniBand, the locked-memory limit."""
     if request.device == "cpu":
         yield Finding("devices", "ok", f"{len(os.sched_getaffinity(0))} CPU cores")
         return
@@ -43,6 +44,7 @@ def check_this_machine(request: Request, python: str) -> Iterator[Finding]:
 
 
 def check_folder(folder: StudyFolder) -> Iterator[Finding]:
+    """Checks that the study folder can be written and locked, has room, and opens if it exists."""
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     fix = "Give a --study on a file system that you can write and that has locks."
     try:

@@ -1,4 +1,4 @@
-"""A cluster, checked by one gang on every node, which reduces inside and across them."""
+"""Checking a cluster with one gang that spans its nodes and runs an all-reduce."""
 
 import json
 import sys
@@ -23,6 +23,7 @@ _FIX = "Fix it, or keep that node out of the cluster."
 
 
 def check_cluster(request: Request, python: str | None) -> list[Finding]:
+    """Checks the cluster's nodes. An error becomes a finding, and ends the check."""
     findings: list[Finding] = []
 
     def notify(text: str) -> None:
@@ -42,6 +43,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
 
 
 def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Finding]:
+    """Places one gang on every node that has devices, and reports what it finds there."""
     with connect(request) as cluster:
         from tuner.dispatch.ray.gang_allocator import GangAllocator  # Ray must load after `connect`
 
@@ -76,13 +78,15 @@ def _describe(hardware: Hardware, nodes: int) -> Finding:
 
 
 class _MemlockLog(Reader):
+    """Reads the line that `tuner.doctor.memlock` prints on each rank."""
+
     def read(self, line: str) -> Iterator[Reading]:
         if line.startswith(memlock.MARK):
             yield Fact("memlock", line.removeprefix(memlock.MARK))
 
 
 def _check_memlock(gang: "Gang", request: Request) -> Finding:
-    """A rank's limit comes from its node's Ray or slurmd, and not from this shell."""
+    """Checks `ulimit -l` in the ranks, which get it from Ray or slurmd and not from this shell."""
     from tuner.dispatch.trial.supervise import Supervisor
 
     hosts: dict[str, memlock.Memlock] = {}

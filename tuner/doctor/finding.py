@@ -9,6 +9,8 @@ Level = Literal["ok", "warning", "error", "skipped"]
 
 @dataclass(frozen=True)
 class Finding:
+    """One row of `tune doctor`'s report."""
+
     check: str
     level: Level
     detail: str

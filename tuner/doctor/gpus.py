@@ -23,6 +23,8 @@ _NO_GPU_FIX = "Run on a GPU node, give --address, use `tune submit`, or try --de
 
 @dataclass(frozen=True)
 class _KernelRun:
+    """The result of the test matmul on one GPU."""
+
     name: str
     capability: int  # 90 for compute capability 9.0
     error: str | None = None
@@ -43,18 +45,19 @@ class _TorchReport:
 @dataclass(frozen=True)
 class _Driver:
     version: str
-    cuda: tuple[int, int]  # the newest that it runs
+    cuda: tuple[int, int]  # the newest CUDA version that it supports
 
     def __str__(self) -> str:
         return f"driver {self.version} (CUDA {self.cuda[0]}.{self.cuda[1]})"
 
 
 def local_gpus() -> list[Gpu]:
-    """Those that ranks would get here. Raises `InputError` on a machine with AMD's."""
+    """Returns the GPUs that ranks would get here. Raises `InputError` if they are AMD's."""
     return visible_gpus(",".join(offered_gpus(())))
 
 
 def check_gpus(python: str, limits: TrialLimits) -> Iterator[Finding]:
+    """Checks that this machine has GPUs, that they are free, and that torch runs on each."""
     try:
         gpus = local_gpus()
     except InputError as error:
@@ -83,6 +86,7 @@ def _driver() -> _Driver | None:
 def _check_kernel(
     gpus: Sequence[Gpu], driver: _Driver | None, python: str, timeout_s: float
 ) -> Finding:
+    """Runs a test matmul on each GPU, in a subprocess of `python`."""
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)}
     command = [python, "-c", _KERNEL.read_text()]
     try:
@@ -97,12 +101,14 @@ def _check_kernel(
         why = _last_line(done.stderr) or f"exit status {done.returncode}"
         fix = f"Install torch again in {python}."
         return Finding("kernel", "error", f"torch does not load: {why}", fix)
-    return _judge(report, gpus, driver, python)
+    return _judge_report(report, gpus, driver, python)
 
 
-def _judge(
+def _judge_report(
     report: _TorchReport, gpus: Sequence[Gpu], driver: _Driver | None, python: str
 ) -> Finding:
+    """Turns the test's report into a finding that names the most specific cause of a failure."""
+
     def error(detail: str, fix: str) -> Finding:
         return Finding("kernel", "error", detail, fix)
 
@@ -121,7 +127,9 @@ def _judge(
     if cause and driver and driver.cuda[0] < int(report.cuda.partition(".")[0]):
         fix = f"Update the NVIDIA driver, or install a torch built for CUDA {driver.cuda[0]}."
         return error(f"{driver} is too old for {build}", fix)
-    if failed is not None and not _has_code(report.architectures, report.gpus[failed].capability):
+    if failed is not None and not _has_kernels_for(
+        report.architectures, report.gpus[failed].capability
+    ):
         run = report.gpus[failed]
         has = " ".join(report.architectures)
         detail = f"{build}, has no kernels for {run.name} (sm_{run.capability}), only for {has}"
@@ -135,8 +143,11 @@ def _judge(
     return Finding("kernel", "ok", f"{build}, ran a matmul correctly on each GPU")
 
 
-def _has_code(architectures: Sequence[str], capability: int) -> bool:
-    """Machine code (sm) runs on later GPUs of its major version, and PTX (compute) on all later."""
+def _has_kernels_for(architectures: Sequence[str], capability: int) -> bool:
+    """Returns whether a torch built for `architectures` runs on this compute capability.
+
+    Machine code (sm) runs on later GPUs of its major version, and PTX (compute) on all later ones.
+    """
     built = re.findall(r"(sm|compute)_(\d+)", " ".join(architectures))
     return any(
         int(number) <= capability and (kind == "compute" or int(number) // 10 == capability // 10)

@@ -15,16 +15,19 @@ INSTALL_TRAIN = 'Install the `train` extra: pip install ".[train]" in a clone.'
 
 
 def version_of(package: str) -> str | None:
+    """Returns a package's installed version, or None if it is missing."""
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None
 
 
 def missing_for_training() -> list[str]:
+    """Lists the packages that the built-in trainer needs and that are not installed."""
     return [name for name in ("torch", "deepspeed") if not version_of(name)]
 
 
 def check_packages(*, needs_ray: bool) -> Iterator[Finding]:
+    """Reports the installed versions, missing packages and any old compile lock."""
     found = {name: version_of(name) for name in ("ray", "optuna", "torch", "deepspeed")}
     listed = "".join(f"{name} {version}, " for name, version in found.items() if version)
     python = f"Python {sys.version.split()[0]}, in {sys.executable}"
@@ -43,6 +46,7 @@ def check_packages(*, needs_ray: bool) -> Iterator[Finding]:
 
 
 def check_command() -> Finding:
+    """Checks that `tune` on the PATH is this program, as Ray has a command of that name too."""
     path = shutil.which("tune")
     if path is None:
         fix = f"Add {Path(sys.executable).parent} to the PATH, or use `python -m tuner`."

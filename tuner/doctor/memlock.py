@@ -1,4 +1,7 @@
-"""`ulimit -l` where there is InfiniBand. As a module, it prints what a rank of a node gets."""
+"""Checking the locked-memory limit, `ulimit -l`, which matters for InfiniBand.
+
+Run as a module, it prints the limit of its own process.
+"""
 
 import json
 import resource
@@ -21,21 +24,26 @@ _FIX = (
 
 @dataclass(frozen=True)
 class Memlock:
+    """A process's locked-memory limit, and whether its host has InfiniBand."""
+
     has_infiniband: bool
     limit_kib: int | None  # None is unlimited
 
     @classmethod
     def here(cls) -> "Memlock":
+        """Reads the limit of this process."""
         soft, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
         limit_kib = None if soft == resource.RLIM_INFINITY else soft // 1024
         return cls(any(_ADAPTERS.glob("uverbs*")), limit_kib)
 
     @property
     def is_too_low(self) -> bool:
+        """True if the host has InfiniBand and the limit may keep NCCL from using it."""
         return self.has_infiniband and self.limit_kib is not None and self.limit_kib < _ENOUGH_KIB
 
 
 def check_memlock(hosts: Mapping[str, Memlock]) -> Finding:
+    """Warns of the hosts whose limit is too low for InfiniBand."""
     if low := [f"{m.limit_kib:,} KiB on {host}" for host, m in hosts.items() if m.is_too_low]:
         detail = f"NCCL must lock its buffers for InfiniBand, and `ulimit -l` is {', '.join(low)}"
         return Finding("memlock", "warning", detail, _FIX)

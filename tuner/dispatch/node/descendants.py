@@ -17,13 +17,13 @@ _LONGEST_BUILD_S = 600
 
 
 def adopt_orphans() -> None:
-    """From now on a descendant whose parent ends, a daemon say, stays a descendant."""
+    """Makes this process a subreaper, so that orphans such as daemons stay its descendants."""
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
         raise OSError(ctypes.get_errno(), "cannot become a subreaper")
 
 
 def reap() -> dict[int, int]:
-    """The exit status of each child that has ended, by pid. A signal is its negative."""
+    """Reaps the children that have ended. Returns each pid's exit status, or -N for signal N."""
     ended = {}
     with suppress(ChildProcessError):
         while (child := os.waitpid(-1, os.WNOHANG))[0]:
@@ -31,9 +31,12 @@ def reap() -> dict[int, int]:
     return ended
 
 
-def kill_descendants(patience_s: float = 60) -> None:
-    """Returns when they are gone, and so have given their GPUs back."""
-    deadline = time.monotonic() + patience_s  # one stuck in a driver call may never die
+def kill_descendants(timeout_s: float = 60) -> None:
+    """Kills every descendant and removes the compile locks that they held.
+
+    Waits up to `timeout_s` until they are gone, and so have freed their GPUs.
+    """
+    deadline = time.monotonic() + timeout_s  # one stuck in a driver call may never die
     locks: set[Path] = set()
     while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         for process in alive:
@@ -49,13 +52,19 @@ def kill_descendants(patience_s: float = 60) -> None:
 
 
 def locks_held_by(process: psutil.Process) -> list[Path]:
-    """Only the process that made such a lock has it open, and it opens it for reading."""
+    """Returns the torch compile locks that a process holds.
+
+    Only the process that made such a lock has it open, and it opens it for reading.
+    """
     paths = [Path(file.path) for file in process.open_files() if file.mode == "r"]
     return [p for p in paths if p.name == "lock" and p.with_name("build.ninja").exists()]
 
 
 def old_lock(directory: str | None) -> Path | None:
-    """In torch's cache, or in a Megatron checkout. It is not ours to remove."""
+    """Finds a compile lock older than any build, in torch's cache or a Megatron checkout.
+
+    `directory` is the trainer's. The lock is not ours, so it is only reported, never removed.
+    """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache)
     with suppress(OSError):

@@ -1,5 +1,7 @@
-"""Devices, seen from outside. NVML reads a GPU without initialising CUDA, so ranks can still be
-forked afterwards."""
+"""Finding a node's GPUs and reading their memory through NVML.
+
+NVML does not initialise CUDA, so ranks can still be forked afterwards.
+"""
 
 import ctypes
 import os
@@ -25,10 +27,10 @@ _JOB_VARIABLES = ("SLURM_JOB_ID", "PBS_JOBID", "PE_HOSTFILE")
 
 @dataclass(frozen=True)
 class Occupant:
-    """What holds a GPU's memory."""
+    """A description of what is using a GPU's memory."""
 
     text: str
-    may_leave: bool  # no live process is behind it, as while a killed one gives its memory back
+    may_leave: bool  # no live process owns the memory, as while a killed one is still freeing it
 
     def __str__(self) -> str:
         return self.text
@@ -36,15 +38,21 @@ class Occupant:
 
 @dataclass(frozen=True)
 class Gpu:
-    name: str  # as CUDA_VISIBLE_DEVICES has it
+    """One GPU or MIG slice, with its NVML handle."""
+
+    name: str  # its index or UUID, as in CUDA_VISIBLE_DEVICES
     handle: object
 
     @property
     def model(self) -> str:
+        """The GPU's product name."""
         return str(pynvml.nvmlDeviceGetName(self.handle))
 
     def used_mib(self) -> float:
-        """Without what the driver keeps for itself, where the driver can tell."""
+        """Returns the MiB in use, or 0 if NVML cannot tell.
+
+        The driver's own reserve is left out, where the driver reports it separately.
+        """
         with suppress(pynvml.NVMLError):
             return (
                 int(pynvml.nvmlDeviceGetMemoryInfo(self.handle, pynvml.nvmlMemory_v2).used) / _MIB
@@ -54,6 +62,7 @@ class Gpu:
         return 0
 
     def occupant(self, most_mib: float) -> Occupant | None:
+        """Returns what is using this GPU, if more than `most_mib` MiB are in use."""
         if (used_mib := self.used_mib()) <= most_mib:
             return None
         pids = []
@@ -65,7 +74,10 @@ class Gpu:
 
 
 def visible_gpus(listed: str | None) -> list[Gpu]:
-    """`listed` is CUDA_VISIBLE_DEVICES. Without NVML there are none to read."""
+    """Returns the GPUs in `listed`, a value of CUDA_VISIBLE_DEVICES, or all if it is None.
+
+    Without NVML the list is empty.
+    """
     found: list[Gpu] = []
     with suppress(pynvml.NVMLError, LookupError):  # as in CUDA, the list ends at a bad entry
         if listed != "":
@@ -76,7 +88,10 @@ def visible_gpus(listed: str | None) -> list[Gpu]:
 
 
 def offered_gpus(chosen: Sequence[str]) -> list[str]:
-    """The GPUs of this machine that ranks may use, in order. `chosen` is the command's list."""
+    """Returns the names of this machine's GPUs that ranks may use, in order.
+
+    `chosen` are the GPUs that the user's command asks for, if any.
+    """
     listed, is_job = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.keys() & _JOB_VARIABLES
     if _AMD_DRIVER.exists() and not visible_gpus(None):
         raise InputError(
@@ -95,9 +110,9 @@ def offered_gpus(chosen: Sequence[str]) -> list[str]:
 
 
 def in_order(assigned: Iterable[object], listed: Sequence[str]) -> list[str]:
-    """Ray gives an actor's GPUs as a set. Ranks take them as they are `listed`, else by number."""
-    places = {name: place for place, name in enumerate(listed)}
-    return sorted(map(str, assigned), key=lambda name: (places.get(name, -1), len(name), name))
+    """Sorts an actor's GPUs, which Ray gives in no order: as in `listed`, else by number."""
+    positions = {name: index for index, name in enumerate(listed)}
+    return sorted(map(str, assigned), key=lambda name: (positions.get(name, -1), len(name), name))
 
 
 def occupant(gpus: Sequence[Gpu], most_mib: float) -> str | None:
@@ -106,45 +121,52 @@ def occupant(gpus: Sequence[Gpu], most_mib: float) -> str | None:
 
 
 def first_occupant(gpus: Sequence[Gpu], most_mib: float) -> Occupant | None:
+    """Returns what is using the first of `gpus` that has more than `most_mib` MiB in use."""
     return next(filter(None, (gpu.occupant(most_mib) for gpu in gpus)), None)
 
 
 class MemoryWatch:
-    """The fullest rank's memory, for trainers that print none or print it early."""
+    """Samples the ranks' memory from outside, for trainers that print none or print it early."""
 
     def __init__(self) -> None:
         self._listed = os.environ.get("CUDA_VISIBLE_DEVICES", "")
         self._gpus = visible_gpus(self._listed)
 
     def used_mib(self, ranks: Iterable[int]) -> float:
-        """On a GPU, all that is in use there. On CPU, the resident size of a rank's processes."""
+        """Returns the MiB used by the fullest rank. `ranks` are process ids.
+
+        On a GPU this is all that is in use there. On CPU it is the rank's resident size.
+        """
         if self._listed:
             return max((gpu.used_mib() for gpu in self._gpus), default=0)
         return max(map(_resident_bytes, ranks), default=0) / _MIB
 
 
 def _names(listed: str) -> list[str]:
+    """Splits a value of CUDA_VISIBLE_DEVICES, stopping at the first bad entry as CUDA does."""
     names = (name.strip() for name in listed.split(","))
     return list(takewhile(lambda name: name.isdecimal() or name[:4] in ("GPU-", "MIG-"), names))
 
 
 def _handle(name: str) -> object:
+    """Returns the NVML handle of the GPU that CUDA knows by this index or UUID."""
     if name.startswith("MIG-"):
         return pynvml.nvmlDeviceGetHandleByUUID(name)
     handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
     if name.isdecimal():
         # NVML counts in bus order and CUDA by speed, which differs only among unlike GPUs.
-        is_alike = len(set(map(pynvml.nvmlDeviceGetName, handles))) == 1
-        if is_alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID" or not _cuda_order():
+        is_one_model = len(set(map(pynvml.nvmlDeviceGetName, handles))) == 1
+        is_bus_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        if is_one_model or is_bus_order or not _cuda_order():
             return handles[int(name)]
         name = _cuda_order()[int(name)]
-    # CUDA takes any unique start of a UUID.
+    # CUDA takes any unique prefix of a UUID.
     return [each for each in handles if pynvml.nvmlDeviceGetUUID(each).startswith(name)][0]  # noqa: RUF015
 
 
 @cache
 def _cuda_order() -> list[str]:
-    """Each GPU's UUID, by CUDA's index. Another process asks, as that initialises CUDA."""
+    """Lists the GPUs' UUIDs in CUDA's order. A subprocess asks, as asking initialises CUDA."""
     env = {name: value for name, value in os.environ.items() if name != "CUDA_VISIBLE_DEVICES"}
     command = [sys.executable, "-P", "-m", __name__]
     return subprocess.run(command, env=env, capture_output=True, text=True).stdout.split()
@@ -162,7 +184,10 @@ def _print_cuda_order() -> None:
 
 
 def _is_exiting(pid: int) -> bool:
-    """A pid that is not found may be a live one outside our container."""
+    """Returns whether a process is exiting, which leaves its command line empty.
+
+    A pid that is not found counts as live, as it may be outside our container.
+    """
     try:
         return not Path(f"/proc/{pid}/cmdline").read_bytes()
     except OSError:
@@ -170,7 +195,10 @@ def _is_exiting(pid: int) -> bool:
 
 
 def _resident_bytes(pid: int) -> int:
-    """The largest process: a prefix is small, and data workers share their parent's pages."""
+    """Returns the resident size of the largest process in a rank's tree.
+
+    It is not the sum: a wrapper command is small, and data workers share their parent's pages.
+    """
     with suppress(psutil.Error):
         rank = psutil.Process(pid)
         return int(max(each.memory_info().rss for each in (rank, *rank.children(recursive=True))))

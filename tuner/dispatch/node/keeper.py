@@ -26,7 +26,7 @@ from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, rea
 
 # Ray's socket paths leave about 45 bytes for the whole folder. It refuses any that is not ASCII,
 # and puts it unquoted into command lines.
-_FIT_FOR_RAY = re.compile(r"[A-Za-z0-9_./-]{1,20}")
+_RAY_SAFE_PATH = re.compile(r"[A-Za-z0-9_./-]{1,20}")
 
 
 class Tripwires:
@@ -34,27 +34,31 @@ class Tripwires:
 
     A pipe can signal a process group when its other end closes (fcntl(2): O_ASYNC, F_SETOWN,
     F_SETSIG). This process holds both ends, so whichever closes first as it dies sends SIGKILL.
-    """
 
-    """For a subreaper that leads its own session: a descendant's group then holds no stranger."""
+    Use it only in a subreaper that leads its own session: a descendant's process group then holds
+    no unrelated process.
+    """
 
     def __init__(self) -> None:
         self._pipes = {os.getpgrp(): _armed_pipe(os.getpgrp())}
-        self._strangers: set[int] = set()
+        self._unrelated: set[int] = set()
 
     def follow_descendants(self) -> None:
-        """Covers the groups that they have made since, as a daemon or `timeout` does."""
+        """Arms a pipe for each new process group of a descendant, and drops ended groups.
+
+        Daemons and `timeout` make such groups.
+        """
         members = {}
         for pid in psutil.pids():
             with suppress(OSError):
                 members[os.getpgid(pid)] = pid
-        self._strangers &= members.keys()
-        for group in members.keys() - self._pipes.keys() - self._strangers:
+        self._unrelated &= members.keys()
+        for group in members.keys() - self._pipes.keys() - self._unrelated:
             with suppress(psutil.Error, OSError):  # it has just ended
                 if _is_a_descendant(members[group]):
                     self._pipes[group] = _armed_pipe(group)
                 else:
-                    self._strangers.add(group)
+                    self._unrelated.add(group)
         for group in self._pipes.keys() - members.keys():
             try:
                 os.killpg(group, 0)  # the list may have missed a member that was being forked
@@ -70,6 +74,7 @@ def _is_a_descendant(pid: int) -> bool:
 
 
 def _armed_pipe(group: int) -> tuple[int, int]:
+    """Returns a pipe that sends SIGKILL to a process group when either end closes."""
     ends = os.pipe()
     for end in ends:
         fcntl.fcntl(end, fcntl.F_SETOWN, -group)
@@ -79,7 +84,10 @@ def _armed_pipe(group: int) -> tuple[int, int]:
 
 
 class SupervisedProcess:
-    """Runs `python -m module SCRATCH` under a keeper. It answers on `owner_channel()`."""
+    """Runs `python -m module SCRATCH` under a keeper.
+
+    The owner talks to it over `channel`. The module gets the other end from `owner_channel()`.
+    """
 
     def __init__(self, module: str, env: Mapping[str, str]) -> None:
         self._lifeline, far_lifeline = socket.socketpair()
@@ -99,6 +107,7 @@ class SupervisedProcess:
             )
 
     def last_words(self) -> str:
+        """Returns the last exception line near the end of its output, or else the last line."""
         size = os.fstat(self._output.fileno()).st_size
         tail = os.pread(self._output.fileno(), 2**14, max(0, size - 2**14))
         lines = tail.decode(errors="replace").strip().splitlines() or [""]
@@ -106,7 +115,7 @@ class SupervisedProcess:
         return (raised or lines)[-1]
 
     def close(self) -> None:
-        """Returns when the tree is gone."""
+        """Ends the process and its descendants, and waits until they are gone."""
         with suppress(OSError):
             self._lifeline.shutdown(socket.SHUT_WR)
             self._lifeline.recv(1)
@@ -116,7 +125,10 @@ class SupervisedProcess:
 
 
 def owner_channel() -> Connection:
-    """For the kept module. Takes the channel off stdin, where children would inherit it."""
+    """Returns a supervised module's channel to its owner.
+
+    The channel arrives as stdin, and is moved off it so that children do not inherit it.
+    """
     channel = Connection(os.dup(0))
     _drop_stdin()
     return channel
@@ -129,7 +141,8 @@ def _drop_stdin() -> None:
 
 
 def _new_scratch() -> str:
-    for root in filter(_FIT_FOR_RAY.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
+    """Creates a temporary folder whose path Ray accepts, or exits."""
+    for root in filter(_RAY_SAFE_PATH.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
         with suppress(OSError):
             return tempfile.mkdtemp("", "tune-", root)
     sys.exit(
@@ -139,6 +152,10 @@ def _new_scratch() -> str:
 
 
 def _keep(lifeline: int, module: str) -> None:
+    """Runs the keeper: starts the module, waits, then kills every descendant.
+
+    The wait ends when the module exits, the `lifeline` socket closes or a signal arrives.
+    """
     if os.fork():  # no longer the owner's child, which Ray would kill along with its worker
         os._exit(0)
     os.setsid()

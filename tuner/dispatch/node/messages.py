@@ -11,7 +11,7 @@ LEASE_S = 15.0
 
 @dataclass(frozen=True)
 class NodeTask:
-    """One node's part of a gang."""
+    """Asks a node to run its share of a launch's ranks."""
 
     launch: Launch
     node_rank: int
@@ -19,17 +19,19 @@ class NodeTask:
     world_size: int
     master_address: str
     master_port: int
-    working_folder: str  # for a launch that names none; used if the node has it
+    working_folder: str  # used if the launch names no directory and the node has this one
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True)
 class Stop:
-    pass
+    """Asks a node to end the ranks of its task."""
 
 
 @dataclass(frozen=True)
 class Output:
+    """A chunk of a rank's stdout and stderr, with secrets redacted."""
+
     rank: int
     data: bytes
 
@@ -43,10 +45,10 @@ class Sampled:
 
 @dataclass(frozen=True)
 class Exited:
-    """Only for a rank that ended by itself."""
+    """A rank ended by itself. This is not sent for a rank that was stopped."""
 
     rank: int
-    status: int  # a signal is its negative
+    status: int  # -N for signal N
 
 
 @dataclass(frozen=True)
@@ -59,12 +61,12 @@ class Lost:
     """The node can no longer run or report the task."""
 
     reason: str
-    rank: int = 0  # one that was there
+    rank: int = 0  # a rank of that node
 
 
 @dataclass(frozen=True)
 class OldLock:
-    """A compile lock that is older than any build."""
+    """The node has a compile lock that is older than any build, which torch may wait for."""
 
     rank: int
     path: str

@@ -17,7 +17,7 @@ from tuner.trainers.secrets import REFERENCE, revealed
 
 
 def can_fork() -> bool:
-    """A process that has initialised CUDA passes a broken copy of it to its children."""
+    """Returns False if this process has initialised CUDA, which would be broken in a fork."""
     torch = sys.modules.get("torch")
     if torch is not None and torch.cuda.is_initialized():
         return False
@@ -29,8 +29,8 @@ def can_fork() -> bool:
 
 
 def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
-    """The variables that tell a rank its place. Exported scripts set the same."""
-    place = {
+    """Returns a rank's environment variables, such as RANK. Exported scripts set the same."""
+    placement = {
         "RANK": task.node_rank * task.ranks_per_node + local_rank,
         "LOCAL_RANK": local_rank,
         "GROUP_RANK": task.node_rank,
@@ -42,23 +42,27 @@ def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
         "MASTER_PORT": task.master_port,
     }
     gpus = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
-    own = {
-        name: Template(text).substitute(place, own_gpu=gpus.get(local_rank, ""))
+    launch_env = {
+        name: Template(text).substitute(placement, own_gpu=gpus.get(local_rank, ""))
         for name, text in task.launch.rank_env.items()
     }
-    return {name: str(value) for name, value in place.items()} | own
+    return {name: str(value) for name, value in placement.items()} | launch_env
 
 
 def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
-    """Call in the forked child."""
+    """Turns a forked child into a rank, and exits with the trainer's status.
+
+    `log` is the file descriptor for its output. If `warm`, a Python module runs in this process,
+    where it is already imported.
+    """
     status = 1
     try:
         os.dup2(log, 1)
         os.dup2(log, 2)
         os.environ.update(rank_variables(task, local_rank))
         os.environ.update(task.secrets)
-        hidden = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
-        os.environ.update({k: revealed(v, os.environ) for k, v in hidden.items()})
+        with_secrets = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
+        os.environ.update({k: revealed(v, os.environ) for k, v in with_secrets.items()})
         if task.launch.directory:
             os.chdir(task.launch.directory)
         else:
@@ -78,18 +82,20 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
 
 
 def _run_module(argv: Sequence[str]) -> int:
+    """Runs a module in this process as `python -m` would, and returns its exit status."""
     sys.argv = list(argv)
     try:
         runpy.run_module(argv[0], run_name="__main__", alter_sys=True)
-    except SystemExit as leaving:
-        if isinstance(leaving.code, int | None):
-            return leaving.code or 0
-        sys.stderr.write(f"{leaving.code}\n")
+    except SystemExit as exited:
+        if isinstance(exited.code, int | None):
+            return exited.code or 0
+        sys.stderr.write(f"{exited.code}\n")
         return 1
     return 0
 
 
 def _exec(argv: list[str]) -> int:
+    """Replaces this process with the command. Returns 127, as a shell does, if that fails."""
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them, and exec would keep that
         signal.signal(number, signal.SIG_DFL)
     try:

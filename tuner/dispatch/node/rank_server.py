@@ -23,6 +23,7 @@ _SAMPLE_S = 0.2
 
 
 def _serve(channel: Connection, scratch: str) -> None:
+    """Runs the tasks that arrive on the channel, one at a time, until it closes."""
     adopt_orphans()
     while True:
         task = channel.recv()
@@ -33,6 +34,7 @@ def _serve(channel: Connection, scratch: str) -> None:
 
 
 def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
+    """Forks the task's ranks and reports on them until all have ended or a message arrives."""
     env = {**os.environ, **task.secrets}
     for name, stored in task.launch.files.items():
         content = revealed(stored, env, is_json=name.endswith(".json"))
@@ -63,14 +65,14 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
             if pid in running:
                 channel.send(Exited(running.pop(pid), status))
         for log in logs:
-            if output := log.news():
+            if output := log.read_chunk():
                 channel.send(output)
     kill_descendants()
     for log in logs:
         while log.backlog > 0:
-            # Once the driver has said stop, only the last words matter.
-            limit = {"most": CHUNK_BYTES} if channel.poll(0) else {}
-            if output := log.news(is_last=True, **limit):
+            # Once the driver has said stop, only the end of the log matters.
+            limit = {"most_bytes": CHUNK_BYTES} if channel.poll(0) else {}
+            if output := log.read_chunk(is_last=True, **limit):
                 channel.send(output)
         os.close(log.descriptor)
 
@@ -80,6 +82,7 @@ def _is_flooded(logs: Sequence[RankLog]) -> bool:
 
 
 def _preload(module: str | None) -> bool:
+    """Imports the trainer's module, if there is one. Returns whether it is loaded."""
     if module is not None and module not in sys.modules:
         try:
             importlib.import_module(module)

@@ -28,36 +28,40 @@ from tuner.dispatch.node.messages import (
 from tuner.dispatch.ray.private_ray import SHELL_PID
 from tuner.trainers.shell import speed_variables, without_job_step
 
-_BYTES_A_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
-_NEWS_A_POLL = 64
+_BYTES_PER_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
+_MESSAGES_PER_POLL = 64
 _RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
-_SLOW_RELEASE_S = 10.0  # while nothing else can be holding it; under the lease
+_SLOW_RELEASE_S = 10.0  # for memory that no live process owns; shorter than the lease
 _SET_BY_RAY = ("RAY_", "SPT_NOENV", "PYTHONBREAKPOINT")
 
 
 @dataclass(frozen=True)
 class Node:
-    id: str  # Ray's
+    """A node of a gang, as its agent describes it."""
+
+    id: str  # Ray's node id
     host: str
     address: str
     python: str
     installation: str
-    place: int | None = None  # in mpirun's list of hosts
+    place: int | None = None  # its index in mpirun's list of hosts
     gpus: tuple[str, ...] = ()  # this agent's, by local rank
     cores: int = 1
-    shell: tuple[tuple[str, str], ...] = ()  # the variables that change speed
+    shell: tuple[tuple[str, str], ...] = ()  # its environment variables that affect speed
 
 
 def installation() -> str:
-    """Tells two builds apart, also when they share a version number."""
+    """Returns tune's version with a hash of its source, to tell builds of one version apart."""
     files = sorted(Path(tuner.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     return f"{tuner.__version__}+{digest[:12]}"
 
 
 class Agent:
+    """The Ray actor that holds one node's devices for a gang and owns its rank server."""
+
     def __init__(self, restore_env: Mapping[str, str], chosen_gpus: Sequence[str]) -> None:
-        # As the process began: Ray has since changed its threads, its GPUs and more.
+        # The environment at process start: Ray has since changed thread counts, GPUs and more.
         shell = psutil.Process(int(os.environ.get(SHELL_PID, os.getpid()))).environ()
         self._place = shell.get("OMPI_COMM_WORLD_RANK")
         # Ranks have no use for Ray, and must not see its token.
@@ -76,6 +80,7 @@ class Agent:
         threading.Thread(target=self._enforce_lease, daemon=True).start()
 
     def describe(self) -> Node:
+        """Returns this node's identity, installation and devices."""
         address = ray.util.get_node_ip_address()
         host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
         node_id = ray.get_runtime_context().get_node_id()
@@ -93,7 +98,7 @@ class Agent:
         )
 
     def occupant(self, most_mib: float) -> Occupant | None:
-        """What holds one of this agent's GPUs, if anything does."""
+        """Returns what is using one of this agent's GPUs, after a short wait for it to leave."""
         began = time.monotonic()
         while found := first_occupant(self._gpus, most_mib):
             if time.monotonic() - began > (_SLOW_RELEASE_S if found.may_leave else _RELEASE_S):
@@ -102,11 +107,13 @@ class Agent:
         return found
 
     def free_port(self) -> int:
+        """Returns a TCP port that is free on this node."""
         with socket.socket() as probe:
             probe.bind(("", 0))
             return int(probe.getsockname()[1])
 
     def start(self, task: NodeTask) -> None:
+        """Sends a task to the rank server, starting one if needed, and begins the lease."""
         with self._lock:
             # Libraries read their variables as they load, so another environment is a new server.
             env = {**task.launch.defaults, **self._env, **task.launch.env}
@@ -118,29 +125,36 @@ class Agent:
             self._send(task)
 
     def stop(self) -> None:
+        """Asks the rank server to end the running ranks."""
         with self._lock:
             self._send(Stop())
 
     def poll(self, wait_s: float) -> list[NodeMessage]:
-        """Also renews the lease."""
+        """Renews the lease and returns the rank server's messages, waiting up to `wait_s`."""
         with self._lock:
             if self._server is None:
                 return [Lost(f"it heard nothing from the driver for {LEASE_S:g} s")]
             self._heard_at = time.monotonic()
-            news: list[NodeMessage] = []
+            messages: list[NodeMessage] = []
             try:
-                while len(news) < _NEWS_A_POLL and self._server.channel.poll(0 if news else wait_s):
-                    news.append(self._server.channel.recv())
-                    if sum(len(n.data) for n in news if isinstance(n, Output)) >= _BYTES_A_POLL:
+                while len(messages) < _MESSAGES_PER_POLL and self._server.channel.poll(
+                    0 if messages else wait_s
+                ):
+                    messages.append(self._server.channel.recv())
+                    if (
+                        sum(len(n.data) for n in messages if isinstance(n, Output))
+                        >= _BYTES_PER_POLL
+                    ):
                         break
             except (EOFError, OSError):
-                news.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
+                messages.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
                 self.close()
-            if Finished() in news:
+            if Finished() in messages:
                 self._heard_at = None
-            return news
+            return messages
 
     def close(self) -> None:
+        """Ends the rank server and its ranks."""
         with self._lock:
             if self._server is not None:
                 self._server.close()
@@ -154,6 +168,7 @@ class Agent:
             pass  # the next poll finds that the server is gone
 
     def _enforce_lease(self) -> None:
+        """Ends the ranks whenever the driver has not polled for `LEASE_S` seconds."""
         while True:
             time.sleep(1)
             with self._lock:

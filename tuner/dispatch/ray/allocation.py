@@ -22,7 +22,7 @@ END_VARIABLE = "TUNE_END_TIME"
 
 @dataclass(frozen=True)
 class NodeShare:
-    """What a Slurm job holds on each of some nodes."""
+    """The GPUs and memory that a Slurm job holds on each node of a group of nodes."""
 
     hosts: tuple[str, ...]
     gpus: int
@@ -31,6 +31,8 @@ class NodeShare:
 
 @dataclass(frozen=True)
 class Allocation:
+    """The nodes of a Slurm, PBS or SGE job, and how to start a command on them."""
+
     name: str
     hosts: tuple[str, ...]  # in the scheduler's order
     addresses: tuple[str, ...]  # or names, where the scheduler gives none
@@ -41,6 +43,7 @@ class Allocation:
 
 
 def find_allocation() -> Allocation | None:
+    """Returns the allocation of the scheduler's job that this process is in, if any."""
     env = os.environ
     if (job := env.get("SLURM_JOB_ID")) and (listed := env.get("SLURM_JOB_NODELIST")):
         return _slurm_allocation(job, listed)
@@ -59,17 +62,22 @@ def find_allocation() -> Allocation | None:
 def _slurm_allocation(job: str, listed: str) -> Allocation:
     hosts = addresses = _hostnames(listed)
     with suppress(InputError):  # under PrivateData=nodes only the names are public
-        addresses = tuple(re.findall(r"NodeAddr=(\S+)", _ask("scontrol", "show", "node", listed)))
-    shares = _shares(job) or (NodeShare(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
+        addresses = tuple(
+            re.findall(r"NodeAddr=(\S+)", _run_slurm("scontrol", "show", "node", listed))
+        )
+    shares = _node_shares(job) or (
+        NodeShare(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),
+    )
     is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
     return Allocation(
-        f"Slurm job {job}", hosts, addresses or hosts, _steps(shares), is_here, shares
+        f"Slurm job {job}", hosts, addresses or hosts, _srun_commands(shares), is_here, shares
     )
 
 
-def _shares(job: str) -> tuple[NodeShare, ...]:
+def _node_shares(job: str) -> tuple[NodeShare, ...]:
+    """Asks scontrol what the job holds on each node. The result is empty if that fails."""
     with suppress(InputError):
-        details = _ask("scontrol", "--details", "show", "job", job)
+        details = _run_slurm("scontrol", "--details", "show", "job", job)
         # The id of an array's last task is also the array's, and lists every task.
         own = next((x for x in details.split("\n\n") if x.startswith(f"JobId={job} ")), "")
         lines = re.findall(r"\bNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES(?:_IDX)?=(\S*)", own)
@@ -78,11 +86,15 @@ def _shares(job: str) -> tuple[NodeShare, ...]:
 
 
 def _hostnames(listed: str) -> tuple[str, ...]:
-    return tuple(_ask("scontrol", "show", "hostnames", listed).split())
+    """Expands a Slurm node list, such as `n[1-4]`, into host names."""
+    return tuple(_run_slurm("scontrol", "show", "hostnames", listed).split())
 
 
-def _steps(shares: Sequence[NodeShare]) -> tuple[tuple[str, ...], ...]:
-    """Unless a step names its GPUs it gets a single task's, or none at all."""
+def _srun_commands(shares: Sequence[NodeShare]) -> tuple[tuple[str, ...], ...]:
+    """Returns the srun commands that together start one task on every node.
+
+    Each names its GPUs, because a job step otherwise gets a single task's, or none at all.
+    """
     gpus = {host: share.gpus for share in shares for host in share.hosts}
     if len(set(gpus.values())) == 1:
         each = shares[0].gpus
@@ -98,12 +110,12 @@ def _srun(nodes: int, *options: str) -> tuple[str, ...]:
     return (
         *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *options),
         *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),
-        *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's end is not all's
+        *("--kill-on-bad-exit=0", "--no-kill", "--wait=0"),  # one node's exit must not end the rest
     )
 
 
 def allocation_end() -> float | None:
-    """In seconds since the epoch, if it is known."""
+    """Returns when the scheduler will end this job, in seconds since the epoch, if known."""
     for variable in (END_VARIABLE, "SLURM_JOB_END_TIME"):
         if text := os.environ.get(variable):
             if not text.isdecimal():
@@ -111,32 +123,38 @@ def allocation_end() -> float | None:
             return float(text)
     if job := os.environ.get("SLURM_JOB_ID"):
         with suppress(InputError, ValueError):  # as for UNLIMITED
-            left = _ask("squeue", "--noheader", "--format=%L", f"--jobs={job}").strip()
+            left = _run_slurm("squeue", "--noheader", "--format=%L", f"--jobs={job}").strip()
             return time.time() + parse_duration_s(f"0:{left:0>5}" if left.count(":") == 1 else left)
     return None
 
 
-def _ask(*command: str) -> str:
+def _run_slurm(*command: str) -> str:
+    """Runs a Slurm command and returns its output. Raises `InputError` if it fails."""
     try:
         return subprocess.run(
             command, capture_output=True, text=True, check=True, timeout=60
         ).stdout
     except (OSError, subprocess.SubprocessError) as error:
-        said = str(getattr(error, "stderr", None) or error).strip()
+        reason = str(getattr(error, "stderr", None) or error).strip()
         raise InputError(
-            f"this is a Slurm job, but {command[0]} failed: {said}. Fix that, or give "
+            f"this is a Slurm job, but {command[0]} failed: {reason}. Fix that, or give "
             "--address local to use this machine alone."
         ) from None
 
 
 def address_towards(host: str) -> str:
+    """Returns this machine's IPv4 address on the route to `host`."""
     with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
         probe.connect((host, 9))  # picks a route and sends nothing
         return str(probe.getsockname()[0])
 
 
 def address_among(hosts: Sequence[str]) -> str:
-    """A host's own name often means loopback, so the first that does not is taken."""
+    """Returns an IPv4 address of this machine by which `hosts` can reach it.
+
+    A host's own name often resolves to loopback, so this takes the first route that does not use
+    loopback, or else any other interface.
+    """
     for host in hosts:
         with suppress(OSError):
             if not ipaddress.ip_address(own := address_towards(host)).is_loopback:

@@ -23,8 +23,8 @@ from tuner.trainers.shell import MPI_PREFIXES, without_job_step
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 # CPU ranks may share cores, but thousands of them would only bring the machine down.
-_CPU_RANKS = max(16, os.cpu_count() or 1)
-_LEAVING_S = 5.0
+_MOST_CPU_RANKS = max(16, os.cpu_count() or 1)
+_WORKER_EXIT_S = 5.0
 _CHANGED_BY_A_STEP = (
     *("SLURM_JOB_N", "SLURM_NODELIST", "SLURM_NNODES", "SLURM_GPUS_PER", "SLURM_CPUS_PER"),
     *("SLURM_MEM_PER", *MPI_PREFIXES),
@@ -33,32 +33,38 @@ _CHANGED_BY_A_STEP = (
 
 @dataclass(frozen=True)
 class Cluster:
+    """The Ray cluster that this process is connected to."""
+
     name: str | None  # None for this machine alone
-    devices: tuple[int, ...]  # on each live node
-    rank_env: Mapping[str, str]  # the driver's variables that were kept from our job step
-    is_allocation: bool = False  # so all of its devices are paid for, used or not
+    devices: tuple[int, ...]  # the number on each live node
+    rank_env: Mapping[str, str]  # the driver's values of variables that our job step changes
+    is_allocation: bool = False  # if so, all of its devices are paid for, used or not
     hosts: tuple[str, ...] = ()  # in the order that the scheduler would rank them
     slurm_memory_mib: int | None = None  # as in `Hardware`
 
 
 def cluster_address(request: Request) -> str | None:
+    """Returns the address of the user's Ray cluster, or None if tune is to start its own."""
     address = request.address or os.environ.get("RAY_ADDRESS")
     return None if address in (None, "", "local") else address
 
 
 def allocation_of(request: Request) -> Allocation | None:
-    """The one to start Ray across."""
-    found = _job_of(request)
+    """Returns the allocation to start Ray across, or None if it is only this machine.
+
+    It is None too outside a scheduler's job, and if the user gave an address.
+    """
+    found = _scheduler_job(request)
     return None if found is None or found.is_this_machine else found
 
 
-def _job_of(request: Request) -> Allocation | None:
-    """Any address, `local` too, goes before it."""
+def _scheduler_job(request: Request) -> Allocation | None:
+    """Returns this job's allocation, unless the user gave an address, even `local`."""
     return None if request.address or os.environ.get("RAY_ADDRESS") else find_allocation()
 
 
 def live_devices(device: DeviceKind) -> dict[str, int]:
-    """By the id of their node."""
+    """Returns the number of devices on each live node, by Ray's node id."""
     import ray
 
     alive = (node for node in ray.nodes() if node["Alive"])
@@ -67,14 +73,17 @@ def live_devices(device: DeviceKind) -> dict[str, int]:
 
 @contextmanager
 def connect(request: Request, notify: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
-    """Ray keeps its settings for the life of a process, so call this once."""
-    address, job = cluster_address(request), _job_of(request)
+    """Joins the user's Ray cluster, or starts a private one here or across the allocation.
+
+    Ray keeps its settings for the life of a process, so call this once.
+    """
+    address, job = cluster_address(request), _scheduler_job(request)
     allocation = job if job and not job.is_this_machine else None
     with ExitStack() as stack:
         if address:
             notify(f"Joining Ray at {address}")
             if address != "auto":
-                _knock(address)
+                _check_reachable(address)
             _join(lambda: address, stack)
             devices = tuple(live_devices(request.device).values())
             yield Cluster(f"the Ray cluster at {address}", devices, {})
@@ -84,7 +93,7 @@ def connect(request: Request, notify: Callable[[str], None] = lambda _: None) ->
             _start_across(allocation, request, stack, notify)
         else:
             notify("Starting a private Ray on loopback")
-            cpus = min(request.gpus * (request.parallel or 1), _CPU_RANKS)
+            cpus = min(request.gpus * (request.parallel or 1), _MOST_CPU_RANKS)
             gpus = offered_gpus(request.gpu_ids) if request.device == "cuda" else []
             head = stack.enter_context(closing(PrivateRay(cpus, gpus)))
             _join(head.address, stack)
@@ -103,13 +112,16 @@ def connect(request: Request, notify: Callable[[str], None] = lambda _: None) ->
 def _start_across(
     allocation: Allocation, request: Request, stack: ExitStack, notify: Callable[[str], None]
 ) -> None:
-    """The head has no devices, so the driver may be on any machine that the nodes can reach."""
+    """Starts a Ray head here and a worker on each node of the allocation, and joins them.
+
+    The head has no devices, so the driver may be on any machine that the nodes can reach.
+    """
     head = PrivateRay(0, host=address_among(allocation.addresses))
     with ExitStack() as until_up:
         until_up.callback(head.close)
         address = head.address()
         stack.callback((workers := start_workers(allocation, address, request)).close)
-        stack.callback(workers.channel.poll, _LEAVING_S)  # they follow the head by themselves
+        stack.callback(workers.channel.poll, _WORKER_EXIT_S)  # they exit once the head is gone
         stack.push(until_up.pop_all())
     _join(lambda: address, stack)
     deadline, wanted = time.monotonic() + START_TIMEOUT_S, len(allocation.hosts)
@@ -123,8 +135,11 @@ def _start_across(
             return
 
 
-def _knock(address: str) -> None:
-    """Ray would retry a wrong address for minutes."""
+def _check_reachable(address: str) -> None:
+    """Fails fast if nothing listens at the address, which Ray would retry for minutes.
+
+    For a loopback address it also sets Ray's loopback variables, unless the user has.
+    """
     try:
         parts = urlsplit(f"//{address}")
         if "://" in address or not parts.hostname or not parts.port:
@@ -140,6 +155,7 @@ def _knock(address: str) -> None:
 
 
 def _join(address_of: Callable[[], str], stack: ExitStack) -> None:
+    """Connects this process to Ray as a driver until `stack` closes. Keeps our SIGTERM handler."""
     import ray  # here, so that it loads while a private one starts, and sees its settings
 
     address = address_of()

@@ -21,14 +21,18 @@ from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
 
-_REST_S = 15.0  # between tries to find more devices
+_GROW_RETRY_S = 15.0  # between tries to find more devices
 _SIGNAL_LAG_S = 1.0  # a scheduler may end the ranks just before it tells the driver
 _CLOSING_S = 20.0
 T = TypeVar("T")
 
 
 class RayDispatcher:
-    """Only the caller's thread moves gangs between states; a busy gang belongs to its own."""
+    """Runs trials on Ray, each on its own gang and thread.
+
+    A gang is idle, running or being placed. Only the caller's thread moves gangs between these
+    states; a busy gang belongs to its background thread.
+    """
 
     def __init__(
         self,
@@ -42,25 +46,27 @@ class RayDispatcher:
         self._allocator = GangAllocator(request, cluster, trainer, notify)
         self._idle: list[Gang] = []
         self._running: dict[Gang, Future[Result]] = {}
-        self._coming: dict[Gang, Future[bool]] = {}
-        self._grows_at = 0.0
+        self._placing: dict[Gang, Future[bool]] = {}
+        self._next_grow_at = 0.0
         self._has_trained = False  # a mistake in the command should cost one gang, not all
 
     def survey(self) -> Survey:
-        """Places the first gang."""
+        """Places the first gang and returns the survey of its hardware."""
         self._idle.append(gang := self._allocator.new_gang())
         self._allocator.recruit(gang, is_needed=True)
         assert self._allocator.first is not None
         return self._allocator.first
 
     def devices(self) -> int:
-        gangs = (*self._idle, *tuple(self._running), *tuple(self._coming))
+        """Returns the number of devices that the gangs hold now."""
+        gangs = (*self._idle, *tuple(self._running), *tuple(self._placing))
         return self._request.gpus * sum(gang.is_placed for gang in gangs)
 
     def has_room(self, phase: Phase, wanted: int) -> bool:
+        """Returns whether a healthy gang is idle, and places more for `wanted` trials."""
         self._collect()
         if phase == "confirm":  # finalists take turns on the same devices, with no neighbour
-            for gang in self._coming if self._idle else ():
+            for gang in self._placing if self._idle else ():
                 gang.interrupted.set()
             while len(self._idle) > 1:
                 self._idle.pop().release()
@@ -71,29 +77,34 @@ class RayDispatcher:
         return bool(self._idle)
 
     def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+        """Starts a trial on an idle gang. `has_room` must have returned True."""
         gang = self._idle[0]
         self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
         return self._running[self._idle.pop(0)]
 
     def interrupt(self) -> None:
-        for gang in (*self._running, *self._coming):
+        """Tells every running trial and every pending placement to end soon."""
+        for gang in (*self._running, *self._placing):
             gang.interrupted.set()
 
     def close(self) -> None:
+        """Interrupts all work, waits a limited time for it, and releases every gang."""
         self.interrupt()
         wait(self._running.values(), _CLOSING_S)
-        wait(self._coming.values(), _CLOSING_S)
-        for gang in (*self._idle, *self._running, *self._coming):
+        wait(self._placing.values(), _CLOSING_S)
+        for gang in (*self._idle, *self._running, *self._placing):
             gang.release()
 
     def _run(self, gang: Gang, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
-        def stepped(step: Step) -> None:
+        """Runs one trial, and records what its outcome says about the gang's nodes."""
+
+        def note_step(step: Step) -> None:
             self._has_trained = True
             on_step(step)
 
         assert self._allocator.first is not None
         job = Job.of(self._request, self._allocator.first.hardware)
-        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, stepped)
+        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, note_step)
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)
@@ -105,50 +116,56 @@ class RayDispatcher:
         return result
 
     def _collect(self) -> None:
+        """Makes idle each gang whose trial or placement has ended, if it is still usable."""
         for gang in [gang for gang, work in self._running.items() if work.done()]:
             del self._running[gang]
             if gang.is_placed:
                 self._idle.append(gang)
             else:
-                self._grows_at = 0
-        for gang in [gang for gang, work in self._coming.items() if work.done()]:
-            if self._has_come(gang) and not gang.interrupted.is_set():
+                self._next_grow_at = 0
+        for gang in [gang for gang, work in self._placing.items() if work.done()]:
+            if self._finish_placing(gang) and not gang.interrupted.is_set():
                 self._idle.append(gang)
             else:
                 gang.release()
-                self._grows_at = max(self._grows_at, time.monotonic() + _REST_S)
+                self._next_grow_at = max(self._next_grow_at, time.monotonic() + _GROW_RETRY_S)
 
-    def _has_come(self, gang: Gang) -> bool:
+    def _finish_placing(self, gang: Gang) -> bool:
+        """Returns whether a gang's placement succeeded. Raises its error if no gang is left."""
         try:
-            return self._coming.pop(gang).result()
+            return self._placing.pop(gang).result()
         except InputError as error:
             gang.release()
-            if not (self._idle or self._running or self._coming):
+            if not (self._idle or self._running or self._placing):
                 raise
             if not gang.interrupted.is_set():
                 self._notify(f"Running no more trials at once: {error}")
-                self._grows_at = float("inf")
+                self._next_grow_at = float("inf")
             return False
 
     def _grow(self, wanted: int) -> None:
-        ready = len(self._idle) + len(self._coming)
+        """Starts placing gangs until `wanted` are idle or on their way, as room allows."""
+        ready = len(self._idle) + len(self._placing)
         if not (ready or self._running):
-            self._recruit(is_needed=True)
-        elif wanted > ready and self._has_trained and time.monotonic() >= self._grows_at:
+            self._place_in_background(is_needed=True)
+        elif wanted > ready and self._has_trained and time.monotonic() >= self._next_grow_at:
             more = min(wanted - ready, self._allocator.room() - ready - len(self._running))
             for _ in range(more):
-                self._recruit(is_needed=False)
+                self._place_in_background(is_needed=False)
             if more <= 0:
-                self._grows_at = time.monotonic() + _REST_S
+                self._next_grow_at = time.monotonic() + _GROW_RETRY_S
 
-    def _recruit(self, *, is_needed: bool) -> None:
+    def _place_in_background(self, *, is_needed: bool) -> None:
         gang = self._allocator.new_gang()
-        recruit = partial(self._allocator.recruit, gang, is_needed=is_needed)
-        self._coming[gang] = in_background(recruit)
+        place = partial(self._allocator.recruit, gang, is_needed=is_needed)
+        self._placing[gang] = in_background(place)
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """Not an executor, whose threads would keep an interrupted program from leaving."""
+    """Runs `work` in a daemon thread.
+
+    An executor's threads would keep an interrupted program from exiting.
+    """
     future = Future[T]()
 
     def run() -> None:

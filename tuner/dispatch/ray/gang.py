@@ -28,21 +28,24 @@ _SAME_INSTALLATION = "Install the same parallelism-tuner[train] in Ray's Python 
 
 
 class NodeError(InputError):
-    """One node cannot take part. Another may."""
+    """One node cannot be used, though another may do. A transient error is worth a retry."""
 
-    def __init__(self, node: Node, problem: str, *, may_pass: bool = False) -> None:
+    def __init__(self, node: Node, problem: str, *, is_transient: bool = False) -> None:
         super().__init__(f"node {node.host} {problem}")
-        self.node, self.may_pass = node, may_pass
+        self.node, self.is_transient = node, is_transient
 
 
 class Gang:
-    """One bundle and one agent for each node, so that consecutive ranks share a node."""
+    """The devices of one trial: a Ray placement group with a bundle and an agent on each node.
+
+    Consecutive ranks share a node.
+    """
 
     def __init__(self, request: Request, cluster: Cluster, ranks_per_node: int) -> None:
         self._request, self.cluster = request, cluster
         self.ranks_per_node = ranks_per_node
         self.nodes: list[Node] = []
-        self.blamed: Node | None = None  # for the last failure
+        self.blamed: Node | None = None  # the node suspected of the last failure
         self.interrupted = threading.Event()  # the one part that another thread may touch
         self._group: PlacementGroup | None = None
         self._agents: list[Any] = []
@@ -51,27 +54,34 @@ class Gang:
 
     @property
     def is_placed(self) -> bool:
+        """True while the gang holds its devices."""
         return bool(self._agents)
 
     @property
     def is_running(self) -> bool:
+        """True while some node has not finished the current launch."""
         return bool(self._busy)
 
     def node_of(self, rank: int) -> Node:
+        """Returns the node that runs a global rank."""
         return self.nodes[rank // self.ranks_per_node]
 
-    def place(self, avoiding: Set[str], goes_on_waiting: Callable[[], bool]) -> bool:
-        """`avoiding` has the ids of nodes. False if the devices did not come free."""
+    def place(self, avoiding: Set[str], keep_waiting: Callable[[], bool]) -> bool:
+        """Reserves the devices and starts the agents, on nodes whose ids are not in `avoiding`.
+
+        Returns False if it is interrupted, or `keep_waiting` gives up, before the devices come
+        free.
+        """
         request, each = self._request, self.ranks_per_node
         resource, nodes = RESOURCE[request.device], request.gpus // each
-        others = [{"ray.io/node-id": f"!in({','.join(avoiding)})"}] * nodes
+        selectors = [{"ray.io/node-id": f"!in({','.join(avoiding)})"}] * nodes
         self._group = placement_group(
             [{resource: each}] * nodes,
             strategy="STRICT_SPREAD",
-            bundle_label_selector=others if avoiding else None,
+            bundle_label_selector=selectors if avoiding else None,
         )
         while not self._group.wait(1):  # in short waits, which Ctrl-C cannot break
-            if self.interrupted.is_set() or not goes_on_waiting():
+            if self.interrupted.is_set() or not keep_waiting():
                 self.release()
                 return False
         options = {"num_cpus": 0, f"num_{resource.lower()}s": each}
@@ -86,18 +96,20 @@ class Gang:
         return True
 
     def trouble(self) -> NodeError | None:
-        """Between trials: a node that is gone, or whose GPUs something else is using."""
+        """Finds a node that is lost or whose GPUs are in use. Call it between trials."""
         most_mib, nodes = self._request.spec.trial.gpu_in_use, range(len(self._agents))
         answers = self._ask(nodes, lambda agent, _: agent.occupant.remote(most_mib))
         for node, answer in zip(self.nodes, answers, strict=False):
             if isinstance(answer, Lost):
-                return NodeError(node, f"was lost: {answer.reason}", may_pass=True)
+                return NodeError(node, f"was lost: {answer.reason}", is_transient=True)
             if answer:
                 fix = "End that process, or raise trial.gpu_in_use if it belongs there"
-                return NodeError(node, f"is not free: {answer}. {fix}", may_pass=answer.may_leave)
+                problem = f"is not free: {answer}. {fix}"
+                return NodeError(node, problem, is_transient=answer.may_leave)
         return None
 
     def start(self, launch: Launch) -> list[NodeMessage]:
+        """Starts the ranks on every node. If nodes are lost, releases the gang and lists them."""
         self._busy = set(range(len(self._agents)))
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
         answers = self._ask([0], lambda agent, _: agent.free_port.remote())
@@ -113,26 +125,27 @@ class Gang:
             lost = _lost(answers)
         if lost:
             self.release()
-        return [self._named(each) for each in lost]
+        return [self._with_host(each) for each in lost]
 
     def poll(self) -> list[NodeMessage]:
+        """Returns the running nodes' new messages. Releases the gang if a node is lost."""
         nodes = sorted(self._busy)
         answers = self._ask(nodes, lambda agent, _: agent.poll.remote(_POLL_S))
-        news: list[NodeMessage] = []
+        messages: list[NodeMessage] = []
         for node, answer in zip(nodes, answers, strict=True):
             for item in [answer] if isinstance(answer, Lost) else answer:
                 if isinstance(item, Finished):
                     self._busy.discard(node)
                 elif isinstance(item, Lost):
-                    news.append(self._named(Lost(item.reason, node * self.ranks_per_node)))
+                    messages.append(self._with_host(Lost(item.reason, node * self.ranks_per_node)))
                 else:
-                    news.append(item)
-        if _lost(news):
+                    messages.append(item)
+        if _lost(messages):
             self.release()
-        return news
+        return messages
 
     def stop(self) -> Iterator[NodeMessage]:
-        """End the ranks on every node, and give the last of their output."""
+        """Ends the ranks on every node, and yields their last messages."""
         self._ask(sorted(self._busy), lambda agent, _: agent.stop.remote())
         deadline = time.monotonic() + _STOP_TIMEOUT_S
         while self._busy and time.monotonic() < deadline:
@@ -141,7 +154,7 @@ class Gang:
             self.release()
 
     def release(self) -> None:
-        """End all that runs and give the devices back. `place` takes them again."""
+        """Ends all that runs and gives the devices back. `place` reserves them again."""
         agents = [agent for node, agent in enumerate(self._agents) if node not in self._lost]
         group, self._group = self._group, None
         self._agents, self._busy, self._lost = [], set(), set()
@@ -153,7 +166,7 @@ class Gang:
                 remove_placement_group(group)
 
     def _ask(self, nodes: Sequence[int], call: Callable[[Any, int], Any]) -> list[Any]:
-        """Each node's answer, or `Lost`."""
+        """Calls these nodes' agents at once. Returns each answer, or `Lost` in its place."""
         pending = [call(self._agents[node], node) for node in nodes]
         deadline = time.monotonic() + LEASE_S
         answers = []
@@ -168,10 +181,11 @@ class Gang:
                 self._lost.add(node)
         return answers
 
-    def _named(self, lost: Lost) -> NodeMessage:
+    def _with_host(self, lost: Lost) -> NodeMessage:
         return Lost(f"node {self.node_of(lost.rank).host} was lost: {lost.reason}", lost.rank)
 
     def check_installations(self) -> None:
+        """Fills in `nodes`, in rank order, and checks each one's build of tune and its GPUs."""
         try:
             asked = [agent.describe.remote() for agent in self._agents]
             self.nodes = ray.get(asked, timeout=_AGENT_START_S)
@@ -180,7 +194,9 @@ class Gang:
             raise InputError(
                 f"tune did not start on a node: {reason}\n{_SAME_INSTALLATION}"
             ) from None
-        ranked = sorted(zip(self.nodes, self._agents, strict=True), key=lambda x: self._order(x[0]))
+        ranked = sorted(
+            zip(self.nodes, self._agents, strict=True), key=lambda x: self._sort_key(x[0])
+        )
         self.nodes, self._agents = [node for node, _ in ranked], [agent for _, agent in ranked]
         own, chosen = installation(), self._request.gpu_ids
         for node in self.nodes:
@@ -194,8 +210,8 @@ class Gang:
                     "start Ray with that CUDA_VISIBLE_DEVICES."
                 )
 
-    def _order(self, node: Node) -> tuple[int, list[str | int]]:
-        """The scheduler's order, as an exported script has it; else by name, n2 before n10."""
+    def _sort_key(self, node: Node) -> tuple[int, list[str | int]]:
+        """Orders nodes as the scheduler and exported scripts do; else by name, n2 before n10."""
         hosts = self.cluster.hosts
         place = hosts.index(node.host) if node.host in hosts else node.place or 0
         parts = re.split(r"(\d+)", f"{node.host} {node.address}")

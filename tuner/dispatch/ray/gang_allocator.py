@@ -16,46 +16,53 @@ from tuner.records import Outcome
 from tuner.spec.job import Request
 from tuner.trainers.base import Trainer
 
-_GLANCE_S = 2.0  # long enough for Ray to place a group on devices that are free
-_FAILED_CHECKS = 3
-_SLOW = 2 / 3  # of the other nodes' rate
-_KEEPS_FAILING = 2
+_QUICK_PLACEMENT_S = 2.0  # long enough for Ray to place a group on devices that are free
+_MOST_FAILED_CHECKS = 3
+_SLOW_SHARE = 2 / 3  # a node is slow below this share of the other nodes' median TFLOP/s
+_KEEPS_FAILING = 2  # failures in a row after which a node is doubted
 
 
 class GangAllocator:
+    """Places gangs on healthy nodes, and checks that all have the same hardware and software."""
+
     def __init__(
         self, request: Request, cluster: Cluster, trainer: Trainer, notify: Callable[[str], None]
     ) -> None:
         self._request, self._cluster, self._trainer = request, cluster, trainer
-        self._each, self._notify = ranks_per_node(request, cluster), notify
-        self.health = Health(notify)
-        self.first: Survey | None = None  # what every later gang must match
+        self._per_node, self._notify = ranks_per_node(request, cluster), notify
+        self.health = NodeHealth(notify)
+        self.first: Survey | None = None  # the first gang's, which every later gang must match
         self._surveyed: set[str] = set()
 
     def new_gang(self) -> Gang:
-        return Gang(self._request, self._cluster, self._each)
+        """Returns a gang that is not yet placed."""
+        return Gang(self._request, self._cluster, self._per_node)
 
     def room(self, *, with_doubted: bool = False) -> int:
-        """The gangs that the cluster could hold now, if nobody else used it."""
+        """Returns how many gangs the cluster's usable nodes could hold, if all were free."""
         avoided = self._avoided(with_doubted)
         devices = live_devices(self._request.device)
         counts = [count for node, count in devices.items() if node not in avoided]
-        return gangs_that_fit(counts, self._each, self._request.gpus // self._each)
+        return gangs_that_fit(counts, self._per_node, self._request.gpus // self._per_node)
 
     def should_move(self, gang: Gang) -> bool:
+        """Returns True if the gang is on a doubted node and would fit on undoubted ones."""
         return any(node.id in self.health.doubted for node in gang.nodes) and self.room() > 0
 
     def recruit(self, gang: Gang, *, is_needed: bool) -> bool:
-        """Places it. A gang that `is_needed` waits for devices, and takes doubted nodes too."""
+        """Places the gang and checks its nodes. Returns whether it was placed.
+
+        A gang that `is_needed` waits for devices, and accepts doubted nodes too.
+        """
         while not gang.interrupted.is_set():
-            is_sound = self._place(gang, _GLANCE_S, with_doubted=False)
-            if not (is_sound or is_needed):
+            is_on_trusted_nodes = self._place(gang, _QUICK_PLACEMENT_S, with_doubted=False)
+            if not (is_on_trusted_nodes or is_needed):
                 return False
             try:
-                if not is_sound:
+                if not is_on_trusted_nodes:
                     self._wait_for_any(gang)
                 self._check(gang)
-                if not (is_sound and self.should_move(gang)):
+                if not (is_on_trusted_nodes and self.should_move(gang)):
                     return True
             except NodeError as error:
                 self.note(error)
@@ -63,7 +70,8 @@ class GangAllocator:
         return False
 
     def note(self, error: NodeError) -> None:
-        if error.may_pass and self.health.failures(error.node) + 1 < _FAILED_CHECKS:
+        """Records a node's failed check, and bars the node unless a retry may succeed."""
+        if error.is_transient and self.health.failures(error.node) + 1 < _MOST_FAILED_CHECKS:
             self._notify(f"Trying again: {error}")
             self.health.note_trial((), Outcome.INFRA, error.node)
         else:
@@ -72,8 +80,8 @@ class GangAllocator:
     def _avoided(self, with_doubted: bool) -> Set[str]:
         return self.health.barred.keys() | (() if with_doubted else self.health.doubted)
 
-    def _place(self, gang: Gang, patience_s: float, *, with_doubted: bool) -> bool:
-        deadline = time.monotonic() + patience_s
+    def _place(self, gang: Gang, timeout_s: float, *, with_doubted: bool) -> bool:
+        deadline = time.monotonic() + timeout_s
 
         def is_possible() -> bool:
             return time.monotonic() < deadline and self.room(with_doubted=with_doubted) > 0
@@ -81,13 +89,15 @@ class GangAllocator:
         return is_possible() and gang.place(self._avoided(with_doubted), is_possible)
 
     def _wait_for_any(self, gang: Gang) -> None:
+        """Places the gang on any nodes that are not barred, or raises after the timeout."""
         request = self._request
-        unit, patience_s = RESOURCE[request.device], request.spec.trial.startup_timeout
+        unit, timeout_s = RESOURCE[request.device], request.spec.trial.startup_timeout
         if self.room(with_doubted=True) and not self.health.doubted:
             self._notify(f"Waiting for {request.gpus} {unit}s to come free")
-        if self._place(gang, patience_s, with_doubted=True):
+        if self._place(gang, timeout_s, with_doubted=True):
             return
-        wanted = f"a trial needs {request.gpus // self._each} nodes with {self._each} {unit}s each"
+        nodes = request.gpus // self._per_node
+        wanted = f"a trial needs {nodes} nodes with {self._per_node} {unit}s each"
         if self.room(with_doubted=True):
             raise InputError(
                 f"{wanted}, and they did not come free. Free or add devices, "
@@ -97,6 +107,7 @@ class GangAllocator:
         raise InputError("\n".join([f"{wanted}, and too few are left.", *reasons]))
 
     def _check(self, gang: Gang) -> None:
+        """Checks a placed gang's installation and GPUs, and surveys it if a node is new."""
         gang.check_installations()
         if trouble := gang.trouble():
             raise trouble
@@ -113,23 +124,28 @@ class GangAllocator:
         self.health.note_rates(found.tflops)
 
 
-class Health:
-    """A barred node is never used again in this run; a doubted one, only for want of others."""
+class NodeHealth:
+    """Tracks which nodes to avoid.
+
+    A barred node is never used again in this run. A doubted one is used only if no other is free.
+    """
 
     def __init__(self, notify: Callable[[str], None]) -> None:
         self._notify, self._lock = notify, threading.Lock()
-        self.barred: Mapping[str, str] = {}  # why, by id
+        self.barred: Mapping[str, str] = {}  # the reason, by node id
         self.doubted: frozenset[str] = frozenset()
-        self._failures: Counter[str] = Counter()  # since the node last ran a trial through
+        self._failures: Counter[str] = Counter()  # since the node last completed a trial
         self._tflops: dict[Node, float] = {}
         self._slow: set[Node] = set()
 
     def bar(self, node: Node, why: str) -> None:
+        """Excludes a node for the rest of this run, and tells the user why."""
         with self._lock:
             self.barred = {**self.barred, node.id: why}
         self._notify(f"Keeping away: {why}")
 
     def note_trial(self, nodes: Sequence[Node], outcome: Outcome, blamed: Node | None) -> None:
+        """Counts a failure against the `blamed` node. A success resets the count of `nodes`."""
         with self._lock:
             if outcome is Outcome.OK:
                 for node in nodes:
@@ -145,14 +161,19 @@ class Health:
             self._notify(f"Node {blamed.host} keeps failing; it is avoided where others are free")
 
     def failures(self, node: Node) -> int:
+        """Returns the failures blamed on a node since its last successful trial."""
         return self._failures[node.id]
 
     def note_rates(self, tflops: Mapping[Node, float]) -> None:
+        """Records nodes' matmul TFLOP/s, and doubts any node much slower than the others."""
         with self._lock:
             self._tflops |= tflops
             for node in self._tflops.keys() - self._slow:
                 others = [rate for other, rate in self._tflops.items() if other != node]
-                if others and (share := self._tflops[node] / statistics.median(others)) < _SLOW:
+                if (
+                    others
+                    and (share := self._tflops[node] / statistics.median(others)) < _SLOW_SHARE
+                ):
                     self._slow.add(node)
                     self.doubted |= {node.id}
                     self._notify(
@@ -162,24 +183,28 @@ class Health:
 
 
 def ranks_per_node(request: Request, cluster: Cluster) -> int:
-    """The same number on each node, on as few nodes as can be."""
+    """Returns the ranks to put on each node: as asked, or else evenly on the fewest nodes."""
     gpus, asked = request.gpus, request.gpus_per_node
     for each in [asked] if asked else range(max(cluster.devices, default=0), 0, -1):
         if gpus % each == 0 and sum(count >= each for count in cluster.devices) >= gpus // each:
             return each
-    raise InputError(_shortage(request, cluster))
+    raise InputError(_shortage_message(request, cluster))
 
 
 def gangs_that_fit(devices: Sequence[int], each: int, nodes: int) -> int:
-    """Each takes `each` devices on `nodes` different nodes."""
-    seats = [count // each for count in devices]
-    gangs = sum(seats) // nodes
-    while sum(min(count, gangs) for count in seats) < gangs * nodes:
+    """Returns how many gangs fit, if a gang takes `each` devices on `nodes` different nodes.
+
+    `devices` has the number of devices on each node of the cluster.
+    """
+    slots = [count // each for count in devices]
+    gangs = sum(slots) // nodes
+    while sum(min(count, gangs) for count in slots) < gangs * nodes:
         gangs -= 1
     return gangs
 
 
-def _shortage(request: Request, cluster: Cluster) -> str:
+def _shortage_message(request: Request, cluster: Cluster) -> str:
+    """Explains why the requested GPUs cannot be placed, and what the user can do."""
     unit, total = RESOURCE[request.device], sum(cluster.devices)
     wanted = f"--gpus {request.gpus}"
     if request.gpus_per_node:

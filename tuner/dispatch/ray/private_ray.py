@@ -32,7 +32,10 @@ SHELL_PID = "RAY_TUNE_SHELL_PID"
 
 
 class PrivateRay:
-    """Create it before importing Ray: it puts its token in this process's environment."""
+    """A Ray head that tune starts under a keeper.
+
+    Create it before importing Ray: it puts its token in this process's environment.
+    """
 
     def __init__(self, cpus: int, gpus: Sequence[str] = (), host: str = "127.0.0.1") -> None:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
@@ -40,7 +43,7 @@ class PrivateRay:
         self._head.channel.send((cpus, list(gpus), host))
 
     def address(self) -> str:
-        """Waits until it is up."""
+        """Waits until the head is up, and returns its HOST:PORT."""
         with suppress(EOFError, OSError):
             if self._head.channel.poll(START_TIMEOUT_S):
                 return str(self._head.channel.recv())
@@ -48,20 +51,25 @@ class PrivateRay:
         raise TuneError(f"Ray did not start on this machine: {reason}")
 
     def close(self) -> None:
+        """Ends the head and all of its processes."""
         self._head.close()
 
 
 def prepare_home(folder: Path) -> None:
-    """Without this file in HOME, Ray asks cloud metadata addresses where it runs."""
+    """Writes the file in HOME that keeps Ray from asking cloud metadata addresses where it runs."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 
 def node_env(gpus: Sequence[str]) -> dict[str, str]:
-    """For a Ray node that this process starts. Ray is told its GPUs, as it counts no MIG slices."""
+    """Returns the environment variables for a Ray node that this process starts.
+
+    Ray is told its GPUs, as it does not count MIG slices.
+    """
     return NODE_ENV | {SHELL_PID: str(os.getpid()), "CUDA_VISIBLE_DEVICES": ",".join(gpus)}
 
 
 def _run_head(scratch: Path) -> None:
+    """Starts the Ray head, sends its address to the owner, and waits for the channel to close."""
     channel = owner_channel()
     cpus, gpus, host = channel.recv()
     prepare_home(scratch)

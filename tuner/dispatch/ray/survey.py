@@ -18,12 +18,15 @@ from tuner.trainers.base import Trainer
 
 @dataclass(frozen=True)
 class Survey:
+    """The hardware that a gang's ranks reported, and the seconds that the probe took."""
+
     hardware: Hardware
     tflops: Mapping[Node, float]  # of each node's slowest device, where it was timed
     took_s: float
 
 
 def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
+    """Runs the trainer's probe on every rank, checks that they agree, and returns the result."""
     reports: dict[int, DeviceReport] = {}
 
     def collect(rank: int, reading: Reading) -> None:
@@ -36,7 +39,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
     )
     if failure and failure.outcome is Outcome.INFRA:
         problem = f"failed its check: {failure.cause}"
-        raise NodeError(gang.node_of(failure.rank), problem, may_pass=True)
+        raise NodeError(gang.node_of(failure.rank), problem, is_transient=True)
     if failure or len(reports) < request.gpus:
         cause = failure.cause if failure else "a rank did not describe its device"
         if "No module named" in cause and request.spec.trainer is None:
@@ -79,4 +82,5 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
 
 
 def _facts(report: DeviceReport) -> Mapping[str, str]:
+    """Returns what all ranks must have in common: the device's name and software versions."""
     return {"the device": report.name, **report.software}

@@ -23,7 +23,10 @@ _MODULE = "tuner.dispatch.ray.worker"
 
 
 def start_workers(allocation: Allocation, head: str, request: Request) -> SupervisedProcess:
-    """The token travels in the environment, where other users cannot read it."""
+    """Starts a Ray worker on every node of the allocation, which joins the `head` address.
+
+    Ray's token travels in the environment, where other users cannot read it.
+    """
     env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
     cpus = (request.device == "cpu" and request.gpus_per_node) or 0
     join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
@@ -31,13 +34,15 @@ def start_workers(allocation: Allocation, head: str, request: Request) -> Superv
 
 
 def _supervised(commands: list[list[str]], env: dict[str, str]) -> SupervisedProcess:
-    kept = SupervisedProcess(_MODULE, env)
-    kept.channel.send(commands)
-    return kept
+    """Runs the commands side by side under a keeper, through `_run_commands`."""
+    process = SupervisedProcess(_MODULE, env)
+    process.channel.send(commands)
+    return process
 
 
-def _run(scratch: Path) -> None:
-    channel, started = owner_channel(), []  # it closes when the commands have ended
+def _run_commands(scratch: Path) -> None:
+    """Starts the commands that the owner sends, with `{scratch}` filled in, and waits for them."""
+    channel, started = owner_channel(), []  # the channel closes when the commands have ended
     for command in channel.recv():
         try:
             started.append(
@@ -50,6 +55,7 @@ def _run(scratch: Path) -> None:
 
 
 def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
+    """Runs `ray start` on this node until the head refuses connections or stops answering."""
     try:
         gpus = offered_gpus(chosen) if device == "cuda" else []
     except InputError as error:
@@ -83,4 +89,4 @@ if __name__ == "__main__":
     if sys.argv[1] == "join":
         _join(*sys.argv[2:])
     else:
-        _run(Path(sys.argv[1]))
+        _run_commands(Path(sys.argv[1]))

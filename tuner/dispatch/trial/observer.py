@@ -14,36 +14,40 @@ _MOST_BAD_LOSSES = 3  # in a row, on skipped steps; no loss scale cures the forw
 
 
 class Observer:
+    """Checks the ranks' readings for a wrong layout or bad numerics, and feeds the stopwatch."""
+
     def __init__(self, stopwatch: Stopwatch, on_step: OnStep) -> None:
         self._stopwatch, self._on_step, self._began = stopwatch, on_step, time.monotonic()
-        self._asked = {"gbs": stopwatch.layout.gbs, "gpus": stopwatch.job.gpus}
-        for knob in ("mp", "pp"):  # at 1 it may be no knob, and fixed inside a template
+        self._expected = {"gbs": stopwatch.layout.gbs, "gpus": stopwatch.job.gpus}
+        for knob in ("mp", "pp"):  # at 1 it may not be searched, and a template may fix its size
             if (size := getattr(stopwatch.layout, knob)) > 1:
-                self._asked[knob] = size
+                self._expected[knob] = size
         self._last: Step | None = None
         self._seen: set[tuple[int, float, str, bool]] = set()
         self._losses: dict[int, float] = {}  # by step, from the other ranks
-        self.timekeeper: int | None = None  # several ranks may print the same steps
+        self.timekeeper: int | None = None  # the first rank to print a step; only it is timed
         self.skipped: list[Step] = []  # since the last applied step
         self.repeats = 0
         self.failure: Failure | None = None
 
     def take(self, rank: int, reading: Reading) -> None:
+        """Handles one reading from a rank, and sets `failure` if it shows one."""
         match reading:
             case Peak():
                 self._stopwatch.add_peak(reading)
-            case Fact(column, value) if self._asked.get(column, value) != value:
-                cause = f"it ran with {column} {value}, and {self._asked[column]} was asked for"
+            case Fact(column, value) if self._expected.get(column, value) != value:
+                cause = f"it ran with {column} {value}, and {self._expected[column]} was asked for"
                 self._fail(Outcome.INVALID_CONFIG, cause, rank)
             case Step(number, _, loss, True) if not math.isfinite(loss or 0):
                 self._fail(Outcome.NUMERIC, f"the loss of step {number} is {loss}", rank)
             case Step() if self.timekeeper in (None, rank):
-                self._time(rank, reading)
+                self._time_step(rank, reading)
             case Step(number, _, float(loss), True) if number not in self._losses:
                 self._losses[number] = loss
                 self._stopwatch.add_loss(reading)
 
-    def _time(self, rank: int, step: Step) -> None:
+    def _time_step(self, rank: int, step: Step) -> None:
+        """Passes a step of the timekeeper to the stopwatch, unless it is a repeat."""
         if self.timekeeper is None:
             self.timekeeper, self._stopwatch.launch_s = rank, time.monotonic() - self._began
         if not math.isfinite(step.grad_norm or 0):  # no optimizer can apply that
@@ -56,20 +60,24 @@ class Observer:
         if bad == _MOST_BAD_LOSSES:
             self._fail(Outcome.NUMERIC, f"the loss of step {step.number} is {step.loss}", rank)
         elif len(self.skipped) >= _MOST_SKIPS:
-            self._fail(Outcome.NUMERIC, self.on_skips, rank)
+            self._fail(Outcome.NUMERIC, self.skips_cause, rank)
         has_loss = step.loss is not None
         self._stopwatch.add(step if has_loss else replace(step, loss=self._losses.get(step.number)))
         self._on_step(step)
 
     @property
-    def on_skips(self) -> str:
+    def skips_cause(self) -> str:
+        """The cause to report when too many steps in a row were skipped."""
         return f"{len(self.skipped)} steps in a row were skipped, or had no finite gradient"
 
     def _is_repeat(self, step: Step) -> bool:
-        """Two log handlers print a step twice. A skipped step may keep the number before it."""
+        """Returns whether this step was already printed, as happens with two log handlers.
+
+        A skipped step may share its number with the step next to it, and is no repeat for that.
+        """
         last, key = self._last, (step.number, step.step_s, str(step.loss), step.is_applied)
-        is_again = last is not None and last.is_applied and last.number == step.number
-        is_repeat = key in self._seen or (is_again and step.is_applied)
+        follows_same_number = last is not None and last.is_applied and last.number == step.number
+        is_repeat = key in self._seen or (follows_same_number and step.is_applied)
         self._last = step
         self._seen.add(key)
         return is_repeat

@@ -18,7 +18,7 @@ from tuner.spec.job import Job
 from tuner.trainers.outputs import POINTERS, OutputPath, unguarded_outputs
 from tuner.trainers.registry import trainer_of
 
-# For one path. Whatever its size, a check then costs about this long.
+# Limits on scanning one path. Whatever its size, a later check takes about as long as the scan.
 _SCAN_S = 1.5
 _MOST_ENTRIES = 200_000
 
@@ -36,17 +36,19 @@ class Snapshot:
         self._own_logs = {found[0] for descriptor in (1, 2) if (found := _stamp(descriptor))}
         self._stamps: dict[str, Stamp] = {}
         self._listed: set[str] = set()  # the folders of which every entry is known
-        # A path that is not there may be the start of names, as in model-100.pt.
-        self._kin = None if os.path.exists(self._root) else set(self._namesakes())
+        # A path that is not there may be a prefix of file names, as in model-100.pt.
+        self._first_namesakes = None if os.path.exists(self._root) else set(self._namesakes())
         self.is_whole = self._scan(most, time.monotonic() + _SCAN_S)
 
     def __len__(self) -> int:
         return len(self._stamps)
 
     def change(self) -> str | None:
-        """One difference, as in `/a/b was removed`."""
-        if self._kin is not None:
-            return next(self._created(p for p in self._namesakes() if p not in self._kin), None)
+        """Describes one change since the snapshot, such as `/a/b was removed`, or gives None."""
+        if self._first_namesakes is not None:
+            return next(
+                self._created(p for p in self._namesakes() if p not in self._first_namesakes), None
+            )
         folders = []
         for path, before in self._stamps.items():
             if (now := _stamp(path)) == before:
@@ -64,7 +66,8 @@ class Snapshot:
         return None
 
     def _scan(self, most: int, deadline: float) -> bool:
-        # The pointers go first, as a huge folder may never be listed as far as them.
+        """Stamps entries breadth first. Returns False if a limit ended the scan early."""
+        # Checkpoint pointer files go first, as the scan of a huge folder may never reach them.
         first = [self._root, *(f"{self._root}/{name}" for name in POINTERS)]
         folders = deque(path for path in first if self._record(path))
         while folders:
@@ -77,7 +80,7 @@ class Snapshot:
         return True
 
     def _record(self, path: str) -> bool:
-        """Returns whether it is a folder to go into. Links are not followed."""
+        """Stamps a path, and returns whether it is a folder to scan. Links are not followed."""
         with suppress(OSError):
             found = os.lstat(path)
             if not self._is_ours(path, found.st_ino):
@@ -86,11 +89,11 @@ class Snapshot:
         return False
 
     def _is_ours(self, path: str, inode: int) -> bool:
-        """The study, tune's own log, and what Python writes as it imports."""
+        """Returns True for the study folder, tune's own log and Python's bytecode caches."""
         return path == self._study or inode in self._own_logs or path.endswith("/__pycache__")
 
     def _created(self, paths: Iterator[str]) -> Iterator[str]:
-        """Files, as an empty folder harms nothing."""
+        """Describes each new file at or below `paths`. An empty folder harms nothing."""
         for path in paths:
             if path in self._stamps or not (found := _stamp(path)) or self._is_ours(path, found[0]):
                 continue
@@ -100,12 +103,14 @@ class Snapshot:
                 yield f"{path} was created"
 
     def _namesakes(self) -> Iterator[str]:
+        """Yields the root if it exists, and siblings named like it, as `model-1.pt` is."""
         starts = tuple(self._root + mark for mark in "._-")
         siblings = (p for p in _entries(os.path.dirname(self._root)) if p.startswith(starts))
         return chain([self._root] * os.path.lexists(self._root), siblings)
 
 
 def _stamp(path: str | int) -> Stamp | None:
+    """Returns the stamp of a path or a file descriptor, or None if it cannot be read."""
     try:
         found = os.fstat(path) if isinstance(path, int) else os.lstat(path)
     except OSError:
@@ -119,18 +124,20 @@ def _entries(folder: str) -> Iterator[str]:
 
 
 class OutputWatch:
+    """Watches the user's output paths that trials could still write to."""
+
     def __init__(self, job: Job, study: Path, notify: Callable[[str], None]) -> None:
         self._job, self._study, self._notify = job, study, notify
         self._snapshots: dict[OutputPath, Snapshot] = {}
 
     def before(self, trial: Trial) -> None:
-        """Warns of each path that it is the first to get."""
+        """Snapshots the trial's unguarded output paths, and warns of each new argument."""
         launch = trainer_of(self._job.spec).launch(self._job, trial.layout, trial.phase)
         for output in unguarded_outputs(self._job, launch):
             self._watch(output)
 
     def check(self, trial: str) -> None:
-        """Raises if a file has changed."""
+        """Raises `TuneError`, naming `trial`, if a watched file has changed."""
         for output, snapshot in self._snapshots.items():
             if change := snapshot.change():
                 raise TuneError(

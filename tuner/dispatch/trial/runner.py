@@ -22,12 +22,15 @@ _PAUSE_S = 5.0  # no load delays a sleeping thread this long
 
 @dataclass(frozen=True)
 class TrialRunner:
+    """Runs trials on a placed gang."""
+
     gang: Gang
     trainer: Trainer
     job: Job
     study: StudyFolder
 
     def run(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
+        """Launches a trial, stops it once enough steps are timed, and returns its result."""
         spec = self.job.spec
         stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints)
         observer = Observer(stopwatch, on_step)
@@ -53,13 +56,14 @@ class TrialRunner:
             result = Result(Outcome.INTERRUPTED, cause=cause)
         else:
             result = self._failed(failure)
-        logs.close(also=failure.rank if failure else 0)
+        logs.close(cited_rank=failure.rank if failure else 0)
         hosts = tuple(node.host for node in self.gang.nodes)
         software = tuple(self.job.hardware.software.items())
         wall_s, steps = time.monotonic() - began, stopwatch.records
         return replace(result, wall_s=wall_s, hosts=hosts, software=software, steps=steps)
 
     def _failed(self, failure: Failure) -> Result:
+        """Turns a failure into a result, and blames the node if it may be the cause."""
         outcome, log = failure.outcome, log_name(failure.rank)
         is_capped = self.job.device == "cpu" and self.job.memory_mib
         if outcome is Outcome.OOM_HOST and is_capped and not failure.is_suspected:
@@ -75,11 +79,12 @@ class TrialRunner:
 
 
 def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwatch) -> Failure:
+    """Explains a trainer that exited with status 0 before enough steps were timed."""
     spec = stopwatch.job.spec
     if evidence := supervisor.classifier.evidence:
-        return supervisor.failure_by(evidence)
+        return supervisor.failure_from(evidence)
     if len(observer.skipped) >= spec.trial.steps:
-        return Failure(Outcome.NUMERIC, observer.on_skips, observer.timekeeper or 0)
+        return Failure(Outcome.NUMERIC, observer.skips_cause, observer.timekeeper or 0)
     timed = f"{stopwatch.timed} of {spec.trial.steps} timed steps"
     cause = f"the trainer exited with status 0 after {timed}"
     if observer.repeats:
@@ -90,6 +95,8 @@ def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwa
 
 
 class PauseWatch:
+    """Detects that this process was suspended, from gaps between a thread's ticks."""
+
     def __init__(self) -> None:
         self._ticked_at, self._longest_s = time.time(), 0.0
         self._closed = threading.Event()
@@ -103,7 +110,7 @@ class PauseWatch:
 
     @property
     def paused_s(self) -> float:
-        """The longest pause so far, or 0."""
+        """The longest pause so far in seconds, or 0 if there was none."""
         longest_s = max(time.time() - self._ticked_at, self._longest_s)
         return longest_s if longest_s > _PAUSE_S else 0
 

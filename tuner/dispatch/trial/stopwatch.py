@@ -1,4 +1,4 @@
-"""A trial's steps, as they come: what they measure, and when more would tell nothing."""
+"""Timing a trial's steps as they come, and deciding when enough have been timed."""
 
 import math
 import statistics
@@ -23,20 +23,24 @@ _HOPELESS_AT_ONCE, _HOPELESS = 0.5, 0.8
 _CHEAP_S, _CHEAP_STEPS = 3.0, 28
 # In units of `trial.timed_for`: how long a trial runs on to settle a doubt, and to wait for
 # step times or memory that are plainly still moving.
-_FOR_A_DOUBT, _FOR_A_TREND = 4, 10
+_DOUBT_BUDGET, _TREND_BUDGET = 4, 10
 _CLIMB = 0.01  # of the peak, over the last third of the steps
 _CLIMB_ON_HOST = 0.1  # a process's resident size creeps for many harmless reasons
 _SKIPS_TO_JUDGE = 6
-_LATE = 1.15  # times the steady step; a slower one after the fixed warm-up shows that it is longer
+_LATE_WARMUP_RATIO = (
+    1.15  # times the steady step; a slower one after the fixed warm-up shows that it is longer
+)
 
 
 @dataclass
 class Stopwatch:
+    """Collects a trial's steps and memory peaks, and says when the trial may stop."""
+
     layout: Layout
     job: Job
     phase: Phase = "search"
     hints: StopHints = field(default_factory=StopHints)
-    launch_s: float = 0  # until the first step ended
+    launch_s: float = 0  # from the launch to the end of the first step
     peak: Peak = field(default_factory=Peak)
     has_enough: bool = False  # from then on it takes no more steps
     _steps: list[Step] = field(default_factory=list)
@@ -50,11 +54,13 @@ class Stopwatch:
         self._warmup, self._limits = warmup_steps(self.job.spec), self.job.spec.trial
 
     def add_peak(self, peak: Peak) -> None:
+        """Records a memory peak, whether the trainer reported it or tune sampled it."""
         self.peak = self.peak.highest(peak)
         if not isinstance(peak, SampledPeak):
             self._reported = self._reported.highest(peak)
 
     def add(self, step: Step) -> None:
+        """Records a step and updates `has_enough`."""
         if self.has_enough:
             return
         self._steps.append(step)
@@ -68,21 +74,25 @@ class Stopwatch:
             self._times += self._pairing.whole_s(step.micro_batches, step.step_s, whole)
             self.has_enough = bool(self._times) and self._may_end()
 
-    def add_loss(self, of_another_rank: Step) -> None:
-        """In a pipeline, the rank whose clock is read may not be the one that has the loss."""
+    def add_loss(self, other_step: Step) -> None:
+        """Fills in a recorded step's missing loss from the same step of another rank.
+
+        In a pipeline, the rank whose clock is read may not be the one that has the loss.
+        """
         for steps in (self._steps, self._applied):
-            for place, step in enumerate(steps):
-                if step.number == of_another_rank.number and step.loss is None:
-                    steps[place] = replace(step, loss=of_another_rank.loss)
+            for index, step in enumerate(steps):
+                if step.number == other_step.number and step.loss is None:
+                    steps[index] = replace(step, loss=other_step.loss)
 
     @property
     def timed(self) -> int:
-        """The steps, or pairs of short ones, after the fixed warm-up."""
+        """The number of steps, or pairs of short steps, timed after the fixed warm-up."""
         return len(self._times)
 
     @property
     def records(self) -> tuple[StepRecord, ...]:
-        untimed, applied, found = self._warmup + self._start, 0, []
+        """Every step so far, as the study stores it."""
+        untimed, applied, found = self._warmup + self._steady_start, 0, []
         for step in self._steps:
             applied += step.is_applied
             loss, norm = (
@@ -94,12 +104,13 @@ class Stopwatch:
 
     @property
     def measurement(self) -> Measurement | None:
+        """The speed, loss and memory measured so far, or None if no step has been timed."""
         if not self._times:
             return None
-        timed = self._applied[self._warmup + self._start :]
+        timed = self._applied[self._warmup + self._steady_start :]
         waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
         measured = Measurement(
-            steps_s=tuple(self._times[self._start :]),
+            steps_s=tuple(self._times[self._steady_start :]),
             tokens_per_step=self._tokens,
             loss=next((step.loss for step in reversed(timed) if step.loss is not None), None),
             mem_alloc_mib=self.peak.alloc_mib,
@@ -117,7 +128,8 @@ class Stopwatch:
             mean_s=float(f"{state.mean_s:.12g}"),  # so that equal steps give their own time
             mean_error=state.error if len(timed) > 1 else None,
             resolution_s=min(step.resolution_s for step in self._steps),
-            has_warmed_up_late=max(self._times[: state.start], default=0) > _LATE * state.mean_s,
+            has_warmed_up_late=max(self._times[: state.start], default=0)
+            > _LATE_WARMUP_RATIO * state.mean_s,
             is_steady=not state.is_falling,
             is_memory_climbing=self._is_memory_climbing(),
         )
@@ -128,13 +140,16 @@ class Stopwatch:
 
     @property
     def _is_short(self) -> bool:
+        """True if the steps are shortened, so that a whole step's time is extrapolated."""
         return self._applied[-1].micro_batches not in (None, self.layout.micro_batches)
 
     @property
-    def _start(self) -> int:
+    def _steady_start(self) -> int:
+        """The index in `_times` of the first steady step."""
         return steady_state(self._times).start if self._times and not self._is_short else 0
 
     def _may_end(self) -> bool:
+        """Returns True if more steps would not be worth their time."""
         limits, count = self._limits, len(self._times)
         timed_s = sum(step.step_s for step in self._applied[self._warmup :])
         is_quick = self.phase == "search" and self.job.spec.trainer is None
@@ -145,10 +160,10 @@ class Stopwatch:
             is_stable = count >= limits.steps and standard_error(self._times) <= _STABLE_ERROR
             return is_stable or timed_s >= limits.timed_for or self._is_hopeless()
         state = steady_state(self._times)
-        if self._is_moving(state) and timed_s < _FOR_A_TREND * limits.timed_for:
+        if self._is_moving(state) and timed_s < _TREND_BUDGET * limits.timed_for:
             return False
         all_s = sum(step.step_s for step in self._steps)
-        if self._is_in_doubt(state) and all_s < _FOR_A_DOUBT * limits.timed_for:
+        if self._is_in_doubt(state) and all_s < _DOUBT_BUDGET * limits.timed_for:
             return False
         if count < LATE_WARMUP + limits.steps and self._can_wait_out_warmup() and not is_quick:
             return False
@@ -163,17 +178,22 @@ class Stopwatch:
         return is_stable or self._is_hopeless() or steady >= max(limits.steps, FINAL_STEPS)
 
     def _can_wait_out_warmup(self) -> bool:
-        """Steps that are all equally slow may be warm-up too. Only running past it shows that."""
+        """Returns True if the steps are fast enough to run past any late warm-up.
+
+        Steps that are all equally slow may be warm-up too. Only running past it shows that.
+        """
         limits = self._limits
         most_s = 2 * max(limits.timed_for, self.launch_s)
         if self.hints.may_warm_up_late and self.job.spec.trainer:
-            most_s = max(most_s, _FOR_A_TREND * limits.timed_for)
+            most_s = max(most_s, _TREND_BUDGET * limits.timed_for)
         return (LATE_WARMUP + limits.steps) * min(self._times) < most_s
 
     def _is_moving(self, state: SteadyState) -> bool:
+        """Returns True if step times are still falling or, in the final, memory is climbing."""
         return state.is_falling or (self.phase == "confirm" and self._is_memory_climbing())
 
     def _is_in_doubt(self, state: SteadyState) -> bool:
+        """Returns True if stalls, noise, skipped steps or a late warm-up call for more steps."""
         skips = len(self._steps) - self._steps.index(self._applied[0]) - len(self._applied)
         may_be_warming = self.job.spec.trainer and len(self._times) <= LATE_WARMUP
         return (
@@ -187,17 +207,21 @@ class Stopwatch:
         return self._is_below(_HOPELESS if len(self._times) > 1 else _HOPELESS_AT_ONCE)
 
     def _is_below(self, share: float) -> bool:
+        """Returns True if even the fastest step is below this share of the leader's speed."""
         return self._tokens / min(self._times) < share * (self.hints.to_beat or 0)
 
     def _is_memory_climbing(self) -> bool:
-        """Optimizer state comes with the first step, so the count begins at the second."""
+        """Returns True if a memory peak kept rising over the last third of the steps.
+
+        Optimizer state is allocated in the first step, so that step is left out.
+        """
         window = self._peaks[1:][-1 - max(2, len(self._peaks) // 3) :]
         least = (_CLIMB, _CLIMB, _CLIMB if self.job.device == "cuda" else _CLIMB_ON_HOST)
         return any(map(_climbs, zip(*window, strict=True), least))
 
 
 def _climbs(peaks: Sequence[float | None], least: float) -> bool:
-    """One jump is not a climb."""
+    """Returns True if the peaks rose more than once, and by over the share `least` in all."""
     known = [peak for peak in peaks if peak]
     rises = sum(after > before for before, after in pairwise(known))
     return rises > 1 and known[-1] > (1 + least) * known[0]

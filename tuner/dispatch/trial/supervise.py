@@ -24,6 +24,8 @@ _TAIL_BYTES = 2**18
 
 
 class TrialLogs:
+    """A trial's log files, one for each rank. A long log keeps only its head and its tail."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._sizes: Counter[int] = Counter()
@@ -31,6 +33,7 @@ class TrialLogs:
         self._append(0, b"")
 
     def write(self, rank: int, data: bytes) -> None:
+        """Appends a rank's output to its file. Past the head's limit, buffers only the tail."""
         room = max(0, _HEAD_BYTES - self._sizes[rank])
         self._sizes[rank] += len(data)
         if room:
@@ -38,9 +41,9 @@ class TrialLogs:
         if len(data) > room:
             self._tails[rank] = (self._tails[rank] + data[room:])[-_TAIL_BYTES:]
 
-    def close(self, also: int) -> None:
-        """`also` is a rank that gets a file even if it printed nothing."""
-        self._append(also, b"")
+    def close(self, cited_rank: int) -> None:
+        """Writes the buffered tails. `cited_rank` gets a file even if it printed nothing."""
+        self._append(cited_rank, b"")
         for rank, tail in self._tails.items():
             gap = self._sizes[rank] - _HEAD_BYTES - len(tail)
             self._append(rank, (f"\n[{gap} bytes left out]\n".encode() if gap else b"") + tail)
@@ -52,6 +55,8 @@ class TrialLogs:
 
 
 class Supervisor:
+    """Follows one launch on a gang: reads its output, enforces timeouts and explains failures."""
+
     def __init__(
         self,
         gang: Gang,
@@ -71,28 +76,32 @@ class Supervisor:
         self._progress_at: float | None = None  # None during start-up
 
     def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
-        """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
+        """Runs the launch until no rank is left, and returns its failure, if any.
+
+        All ranks are stopped when one fails, a timeout passes or `until` returns True.
+        """
         gang, began = self._gang, time.monotonic()
-        self._take(gang.start(launch))
+        self._handle(gang.start(launch))
         overdue = None
         while gang.is_running and not (self._failed or overdue):
             if gang.interrupted.is_set():
                 gang.release()
                 return Failure(Outcome.INTERRUPTED, str(INTERRUPTED.cause), 0)
-            self._take(gang.poll())
+            self._handle(gang.poll())
             if until and until() and not (self._failed or self._lost):
                 # Ranks that fail from here on have only lost their peers.
-                for item in gang.stop():
-                    if isinstance(item, Output):
-                        self._write(item)
+                for message in gang.stop():
+                    if isinstance(message, Output):
+                        self._write(message)
                 return None
             overdue = self._overdue(began) if gang.is_running else None
-        self._take(gang.stop())
+        self._handle(gang.stop())
         for rank, lines in self._lines.items():
             self._read(rank, lines.finish())
         return self._failure(overdue)
 
     def _overdue(self, began: float) -> str | None:
+        """Describes the timeout that has passed, if one has."""
         limits, now = self._limits, time.monotonic()
         if self._progress_at is None:
             if now - began > limits.startup_timeout:
@@ -101,19 +110,19 @@ class Supervisor:
             return f"no step ended in {limits.step_timeout:g} s (trial.step_timeout)"
         return None
 
-    def _take(self, news: Iterable[NodeMessage]) -> None:
-        for item in news:
-            if isinstance(item, Output):
-                self._write(item)
-                self._read(item.rank, self._lines[item.rank].feed(item.data))
-            elif isinstance(item, Sampled):
-                self._on_reading(0, SampledPeak(reserved_mib=item.peak_mib))
-            elif isinstance(item, Exited) and item.status != 0:
-                self._failed.append(item)
-            elif isinstance(item, Lost):
-                self._lost = self._lost or item
-            elif isinstance(item, OldLock):
-                self._old_lock = item
+    def _handle(self, messages: Iterable[NodeMessage]) -> None:
+        for message in messages:
+            if isinstance(message, Output):
+                self._write(message)
+                self._read(message.rank, self._lines[message.rank].feed(message.data))
+            elif isinstance(message, Sampled):
+                self._on_reading(0, SampledPeak(reserved_mib=message.peak_mib))
+            elif isinstance(message, Exited) and message.status != 0:
+                self._failed.append(message)
+            elif isinstance(message, Lost):
+                self._lost = self._lost or message
+            elif isinstance(message, OldLock):
+                self._old_lock = message
 
     def _write(self, output: Output) -> None:
         if self._logs is not None:
@@ -128,12 +137,13 @@ class Supervisor:
                 self._on_reading(rank, reading)
 
     def _failure(self, overdue: str | None) -> Failure | None:
+        """Picks the most likely root cause from the logs, the exit statuses and the timeouts."""
         if not (self._failed or self._lost or overdue):
             return None
         evidence = self.classifier.evidence
         killed = next((ended for ended in self._failed if ended.status in _KILLED), None)
         if evidence and not evidence.sign.is_secondary:
-            return self.failure_by(evidence)
+            return self.failure_from(evidence)
         if self._lost:
             return Failure(Outcome.INFRA, self._lost.reason, self._lost.rank)
         if ended := next((each for each in self._failed if each.status in _TERMINATED), None):
@@ -149,10 +159,10 @@ class Supervisor:
         if killed:
             what = "signal 9, as the kernel sends when the host is out of memory"
             return self._blame(Outcome.OOM_HOST, killed.rank, what, is_suspected=True)
-        # A rank that aborts has said why; one that left without a word explains its peers.
+        # A rank that aborts has said why; one that exited silently explains its peers' errors.
         silent = [ended for ended in self._failed if ended.rank not in self.classifier.witnesses]
         if evidence and not silent:
-            return self.failure_by(evidence)
+            return self.failure_from(evidence)
         rank, status = silent[0].rank, silent[0].status
         what = (
             f"exit status {status}"
@@ -161,7 +171,8 @@ class Supervisor:
         )
         return self._blame(Outcome.UNKNOWN, rank, what)
 
-    def failure_by(self, evidence: RootCause) -> Failure:
+    def failure_from(self, evidence: RootCause) -> Failure:
+        """Builds the failure that a log line shows, with the fix if one is known."""
         sign = evidence.sign
         what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
         return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
@@ -172,4 +183,5 @@ class Supervisor:
 
 
 def log_name(rank: int) -> str:
+    """Returns the name of a rank's log file in the trial's folder."""
     return f"rank{rank}.log"

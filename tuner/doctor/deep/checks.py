@@ -21,12 +21,13 @@ _FIX = "A trial would fail in the same way. If the cause is not yours, please re
 
 
 def examine_deeply(request: Request, *, may_use_cpu: bool) -> Iterator[Finding]:
+    """Runs the checks of `tune doctor --deep`. `may_use_cpu` allows CPU if there is no GPU."""
     yield from check_packages(needs_ray=False)
-    is_sound = True
+    is_healthy = True
     for finding in check_this_machine(request, sys.executable):
-        is_sound &= finding.level != "error"
+        is_healthy &= finding.level != "error"
         yield finding
-    if not is_sound:
+    if not is_healthy:
         yield Finding("training", "skipped", "nothing is trained until that is fixed")
         return
     gpus = local_gpus() if request.device == "cuda" else []
@@ -44,7 +45,8 @@ def examine_deeply(request: Request, *, may_use_cpu: bool) -> Iterator[Finding]:
 
 
 def _run_checks(testbed: Testbed) -> Iterator[Finding]:
-    yield _describe(testbed)
+    """Runs each training check in turn. A failed run becomes a finding, and a hang ends them."""
+    yield _describe_rates(testbed)
     reference = Reference.train(testbed)
     yield reference.check()
     checks: dict[str, Callable[[], Finding]] = {
@@ -70,12 +72,12 @@ def _run_checks(testbed: Testbed) -> Iterator[Finding]:
             yield run()
         except RunError as error:
             yield _failed(check, error)
-            if error.outcome is Outcome.HANG_TIMEOUT:  # so would the next, at the same price
+            if error.outcome is Outcome.HANG_TIMEOUT:  # the next check would hang as long
                 yield Finding("training", "skipped", "no check is run after a hang")
                 return
 
 
-def _describe(testbed: Testbed) -> Finding:
+def _describe_rates(testbed: Testbed) -> Finding:
     device = testbed.device
     tflops, gb_s = device.rates["matmul_tflops"], device.rates["memory_gb_s"]
     rate = f"{tflops:,.0f}" if tflops >= 100 else f"{tflops:.2g}"

@@ -1,4 +1,4 @@
-"""What tune does beside the CUDA driver: it reads GPUs through NVML, and forks its ranks."""
+"""Checks that NVML reads the same GPUs as CUDA, and that ranks can be forked warm."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +16,7 @@ _TOLERANCE_MIB = 256
 
 
 @dataclass(frozen=True)
-class _Held:
+class _HoldReport:
     """What `trials.hold` prints."""
 
     used_mib: float
@@ -24,13 +24,16 @@ class _Held:
 
 
 def check_nvml(testbed: Testbed) -> Finding:
+    """Checks that NVML and torch agree on the memory in use on each GPU."""
     gpus, device_mib = testbed.gpus, testbed.device.memory_mib
     if device_mib is None:
         return Finding("NVML", "skipped", "NVML reads GPUs")
     by_nvml: list[float] = []
     # Each GPU holds another amount, so that reading the wrong one shows.
     share_mib = min(4 * _TOLERANCE_MIB, int(device_mib / 2 / len(gpus)))
-    held = _hold(testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus))
+    held = _hold_memory(
+        testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus)
+    )
     gpu, nvml_mib, torch_mib = max(
         zip(gpus, by_nvml, (each.used_mib for each in held), strict=True),
         key=lambda readings: abs(readings[1] - readings[2]),
@@ -45,8 +48,11 @@ def check_nvml(testbed: Testbed) -> Finding:
 
 
 def check_fork(testbed: Testbed) -> Finding:
-    """Call it after `check_nvml`, which has made the rank server use NVML too."""
-    (held,) = _hold(testbed, 1, 1, lambda: None)
+    """Checks that a rank forked from the preloaded rank server can run a kernel.
+
+    Call it after `check_nvml`, which has made the rank server use NVML too.
+    """
+    (held,) = _hold_memory(testbed, 1, 1, lambda: None)
     if held.is_forked:
         loaded = "torch, DeepSpeed and NVML" if testbed.gpus else "torch and DeepSpeed"
         return Finding(
@@ -57,16 +63,19 @@ def check_fork(testbed: Testbed) -> Finding:
     return Finding("fork", "warning", detail, fix)
 
 
-def _hold(
-    testbed: Testbed, count: int, share_mib: int, meanwhile: Callable[[], None]
-) -> Sequence[_Held]:
-    held: list[_Held] = []
+def _hold_memory(
+    testbed: Testbed, count: int, share_mib: int, while_held: Callable[[], None]
+) -> Sequence[_HoldReport]:
+    """Has rank n allocate (n + 1) x `share_mib` MiB, and calls `while_held` once all have."""
+    held: list[_HoldReport] = []
 
     def all_hold(logs: Logs) -> bool:
-        said = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
-        if len(said) == count:
-            held.extend(TypeAdapter(_Held).validate_json(x.partition(" ")[2]) for x in said)
-            meanwhile()
+        reports = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
+        if len(reports) == count:
+            held.extend(
+                TypeAdapter(_HoldReport).validate_json(x.partition(" ")[2]) for x in reports
+            )
+            while_held()
         return bool(held)
 
     command = (Python(), "-m", "trials.hold", testbed.request.device, str(share_mib))

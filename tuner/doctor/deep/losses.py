@@ -8,9 +8,9 @@ from tuner.knobs.layout import Layout
 from tuner.spec.fields import Precision
 from tuner.spec.model import Model
 
-# Grouped heads, so that each precision takes its own way through attention.
+# Grouped-query attention, so that each precision takes its own code path through attention.
 _MODEL = Model(arch="llama", layers=2, hidden=128, heads=4, kv_heads=2, vocab=128, seq=64)
-_ALONE = Layout(gbs=8, mbs=2)
+_ONE_RANK = Layout(gbs=8, mbs=2)
 PAIRS = {
     "dp2 zero2": Layout(gbs=8, mbs=2, dp=2, zero=2),
     "mp2": Layout(gbs=8, mbs=2, mp=2),
@@ -19,7 +19,7 @@ PAIRS = {
 _STEPS = 12
 # A large eps keeps Adam from hiding a wrongly scaled gradient, and from amplifying rounding.
 _FLAGS = ("--lr", "0.02", "--adam-eps", "0.01")
-_LEAST_FALL = 0.5  # of the reference's loss, or matching it would show nothing
+_LEAST_FALL = 0.5  # of the reference's loss, or matching it would prove nothing
 _TOLERANCE = {"bf16": 0.05, "fp16": 0.02, "fp32": 0.005}  # as a share of that fall
 _FIX = "Do not train with this installation. Try another build of torch, or another GPU."
 
@@ -33,17 +33,21 @@ class Reference:
 
     @classmethod
     def train(cls, testbed: Testbed) -> "Reference":
-        return cls(testbed, _losses(testbed, _ALONE, "fp32"))
+        """Trains the test model on one rank in fp32, and keeps its losses."""
+        return cls(testbed, _losses(testbed, _ONE_RANK, "fp32"))
 
     @property
     def fall(self) -> float:
+        """How far the loss fell from the first step to the last."""
         return self.losses[0] - self.losses[-1]
 
     @property
     def has_learned(self) -> bool:
+        """True if the loss fell enough for a comparison with it to mean something."""
         return self.fall >= _LEAST_FALL
 
     def check(self) -> Finding:
+        """Checks that the fp32 run itself learned."""
         first, last = self.losses[0], self.losses[-1]
         detail = f"the loss went from {first:.3f} to {last:.3f} in {_STEPS} steps"
         figures = {"first_loss": first, "last_loss": last}
@@ -52,14 +56,16 @@ class Reference:
         return Finding("fp32", "error", f"{detail}, so nothing was learned", _FIX, figures)
 
     def check_precision(self, precision: Precision) -> Finding:
+        """Checks that one rank in half precision matches fp32, if the device supports it."""
         device = self.testbed.device
         if precision == "fp16" and not self.testbed.gpus:
             return Finding(precision, "skipped", "fp16 is for GPUs")
         if precision == "bf16" and device.default_precision == "fp16":
             return Finding(precision, "skipped", f"{device.name} has no bf16")
-        return self.compare(precision, _ALONE, precision)
+        return self.compare(precision, _ONE_RANK, precision)
 
     def compare(self, check: str, layout: Layout, precision: Precision = "fp32") -> Finding:
+        """Trains with this layout and precision, and compares each step's loss with fp32's."""
         losses = _losses(self.testbed, layout, precision)
         if not self.has_learned:
             return Finding(check, "skipped", "it ran, but there is no fp32 loss to compare with")
@@ -75,6 +81,7 @@ class Reference:
 
 
 def check_link(check: str, testbed: Testbed) -> Finding:
+    """Reports the bandwidth and latency of an all-reduce between two ranks."""
     rates = probe(testbed.request, testbed.ranks, 2).rates
     gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
     detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"

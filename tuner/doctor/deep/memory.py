@@ -18,11 +18,14 @@ _RELEASE_S = 30.0
 
 
 def check_out_of_memory(testbed: Testbed) -> Finding:
+    """Checks that a layout too large for the GPU is pruned, and that its memory is freed."""
     check, device_mib = "out of memory", testbed.device.memory_mib
     if device_mib is None:
         return Finding(check, "skipped", "a CPU rank has no memory of its own but the cap")
-    one, two = (testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16))
-    mbs = math.ceil(2 * device_mib / ((two - one) / 8))
+    at_8_mib, at_16_mib = (
+        testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16)
+    )
+    mbs = math.ceil(2 * device_mib / ((at_16_mib - at_8_mib) / 8))
     what = f"a layout that needs twice the GPU's {device_mib:,.0f} MiB"
     if not _is_pruned(testbed, _ON_GPU, _batch(mbs), None):
         fix = "Turn off what lets CUDA spill into host memory: layouts that do not fit will crawl."
@@ -37,6 +40,7 @@ def check_out_of_memory(testbed: Testbed) -> Finding:
 
 
 def check_cap(testbed: Testbed) -> Finding:
+    """Checks that a run trains under a memory cap above its peak, and is pruned under one below."""
     model, layout = (_ON_GPU, _batch(4)) if testbed.gpus else (_ON_CPU, _batch(16))
     peak_mib = testbed.train(model, layout).reserved_mib
     above, below = round(1.5 * peak_mib), round(0.5 * peak_mib)
@@ -55,7 +59,7 @@ def _batch(mbs: int) -> Layout:
 
 
 def _is_pruned(testbed: Testbed, model: Model, layout: Layout, cap_mib: float | None) -> bool:
-    """False if it trains. Any other failure is raised."""
+    """Returns True if the run is out of memory and False if it trains. Other failures raise."""
     try:
         testbed.train(model, layout, cap_mib=cap_mib)
     except RunError as error:

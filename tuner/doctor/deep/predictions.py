@@ -21,6 +21,7 @@ _FIX = "A search still finds the best layout, in more trials. Please report this
 
 
 def shapes(testbed: Testbed) -> Mapping[str, Model]:
+    """Returns the models whose predictions are checked, by name. On CPU they are scaled down."""
     models = {"GPT": _GPT, "Llama": _LLAMA, "MoE": _MOE}
     if testbed.gpus:
         return models
@@ -28,6 +29,7 @@ def shapes(testbed: Testbed) -> Mapping[str, Model]:
 
 
 def check_prediction(check: str, testbed: Testbed, model: Model) -> Finding:
+    """Trains a model, and compares its peak memory and step time with the predictions."""
     layout = _layout(testbed, model)
     forecast, run = testbed.predict(model, layout), testbed.train(model, layout, steps=6)
     peak_mib, step_s = float(forecast.tensors.total[0]), float(forecast.step_s[0])
@@ -51,7 +53,7 @@ def check_prediction(check: str, testbed: Testbed, model: Model) -> Finding:
 
 
 def _layout(testbed: Testbed, model: Model) -> Layout:
-    """On a GPU, the largest micro-batch that should leave half of it free."""
+    """Picks the largest micro-batch predicted to leave half of the GPU free, or else 1."""
     layouts = [Layout(mbs=mbs, gbs=_MICRO_BATCHES * mbs) for mbs in (16, 8, 4, 2, 1)]
     half_mib = (testbed.device.memory_mib or 0) / 2
     fitting = (x for x in layouts if testbed.predict(model, x).needed_mib[0] <= half_mib)

@@ -27,11 +27,15 @@ class RunError(Exception):
 
 @dataclass(frozen=True)
 class _Ending:
+    """Why a run ended: a failed rank, a timeout, or neither."""
+
     failed: Exited | None
     is_overdue: bool
 
 
 class LocalRanks:
+    """Runs launches on this machine without Ray, through one rank server that stays warm."""
+
     def __init__(self, env: Mapping[str, str], timeout_s: float) -> None:
         self._env, self._timeout_s = env, timeout_s
         self._server: SupervisedProcess | None = None
@@ -39,7 +43,10 @@ class LocalRanks:
     def run(
         self, launch: Launch, count: int, until: Callable[[Logs], bool] = lambda _: False
     ) -> Logs:
-        """Returns when no rank is left. The first failing rank ends them all, as does `until`."""
+        """Runs `count` ranks until none is left, and returns their logs or raises `RunError`.
+
+        All ranks are stopped when one fails, the timeout passes or `until` returns True.
+        """
         server = self._server = self._server or SupervisedProcess(
             "tuner.dispatch.node.rank_server", self._env
         )
@@ -59,6 +66,7 @@ class LocalRanks:
         return logs
 
     def close(self) -> None:
+        """Ends the rank server. The next run starts a new one."""
         if self._server:
             self._server.close()
         self._server = None
@@ -66,6 +74,7 @@ class LocalRanks:
     def _follow(
         self, server: SupervisedProcess, logs: dict[int, list[str]], until: Callable[[Logs], bool]
     ) -> _Ending:
+        """Reads the ranks' output into `logs` until the server reports that they are gone."""
         lines = defaultdict[int, Lines](Lines)
         deadline, ending = time.monotonic() + self._timeout_s, None
         while True:
@@ -87,6 +96,7 @@ class LocalRanks:
 
 
 def _root_cause(logs: Logs, failed: Exited) -> RunError:
+    """Builds the error for a failed run from its logs, or else from the exit status."""
     classifier = Classifier()
     for rank, lines in logs.items():
         for line in lines:

@@ -26,17 +26,22 @@ _WARMUP_STEPS = 2
 
 @dataclass(frozen=True)
 class TrainingRun:
+    """The steps and the peak memory of a short training run."""
+
     steps: tuple[Step, ...]  # those that were applied
     allocated_mib: float
     reserved_mib: float
 
     @property
     def step_s(self) -> float:
+        """The median seconds of a step after the warm-up."""
         return statistics.median(step.step_s for step in self.steps[_WARMUP_STEPS:])
 
 
 @dataclass(frozen=True)
 class Testbed:
+    """This machine's devices, on which the deep checks train and predict."""
+
     request: Request
     ranks: LocalRanks
     gpus: Sequence[Gpu]  # none on CPU
@@ -51,7 +56,10 @@ class Testbed:
         precision: Precision | None = None,
         cap_mib: float | None = None,
     ) -> TrainingRun:
-        """As a search trial, but for `steps` whole steps. `flags` are the trainer's."""
+        """Trains as a search trial would, but for `steps` whole steps.
+
+        `flags` are added to the trainer's command. Raises `RunError` if the run fails.
+        """
         job = self._job(model, layout, precision, cap_mib)
         launch = BuiltinTrainer().launch(job, layout, "search")
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
@@ -63,6 +71,7 @@ class Testbed:
         return TrainingRun(applied, last.alloc_mib or 0, last.reserved_mib or 0)
 
     def predict(self, model: Model, layout: Layout) -> Forecast:
+        """Returns the cost models' forecast of memory and step time on these devices."""
         setting = setting_of_job(self._job(model, layout))
         assert setting is not None
         return Forecast.of([Case(setting, layout)], fitted())
@@ -74,6 +83,7 @@ class Testbed:
         precision: Precision | None = None,
         cap_mib: float | None = None,
     ) -> Job:
+        """Builds the job for one run, with the rates that were measured on this device."""
         device, count = self.device, layout.dp * layout.mp * layout.pp
         changes = {"model": model, "gbs": (layout.gbs,), "precision": precision or "auto"}
         changes["trial"] = self.request.spec.trial.model_copy(update={"shorten": False})
@@ -94,6 +104,7 @@ class Testbed:
 
 @contextmanager
 def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
+    """Starts a rank server on `gpus`, or on CPU if there are none, and probes the first device."""
     launch = BuiltinTrainer().probe(request)
     env = {**launch.defaults, **os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus)
@@ -102,10 +113,12 @@ def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
 
 
 def probe(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
+    """Runs the built-in trainer's probe on `count` ranks, and returns rank 0's report."""
     readings = _readings(ranks.run(BuiltinTrainer().probe(request), count))
     return next(each for each in readings if isinstance(each, DeviceReport))
 
 
 def _readings(logs: Logs) -> list[Reading]:
+    """Parses rank 0's log."""
     reader = OwnLog()
     return [reading for line in logs[0] for reading in reader.read(line)]
