@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 from tuner.dispatch.ray.cluster import RESOURCE, connect
 from tuner.doctor import memlock
 from tuner.doctor.finding import Finding
+from tuner.doctor.gpus import PYTHON_FIX
 from tuner.doctor.installation import missing_for_training
 from tuner.errors import TuneError
 from tuner.logs.readings import Fact, Reader, Reading
@@ -70,8 +71,7 @@ def _describe(hardware: Hardware, nodes: int) -> Finding:
     devices = f"{hardware.gpus_per_node} x {hardware.name}"
     if "torch" not in hardware.software:
         detail = f"{nodes} nodes all have {devices}, but no torch to run a kernel or an all-reduce"
-        fix = "Give --python, with the Python that your trainer runs in."
-        return Finding("cluster", "warning", detail, fix)
+        return Finding("cluster", "warning", detail, PYTHON_FIX)
     software = ", ".join(map(" ".join, hardware.software.items()))
     detail = f"an all-reduce ran on {nodes} nodes, all with {devices} and {software}"
     return Finding("cluster", "ok", detail)

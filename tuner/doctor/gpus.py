@@ -12,12 +12,13 @@ from pathlib import Path
 import pynvml
 from pydantic import TypeAdapter, ValidationError
 
-from tuner.dispatch.node.gpus import Gpu, occupant, offered_gpus, visible_gpus
+from tuner.dispatch.node.gpus import Gpu, first_occupant, offered_gpus, visible_gpus
 from tuner.doctor.finding import Finding
 from tuner.errors import InputError
 from tuner.spec.schema import TrialLimits
 
 _KERNEL = Path(__file__).with_name("kernel.py.txt")
+PYTHON_FIX = "Give --python, with the Python that your trainer runs in."
 _NO_GPU_FIX = "Run on a GPU node, give --address, use `tune submit`, or try --device cpu."
 
 
@@ -70,9 +71,9 @@ def check_gpus(python: str, limits: TrialLimits) -> Iterator[Finding]:
     driver, models = _driver(), Counter(gpu.model for gpu in gpus)
     listed = ", ".join(f"{count} x {model}" for model, count in models.items())
     yield Finding("devices", "ok", f"{listed}, {driver}" if driver else listed)
-    if busy := occupant(gpus, limits.gpu_in_use):
+    if occupant := first_occupant(gpus, limits.gpu_in_use):
         fix = "End that process, or hide the GPU with CUDA_VISIBLE_DEVICES."
-        yield Finding("devices", "error", busy, fix)
+        yield Finding("devices", "error", occupant.text, fix)
     yield _check_kernel(gpus, driver, python, limits.startup_timeout)
 
 
@@ -101,10 +102,10 @@ def _check_kernel(
         why = _last_line(done.stderr) or f"exit status {done.returncode}"
         fix = f"Install torch again in {python}."
         return Finding("kernel", "error", f"torch does not load: {why}", fix)
-    return _judge_report(report, gpus, driver, python)
+    return _judge(report, gpus, driver, python)
 
 
-def _judge_report(
+def _judge(
     report: _TorchReport, gpus: Sequence[Gpu], driver: _Driver | None, python: str
 ) -> Finding:
     """Turns the test's report into a finding that names the most specific cause of a failure."""
@@ -113,8 +114,7 @@ def _judge_report(
         return Finding("kernel", "error", detail, fix)
 
     if report.torch is None:
-        fix = "Give --python, with the Python that your trainer runs in."
-        return Finding("kernel", "warning", f"no kernel was run: {python} has no torch", fix)
+        return Finding("kernel", "warning", f"no kernel was run: {python} has no torch", PYTHON_FIX)
     if report.hip:
         detail = f"torch {report.torch} is built for ROCm, and tune does not support AMD GPUs"
         return error(detail, "Use NVIDIA GPUs with a CUDA build of torch, or --device cpu.")
@@ -127,9 +127,7 @@ def _judge_report(
     if cause and driver and driver.cuda[0] < int(report.cuda.partition(".")[0]):
         fix = f"Update the NVIDIA driver, or install a torch built for CUDA {driver.cuda[0]}."
         return error(f"{driver} is too old for {build}", fix)
-    if failed is not None and not _has_kernels_for(
-        report.architectures, report.gpus[failed].capability
-    ):
+    if failed is not None and not _supports(report.architectures, report.gpus[failed].capability):
         run = report.gpus[failed]
         has = " ".join(report.architectures)
         detail = f"{build}, has no kernels for {run.name} (sm_{run.capability}), only for {has}"
@@ -143,7 +141,7 @@ def _judge_report(
     return Finding("kernel", "ok", f"{build}, ran a matmul correctly on each GPU")
 
 
-def _has_kernels_for(architectures: Sequence[str], capability: int) -> bool:
+def _supports(architectures: Sequence[str], capability: int) -> bool:
     """Returns whether a torch built for `architectures` runs on this compute capability.
 
     Machine code (sm) runs on later GPUs of its major version, and PTX (compute) on all later ones.

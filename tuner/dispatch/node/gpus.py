@@ -54,9 +54,8 @@ class Gpu:
         The driver's own reserve is left out, where the driver reports it separately.
         """
         with suppress(pynvml.NVMLError):
-            return (
-                int(pynvml.nvmlDeviceGetMemoryInfo(self.handle, pynvml.nvmlMemory_v2).used) / _MIB
-            )
+            memory = pynvml.nvmlDeviceGetMemoryInfo(self.handle, pynvml.nvmlMemory_v2)
+            return int(memory.used) / _MIB
         with suppress(pynvml.NVMLError):
             return int(pynvml.nvmlDeviceGetMemoryInfo(self.handle).used) / _MIB
         return 0
@@ -113,11 +112,6 @@ def in_order(assigned: Iterable[object], listed: Sequence[str]) -> list[str]:
     """Sorts an actor's GPUs, which Ray gives in no order: as in `listed`, else by number."""
     positions = {name: index for index, name in enumerate(listed)}
     return sorted(map(str, assigned), key=lambda name: (positions.get(name, -1), len(name), name))
-
-
-def occupant(gpus: Sequence[Gpu], most_mib: float) -> str | None:
-    found = first_occupant(gpus, most_mib)
-    return found.text if found else None
 
 
 def first_occupant(gpus: Sequence[Gpu], most_mib: float) -> Occupant | None:

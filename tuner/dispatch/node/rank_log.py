@@ -76,7 +76,7 @@ class RankLog:
         data = os.pread(self.descriptor, CHUNK_BYTES, self._offset + skipped)
         # Whole lines, so that no secret is cut in two and missed.
         whole = max(data.rfind(b"\n"), data.rfind(b"\r")) + 1
-        if (whole or not is_last) and (whole or len(data) < CHUNK_BYTES):
+        if whole or (not is_last and len(data) < CHUNK_BYTES):
             data = data[:whole]
         elif len(data) == CHUNK_BYTES:  # a line that has to be cut
             data = os.pread(self.descriptor, 2 * CHUNK_BYTES, self._offset + skipped)

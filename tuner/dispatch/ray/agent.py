@@ -7,6 +7,7 @@ import sys
 import threading
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,11 +26,13 @@ from tuner.dispatch.node.messages import (
     Output,
     Stop,
 )
+from tuner.dispatch.ray.allocation import node_cores
 from tuner.dispatch.ray.private_ray import SHELL_PID
 from tuner.trainers.shell import speed_variables, without_job_step
 
-_BYTES_PER_POLL = 2**18  # so that reading a flood never keeps the driver past the lease
-_MESSAGES_PER_POLL = 64
+# Limits on one poll's answer, so that reading a flood never keeps the driver past the lease.
+_POLL_BYTES = 2**18
+_POLL_MESSAGES = 64
 _RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
 _SLOW_RELEASE_S = 10.0  # for memory that no live process owns; shorter than the lease
 _SET_BY_RAY = ("RAY_", "SPT_NOENV", "PYTHONBREAKPOINT")
@@ -81,19 +84,15 @@ class Agent:
 
     def describe(self) -> Node:
         """Returns this node's identity, installation and devices."""
-        address = ray.util.get_node_ip_address()
-        host = os.environ.get("SLURMD_NODENAME") or socket.gethostname()
-        node_id = ray.get_runtime_context().get_node_id()
-        cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
         return Node(
-            node_id,
-            host,
-            address,
-            sys.executable,
-            installation(),
+            id=ray.get_runtime_context().get_node_id(),
+            host=os.environ.get("SLURMD_NODENAME") or socket.gethostname(),
+            address=ray.util.get_node_ip_address(),
+            python=sys.executable,
+            installation=installation(),
             place=int(self._place) if self._place else None,
             gpus=tuple(self._gpu_names),
-            cores=cores,
+            cores=node_cores(),
             shell=tuple(speed_variables(self._env).items()),
         )
 
@@ -136,15 +135,12 @@ class Agent:
                 return [Lost(f"it heard nothing from the driver for {LEASE_S:g} s")]
             self._heard_at = time.monotonic()
             messages: list[NodeMessage] = []
+            channel = self._server.channel
             try:
-                while len(messages) < _MESSAGES_PER_POLL and self._server.channel.poll(
-                    0 if messages else wait_s
-                ):
-                    messages.append(self._server.channel.recv())
-                    if (
-                        sum(len(n.data) for n in messages if isinstance(n, Output))
-                        >= _BYTES_PER_POLL
-                    ):
+                while len(messages) < _POLL_MESSAGES and channel.poll(0 if messages else wait_s):
+                    messages.append(channel.recv())
+                    size = sum(len(each.data) for each in messages if isinstance(each, Output))
+                    if size >= _POLL_BYTES:
                         break
             except (EOFError, OSError):
                 messages.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
@@ -161,11 +157,9 @@ class Agent:
             self._server = self._heard_at = None
 
     def _send(self, message: NodeTask | Stop) -> None:
-        try:
-            if self._server is not None:
+        if self._server is not None:
+            with suppress(OSError):  # the next poll finds that the server is gone
                 self._server.channel.send(message)
-        except OSError:
-            pass  # the next poll finds that the server is gone
 
     def _enforce_lease(self) -> None:
         """Ends the ranks whenever the driver has not polled for `LEASE_S` seconds."""

@@ -62,22 +62,18 @@ def find_allocation() -> Allocation | None:
 def _slurm_allocation(job: str, listed: str) -> Allocation:
     hosts = addresses = _hostnames(listed)
     with suppress(InputError):  # under PrivateData=nodes only the names are public
-        addresses = tuple(
-            re.findall(r"NodeAddr=(\S+)", _run_slurm("scontrol", "show", "node", listed))
-        )
-    shares = _node_shares(job) or (
-        NodeShare(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),
-    )
+        addresses = tuple(re.findall(r"NodeAddr=(\S+)", _slurm("scontrol", "show", "node", listed)))
+    shares = _shares(job) or (NodeShare(hosts, int(os.environ.get("SLURM_GPUS_ON_NODE", 0)), 0),)
     is_here = len(hosts) == 1 and "SLURMD_NODENAME" in os.environ
     return Allocation(
         f"Slurm job {job}", hosts, addresses or hosts, _srun_commands(shares), is_here, shares
     )
 
 
-def _node_shares(job: str) -> tuple[NodeShare, ...]:
+def _shares(job: str) -> tuple[NodeShare, ...]:
     """Asks scontrol what the job holds on each node. The result is empty if that fails."""
     with suppress(InputError):
-        details = _run_slurm("scontrol", "--details", "show", "job", job)
+        details = _slurm("scontrol", "--details", "show", "job", job)
         # The id of an array's last task is also the array's, and lists every task.
         own = next((x for x in details.split("\n\n") if x.startswith(f"JobId={job} ")), "")
         lines = re.findall(r"\bNodes=(\S+) CPU_IDs=\S+ Mem=(\d+) GRES(?:_IDX)?=(\S*)", own)
@@ -87,7 +83,7 @@ def _node_shares(job: str) -> tuple[NodeShare, ...]:
 
 def _hostnames(listed: str) -> tuple[str, ...]:
     """Expands a Slurm node list, such as `n[1-4]`, into host names."""
-    return tuple(_run_slurm("scontrol", "show", "hostnames", listed).split())
+    return tuple(_slurm("scontrol", "show", "hostnames", listed).split())
 
 
 def _srun_commands(shares: Sequence[NodeShare]) -> tuple[tuple[str, ...], ...]:
@@ -114,6 +110,11 @@ def _srun(nodes: int, *options: str) -> tuple[str, ...]:
     )
 
 
+def node_cores() -> int:
+    """Returns the CPU cores that Slurm gave this node, or else that this process may use."""
+    return int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+
+
 def allocation_end() -> float | None:
     """Returns when the scheduler will end this job, in seconds since the epoch, if known."""
     for variable in (END_VARIABLE, "SLURM_JOB_END_TIME"):
@@ -123,12 +124,12 @@ def allocation_end() -> float | None:
             return float(text)
     if job := os.environ.get("SLURM_JOB_ID"):
         with suppress(InputError, ValueError):  # as for UNLIMITED
-            left = _run_slurm("squeue", "--noheader", "--format=%L", f"--jobs={job}").strip()
+            left = _slurm("squeue", "--noheader", "--format=%L", f"--jobs={job}").strip()
             return time.time() + parse_duration_s(f"0:{left:0>5}" if left.count(":") == 1 else left)
     return None
 
 
-def _run_slurm(*command: str) -> str:
+def _slurm(*command: str) -> str:
     """Runs a Slurm command and returns its output. Raises `InputError` if it fails."""
     try:
         return subprocess.run(

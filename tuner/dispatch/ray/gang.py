@@ -95,6 +95,30 @@ class Gang:
         ]
         return True
 
+    def check_installations(self) -> None:
+        """Fills in `nodes`, in rank order, and checks each one's build of tune and its GPUs."""
+        try:
+            asked = [agent.describe.remote() for agent in self._agents]
+            self.nodes = ray.get(asked, timeout=_AGENT_START_S)
+        except RayError as error:
+            reason = str(error).strip().rpartition("\n")[2]
+            raise InputError(
+                f"tune did not start on a node: {reason}\n{_SAME_INSTALLATION}"
+            ) from None
+        ranked = sorted(zip(self.nodes, self._agents, strict=True), key=lambda x: self._order(x[0]))
+        self.nodes, self._agents = [node for node, _ in ranked], [agent for _, agent in ranked]
+        own, chosen = installation(), self._request.gpu_ids
+        for node in self.nodes:
+            if node.installation != own:
+                found = f"has tune {node.installation} ({node.python}), but this is {own}"
+                raise NodeError(node, f"{found}. {_SAME_INSTALLATION.removesuffix('.')}")
+            if chosen and not set(node.gpus) <= set(chosen):
+                raise InputError(
+                    f"the command chooses GPUs {','.join(chosen)}, but Ray gave out "
+                    f"{','.join(node.gpus)} on {node.host}. Take the choice out of the command, or "
+                    "start Ray with that CUDA_VISIBLE_DEVICES."
+                )
+
     def trouble(self) -> NodeError | None:
         """Finds a node that is lost or whose GPUs are in use. Call it between trials."""
         most_mib, nodes = self._request.spec.trial.gpu_in_use, range(len(self._agents))
@@ -184,33 +208,7 @@ class Gang:
     def _with_host(self, lost: Lost) -> NodeMessage:
         return Lost(f"node {self.node_of(lost.rank).host} was lost: {lost.reason}", lost.rank)
 
-    def check_installations(self) -> None:
-        """Fills in `nodes`, in rank order, and checks each one's build of tune and its GPUs."""
-        try:
-            asked = [agent.describe.remote() for agent in self._agents]
-            self.nodes = ray.get(asked, timeout=_AGENT_START_S)
-        except RayError as error:
-            reason = str(error).strip().rpartition("\n")[2]
-            raise InputError(
-                f"tune did not start on a node: {reason}\n{_SAME_INSTALLATION}"
-            ) from None
-        ranked = sorted(
-            zip(self.nodes, self._agents, strict=True), key=lambda x: self._sort_key(x[0])
-        )
-        self.nodes, self._agents = [node for node, _ in ranked], [agent for _, agent in ranked]
-        own, chosen = installation(), self._request.gpu_ids
-        for node in self.nodes:
-            if node.installation != own:
-                found = f"has tune {node.installation} ({node.python}), but this is {own}"
-                raise NodeError(node, f"{found}. {_SAME_INSTALLATION.removesuffix('.')}")
-            if chosen and not set(node.gpus) <= set(chosen):
-                raise InputError(
-                    f"the command chooses GPUs {','.join(chosen)}, but Ray gave out "
-                    f"{','.join(node.gpus)} on {node.host}. Take the choice out of the command, or "
-                    "start Ray with that CUDA_VISIBLE_DEVICES."
-                )
-
-    def _sort_key(self, node: Node) -> tuple[int, list[str | int]]:
+    def _order(self, node: Node) -> tuple[int, list[str | int]]:
         """Orders nodes as the scheduler and exported scripts do; else by name, n2 before n10."""
         hosts = self.cluster.hosts
         place = hosts.index(node.host) if node.host in hosts else node.place or 0

@@ -71,7 +71,7 @@ class GangAllocator:
 
     def note(self, error: NodeError) -> None:
         """Records a node's failed check, and bars the node unless a retry may succeed."""
-        if error.is_transient and self.health.failures(error.node) + 1 < _MOST_FAILED_CHECKS:
+        if error.is_transient and self.health.failures[error.node.id] + 1 < _MOST_FAILED_CHECKS:
             self._notify(f"Trying again: {error}")
             self.health.note_trial((), Outcome.INFRA, error.node)
         else:
@@ -134,7 +134,7 @@ class NodeHealth:
         self._notify, self._lock = notify, threading.Lock()
         self.barred: Mapping[str, str] = {}  # the reason, by node id
         self.doubted: frozenset[str] = frozenset()
-        self._failures: Counter[str] = Counter()  # since the node last completed a trial
+        self.failures: Counter[str] = Counter()  # by node id, since its last successful trial
         self._tflops: dict[Node, float] = {}
         self._slow: set[Node] = set()
 
@@ -149,20 +149,16 @@ class NodeHealth:
         with self._lock:
             if outcome is Outcome.OK:
                 for node in nodes:
-                    del self._failures[node.id]
+                    del self.failures[node.id]
             if blamed is None:
                 return
-            self._failures[blamed.id] += 1
-            failures = self._failures[blamed.id]
+            self.failures[blamed.id] += 1
+            failures = self.failures[blamed.id]
             # The layout gets one more try after an infrastructure fault, so that goes elsewhere.
             if outcome is Outcome.INFRA or failures >= _KEEPS_FAILING:
                 self.doubted |= {blamed.id}
         if failures == _KEEPS_FAILING:
             self._notify(f"Node {blamed.host} keeps failing; it is avoided where others are free")
-
-    def failures(self, node: Node) -> int:
-        """Returns the failures blamed on a node since its last successful trial."""
-        return self._failures[node.id]
 
     def note_rates(self, tflops: Mapping[Node, float]) -> None:
         """Records nodes' matmul TFLOP/s, and doubts any node much slower than the others."""

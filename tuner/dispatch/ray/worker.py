@@ -13,7 +13,7 @@ from pathlib import Path
 from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.dispatch.node.messages import LEASE_S
-from tuner.dispatch.ray.allocation import Allocation, address_towards
+from tuner.dispatch.ray.allocation import Allocation, address_towards, node_cores
 from tuner.dispatch.ray.private_ray import node_env
 from tuner.errors import InputError
 from tuner.spec.job import Request
@@ -61,7 +61,7 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
     except InputError as error:
         sys.exit(f"RuntimeError: on {socket.gethostname()}: {error}")
     host, _, port = head.rpartition(":")
-    cores = int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
+    cores = node_cores()
     command = [sys.executable, "-P", "-m", "ray.scripts.scripts", "start", "--block"]
     command += [f"--address={head}", f"--node-ip-address={address_towards(host)}"]
     command += [f"--num-cpus={int(cpus) or cores}", f"--object-store-memory={100 * 2**20}"]

@@ -37,7 +37,7 @@ class Snapshot:
         self._stamps: dict[str, Stamp] = {}
         self._listed: set[str] = set()  # the folders of which every entry is known
         # A path that is not there may be a prefix of file names, as in model-100.pt.
-        self._first_namesakes = None if os.path.exists(self._root) else set(self._namesakes())
+        self._siblings = None if os.path.exists(self._root) else set(self._namesakes())
         self.is_whole = self._scan(most, time.monotonic() + _SCAN_S)
 
     def __len__(self) -> int:
@@ -45,9 +45,9 @@ class Snapshot:
 
     def change(self) -> str | None:
         """Describes one change since the snapshot, such as `/a/b was removed`, or gives None."""
-        if self._first_namesakes is not None:
+        if self._siblings is not None:
             return next(
-                self._created(p for p in self._namesakes() if p not in self._first_namesakes), None
+                self._created(p for p in self._namesakes() if p not in self._siblings), None
             )
         folders = []
         for path, before in self._stamps.items():
@@ -134,7 +134,8 @@ class OutputWatch:
         """Snapshots the trial's unguarded output paths, and warns of each new argument."""
         launch = trainer_of(self._job.spec).launch(self._job, trial.layout, trial.phase)
         for output in unguarded_outputs(self._job, launch):
-            self._watch(output)
+            if output not in self._snapshots:
+                self._watch(output)
 
     def check(self, trial: str) -> None:
         """Raises `TuneError`, naming `trial`, if a watched file has changed."""
@@ -148,8 +149,6 @@ class OutputWatch:
                 )
 
     def _watch(self, output: OutputPath) -> None:
-        if output in self._snapshots:
-            return
         if all(output.name != known.name for known in self._snapshots):
             self._notify(output.warning)
         self._snapshots[output] = snapshot = Snapshot(output.path, self._study)

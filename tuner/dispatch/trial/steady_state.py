@@ -11,7 +11,7 @@ from itertools import pairwise
 
 from tuner.records import LATE_WARMUP
 
-_FEW_STEPS = 3  # the fewest that show a steady level
+_FEW = 3  # the fewest steps that show a steady level
 _LEAST_BAND, _BAND_OF_FEW = 0.03, 0.05  # a step within this of the level is typical
 _LEAST_FALL = 0.01
 _LONG_STALL = 0.25  # worth running on, to see whether it recurs
@@ -44,14 +44,12 @@ def steady_state(times: Sequence[float]) -> SteadyState:
     `times` are the seconds of the applied steps after the fixed warm-up.
     """
     logs, count = [math.log(each) for each in times], len(times)
-    noise, late_noise = _noise(logs), _noise(logs[-max(2 * _FEW_STEPS, count // 2) :])
+    noise, late_noise = _noise(logs), _noise(logs[-max(2 * _FEW, count // 2) :])
     if noise and late_noise is not None and noise > _SIMILAR_RATIO * late_noise:
         noise = late_noise  # the warm-up inflated the first estimate
     band = max(_LEAST_BAND, 3 * noise) if noise is not None else _BAND_OF_FEW
     # Warm-up only adds time, so the steady level is the lowest that some tail keeps.
-    tails = {
-        max(0, count - length) for length in (_FEW_STEPS, 5, 9, count // 2 + _FEW_STEPS, count)
-    }
+    tails = {max(0, count - length) for length in (_FEW, 5, 9, count // 2 + _FEW, count)}
     level = min(statistics.median_low(logs[first:]) for first in tails)
     start = next(index for index, log in enumerate(logs) if log <= level + band)
     stalls = _stalls(times, start, band)
@@ -71,7 +69,7 @@ def _noise(logs: Sequence[float]) -> float | None:
 
     Returns None if there are too few steps.
     """
-    if len(logs) < 2 * _FEW_STEPS:
+    if len(logs) < 2 * _FEW:
         return None
     found = []
     for lag in (1, 2):
@@ -101,12 +99,12 @@ def _have_ceased(stalls: Sequence[_Stall], count: int) -> bool:
     """Returns True if the stalls all came early and then stopped, so they were warm-up."""
     end = stalls[-1].steps.stop
     widest = max(after.steps.start - before.steps.start for before, after in pairwise(stalls))
-    return end <= LATE_WARMUP and count - end > max(_FEW_STEPS * widest, LATE_WARMUP)
+    return end <= LATE_WARMUP and count - end > max(_FEW * widest, LATE_WARMUP)
 
 
 def _lone_stall(stalls: Sequence[_Stall], count: int) -> _Stall | None:
     """Returns the only stall, if there is just one. A slowdown that lasts to the end is not one."""
-    if len(stalls) != 1 or (stalls[0].steps.stop == count and len(stalls[0].steps) >= _FEW_STEPS):
+    if len(stalls) != 1 or (stalls[0].steps.stop == count and len(stalls[0].steps) >= _FEW):
         return None
     return stalls[0]
 
@@ -116,13 +114,10 @@ def _may_recur(stalls: Sequence[_Stall], mean_s: float, count: int) -> bool:
 
     That holds until the third stall, or a quiet stretch longer than their period could be.
     """
-    if (
-        not 0 < len(stalls) < _FEW_STEPS
-        or max(each.lost_s for each in stalls) < _LONG_STALL * mean_s
-    ):
+    if not 0 < len(stalls) < _FEW or max(each.lost_s for each in stalls) < _LONG_STALL * mean_s:
         return False
     first, last = stalls[0].steps.start, stalls[-1].steps.start
-    period = last - first or first + _FEW_STEPS  # with the fixed warm-up before it
+    period = last - first or first + _FEW  # with the fixed warm-up before it
     return count - stalls[-1].steps.stop <= max(period + 1, LATE_WARMUP)
 
 
@@ -130,11 +125,11 @@ def _is_falling(logs: Sequence[float], band: float, noise: float) -> bool:
     """Returns True if the last step, or the second half of the steps, is clearly faster."""
     if len(logs) < 2:
         return False
-    if logs[-1] < statistics.median_low(logs[-1 - _FEW_STEPS : -1]) - 1.5 * band:
+    if logs[-1] < statistics.median_low(logs[-1 - _FEW : -1]) - 1.5 * band:
         return True
     half = len(logs) // 2
     fall = statistics.fmean(logs[:half]) - statistics.fmean(logs[-half:])
-    least = max(_LEAST_FALL, 4 * noise * math.sqrt(2 / half)) if half >= _FEW_STEPS else _LEAST_BAND
+    least = max(_LEAST_FALL, 4 * noise * math.sqrt(2 / half)) if half >= _FEW else _LEAST_BAND
     return fall > least and half > 1
 
 
@@ -149,9 +144,7 @@ def _mean(
         stalled_s = statistics.fmean(stall.lost_s for stall in stalls) / period
     counted = [times[index] for index in range(start, len(times)) if index not in left_out]
     mean_s = statistics.fmean(counted) + stalled_s
-    return mean_s, _standard_error(
-        counted if len(counted) >= _FEW_STEPS else times[start:]
-    ) / mean_s
+    return mean_s, _standard_error(counted if len(counted) >= _FEW else times[start:]) / mean_s
 
 
 def _period(stalls: Sequence[_Stall], steps: range) -> int | None:

@@ -27,9 +27,8 @@ _DOUBT_BUDGET, _TREND_BUDGET = 4, 10
 _CLIMB = 0.01  # of the peak, over the last third of the steps
 _CLIMB_ON_HOST = 0.1  # a process's resident size creeps for many harmless reasons
 _SKIPS_TO_JUDGE = 6
-_LATE_WARMUP_RATIO = (
-    1.15  # times the steady step; a slower one after the fixed warm-up shows that it is longer
-)
+# A step this many times the steady one, after the fixed warm-up, shows that the warm-up is longer.
+_LATE_WARMUP_RATIO = 1.15
 
 
 @dataclass

@@ -16,7 +16,7 @@ _TOLERANCE_MIB = 256
 
 
 @dataclass(frozen=True)
-class _HoldReport:
+class _Held:
     """What `trials.hold` prints."""
 
     used_mib: float
@@ -31,9 +31,7 @@ def check_nvml(testbed: Testbed) -> Finding:
     by_nvml: list[float] = []
     # Each GPU holds another amount, so that reading the wrong one shows.
     share_mib = min(4 * _TOLERANCE_MIB, int(device_mib / 2 / len(gpus)))
-    held = _hold_memory(
-        testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus)
-    )
+    held = _hold(testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus))
     gpu, nvml_mib, torch_mib = max(
         zip(gpus, by_nvml, (each.used_mib for each in held), strict=True),
         key=lambda readings: abs(readings[1] - readings[2]),
@@ -52,7 +50,7 @@ def check_fork(testbed: Testbed) -> Finding:
 
     Call it after `check_nvml`, which has made the rank server use NVML too.
     """
-    (held,) = _hold_memory(testbed, 1, 1, lambda: None)
+    (held,) = _hold(testbed, 1, 1, lambda: None)
     if held.is_forked:
         loaded = "torch, DeepSpeed and NVML" if testbed.gpus else "torch and DeepSpeed"
         return Finding(
@@ -63,18 +61,16 @@ def check_fork(testbed: Testbed) -> Finding:
     return Finding("fork", "warning", detail, fix)
 
 
-def _hold_memory(
+def _hold(
     testbed: Testbed, count: int, share_mib: int, while_held: Callable[[], None]
-) -> Sequence[_HoldReport]:
+) -> Sequence[_Held]:
     """Has rank n allocate (n + 1) x `share_mib` MiB, and calls `while_held` once all have."""
-    held: list[_HoldReport] = []
+    held: list[_Held] = []
 
     def all_hold(logs: Logs) -> bool:
-        reports = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
-        if len(reports) == count:
-            held.extend(
-                TypeAdapter(_HoldReport).validate_json(x.partition(" ")[2]) for x in reports
-            )
+        printed = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
+        if len(printed) == count:
+            held.extend(TypeAdapter(_Held).validate_json(x.partition(" ")[2]) for x in printed)
             while_held()
         return bool(held)
 

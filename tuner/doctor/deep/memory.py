@@ -3,7 +3,7 @@
 import math
 import time
 
-from tuner.dispatch.node.gpus import occupant
+from tuner.dispatch.node.gpus import first_occupant
 from tuner.doctor.deep.ranks import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
@@ -22,16 +22,14 @@ def check_out_of_memory(testbed: Testbed) -> Finding:
     check, device_mib = "out of memory", testbed.device.memory_mib
     if device_mib is None:
         return Finding(check, "skipped", "a CPU rank has no memory of its own but the cap")
-    at_8_mib, at_16_mib = (
-        testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16)
-    )
-    mbs = math.ceil(2 * device_mib / ((at_16_mib - at_8_mib) / 8))
+    at_8, at_16 = (testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16))
+    mbs = math.ceil(2 * device_mib / ((at_16 - at_8) / 8))
     what = f"a layout that needs twice the GPU's {device_mib:,.0f} MiB"
     if not _is_pruned(testbed, _ON_GPU, _batch(mbs), None):
         fix = "Turn off what lets CUDA spill into host memory: layouts that do not fit will crawl."
         return Finding(check, "error", f"{what} trained", fix)
     deadline = time.monotonic() + _RELEASE_S
-    while held := occupant(testbed.gpus[:1], testbed.request.spec.trial.gpu_in_use):
+    while held := first_occupant(testbed.gpus[:1], testbed.request.spec.trial.gpu_in_use):
         if time.monotonic() > deadline:
             detail = f"{what} was pruned, but {_RELEASE_S:g} s later {held}"
             return Finding(check, "error", detail, "See with nvidia-smi what holds it.")

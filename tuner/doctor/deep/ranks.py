@@ -22,7 +22,7 @@ class RunError(Exception):
 
     def __init__(self, outcome: Outcome, cause: str, fix: str | None = None) -> None:
         super().__init__(f"{outcome}: {cause}")
-        self.outcome, self.cause, self.fix = outcome, cause, fix
+        self.outcome, self.fix = outcome, fix
 
 
 @dataclass(frozen=True)
