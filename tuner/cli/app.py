@@ -31,9 +31,8 @@ for _command in (
     *(plan, predict, replay, diagnose, doctor),
 ):
     _settings = SUBMIT_SETTINGS if _command is submit else None
-    app.command(_command.__name__.rstrip("_"), cls=TakesCommand, context_settings=_settings)(
-        _command
-    )
+    _name = _command.__name__.rstrip("_")
+    app.command(_name, cls=TakesCommand, context_settings=_settings)(_command)
 
 
 def _show_version(asked: bool) -> None:

@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -75,18 +76,20 @@ OtherHardware = Annotated[
 ]
 
 
-def memory_mib(memory: str | None) -> float | None:
+def parse_flag(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
+    """Parses a flag's value, if it was given. An error names the flag."""
     try:
-        return None if memory is None else parse_size_mib(memory)
+        return None if text is None else parse(text)
     except ValueError as error:
-        raise InputError(f"--memory: {error}.") from None
+        raise InputError(f"{flag}: {error}.") from None
+
+
+def memory_mib(memory: str | None) -> float | None:
+    return parse_flag("--memory", memory, parse_size_mib)
 
 
 def duration_s(text: str | None, flag: str) -> float | None:
-    try:
-        seconds = None if text is None else parse_duration_s(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from None
+    seconds = parse_flag(flag, text, parse_duration_s)
     if seconds is not None and not 0 < seconds <= LONGEST_S:
         raise InputError(f"{flag}: must be above 0 and at most a year, not {text!r}.")
     return seconds

@@ -1,7 +1,7 @@
 """From what a row states to a run, unless the row contradicts itself."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from pydantic import ValidationError
@@ -35,7 +35,7 @@ class Skipped:
         return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.reason}"
 
 
-def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
+def run_of(parts: Iterable[CellValues]) -> Run:
     stated = _joined(parts)
     remark = str(stated.get("note", ""))
     if plainly_says_oom(remark):
@@ -70,7 +70,7 @@ def run_of(parts: Iterable[Mapping[str, bool | int | float | str]]) -> Run:
     return _with_rates(run)
 
 
-def _joined(parts: Iterable[Mapping[str, bool | int | float | str]]) -> CellValues:
+def _joined(parts: Iterable[CellValues]) -> CellValues:
     whole: CellValues = {}
     for name, value in (item for part in parts for item in part.items()):
         before = whole.setdefault(name, value)

@@ -47,12 +47,17 @@ def read_runs(path: Path) -> list[ImportedRun | Skipped]:
     raise InputError(f"{path} is an empty folder. Name one with logs or tables, or a study.")
 
 
+def read_ranking(folder: StudyFolder) -> Ranking:
+    """Opens a stored study and ranks its trials."""
+    return Ranking(folder.read_job(), tuple(read_trials(folder)))
+
+
 def runs_of_study(folder: StudyFolder) -> list[Run]:
     """Its trials, and then what was imported."""
     imported = read_imported(folder)
     if imported and not folder.holds_a_study():
         return list(imported)
-    return [*to_runs(Ranking(folder.read_job(), tuple(read_trials(folder)))), *imported]
+    return [*to_runs(read_ranking(folder)), *imported]
 
 
 def _folder(path: Path) -> Iterator[ImportedRun | Skipped]:

@@ -90,12 +90,8 @@ class Header:
             known = sum(heading.field is not None for heading in header.headings)
             is_plain = 3 * known >= len(header.headings) or separator != SPACE
             has_rows = any(map(header.is_a_row, below[:2]))
-            if (
-                fields & _IDENTIFYING
-                and fields & {*FIGURES, "status", OOM}
-                and is_plain
-                and has_rows
-            ):
+            has_results = fields & {*FIGURES, "status", OOM}
+            if fields & _IDENTIFYING and has_results and is_plain and has_rows:
                 return header
         return None
 
@@ -104,8 +100,8 @@ class Header:
         headings, gpu = [heading_of(name) for name in names], ""
         if separator == SPACE and rows and len(rows[0]) < len(headings):
             headings = _with_unknown_words_joined(headings)
-        for place, heading in enumerate(headings):
-            cells = [row[place] for row in rows if place < len(row)]
+        columns = [[row[n] for row in rows if n < len(row)] for n in range(len(headings))]
+        for place, (heading, cells) in enumerate(zip(headings, columns, strict=True)):
             if heading.field:
                 continue
             if heading.text and (heading.unit or any(map(has_a_unit, cells))):
@@ -114,15 +110,14 @@ class Header:
                 has_one = any(each.field == "case" for each in headings)
                 headings[0] = heading if has_one else replace(heading, field="case")
                 gpu = heading.text.replace("_", " ") if _A_GPU.search(heading.text) else ""
-        for place, heading in enumerate(headings):  # a build in which nothing has run yet
-            cells = [row[place] for row in rows if place < len(row)]
+        # A column that has only OOM marks so far is a build too, if it stands beside one.
+        for place, (heading, cells) in enumerate(zip(headings, columns, strict=True)):
             if not heading.field and any(h.build for h in headings) and any(map(says_oom, cells)):
                 headings[place] = as_a_builds(heading)
         builds = {heading.build for heading in headings} - {""}
         if len(builds) == 1 and any(h.field in FIGURES and not h.build for h in headings):
-            headings = [
-                Heading(h.text, None) if h.build else h for h in headings
-            ]  # one more figure
+            # A lone "build" beside known figures is only one more figure, of an unknown kind.
+            headings = [Heading(h.text, None) if h.build else h for h in headings]
         return cls(separator, tuple(headings), line, gpu)
 
     @property

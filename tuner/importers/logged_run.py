@@ -40,15 +40,13 @@ class _Tally:
             if isinstance(reading, Peak):
                 self.peak = self.peak.highest(reading)
             elif isinstance(reading, Fact):
-                if (
-                    reading.column == "gbs"
-                    and self.facts.get("gbs", reading.value) != reading.value
-                ):
+                previous = self.facts.get(reading.column, reading.value)
+                if reading.column == "gbs" and previous != reading.value:
                     del self.steady_s[:]  # the batch is ramping up, and only the last one counts
                 self.facts[reading.column] = reading.value
-            elif isinstance(reading, Step) and not (
-                self.last and self.last.number == reading.number
-            ):
+            elif isinstance(reading, Step):
+                if self.last and self.last.number == reading.number:  # printed twice
+                    continue
                 self.steps_s.append(reading.step_s)
                 if reading.is_applied and self.last and reading.number > _WARM_UP:
                     timed = reading.micro_batches, reading.step_s
@@ -59,8 +57,8 @@ class _Tally:
     def step_s(self) -> float | None:
         if self.steady_s:
             return statistics.median(self.steady_s)
-        is_usable = self.last and self.last.is_applied and not self.is_short
-        return self.last.step_s if self.last and is_usable else None
+        last = self.last
+        return last.step_s if last and last.is_applied and not self.is_short else None
 
     @property
     def is_short(self) -> bool:

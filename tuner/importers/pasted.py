@@ -41,8 +41,7 @@ class _Line(NamedTuple):
 def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
     """Empty if it holds no table at all."""
     lines = list(_lines(text))
-    timings = [line for line in lines if is_a_timing(line.text)]
-    read = list(_timings(lines, file)) if timings else []
+    read = list(_timings(lines, file)) if any(is_a_timing(line.text) for line in lines) else []
     lines = [line for line in lines if not re.search("input_shape|Relative.speed:", line.text)]
     tables = [(header, rows) for header, rows in _tables(lines) if rows]  # else it was a title
     if any(header for header, _ in tables):
@@ -99,9 +98,8 @@ def _has_figures(text: str) -> bool:
 
 def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list[_Line]) -> bool:
     number, after = lines[place].number, lines[place + 1 : place + 2]
-    if header.separator != SPACE and len(header.headings) == len(
-        cells := split(lines[place].text, header.separator)
-    ):
+    cells = split(lines[place].text, header.separator)
+    if header.separator != SPACE and len(cells) == len(header.headings):
         return sum(map(bool, cells)) > 1
     follows_a_row = bool(rows) and rows[-1].number == number - 1
     return follows_a_row and any(n == number + 1 and header.is_a_row(text) for n, text in after)
@@ -132,16 +130,10 @@ def _rows(
             yield Skipped(file, line.number, str(error))
             continue
         for build in header.builds:
-            yield _run(header, cells, build, mark, file, line.number)
-
-
-def _run(
-    header: Header, cells: Sequence[str], build: str, mark: DecimalMark, file: str, line: int
-) -> ImportedRun | Skipped:
-    try:
-        return ImportedRun(run_of(header.columns(cells, build, mark)), file, line)
-    except UnreadableError as error:
-        return Skipped(file, line, f"for {build}, {error}" if build else str(error))
+            try:
+                yield ImportedRun(run_of(header.columns(cells, build, mark)), file, line.number)
+            except UnreadableError as error:
+                yield Skipped(file, line.number, f"for {build}, {error}" if build else str(error))
 
 
 def _timings(lines: Sequence[_Line], file: str) -> Iterator[ImportedRun | Skipped]:

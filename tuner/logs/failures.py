@@ -47,24 +47,20 @@ class Classifier:
             return
         if rank in self._ignoring and "Error" in line:
             self._ignoring.remove(rank)
-        else:
+            return
+        self.witnesses.add(rank)
+        if strength < self._strength:
             match = _PATTERNS[strength].search(line)
             start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
-            self._weigh(strength, rank, line[start:])
+            excerpt = line[start:].strip()[: 2 * _LONGEST_EVIDENCE]
+            self.evidence = RootCause(ERROR_PATTERNS[strength], rank, excerpt)
+            self._strength = strength
 
     def _forget_handled(self, rank: int) -> None:
         """Code that catches an error and tries another way fails by what comes next."""
         found = self.evidence
         if found and found.rank == rank and found.sign.outcome is Outcome.UNKNOWN:
             self._strength += 1
-
-    def _weigh(self, strength: int, rank: int, line: str) -> None:
-        self.witnesses.add(rank)
-        if strength < self._strength:
-            self.evidence = RootCause(
-                ERROR_PATTERNS[strength], rank, line.strip()[: 2 * _LONGEST_EVIDENCE]
-            )
-            self._strength = strength
 
 
 @lru_cache(maxsize=4096)

@@ -48,9 +48,8 @@ class MegatronLog(Reader):
             for number, record in zip(parts[::2], parts[1::2], strict=True):
                 yield from self._step(int(number), record)
         for record in line.split("memory (MB) |")[1:]:
-            yield Peak(
-                *(positive_after(f"max {kind}", record) for kind in ("allocated", "reserved"))
-            )
+            allocated = positive_after("max allocated", record)
+            yield Peak(allocated, positive_after("max reserved", record))
         if "using world size:" in line:
             for name, column in _SIZES.items():
                 if size := positive_after(name, line):
@@ -66,9 +65,8 @@ class MegatronLog(Reader):
         step_s = milliseconds / 1000 if milliseconds else positive_after(rf"{name} \(?s\)?", record)
         if step_s is None:
             return
-        gbs, consumed = (
-            positive_after(x, record) for x in ("global batch size", "consumed samples")
-        )
+        gbs = positive_after("global batch size", record)
+        consumed = positive_after("consumed samples", record)
         if gbs is None and consumed and self._consumed and number > self._consumed[0]:
             gbs = (consumed - self._consumed[1]) / (number - self._consumed[0])
         self._consumed = (number, consumed) if consumed else None

@@ -30,9 +30,8 @@ class NanotronLog(Reader):
             milliseconds = positive_after("(?:elapsed_)?time_per_iteration_ms", record)
             if milliseconds is None:
                 continue
-            batch, rate = (
-                positive_after(x, record) for x in ("global_batch_size", "tokens_per_sec")
-            )
+            batch = positive_after("global_batch_size", record)
+            rate = positive_after("tokens_per_sec", record)
             # Later releases count the batch in tokens, which gives no number of sequences.
             if batch and rate and batch < rate * milliseconds / 1000 / 2:
                 yield Fact("gbs", round(batch))

@@ -79,9 +79,8 @@ class _StepLine(BaseModel):
     gpus: int | None = None
 
 
-_LINE: TypeAdapter[_ProbeLine | _StartLine | _StepLine] = TypeAdapter(
-    _ProbeLine | _StartLine | _StepLine
-)
+_AnyLine = _ProbeLine | _StartLine | _StepLine
+_LINE: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
 
 
 class OwnLog(Reader):
@@ -97,9 +96,7 @@ class OwnLog(Reader):
             except ValidationError:
                 continue
 
-    def _readings(
-        self, line: _ProbeLine | _StartLine | _StepLine, resolution_s: float
-    ) -> Iterator[Reading]:
+    def _readings(self, line: _AnyLine, resolution_s: float) -> Iterator[Reading]:
         if isinstance(line, _StartLine):
             yield Started()
             yield from line.facts()

@@ -86,8 +86,8 @@ def _memory(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
         peaks.append((found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0)
     figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(ranking, ran, peaks))
     failed = [t for t in ranking.trials if t.result and not (t.measurement or t.is_void)]
-    forecast, edge = forecast_of(ranking, failed), job.usable_mib() or max(peaks)
-    needs = forecast.needed_mib.tolist() if forecast else [edge] * len(failed)
+    forecast, limit_mib = forecast_of(ranking, failed), job.usable_mib()
+    needs = forecast.needed_mib.tolist() if forecast else [limit_mib or max(peaks)] * len(failed)
     for state, name, color in (("pruned", "out of memory", _RED), ("failed", "failed", _GREY)):
         if own := [(need, t) for need, t in zip(needs, failed, strict=True) if t.state == state]:
             figure.add_scatter(
@@ -98,16 +98,13 @@ def _memory(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
                 mode="markers",
                 marker={"symbol": "x-thin-open", "color": color, "size": 10, "line_width": 2},
             )
-    if job.usable_mib():
-        figure.add_vline(
-            job.usable_mib(), line_dash="dash", line_color=_RED, line_width=2, opacity=1
-        )
+    if limit_mib:
+        figure.add_vline(limit_mib, line_dash="dash", line_color=_RED, line_width=2, opacity=1)
     figure.update_layout(xaxis_rangemode="tozero", yaxis_rangemode="tozero")
-    caption = "The dashed line is the limit." if job.usable_mib() else "This device has no limit."
+    caption = "The dashed line is the limit." if limit_mib else "This device has no limit."
     where = "their predicted memory" if forecast else "the right, as their memory is not known"
-    return Chart(
-        "Throughput against memory", caption + f" Failures lie at {where}." * bool(failed), figure
-    )
+    caption += f" Failures lie at {where}." * bool(failed)
+    return Chart("Throughput against memory", caption, figure)
 
 
 def _progress(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
@@ -122,9 +119,8 @@ def _progress(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     points = _points(ranking, ran, [trial.number for trial in ran])
     figure = _figure("trial", f"{ranking.job.spec.unit}/s", line, *points)
     figure.update_xaxes(dtick=1 if len(ranking.trials) <= 25 else None)
-    return Chart(
-        "The best so far", "The line is the search. Points after it are the final.", figure
-    )
+    caption = "The line is the search. Points after it are the final."
+    return Chart("The best so far", caption, figure)
 
 
 def _effects(ranking: Ranking) -> Chart | None:
@@ -188,6 +184,5 @@ def _parts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
             marker={"color": "#dbeafe", "line": {"color": _BLUE, "width": 1}},
         )
         caption = "From the cost model, not measured part by part."
-        yield Chart(
-            f"Where the winner's {title} goes", caption, _figure(f"predicted {unit}", "", bars)
-        )
+        figure = _figure(f"predicted {unit}", "", bars)
+        yield Chart(f"Where the winner's {title} goes", caption, figure)

@@ -21,12 +21,9 @@ class Facts:
 
     @property
     def speed(self) -> Interval:
-        verdict = self.ranking.verdict
-        return (
-            verdict.winner.tokens_per_s
-            if verdict
-            else Interval(self.measured.sustained_per_s, None, None)
-        )
+        if verdict := self.ranking.verdict:
+            return verdict.winner.tokens_per_s
+        return Interval(self.measured.sustained_per_s, None, None)
 
     @property
     def step_s(self) -> float:
@@ -41,11 +38,9 @@ class Facts:
         """Of the model, for each device."""
         job = self.ranking.job
         model = job.spec.model
-        return (
-            model.architecture.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12
-            if model
-            else None
-        )
+        if model is None:
+            return None
+        return model.architecture.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12
 
     @property
     def peak_tflops(self) -> tuple[float, str]:

@@ -6,22 +6,21 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from tuner.export.script import launch_script
+from tuner.importers.files import read_ranking
 from tuner.records import rate
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
-from tuner.results.ranking import Ranking
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
-from tuner.store.study import read_trials
 from tuner.tables.writing import figure, to_cells
 
 _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 
 
 def report_of(folder: StudyFolder, amount: float | None) -> str:
-    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
+    ranking = read_ranking(folder)
     job, best, facts = ranking.job, ranking.best, None
     if best and best.measurement:
         amount = amount or _USUAL_AMOUNT[job.spec.unit]

@@ -29,10 +29,9 @@ def read_table(path: Path) -> list[Row]:
                 f"{where}: has {len(cells)} cells for {len(columns)} columns. "
                 "Give each column one, and quote a cell that holds a comma."
             )
+        stated = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
         try:
-            rows.append(
-                Row.model_validate({k: v for k, v in zip(columns, cells, strict=False) if v})
-            )
+            rows.append(Row.model_validate(stated))
         except ValidationError as error:
             detail = error.errors()[0]
             problem = (

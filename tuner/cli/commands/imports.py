@@ -7,7 +7,6 @@ from typing import Annotated
 import typer
 
 from tuner.cli import options
-from tuner.cli.options import Json
 from tuner.errors import InputError, TuneError
 
 _MEANINGS = {
@@ -111,7 +110,7 @@ def diagnose(
     logs: Annotated[
         list[Path], typer.Argument(metavar="LOG...", help="One run's log, or one for each rank.")
     ],
-    as_json: Json = False,
+    as_json: options.Json = False,
 ) -> None:
     """Say why a run failed."""
     from tuner.logs.failures import Classifier

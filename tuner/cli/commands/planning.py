@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options
-from tuner.cli.options import Json, OtherHardware, Sampler, Seed, TableArgument
 from tuner.errors import InputError, TuneError
 from tuner.spec.fields import MAX_GPUS
 
@@ -47,13 +46,7 @@ def plan(
     as_json: options.Json = False,
 ) -> None:
     """Rank layouts by the cost models, with no device."""
-    from tuner.cli.display.plan import (
-        scaling_to_json,
-        show_layout,
-        show_plan,
-        show_scaling,
-        to_json,
-    )
+    from tuner.cli.display import plan as display
     from tuner.cost.cases import setting_of_spec
     from tuner.cost.plan import Plan
     from tuner.space.enumeration import broken_rules, completed
@@ -71,11 +64,10 @@ def plan(
         raise InputError(f"{loaded.name}: the cost models need the model's shape, under `model`.")
 
     def plan_on(count: int) -> "Plan":
-        each = node_size(count, gpus_per_node and min(gpus_per_node, count), profile.gpus_per_node)
-        problem, setting = (
-            problem_of(loaded, count, each),
-            setting_of_spec(loaded, profile, each, cap_mib),
-        )
+        asked = gpus_per_node and min(gpus_per_node, count)
+        per_node = node_size(count, asked, profile.gpus_per_node)
+        problem = problem_of(loaded, count, per_node)
+        setting = setting_of_spec(loaded, profile, per_node, cap_mib)
         assert setting is not None
         one = named and completed(named, problem)
         if one and (broken := broken_rules(one, problem)):
@@ -90,13 +82,16 @@ def plan(
             except TuneError as error:
                 typer.echo(str(error), err=True)
                 plans[count] = None
-        typer.echo(scaling_to_json(plans)) if as_json else show_scaling(plans, loaded)
+        if as_json:
+            typer.echo(display.scaling_to_json(plans))
+        else:
+            display.show_scaling(plans, loaded)
     elif as_json:
-        typer.echo(to_json(plan_on(counts[0])))
+        typer.echo(display.to_json(plan_on(counts[0])))
     elif named:
-        show_layout(plan_on(counts[0]))
+        display.show_layout(plan_on(counts[0]))
     else:
-        show_plan(plan_on(counts[0]), top)
+        display.show_plan(plan_on(counts[0]), top)
 
 
 def _counts(text: str) -> list[int]:
@@ -113,7 +108,11 @@ def _counts(text: str) -> list[int]:
     return sorted(counts)
 
 
-def predict(table: TableArgument, hardware: OtherHardware = None, as_json: Json = False) -> None:
+def predict(
+    table: options.TableArgument,
+    hardware: options.OtherHardware = None,
+    as_json: options.Json = False,
+) -> None:
     """Predict each row of a table, and show the error where it has results."""
     from tuner.cli.display.console import console, seconds
     from tuner.cli.display.console import table as new_table
@@ -154,15 +153,15 @@ def _error(predicted: float, measured: float | None) -> str:
 
 
 def replay(
-    table: TableArgument,
+    table: options.TableArgument,
     trials: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="Rows to try in each sweep, even past the stop."),
     ] = None,
-    sampler: Sampler = "guided",
-    seed: Seed = 0,
-    hardware: OtherHardware = None,
-    as_json: Json = False,
+    sampler: options.Sampler = "guided",
+    seed: options.Seed = 0,
+    hardware: options.OtherHardware = None,
+    as_json: options.Json = False,
 ) -> None:
     """Run the search on a table, whose rows are its layouts and their results."""
     from tuner.cli.display.console import console

@@ -1,6 +1,8 @@
 """The commands that start or continue a search."""
 
+import json
 import os
+import shlex
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -8,6 +10,13 @@ import typer
 
 from tuner.cli import options
 from tuner.errors import InputError
+
+if TYPE_CHECKING:
+    from tuner.spec.job import Request
+    from tuner.store.folder import StudyFolder
+
+# `submit` hands the arguments that it does not know to `run`.
+SUBMIT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
 
 
 def run(
@@ -115,16 +124,14 @@ def rerun(
     """Run a study's layouts again: in this installation, with --env, or by a COMMAND after `--`."""
     from tuner.cli.display.progress import search
     from tuner.export.transfer import request_to_rerun
-    from tuner.results.ranking import Ranking
+    from tuner.importers.files import read_ranking
     from tuner.store.folder import StudyFolder
-    from tuner.store.study import read_trials
 
     if study.resolve() == source.resolve():
         raise InputError(f"--study: {study} is the study to run again. Name a new folder.")
     if wrong := [each for each in env or () if "=" not in each]:
         raise InputError(f"--env: {wrong[0]!r} is not of the form NAME=VALUE.")
-    folder = StudyFolder(source)
-    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
+    ranking = read_ranking(StudyFolder(source))
     placed = [each.layout_result for each in ranking.verdict.results] if ranking.verdict else []
     first = [each for each in placed if not each.is_baseline or each is placed[0]]
     layouts = list(dict.fromkeys(each.layout for each in (*first, *ranking.ranked)))[:top]
@@ -132,18 +139,8 @@ def rerun(
         raise InputError(f"no layout has run in {source}. Continue it with `tune resume`.")
     variables = dict(each.split("=", 1) for each in env or ())
     request = request_to_rerun(ranking.job, layouts, variables, options.trainers_command(context))
-    search(
-        request.model_copy(update={"address": address or request.address}),
-        StudyFolder(study),
-        as_json,
-    )
-
-
-if TYPE_CHECKING:
-    from tuner.spec.job import Request
-    from tuner.store.folder import StudyFolder
-
-SUBMIT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}  # those are for `run`
+    request = request.model_copy(update={"address": address or request.address})
+    search(request, StudyFolder(study), as_json)
 
 
 def submit(
@@ -176,9 +173,6 @@ def submit(
     ] = None,
 ) -> None:
     """Run a study as a batch job. It takes the SPEC, the options and the COMMAND of `run`."""
-    import json
-    import shlex
-
     from tuner.cli.display.console import write_new
     from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request

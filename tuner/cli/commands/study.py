@@ -6,7 +6,6 @@ from typing import Annotated, Literal
 import typer
 
 from tuner.cli import options
-from tuner.cli.options import StudyArgument, trainers_command
 from tuner.errors import InputError, TuneError
 
 
@@ -19,11 +18,9 @@ def status(
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.cli.display.ranking import show_ranking
     from tuner.cli.display.runs import one_format, show_runs
-    from tuner.importers.files import runs_of_study
+    from tuner.importers.files import read_ranking, runs_of_study
     from tuner.results.formats import imported_to_json
-    from tuner.results.ranking import Ranking
     from tuner.store.folder import StudyFolder
-    from tuner.store.study import read_trials
 
     form, folder = one_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
     has_only_imports = folder.imported.exists() and not folder.holds_a_study()
@@ -32,12 +29,12 @@ def status(
     elif has_only_imports or as_csv or as_markdown:
         show_runs(runs_of_study(folder), form)
     else:
-        show_ranking(Ranking(folder.read_job(), tuple(read_trials(folder))), folder, as_json)
+        show_ranking(read_ranking(folder), folder, as_json)
 
 
 def export(
     context: typer.Context,
-    study: StudyArgument,
+    study: options.StudyArgument,
     output: options.OutputFile = None,
     trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
     launcher: Annotated[
@@ -49,12 +46,11 @@ def export(
     from tuner.cli.display.console import write_over
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
-    from tuner.results.ranking import Ranking
+    from tuner.importers.files import read_ranking
     from tuner.store.folder import StudyFolder
-    from tuner.store.study import read_trials
 
     folder = StudyFolder(study)
-    ranking = Ranking(folder.read_job(), tuple(read_trials(folder)))
+    ranking = read_ranking(folder)
     if trial is None:
         if ranking.best is None:
             raise TuneError(
@@ -72,7 +68,7 @@ def export(
             f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
             f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
         )
-    command = trainers_command(context)
+    command = options.trainers_command(context)
     other = for_command(ranking.job, chosen.layout, command) if command else None
     script = launch_script(ranking, chosen, launcher, other)
     if output is None or str(output) in ("-", "/dev/stdout"):
@@ -104,10 +100,7 @@ def report(
     from tuner.spec.units import parse_amount
     from tuner.store.folder import StudyFolder
 
-    try:
-        amount = None if tokens is None else parse_amount(tokens)
-    except ValueError as error:
-        raise InputError(f"--tokens: {error}.") from None
+    amount = options.parse_flag("--tokens", tokens, parse_amount)
     folder, output = StudyFolder(study), output or study / "report.html"
     write_over(output, report_of(folder, amount), folder)
     typer.echo(f"Wrote {output}", err=True)

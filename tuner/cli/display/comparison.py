@@ -44,7 +44,6 @@ def show_comparison(comparison: Comparison, form: str | None) -> None:
         for case in shared
         for side in sides
     }
-    lines = []
     if form == "markdown":
         headings = ["case", *sides, *(f"{sides[0]} against {side}" for side in sides[1:])]
         rows = [
@@ -57,7 +56,7 @@ def show_comparison(comparison: Comparison, form: str | None) -> None:
         alone = [[name, side] for side in sides for name in comparison.only_in(side)]
         typer.echo(markdown_table(["case", "only in"], alone) if alone else "", nl=False)
         return
-    lines.append(f"Relative speed is that of {sides[0]}, over the side above it.")
+    lines = [f"Relative speed is that of {sides[0]}, over the side above it."]
     width = max(map(len, sides))
     for case in shared:
         lines += ["", case.name]

@@ -44,8 +44,7 @@ def show_plan(plan: Plan, top: int) -> None:
     out, forecast, problem = console(), plan.forecast, plan.problem
     out.print(
         f"{problem.spec.name} at length {plan.setting.model.seq} in {plan.setting.precision} "
-        f"on {problem.gpus} x "
-        f"{plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
+        f"on {problem.gpus} x {plan.setting.profile.name}, {problem.gpus_per_node} to a node: "
         f"{len(plan.layouts):,} valid layouts, of which {plan.fitting:,} should fit."
     )
     if not plan.fitting:
@@ -57,10 +56,9 @@ def show_plan(plan: Plan, top: int) -> None:
     )
     for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
         step_s = forecast.step_s[place]
-        figures = seconds(step_s), f"{forecast.tokens[place] / step_s:,.0f}"
-        listed.add_row(
-            str(place + 1), str(layout), *figures, f"{forecast.tensors.total[place]:,.0f}"
-        )
+        speed = f"{forecast.tokens[place] / step_s:,.0f}"
+        peak = f"{forecast.tensors.total[place]:,.0f}"
+        listed.add_row(str(place + 1), str(layout), seconds(step_s), speed, peak)
     out.print(listed, soft_wrap=False)
     show_layout(plan)
     for remark in _remarks(plan):
@@ -81,13 +79,11 @@ def show_layout(plan: Plan, place: int = 0) -> None:
     memory = held | {"allocator": one.slack_mib[0], "context": context}
     out.print(f"{plan.layouts[place]}: predicted {seconds(step_s)} s a step", style="bold")
     parts = table("time", "s", "share", "", "memory at the peak", "MiB")
-    for time, size in zip_longest(
-        (
-            [name.replace("_", " "), seconds(s), f"{s / step_s:.0%}"]
-            for s, name in sorted(times)[::-1]
-        ),
-        ([name, f"{mib:,.0f}"] for name, mib in memory.items()),
-    ):
+    time_cells = [
+        [name.replace("_", " "), seconds(s), f"{s / step_s:.0%}"] for s, name in sorted(times)[::-1]
+    ]
+    memory_cells = [[name, f"{mib:,.0f}"] for name, mib in memory.items()]
+    for time, size in zip_longest(time_cells, memory_cells):
         parts.add_row(*time or [""] * 3, "", *size or [])
     out.print(parts, soft_wrap=False)
     if not held["activations"]:

@@ -92,14 +92,8 @@ def _ranking(ranking: Ranking) -> Table:
 
 def _final(decided: Verdict) -> Table:
     interval = f"{CONFIDENCE:.0%} interval"
-    made = table(
-        "layout",
-        "runs",
-        f"{decided.winner.layout_result.measurement.unit}/s",
-        interval,
-        "spare",
-        title="Final, at the full batch",
-    )
+    speed = f"{decided.winner.layout_result.measurement.unit}/s"
+    made = table("layout", "runs", speed, interval, "spare", title="Final, at the full batch")
     for each in decided.results:
         spare = each.layout_result.spare
         made.add_row(
@@ -113,17 +107,15 @@ def _final(decided: Verdict) -> Table:
 
 
 def _name(layout_result: LayoutResult) -> str:
-    remark = (
-        " (baseline)"
-        if layout_result.is_baseline
-        else " (trains otherwise)" * bool(layout_result.fault)
-    )
-    return f"{layout_result.layout}{remark if layout_result.is_eligible else ' (outside the present space)'}"
+    layout = layout_result.layout
+    if not layout_result.is_eligible:
+        return f"{layout} (outside the present space)"
+    if layout_result.is_baseline:
+        return f"{layout} (baseline)"
+    return f"{layout} (trains otherwise)" if layout_result.fault else f"{layout}"
 
 
 def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
-    return (
-        ""
-        if interval.low is None or interval.high is None
-        else f"({style(interval.low)} to {style(interval.high)})"
-    )
+    if interval.low is None or interval.high is None:
+        return ""
+    return f"({style(interval.low)} to {style(interval.high)})"

@@ -34,20 +34,15 @@ def one_format(**asked: bool) -> str | None:
     return next(iter(chosen), None)
 
 
-def show_runs(runs: Sequence[Run], form: str | None, title: str | None = None) -> None:
+def show_runs(runs: Sequence[Run], form: str | None) -> None:
     if form == "csv":
         typer.echo(to_csv(runs), nl=False)
-    else:
-        show_cells(*to_cells(runs), form, title)
-
-
-def show_cells(
-    headings: Sequence[str], rows: Sequence[Sequence[str]], form: str | None, title: str | None
-) -> None:
+        return
+    headings, rows = to_cells(runs)
     if form == "markdown":
         typer.echo(markdown_table(headings, rows), nl=False)
         return
-    listed = table(*map(printable, headings), title=title)
+    listed = table(*map(printable, headings))
     for row in rows:
         listed.add_row(*map(printable, row))
     console().print(listed, soft_wrap=False)
