@@ -12,11 +12,11 @@ _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json"}  # from the com
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:
-    leave_out: dict[str, Any] = (
-        {"trainer": _READ_AGAIN, "trial": {"shorten"}} if spec.trainer else {}
-    )
-    if spec.trainer and spec.baseline == spec.trainer.present:
-        leave_out["baseline"] = True
+    leave_out: dict[str, Any] = {}
+    if spec.trainer:
+        leave_out = {"trainer": _READ_AGAIN, "trial": {"shorten"}}
+        if spec.baseline == spec.trainer.present:
+            leave_out["baseline"] = True
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
     if spec.trainer and not content["trainer"].get("launcher"):
         content["trainer"].pop("launcher", None)

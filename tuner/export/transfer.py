@@ -41,10 +41,8 @@ def request_to_rerun(
         "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
     }
     if command:
-        kept = {"trial_args", "may_write", "step_time"}
-        section = (
-            spec.trainer.model_dump(include=kept, exclude_defaults=True) if spec.trainer else {}
-        )
+        trainer, kept = spec.trainer, {"trial_args", "may_write", "step_time"}
+        section = trainer.model_dump(include=kept, exclude_defaults=True) if trainer else {}
         again = spec_of(content | {"trainer": section}, [], command, job.gpus)
     else:
         stored = content | {"trainer": spec.trainer}

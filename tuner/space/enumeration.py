@@ -7,18 +7,7 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import (
-    CP,
-    DP,
-    EP,
-    GBS,
-    INTERLEAVE,
-    MBS,
-    MP,
-    PP,
-    RECOMPUTE_LAYERS,
-    Layout,
-)
+from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MBS, MP, PP, RECOMPUTE_LAYERS, Layout
 from tuner.space.rules import Problem, Rule, largest_chunk
 from tuner.spec.knob_sections import NamedLayout
 from tuner.spec.schema import Spec
@@ -54,38 +43,10 @@ def enumerate_layouts(problem: Problem) -> list[Layout]:
     return layouts
 
 
-def _listed(problem: Problem) -> list[Layout]:
-    layouts = (_runnable(named, problem, "layouts") for named in problem.spec.layouts)
-    return list({layout.effective(): layout for layout in layouts}.values())
-
-
-def _allowed_by_knobs(problem: Problem) -> list[Layout]:
-    """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
-    layouts, earlier_rules = [Layout()], list[str]()
-    for knob in problem.knobs:
-        layouts, refused = _extend(layouts, knob, problem)
-        if not layouts:
-            raise InputError(_why_empty(problem, refused, earlier_rules))
-        earlier_rules += [rule.name for rule in refused]
-    return layouts
-
-
 def baseline_of(problem: Problem) -> Layout | None:
     """The user's present layout. It need not be among the knobs' values, but must be valid."""
     named = problem.spec.baseline
     return _runnable(named, problem, "baseline") if named else None
-
-
-def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
-    spec, layout = problem.spec, completed(named, problem)
-    broken = broken_rules(layout, problem)
-    if layout.gbs not in spec.gbs:
-        broken.append(f"its gbs {layout.gbs} is not the spec's, so speeds would not compare.")
-    broken += [f"{name} is not under own_knobs." for name in named.own.keys() - spec.own_knobs]
-    if broken:
-        heading = f"{spec.name}: {field}: {layout} cannot run on {problem.gpus} GPUs."
-        raise InputError("\n  ".join([f"{heading} Change or remove it.", *broken]))
-    return layout
 
 
 def completed(named: NamedLayout, problem: Problem) -> Layout:
@@ -108,11 +69,26 @@ def is_in_space(layout: Layout, problem: Problem) -> bool:
     return is_baseline or _is_listed(layout, problem)
 
 
+def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
+    spec, layout = problem.spec, completed(named, problem)
+    broken = broken_rules(layout, problem)
+    if layout.gbs not in spec.gbs:
+        broken.append(f"its gbs {layout.gbs} is not the spec's, so speeds would not compare.")
+    broken += [f"{name} is not under own_knobs." for name in named.own.keys() - spec.own_knobs]
+    if broken:
+        heading = f"{spec.name}: {field}: {layout} cannot run on {problem.gpus} GPUs."
+        raise InputError("\n  ".join([f"{heading} Change or remove it.", *broken]))
+    return layout
+
+
+def _listed(problem: Problem) -> list[Layout]:
+    layouts = (_runnable(named, problem, "layouts") for named in problem.spec.layouts)
+    return list({layout.effective(): layout for layout in layouts}.values())
+
+
 def _is_listed(layout: Layout, problem: Problem) -> bool:
-    if problem.spec.layouts:
-        return any(
-            completed(x, problem).effective() == layout.effective() for x in problem.spec.layouts
-        )
+    if listed := problem.spec.layouts:
+        return any(completed(named, problem).effective() == layout.effective() for named in listed)
     if dict(layout.own).keys() - {knob.name for knob in problem.own_knobs}:
         return False
     for knob in problem.knobs:
@@ -120,6 +96,17 @@ def _is_listed(layout: Layout, problem: Problem) -> bool:
         if allowed and layout[knob] not in allowed and knob.has_effect(layout):
             return False
     return all(rule.holds(layout, problem) for rule in problem.rules)
+
+
+def _allowed_by_knobs(problem: Problem) -> list[Layout]:
+    """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
+    layouts, earlier_rules = [Layout()], list[str]()
+    for knob in problem.knobs:
+        layouts, refused = _extend(layouts, knob, problem)
+        if not layouts:
+            raise InputError(_why_empty(problem, refused, earlier_rules))
+        earlier_rules += [rule.name for rule in refused]
+    return layouts
 
 
 def _allowed(spec: Spec, knob: Knob) -> Sequence[Any]:

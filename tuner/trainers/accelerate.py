@@ -9,6 +9,11 @@ from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
 from tuner.trainers.command import CommandLine
 
+_OPTIONS = (
+    *("mixed_precision", "zero_stage", "deepspeed_config_file"),
+    *("offload_optimizer_device", "offload_param_device"),
+)
+
 
 def accelerate_settings(line: CommandLine) -> dict[str, Any]:
     launcher, settings = line.launcher_options, dict[str, Any]()
@@ -27,14 +32,7 @@ def accelerate_settings(line: CommandLine) -> dict[str, Any]:
         )
     if launcher.has("use_deepspeed"):
         settings.setdefault("zero_stage", 2)
-    names = (
-        "mixed_precision",
-        "zero_stage",
-        "deepspeed_config_file",
-        "offload_optimizer_device",
-        "offload_param_device",
-    )
-    return settings | {name: value for name in names if (value := launcher.value(name))}
+    return settings | {name: value for name in _OPTIONS if (value := launcher.value(name))}
 
 
 def deepspeed_json_of(settings: dict[str, Any]) -> str:

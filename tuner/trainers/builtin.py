@@ -4,13 +4,7 @@ import json
 from collections.abc import Sequence
 
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import (
-    CORE,
-    CP,
-    EP,
-    ZERO,
-    Layout,
-)
+from tuner.knobs.layout import CORE, CP, EP, ZERO, Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule
@@ -70,11 +64,11 @@ class BuiltinTrainer:
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         model, limits = _model_of(job.spec), job.spec.trial
+        tying_flag = "tied_embeddings" if model.is_tied else "no_tied_embeddings"
         settings = {
             **model.model_dump(exclude_defaults=True, exclude={"tied_embeddings"}),
             "ffn": model.ffn_size,
-            "tied_embeddings" if model.is_tied else "no_tied_embeddings": model.tied_embeddings
-            is not None,
+            tying_flag: model.tied_embeddings is not None,
             **{knob.name: layout[knob] for knob in CORE},
             "device": job.device,
             "precision": job.precision,
@@ -120,15 +114,14 @@ class BuiltinTrainer:
         counts = short_counts(layout) if purpose == "search" and limits.shorten else None
         timed = limits.most_quick_steps if purpose == "search" else limits.most_steps
         timed = 2 * most_pairs(layout, timed) if counts else timed
+        data_keys = {"data", "data_type"} if limits.real_data else set()
         return {
             # The tuner ends it sooner if it can.
             "steps": limits.warmup_steps + timed,
             "short_steps": counts and ",".join(map(str, counts)),
             "balanced_routing": self.balances_routing(spec),
             "rehearse_save": purpose == "confirm" and spec.training.checkpoints is not None,
-            **spec.training.model_dump(
-                include={"data", "data_type"} if limits.real_data else set()
-            ),
+            **spec.training.model_dump(include=data_keys),
         }
 
 
@@ -139,10 +132,8 @@ def _model_of(spec: Spec) -> Model:
 
 def _training(spec: Spec) -> dict[str, object]:
     settings = spec.training.model_dump(exclude={"checkpoints"})
-    return settings | {
-        "steps": spec.training.steps or EXPORT_STEPS,
-        "save": spec.training.checkpoints,
-    }
+    steps = spec.training.steps or EXPORT_STEPS
+    return settings | {"steps": steps, "save": spec.training.checkpoints}
 
 
 def _flag(name: str, value: object) -> list[str]:

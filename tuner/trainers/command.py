@@ -65,6 +65,15 @@ def split_command(command: Sequence[str]) -> tuple[tuple[str, ...], Flags]:
     return tuple(command[:length]), Flags(tuple(command[length:]))
 
 
+def _head_length(command: Sequence[str]) -> int:
+    if not is_python(command[0]):
+        return 1
+    for place, word in enumerate(command[1:], 1):
+        if not word.startswith("-") and command[place - 1] not in ("-W", "-X"):
+            return place + 1
+    return len(command)
+
+
 def is_python(word: str) -> bool:
     return _PYTHON.fullmatch(Path(word).name) is not None
 
@@ -88,8 +97,7 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
     program = Path(first).name if Path(first).name in _LAUNCHERS else None
     program = program or (head[-1] if head[-1] in _LAUNCHER_MODULES else None)
     options, visible = Flags(()), env.get("CUDA_VISIBLE_DEVICES", "")
-    tasks = (srun and srun.value("ntasks")) or ""
-    ranks = int(tasks) if re.fullmatch(r"\d{1,7}", tasks) else None
+    ranks = _number(srun, "ntasks") if srun else None
     if program:
         options, rest = _past_launcher(rest[len(head) - 1 :], first)
         ranks = _ranks_of(options, visible)
@@ -110,17 +118,19 @@ def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
     python = str(Path(first).with_name("python")) if is_launcher else first
     if not is_looked_up:
         return python
-    beside = is_launcher and (found := _found(first, directory)) and found.with_name("python")
-    return str(beside) if beside and beside.exists() else _located(python, directory)
+    launcher = _found(first, directory) if is_launcher else None
+    beside = launcher.with_name("python") if launcher else None
+    path = beside if beside and beside.exists() else _found(python, directory)
+    if path is None:
+        raise InputError(f"cannot run {python}: it is not found. Activate it, or give its path.")
+    return str(path)
 
 
-def _head_length(command: Sequence[str]) -> int:
-    if not is_python(command[0]):
-        return 1
-    for place, word in enumerate(command[1:], 1):
-        if not word.startswith("-") and command[place - 1] not in ("-W", "-X"):
-            return place + 1
-    return len(command)
+def _found(program: str, directory: Path) -> Path | None:
+    """On the PATH, or else in tune's own environment. Links are kept: a venv's python is one."""
+    folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
+    found = shutil.which(directory / program if "/" in program else program, path=folders)
+    return Path(found).absolute() if found else None
 
 
 def _past_assignments(words: list[str], env: dict[str, str]) -> list[str]:
@@ -160,27 +170,17 @@ def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:
     raise InputError(f"no Python script or `-m MODULE` follows {name}. Name one.")
 
 
-def _ranks_of(launcher: Flags, visible: str) -> int | None:
-    def size(*names: str) -> int | None:
-        value = launcher.value(*names) or ""
-        return int(value) if re.fullmatch(r"\d{1,7}", value) else None
+def _number(options: Flags, *names: str) -> int | None:
+    """An option's value if it is a plain number, and None for any other, such as `auto`."""
+    value = options.value(*names) or ""
+    return int(value) if re.fullmatch(r"\d{1,7}", value) else None
 
+
+def _ranks_of(launcher: Flags, visible: str) -> int | None:
     hosts = (launcher.value("include") or "").split("@")
     if all(":" in host for host in hosts):
         return sum(len(host.split(",")) for host in hosts)
-    each = size("nproc-per-node", "num-gpus") or (len(visible.split(",")) if visible else None)
-    return size("num-processes") or (each and each * (size("nnodes", "num-nodes") or 1))
-
-
-def _found(program: str, directory: Path) -> Path | None:
-    """On the PATH, or else in tune's own environment. Links are kept: a venv's python is one."""
-    folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
-    found = shutil.which(directory / program if "/" in program else program, path=folders)
-    return Path(found).absolute() if found else None
-
-
-def _located(program: str, directory: Path) -> str:
-    found = _found(program, directory)
-    if found is None:
-        raise InputError(f"cannot run {program}: it is not found. Activate it, or give its path.")
-    return str(found)
+    visible_gpus = len(visible.split(",")) if visible else None
+    per_node = _number(launcher, "nproc-per-node", "num-gpus") or visible_gpus
+    nodes = _number(launcher, "nnodes", "num-nodes") or 1
+    return _number(launcher, "num-processes") or (per_node and per_node * nodes)

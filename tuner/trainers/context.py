@@ -12,7 +12,6 @@ from tuner.trainers import placeholders
 from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import split_command
 from tuner.trainers.flags import Flags
-from tuner.trainers.placeholders import words_with_own_values
 
 _SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
 COMPILES = "compiles"  # a trainer's feature: its config file turns torch.compile on
@@ -44,8 +43,7 @@ class LaunchContext:
     def flags(self) -> Flags:
         """With their placeholders filled in, and in a trial with `trial_args`."""
         words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
-        filled = list(placeholders.filled_words(words, self._values))
-        return Flags(tuple(words_with_own_values(filled, self.layout)))
+        return Flags(tuple(placeholders.filled_words(words, self._values, self.layout)))
 
     @property
     def env(self) -> dict[str, str]:

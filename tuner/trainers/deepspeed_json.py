@@ -32,9 +32,9 @@ def read_deepspeed_json(path: Path) -> str:
     for name in _SECTIONS:
         if not isinstance(content.get(name, {}), dict):
             raise InputError(f'{path}: {name} must be an object, as in {{"{name}": {{}}}}.')
-    if zero_stage(json.dumps(content)) not in range(4):
+    if zero_stage(text := json.dumps(content)) not in range(4):
         raise InputError(f"{path}: zero_optimization.stage must be 0, 1, 2 or 3.")
-    return json.dumps(content)
+    return text
 
 
 def setting(text: str, *keys: str) -> Any:
@@ -50,16 +50,16 @@ def zero_stage(text: str) -> int:
     return stage
 
 
-def offloads(text: str) -> bool:
-    return zero_stages(text)[0] > 0
-
-
 def zero_stages(text: str) -> list[int]:
     """Those that keep the user's offloading."""
     for name, least in (("offload_param", 3), ("offload_optimizer", 1)):
         if setting(text, "zero_optimization", name, "device") not in (None, "none"):
             return list(range(min(least, zero_stage(text)), 4))
     return list(range(4))
+
+
+def offloads(text: str) -> bool:
+    return zero_stages(text)[0] > 0
 
 
 def without_trackers(path: Path) -> str | None:

@@ -106,10 +106,6 @@ class SecretHider:
         return f"{{secret:{variable}}}"
 
 
-def _is_a_variable(name: str) -> bool:
-    return re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) is not None
-
-
 def known_secrets(listed: Sequence[str]) -> dict[str, str]:
     return {
         name: value
@@ -158,3 +154,7 @@ def referenced_secrets(spec: Spec) -> list[str]:
     if own:
         texts += [*own.prefix, *own.command, *own.trial_args, own.deepspeed_json or ""]
     return references_in(texts)
+
+
+def _is_a_variable(name: str) -> bool:
+    return re.fullmatch(r"[A-Z_][A-Z0-9_]*", name) is not None

@@ -22,6 +22,7 @@ from tuner.trainers.launch import File
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _DEFAULT_MBS = 8
+_SEQ_FLAGS = ("block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len")
 _CHECKPOINTS_AND_TRACKERS = (
     *("resume_from_checkpoint", "save_*", "load_best_model_at_end"),
     *("push_to_hub*", "hub_model_id", "hub_strategy", "trackio_*"),
@@ -55,9 +56,8 @@ def _read_zero(settings: Settings) -> dict[str, Any]:
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
     """The stage itself is in the JSON that `arguments` writes."""
-    return flags.setting(
-        [("deepspeed", deepspeed_json.FILE if context.command.deepspeed_json else None)]
-    )
+    file = deepspeed_json.FILE if context.command.deepspeed_json else None
+    return flags.setting([("deepspeed", file)])
 
 
 def _read_recompute(settings: Settings) -> dict[str, Any]:
@@ -116,7 +116,7 @@ class HuggingFace(UsersTrainer):
         return found
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        x, text, precision = context.layout, context.command.deepspeed_json, context.job.precision
+        precision = context.job.precision
         flags = write_layout(self.bindings, context.flags, context)
         if precision != "fp32" and not flags.is_on(precision):  # it was accelerate's setting
             flags = flags.setting([(precision, "true")])
@@ -135,10 +135,7 @@ class HuggingFace(UsersTrainer):
                     ("disable_tqdm", "true"),
                 ]
             )
-        if text is None:
-            return Arguments(flags)
-        config = deepspeed_json.with_layout(text, x, context.is_trial)
-        return Arguments(flags, files={deepspeed_json.FILE.name: config})
+        return Arguments(flags).with_deepspeed_json(context)
 
     def engine(self, spec: Spec) -> str | None:
         return "deepspeed" if command_of(spec).deepspeed_json else None
@@ -150,21 +147,16 @@ class HuggingFace(UsersTrainer):
         # The no_trainer examples share the Trainer's commonest flags, and refuse the others.
         is_a_trainer = flags.has(*_ONLY_THE_TRAINERS)
         flags = flags.without(*_CHECKPOINTS_AND_TRACKERS, "logging_dir", "with_tracking")
-        guards: list[tuple[str, str | File]] = [
-            ("output_dir", File("output")),
-            ("report_to", "none"),
-        ]
+        guards: dict[str, str | File] = {"output_dir": File("output"), "report_to": "none"}
         if is_a_trainer:
-            return flags.setting([*guards, ("save_strategy", "no")])
-        return flags.changing(guards)
+            return flags.setting([*guards.items(), ("save_strategy", "no")])
+        return flags.changing(guards.items())
 
 
 def _model_of(line: CommandLine) -> dict[str, Any] | None:
     """From a config.json that is on this machine. Nothing is downloaded."""
     flags = line.flags
-    seq = flags.count(
-        "block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"
-    )
+    seq = flags.count(*_SEQ_FLAGS)
     name = flags.value("config_name") or flags.value("model_name_or_path")
     if not (name and seq) or flags.has("*lora*", "use_peft", "config_overrides"):
         return None
@@ -176,11 +168,8 @@ def _model_of(line: CommandLine) -> dict[str, Any] | None:
 
 def _recompute_flag(flags: Flags) -> str:
     """transformers 5 has both names."""
-    return (
-        "activation_checkpointing"
-        if flags.has("activation_checkpointing")
-        else "gradient_checkpointing"
-    )
+    name = "activation_checkpointing"
+    return name if flags.has(name) else "gradient_checkpointing"
 
 
 def _fsdp_stage(flags: Flags) -> int:
@@ -192,7 +181,6 @@ def _fsdp_stage(flags: Flags) -> int:
 
 def _precision_of(flags: Flags, accelerate: dict[str, Any]) -> Precision:
     half: tuple[Precision, ...] = ("bf16", "fp16")
-    asked = (
-        name for name in half if flags.is_on(name) or accelerate.get("mixed_precision") == name
-    )
+    mixed = accelerate.get("mixed_precision")
+    asked = (name for name in half if flags.is_on(name) or mixed == name)
     return next(asked, "fp32")

@@ -55,10 +55,9 @@ class Launch:
     @property
     def chosen_env(self) -> dict[str, str]:
         """The variables that are the same on every rank, without torchrun's own bookkeeping."""
-        torchruns = ("TORCHELASTIC_", "ROLE_")
-        return {k: v for k, v in self.defaults.items() if not k.startswith(torchruns)} | {
-            **self.env
-        }
+        bookkeeping = ("TORCHELASTIC_", "ROLE_")
+        defaults = {k: v for k, v in self.defaults.items() if not k.startswith(bookkeeping)}
+        return {**defaults, **self.env}
 
     @property
     def needed_secrets(self) -> tuple[str, ...]:

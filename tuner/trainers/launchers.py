@@ -113,6 +113,17 @@ def deepspeed_env(options: Flags, directory: Path) -> dict[str, str]:
     return {match[1]: match[3] for match in matches if match}
 
 
+def long_options(words: Sequence[str], short: dict[str, str]) -> Flags:
+    """With each one-letter option in `short` spelled out, as `-c8` or `-c 8`."""
+    spelled: list[str] = []
+    for word in words:
+        if word[:2] in short:
+            spelled += filter(None, [f"--{short[word[:2]]}", word[2:].removeprefix("=")])
+        else:  # any other must not pass for a value of the option before it
+            spelled.append(f"-{word}" if re.match(r"-[A-Za-z]", word) else word)
+    return Flags(tuple(spelled))
+
+
 def as_launched(launch: Launch, job: Job, head: int, *, offloads: bool = False) -> Launch:
     """Adds what the launcher and the shell give a rank. `head` counts words up to the script."""
     trainer = job.spec.trainer
@@ -152,14 +163,3 @@ def _threads(launcher: Launcher, job: Job, offloads: bool) -> int | None:
 
 def _unless_set(variables: dict[str, str], launch: Launch) -> dict[str, str]:
     return {name: value for name, value in variables.items() if name not in launch.env}
-
-
-def long_options(words: Sequence[str], short: dict[str, str]) -> Flags:
-    """With each one-letter option in `short` spelled out, as `-c8` or `-c 8`."""
-    spelled: list[str] = []
-    for word in words:
-        if word[:2] in short:
-            spelled += filter(None, [f"--{short[word[:2]]}", word[2:].removeprefix("=")])
-        else:  # any other must not pass for a value of the option before it
-            spelled.append(f"-{word}" if re.match(r"-[A-Za-z]", word) else word)
-    return Flags(tuple(spelled))

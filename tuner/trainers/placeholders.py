@@ -1,7 +1,7 @@
 """Placeholders, filled in for one launch: tune's own such as {mbs}, and the spec's own knobs."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from tuner.errors import InputError
 from tuner.knobs.layout import CORE_BY_NAME, SYNONYMS, Layout
@@ -31,35 +31,52 @@ def values_of(layout: Layout, gpus: int, steps: int) -> dict[str, object]:
     return {name: value for name, value in (x.as_dict() | derived).items() if name in NAMES}
 
 
-def filled_words(words: Iterable[str], values: Mapping[str, object]) -> Iterator[Word]:
+def filled_words(
+    words: Iterable[str], values: Mapping[str, object], layout: Layout
+) -> Iterator[Word]:
+    """The words with tune's placeholders filled in, and then those of the layout's own knobs."""
     for word in words:
         if name := next((name for name in _FILES if f"{{{name}}}" in word), None):
             before, _, after = word.partition(f"{{{name}}}")
             yield File(_FILES[name], filled(before, values), filled(after, values))
         else:
-            yield from words_of(filled(word, values), word)
+            for part in words_of(filled(word, values), word):
+                yield from words_of(with_own_values(part, layout), part)
 
 
 def filled(text: str, values: Mapping[str, object]) -> str:
-    """Any other braces stay, those of the spec's own knobs among them."""
-
-    def fill(match: re.Match[str]) -> str:
-        name, switched = match.groups()
+    """Fills in tune's placeholders. Other braces stay, those of the spec's own knobs among them."""
+    for name in names_in([text]):
         if name in _FILES:
             raise InputError(f"trainer: {{{name}}} is a path, and can stand only in an argument.")
+    defaults = {name: knob.default for name, knob in CORE_BY_NAME.items()}
+    return _substituted(text, values, is_on=lambda name: values[name] != defaults.get(name, 1))
+
+
+def with_own_values(text: str, layout: Layout) -> str:
+    """Fills in the placeholders of the layout's own knobs."""
+    values = dict(layout.own)
+    return _substituted(text, values, is_on=lambda name: bool(values[name]))
+
+
+def _substituted(text: str, values: Mapping[str, object], is_on: Callable[[str], bool]) -> str:
+    """Replaces `{name}` with its value, and `{name?text}` with its text if `is_on(name)`."""
+
+    def fill(match: re.Match[str]) -> str:
+        name, text_if_on = match.groups()
         if name not in values:
             return match[0]
-        if switched is None:
-            return str(values[name]).lower()
-        return switched if values[name] != getattr(CORE_BY_NAME.get(name), "default", 1) else ""
+        if text_if_on is not None:
+            return text_if_on if is_on(name) else ""
+        value = values[name]
+        return str(value).lower() if isinstance(value, bool) else str(value)
 
     return PLACEHOLDER.sub(fill, text)
 
 
 def refuse_unused(spec: Spec) -> None:
     texts = [*spec.env.values(), *(spec.trainer.command if spec.trainer else ())]
-    used = {match[1] for text in texts for match in PLACEHOLDER.finditer(text)}
-    for name in spec.own_knobs.keys() - used:
+    for name in spec.own_knobs.keys() - names_in(texts):
         raise InputError(
             f"{spec.name}: own_knobs.{name}: nothing takes it. "
             f"Write {{{name}}} in the trainer's command or in `env`."
@@ -69,26 +86,3 @@ def refuse_unused(spec: Spec) -> None:
 def fixed_env(spec: Spec) -> dict[str, str]:
     """The spec's variables that no layout changes, for a launch that has no layout."""
     return {name: value for name, value in spec.env.items() if not PLACEHOLDER.search(value)}
-
-
-def with_own_values(text: str, layout: Layout) -> str:
-    values = dict(layout.own)
-
-    def fill(match: re.Match[str]) -> str:
-        name, switched = match.groups()
-        if name not in values:
-            return match[0]
-        value = values[name]
-        if switched is not None:
-            return switched if value else ""
-        return str(value).lower() if isinstance(value, bool) else str(value)
-
-    return PLACEHOLDER.sub(fill, text)
-
-
-def words_with_own_values(words: Sequence[Word], layout: Layout) -> Iterator[Word]:
-    for word in words:
-        if isinstance(word, str):
-            yield from words_of(with_own_values(word, layout), word)
-        else:
-            yield word

@@ -47,6 +47,11 @@ def is_secret(name: str, value: str) -> bool:
     return (_VARIABLE.search(name) is not None and not is_setting) or is_credential(name, value)
 
 
+def words_in_name(name: str) -> list[str]:
+    """`--save-dir`, `SAVE_DIR` and `saveDir` all give save and dir. Digits are left out."""
+    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
 def secret_values(env: Mapping[str, str], named: Iterable[str] = ()) -> list[str]:
     """With the passwords in URLs. The longest first, as one may hold another."""
     names = {*named, *(name for name, value in env.items() if is_secret(name, value))}
@@ -112,8 +117,3 @@ def _character(one: str) -> str:
     # The plain one first would take the & of &amp; and leave the rest.
     plain = rf"\\{{0,8}}{re.escape(one)}" if one != "\\" else r"(?:\\{8}|\\{4}|\\{2}|\\)"
     return f"(?:(?i:{'|'.join(coded)})|{'|'.join([*others, *control, plain])})"
-
-
-def words_in_name(name: str) -> list[str]:
-    """`--save-dir`, `SAVE_DIR` and `saveDir` all give save and dir. Digits are left out."""
-    return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]

@@ -50,30 +50,31 @@ def spec_of(
 ) -> Spec:
     """Secrets that it names move to this process's environment, from where ranks get them."""
     documents = documents or [Document(Path("the command"))]
+    document = documents[0]
     content = content | ({"gbs": gbs} if gbs else {})
     section = content.get("trainer", {})
     if not isinstance(section, dict):
         section = {"command": section}
     if not (command or section):
         if "gbs" not in content and "model" in content:
-            raise documents[0].error(
-                None, "gbs: is missing. Set the global batch, or give --gbs N."
-            )
+            raise document.error(None, "gbs: is missing. Set the global batch, or give --gbs N.")
         spec = without_secrets(validated_spec(content, documents, ()))
-        _refuse_what_the_built_in_trainer_lacks(spec, documents[0])
+        _refuse_what_the_built_in_trainer_lacks(spec, document)
         return spec
     # A folder that a file names is beside that file.
     beside = next((d.path.parent for d in documents if ("trainer", "directory") in d.lines), Path())
     directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
-    words = command or _words(section, "command", documents[0])
-    line = parse_command(words, _words(section, "prefix", documents[0]), directory)
+    words = command or _words(section, "command", document)
+    line = parse_command(words, _words(section, "prefix", document), directory)
     own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
     own_env |= accelerate_env(line)
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = merged({"env": own_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     found, own_knobs = trainer.describe(line, gpus), own_knobs_of(trainer)
-    config = section.pop("deepspeed_config", None)
+    config = found.deepspeed_json
+    if path := section.pop("deepspeed_config", None):
+        config = deepspeed_json.read_deepspeed_json(directory / str(path))
     content["trainer"] = section | {
         "kind": trainer.kind,
         "command": line.command,
@@ -83,9 +84,7 @@ def spec_of(
         "present": found.present and {**found.present, "dp": None, "gbs": None},
         "features": found.features,
         "sizes": dict(found.sizes),
-        "deepspeed_json": deepspeed_json.read_deepspeed_json(directory / str(config))
-        if config
-        else found.deepspeed_json,
+        "deepspeed_json": config,
     }
     content = merged(_defaults(found, line, content, own_knobs), content)
     if "gbs" not in content:
@@ -104,6 +103,23 @@ def spec_of(
             "Make them agree; for a search, --gbs goes over both."
         )
     return _with_present_baseline(spec, gpus)
+
+
+def cautions(spec: Spec, gpus: int) -> list[str]:
+    """What a user should hear before a search is paid for."""
+    missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
+    found = [f"training.data: {path} is not found on this machine" for path in missing]
+    if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
+        found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
+    if spec.trainer and spec.trainer.launcher is None:
+        found.append(
+            "This study began in an earlier tune, so its ranks keep one thread and get nothing of "
+            "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
+        )
+    own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
+    if later := ", ".join(knob.name for knob in own_knobs if not hasattr(spec.knobs, knob.name)):
+        found.append(f"This study began before tune searched {later}. A new --study does")
+    return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
 
 
 def _words(section: Content, key: str, document: Document) -> list[str]:
@@ -184,23 +200,6 @@ def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
     if "baseline" in spec.model_fields_set or not present or _why_no_baseline(spec, gpus):
         return spec
     return spec.model_copy(update={"baseline": present})
-
-
-def cautions(spec: Spec, gpus: int) -> list[str]:
-    """What a user should hear before a search is paid for."""
-    missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
-    found = [f"training.data: {path} is not found on this machine" for path in missing]
-    if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
-        found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
-    if spec.trainer and spec.trainer.launcher is None:
-        found.append(
-            "This study began in an earlier tune, so its ranks keep one thread and get nothing of "
-            "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
-        )
-    own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
-    if later := ", ".join(knob.name for knob in own_knobs if not hasattr(spec.knobs, knob.name)):
-        found.append(f"This study began before tune searched {later}. A new --study does")
-    return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
 
 
 def _holds_tokens(path: str) -> bool:

@@ -42,7 +42,7 @@ class Template(UsersTrainer):
         settings = [*line.env.items(), *settings_in(line.command)]
         labels = [str(value) for name, value in settings if _is_label(name)]
         # `{recompute?--flag}` may follow any flag, and is not its value.
-        is_switched = any(is_on and name in NAMES for name, is_on in names_in(line.command).items())
+        is_switched = any(map(names_in(line.command).get, NAMES))
         return is_switched or sum(map(has_placeholder, labels)) < sum(map(has_placeholder, texts))
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
@@ -51,9 +51,8 @@ class Template(UsersTrainer):
         knobs |= {"recompute_layers": [1], "sequence_parallel": [False, True]}
         if names.get("recompute"):  # a switch has only two positions
             knobs["recompute"] = ["none", "full"]
-        return Description(
-            knobs=knobs, deepspeed_json="{}" if "deepspeed_config" in names else None
-        )
+        config = "{}" if "deepspeed_config" in names else None
+        return Description(knobs=knobs, deepspeed_json=config)
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         command = command_of(spec)
@@ -69,10 +68,7 @@ class Template(UsersTrainer):
 
     def arguments(self, context: LaunchContext) -> Arguments:
         found = self._for_a_trial(context) if context.is_trial else Arguments(context.flags)
-        if (text := context.command.deepspeed_json) is None:
-            return found
-        config = deepspeed_json.with_layout(text, context.layout, context.is_trial)
-        return Arguments(found.flags, files={**found.files, deepspeed_json.FILE.name: config})
+        return found.with_deepspeed_json(context)
 
     def reader(self, spec: Spec) -> Reader:
         pattern = command_of(spec).step_time

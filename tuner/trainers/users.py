@@ -2,9 +2,9 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import DP, GBS, Layout
@@ -51,6 +51,13 @@ class Arguments:
     flags: Flags
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
+
+    def with_deepspeed_json(self, context: LaunchContext, **sections: dict[str, Any]) -> Self:
+        """A copy whose files include the command's DeepSpeed JSON, if any, set to the layout."""
+        if (text := context.command.deepspeed_json) is None:
+            return self
+        config = deepspeed_json.with_layout(text, context.layout, context.is_trial, **sections)
+        return replace(self, files={**self.files, deepspeed_json.FILE.name: config})
 
 
 class UsersTrainer(ABC):
@@ -114,10 +121,8 @@ class UsersTrainer(ABC):
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         context = LaunchContext(job, layout, is_trial=purpose != "export")
-        arguments, (first, *head) = (
-            self.arguments(context),
-            split_command(context.command.command)[0],
-        )
+        arguments = self.arguments(context)
+        first, *head = split_command(context.command.command)[0]
         program: Word = Python() if is_python(first) else first
         env = {"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {}  # it prefers any GPU it sees
         env |= {**context.env, **arguments.env, **(_NO_TRACKERS if context.is_trial else {})}

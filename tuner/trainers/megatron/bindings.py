@@ -77,9 +77,8 @@ def _read_recomputation(settings: Settings) -> dict[str, Any]:
     """Reads the flags of current Megatron-LM, of old checkouts and of Megatron-DeepSpeed."""
     flags, granularity = settings.flags, settings.text("recompute-granularity")
     mode = "selective" if granularity or flags.has("recompute-activations") else "none"
-    if granularity == "full" or flags.has(
-        "checkpoint-activations", "activations-checkpoint-method"
-    ):
+    has_old_flag = flags.has("checkpoint-activations", "activations-checkpoint-method")
+    if granularity == "full" or has_old_flag:
         mode = "full"
     partitions = flags.has("distribute-saved-activations", "distribute-checkpointed-activations")
     partitions |= flags.has("partition-activations") and flags.has("deepspeed-activation-*")

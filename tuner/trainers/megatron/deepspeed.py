@@ -86,9 +86,7 @@ def _read_zero(settings: Settings) -> dict[str, Any]:
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
     is_plain = not _is_pipelined(context.layout, flags)
-    return flags.setting(
-        [("zero-stage", str(context.layout.zero)), ("no-pipeline-parallel", is_plain)]
-    )
+    return flags.setting([("zero-stage", context.layout.zero), ("no-pipeline-parallel", is_plain)])
 
 
 # `arguments` writes their part of the JSON.
@@ -136,18 +134,15 @@ class MegatronDeepSpeed(MegatronLM):
         return [*found, *self._rules_of_checkout(spec), *_ENGINE_RULES, rules.EVEN_STAGES]
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        found, text, x = super().arguments(context), context.command.deepspeed_json, context.layout
-        if text is None:
+        found = super().arguments(context)
+        if context.command.deepspeed_json is None:
             return found
-        is_partitioned = x.effective().scatter_gather
-        sections = {
-            "pipeline": dict.fromkeys(("pipe_partitioned", "grad_partitioned"), is_partitioned)
-        }
+        is_split = context.layout.effective().scatter_gather
+        sections = {"pipeline": {"pipe_partitioned": is_split, "grad_partitioned": is_split}}
         if not context.flags.has("deepspeed-config") and context.job.precision != "fp32":
             sections[context.job.precision] = {"enabled": True}
-        config = deepspeed_json.with_layout(text, x, context.is_trial, **sections)
         flags = found.flags.setting([("deepspeed_config", deepspeed_json.FILE)])
-        return replace(found, flags=flags, files={deepspeed_json.FILE.name: config})
+        return replace(found, flags=flags).with_deepspeed_json(context, **sections)
 
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
         return flags.has("use-flash-attn*")
@@ -168,7 +163,6 @@ class MegatronDeepSpeed(MegatronLM):
         return replace(settings, deepspeed_json=text)
 
     def _environment(self, context: LaunchContext) -> dict[str, str]:
-        is_needed = context.layout.effective().sequence_parallel or not context.flags.has(
-            "deepspeed"
-        )
+        uses_deepspeed = context.flags.has("deepspeed")
+        is_needed = context.layout.effective().sequence_parallel or not uses_deepspeed
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if is_needed else {}

@@ -15,7 +15,6 @@ from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading, rules
 from tuner.trainers.megatron.bindings import BINDINGS
-from tuner.trainers.megatron.reading import model_flags
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _CHECKPOINTS_AND_TRACKERS = (
@@ -31,6 +30,11 @@ _NOT_IN_A_TRIAL = (
 _NEED_ZERO = ("use-precision-aware-optimizer", "fp8-param-gather", "optimizer-cpu-offload")
 _LONG_SEQUENCE = 8192  # from which cp is searched unasked
 _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
+
+
+def _is_current(spec: Spec) -> bool:
+    """True unless the command runs an old Megatron-LM or Megatron-DeepSpeed."""
+    return reading.OLD_LAYOUT not in command_of(spec).features
 
 
 class MegatronLM(UsersTrainer):
@@ -77,29 +81,27 @@ class MegatronLM(UsersTrainer):
         found = [*self._rules_of_checkout(spec), rules.EVEN_STAGES]
         if reading.HAS_SCATTER_GATHER not in features:
             found.append(switched_off(SCATTER_GATHER, "this Megatron has no scatter-gather"))
-        if reading.OLD_LAYOUT in features or not self._overlaps_transfers(flags):
+        if not _is_current(spec) or flags.has("no-overlap-p2p-communication"):
             found.append(rules.INTERLEAVE_FROM_3)
         if not flags.has(*reading.FSDP):
             most = int(f"{reading.LACKS}use-distributed-optimizer" not in features)
-            why = f"this command has no ZeRO above {most}"
-            found.append(
-                Rule("no-fsdp", ZERO, lambda x, p: x.zero <= most, why, "Lower knobs.zero")
-            )
+            why, fix = f"this command has no ZeRO above {most}", "Lower knobs.zero"
+            found.append(Rule("no-fsdp", ZERO, lambda x, p: x.zero <= most, why, fix))
         if flags.has("use-torch-fsdp2"):
             found.append(switched_off(PP, "--use-torch-fsdp2 has no pipeline"))
-        if spec.model and spec.model.experts > 1 and reading.OLD_LAYOUT not in features:
+        if spec.model and spec.model.experts > 1 and _is_current(spec):
             found.append(rules.EXPERTS_NEED_SEQUENCE_PARALLEL)
         return found
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        flags, model = (
-            context.flags.without("decrease-batch-size-if-needed"),
-            context.job.spec.model,
-        )
+        flags = context.flags.without("decrease-batch-size-if-needed")
+        model = context.job.spec.model
         if model and not flags.has("num-layers"):
             flags = self._with_model(flags, model, context)
         flags = write_layout(self._bindings_for(flags), flags, context)
-        return Arguments(self._for_purpose(flags, context), self._environment(context))
+        if context.is_trial:
+            flags = self._for_a_trial(flags, context)
+        return Arguments(flags, self._environment(context))
 
     def reader(self, spec: Spec) -> Reader:
         return MegatronLog()
@@ -108,8 +110,7 @@ class MegatronLM(UsersTrainer):
         return flags.without(*_CHECKPOINTS_AND_TRACKERS)
 
     def balances_routing(self, spec: Spec) -> bool:
-        is_current = reading.OLD_LAYOUT not in command_of(spec).features
-        return is_current and bool(spec.model and spec.model.experts > 1)
+        return _is_current(spec) and bool(spec.model and spec.model.experts > 1)
 
     def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
         return self.bindings
@@ -121,9 +122,6 @@ class MegatronLM(UsersTrainer):
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
         is_plain = flags.value("attention-backend", "transformer-impl") in ("local", "unfused")
         return flags.has("use-flash-attn*") or not (is_plain or reading.OLD_LAYOUT in features)
-
-    def _overlaps_transfers(self, flags: Flags) -> bool:
-        return not flags.has("no-overlap-p2p-communication")
 
     def _rules_of_checkout(self, spec: Spec) -> list[Rule]:
         if spec.model is None:
@@ -140,10 +138,9 @@ class MegatronLM(UsersTrainer):
 
     def _with_model(self, flags: Flags, model: Model, context: LaunchContext) -> Flags:
         """A preset on a bare checkout. What the user's flags already say stays."""
-        is_current = reading.OLD_LAYOUT not in context.command.features
-        precision = context.job.precision
+        is_current, precision = _is_current(context.job.spec), context.job.precision
         needed: dict[str, bool | int | str] = {
-            **model_flags(model, is_current=is_current),
+            **reading.model_flags(model, is_current=is_current),
             "lr": "1e-4",
             "train-iters": not flags.has("train-samples") and 1000,
             "eval-interval": 1000,
@@ -154,10 +151,7 @@ class MegatronLM(UsersTrainer):
             needed |= {"tokenizer-type": "NullTokenizer", "vocab-size": model.vocab}
         return flags.setting((name, value) for name, value in needed.items() if not flags.has(name))
 
-    def _for_purpose(self, flags: Flags, context: LaunchContext) -> Flags:
-        if not context.is_trial:
-            return flags
-        is_current = reading.OLD_LAYOUT not in context.command.features
+    def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
         if self.balances_routing(context.job.spec):
             flags = flags.setting([("moe-router-force-load-balancing", True)])
         if (flags.count("train-iters") or context.steps) < context.steps:
@@ -169,7 +163,7 @@ class MegatronLM(UsersTrainer):
                 ("eval-iters", 0),
                 ("eval-interval", 10**6),
                 ("initial-loss-scale", context.job.precision == "fp16" and _TRIAL_LOSS_SCALE),
-                ("no-one-logger", is_current),
+                ("no-one-logger", _is_current(context.job.spec)),
             ]
         )
 
@@ -177,8 +171,5 @@ class MegatronLM(UsersTrainer):
         """Megatron wants one hardware queue under mp, and refuses just that under FSDP."""
         if context.flags.has(*reading.FSDP):
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
-        is_needed = (
-            context.layout.mp * context.layout.cp > 1
-            or reading.OLD_LAYOUT in context.command.features
-        )
+        is_needed = context.layout.mp * context.layout.cp > 1 or not _is_current(context.job.spec)
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if is_needed else {}

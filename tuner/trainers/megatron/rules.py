@@ -11,8 +11,8 @@ def _is_users_own_split(x: Layout, p: Problem) -> bool:
 
 
 def _experts_fit(x: Layout, p: Problem) -> bool:
-    flags = flags_of(p.spec)
-    return p.gpus % (x.ep * (flags.count("expert-tensor-parallel-size") or x.mp) * x.pp) == 0
+    expert_mp = flags_of(p.spec).count("expert-tensor-parallel-size") or x.mp
+    return p.gpus % (x.ep * expert_mp * x.pp) == 0
 
 
 def _ramp_divides(x: Layout, p: Problem) -> bool:

@@ -17,13 +17,7 @@ from tuner.knobs.layout import (
     SEQUENCE_PARALLEL,
     ZERO,
 )
-from tuner.trainers.bindings import (
-    Binding,
-    Custom,
-    Option,
-    Settings,
-    Switch,
-)
+from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
 from tuner.trainers.torchtitan.reading import COUNTS_TOKENS, RECOMPUTE_WORDS, seq_of, size_of
@@ -68,9 +62,8 @@ def _read_schedule(settings: Settings) -> dict[str, Any]:
 def _write_schedule(flags: Flags, context: LaunchContext) -> Flags:
     if context.keeps(PP, INTERLEAVE):
         return flags
-    flags = flags.setting(
-        [(_SCHEDULE, "1F1B" if context.layout.interleave == 1 else "Interleaved1F1B")]
-    )
+    schedule = "1F1B" if context.layout.interleave == 1 else "Interleaved1F1B"
+    flags = flags.setting([(_SCHEDULE, schedule)])
     return flags.setting([("parallelism.pipeline_parallel_layers_per_stage", "None")])
 
 

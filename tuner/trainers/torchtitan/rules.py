@@ -1,13 +1,6 @@
 """torchtitan's rules."""
 
-from tuner.knobs.layout import (
-    CP,
-    DP,
-    INTERLEAVE,
-    MBS,
-    ZERO,
-    Layout,
-)
+from tuner.knobs.layout import CP, DP, INTERLEAVE, MBS, ZERO, Layout
 from tuner.space.rules import Problem, Rule
 from tuner.trainers.context import command_of
 from tuner.trainers.torchtitan.reading import COUNTS_TOKENS

@@ -70,7 +70,8 @@ class Torchtitan(UsersTrainer):
         flags, _ = without_recompute_word(context.flags)
         flags = write_layout([each for each in self.bindings if each is not BATCH], flags, context)
         if context.is_trial:
-            flags = _for_a_trial(flags, context.steps, COUNTS_TOKENS in context.command.features)
+            flags = _without_outputs(flags, COUNTS_TOKENS in context.command.features)
+            flags = flags.setting([("training.steps", context.steps), ("metrics.log_freq", 1)])
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("debug.moe_force_load_balance", True)])
         return Arguments(BATCH.write(flags, context))
@@ -91,26 +92,13 @@ class Torchtitan(UsersTrainer):
         return flags
 
 
-def _for_a_trial(flags: Flags, steps: int, counts_tokens: bool) -> Flags:
-    flags = _without_outputs(flags, counts_tokens)
-    return flags.setting([("training.steps", steps), ("metrics.log_freq", 1)])
-
-
 def _without_outputs(flags: Flags, counts_tokens: bool) -> Flags:
-    profiler, validator = (
-        ("profiler", "validator") if counts_tokens else ("profiling", "validation")
-    )
+    profiler = "profiler" if counts_tokens else "profiling"
+    validator = "validator" if counts_tokens else "validation"
     switches = (
         *("checkpoint.enable", "metrics.enable_tensorboard", "metrics.enable_wandb"),
-        *(
-            f"{profiler}.enable_profiling",
-            f"{profiler}.enable_memory_snapshot",
-            f"{validator}.enable",
-        ),
+        *(f"{profiler}.enable_profiling", f"{profiler}.enable_memory_snapshot"),
+        f"{validator}.enable",
     )
-    return flags.without(*switches).setting(
-        [
-            *((switch.replace(".", ".no_"), True) for switch in switches),
-            ("dump_folder" if counts_tokens else "job.dump_folder", File("output")),
-        ]
-    )
+    flags = flags.without(*switches).setting((name.replace(".", ".no_"), True) for name in switches)
+    return flags.setting([("dump_folder" if counts_tokens else "job.dump_folder", File("output"))])
