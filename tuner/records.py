@@ -65,11 +65,12 @@ _POLICIES = {
 
 
 def rate(per_s: float) -> str:
+    """Formats a speed with four significant digits, or as a whole number from 1,000 up."""
     return f"{per_s:,.0f}" if per_s >= 999.5 else f"{per_s:.4g}"
 
 
 def standard_error(times: Sequence[float]) -> float:
-    """Of their mean, as a share of it."""
+    """The standard error of the values' mean, as a share of it. It is never below a floor."""
     if len(times) < 2:
         return _LONE_STEP_ERROR
     return max(_LEAST_ERROR, statistics.stdev(map(math.log, times)) / math.sqrt(len(times)))
@@ -88,6 +89,8 @@ class StepRecord:
 
 @dataclass(frozen=True)
 class Measurement:
+    """The step times, memory peaks and loss of a trial that ran."""
+
     steps_s: tuple[float, ...]  # applied steps after the warm-up, at the full batch
     tokens_per_step: int
     loss: float | None = None
@@ -106,23 +109,27 @@ class Measurement:
 
     @property
     def step_s(self) -> float:
+        """The median step time, in seconds."""
         return statistics.median(self.steps_s)
 
     @property
     def tokens_per_s(self) -> float:
+        """The tokens (or samples) a second at the median step time."""
         return self.tokens_per_step / self.step_s
 
     @property
     def sustained_s(self) -> float:
-        """The time of a step in a long run. Layouts are ranked by it."""
+        """The seconds of a step in a long run, with recurring stalls. Layouts are ranked by it."""
         return self.mean_s or self.step_s
 
     @property
     def sustained_per_s(self) -> float:
+        """The tokens (or samples) a second in a long run."""
         return self.tokens_per_step / self.sustained_s
 
     @property
     def peak_mib(self) -> float | None:
+        """The peak of allocated memory in MiB, or else that of reserved memory."""
         return self.mem_alloc_mib or self.mem_reserved_mib
 
     @property
@@ -150,6 +157,8 @@ class Measurement:
 
 @dataclass(frozen=True)
 class Result:
+    """How a trial ended, with its measurement or the cause of its failure."""
+
     outcome: Outcome
     measurement: Measurement | None = None  # exactly when the outcome is ok
     cause: str | None = None
@@ -164,7 +173,10 @@ class Result:
 
     @property
     def retry(self) -> str:
-        """Its outcome's policy. An older study's unexplained failures stay as they were judged."""
+        """When its layout gets another try: `never`, `if new` or `always`, as in `Policy`.
+
+        An older study's unexplained failures stay as they were judged.
+        """
         retry = "always" if self.is_suspected else self.outcome.policy.retry
         return "never" if retry == "if new" and self.invocation is None else retry
 
@@ -174,6 +186,8 @@ INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during t
 
 @dataclass(frozen=True)
 class Trial:
+    """One run of one layout, in the search or in the final."""
+
     number: int
     layout: Layout
     result: Result | None  # None while it runs
@@ -181,24 +195,27 @@ class Trial:
 
     @property
     def outcome(self) -> Outcome | None:
+        """How it ended, or None while it runs."""
         return self.result.outcome if self.result else None
 
     @property
     def state(self) -> State:
+        """Its outcome as one of Optuna's states, or `running`."""
         return self.result.outcome.policy.state if self.result else "running"
 
     @property
     def measurement(self) -> Measurement | None:
+        """Its figures, or None unless it ended well."""
         return self.result.measurement if self.result else None
 
     @property
     def is_void(self) -> bool:
-        """It says nothing about the layout, and costs none of the budget."""
+        """True if it ended in a way that says nothing about the layout and costs no budget."""
         return self.outcome is not None and not self.outcome.policy.spends_budget
 
     @property
     def conditions(self) -> tuple[str | None, frozenset[str]]:
-        """When and where it ran. Times compare only under equal conditions."""
+        """The invocation and the hosts that ran it. Times compare only under equal conditions."""
         if self.result is None or self.result.invocation is None:
             return None, frozenset()
         return self.result.invocation, frozenset(self.result.hosts)

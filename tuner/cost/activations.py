@@ -21,7 +21,9 @@ _IN_TRANSIT = 3  # the most tensors that wait between two stages
 
 @dataclass(frozen=True)
 class Activations:
-    chunks_in_flight: Array
+    """The bytes of activations on one rank, with a row for each of the candidate `Stages`."""
+
+    chunks_in_flight: Array  # a count, not bytes
     chunk: Array  # what one micro-batch leaves in one of the stage's chunks
     layer: Array  # the same for one layer
     working: Array  # on top, while a layer's backward runs
@@ -31,7 +33,7 @@ class Activations:
 
 
 def chunks_in_flight(x: LayoutColumns, stages: Stages) -> tuple[Array, Array]:
-    """The most that await their backward under 1F1B, and their mean count of layers then."""
+    """The most chunks that await their backward under 1F1B, and their mean number of layers."""
     later = x.pp - stages.index - 1
     warm_up = np.where(x.interleave > 1, 2 * later + (x.interleave - 1) * x.pp, later)
     count = np.minimum(warm_up + 1, x.micro_batches * x.interleave)
@@ -44,6 +46,7 @@ def chunks_in_flight(x: LayoutColumns, stages: Stages) -> tuple[Array, Array]:
 def activations_of(
     setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages
 ) -> Activations:
+    """Counts the activation bytes that one rank keeps, for each stage and layout."""
     model, element, is_cpu = setting.model, setting.element_bytes, setting.profile.kind == "cpu"
     tokens, block = x.mbs * model.seq / x.cp, model.layer
     whole_stream = tokens * model.hidden * element

@@ -18,9 +18,11 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Columns:
-    """Every field is an array whose last axis runs over layouts, or more such columns."""
+    """A table of layouts. Each field is an array with layouts on its last axis, or `Columns`."""
 
     def take(self, chosen: Indices | Mask | slice) -> Self:
+        """Returns the same columns for the chosen layouts only."""
+
         def taken(column: Any) -> Any:
             return column.take(chosen) if isinstance(column, Columns) else column[..., chosen]
 
@@ -28,6 +30,8 @@ class Columns:
 
     @classmethod
     def joined(cls, parts: Sequence[Self]) -> Self:
+        """Concatenates the layouts of several tables, in order."""
+
         def join(columns: list[Any]) -> Any:
             is_nested = isinstance(columns[0], Columns)
             return columns[0].joined(columns) if is_nested else np.concatenate(columns, axis=-1)
@@ -40,16 +44,18 @@ class Parts(Columns):
     """Columns that add up to a whole."""
 
     def items(self) -> list[tuple[str, Array]]:
+        """The name and the values of each part."""
         return [(field.name, getattr(self, field.name)) for field in fields(self)]
 
     @cached_property
     def total(self) -> Array:
+        """The sum of the parts, for each layout."""
         return reduce(np.add, (part for _, part in self.items()))
 
 
 @dataclass(frozen=True)
 class LayoutColumns(Columns):
-    """Switches are 0 or 1, and off wherever they have no effect."""
+    """The core knobs of many layouts. Switches are 0 or 1, and 0 wherever they have no effect."""
 
     dp: Array
     mp: Array
@@ -69,6 +75,7 @@ class LayoutColumns(Columns):
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "LayoutColumns":
+        """Builds the columns from each layout's effective knob values."""
         numbers = attrgetter(*(field.name for field in fields(cls)[:-2]))
         rows = [
             (*numbers(x), x.recompute == "selective", x.recompute == "full")
@@ -78,14 +85,15 @@ class LayoutColumns(Columns):
 
     @property
     def micro_batches(self) -> Array:
+        """The number of micro-batches that one pipeline runs in a step."""
         return np.maximum(1, self.gbs / (self.dp * self.mbs))
 
     @property
     def replicas(self) -> Array:
-        """The ranks that hold the same weights."""
+        """The number of ranks that hold the same weights."""
         return self.dp * self.cp
 
     @property
     def stream_split(self) -> Array:
-        """The ranks that share the activations between a layer's blocks."""
+        """The number of ranks that split the residual stream: mp under sequence parallelism."""
         return np.where(self.sequence_parallel, self.mp, 1)

@@ -11,8 +11,8 @@ from tuner.spec.fields import Frozen
 
 FILE = Path(__file__).with_name("calibration.json")
 
-# Standard deviations of each scale's logarithm. Rates of the device are known best; the network
-# and the host depend on the site and on the trainer's code.
+# Assumed standard deviations of each scale's logarithm. Rates of the device are known best; the
+# network and the host depend on the site and on the trainer's code.
 SPREADS = Scales(
     matmul=0.07,
     operands=0.25,
@@ -36,21 +36,27 @@ SPREADS = Scales(
 
 
 class Constants(Frozen):
+    """The fitted constants of the time and memory models, for one trainer or in general."""
+
     scales: dict[str, float]  # by the fields of `Scales`
-    # What a run needs beyond the tensors that are counted, as a share of them. It is mostly the
-    # allocator's holes, which come from what is freed and taken again.
+    # What a run needs beyond the counted tensors, as a share of them. It is mostly memory
+    # fragmentation, which comes from what is freed and allocated again.
     state_slack: float
     activation_slack: float
 
 
 class Calibration(Frozen):
+    """The fitted constants of all trainers, as calibration.json holds them."""
+
     general: Constants  # for a trainer that was not in the fit
     trainers: dict[str, Constants]
 
     def of(self, trainer: str) -> Constants:
+        """Returns the trainer's own constants, or the general ones if it has none."""
         return self.trainers.get(trainer, self.general)
 
 
 @cache
 def fitted() -> Calibration:
+    """Loads the calibration that ships with tune."""
     return Calibration.model_validate_json(FILE.read_bytes())

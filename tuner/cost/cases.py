@@ -12,9 +12,10 @@ from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.tables.rows import Row
 from tuner.trainers.registry import trainer_of
 
+# Assumed, for what a table's row does not state.
 _USUAL_HEAD_SIZE, _LLAMA_VOCAB, _GPT2_DROPOUT = 128, 32000, 0.1
 _OTHER_SIZE = 0.1  # a GPU whose memory differs from its profile's by this share is another model
-_USABLE_SHARE = 0.988  # of the size that a GPU is sold as
+_USABLE_SHARE = 0.988  # of the size that a GPU is sold as; assumed
 
 
 @dataclass(frozen=True)
@@ -47,11 +48,11 @@ class Case:
 def setting_of_spec(
     spec: Spec, profile: Profile, gpus_per_node: int, cap_mib: float | None = None
 ) -> Setting | None:
-    """None where the spec has no model."""
+    """Builds the setting of a spec on this hardware, or returns None if the spec has no model."""
     model, trainer = spec.model, spec.trainer
     if model is None:
         return None
-    has_kernel = profile.kind == "cuda" or not model.dropout  # the CPU's has no dropout
+    has_kernel = profile.kind == "cuda" or not model.dropout  # CPU flash attention has no dropout
     return Setting(
         model=model.architecture,
         precision=profile.precision if spec.precision == "auto" else spec.precision,
@@ -65,11 +66,15 @@ def setting_of_spec(
 
 
 def setting_of_job(job: Job) -> Setting | None:
+    """Builds the setting of a job on its own hardware, or returns None if it has no model."""
     return setting_of_spec(job.spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
 
 
 def case_of_row(row: Row, profile: Profile | None = None) -> Case:
-    """An empty cell takes the value that is usual for the architecture."""
+    """Builds the case that a table's row describes.
+
+    An empty cell takes the value that is usual for the architecture.
+    """
     is_llama = row.arch == "llama"
     profile = profile or _resized(profile_of_row(row) or profiles()[FALLBACK_PROFILE], row)
     stated = row.model_dump(include=set(Model.model_fields), exclude_none=True)
@@ -95,10 +100,12 @@ def case_of_row(row: Row, profile: Profile | None = None) -> Case:
 
 
 def profile_of_row(row: Row) -> Profile | None:
+    """Returns the hardware profile of the row's GPU, or None if that GPU is unknown."""
     return profile_of(row.gpu, row.gpu_mem_gib and row.gpu_mem_gib * 1024)
 
 
 def _resized(profile: Profile, row: Row) -> Profile:
+    """Gives the profile the row's memory size, if the row's GPU is a larger or smaller model."""
     memory_mib = row.gpu_mem_gib and row.gpu_mem_gib * 1024
     if memory_mib and profile.memory and abs(memory_mib / profile.memory - 1) > _OTHER_SIZE:
         return profile.model_copy(update={"memory": memory_mib * _USABLE_SHARE})

@@ -75,7 +75,7 @@ _TRAINERS = {
 
 
 def engine_of(setting: Setting) -> Engine:
-    """The setting's engine, at its precision and with its trainer's loss."""
+    """Returns the setting's engine, adjusted for its precision and its trainer's loss."""
     usual, logit_bytes = _TRAINERS.get(setting.trainer, ("", Engine.logit_bytes))
     engine = replace(_ENGINES.get(setting.engine or usual, Engine()), logit_bytes=logit_bytes)
     if setting.precision == "fp32":

@@ -24,6 +24,8 @@ _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a r
 
 @dataclass(frozen=True)
 class Forecast(Columns):
+    """The predicted step time and memory of many cases, as columns."""
+
     knobs: LayoutColumns
     work: Work
     scales: Array  # a row for each field of `Scales`
@@ -38,6 +40,7 @@ class Forecast(Columns):
     def of(
         cls, cases: Sequence[Case], calibration: Calibration, own_knobs: Sequence[Knob] = ()
     ) -> "Forecast":
+        """Predicts each case, in the order given. `own_knobs` are those that no model covers."""
         places: defaultdict[Setting, list[int]] = defaultdict(list)
         setting, members = None, []
         for place, case in enumerate(cases):
@@ -83,32 +86,40 @@ class Forecast(Columns):
 
     @cached_property
     def timing(self) -> Timing:
+        """The predicted seconds of a step, by kind of work."""
         return timing(self.work, Scales(*self.scales))
 
     @property
     def step_s(self) -> Array:
+        """The predicted seconds of a whole step."""
         return self.timing.total
 
     @property
     def needed_mib(self) -> Array:
+        """The predicted peak of the tensors plus the allocator's slack, in MiB."""
         return self.tensors.total + self.slack_mib
 
     @property
     def fits(self) -> Mask:
+        """True for each layout that is predicted to fit in memory."""
         return self.needed_mib <= self.limit_mib
 
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Errors are medians, and each figure is None where the table has no such result."""
+    """How well a forecast matches a table's results.
+
+    Errors are relative, and medians. Each figure is None where the table has no such result.
+    """
 
     time_error: float | None  # of contenders: runs with at least half their sweep's best speed
     memory_error: float | None
-    fit_called_fit: float | None
-    oom_called_oom: float | None
+    fit_called_fit: float | None  # the share of runs that fitted and were predicted to
+    oom_called_oom: float | None  # the same for runs that ran out of memory
 
     @classmethod
     def of(cls, rows: Sequence[Row], forecast: Forecast) -> "Accuracy":
+        """Compares each row's measured time, peak and status with its forecast."""
         best: defaultdict[str, float] = defaultdict(float)
         for row in rows:
             best[row.sweep] = max(best[row.sweep], row.rate)

@@ -21,7 +21,7 @@ _CPU_OBJECTS_MIB = 8  # what a rank's process grows by, beside its tensors
 
 @dataclass(frozen=True)
 class Tensors(Parts):
-    """MiB that torch has allocated."""
+    """The MiB that torch has allocated at the peak, by kind of tensor."""
 
     weights: Array
     gradients: Array
@@ -32,10 +32,12 @@ class Tensors(Parts):
 
     @property
     def state(self) -> Array:
+        """The MiB of model state: weights, gradients and optimizer state."""
         return self.weights + self.gradients + self.optimizer
 
 
 def tensors_of(setting: Setting, x: LayoutColumns) -> Tensors:
+    """Predicts each layout's tensors at the fullest moment of its fullest stage."""
     engine = engine_of(setting)
     stages = Stages.of(setting.model, engine, x)
     state = state_of(setting, engine, x, stages)
@@ -74,7 +76,7 @@ def tensors_of(setting: Setting, x: LayoutColumns) -> Tensors:
 
 
 def context_mib(setting: Setting, x: LayoutColumns) -> Array:
-    """What counts against the limit before any tensor does."""
+    """The MiB in use before any tensor: the CUDA context and NCCL's buffers, or a CPU's objects."""
     if setting.profile.kind == "cpu":
         return np.full_like(x.mp, _CPU_OBJECTS_MIB)
     groups: Array = 1.0 * (x.replicas > 1) + (x.mp > 1) + (x.pp > 1) + (x.cp > 1) + (x.ep > 1)
@@ -82,7 +84,7 @@ def context_mib(setting: Setting, x: LayoutColumns) -> Array:
 
 
 def limit_mib(setting: Setting, x: LayoutColumns) -> Array:
-    """What the allocator can have."""
+    """The MiB that a rank's allocator can have, or infinity where nothing limits it."""
     cap_mib, device_mib = setting.cap_mib or np.inf, setting.profile.memory or np.inf
     if setting.profile.kind == "cpu":  # the cap is on the process
         device_mib = min(cap_mib, device_mib)

@@ -17,11 +17,14 @@ from tuner.spec.profile import DeviceKind
 from tuner.spec.schema import TrialLimits
 
 USUAL_TRIALS = 5  # before the guided search stops by itself; see docs/benchmarks.md
-START_S: dict[DeviceKind, float] = {"cuda": 60, "cpu": 1}  # to join the ranks and build the model
+# Assumed seconds to join the ranks and build the model.
+START_S: dict[DeviceKind, float] = {"cuda": 60, "cpu": 1}
 
 
 @dataclass(frozen=True)
 class Cost:
+    """The expected number of search trials, and the seconds of the search and of the final."""
+
     trials: int
     search_s: float
     final_s: float
@@ -29,7 +32,7 @@ class Cost:
 
 @dataclass(frozen=True)
 class Plan:
-    """Those that fit come first, and the fastest first among each kind."""
+    """Layouts with their forecast. Those that fit come first, and each group is fastest first."""
 
     problem: Problem
     setting: Setting
@@ -38,6 +41,7 @@ class Plan:
 
     @classmethod
     def of(cls, problem: Problem, setting: Setting, layouts: list[Layout] | None = None) -> "Plan":
+        """Predicts and ranks the given layouts, or else every valid one."""
         layouts = layouts or enumerate_layouts(problem)
         forecast = Forecast.of([Case(setting, layout) for layout in layouts], fitted())
         order = np.lexsort((forecast.step_s / forecast.tokens, ~forecast.fits))
@@ -45,10 +49,11 @@ class Plan:
 
     @property
     def fitting(self) -> int:
+        """The number of layouts that are predicted to fit."""
         return int(self.forecast.fits.sum())
 
     def cost(self, trials: int) -> Cost:
-        """If the search tries the best-ranked layouts, and they run as predicted."""
+        """Estimates a study that tries the best-ranked layouts, if they run as predicted."""
         spec, start_s = self.problem.spec, START_S[self.setting.profile.kind]
         tried = self.layouts[: min(trials, spec.budget.trials, self.fitting)]
         steps_s = self.forecast.step_s[: len(tried)]
@@ -62,7 +67,7 @@ class Plan:
 
 
 def whole_steps(layouts: Sequence[Layout], limits: TrialLimits) -> Array:
-    """The length of each one's search trial, in steps of the full batch."""
+    """The length of each layout's search trial, in steps of the full batch."""
 
     def length(layout: Layout) -> float:
         counts = short_counts(layout) if limits.shorten else None

@@ -14,7 +14,10 @@ _VOCAB_MULTIPLE = 64  # a rank's share is padded to it, as in the built-in train
 
 @dataclass(frozen=True)
 class Stages:
-    """Three rows: the first stage, the earliest with the most layers, and the last."""
+    """The stages that may be the slowest or the fullest, for each layout.
+
+    Each has a row: the first stage, the earliest with the most layers, and the last.
+    """
 
     index: Array
     layers: Array
@@ -26,6 +29,7 @@ class Stages:
 
     @classmethod
     def of(cls, model: Architecture, engine: Engine, x: LayoutColumns) -> "Stages":
+        """Cuts the model into each layout's stages, and counts the weights on a rank of each."""
         head_layers = model.vocab * model.hidden / model.layer.active_weights
         depths, inverse = np.unique(x.pp, return_inverse=True)
         picked = [
@@ -43,8 +47,8 @@ class Stages:
         weights = layers * (layer_weights(model, x) + model.layer.whole_weights)
         weights += (is_last if model.is_vit else copies) * vocabulary
         weights += is_first * model.input_weights
-        spread = (x.ep > 1) * layers * model.layer.expert_weights / x.ep / x.mp
-        return cls(index, layers, is_first, is_last, vocabulary, weights, spread)
+        experts = (x.ep > 1) * layers * model.layer.expert_weights / x.ep / x.mp
+        return cls(index, layers, is_first, is_last, vocabulary, weights, experts)
 
 
 def layer_weights(model: Architecture, x: LayoutColumns) -> Array:
@@ -54,13 +58,17 @@ def layer_weights(model: Architecture, x: LayoutColumns) -> Array:
 
 @cache
 def _candidates(layers: int, pp: int, head_layers: float | None) -> tuple[list[int], list[int]]:
+    """The indices of the three stages in `Stages`, and the number of layers on each."""
     counts = layers_by_stage(layers, pp, head_layers)
     stages = [0, counts.index(max(counts)), pp - 1]
     return stages, [counts[stage] for stage in stages]
 
 
 def layers_by_stage(layers: int, pp: int, head_layers: float | None = None) -> list[int]:
-    """`head_layers` is the output layer's cost, where the trainer counts it in the cut."""
+    """The number of layers on each pipeline stage.
+
+    `head_layers` is the output layer's cost in layers, where the trainer counts it in the cut.
+    """
     if head_layers is None:
         each, spare = divmod(layers, pp)
         return [each + (pp - 1 - spare <= stage < pp - 1) for stage in range(pp)]

@@ -17,6 +17,8 @@ _DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO: its MEMORY_OPT_A
 
 @dataclass(frozen=True)
 class ModelState:
+    """The bytes of model state on one rank, for each stage and layout."""
+
     weights: Array
     gradients: Array
     kept_gradients: Array  # between steps, by a trainer that frees the rest
@@ -26,7 +28,7 @@ class ModelState:
 
 @dataclass(frozen=True)
 class Buffers:
-    """What comes on top at each moment of the step."""
+    """The bytes of temporary buffers on top of the model state, at each moment of the step."""
 
     at_loss: Array
     early_in_backward: Array
@@ -38,27 +40,29 @@ class Buffers:
 
 
 def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages) -> ModelState:
-    element, spread = setting.element_bytes, stages.spread_weights
-    is_own_engine = engine.is_built_in
+    """Counts one rank's model state and buffers under each layout's ZeRO stage."""
+    element, experts = setting.element_bytes, stages.spread_weights
+    is_built_in = engine.is_built_in
 
     def share(from_stage: int) -> Array:
-        return (stages.weights - spread) / np.where(x.zero >= from_stage, x.replicas, 1)
+        """A rank's weights outside ep, for state that ZeRO shards from this stage on."""
+        return (stages.weights - experts) / np.where(x.zero >= from_stage, x.replicas, 1)
 
-    def spread_share(from_stage: int) -> Array:
-        """The built-in trainer splits no more of its experts than ZeRO 1 does."""
-        is_split = (x.zero >= from_stage) & (from_stage == 1 or not is_own_engine)
-        return spread / np.where(is_split, np.maximum(1, x.replicas / x.ep), 1)
+    def expert_share(from_stage: int) -> Array:
+        """The same for experts under ep. The built-in trainer shards them only as ZeRO 1 does."""
+        is_split = (x.zero >= from_stage) & (from_stage == 1 or not is_built_in)
+        return experts / np.where(is_split, np.maximum(1, x.replicas / x.ep), 1)
 
     # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
-    has_master = (element == 2) | (is_own_engine & (x.zero > 0))
-    buffers = _deepspeed_buffers if is_own_engine else _megatron_buffers
+    has_master = (element == 2) | (is_built_in & (x.zero > 0))
+    buffers = _deepspeed_buffers if is_built_in else _megatron_buffers
     return ModelState(
-        weights=(share(3) + spread_share(3)) * element,
-        gradients=(share(2) + spread_share(2)) * engine.gradient_bytes,
-        kept_gradients=spread_share(2) * engine.gradient_bytes,
+        weights=(share(3) + expert_share(3)) * element,
+        gradients=(share(2) + expert_share(2)) * engine.gradient_bytes,
+        kept_gradients=expert_share(2) * engine.gradient_bytes,
         optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES)
-        + spread_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
-        buffers=buffers(setting, engine, x, stages, share(1), spread_share(1)),
+        + expert_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
+        buffers=buffers(setting, engine, x, stages, share(1), expert_share(1)),
     )
 
 
@@ -67,15 +71,19 @@ def _megatron_buffers(
     engine: Engine,
     x: LayoutColumns,
     stages: Stages,
-    own: Array,
-    own_experts: Array,
+    shard: Array,
+    expert_shard: Array,
 ) -> Buffers:
+    """The buffers of every engine but the built-in one.
+
+    `shard` and `expert_shard` count the weights that this rank's optimizer updates.
+    """
     layer = layer_weights(setting.model, x)
     spare = engine.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes
-    return Buffers(held, held, held, held, held, held, (own + own_experts) * engine.update_bytes)
+    return Buffers(held, held, held, held, held, held, (shard + expert_shard) * engine.update_bytes)
 
 
 def _deepspeed_buffers(
@@ -83,10 +91,14 @@ def _deepspeed_buffers(
     engine: Engine,
     x: LayoutColumns,
     stages: Stages,
-    own: Array,
-    own_experts: Array,
+    shard: Array,
+    expert_shard: Array,
 ) -> Buffers:
-    """From `engine.py`, `stage_1_and_2.py` and `stage3.py`, with the built-in trainer's buckets."""
+    """The buffers of DeepSpeed's ZeRO stages, with the built-in trainer's bucket size.
+
+    They follow DeepSpeed's `engine.py`, `stage_1_and_2.py` and `stage3.py`. `shard` and
+    `expert_shard` count the weights that this rank's optimizer updates.
+    """
     model, element = setting.model, setting.element_bytes
     weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
 
@@ -96,33 +108,38 @@ def _deepspeed_buffers(
 
     matrix = model.hidden * model.widest / x.mp
     bucket = np.minimum(bucket_elements(model) / x.mp, LARGEST_BUCKET)
-    has_words = stages.is_last if model.is_vit else np.maximum(stages.is_first, stages.is_last)
-    vocabulary: Array = has_words * stages.vocabulary_weights
+    has_vocabulary = stages.is_last if model.is_vit else np.maximum(stages.is_first, stages.is_last)
+    vocabulary: Array = has_vocabulary * stages.vocabulary_weights
     tied = model.is_tied * vocabulary
     # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
-    adds_up, is_alone = np.where(x.micro_batches > 1, 1.0, 0.0), np.where(x.pp == 1, 1.0, 0.0)
-    late = adds_up * (matrix + is_alone * tied)
-    early = np.maximum(late, adds_up * stages.is_last * vocabulary)
-    last = adds_up * vocabulary + 2 * is_alone * tied  # its two uses' gradients, and their sum
-    reduces = is_alone * (x.ep == 1) * bucket  # else that is left to a closing backward
-    apart = (1 - is_alone) * tied  # a pipeline sums the tied gradient outside DeepSpeed
+    accumulates, is_one_stage = (
+        np.where(x.micro_batches > 1, 1.0, 0.0),
+        np.where(x.pp == 1, 1.0, 0.0),
+    )
+    late = accumulates * (matrix + is_one_stage * tied)
+    early = np.maximum(late, accumulates * stages.is_last * vocabulary)
+    last = (
+        accumulates * vocabulary + 2 * is_one_stage * tied
+    )  # its two uses' gradients, and their sum
+    reduces = is_one_stage * (x.ep == 1) * bucket  # else that is left to a closing backward
+    apart = (1 - is_one_stage) * tied  # a pipeline sums the tied gradient outside DeepSpeed
     flattened = np.where(x.replicas > 1, np.minimum(weights, _DEEPSPEED_FLATTENS), 0)
     whole = bucket + vocabulary
-    sharding, gathering = own + 2 * bucket + whole, 2 * bucket + whole + vocabulary
+    sharding, gathering = shard + 2 * bucket + whole, 2 * bucket + whole + vocabulary
     return Buffers(
-        at_loss=by_zero(0, 0, adds_up * (whole - reduces + apart), vocabulary),
+        at_loss=by_zero(0, 0, accumulates * (whole - reduces + apart), vocabulary),
         early_in_backward=by_zero(
             early, early + reduces, bucket + whole + apart, 2 * bucket + whole
         ),
         late_in_backward=by_zero(late, late + reduces, sharding, gathering),
         # A pipeline's ZeRO 2 makes its share of the gradients only as that backward ends.
         late_in_first_backward=by_zero(
-            late, late + reduces, np.where(is_alone, sharding, bucket), gathering
+            late, late + reduces, np.where(is_one_stage, sharding, bucket), gathering
         ),
-        at_embedding=by_zero(last, last + reduces, own + last + 2 * bucket + apart, 0),
-        reducing=by_zero(flattened, own + bucket + apart, own + bucket + whole + apart, bucket),
+        at_embedding=by_zero(last, last + reduces, shard + last + 2 * bucket + apart, 0),
+        reducing=by_zero(flattened, shard + bucket + apart, shard + bucket + whole + apart, bucket),
         updating=np.maximum(
-            by_zero(0, 2 * own - weights, own, own + bucket) + own * engine.update_bytes,
-            own_experts * engine.update_bytes - by_zero(weights, weights, own, own),
+            by_zero(0, 2 * shard - weights, shard, shard + bucket) + shard * engine.update_bytes,
+            expert_shard * engine.update_bytes - by_zero(weights, weights, shard, shard),
         ),
     )

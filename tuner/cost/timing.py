@@ -16,11 +16,11 @@ Scale = float | Array
 # Assumed: the share of traffic that can hide behind compute. It still takes some of the device,
 # and its last part has no cover.
 _CP_OVERLAP, _DP_OVERLAP = 0.7, 0.85
-_BACKWARD_SHARE = 2 / 3  # of the compute; only then are there gradients to reduce
+_BACKWARD_SHARE = 2 / 3  # two of three passes; only then are there gradients to reduce
 
 
 class Scales(NamedTuple):
-    """What each kind of work really costs, over what `Work` counts. These are what is fitted."""
+    """The fitted factors: what each kind of work really costs, over what `Work` counts."""
 
     matmul: Scale = 1.0
     operands: Scale = 1.0
@@ -44,7 +44,7 @@ class Scales(NamedTuple):
 
 @dataclass(frozen=True)
 class Timing(Parts):
-    """Seconds of a step, on the slowest stage."""
+    """The seconds of a step on the slowest stage, by kind of work."""
 
     matmul: Array
     attention: Array
@@ -61,12 +61,14 @@ class Timing(Parts):
 
 
 def timing(w: Work, c: Scales) -> Timing:
+    """Adds up a step's seconds from the work `w`, scaled by the constants `c`."""
+
     def traffic(rows: Array) -> Array:
         seconds: Array = c.link * rows[0] + c.network * rows[1] + c.latency * rows[2]
         return seconds
 
     def waiting(busy_s: Array, beside_s: Array, overlaps: Array) -> Array:
-        """What `beside_s` adds to `busy_s`."""
+        """The seconds that `beside_s` adds to `busy_s`, if the share `overlaps` can overlap it."""
         return beside_s + overlaps * (_longer(busy_s, beside_s) - busy_s - beside_s)
 
     matmul = c.matmul * w.matmul_s + c.operands * w.operands_s + c.tails * w.tails_s

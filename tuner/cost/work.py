@@ -33,17 +33,20 @@ _STREAM_TRIPS, _HEAD_TRIPS, _MLP_TRIPS, _ROUTED_TRIPS, _SCORE_TRIPS, _LOGIT_TRIP
     6,
     5,
 )
-_UPDATE_BYTES = 40  # that Adam reads and writes for a parameter, with its clipping and casts
-_FLASH_EFFICIENCY = 0.55  # of a large matrix product's rate; Dao 2023, "FlashAttention-2"
+_UPDATE_BYTES = 40  # that Adam moves for a parameter, with its clipping and casts; assumed
+_FLASH_EFFICIENCY = 0.55  # of a large matmul's rate; Dao 2023, "FlashAttention-2"
 
 
 @dataclass(frozen=True)
 class Work(Columns):
-    """Traffic has three rows: bytes inside a node, bytes across nodes, and latency."""
+    """The seconds of each kind of work at the profile's rates, before `timing.Scales` applies.
+
+    Traffic has three rows of seconds: for bytes inside a node, bytes across nodes, and latency.
+    """
 
     # For one layer and one micro-batch, forward and backward.
     matmul_s: Array
-    operands_s: Array  # reading and writing them, which is what makes a small product slow
+    operands_s: Array  # reading and writing them, which is what makes a small matmul slow
     tails_s: Array
     flash_s: Array
     scores_s: Array
@@ -79,6 +82,7 @@ class Work(Columns):
 
 
 def work_of(setting: Setting, x: LayoutColumns) -> Work:
+    """Counts the compute, memory traffic, communication and kernel launches of each layout."""
     model, engine, element = setting.model, engine_of(setting), setting.element_bytes
     stages = Stages.of(model, engine, x)
     flops, bandwidth = setting.profile.flops(setting.precision), setting.profile.memory_gb_s * 1e9
@@ -126,11 +130,16 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
 
     weights = stages.weights.max(axis=0)
     buckets = 1 + stages.layers.max(axis=0)
-    spread, twins = stages.spread_weights.max(axis=0), np.maximum(1, x.replicas / x.ep)
+    expert_weights, expert_replicas = (
+        stages.spread_weights.max(axis=0),
+        np.maximum(1, x.replicas / x.ep),
+    )
 
     def over_replicas(bytes_each: float) -> Array:
-        experts = links.ring(spread * bytes_each, twins, x.mp * x.ep, x.ep > 1)
-        return links.ring((weights - spread) * bytes_each, x.replicas, x.mp, buckets) + experts
+        experts = links.ring(expert_weights * bytes_each, expert_replicas, x.mp * x.ep, x.ep > 1)
+        return (
+            links.ring((weights - expert_weights) * bytes_each, x.replicas, x.mp, buckets) + experts
+        )
 
     reduce_half, gather = over_replicas(engine.reduced_bytes), over_replicas(element)
     tied_bytes = model.is_tied * (x.pp > 1) * stages.vocabulary_weights * engine.reduced_bytes
@@ -163,7 +172,11 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
         dp_s=(x.zero < 2) * reduce_half * np.where(x.zero == 1, engine.reduce_halves, 2),
         gather_s=((x.zero == 1) | (x.zero == 2)) * gather,
         tied_s=links.hop(tied_bytes, crosses_nodes) * (tied_bytes > 0),
-        optimizer_s=np.where(x.zero > 0, (weights - spread) / x.replicas + spread / twins, weights)
+        optimizer_s=np.where(
+            x.zero > 0,
+            (weights - expert_weights) / x.replicas + expert_weights / expert_replicas,
+            weights,
+        )
         * _UPDATE_BYTES
         / bandwidth,
         layers=model.layers * ones,
@@ -179,6 +192,8 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
 
 @dataclass(frozen=True)
 class _Links:
+    """The seconds of collectives and transfers, as the three rows of traffic in `Work`."""
+
     setting: Setting
 
     def ring(
@@ -197,7 +212,7 @@ class _Links:
         return np.array([inside, across, calls * latency_us * 1e-6])
 
     def all_to_all(self, own_bytes: Array, ranks: Array, stride: Array, calls: int = 1) -> Array:
-        """Each rank sends an equal share to each other, so what crosses nodes is not pooled."""
+        """An all-to-all. Each rank sends each other an equal share, so crossings are not pooled."""
         profile = self.setting.profile
         local = np.clip(np.floor(self.setting.gpus_per_node / stride), 1, ranks)
         inside = own_bytes * (local - 1) / ranks / (profile.link_gb_s * 1e9)
@@ -206,6 +221,7 @@ class _Links:
         return np.array([inside, across, calls * (ranks - 1) * hop_us * 1e-6])
 
     def hop(self, sent_bytes: Array, crosses_nodes: Array) -> Array:
+        """A point-to-point transfer between two stages."""
         profile = self.setting.profile
         inside = (1 - crosses_nodes) * sent_bytes / (profile.link_gb_s * 1e9)
         across = crosses_nodes * sent_bytes / (profile.network_gb_s * 1e9)

@@ -16,6 +16,8 @@ _CASES_FOR_A_NORM = 4
 
 @dataclass(frozen=True)
 class Ratio:
+    """The first side's speed over another side's, in one case."""
+
     case: str
     against: str
     first: Cell
@@ -24,17 +26,20 @@ class Ratio:
 
     @property
     def margin(self) -> float | None:
-        """As a share. None where no run shows its noise."""
+        """The relative half-width of its 95% interval, or None if no run shows its noise."""
         errors = [cell.error for cell in (self.first, self.other) if cell.error]
         return math.expm1(_ERRORS * math.hypot(*errors)) if errors else None
 
     @property
     def is_within_noise(self) -> bool:
+        """True if the ratio differs from 1 by less than its margin."""
         return abs(math.log(self.value)) < math.log1p(self.margin or 0)
 
 
 @dataclass(frozen=True)
 class Outlier:
+    """A speed or a memory peak that is far from what the other sides and cases suggest."""
+
     case: str
     side: str
     figure: Literal["speed", "memory"]
@@ -43,16 +48,20 @@ class Outlier:
 
     @property
     def mark(self) -> str:
+        """The direction of the deviation: `high` or `low`."""
         return "high" if self.deviation > 0 else "low"
 
 
 @dataclass(frozen=True)
 class Comparison:
+    """Several sides, such as builds or studies, compared on the same cases."""
+
     sides: Sequence[str]
     cases: Sequence[ComparedCase]
 
     @property
     def ratios(self) -> list[Ratio]:
+        """The first side's speed over each other side's, in every case where both have one."""
         found = []
         for case in self.cases:
             first = case.cells.get(self.sides[0])
@@ -64,13 +73,18 @@ class Comparison:
 
     @property
     def outliers(self) -> list[Outlier]:
+        """The unusual speeds, and then the unusual memory peaks."""
         return [*self._unusual("speed", _speeds), *self._unusual("memory", _peaks)]
 
     def only_in(self, side: str) -> list[str]:
+        """The names of the cases that only this side has."""
         return [case.name for case in self.cases if list(case.cells) == [side]]
 
     def below(self, least: float) -> list[str]:
-        """Why the gate fails. Noise counts in the first side's favour."""
+        """Lists where the first side failed though another ran, or has a ratio under `least`.
+
+        Noise counts in the first side's favour.
+        """
         reasons = [
             f"{ratio.case}: {ratio.value:.3f} of {ratio.against}'s speed"
             for ratio in self.ratios
@@ -91,7 +105,7 @@ class Comparison:
     def _unusual(
         self, figure: Literal["speed", "memory"], values_of: Callable[[Sequence[Cell]], list[float]]
     ) -> Iterator[Outlier]:
-        """A median polish: what is left of a cell beyond its case's level and its side's."""
+        """Finds outliers by median polish: a cell's residual beyond its case's and side's level."""
         found: list[tuple[ComparedCase, str, float, float]] = []
         for case in self.cases:
             cells = {side: cell for side, cell in case.cells.items() if values_of([cell])}
@@ -117,7 +131,7 @@ class Comparison:
 
 
 def _speeds(cells: Sequence[Cell]) -> list[float]:
-    """In a unit that they all have; none if there is no such unit."""
+    """The cells' samples a second, or else steps a second. Empty if they share neither unit."""
     rates = [cell.samples_per_s for cell in cells if cell.samples_per_s]
     steps = [1 / cell.step_s for cell in cells if cell.step_s]
     return next((speeds for speeds in (rates, steps) if len(speeds) == len(cells)), [])

@@ -24,6 +24,8 @@ _RESTARTS = 2  # after these, one round gives a verdict, or short allocations mi
 
 @dataclass(frozen=True, eq=False)
 class Finalist:
+    """A layout in the final, with its runs there."""
+
     layout_result: LayoutResult
     runs: tuple[Trial, ...]  # complete, from this final, and all under the same conditions
     can_win: bool  # False for a baseline that is here only to be compared with
@@ -31,6 +33,8 @@ class Finalist:
 
 @dataclass(frozen=True)
 class Final:
+    """The state of the final: its finalists, their runs so far, and which run is next."""
+
     finalists: tuple[Finalist, ...]
     rounds: int
     restarts: int = 0  # times that it began again, on another day or on other nodes
@@ -39,13 +43,14 @@ class Final:
     def of(
         cls, layout_results: Sequence[LayoutResult], settings: FinalSettings, warms_up_late: bool
     ) -> "Final":
-        field = contenders(layout_results)
-        chosen = [each for each in field[: settings.finalists] if _is_in_reach(each, field[0])]
+        """Chooses the finalists from layouts ranked fastest first, and gathers their runs."""
+        racing = contenders(layout_results)
+        chosen = [each for each in racing[: settings.finalists] if _is_in_reach(each, racing[0])]
         chosen += [
             e for e in layout_results if e.is_baseline and not e.has_failed and e not in chosen
         ]
-        if settings.finalists > 1 and field:
-            underrated = _underrated(field, warms_up_late)
+        if settings.finalists > 1 and racing:
+            underrated = _underrated(racing, warms_up_late)
             chosen += [each for each in underrated if each not in chosen][: settings.finalists]
         # A new finalist starts the final again, as do other conditions.
         start = max((each.trial.number for each in chosen), default=0)
@@ -53,19 +58,20 @@ class Final:
         in_order = sorted((t for own in runs for t in own), key=lambda trial: trial.number)
         conditions = [trial.conditions for trial in in_order]
         finalists = (
-            Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in field)
+            Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in racing)
             for each, own in zip(chosen, runs, strict=True)
         )
         return cls(tuple(finalists), settings.rounds, max(0, len(set(conditions)) - 1))
 
     @property
     def is_decided(self) -> bool:
+        """True once every finalist has run enough rounds for a verdict."""
         least = 1 if self.restarts >= _RESTARTS else self.rounds
         return bool(self.finalists) and self._rounds_run >= least
 
     @cached_property
     def screened(self) -> list[ScreenedRuns]:
-        """For each finalist, once all have run."""
+        """The runs that count, for each finalist. Every finalist must have run."""
         searched = [each.layout_result.trial for each in self.finalists]
         return screen([each.runs for each in self.finalists], searched, min(2, self.rounds))
 
@@ -79,15 +85,20 @@ class Final:
 
     @property
     def planned(self) -> int:
+        """The number of runs that the final needs, with any extra rounds."""
         return self._rounds_planned * len(self.finalists)
 
     @property
     def done(self) -> int:
+        """The number of planned runs that are complete."""
         return sum(min(self._rounds_planned, len(each.runs)) for each in self.finalists)
 
     @property
     def due(self) -> Layout | None:
-        """Each round goes back through the one before, so that a steady drift favours none."""
+        """The layout to run next, or None if the final is complete.
+
+        Each round reverses the order of the one before, so that a steady drift favours none.
+        """
         if self.done == self.planned:
             return None
         waiting = [each for each in self.finalists if len(each.runs) == self._rounds_run]
@@ -101,7 +112,10 @@ class Final:
 
     @cached_property
     def _rounds_planned(self) -> int:
-        """A disturbance adds whole rounds: once it is over, every finalist must run without it."""
+        """The number of rounds to run.
+
+        A disturbance adds whole rounds: once it is over, every finalist must run without it.
+        """
         run, most = self._rounds_run, self.rounds + _EXTRA_ROUNDS
         if run < self.rounds or run >= most or self.finalists[0].runs[0].conditions[0] is None:
             return self.rounds
@@ -110,7 +124,7 @@ class Final:
 
 
 def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
-    """Those that may win. Steady memory and headroom are asked only if some layout has them."""
+    """The layouts that may win. Steady memory and headroom count only if some layout has them."""
     sound = [
         each for each in layout_results if each.is_eligible and not (each.has_failed or each.fault)
     ]
@@ -125,15 +139,16 @@ def is_leak_in_all(layout_results: Sequence[LayoutResult]) -> bool:
 
 
 def _is_in_reach(layout_result: LayoutResult, leader: LayoutResult, margin: float = 0) -> bool:
+    """True if the layout's search speed is near enough to the leader's that it may be faster."""
     own, leaders = layout_result.measurement, leader.measurement
     reach = _WITHIN_REACH + 2 * (own.error + leaders.error) + margin
     return own.sustained_per_s * (1 + reach) >= leaders.sustained_per_s
 
 
-def _underrated(field: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
+def _underrated(racing: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
     """Layouts whose search times may be too slow, for a reason that a long run would not meet."""
-    leader, leaders = field[0], {each.trial.conditions: each for each in reversed(field)}
-    usual = sorted(_unevenness(each.measurement) for each in field)[(len(field) - 1) // 4]
+    leader, leaders = racing[0], {each.trial.conditions: each for each in reversed(racing)}
+    usual = sorted(_unevenness(each.measurement) for each in racing)[(len(racing) - 1) // 4]
 
     def may_be_faster(each: LayoutResult) -> bool:
         own, local = each.measurement, leaders[each.trial.conditions]
@@ -148,7 +163,7 @@ def _underrated(field: Sequence[LayoutResult], warms_up_late: bool) -> list[Layo
         was_cut_early = len(own.steps_s) <= LATE_WARMUP and not own.has_warmed_up_late
         return not own.is_steady or (warms_up_late and was_cut_early and own.mean_s is not None)
 
-    found = filter(may_be_faster, field[1:])
+    found = filter(may_be_faster, racing[1:])
     return sorted(found, key=lambda each: each is not leaders[each.trial.conditions])
 
 

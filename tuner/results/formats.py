@@ -20,6 +20,8 @@ _STATUS = {"complete": "ok", "pruned": "oom", "failed": "failed"}
 
 
 def to_json(ranking: Ranking, folder: StudyFolder) -> str:
+    """The study's trials, winner, final, notes and cost as one JSON object."""
+
     def describe(trial: Trial) -> dict[str, Any]:
         result, measurement = trial.result, trial.measurement
         return {
@@ -56,12 +58,12 @@ def to_json(ranking: Ranking, folder: StudyFolder) -> str:
 
 
 def imported_to_json(folder: StudyFolder) -> str:
-    """For a study that has only imported runs so far."""
+    """The JSON of a study that has only imported runs so far."""
     return json.dumps({"trials": _imported(folder), "best": None, "final": None, "notes": []})
 
 
 def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
-    """They count down from -1, so that importing more renumbers nothing."""
+    """The imported runs as JSON trials, numbered down from -1 so that more renumber nothing."""
     outcomes = {"ok": Outcome.OK, "oom": Outcome.OOM_DEVICE}
     described: list[dict[str, Any]] = []
     for place, run in enumerate(read_imported(folder), 1):
@@ -107,7 +109,7 @@ def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
 
 
 def to_runs(ranking: Ranking) -> list[Run]:
-    """One for each trial that came to an end of its own. An unknown model leaves cells empty."""
+    """A table row for each trial that ended uninterrupted. An unknown model leaves cells empty."""
     job, setting = ranking.job, setting_of_job(ranking.job)
     model, memory_mib = job.spec.model, job.memory_mib or job.hardware.memory_mib
     common: dict[str, Any] = {

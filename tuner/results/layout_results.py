@@ -17,7 +17,7 @@ _MOST_FAILURES = 3
 
 @dataclass(frozen=True, eq=False)
 class LayoutResult:
-    """A layout that ran in the search."""
+    """A layout that ran in the search, with its runs in the final and what may bar it."""
 
     trial: Trial
     measurement: Measurement
@@ -31,6 +31,7 @@ class LayoutResult:
 
     @property
     def layout(self) -> Layout:
+        """The layout that its search trial ran."""
         return self.trial.layout
 
     @property
@@ -59,7 +60,7 @@ class LayoutResult:
 def layout_results_of(
     job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
 ) -> list[LayoutResult]:
-    """Fastest first, by tokens a second in the search."""
+    """Gathers the trials by layout, fastest first by tokens a second in the search."""
     problem = problem_of_job(job)
     repeats: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -89,11 +90,13 @@ def layout_results_of(
 
 
 def has_headroom(job: Job, measurement: Measurement) -> bool:
+    """True if the run left the spec's `headroom` free, or if its peak or the limit is unknown."""
     spare = _spare_share(job, measurement)
     return spare is None or spare >= job.spec.headroom
 
 
 def _spare_share(job: Job, measurement: Measurement) -> float | None:
+    """The share of the device's memory, or of its cap, that was free at the reserved peak."""
     usable_mib, peak_mib = job.usable_mib(measurement.context_mib), measurement.mem_reserved_mib
     if usable_mib is None or peak_mib is None:
         return None

@@ -26,6 +26,8 @@ _MOST_CANDIDATES = 9  # for the reference, so that the work stays linear in the 
 
 @dataclass(frozen=True)
 class LossCheck:
+    """Which layouts train the same model as a reference layout, and why the others do not."""
+
     reference: Layout | None = None  # the baseline, or else the layout that most others agree with
     is_baseline: bool = False
     compared: Mapping[Layout, int] = field(default_factory=dict)  # steps, beside the reference
@@ -44,6 +46,8 @@ class _Series:
 
 @dataclass(frozen=True)
 class _Curves:
+    """One layout's loss, gradient norm and skipped steps, over all of its runs."""
+
     batch: int | None  # None for short steps, whose batch differs from layout to layout
     loss: _Series
     log_norm: _Series
@@ -53,6 +57,7 @@ class _Curves:
 
 
 def check_losses(trials: Sequence[Trial], baseline: Layout | None) -> LossCheck:
+    """Compares each layout's loss, gradient norm and skipped steps with the reference layout's."""
     runs: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.result and trial.result.steps and trial.measurement:
@@ -73,16 +78,18 @@ def check_losses(trials: Sequence[Trial], baseline: Layout | None) -> LossCheck:
 
 
 class _Judge:
+    """Compares two layouts' curves, with tolerances from the noise of all layouts."""
+
     def __init__(self, curves: Sequence[_Curves]) -> None:
         self._loss = _pooled([each.loss for each in curves])
         self._norm = _pooled([each.log_norm for each in curves])
         self._rounding = min((_last_digit(x) for c in curves for x in c.loss.values[:9]), default=0)
 
     def consensus(self, curves: Mapping[Layout, _Curves]) -> Layout:
-        """The reference where there is no baseline.
+        """Chooses the reference layout where there is no baseline.
 
-        A trial that was cut vouches only for its few steps, so the longest of the curves that
-        agree with it vote again. There a tie goes to the lower loss, since a divergence raises it.
+        A trial that was cut vouches only for its few steps, so the longest of the curves that agree
+        with it vote again. There a tie goes to the lower loss, since a divergence raises it.
         """
         first = self._majority(curves)
         agreeing = {
@@ -103,7 +110,10 @@ class _Judge:
         return min((x for x in voters if len(curves[x].loss.values) >= steps), key=doubt)
 
     def _majority(self, curves: Mapping[Layout, _Curves]) -> Layout:
-        """A tie goes to the slower, since a layout that leaves work out gains by it."""
+        """The layout that the most others agree with.
+
+        A tie goes to the slower, since a layout that leaves work out gains by it.
+        """
         longest = sorted(curves, key=lambda x: (not curves[x].batch, not curves[x].loss.values))
         candidates = longest[:_MOST_CANDIDATES]
 
@@ -116,6 +126,7 @@ class _Judge:
         return max(candidates, key=support)
 
     def fault(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        """Says how `own` differs from `theirs`, which is called `name`, or None if they agree."""
         if _skips_often(own, theirs.skips / theirs.steps):
             return (
                 f"it skipped {own.skips} of {own.steps} steps, "
@@ -167,11 +178,13 @@ class _Judge:
 
 
 def _common_steps(own: _Curves, theirs: _Curves) -> int:
+    """The number of steps to compare. Only the first few compare unless the batches are equal."""
     steps = min(len(own.loss.values), len(theirs.loss.values))
     return steps if own.batch and own.batch == theirs.batch else min(steps, _EARLY_STEPS)
 
 
 def _skips_often(own: _Curves, usual_share: float) -> bool:
+    """True if the optimizer skipped clearly more of its steps than `usual_share`."""
     least_share = _LEAST_SKIP_SHARE + usual_share + min(usual_share, _LEAST_SKIP_SHARE)
     return own.skips >= _LEAST_SKIPS and own.skips / own.steps >= least_share
 
@@ -208,12 +221,16 @@ def _series(
     lists = [each for each in lists if each]
     columns = ([x for x in column if x is not None] for column in zip_longest(*lists))
     # Second differences, so that a falling loss does not pass for noise.
-    bends = [abs(a - 2 * b + c) for x in lists for a, b, c in zip(x, x[1:], x[2:], strict=False)]
+    second_differences = [
+        abs(a - 2 * b + c) for x in lists for a, b, c in zip(x, x[1:], x[2:], strict=False)
+    ]
     common = min(map(len, lists), default=0)
     means = [statistics.fmean(each[:common]) for each in lists]
     return _Series(
         values=tuple(map(statistics.median, columns)),
-        noise=statistics.fmean(bends) / math.sqrt(12 / math.pi) if bends else None,
+        noise=statistics.fmean(second_differences) / math.sqrt(12 / math.pi)
+        if second_differences
+        else None,
         repeats=tuple(abs(after - before) for before, after in pairwise(means)),
     )
 
@@ -226,5 +243,5 @@ def _pooled(series: Sequence[_Series]) -> tuple[float, float]:
 
 
 def _last_digit(value: float) -> float:
-    """Its place, as in 0.01 for 6.93. A log rounds to that or finer."""
+    """The place of the last digit, as in 0.01 for 6.93. The log rounds to that or finer."""
     return next((10.0**-n for n in range(1, 4) if round(value, n) == value), 0)

@@ -10,12 +10,12 @@ from tuner.results.verdict import FinalistResult, Verdict
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of_job, trainer_of
 
-_STARVED = 0.1
-_LISTED = 5
+_STARVED = 0.1  # the share of a step spent waiting for data that earns a note
+_LISTED = 5  # the most barred layouts that are named
 
 
 def notes(ranking: Ranking) -> list[str]:
-    """The warnings come first."""
+    """All that the user should know about the result, with the warnings first."""
     found = [*warnings(ranking), *_on_the_winner(ranking), *_on_barred_layouts(ranking)]
     found += [*_on_conditions(ranking), *_on_nodes(ranking)]
     if (best := ranking.best) and not is_loss_checked(ranking, best):
@@ -43,8 +43,8 @@ def warnings(ranking: Ranking) -> list[str]:
     for each in verdict.results if verdict else ():
         if not any(measured(run).is_steady for run in each.runs):
             found.append(
-                f"The final cannot tell how fast {each.layout_result.layout} is: it was still speeding "
-                "up when its runs ended. Raise trial.warmup_steps."
+                f"The final cannot tell how fast {each.layout_result.layout} is: it was still "
+                "speeding up when its runs ended. Raise trial.warmup_steps."
             )
     if verdict and verdict.winner.layout_result.is_memory_climbing:
         found.append(
@@ -57,11 +57,12 @@ def warnings(ranking: Ranking) -> list[str]:
 
 
 def is_loss_checked(ranking: Ranking, trial: Trial) -> bool:
+    """True if this trial's layout had its loss compared with another layout's."""
     return bool(ranking.losses.compared.get(trial.layout.effective()))
 
 
 def on_the_loss(ranking: Ranking, trial: Trial) -> str:
-    """Whether this layout was shown to train the same model."""
+    """Says whether this layout was shown to train the same model."""
     losses, layout = ranking.losses, trial.layout.effective()
     if fault := losses.faults.get(layout):
         return f"FAILED the check: {fault}."
@@ -79,8 +80,10 @@ def on_the_loss(ranking: Ranking, trial: Trial) -> str:
 
 
 def _disagreement(verdict: Verdict) -> str:
-    def times_s(placing: FinalistResult) -> list[float]:
-        runs = (*placing.runs, *placing.set_aside, placing.layout_result.trial)
+    """Describes the finalist whose step times lie furthest apart."""
+
+    def times_s(finalist: FinalistResult) -> list[float]:
+        runs = (*finalist.runs, *finalist.set_aside, finalist.layout_result.trial)
         return sorted(measured(run).sustained_s for run in runs)
 
     worst = max(verdict.results, key=lambda each: times_s(each)[-1] / times_s(each)[0])
@@ -130,6 +133,7 @@ def _on_conditions(ranking: Ranking) -> list[str]:
 
 
 def on_routing(spec: Spec) -> list[str]:
+    """Notes how the routing to experts in trials differs from a real run's, if it does."""
     if trainer_of(spec).balances_routing(spec):
         return [
             "Trials forced even routing, as a fresh router misleads. The launch script does not: "
@@ -188,6 +192,7 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
 
 
 def advice(ranking: Ranking, untried: int) -> list[str]:
+    """Suggests what to change when no layout ran. `untried` counts the layouts left."""
     job, knobs = ranking.job, ranking.job.spec.knobs
     steps = []
     if any(trial.state == "failed" for trial in ranking.trials):
@@ -200,9 +205,9 @@ def advice(ranking: Ranking, untried: int) -> list[str]:
         return steps
     closed = []
     for knob in (knob for knob in problem_of_job(job).knobs if knob.memory != "unknown"):
-        frugal = (knob.values or (1,))[0 if knob.memory == "rises" else -1]
-        if frugal not in (getattr(knobs, knob.name) or (frugal,)):
-            closed.append(f"{knob.name}: {str(frugal).lower()}")
+        leanest = (knob.values or (1,))[0 if knob.memory == "rises" else -1]
+        if leanest not in (getattr(knobs, knob.name) or (leanest,)):
+            closed.append(f"{knob.name}: {str(leanest).lower()}")
     closed += [f"{name}: free" for name in ("dp", "mp", "pp") if getattr(knobs, name)]
     if closed:
         steps.append(f"allow knobs that save memory: {', '.join(closed)}")

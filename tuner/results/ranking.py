@@ -17,40 +17,48 @@ from tuner.trainers.registry import problem_of_job
 
 @dataclass(frozen=True)
 class Ranking:
+    """All that follows from a job's trials: the order of layouts, the final and the winner."""
+
     job: Job
     trials: tuple[Trial, ...]
 
     @cached_property
     def baseline(self) -> Layout | None:
+        """The user's present layout in its effective form, or None if the spec has none."""
         layout = baseline_of(problem_of_job(self.job))
         return layout and layout.effective()
 
     @cached_property
     def losses(self) -> LossCheck:
+        """The loss check over all trials."""
         if not self.job.spec.final.check_loss:
             return LossCheck(is_off=True)
         return check_losses(self.trials, self.baseline)
 
     @cached_property
     def ranked(self) -> list[LayoutResult]:
+        """The layouts that ran in the search, fastest first."""
         return layout_results_of(self.job, self.trials, self.baseline, self.losses)
 
     @cached_property
     def final(self) -> Final:
+        """The finalists and their runs so far."""
         return Final.of(self.ranked, self.job.spec.final, self._has_warmed_up_late)
 
     @cached_property
     def verdict(self) -> Verdict | None:
+        """The result of the final, or None until it has a winner."""
         # One log format serves all trials, and a time such as 0.10 may be printed as 0.1.
         resolutions = (t.measurement.resolution_s for t in self.trials if t.measurement)
         return verdict_of(self.final, min(resolutions, default=0))
 
     @property
     def leader(self) -> LayoutResult | None:
-        """In the search, where a figure may be extrapolated."""
+        """The fastest layout of the search that may win. Its speed may be extrapolated."""
         return next(iter(contenders(self.ranked)), None)
 
     def hints(self, phase: Phase) -> StopHints:
+        """What the next trial of this phase should know about when to stop."""
         leader = self.leader if phase == "search" else None
         to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
         has_run = any(trial.measurement for trial in self.trials)
@@ -74,7 +82,7 @@ class Ranking:
         return max(measured, key=log_speed, default=None)
 
     def for_the_sampler(self) -> list[Trial]:
-        """The trials, with those of a layout that can never win as failures."""
+        """The trials, where those of a layout barred for its loss or a leak count as failures."""
         allowed = {each.layout.effective() for each in contenders(self.ranked)}
         suspect = (each for each in self.ranked if each.fault or each.is_memory_climbing)
         barred = {each.layout.effective() for each in suspect} - allowed
@@ -86,6 +94,6 @@ class Ranking:
         ]
 
     def figures_of(self, trial: Trial) -> str:
-        """The winner's are those of all its runs in the final."""
+        """A trial's speed and memory as text. The winner's cover its counted runs in the final."""
         winner = self.verdict and self.verdict.winner
         return str(winner if winner and winner.trial == trial else trial.measurement)

@@ -19,7 +19,7 @@ _OUTVOTES_SEARCH = 3  # runs that all agree
 
 @dataclass(frozen=True)
 class ScreenedRuns:
-    """One finalist's runs."""
+    """The runs of one finalist that count, and the doubt that its other runs leave."""
 
     counted: tuple[Trial, ...]
     log_speeds: tuple[float, ...]  # of those, each as at the middle of any steady drift
@@ -28,13 +28,17 @@ class ScreenedRuns:
 
     @property
     def log_speed(self) -> float:
+        """The mean logarithm of the counted runs' tokens a second."""
         return statistics.fmean(self.log_speeds)
 
 
 def screen(
     runs: Sequence[Sequence[Trial]], searched: Sequence[Trial], needed: int
 ) -> list[ScreenedRuns]:
-    """`runs` and `searched` have an entry for each finalist. `needed` runs must agree."""
+    """Sets aside each finalist's disturbed runs, after correcting for any steady drift.
+
+    `runs` and `searched` have an entry for each finalist. `needed` runs must agree.
+    """
     order = sorted(trial.number for own in runs for trial in own)
     places = {number: place - (len(order) - 1) / 2 for place, number in enumerate(order)}
     points = [[(places[trial.number], log_speed(trial)) for trial in own] for own in runs]
@@ -53,11 +57,13 @@ def screen(
 
 
 def measured(trial: Trial) -> Measurement:
+    """The measurement of a trial that is known to be complete."""
     assert trial.measurement is not None, "only complete trials are screened"
     return trial.measurement
 
 
 def log_speed(trial: Trial) -> float:
+    """The logarithm of a complete trial's sustained tokens a second."""
     return math.log(measured(trial).sustained_per_s)
 
 
@@ -74,6 +80,7 @@ def _steady_drift(points: Sequence[Sequence[tuple[float, float]]]) -> float:
 def _screened(
     runs: Sequence[Trial], logs: Sequence[float], searched: Trial, tolerance: float, needed: int
 ) -> ScreenedRuns:
+    """Keeps the runs within `tolerance` of the fastest, and checks them against the search."""
     fastest, *slower = sorted(logs, reverse=True)
     quickest = runs[logs.index(fastest)]
     lag = _lag(quickest, searched)

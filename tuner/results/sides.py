@@ -26,6 +26,7 @@ class Cell:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Cell":
+        """Summarises runs by their median speed and highest peak, preferring whole-step ones."""
         good = [run for run in runs if run.has_run]
         good = [run for run in good if run.source != "extrapolated"] or good
         if not good:
@@ -43,12 +44,17 @@ class Cell:
 
 @dataclass(frozen=True)
 class ComparedCase:
+    """One model and layout, with each side's result for it."""
+
     name: str
     cells: Mapping[str, Cell]  # by side; one that lacks the case is missing
 
 
 def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dict[str, list[Run]]:
-    """Each build is a side, unless the sources have the same ones: then each source is."""
+    """Groups the runs into the sides to compare, keeping only `builds` if any are given.
+
+    Each build is a side, unless the sources have the same ones: then each source is.
+    """
     known = list(dict.fromkeys(run.build for runs in sources.values() for run in runs))
     chosen = [_build_named(name, known) for name in builds] or known
     own = [{run.build for run in runs} & set(chosen) for runs in sources.values()]
@@ -71,6 +77,7 @@ def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dic
 
 
 def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[ComparedCase]:
+    """Matches the sides' runs into cases, in order of first appearance."""
     key = _key_for(sides)
     found: defaultdict[Hashable, defaultdict[str, list[Run]]] = defaultdict(
         lambda: defaultdict(list)
@@ -95,7 +102,10 @@ def _build_named(name: str, known: Sequence[str]) -> str:
 
 
 def _key_for(sides: Mapping[str, Sequence[Run]]) -> Callable[[Run], Hashable]:
-    """Cases match on the sizes that every side states. A knob that is not stated is off."""
+    """Returns the function whose value is equal for runs of the same case.
+
+    Cases match on the sizes that every side states. A knob that is not stated is off.
+    """
     stated = [
         column
         for column in (*MODEL_COLUMNS, *SIZE_COLUMNS)

@@ -14,7 +14,7 @@ from tuner.results.layout_results import LayoutResult
 from tuner.results.screening import ScreenedRuns, log_speed, measured
 
 CONFIDENCE = 0.95
-_NORMAL = float(ndtri((1 + CONFIDENCE) / 2))
+_Z_SCORE = float(ndtri((1 + CONFIDENCE) / 2))
 _ALWAYS_TIED = 0.005
 _NEVER_TIED = 0.03
 _FOR_MEMORY = 0.01  # the most speed that a tie gives up for a lower peak
@@ -24,6 +24,8 @@ _LEAST_ERROR, _LONE_RUN_ERROR = 0.0025, 0.01
 
 
 class Interval(NamedTuple):
+    """An estimate with its 95% confidence interval."""
+
     value: float
     low: float | None  # None where there is no final
     high: float | None
@@ -31,6 +33,8 @@ class Interval(NamedTuple):
 
 @dataclass(frozen=True)
 class FinalistResult:
+    """One finalist's speed in the final, and the runs that it rests on."""
+
     layout_result: LayoutResult
     trial: Trial  # the middle one of its runs
     runs: tuple[Trial, ...]  # those that count
@@ -51,6 +55,8 @@ class FinalistResult:
 
 @dataclass(frozen=True)
 class Verdict:
+    """The result of a decided final."""
+
     results: tuple[FinalistResult, ...]  # the winner, then the others by speed
     speedup: Interval | None  # the winner's, over the baseline
     too_close: tuple[FinalistResult, ...]  # not surely slower, and perhaps much faster
@@ -58,6 +64,7 @@ class Verdict:
 
     @property
     def winner(self) -> FinalistResult:
+        """The finalist that won."""
         return self.results[0]
 
 
@@ -66,28 +73,31 @@ class _Margins:
 
     def __init__(self, screened: Sequence[ScreenedRuns], resolution_s: float) -> None:
         self._resolution_s = resolution_s
-        self._with_drift = _of_a_run([list(map(log_speed, each.counted)) for each in screened])
-        without_drift = _of_a_run([each.log_speeds for each in screened], fitted=1)
+        self._with_drift = _one_run_margin(
+            [list(map(log_speed, each.counted)) for each in screened]
+        )
+        without_drift = _one_run_margin([each.log_speeds for each in screened], fitted=1)
         self._in_turns = min(self._with_drift, without_drift or math.inf)
 
     def of(self, each: ScreenedRuns) -> float:
+        """The margin on one finalist's speed."""
         return self._own(each, self._with_drift)
 
     def of_ratio(self, one: ScreenedRuns, other: ScreenedRuns) -> float:
-        """Runs in turns cancel a steady drift."""
+        """The margin on the ratio of two finalists' speeds. Runs in turns cancel a steady drift."""
         return math.hypot(self._own(one, self._in_turns), self._own(other, self._in_turns))
 
-    def _own(self, each: ScreenedRuns, of_a_run: float) -> float:
+    def _own(self, each: ScreenedRuns, one_run: float) -> float:
         runs = [measured(run) for run in each.counted]
         errors = [run.error if run.mean_error is None else run.mean_error for run in runs]
         least = _LEAST_ERROR if len(runs) > 1 else _LONE_RUN_ERROR
-        within = _NORMAL * math.hypot(math.hypot(*errors) / len(runs), least)
-        rounding = _NORMAL * self._resolution_s / math.sqrt(12) / runs[0].step_s
-        between = of_a_run / math.sqrt(len(runs))
+        within = _Z_SCORE * math.hypot(math.hypot(*errors) / len(runs), least)
+        rounding = _Z_SCORE * self._resolution_s / math.sqrt(12) / runs[0].step_s
+        between = one_run / math.sqrt(len(runs))
         return math.hypot(max(between, within), rounding) + each.doubt
 
 
-def _of_a_run(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
+def _one_run_margin(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
     """Student's margin for one run, from one variance pooled over the finalists."""
     freedom = sum(len(logs) - 1 for logs in samples) - fitted
     if freedom < 1:
@@ -97,7 +107,11 @@ def _of_a_run(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
 
 
 def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
-    """Student's t on the logarithms of speed. The log rounds step times to `resolution_s`."""
+    """Picks the final's winner, or returns None if the final is undecided or none can win.
+
+    Intervals are Student's t on the logarithms of speed. The log rounds step times to
+    `resolution_s`.
+    """
     if not final.is_decided:
         return None
     screened = dict(zip(final.finalists, final.screened, strict=True))
@@ -112,8 +126,8 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     if fastest is None:
         return None
     gaps = {each: guesses[fastest] - guesses[each] for each in by_speed if each.can_win}
-    doubts = {each: margins.of_ratio(screened[each], screened[fastest]) for each in gaps}
-    close = [each for each, gap in gaps.items() if gap <= max(doubts[each], _ALWAYS_TIED)]
+    gap_margins = {each: margins.of_ratio(screened[each], screened[fastest]) for each in gaps}
+    close = [each for each, gap in gaps.items() if gap <= max(gap_margins[each], _ALWAYS_TIED)]
     is_older = fastest.runs[0].conditions[0] is None  # such a study keeps the winner that it had
     for_memory = (
         each for each in close if gaps[each] <= (_NEVER_TIED if is_older else _FOR_MEMORY)
@@ -122,7 +136,7 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     unsure = [
         e
         for e in close
-        if e is not winner and (gaps[e] > _NEVER_TIED or doubts[e] - gaps[e] > _UNSURE)
+        if e is not winner and (gaps[e] > _NEVER_TIED or gap_margins[e] - gaps[e] > _UNSURE)
     ]
     tied = [each for each in close if each not in unsure]
     results = {}

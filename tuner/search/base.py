@@ -1,4 +1,4 @@
-"""The sampler seam."""
+"""The interface that every sampler implements."""
 
 import random
 from abc import abstractmethod
@@ -29,30 +29,33 @@ class LayoutSampler(BaseSampler):
         self._offered = space
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
-        """`trials` are the study's so far, ended or not."""
+        """Sets the layouts for the next choice. `trials` are the study's so far, ended or not."""
         self._offered = candidates
 
     def reason_to_stop(self) -> str | None:
-        """Why none of those on offer is worth a trial, if that is so."""
+        """Says why no layout on offer is worth a trial, or returns None if one is."""
         return None
 
     def expected_steps_s(self) -> float:
-        """The time that its next choice would spend in steps, or 0 if it cannot tell."""
+        """The seconds that its next choice would spend in steps, or 0 if it cannot tell."""
         return 0
 
     @abstractmethod
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
-    ) -> Layout: ...
+    ) -> Layout:
+        """Picks the next layout from `candidates`, with `rng` as its only source of chance."""
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
     ) -> dict[str, BaseDistribution]:
+        """Tells Optuna that all knobs are drawn together."""
         return self.coding.distributions
 
     def sample_relative(
         self, study: Study, trial: FrozenTrial, search_space: dict[str, BaseDistribution]
     ) -> dict[str, Any]:
+        """Chooses a layout on offer, and returns it as Optuna's parameters."""
         if len(self._offered) == 1:
             return self.coding.encode(self._offered[0])
         # Seeded by the layouts tried so far, so an interruption does not change what follows.
@@ -68,4 +71,5 @@ class LayoutSampler(BaseSampler):
         param_name: str,
         param_distribution: BaseDistribution,
     ) -> Any:
+        """Always raises: Optuna asks this only for a value that `sample_relative` did not give."""
         raise ValueError(f"{param_name} is not a knob, or its value is outside the space")

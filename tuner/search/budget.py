@@ -17,15 +17,17 @@ from tuner.store.ledger import CostMeter
 
 _LEAVING_S = 15.0  # to save the study and end Ray before the scheduler does
 _MARGIN = 1.2  # on a trial's expected length
-_RECENT = 3
+_RECENT = 3  # trials whose lengths predict the next one's
 _TICK_S = 0.2
 
 
 @dataclass
 class TimeBudget:
+    """Decides whether more trials fit in the wall time, the GPU-hours and the allocation."""
+
     job: Request  # the limits hold before its hardware is known
     meter: CostMeter
-    ends_at: float | None = None  # the allocation, in seconds since the epoch
+    ends_at: float | None = None  # the allocation's end, in seconds since the epoch
     cold_start_s: float = 0  # of the trainer, as measured
     _closed: str | None = None  # why the search has made way for the final
 
@@ -42,24 +44,28 @@ class TimeBudget:
         return f"Budget: {', '.join(parts)}{end}"
 
     def used_up(self) -> str | None:
-        """The limit that running trials must now give way to."""
+        """Names the limit that has been reached, if any. Running trials must then stop."""
         return self._budget_lacks(0, 0) or self._allocation_lacks(0)
 
     def closes_search(self, ranking: Ranking, steps_s: float) -> str | None:
-        """A search leaves enough of the budget for its final. `steps_s` is as predicted."""
+        """Says why the search must end now to leave enough of the budget for its final, if so.
+
+        `steps_s` is the predicted time of the next trial's steps. Once closed, it stays closed.
+        """
         if self._closed is None:
             trial_s = self._search_s(ranking.trials, steps_s)
             self._closed = self._budget_lacks(trial_s, self._final_s(ranking))
         return self._closed
 
     def refuses(self, ranking: Ranking, phase: Phase, layout: Layout, steps_s: float) -> str | None:
-        """The limit that this trial would not end within."""
+        """Names the limit that this trial would not end within, if any."""
         if phase == "search":
             return self._allocation_lacks(self._search_s(ranking.trials, steps_s))
         trial_s = self._confirm_s(next(e for e in ranking.ranked if e.layout == layout))
         return self._budget_lacks(0, trial_s) or self._allocation_lacks(trial_s)
 
     def _budget_lacks(self, search_s: float, final_s: float) -> str | None:
+        """Names the budget that these further seconds of search and final would use up, if any."""
         budget, spent, gpus = self.job.spec.budget, self.meter.read(), self.job.gpus
         verb = "leaves no room for another trial" if search_s + final_s else "is spent"
         if budget.time and spent.wall_s + search_s + final_s >= budget.time:
@@ -75,11 +81,13 @@ class TimeBudget:
         return None
 
     def _search_s(self, trials: tuple[Trial, ...], steps_s: float) -> float:
+        """The expected seconds of the next search trial, with a margin."""
         ran = [t.result for t in trials if t.phase == "search" and t.measurement]
         recent = [result.wall_s for result in ran[-_RECENT:] if result and result.wall_s]
         return _MARGIN * max(steps_s, max(recent, default=self.cold_start_s + steps_s))
 
     def _confirm_s(self, layout_result: LayoutResult) -> float:
+        """The expected seconds of one run of this layout in the final, with a margin."""
         for repeat in reversed(layout_result.repeats):
             if repeat.result and repeat.measurement and repeat.result.wall_s:
                 return _MARGIN * repeat.result.wall_s
@@ -91,19 +99,22 @@ class TimeBudget:
         return _MARGIN * (self.cold_start_s + max(0, searched_s) + steps * step_s)
 
     def _final_s(self, ranking: Ranking) -> float:
-        """With the present finalists, and the next trial as one more."""
+        """The expected seconds of the final, with the next trial as one more finalist."""
         final, most = ranking.final, self.job.spec.final.finalists
         runs_s = [self._confirm_s(each.layout_result) for each in final.finalists]
         return final.rounds * (sum(runs_s) + (len(runs_s) < most) * max(runs_s, default=0))
 
 
 class LimitReachedError(Exception):
-    """Its text names the limit."""
+    """A time limit interrupted an `until` block. Its text names the limit."""
 
 
 @contextmanager
 def until(limit_reached: Callable[[], str | None]) -> Iterator[None]:
-    """The block is left as by Ctrl-C, which Ray's waits and all of our clean-up know."""
+    """Interrupts the block with `LimitReachedError` once `limit_reached` names a limit.
+
+    The block is left as by Ctrl-C, which Ray's waits and all of our clean-up handle.
+    """
     main, ended, reached = threading.get_ident(), threading.Event(), list[str]()
 
     def interrupt(*_: object) -> None:

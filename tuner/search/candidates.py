@@ -13,16 +13,20 @@ from tuner.space.dominance import Dominance
 
 @dataclass(frozen=True)
 class Candidates:
+    """The layouts that have no result yet, by how soon they should be tried."""
+
     urgent: tuple[Layout, ...]  # one to try first, or those that were tried with no verdict
     untried: tuple[Layout, ...]
     ruled_out: tuple[Layout, ...]  # untried, and sure to need more than one that ran out of memory
 
     @property
     def next(self) -> tuple[Layout, ...]:
+        """The layouts to offer the sampler: the urgent ones, or else all untried ones."""
         return self.urgent or self.untried
 
 
 def budget_spent(trials: Sequence[Trial]) -> int:
+    """The number of search trials that count against `budget.trials`."""
     return sum(trial.phase == "search" and not trial.is_void for trial in trials)
 
 
@@ -48,6 +52,7 @@ class CandidatePool:
         self._larger: dict[Layout, list[int]] = {}
 
     def candidates(self, trials: Sequence[Trial]) -> Candidates:
+        """Sorts the space into urgent, untried and ruled-out layouts, given these trials."""
         history: defaultdict[int, list[Trial]] = defaultdict(list)
         too_big: set[int] = set()
         suspected: set[Layout] = set()
@@ -71,25 +76,35 @@ class CandidatePool:
         )
 
     def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:
-        """One failure may be chance, unless its cause has already met another layout twice."""
+        """The indices of the layouts that get another trial.
+
+        One failure may be chance, unless its cause has already met another layout twice.
+        """
         ended = {
             place: [t.result for t in seen if not t.is_void] for place, seen in history.items()
         }
         failed_twice = (both for both in ended.values() if len(both) > 1)
-        recurring = {_kind(a) for a, b, *_ in failed_twice if a and b and _kind(a) == _kind(b)}
+        recurring = {
+            _failure_kind(a)
+            for a, b, *_ in failed_twice
+            if a and b and _failure_kind(a) == _failure_kind(b)
+        }
 
-        def deserves_it(place: int, result: Result | None) -> bool:
+        def deserves_retry(place: int, result: Result | None) -> bool:
             if result is None or result.retry != "if new":
                 return result is not None and result.retry == "always"
-            return self._is_live and (place in self._first or _kind(result) not in recurring)
+            return self._is_live and (
+                place in self._first or _failure_kind(result) not in recurring
+            )
 
         return sorted(
             place
             for place, results in ended.items()
-            if not results or (len(results) == 1 and deserves_it(place, results[0]))
+            if not results or (len(results) == 1 and deserves_retry(place, results[0]))
         )
 
     def _needing_at_least(self, failed: Layout) -> list[int]:
+        """The indices of the layouts that need at least as much memory as `failed`."""
         if failed not in self._larger:
             self._larger[failed] = [
                 place
@@ -99,6 +114,6 @@ class CandidatePool:
         return self._larger[failed]
 
 
-def _kind(result: Result) -> tuple[Outcome, str]:
-    """A failure, without its rank, its host and its numbers."""
+def _failure_kind(result: Result) -> tuple[Outcome, str]:
+    """A failure's outcome and cause, without its rank, its host and its numbers."""
     return result.outcome, re.sub(r"^rank \d+ on \S+: |\d+", "", result.cause or "")

@@ -26,17 +26,21 @@ from tuner.search.step_time_posterior import Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
-_BORROWED_ERROR = 0.05  # another study's times are from another day, size or model
-_HOPELESS = 0.01  # chance to run
-_CAUTION = 3  # the power of the chance to run, until a layout has
+_WARM_START_ERROR = 0.05  # another study's times are from another day, size or model
+_HOPELESS = 0.01  # a chance to run below this is not worth a trial
+_CAUTION = 3  # the exponent on the chance to run, until some layout has run
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
-_TRUST_IN_VARIANTS = 0.999
-_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
-_SHARED = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
+_TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
+_MEMORY_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
+_OTHER_KNOBS = attrgetter(
+    "own", *(k.name for k in CORE if k not in (*_MEMORY_SAVERS, RECOMPUTE_LAYERS))
+)
 
 
 @dataclass(frozen=True)
 class SamplerInputs:
+    """What the guided sampler needs to know about the job, beside its layouts."""
+
     case_of: Callable[[Layout], Case]
     limits: TrialLimits
     min_gain: float
@@ -53,37 +57,40 @@ class SamplerInputs:
 
 @dataclass(frozen=True)
 class _Outlook:
-    """For each layout on offer."""
+    """What a trial of each layout on offer is expected to gain and to cost."""
 
     gain: Array  # expected, as a share of the best so far
     chance: Array  # to run, with headroom
     trial_s: Array
-    timed: int  # 0 while no trial can win
+    timed: int  # trials with a step time; 0 while no trial can win
     tried: int
 
     @property
     def choice(self) -> int:
+        """The index of the layout with the highest expected gain for each second."""
         return int(np.argmax(self.gain / self.trial_s))
 
 
 class Guided(LayoutSampler):
+    """Bayesian optimisation over layouts, with the cost models as its prior."""
+
     at_once = 4  # a whole search takes about five, so more would be wasted
 
-    def __init__(self, space: Sequence[Layout], seed: int, guide: SamplerInputs) -> None:
+    def __init__(self, space: Sequence[Layout], seed: int, inputs: SamplerInputs) -> None:
         super().__init__(space, seed)
-        self._guide = guide
+        self._inputs = inputs
         self._places = {layout: place for place, layout in enumerate(space)}
-        cases = [guide.case_of(layout) for layout in space]
-        self._forecast = guide.forecast(cases)
+        cases = [inputs.case_of(layout) for layout in space]
+        self._forecast = inputs.forecast(cases)
         self._variants = RecomputeVariants(space)
-        self._whole_steps = whole_steps(space, guide.limits)
+        self._whole_steps = whole_steps(space, inputs.limits)
         self._start_s = START_S[cases[0].setting.profile.kind]
         self._warm_start = []
-        if guide.warm_start:
-            others, results = zip(*guide.warm_start, strict=True)
-            evidence = Observations.of(guide.forecast(others), results)
-            errors = np.hypot(evidence.step_error, _BORROWED_ERROR)
-            self._warm_start.append(replace(evidence, step_error=errors))
+        if inputs.warm_start:
+            others, results = zip(*inputs.warm_start, strict=True)
+            observations = Observations.of(inputs.forecast(others), results)
+            errors = np.hypot(observations.step_error, _WARM_START_ERROR)
+            self._warm_start.append(replace(observations, step_error=errors))
         self._trials: Sequence[Trial] = ()
         self._outlook: _Outlook | None = None
 
@@ -102,7 +109,7 @@ class Guided(LayoutSampler):
         return float(outlook.trial_s[outlook.choice]) - self._start_s
 
     def reason_to_stop(self) -> str | None:
-        outlook, min_gain = self._look_ahead(), self._guide.min_gain
+        outlook, min_gain = self._look_ahead(), self._inputs.min_gain
         if not min_gain:
             return None
         if outlook.tried >= _LEAST_TRIALS and outlook.chance.max() < _HOPELESS:
@@ -117,44 +124,57 @@ class Guided(LayoutSampler):
         return None
 
     def _usual_error(self) -> float:
+        """The median relative standard error of the trials' step times."""
         measured = (trial.measurement for trial in self._trials if trial.measurement)
         return float(np.median([each.error for each in measured if len(each.steps_s) > 1] or [0]))
 
     def _look_ahead(self) -> _Outlook:
+        """The outlook for the present offer, computed once."""
         if self._outlook is None:
             self._outlook = self._weigh(np.array([self._places[x] for x in self._offered]))
         return self._outlook
 
     def _weigh(self, places: Indices) -> _Outlook:
+        """Fits both posteriors to the trials, and scores the layouts at these indices."""
         searched = [trial for trial in self._trials if trial.phase == "search"]
         ran = {trial.layout for trial in searched if trial.measurement}
-        telling = (t for t in searched if t.measurement or t.layout not in ran)  # not by chance
+        # A failure of a layout that has also run was chance, and teaches nothing.
+        informative = (t for t in searched if t.measurement or t.layout not in ran)
         ended = [
-            (t.layout, t.result) for t in telling if t.result and t.result.outcome.policy.teaches
+            (t.layout, t.result)
+            for t in informative
+            if t.result and t.result.outcome.policy.teaches
         ]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
         own = Observations.of(
             self._forecast_of([x for x, _ in ended]), [result for _, result in ended]
         )
-        evidence = Observations.joined([own, *self._warm_start])
-        speed, room = StepTimePosterior.after(evidence), MemoryPosterior.after(evidence)
+        observations = Observations.joined([own, *self._warm_start])
+        step_time, memory = (
+            StepTimePosterior.after(observations),
+            MemoryPosterior.after(observations),
+        )
 
         timed = int(own.ran.sum())
         can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
-        speeds = own.forecast.tokens[own.ran] / np.exp(speed.log_step_s_of_seen()[:timed])
+        speeds = own.forecast.tokens[own.ran] / np.exp(step_time.log_step_s_of_seen()[:timed])
         best = speeds[can_win[own.ran]].max(initial=0)
-        if len(awaited):  # count on them as expected, or the next pick would be their twin
-            expected = awaited.tokens / np.exp(speed.log_step_s(awaited).mean)
-            best = max(best, (expected * room.chance_to_fit(awaited, self._guide.headroom)).max())
+        if len(awaited):  # assume they end as predicted, or the next pick would be much like them
+            expected = awaited.tokens / np.exp(step_time.log_step_s(awaited).mean)
+            best = max(
+                best, (expected * memory.chance_to_fit(awaited, self._inputs.headroom)).max()
+            )
 
         chance = np.zeros(len(self._forecast))
         chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
         offered = self._forecast.take(places)
-        chance[places] = room.chance_to_fit(offered, self._guide.headroom)
-        is_needed = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_a_faster(chance)[places]
-        chance = chance[places] * (1 - room.chance_to_crash(offered))
+        chance[places] = memory.chance_to_fit(offered, self._inputs.headroom)
+        is_needed = (
+            1 - _TRUST_IN_VARIANTS * self._variants.chance_of_a_faster_variant(chance)[places]
+        )
+        chance = chance[places] * (1 - memory.chance_to_crash(offered))
 
-        step = speed.log_step_s(offered, awaited)
+        step = step_time.log_step_s(offered, awaited)
         log_speed = Normal(np.log(offered.tokens) - step.mean, step.spread)
         if best:
             gain = chance * is_needed * _expected_gain(log_speed, best)
@@ -164,13 +184,14 @@ class Guided(LayoutSampler):
         return _Outlook(gain, chance, trial_s, timed if best else 0, len(ended))
 
     def _can_win(self, layout: Layout, result: Result) -> bool:
+        """True if the layout is in the space, and ran with enough headroom."""
         measured = result.measurement
-        return layout in self._places and bool(measured and self._guide.has_headroom(measured))
+        return layout in self._places and bool(measured and self._inputs.has_headroom(measured))
 
     def _forecast_of(self, layouts: Sequence[Layout]) -> Forecast:
         if all(layout in self._places for layout in layouts):
             return self._forecast.take(np.array([self._places[x] for x in layouts], dtype=np.intp))
-        return self._guide.forecast([self._guide.case_of(x) for x in layouts])
+        return self._inputs.forecast([self._inputs.case_of(x) for x in layouts])
 
 
 def _expected_gain(log_speed: Normal, best: float) -> Array:
@@ -188,12 +209,12 @@ class RecomputeVariants:
 
     def __init__(self, space: Sequence[Layout]) -> None:
         groups: dict[Hashable, int] = {}
-        self._group = np.array([groups.setdefault(_SHARED(x), len(groups)) for x in space])
-        self._level = np.array([int(sum(k.rank(x[k]) for k in _SAVERS)) for x in space])
+        self._group = np.array([groups.setdefault(_OTHER_KNOBS(x), len(groups)) for x in space])
+        self._level = np.array([int(sum(k.rank(x[k]) for k in _MEMORY_SAVERS)) for x in space])
         self._shape = len(groups), self._level.max() + 2
 
-    def chance_of_a_faster(self, chance_to_run: Array) -> Array:
-        """For each layout of the space, that a twin which recomputes less runs."""
+    def chance_of_a_faster_variant(self, chance_to_run: Array) -> Array:
+        """For each layout, the highest chance to run among its variants that recompute less."""
         above = np.zeros(self._shape)
         np.maximum.at(above, (self._group, self._level + 1), chance_to_run)
         chance: Array = np.maximum.accumulate(above, axis=1)[self._group, self._level]

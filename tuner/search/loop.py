@@ -18,6 +18,8 @@ _TICK_S = 0.2
 
 @dataclass(frozen=True)
 class Proposal:
+    """The next trial to start: its phase, and the layouts to choose from."""
+
     layouts: Sequence[Layout]  # the sampler picks one
     phase: Phase
     wanted: int = 1  # the trials that could start now, this one among them
@@ -25,6 +27,8 @@ class Proposal:
 
 @dataclass(frozen=True)
 class SearchEnd:
+    """Why a search ended, and which layouts were left."""
+
     reason: str
     candidates: Candidates
     is_cut_short: bool = False  # by a limit in time
@@ -32,6 +36,8 @@ class SearchEnd:
 
 @dataclass(frozen=True)
 class Search:
+    """The loop that runs a study's search and then its final."""
+
     study: Study
     pool: CandidatePool
     sampler: LayoutSampler
@@ -43,27 +49,33 @@ class Search:
     first_failures: int | None = None  # it gives up after these, if no trial has run
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> SearchEnd:
+        """Starts and records trials until none is worth starting or a limit is reached."""
         ended: list[Trial] = []
         with RunningTrials(self.study, dispatcher, emit) as running:
             while True:
                 reason = self._reason_to_give_up(ended)
-                move = self._ending(reason) if reason else self.next_proposal()
-                if isinstance(move, SearchEnd) and not running:
-                    return move
+                proposal = self._ending(reason) if reason else self.next_proposal()
+                if isinstance(proposal, SearchEnd) and not running:
+                    return proposal
                 has_waited = False
                 while not (just_ended := running.collect(_TICK_S if has_waited else 0)):
                     if limit := self.time_budget and self.time_budget.used_up():
                         return self._ending(limit, is_cut_short=True)
-                    if isinstance(move, Proposal) and self._has_room(move, running, dispatcher):
-                        if not has_waited:  # else the move is weighed again
-                            self._start(move, running)
+                    if isinstance(proposal, Proposal) and self._has_room(
+                        proposal, running, dispatcher
+                    ):
+                        if not has_waited:  # else it is stale, and is made anew
+                            self._start(proposal, running)
                             just_ended = running.collect(0)
                         break
                     has_waited = True
                 ended += just_ended
 
     def next_proposal(self) -> Proposal | SearchEnd:
-        """It follows from the trials and the time alone, so an interruption changes nothing."""
+        """Returns the next trial to start, or the reason to end.
+
+        It follows from the trials and the time alone, so an interruption changes nothing.
+        """
         trials = self.study.trials()
         left = self.pool.candidates(trials)
         ranking = self.ranking_of and self.ranking_of(trials)
@@ -75,45 +87,54 @@ class Search:
             reason = time_budget.closes_search(ranking, steps_s)
         if reason is None:
             offered = len(left.urgent) + len(left.untried)
-            move = Proposal(left.next, "search", min(offered, self.budget - budget_spent(trials)))
+            proposal = Proposal(
+                left.next, "search", min(offered, self.budget - budget_spent(trials))
+            )
         elif due := ranking and ranking.final.due:
-            move = Proposal((due,), "confirm")
+            proposal = Proposal((due,), "confirm")
         else:
             return SearchEnd(reason, left)
         if time_budget and ranking:
-            limit = time_budget.refuses(ranking, move.phase, move.layouts[0], steps_s)
-            return SearchEnd(limit, left, is_cut_short=True) if limit else move
-        return move
+            limit = time_budget.refuses(ranking, proposal.phase, proposal.layouts[0], steps_s)
+            return SearchEnd(limit, left, is_cut_short=True) if limit else proposal
+        return proposal
 
-    def try_one(self, move: Proposal, dispatcher: Dispatcher, emit: Listener) -> None:
+    def try_one(self, proposal: Proposal, dispatcher: Dispatcher, emit: Listener) -> None:
+        """Runs one trial of this proposal to its end, whatever the budget says."""
         with RunningTrials(self.study, dispatcher, emit) as running:
-            self._start(move, running)
+            self._start(proposal, running)
             while not running.collect(_TICK_S):
                 pass
 
-    def _has_room(self, move: Proposal, running: RunningTrials, dispatcher: Dispatcher) -> bool:
-        seats = (self.at_once if move.phase == "search" else 1) - len(running)
-        return seats > 0 and dispatcher.has_room(move.phase, min(seats, move.wanted))
+    def _has_room(self, proposal: Proposal, running: RunningTrials, dispatcher: Dispatcher) -> bool:
+        """True if `at_once` and the cluster both allow one more trial. Finalists run alone."""
+        free_slots = (self.at_once if proposal.phase == "search" else 1) - len(running)
+        return free_slots > 0 and dispatcher.has_room(
+            proposal.phase, min(free_slots, proposal.wanted)
+        )
 
-    def _start(self, move: Proposal, running: RunningTrials) -> None:
+    def _start(self, proposal: Proposal, running: RunningTrials) -> None:
         earlier = self.study.trials()
         ranking = self.ranking_of and self.ranking_of(earlier)
-        self.sampler.offer(move.layouts, ranking.for_the_sampler() if ranking else earlier)
-        trial = self.study.begin(self.sampler, self.sampler.coding, move.phase)
-        if ranking and move.phase == "confirm":
+        self.sampler.offer(proposal.layouts, ranking.for_the_sampler() if ranking else earlier)
+        trial = self.study.begin(self.sampler, self.sampler.coding, proposal.phase)
+        if ranking and proposal.phase == "confirm":
             final = ranking.final
             running.start(
-                TrialStarted(trial, final.done + 1, final.planned), ranking.hints(move.phase)
+                TrialStarted(trial, final.done + 1, final.planned), ranking.hints(proposal.phase)
             )
         else:
             started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
-            running.start(started, ranking.hints(move.phase) if ranking else StopHints())
+            running.start(started, ranking.hints(proposal.phase) if ranking else StopHints())
 
     def _ending(self, reason: str, *, is_cut_short: bool = False) -> SearchEnd:
         return SearchEnd(reason, self.pool.candidates(self.study.trials()), is_cut_short)
 
     def _reason_to_give_up(self, ended: Sequence[Trial]) -> str | None:
-        """For now: the user may fix something and resume. `ended` are this run's."""
+        """Says why failures end this run, if they do. The user may fix something and resume.
+
+        `ended` are the trials of this run only.
+        """
         if any(trial.outcome is Outcome.USER_ERROR for trial in ended):
             return "no layout can run until that error is fixed"
         failures = sum(t.state == "failed" and not t.is_void for t in ended)

@@ -16,10 +16,10 @@ from tuner.cost.forecast import Forecast
 from tuner.search.observations import Observations, features, kernel
 
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
-# In the order of `_shares`: slack and context, state, activations, logits, buffers.
-_SPREADS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
+# Standard deviations in `_shares`' order: slack and context, state, activations, logits, buffers.
+_PRIOR_SDS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
 _OWN_EFFECT = 0.05  # the same for each value of an own knob
-_OWN_ERROR = 0.04  # what a layout shares with no other
+_OWN_ERROR = 0.04  # the error that a layout shares with no other
 _SLACK_ERROR = 0.03  # of one layout's slack, against the others'
 _FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
 _CRASH_RATE = 0.05  # of layouts that fit
@@ -31,6 +31,8 @@ _FALSE_OOM = 0.01  # someone else's process on the device, say
 
 @dataclass(frozen=True)
 class MemoryPosterior:
+    """A Gaussian over the corrections to the memory forecast, and the crashes seen so far."""
+
     mean: Array
     covariance: Array
     seen: Array  # the features of each trial that may have fitted
@@ -38,23 +40,24 @@ class MemoryPosterior:
     crashed: Array  # the chance that it did, and failed all the same
 
     @classmethod
-    def after(cls, evidence: Observations) -> "MemoryPosterior":
-        forecast = evidence.forecast
-        spreads = np.append(_SPREADS, np.full(len(forecast.own_values), _OWN_EFFECT))
-        mean, covariance = np.zeros_like(spreads), np.diag(spreads**2)
+    def after(cls, observations: Observations) -> "MemoryPosterior":
+        """Updates the prior with the trials' peaks, reserved memory and outcomes."""
+        forecast = observations.forecast
+        sds = np.append(_PRIOR_SDS, np.full(len(forecast.own_values), _OWN_EFFECT))
+        mean, covariance = np.zeros_like(sds), np.diag(sds**2)
         shares, margins = _shares(forecast), _margins(forecast)
-        for n in np.flatnonzero(evidence.peak_mib > 0):
+        for n in np.flatnonzero(observations.peak_mib > 0):
             row = np.append(0, shares[n, 1:])
-            reach = covariance @ row
-            variance = row @ reach + _OWN_ERROR**2 + forecast.peak_error[n] ** 2
-            gap = np.log(evidence.peak_mib[n] / forecast.tensors.total[n]) - row @ mean
-            mean = mean + reach * gap / variance
-            covariance = covariance - np.outer(reach, reach) / variance
+            cross_cov = covariance @ row
+            variance = row @ cross_cov + _OWN_ERROR**2 + forecast.peak_error[n] ** 2
+            residual = np.log(observations.peak_mib[n] / forecast.tensors.total[n]) - row @ mean
+            mean = mean + cross_cov * residual / variance
+            covariance = covariance - np.outer(cross_cov, cross_cov) / variance
 
-        for n in np.flatnonzero(evidence.reserved_mib > 0):
-            reserved_mib, peak_mib = evidence.reserved_mib[n], evidence.peak_mib[n]
-            if reserved_mib > peak_mib > 0:  # their ratio bounds the slack, whichever rank it is of
-                row, error = np.eye(len(spreads))[0], _SLACK_ERROR
+        for n in np.flatnonzero(observations.reserved_mib > 0):
+            reserved_mib, peak_mib = observations.reserved_mib[n], observations.peak_mib[n]
+            if reserved_mib > peak_mib > 0:  # their ratio bounds the slack, on whichever rank
+                row, error = np.eye(len(sds))[0], _SLACK_ERROR
                 reserved_mib *= forecast.tensors.total[n] / peak_mib
             elif np.isnan(peak_mib):
                 row, error = shares[n], np.hypot(_OWN_ERROR, forecast.peak_error[n])
@@ -66,18 +69,19 @@ class MemoryPosterior:
             )
 
         # How likely each outcome is if the layout fits, and if it does not.
-        kinds = [evidence.ran, evidence.ran_out, evidence.may_have_run_out]
+        kinds = [observations.ran, observations.ran_out, observations.may_have_run_out]
         if_fits = np.select(kinds, [1, _FALSE_OOM, _CRASH_RATE], 1)
         if_not = np.select(kinds, [_FALSE_FIT, 1, 1], 1)
         fitted = np.ones_like(margins)
         # Failures go last, so that they are judged by all that ran.
-        for n in np.argsort(~evidence.ran, kind="stable"):
+        for n in np.argsort(~observations.ran, kind="stable"):
             mean, covariance, fitted[n] = _after_bound(
                 mean, covariance, shares[n], margins[n], _OWN_ERROR, if_fits[n], if_not[n]
             )
-        return cls(mean, covariance, features(forecast), fitted, fitted * ~evidence.ran)
+        return cls(mean, covariance, features(forecast), fitted, fitted * ~observations.ran)
 
     def chance_to_fit(self, forecast: Forecast, headroom: float = 0) -> Array:
+        """The chance that each layout fits, with the share `headroom` of its limit to spare."""
         shares = _shares(forecast)
         spread = np.sqrt(((shares @ self.covariance) * shares).sum(axis=1) + _OWN_ERROR**2)
         margins = _margins(forecast) + np.log1p(-headroom)
@@ -85,10 +89,10 @@ class MemoryPosterior:
         return chance
 
     def chance_to_crash(self, forecast: Forecast) -> Array:
-        """The rate among its neighbours, of those that fit."""
-        alike = kernel(features(forecast), self.seen)
-        crashes = _CRASH_RATE_WEIGHT * _CRASH_RATE + alike @ self.crashed
-        return crashes / (_CRASH_RATE_WEIGHT + alike @ self.fitted)
+        """The chance that each layout fails although it fits: the rate among similar trials."""
+        similarity = kernel(features(forecast), self.seen)
+        crashes = _CRASH_RATE_WEIGHT * _CRASH_RATE + similarity @ self.crashed
+        return crashes / (_CRASH_RATE_WEIGHT + similarity @ self.fitted)
 
 
 def _after_bound(
@@ -100,25 +104,28 @@ def _after_bound(
     if_within: float,
     if_not: float,
 ) -> tuple[Array, Array, float]:
-    """With the chance that `row @ corrections` was within `margin`.
+    """Updates the Gaussian with evidence on whether `row @ corrections` is within `margin`.
 
-    The last two are the likelihoods of what was seen, in either case.
+    `if_within` and `if_not` are the likelihoods of what was seen, in either case. Returns the new
+    mean and covariance, and the chance that it was within.
     """
-    reach = covariance @ row
-    spread = np.sqrt(row @ reach + error**2)
+    cross_cov = covariance @ row
+    spread = np.sqrt(row @ cross_cov + error**2)
     z = (margin - row @ mean) / spread
     chance = if_not + (if_within - if_not) * ndtr(z)
-    pull = (if_within - if_not) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
-    narrowing = max(0, pull * (pull + z))
-    narrowed = covariance - np.outer(reach, reach) * narrowing / spread**2
-    return mean - reach * pull / spread, narrowed, float(if_within * ndtr(z) / chance)
+    slope = (if_within - if_not) * np.exp(-z * z / 2) / np.sqrt(2 * np.pi) / chance
+    narrowing = max(0, slope * (slope + z))
+    narrowed = covariance - np.outer(cross_cov, cross_cov) * narrowing / spread**2
+    return mean - cross_cov * slope / spread, narrowed, float(if_within * ndtr(z) / chance)
 
 
 def _shares(forecast: Forecast) -> Array:
+    """The weight of each correction in a layout's log memory, with a row for each layout."""
     held = forecast.tensors
     shares: Array = np.array([held.total, held.state, held.activations, held.logits, held.buffers])
     return np.concatenate([shares / held.total, forecast.own_values]).T
 
 
 def _margins(forecast: Forecast) -> Array:
+    """The logarithm of each layout's limit over its predicted need. It fits if that is positive."""
     return np.minimum(np.log(forecast.limit_mib / forecast.needed_mib), _SURE_MARGIN)

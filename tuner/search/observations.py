@@ -10,6 +10,7 @@ from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import CORE, MP, PP, RECOMPUTE
 from tuner.records import Outcome, Result
 
+# Assumed distances between layouts, in the kernel's length scales.
 _FIRST_SPLIT = {MP: 0.6, PP: 0.8}  # the distance from a size of 1 to 2, beyond that of doubling
 _FULL_RECOMPUTE = 0.8  # its distance from none
 _OWN_VALUE = 0.6 / np.sqrt(2)  # two values of an own knob differ in two features
@@ -17,7 +18,7 @@ _OWN_VALUE = 0.6 / np.sqrt(2)  # two values of an own knob differ in two feature
 
 @dataclass(frozen=True)
 class Observations(Columns):
-    """Figures are NaN where a trial has none. Errors are relative."""
+    """Finished trials as columns. Figures are NaN where a trial has none; errors are relative."""
 
     forecast: Forecast
     step_s: Array
@@ -29,6 +30,7 @@ class Observations(Columns):
 
     @classmethod
     def of(cls, forecast: Forecast, results: Sequence[Result]) -> "Observations":
+        """Pairs each result with the forecast at the same index."""
         figures = np.array([_figures(result) for result in results], dtype=np.float64)
         step_s, step_error, peak_mib, reserved_mib = figures.reshape(-1, 4).T
         outcomes = np.array(list(map(_sure_outcome, results)), dtype=str)
@@ -41,6 +43,7 @@ class Observations(Columns):
 
     @property
     def ran(self) -> Mask:
+        """True for each trial that has a step time."""
         return ~np.isnan(self.step_s)
 
 
@@ -52,6 +55,7 @@ def _figures(result: Result) -> tuple[float | None, ...]:
 
 
 def _sure_outcome(result: Result) -> Outcome:
+    """The result's outcome, or `UNKNOWN` where running out of device memory is only suspected."""
     is_doubted = result.is_suspected and result.outcome is Outcome.OOM_DEVICE
     return Outcome.UNKNOWN if is_doubted else result.outcome
 
@@ -70,7 +74,7 @@ def features(forecast: Forecast) -> Array:
 
 
 def kernel(a: Array, b: Array) -> Array:
-    """From 0 to 1, for each row of `a` with each of `b`."""
+    """The squared-exponential kernel, from 0 to 1, for each row of `a` with each row of `b`."""
     exponent = a @ b.T
     exponent -= (a * a).sum(axis=1)[:, None] / 2
     exponent -= (b * b).sum(axis=1) / 2

@@ -17,11 +17,15 @@ _STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
 
 @dataclass(frozen=True)
 class Notice:
+    """A line of text for the user."""
+
     text: str
 
 
 @dataclass(frozen=True)
 class TrialStarted:
+    """A trial has started, as number `place` of the `budget` that its phase plans."""
+
     trial: Trial
     place: int  # in its phase, from 1
     budget: int
@@ -29,12 +33,16 @@ class TrialStarted:
 
 @dataclass(frozen=True)
 class Stepped:
+    """A running trial has logged a step."""
+
     trial: Trial
     step: Step
 
 
 @dataclass(frozen=True)
 class TrialEnded:
+    """A trial has ended, and its result is recorded."""
+
     trial: Trial
 
 
@@ -43,6 +51,8 @@ Listener = Callable[[Event], None]  # `Notice` and `Stepped` may come from any t
 
 
 class RunningTrials:
+    """The trials under way. Leaving the block interrupts those that remain, and records them."""
+
     def __init__(self, study: Study, dispatcher: Dispatcher, emit: Listener) -> None:
         self._study, self._dispatcher, self._emit = study, dispatcher, emit
         self._trials: dict[Trial, Future[Result] | None] = {}
@@ -64,6 +74,7 @@ class RunningTrials:
             self._finish(trial, work.result() if work and has_result else INTERRUPTED)
 
     def start(self, started: TrialStarted, hints: StopHints) -> None:
+        """Announces the trial and hands it to the dispatcher."""
         trial = started.trial
         self._trials[trial] = None
         self._emit(started)
@@ -72,7 +83,7 @@ class RunningTrials:
         )
 
     def collect(self, wait_s: float) -> list[Trial]:
-        """Records those that have ended, and returns them."""
+        """Waits up to `wait_s` for a trial to end, then records and returns those that have."""
         # A future that never ends makes this wait also while no trial runs.
         wait([Future(), *filter(None, self._trials.values())], wait_s, FIRST_COMPLETED)
         ended = []

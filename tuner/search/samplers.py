@@ -16,6 +16,8 @@ from tuner.search.guided import Guided, SamplerInputs
 
 
 class Grid(LayoutSampler):
+    """Tries the layouts in the order in which they were enumerated."""
+
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
     ) -> Layout:
@@ -23,6 +25,8 @@ class Grid(LayoutSampler):
 
 
 class Random(LayoutSampler):
+    """Picks a layout uniformly at random."""
+
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
     ) -> Layout:
@@ -55,7 +59,7 @@ class Tpe(LayoutSampler):
 
 
 def _gap(a: int, b: int, bounds: IntDistribution) -> float:
-    """As a share of the knob's range."""
+    """The distance between two values of a knob, as a share of its range."""
     if bounds.log:
         return math.log(a / b) / math.log(bounds.high / bounds.low)
     return (a - b) / (bounds.high - bounds.low)
@@ -66,12 +70,14 @@ SAMPLERS = ("guided", *_STOCK)
 
 
 def check_sampler(name: str) -> None:
+    """Raises `InputError` unless a sampler has this name."""
     if name not in SAMPLERS:
         raise InputError(f"--sampler: there is no {name!r}. {suggest(name, SAMPLERS)}")
 
 
 def make_sampler(
-    name: str, space: Sequence[Layout], seed: int, guide: SamplerInputs | None
+    name: str, space: Sequence[Layout], seed: int, inputs: SamplerInputs | None
 ) -> LayoutSampler:
+    """Builds the sampler of this name. Only `guided` needs `inputs`."""
     check_sampler(name)
-    return Guided(space, seed, guide) if guide and name == "guided" else _STOCK[name](space, seed)
+    return Guided(space, seed, inputs) if inputs and name == "guided" else _STOCK[name](space, seed)

@@ -23,49 +23,58 @@ _OWN_SHARE = 0.3  # of the misfit, what a layout shares with no other
 # How badly the formulas may fit this cluster, and the chance of each before any trial.
 _MISFITS = np.array([0.02, 0.04, 0.08, 0.16, 0.32, 0.64])
 _MISFIT_CHANCES = np.array([0.03, 0.3, 0.45, 0.15, 0.05, 0.02])
-_SLOW_FLUKE, _FAST_FLUKE, _FLUKE_SIZE = 0.05, 0.005, 1.0  # two chances, and a logarithm
+# The chances that a time is far too slow or too fast, and the scale of that as a logarithm.
+_SLOW_OUTLIER, _FAST_OUTLIER, _OUTLIER_SIZE = 0.05, 0.005, 1.0
 _ROUNDS, _DAMPING = 6, 0.8  # of the Gauss-Newton fit
-_STEP = 0.5  # of a spread, for slopes: wide enough to feel a cost that is just hidden
+_SLOPE_STEP = 0.5  # in standard deviations: wide enough to feel a cost that is just hidden
 _BLOCK = 1024  # layouts at a time, which keeps the arrays in the cache
 
 
 @dataclass(frozen=True)
 class Normal:
+    """Independent normal distributions, one for each layout. `spread` is the standard deviation."""
+
     mean: Array
     spread: Array
 
 
 @dataclass(frozen=True)
 class StepTimePosterior:
-    shifts: Array  # of the constants' logarithms, in spreads
-    misfit: float
+    """The distribution of every layout's log step time, given the trials that ran."""
+
+    shifts: Array  # of the constants' logarithms, in prior standard deviations
+    misfit: float  # the standard deviation of what the formulas miss
     seen: "_Points"
     noise: Array  # a variance for each point seen
-    weights: Array  # of each point on the mean
+    weights: Array  # the Gaussian process's weights, K^-1 y
 
     @classmethod
-    def after(cls, evidence: Observations) -> "StepTimePosterior":
-        ran = evidence.take(evidence.ran)
+    def after(cls, observations: Observations) -> "StepTimePosterior":
+        """Refits the constants and the Gaussian process to the measured step times."""
+        ran = observations.take(observations.ran)
         measured, own_noise = np.log(ran.step_s), ran.step_error**2
-        shifts, flukes = np.zeros_like(_SPREADS), np.zeros_like(measured)
+        shifts, outlier_noise = np.zeros_like(_SPREADS), np.zeros_like(measured)
         for round_ in range(_ROUNDS):
-            seen, noise = _Points.of(ran.forecast, shifts), own_noise + flukes
-            gaps = measured - seen.modelled + seen.slopes @ shifts
-            misfit = _likely_misfit(seen, noise, gaps)
+            seen, noise = _Points.of(ran.forecast, shifts), own_noise + outlier_noise
+            residuals = measured - seen.modelled + seen.slopes @ shifts
+            misfit = _likely_misfit(seen, noise, residuals)
             precision = np.linalg.inv(seen.own_covariance(misfit, noise))
-            weights = precision @ gaps
+            weights = precision @ residuals
             if round_ < _ROUNDS - 1:
-                flukes = _fluke_variances(weights, np.diag(precision), flukes)
+                outlier_noise = _outlier_variances(weights, np.diag(precision), outlier_noise)
                 shifts = shifts + np.clip(seen.slopes.T @ weights - shifts, -1, 1) * _DAMPING
         return cls(shifts, misfit, seen, noise, weights)
 
     @property
     def scales(self) -> Scales:
-        """What each kind of work costs here, over the calibration."""
+        """What each kind of work costs on this cluster, as a factor on the calibration."""
         return Scales(*np.exp(self.shifts * _SPREADS))
 
     def log_step_s(self, forecast: Forecast, awaited: Forecast | None = None) -> Normal:
-        """Trials that are `awaited` will tell as much as they can, so they lower the spread."""
+        """Predicts the logarithm of each layout's step time in seconds.
+
+        `awaited` are running trials. They lower the spread as if they had been measured exactly.
+        """
         known, noise, count = self.seen, self.noise, len(self.noise)
         if awaited is not None and len(awaited):
             known = known.plus(_Points.of(awaited, self.shifts))
@@ -81,7 +90,7 @@ class StepTimePosterior:
         return Normal(np.concatenate(means), np.sqrt(np.concatenate(variances)))
 
     def log_step_s_of_seen(self) -> Array:
-        """With each trial's noise taken out."""
+        """The posterior mean log step time of each trial that ran, without its noise."""
         seen = self.seen
         covariance = seen.own_covariance(self.misfit, np.zeros_like(self.noise))
         return seen.modelled - seen.slopes @ self.shifts + covariance @ self.weights
@@ -89,18 +98,21 @@ class StepTimePosterior:
 
 @dataclass(frozen=True)
 class _Points:
-    modelled: Array
+    """Layouts as inputs of the Gaussian process, with the time model linearised at each."""
+
+    modelled: Array  # the time model's log step time
     slopes: Array  # a row for each point, by each shift
     features: Array
     effects: Array  # a row for each point, by each value of an own knob
 
     @classmethod
     def of(cls, forecast: Forecast, shifts: Array) -> "_Points":
+        """Evaluates the time model and its slopes, with the constants moved by `shifts`."""
         scales = forecast.scales * np.exp(shifts * _SPREADS)[:, None]
         # The first row of each scale is as it stands, and each later row has one scale raised.
-        raised = np.exp(_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
+        raised = np.exp(_SLOPE_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
         logs = np.log(timing(forecast.work, Scales(*raised[..., None] * scales[:, None])).total)
-        slopes = (logs[1:] - logs[0]).T / _STEP
+        slopes = (logs[1:] - logs[0]).T / _SLOPE_STEP
         return cls(logs[0], slopes, features(forecast), _OWN_EFFECT * forecast.own_values.T)
 
     def plus(self, more: "_Points") -> "_Points":
@@ -109,31 +121,38 @@ class _Points:
         )
 
     def covariance(self, other: "_Points", misfit: float) -> Array:
-        alike = kernel(self.features, other.features)
+        """The prior covariance of each of these points with each of `other`."""
+        similarity = kernel(self.features, other.features)
         shared = self.slopes @ other.slopes.T + self.effects @ other.effects.T
-        return shared + _LEVEL**2 + misfit**2 * alike
+        return shared + _LEVEL**2 + misfit**2 * similarity
 
     def own_covariance(self, misfit: float, noise: Array) -> Array:
+        """The covariance among these points, with noise and each one's own misfit added."""
         own: Array = np.diag(noise + (_OWN_SHARE * misfit) ** 2)
         return self.covariance(self, misfit) + own
 
     def variance(self, misfit: float) -> Array:
+        """The prior variance of each point, without measurement noise."""
         shared = (self.slopes**2).sum(axis=1) + (self.effects**2).sum(axis=1)
         variance: Array = shared + _LEVEL**2 + misfit**2 * (1 + _OWN_SHARE**2)
         return variance
 
 
-def _likely_misfit(seen: _Points, noise: Array, gaps: Array) -> float:
+def _likely_misfit(seen: _Points, noise: Array, residuals: Array) -> float:
+    """The geometric mean of `_MISFITS`, weighted by each one's posterior probability."""
     covariances = np.array([seen.own_covariance(misfit, noise) for misfit in _MISFITS])
-    distances = np.linalg.solve(covariances, gaps[None, :, None])[..., 0] @ gaps
+    distances = np.linalg.solve(covariances, residuals[None, :, None])[..., 0] @ residuals
     scores = np.log(_MISFIT_CHANCES) - (distances + np.linalg.slogdet(covariances).logabsdet) / 2
     return float(np.exp(np.average(np.log(_MISFITS), weights=np.exp(scores - scores.max()))))
 
 
-def _fluke_variances(weights: Array, precisions: Array, flukes: Array) -> Array:
-    """Noise enough to discount each time that the others make unbelievable (section 5.4.2)."""
-    surprise, variance = weights / precisions, 1 / precisions - flukes
+def _outlier_variances(weights: Array, precisions: Array, outlier_noise: Array) -> Array:
+    """The extra noise variance that discounts each time which the others make unbelievable.
+
+    It uses the leave-one-out residuals of Rasmussen and Williams, section 5.4.2.
+    """
+    surprise, variance = weights / precisions, 1 / precisions - outlier_noise
     usual = np.exp(-(surprise**2) / variance / 2) / np.sqrt(variance)
-    odd = np.where(surprise > 0, _SLOW_FLUKE, _FAST_FLUKE) * 2 / _FLUKE_SIZE
+    odd = np.where(surprise > 0, _SLOW_OUTLIER, _FAST_OUTLIER) * 2 / _OUTLIER_SIZE
     discounted: Array = (odd / (odd + usual) * surprise) ** 2
     return discounted

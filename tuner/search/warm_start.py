@@ -1,4 +1,4 @@
-"""Imported runs, as far as they can speak for a job."""
+"""Turns imported runs into layouts and results that a job's sampler can learn from."""
 
 import re
 from collections.abc import Sequence
@@ -14,9 +14,10 @@ _SAME_SIZE = 0.15  # "13B" is rounded, and may leave out the embeddings
 
 
 def layout_in(run: Run, job: Job, own_knobs: Sequence[Knob]) -> Layout | None:
-    """None if the run states too little, or another device, trainer, precision or model.
+    """Returns an imported run's layout, if the job can learn from that run.
 
-    The length of a sequence and the number of devices may differ. A knob that it leaves out is off.
+    It cannot if the run states too little, or another device, trainer, precision or model. The
+    sequence length and the number of devices may differ. A knob that the run leaves out is off.
     """
     others = (run.mp or 1) * (run.pp or 1) * (run.cp or 1)
     dp = run.dp or (run.gpus or 0) // others
@@ -30,6 +31,7 @@ def layout_in(run: Run, job: Job, own_knobs: Sequence[Knob]) -> Layout | None:
 
 
 def result_of(run: Run, tokens_per_sample: int) -> Result:
+    """Converts an imported run to a trial's result."""
     if not (run.has_run and run.step_s and run.gbs):
         return Result(Outcome.OOM_DEVICE if run.status == "oom" else Outcome.UNKNOWN)
     peaks = run.mem_alloc_mib, run.mem_reserved_mib
@@ -38,6 +40,7 @@ def result_of(run: Run, tokens_per_sample: int) -> Result:
 
 
 def _is_alike(run: Run, job: Job) -> bool:
+    """True if nothing that the run states of device, precision, trainer or model is different."""
     model, device = job.spec.model, profile_of(run.gpu, run.gpu_mem_gib and run.gpu_mem_gib * 1024)
     if run.gpu not in ("", job.hardware.name) and (device and device.name) != job.profile.name:
         return False

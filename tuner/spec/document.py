@@ -24,15 +24,19 @@ FieldPath: TypeAlias = tuple[str, ...]
 
 @dataclass
 class Document:
+    """One YAML file's content as text, with the line number of each key."""
+
     path: Path
     content: dict[str, Value] = field(default_factory=dict)
     lines: dict[FieldPath, int] = field(default_factory=dict)
 
     def error(self, line: int | None, problem: str) -> InputError:
+        """Returns an error that names this file and, if it is known, the line."""
         return InputError(f"{self.path}{f', line {line}' if line else ''}: {problem}")
 
 
 def read_document(path: Path, example: str = "extends: gpt13b") -> Document:
+    """Reads a YAML mapping. `example` is a valid line, for the error if the file is no mapping."""
     document = Document(path)
     lines = read_text(path, MAX_MIB, "spec").split("\n")
     text = "\n".join(line.rstrip(" \t\r") for line in lines)
@@ -54,7 +58,7 @@ def read_document(path: Path, example: str = "extends: gpt13b") -> Document:
 
 
 def read_text(path: Path, max_mib: int, kind: str) -> str:
-    """A user's file, as any editor may have saved it."""
+    """Reads a user's file of at most `max_mib`, in UTF-8 or UTF-16. `kind` names it in errors."""
     try:
         with path.open("rb") as file:
             raw = file.read(max_mib * 2**20 + 1)
@@ -87,6 +91,8 @@ _TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
 
 @dataclass
 class _Walk:
+    """Converts YAML nodes to values, normalising keys and recording their lines."""
+
     document: Document
     values: int = 0
 

@@ -17,15 +17,18 @@ _KEPT_SPACE = "\udfff"  # half a character, which no text holds
 
 
 class Frozen(BaseModel):
+    """An immutable pydantic model that refuses unknown keys, infinity and NaN."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
 
 def lower(value: object) -> object:
+    """Strips text and puts it in lower case. Other values pass unchanged."""
     return value.strip().lower() if isinstance(value, str) else value
 
 
 def listed(value: object) -> object:
-    """A single value becomes a list of one."""
+    """Wraps a single value in a tuple, and refuses an empty list."""
     if not isinstance(value, list | tuple):
         return (value,)
     if not value:
@@ -34,7 +37,7 @@ def listed(value: object) -> object:
 
 
 def listed_or_free(value: object) -> object:
-    """The same, but the word `free` becomes None."""
+    """Works as `listed`, except that None and the word `free` become None."""
     return None if value is None or lower(value) == "free" else listed(value)
 
 
@@ -68,12 +71,15 @@ Precision = Literal["fp32", "bf16", "fp16"]
 
 
 def split_words(line: str) -> list[str]:
-    """As a shell does, except that a placeholder stays whole."""
+    """Splits a command line as a shell does, except that a placeholder stays whole."""
     line = PLACEHOLDER.sub(lambda m: m[0].replace(" ", _KEPT_SPACE), line.replace("\\\n", " "))
     return [word.replace(_KEPT_SPACE, " ") for word in shlex.split(line)]
 
 
 def words_of(filled: str, word: str) -> list[str]:
-    """What `word` has become. A switch that stood alone gives its text's words, or none."""
+    """Returns the arguments that `word` gives, once its placeholders have made it `filled`.
+
+    A `{name?text}` that stood alone gives its text's words, or none. Any other word stays one.
+    """
     whole = PLACEHOLDER.fullmatch(word)
     return filled.split() if whole and whole[2] is not None and filled != word else [filled]

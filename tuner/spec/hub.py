@@ -54,13 +54,17 @@ _ONLY_SIZES: dict[str, object] = {
 
 
 def is_a_hub_id(name: str, folder: Path) -> bool:
-    """Not if it may be a mistyped path, which is no reason to go to the network."""
+    """True if `name` looks like `org/model`, and not like a mistyped path under `folder`.
+
+    A mistyped path is no reason to go to the network.
+    """
     match = re.fullmatch(r"(\w[\w.-]*)/\w[\w.-]*", name)
     is_a_file = name.lower().endswith((".yaml", ".yml", ".json"))
     return bool(match and not is_a_file and not (folder / match[1]).exists())
 
 
 def config_path(name: str, folder: Path, *, may_download: bool) -> Path | None:
+    """Finds the config.json for a file, a folder or a hub id, or returns None if there is none."""
     for path in (folder / name / "config.json", folder / name):
         if path.suffix.lower() == ".json" and path.is_file():
             return path
@@ -84,7 +88,7 @@ def config_path(name: str, folder: Path, *, may_download: bool) -> Path | None:
 
 
 def model_in(path: Path, seq: int | None = None) -> dict[str, Any]:
-    """By the keys of a spec's `model`."""
+    """Reads a Hugging Face config.json, and returns it as a spec's `model` section."""
     try:
         config = json.loads(read_text(path, MAX_MIB, "config"))
     except (ValueError, RecursionError) as error:
@@ -111,7 +115,7 @@ def model_in(path: Path, seq: int | None = None) -> dict[str, Any]:
 
 
 def _in_older_names(config: dict[str, Any]) -> dict[str, Any]:
-    """transformers 5 moved these."""
+    """Adds the older names of the keys that transformers 5 moved."""
     rope = rope if isinstance(rope := config.get("rope_parameters"), dict) else {}
     labels = config.get("id2label")
     moved = {
@@ -125,10 +129,12 @@ def _in_older_names(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _window(config: Mapping[str, Any]) -> object:
+    """The sliding attention window, for the families that always apply theirs."""
     return config.get("sliding_window") if config["model_type"] in ("mistral", "mixtral") else None
 
 
 def _refuse_variants(config: Mapping[str, Any], model: Mapping[str, Any], path: Path) -> None:
+    """Raises `InputError` for a setting that changes the model in a way that is not covered."""
     only = {**_ONLY, **_ONLY_SIZES, "attention_bias": model["arch"] != "llama"}
     for name, value in only.items():
         if config.get(name) not in (None, value):

@@ -13,7 +13,7 @@ USUAL_NODE = 8
 
 
 def node_size(gpus: int, asked: int | None, most: int = USUAL_NODE) -> int:
-    """The devices to use on each node, where no cluster says."""
+    """The devices to use on each node: `asked`, or the largest divisor of `gpus` up to `most`."""
     if asked and gpus % asked:
         raise InputError(f"--gpus-per-node {asked} must divide --gpus {gpus}.")
     return asked or next(count for count in range(most, 0, -1) if gpus % count == 0)
@@ -35,6 +35,7 @@ class Request(Frozen):
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
+        """The GPUs that the user's command chooses on each node. Empty for any, and on CPU."""
         return self.spec.gpu_ids if self.device == "cuda" else ()
 
 
@@ -56,20 +57,24 @@ class Hardware(Frozen):
 
 
 class Job(Request):
+    """A request together with the hardware that it runs on."""
+
     hardware: Hardware
 
     @classmethod
     def of(cls, request: Request, hardware: Hardware) -> "Job":
+        """Joins a request with its hardware."""
         return cls(**dict(request) | {"hardware": hardware})
 
     @property
     def precision(self) -> Precision:
+        """The precision that trials run in: the spec's, or the device's default for `auto`."""
         asked = self.spec.precision
         return self.hardware.default_precision if asked == "auto" else asked
 
     @property
     def profile(self) -> Profile:
-        """Where a study holds no measured one, the nearest that is known."""
+        """The hardware's measured profile, or else the nearest known one."""
         hardware = self.hardware
         found: dict[str, object] = {
             "memory": hardware.memory_mib,
@@ -83,10 +88,14 @@ class Job(Request):
 
     @property
     def nodes(self) -> int:
+        """The number of nodes that one trial uses."""
         return self.gpus // self.hardware.gpus_per_node
 
     def usable_mib(self, context_mib: float | None = None) -> float | None:
-        """What a rank's allocator can have. A trial opens more groups than the probe did."""
+        """The MiB that a rank's allocator can have, or None if no limit is known.
+
+        A trial's own `context_mib` replaces the probe's, as a trial opens more process groups.
+        """
         device_mib, context_mib = self.hardware.memory_mib, context_mib or self.hardware.context_mib
         limits = (self.memory_mib, device_mib and device_mib - context_mib)
         return min(filter(None, limits), default=None)

@@ -23,13 +23,17 @@ _SECTIONS = {
 
 
 def presets() -> dict[str, Path]:
+    """The spec files that ship with tune, by name."""
     folder = Path(search_spaces.__file__).parent
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
 def read_spec(source: str, seq: int | None = None) -> tuple[dict[str, Value], list[Document]]:
-    """Its content, merged with what it extends; and the files, the one that wins first."""
-    documents = [_around_a_config(source)] if _names_a_config(source) else _with_ancestors(source)
+    """Reads a preset, a spec file or a Hugging Face config, merged with what it extends.
+
+    Returns the content, and the files that it came from with the one that wins first.
+    """
+    documents = [_spec_for_config(source)] if _names_a_config(source) else _with_ancestors(source)
     content: dict[str, Value] = {}
     for document in reversed(documents):
         content.pop("name", None)  # a preset does not name what extends it
@@ -38,7 +42,7 @@ def read_spec(source: str, seq: int | None = None) -> tuple[dict[str, Value], li
             content.pop("model", None)  # another model, not changes to the inherited one
             own["model"] = _with_config(*named, document, seq)
         if isinstance(training := own.get("training"), dict):
-            own["training"] = _with_whole_paths(training, document.path.parent)
+            own["training"] = _with_absolute_paths(training, document.path.parent)
         content = merged(content, own)
     content.pop("extends", None)
     if seq:
@@ -48,6 +52,7 @@ def read_spec(source: str, seq: int | None = None) -> tuple[dict[str, Value], li
 
 
 def _names_a_config(source: str) -> bool:
+    """True if `source` is a Hugging Face config, its folder or a hub id, and not a spec."""
     path = _locate(source, Path())
     if path is None:
         return is_a_hub_id(source, Path())
@@ -56,7 +61,8 @@ def _names_a_config(source: str) -> bool:
     return path.suffix.lower() == ".json" and "model_type" in read_text(path, MAX_MIB, "spec")
 
 
-def _around_a_config(source: str) -> Document:
+def _spec_for_config(source: str) -> Document:
+    """Makes up a spec for a bare Hugging Face config, with the usual knobs to search."""
     path = Path(source).expanduser()
     name = path.absolute().parent.name if path.name == "config.json" else path.absolute().name
     knobs: dict[str, Value] = {"mbs": ["1", "2", "4", "8"], "interleave": ["1", "2", "4"]}
@@ -66,7 +72,7 @@ def _around_a_config(source: str) -> Document:
 
 
 def _config_named(content: dict[str, Value]) -> tuple[Value, dict[str, Value]] | None:
-    """`model: NAME`, or `model: {config: NAME}` with keys that go over it."""
+    """The config that `model: NAME` or `model: {config: NAME}` names, and the keys over it."""
     model = content.get("model")
     if isinstance(model, dict) and "config" in model:
         return model["config"], {key: value for key, value in model.items() if key != "config"}
@@ -74,6 +80,7 @@ def _config_named(content: dict[str, Value]) -> tuple[Value, dict[str, Value]] |
 
 
 def _with_config(name: Value, own: dict[str, Value], document: Document, seq: int | None) -> Value:
+    """Reads the named config as a `model` section, with the spec's `own` keys over it."""
     path = config_path(str(name), document.path.parent, may_download=True)
     if path is None:
         problem = "is neither a config.json, a folder with one, nor a hub id such as org/name"
@@ -82,20 +89,20 @@ def _with_config(name: Value, own: dict[str, Value], document: Document, seq: in
     return model_in(path, seq or (int(stated) if stated.isdecimal() else None)) | own
 
 
-def _with_whole_paths(training: dict[str, Value], folder: Path) -> dict[str, Value]:
-    """The script may be started anywhere."""
+def _with_absolute_paths(training: dict[str, Value], folder: Path) -> dict[str, Value]:
+    """Makes the data and checkpoint paths absolute, as the script may be started anywhere."""
 
-    def whole(value: Value) -> Value:
+    def absolute(value: Value) -> Value:
         if isinstance(value, list):
-            return [whole(each) for each in value]
+            return [absolute(each) for each in value]
         is_a_path = value and isinstance(value, str)
         return str((folder / Path(str(value)).expanduser()).absolute()) if is_a_path else value
 
-    return {k: whole(v) if k in ("data", "checkpoints") else v for k, v in training.items()}
+    return {k: absolute(v) if k in ("data", "checkpoints") else v for k, v in training.items()}
 
 
 def merged(below: dict[str, Any], above: dict[str, Any]) -> dict[str, Any]:
-    """Sections are merged key by key."""
+    """Returns `below` overridden by `above`. Sections are merged key by key."""
     both = below | above
     for key, value in above.items():
         if isinstance(value, dict) and isinstance(below.get(key), dict):

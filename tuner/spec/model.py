@@ -86,7 +86,7 @@ class Model(Frozen):
 
     @model_validator(mode="before")
     @classmethod
-    def _an_images_patches(cls, content: Any) -> Any:
+    def _derive_vit_seq(cls, content: Any) -> Any:
         if not isinstance(content, dict) or lower(content.get("arch")) != "vit":
             return content
         try:
@@ -98,7 +98,7 @@ class Model(Frozen):
         return content | {"seq": side * side + 1}
 
     @model_validator(mode="after")
-    def _parts_agree(self) -> Self:
+    def _check_sizes(self) -> Self:
         if self.head_size is None and self.hidden % self.heads:
             raise ValueError(f"hidden {self.hidden} must be a multiple of heads {self.heads}")
         if self.heads % (self.kv_heads or 1):

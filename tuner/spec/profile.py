@@ -20,7 +20,7 @@ Rate = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 
 class Profile(Frozen):
-    """Rates are those that a large operation reaches, not the data sheet's."""
+    """A device and its links. Rates are what a large operation reaches, not the data sheet's."""
 
     version: Version = 1
     name: str
@@ -39,6 +39,7 @@ class Profile(Frozen):
     network_latency_us: Rate = 15
 
     def flops(self, precision: str) -> float:
+        """The FLOPs a second that a large matmul reaches in this precision."""
         if precision == "fp32":
             return 1e12 * (self.fp32_tflops or self.matmul_tflops / 8)
         # fp8 doubles the peak, and casts and scaling take half of that gain back.
@@ -47,12 +48,13 @@ class Profile(Frozen):
 
 @cache
 def profiles() -> dict[str, Profile]:
+    """The hardware profiles that ship with tune, by name."""
     folder = Path(search_spaces.__file__).with_name("hardware")
     return {path.stem: _read(path) for path in sorted(folder.glob("*.yaml"))}
 
 
 def load_profile(source: str) -> Profile:
-    """By a profile's name, a device's name (`H100`) or a file."""
+    """Loads the profile that `--hardware` gives: by its name, a device's (`H100`) or a file."""
     known = profiles()
     if source.lower() in known:
         return known[source.lower()]

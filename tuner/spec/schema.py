@@ -100,6 +100,8 @@ class Command(Frozen):
 
 
 class TrialLimits(Frozen):
+    """A spec's `trial`: how long a trial runs, and when it times out."""
+
     steps: Count = 3
     max_steps: Count | None = None  # after `warmup_steps`; None leaves it to what the steps show
     timed_for: Seconds = 60  # steady steps that add up to this need no more beside them
@@ -118,7 +120,7 @@ class TrialLimits(Frozen):
 
     @property
     def most_quick_steps(self) -> int:
-        """The same for a search trial of the built-in trainer, whose warm-up is known."""
+        """`most_steps` for a search trial of the built-in trainer, whose warm-up is known."""
         return max(self.steps, self.max_steps or _MOST_QUICK_STEPS)
 
     def steps_in_final(self, step_s: float) -> int:
@@ -130,6 +132,8 @@ class TrialLimits(Frozen):
 
 
 class Budget(Frozen):
+    """A spec's `budget`: the limits that end a search."""
+
     trials: Count = 20
     time: Seconds | None = None
     gpu_hours: Annotated[float, Field(gt=0, le=1e9)] | None = None
@@ -137,13 +141,15 @@ class Budget(Frozen):
 
 
 class FinalSettings(Frozen):
+    """A spec's `final`: how the fastest layouts are measured again."""
+
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
     rounds: Annotated[int, Field(ge=1, le=100)] = 2
     check_loss: bool = True
 
 
 class Training(Frozen):
-    """For the built-in trainer's exported script."""
+    """A spec's `training`: the settings of the built-in trainer's exported script."""
 
     steps: Count | None = None
     data: Annotated[tuple[Text, ...] | None, BeforeValidator(listed_or_free)] = None
@@ -160,6 +166,8 @@ class Training(Frozen):
 
 
 class Spec(Frozen):
+    """What to tune: the trainer, the model, the batch, the knobs and the limits."""
+
     version: Version = VERSION
     name: Annotated[str, Field(min_length=1, max_length=200)]
     trainer: Command | None = None  # None is the built-in one
@@ -182,6 +190,7 @@ class Spec(Frozen):
 
     @property
     def trainer_kind(self) -> str:
+        """The name of the trainer, which is `BUILT_IN` if the spec gives none."""
         return self.trainer.kind if self.trainer else BUILT_IN
 
     @property
@@ -191,6 +200,7 @@ class Spec(Frozen):
 
     @property
     def tokens_per_sample(self) -> int:
+        """The sequence length, or 1 where speeds are counted in samples."""
         return self.model.seq if self.model and self.unit == "tokens" else 1
 
     @property
@@ -200,10 +210,10 @@ class Spec(Frozen):
 
     @property
     def layers(self) -> int:
-        """Where the model is not known, enough for any pipeline."""
+        """The model's number of layers. For an unknown model, enough for any pipeline."""
         return self.model.layers if self.model else MOST_LAYERS
 
     def overridden(self, **budget: float | None) -> "Spec":
-        """With the parts of the budget that the command line gave."""
+        """Returns a copy with the parts of the budget that the command line gave."""
         given = {name: value for name, value in budget.items() if value is not None}
         return self.model_copy(update={"budget": self.budget.model_copy(update=given)})

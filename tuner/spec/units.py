@@ -9,7 +9,7 @@ _SECONDS = {"s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 
 
 def parse_size_mib(text: str) -> float:
-    """GB means GiB, as it does on a GPU's data sheet."""
+    """Parses a size such as `16GiB` into MiB. GB means GiB, as it does on a GPU's data sheet."""
     match = re.fullmatch(rf"{_NUMBER}\s*([kmgt])(?:i?b|i)?", text.strip().lower())
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a size above 0 with a unit, such as 16GiB or 200MiB")
@@ -17,7 +17,10 @@ def parse_size_mib(text: str) -> float:
 
 
 def parse_duration_s(text: str) -> float:
-    """`1:30` is refused: it is minutes to Slurm, and hours to most people."""
+    """Parses a duration such as `90s`, `1h30m` or `1:30:00` into seconds.
+
+    `1:30` is refused: it is minutes to Slurm, and hours to most people.
+    """
     cleaned = text.strip().lower()
     if match := re.fullmatch(r"(?:(\d+)-)?(\d+):([0-5]\d):([0-5]\d)", cleaned):
         days, hours, minutes, seconds = (float(part or 0) for part in match.groups())
@@ -32,12 +35,13 @@ def parse_duration_s(text: str) -> float:
 
 
 def clock(seconds: float) -> str:
-    """As in 1:30:00, which schedulers read too."""
+    """Formats seconds as in 1:30:00, which schedulers read too."""
     minutes, seconds = divmod(max(0, round(seconds)), 60)
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
 def parse_share(text: str) -> float:
+    """Parses `5%` or `0.05` into a share that is at least 0 and below 1."""
     number, percent, rest = text.strip().partition("%")
     try:
         share = float(number) / (100 if percent else 1)
@@ -49,6 +53,7 @@ def parse_share(text: str) -> float:
 
 
 def parse_amount(text: str) -> float:
+    """Parses a positive number such as `300B`, `1.4T` or `3e11`."""
     match = re.fullmatch(rf"{_NUMBER}(e\d{{1,2}})?\s*([kmbt]?)", text.strip().lower()[:100])
     if not match or not float(match[1]):
         raise ValueError(f"{text!r} is not a number above 0, such as 300B, 1.4T or 3e11")

@@ -20,7 +20,10 @@ _ERRORS_SHOWN = 10
 def validated(
     schema: type[Schema], content: Mapping[str, object], documents: Sequence[Document]
 ) -> Schema:
-    """`documents` are where the content came from, the one that wins first."""
+    """Validates content against a schema, or raises an `InputError` that lists the problems.
+
+    `documents` are where the content came from, the one that wins first.
+    """
     try:
         return schema.model_validate(content)
     except ValidationError as error:
@@ -47,6 +50,7 @@ def validated_spec(
 
 
 def problem_with(detail: ErrorDetails) -> str:
+    """Words one of pydantic's errors for the user, to follow the field's name."""
     match detail["type"]:
         case "model_type" | "dict_type":
             return "must be a section: indented `key: value` lines."
@@ -73,6 +77,7 @@ def _describe(detail: ErrorDetails, schema: type[BaseModel], documents: Sequence
 
 
 def _known_key_hint(path: tuple[str, ...], schema: type[BaseModel]) -> str:
+    """Says where an unknown key belongs, or which known key it resembles."""
     sections = {
         name: kind
         for name, field in schema.model_fields.items()

@@ -24,7 +24,10 @@ def as_begun(request: Request, stored: Job) -> Request:
 
 
 def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
-    """Knobs, budget, limits and sampler may change."""
+    """Raises `InputError` if the new job's trials would not compare with the stored job's.
+
+    Knobs, budget, limits and sampler may change.
+    """
     before, now = _conditions(stored), _conditions(new)
     if set(stored.spec.gbs) <= set(new.spec.gbs):
         now["gbs"] = before["gbs"]  # more batch sizes are a wider space
@@ -40,6 +43,7 @@ def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
 
 
 def _conditions(job: Job) -> dict[str, object]:
+    """The settings that must stay the same in a study, by the names that an error gives them."""
     spec = job.spec
     model = spec.model.model_dump() | {"ffn": spec.model.ffn_size} if spec.model else {}
     trainer = spec.trainer

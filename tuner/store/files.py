@@ -11,6 +11,7 @@ _LARGEST_OUTPUT_BYTES = 2**28
 
 
 def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:
+    """Writes a file whole or not at all, by renaming a synced draft over it."""
     draft = path.with_name(f".{path.name}.tune-draft")
     flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
     try:
@@ -29,7 +30,10 @@ def write_atomically(path: Path, text: str, *, executable: bool = False) -> None
 def replace_keeping(
     path: Path, text: str, digests: Path, label: str, *, executable: bool = False
 ) -> Path | None:
-    """Returns the copy, if it made one, as `name.LABEL-1.sh`. `digests` lists tune's outputs."""
+    """Writes a file, first copying an old one that is not among tune's outputs in `digests`.
+
+    Returns the copy, if it made one, named as in `name.LABEL-1.sh`.
+    """
     digest, copy = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest(), None
     written = digests.read_text(errors="replace").split() if digests.exists() else []
     if path.exists() and _digest_of(path) not in (digest, *written):

@@ -19,6 +19,7 @@ class _Imported(Frozen):
 
 
 def read_imported(folder: StudyFolder) -> tuple[Run, ...]:
+    """Reads the study's imported runs. A folder with none gives an empty tuple."""
     try:
         return _Imported.model_validate_json(folder.imported.read_bytes()).runs
     except (FileNotFoundError, NotADirectoryError):
@@ -32,7 +33,7 @@ def read_imported(folder: StudyFolder) -> tuple[Run, ...]:
 
 
 def add_imported(folder: StudyFolder, runs: Sequence[Run]) -> int:
-    """Returns how many were new: importing a file again adds nothing."""
+    """Stores the runs and returns how many were new. Importing a file again adds nothing."""
     folder.refuse_if_taken()
     with folder.locked():
         earlier = read_imported(folder)

@@ -19,6 +19,8 @@ _FRESH_S = 60.0  # allows for clocks that differ, and for a file system's caches
 
 
 class Ledger(Frozen):
+    """The wall time and GPU-hours that a study has spent, and which host is writing it."""
+
     format: Literal[1] = 1
     wall_s: NonNegativeFloat = 0
     gpu_hours: NonNegativeFloat = 0
@@ -27,12 +29,16 @@ class Ledger(Frozen):
 
     @property
     def is_kept_elsewhere(self) -> bool:
-        """Some file systems keep a lock only from other processes on the same machine."""
+        """True if a tune on another host has renewed the ledger lately.
+
+        Some file systems keep a lock only from other processes on the same machine.
+        """
         is_fresh = abs(time.time() - self.written_at) < _FRESH_S
         return is_fresh and self.writer not in (None, socket.gethostname())
 
 
 def read_ledger(folder: StudyFolder) -> Ledger:
+    """Reads the study's ledger, or returns an empty one if it has none."""
     try:
         return Ledger.model_validate_json(folder.ledger.read_bytes())
     except FileNotFoundError:
@@ -45,6 +51,7 @@ def read_ledger(folder: StudyFolder) -> Ledger:
 
 
 def refuse_a_remote_writer(folder: StudyFolder) -> None:
+    """Raises `InputError` if a tune on another host is still renewing the ledger."""
     before = read_ledger(folder)
     if before.is_kept_elsewhere:
         time.sleep(2.5 * _RENEWAL_S)
@@ -62,6 +69,7 @@ class CostMeter:
         self._lock = threading.Lock()
 
     def read(self) -> Ledger:
+        """Returns the study's cost so far, with this run's up to now."""
         with self._lock:
             if self._read_at is not None:
                 passed_s = time.monotonic() - self._read_at
@@ -74,7 +82,10 @@ class CostMeter:
 
     @contextmanager
     def running(self, since: float | None = None) -> Iterator[None]:
-        """`since` is by `time.monotonic`, and is now if it is not given."""
+        """Counts time and renews the ledger's file while the block runs.
+
+        The count starts at `since`, by `time.monotonic`, or else now.
+        """
         self._read_at, stopped = since or time.monotonic(), threading.Event()
 
         def renew() -> None:

@@ -27,7 +27,7 @@ optuna.logging.set_verbosity(optuna.logging.WARNING)
 
 
 class _NoLock:
-    """Optuna's lock is a file that a killed process leaves behind. A study has one writer."""
+    """Replaces Optuna's lock file, which a killed process leaves behind. A study has one writer."""
 
     def acquire(self) -> bool:
         return True
@@ -37,6 +37,8 @@ class _NoLock:
 
 
 class _SelfRepairingBackend(JournalFileBackend):
+    """A journal file that survives a torn last line, and a full disk while it has a reserve."""
+
     def __init__(self, folder: StudyFolder) -> None:
         self._folder, self._path = folder, folder.journal.absolute()
         super().__init__(str(self._path), lock_obj=cast(Any, _NoLock()))
@@ -54,7 +56,10 @@ class _SelfRepairingBackend(JournalFileBackend):
             self.append_logs(logs)
 
     def _cut_torn_line(self) -> int:
-        """A record appended to a torn line would be lost, and the next would break the study."""
+        """Removes an unfinished last line, and returns the journal's size in bytes.
+
+        A record appended to a torn line would be lost, and the next would break the study.
+        """
         with self._path.open("rb+") as file:
             if size := file.seek(0, os.SEEK_END):
                 file.seek(-1, os.SEEK_END)
@@ -65,17 +70,20 @@ class _SelfRepairingBackend(JournalFileBackend):
 
 
 def open_journal(folder: StudyFolder) -> JournalStorage:
+    """Opens the folder's journal as an Optuna storage."""
     return JournalStorage(_SelfRepairingBackend(folder))
 
 
 def read_trials(folder: StudyFolder) -> list[Trial]:
-    """For a process that is not the writer. It writes nothing."""
+    """Reads a study's trials without its lock. With no live writer, open ones are interrupted."""
     is_live = folder.is_locked() or read_ledger(folder).is_kept_elsewhere
     trials = study.trials() if (study := _load(folder)) else []
     return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials]
 
 
 class Study:
+    """The trials of one study, kept in an Optuna storage."""
+
     def __init__(self, storage: BaseStorage) -> None:
         self._storage = storage
         self._study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
@@ -83,7 +91,10 @@ class Study:
 
     @classmethod
     def open(cls, folder: StudyFolder) -> "Study":
-        """For the holder of the folder's lock. Settles the trials that a crash left open."""
+        """Opens or creates the study, and settles the trials that a crash left open.
+
+        The caller must hold the folder's lock.
+        """
         study = _load(folder) or cls(_create(open_journal(folder)))
         for frozen in study._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             trial = _trial_of(frozen)
@@ -92,15 +103,18 @@ class Study:
 
     @classmethod
     def in_memory(cls) -> "Study":
+        """Creates an empty study that is never written to disk."""
         return cls(_create(InMemoryStorage()))
 
     def trials(self) -> list[Trial]:
+        """All trials in order of their start, running ones included."""
         frozen = self._study.get_trials(deepcopy=False)
         trials = [t for each in frozen if (t := self._ended.get(each.number) or _trial_of(each))]
         self._ended = {trial.number: trial for trial in trials if trial.result}
         return trials
 
     def begin(self, sampler: BaseSampler, coding: Coding, phase: Phase) -> Trial:
+        """Has the sampler choose a layout, and records a running trial of it."""
         self._study.sampler = sampler
         asked = self._study.ask(coding.distributions)
         trial = Trial(asked.number, coding.decode(asked.params), None, phase)
@@ -109,6 +123,7 @@ class Study:
         return trial
 
     def finish(self, number: int, result: Result) -> None:
+        """Records a trial's result and its state. A finished trial is left as it is."""
         # The result goes first, in one record: a crash before the state is told loses nothing.
         frozen = self._study.get_trials(deepcopy=False)[number]
         if frozen.state.is_finished():  # a signal came between this call and its caller's note
@@ -144,7 +159,7 @@ def _load(folder: StudyFolder) -> Study | None:
 
 
 def _trial_of(frozen: FrozenTrial) -> Trial | None:
-    """None for a trial that was cut off before it had a layout."""
+    """Converts Optuna's trial to ours, or to None if it was cut off before it had a layout."""
     attributes = frozen.user_attrs
     if "layout" not in attributes:
         return None

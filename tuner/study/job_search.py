@@ -26,7 +26,7 @@ from tuner.store.study import Study, read_trials
 from tuner.tables.rows import Run
 from tuner.trainers.registry import problem_of_job
 
-_FIRST_FAILURES = 3
+_FIRST_FAILURES = 3  # the search gives up after these, if no trial has run
 
 
 def search_of(
@@ -36,6 +36,7 @@ def search_of(
     time_budget: TimeBudget | None = None,
     imported: Sequence[Run] = (),
 ) -> Search:
+    """Builds a job's search, with what its imported runs and warm-start studies teach."""
     problem, setting = problem_of_job(job), setting_of_job(job)
     space = enumerate_layouts(problem)
     usable = [
@@ -45,12 +46,12 @@ def search_of(
         emit(
             Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
         )
-    sampler, guide = job.sampler, _guide(job, setting, usable, emit) if setting else None
-    if sampler == "guided" and guide is None:
+    sampler, inputs = job.sampler, _sampler_inputs(job, setting, usable, emit) if setting else None
+    if sampler == "guided" and inputs is None:
         emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
         sampler = "tpe"
     dominance = Dominance(job.spec.layers, problem.own_knobs)
-    made = make_sampler(sampler, space, job.seed, guide)
+    made = make_sampler(sampler, space, job.seed, inputs)
     return Search(
         study,
         CandidatePool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
@@ -66,7 +67,7 @@ def search_of(
 def _to_try_first(
     problem: Problem, space: Sequence[Layout], imported: Sequence[tuple[Run, Layout]]
 ) -> list[Layout]:
-    """The baseline; and the fastest import, which can win only once it has been measured here."""
+    """The baseline, and the fastest imported layout, which can win only once it has run here."""
     model, known = problem.spec.model, {x.effective() for x in space} if imported else set()
     rates = {
         layout: run.samples_per_s
@@ -78,10 +79,10 @@ def _to_try_first(
     return [layout for layout in (baseline_of(problem), fastest) if layout]
 
 
-def _guide(
+def _sampler_inputs(
     job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
 ) -> SamplerInputs:
-    warm_start = [each for path in job.warm_start for each in _lessons(path, job, emit)]
+    warm_start = [each for path in job.warm_start for each in _warm_start_trials(path, job, emit)]
     for run, layout in imported:
         model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})
         own = replace(setting, model=model.architecture) if model and run.seq else setting
@@ -97,7 +98,8 @@ def _guide(
     )
 
 
-def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
+def _warm_start_trials(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
+    """Reads another study's search trials. If they do not apply here, it says why and has none."""
     folder = StudyFolder(Path(path))
     try:
         other, trials = folder.read_job(), read_trials(folder)
@@ -111,10 +113,10 @@ def _lessons(path: str, job: Job, emit: Listener) -> list[tuple[Case, Result]]:
     if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
         emit(Notice(f"Not learning from {path}: it is of another trainer, or an unknown model"))
         return []
-    lessons = [
+    usable_trials = [
         (Case(setting, trial.layout), trial.result)
         for trial in trials
         if trial.result and trial.phase == "search" and trial.result.outcome.policy.teaches
     ]
-    emit(Notice(f"Learning from {len(lessons)} trials of {path}"))
-    return lessons
+    emit(Notice(f"Learning from {len(usable_trials)} trials of {path}"))
+    return usable_trials

@@ -22,6 +22,8 @@ from tuner.tables.rows import Row
 
 @dataclass(frozen=True)
 class Replay:
+    """The order in which a search tried a sweep's rows, and when and why it stopped."""
+
     order: tuple[int, ...]  # places in the sweep
     stop: int  # the trials after which the search ended by itself
     reason: str
@@ -35,9 +37,12 @@ def replay_sweep(
     seed: int = 0,
     trials: int | None = None,
 ) -> Replay:
-    """With `trials` it goes on past its stop, so that a whole curve can be drawn."""
+    """Runs the search on one sweep of a table, with each row's result in place of a trial.
+
+    With `trials` it goes on past its stop, so that a whole curve can be drawn.
+    """
     layouts = _distinct_layouts(cases)
-    guide = SamplerInputs(
+    inputs = SamplerInputs(
         case_of=dict(zip(layouts, cases, strict=True)).__getitem__,
         limits=TrialLimits(shorten=False),
         min_gain=Budget().min_gain,
@@ -46,7 +51,7 @@ def replay_sweep(
     search = Search(
         Study.in_memory(),
         CandidatePool(layouts, Dominance(rows[0].layers)),
-        make_sampler(sampler_name, layouts, seed, guide),
+        make_sampler(sampler_name, layouts, seed, inputs),
         budget=trials or len(rows),
     )
     dispatcher = TableDispatcher(dict(zip(layouts, rows, strict=True)))
@@ -60,7 +65,10 @@ def replay_sweep(
 
 
 def _distinct_layouts(cases: Sequence[Case]) -> list[Layout]:
-    """Rows may differ in more than their knobs, or not at all. Each is a candidate of its own."""
+    """Gives each row a layout that no other row has.
+
+    Rows may differ in more than their knobs, or not at all. Each is a candidate of its own.
+    """
     settings = {setting: n for n, setting in enumerate(dict.fromkeys(c.setting for c in cases))}
     seen: Counter[Case] = Counter()
     layouts = []
@@ -73,6 +81,8 @@ def _distinct_layouts(cases: Sequence[Case]) -> list[Layout]:
 
 @dataclass(frozen=True)
 class TableDispatcher(SerialDispatcher):
+    """A dispatcher that looks each trial's result up in a table."""
+
     rows: Mapping[Layout, Row]
 
     def run(self, trial: Trial) -> Result:

@@ -40,6 +40,8 @@ _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they
 
 @dataclass(frozen=True)
 class Summary:
+    """A study's ranking after one run, and why that run ended."""
+
     ranking: Ranking
     ending: SearchEnd
 
@@ -47,9 +49,10 @@ class Summary:
 def run_study(
     request: Request, folder: StudyFolder, emit: Listener, began: float | None = None
 ) -> Summary:
-    """Whatever can be refused without a cluster is refused before one is started.
+    """Starts or continues the study in `folder`, and writes the best layout's launch script.
 
-    The budgets count from `began`, by `time.monotonic`.
+    Whatever can be refused without a cluster is refused before one is started. The budgets count
+    from `began`, by `time.monotonic`.
     """
     check_request(request)
     folder.refuse_if_taken()
@@ -102,6 +105,10 @@ def run_study(
 
 
 def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
+    """Raises `InputError` for a request that cannot work, as far as shows without a cluster.
+
+    `is_elsewhere` says that it will run on another machine, so this one's memory is no limit.
+    """
     check_sampler(request.sampler)
     gpus, each = request.gpus, node_size(request.gpus, request.gpus_per_node, request.gpus)
     enumerate_layouts(problem_of(request.spec, gpus, each))
@@ -140,6 +147,7 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
 def _search_as_stored(
     request: Request, stored: Job, folder: StudyFolder, study: Study, meter: CostMeter
 ) -> Search:
+    """Builds the search on the study's stored hardware, and saves the request's changes."""
     each = request.gpus_per_node or stored.hardware.gpus_per_node
     job = Job.of(request, stored.hardware.model_copy(update={"gpus_per_node": each}))
     refuse_changes(folder, stored, job)
@@ -153,6 +161,8 @@ def _search_as_stored(
 def _on_cluster(
     request: Request, folder: StudyFolder, meter: CostMeter, emit: Listener
 ) -> Iterator[tuple["Survey", Dispatcher]]:
+    """Connects to Ray, reserves and surveys the devices, and has the meter count them."""
+
     def notify(text: str) -> None:
         emit(Notice(text))
 
@@ -175,6 +185,7 @@ def _on_cluster(
 def _job_on(
     hardware: Hardware, request: Request, stored: Job | None, folder: StudyFolder, emit: Listener
 ) -> Job:
+    """Joins the request with the hardware found, refusing changes that spoil a stored study."""
     if stored is None:
         return Job.of(request, hardware)
     # A study keeps its first timing of the devices, so that a resume changes no proposal.
@@ -200,6 +211,8 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
 
 
 def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
+    """Wraps `emit` to write each trial's script before it, and check what it wrote after it."""
+
     def listen(event: Event) -> None:
         if isinstance(event, TrialStarted):
             folder.keep_reserve()
@@ -215,6 +228,7 @@ def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: List
 
 
 def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: Listener) -> Summary:
+    """Ranks the trials, and writes the launch script if there is a best one."""
     assert search.ranking_of is not None
     ranking = search.ranking_of(search.study.trials())
     if best := ranking.best:
