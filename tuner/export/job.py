@@ -20,12 +20,12 @@ from tuner.store.folder import StudyFolder
 from tuner.trainers.hiding import SecretHider, known_secrets, referenced_secrets
 from tuner.trainers.secrets import references_in
 
-_BEYOND_THE_BUDGET_S = 300  # to start and to end
+_BEYOND_THE_BUDGET_S = 300  # walltime for the job to start and to end
 
 
 @dataclass(frozen=True)
 class SchedulerRequest:
-    """What to ask the scheduler for."""
+    """What the user asks of the scheduler: nodes, walltime, partition, account and directives."""
 
     scheduler: str
     nodes: int | None
@@ -33,19 +33,22 @@ class SchedulerRequest:
     partition: str | None
     account: str | None
     directives: tuple[str, ...]
-    is_submitted: bool = False  # and not only printed, so Slurm may be asked about its nodes
+    is_submitted: bool = False  # False if only printed; if True, Slurm is asked about its nodes
 
 
 def job_script(
     wanted: SchedulerRequest, request: Request, folder: StudyFolder, words: Sequence[str]
 ) -> str:
-    """`words` are the arguments of `tune run`, which goes on with the study whenever it is run."""
+    """The batch script that runs `tune run` with the arguments `words`.
+
+    The study resumes whenever the script is run again.
+    """
     _refuse_stray_text(wanted)
-    nodes, each = _shape(wanted, request)
+    nodes, per_node = _shape(wanted, request)
     budget_s = request.spec.budget.time
     walltime_s = wanted.walltime_s or (budget_s and budget_s + _BEYOND_THE_BUDGET_S)
     path = str(folder.path.resolve()).encode(errors="surrogateescape")
-    resources = Resources.for_request(request, nodes, each)
+    resources = Resources.for_request(request, nodes, per_node)
     if wanted.is_submitted:
         resources = resources.fitted_to_slurm(wanted.partition)
     hidden = SecretHider(known_secrets(request.spec.secrets)).words(words)
@@ -58,21 +61,21 @@ def job_script(
         nodes=nodes,
         resources=resources,
         # Slurm refuses two ways of asking for memory at once.
-        has_own_memory=any(each.startswith("--mem") for each in wanted.directives),
+        has_own_memory=any(line.startswith("--mem") for line in wanted.directives),
         walltime=walltime_s and clock(walltime_s),
         walltime_s=walltime_s and round(walltime_s),
         directory=str(Path.cwd()),
         python=sys.executable,
         secrets=dict.fromkeys([*request.spec.secrets, *needed]),
         words=[
-            *([] if request.gpus_per_node else ["--gpus-per-node", str(each)]),
+            *([] if request.gpus_per_node else ["--gpus-per-node", str(per_node)]),
             *(_without_secret(word, request.spec.secrets) for word in hidden),
         ],
     )
 
 
 def submit_to_slurm(script: str, folder: StudyFolder) -> tuple[str, Path]:
-    """Returns the job's id and its log."""
+    """Saves the script in the study and submits it. Returns the job's id and its log's path."""
     if not shutil.which("sbatch"):
         raise InputError(
             "there is no sbatch on the PATH. Run this on a login node, or write the job with "
@@ -93,7 +96,7 @@ def submit_to_slurm(script: str, folder: StudyFolder) -> tuple[str, Path]:
 
 
 def _shape(wanted: SchedulerRequest, request: Request) -> tuple[int, int]:
-    """The job's nodes, and the devices on each."""
+    """The job's number of nodes, and the number of devices on each."""
     gpus, asked = request.gpus, request.gpus_per_node
     if wanted.nodes and not asked:
         if gpus % wanted.nodes:
@@ -101,15 +104,15 @@ def _shape(wanted: SchedulerRequest, request: Request) -> tuple[int, int]:
                 f"--nodes {wanted.nodes} must divide --gpus {gpus}, or give --gpus-per-node."
             )
         asked = gpus // wanted.nodes
-    each = node_size(gpus, asked, len(request.gpu_ids) or USUAL_NODE)
-    nodes = wanted.nodes or gpus // each * (request.parallel or 1)
-    if nodes * each < gpus:
-        raise InputError(f"--nodes {nodes} of {each} devices are fewer than --gpus {gpus}.")
-    return nodes, each
+    per_node = node_size(gpus, asked, len(request.gpu_ids) or USUAL_NODE)
+    nodes = wanted.nodes or gpus // per_node * (request.parallel or 1)
+    if nodes * per_node < gpus:
+        raise InputError(f"--nodes {nodes} of {per_node} devices are fewer than --gpus {gpus}.")
+    return nodes, per_node
 
 
 def _refuse_stray_text(wanted: SchedulerRequest) -> None:
-    """A directive has no quoting that every scheduler reads alike."""
+    """Refuses text that is unsafe in a directive, since schedulers share no way to quote it."""
     for flag, name in (("--partition", wanted.partition), ("--account", wanted.account)):
         if name is not None and not re.fullmatch(r"[\w.,:@/+-]+", name):
             raise InputError(f"{flag}: {name!r} is no name. Use letters, digits and . , : @ / + -")
@@ -119,5 +122,6 @@ def _refuse_stray_text(wanted: SchedulerRequest) -> None:
 
 
 def _without_secret(word: str, secrets: Sequence[str]) -> str:
+    """Quotes a word for the shell. A secret's `NAME=value` reads the variable NAME instead."""
     name, is_set, _ = word.partition("=")
     return f'"{name}=${name}"' if is_set and name in secrets else shlex.quote(word)

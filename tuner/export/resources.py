@@ -14,7 +14,7 @@ _CORES_A_GPU, _MIB_A_GPU = 4, 32 * 1024
 
 @dataclass(frozen=True)
 class Resources:
-    """Counts are for each node. Whole nodes come with all their cores and memory."""
+    """A job's nodes, and what it needs on each. Whole nodes come with all cores and memory."""
 
     nodes: int
     ranks: int
@@ -25,6 +25,7 @@ class Resources:
 
     @classmethod
     def for_request(cls, request: Request, nodes: int, ranks: int) -> Self:
+        """The default resources for `nodes` nodes with `ranks` ranks on each."""
         is_whole = nodes > 1 or ranks >= USUAL_NODE
         if request.device == "cpu":
             return cls(nodes, ranks, 0, ranks, None, is_whole)
@@ -35,7 +36,7 @@ class Resources:
 
     @classmethod
     def as_measured(cls, job: Job) -> Self:
-        """No less than the trials had, if Slurm gave it to them."""
+        """The cores and memory that Slurm gave the trials, or else the default resources."""
         hardware = job.hardware
         usual = cls.for_request(job, job.nodes, hardware.gpus_per_node)
         if hardware.slurm_memory_mib is None or hardware.cores is None:
@@ -43,16 +44,16 @@ class Resources:
         return replace(usual, cores=hardware.cores, memory_mib=hardware.slurm_memory_mib)
 
     def fitted_to_slurm(self, partition: str | None) -> Self:
-        """With its GPUs' share of the cores and the memory of the partition's nodes."""
+        """A copy with its GPUs' share of a node's cores and memory, if `sinfo` reports them."""
         if self.is_whole or not self.gpus:
             return self
         command = ["sinfo", "--noheader", "--exact", "--format=%P %c %m %G"]
         command += [f"--partition={partition}"] * bool(partition)
         with suppress(OSError, subprocess.SubprocessError, ValueError):
-            said = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
+            output = subprocess.run(command, capture_output=True, text=True, timeout=60).stdout
             shares = [
                 (int(cores) * self.gpus // gpus, int(mib) * self.gpus // gpus)
-                for name, cores, mib, gres in map(str.split, said.splitlines())
+                for name, cores, mib, gres in map(str.split, output.splitlines())
                 if (partition or name.endswith("*")) and (gpus := gpus_in(gres)) >= self.gpus
             ]
             cores, memory_mib = (max(1, min(column)) for column in zip(*shares, strict=True))

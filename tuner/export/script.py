@@ -20,6 +20,7 @@ _LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fill
 
 
 def trial_script(job: Job, trial: Trial) -> str:
+    """The torchrun script that repeats a trial as it ran."""
     launch = trainer_of(job.spec).launch(job, trial.layout, trial.phase)
     return _script("torchrun", job, launch, _header(job, trial))
 
@@ -27,7 +28,10 @@ def trial_script(job: Job, trial: Trial) -> str:
 def launch_script(
     ranking: Ranking, trial: Trial, launcher: str = "torchrun", other: Job | None = None
 ) -> str:
-    """`other` is the same job with another trainer."""
+    """The script that trains with the trial's layout; for `flags` or `json`, that form instead.
+
+    `other` is the same job with another trainer, to export for in place of the measured one.
+    """
     job = other or ranking.job
     launch = trainer_of(job.spec).launch(job, trial.layout, "export")
     header = [*_header(ranking.job, trial), f"Measured: {ranking.figures_of(trial)}"]
@@ -41,16 +45,17 @@ def launch_script(
     flags = [str(word) for word in split_command(command[len(launch.prefix) :])[1].words]
     if launcher == "flags":
         return " ".join(map(quote, flags)) + "\n"
-    found = {"about": header, "layout": trial.layout.as_dict(), "command": command, "flags": flags}
+    about = {"about": header, "layout": trial.layout.as_dict(), "command": command, "flags": flags}
     secrets = launch.needed_secrets
     needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": secrets}
     local_rank_flag = launch.rank_argument and launch.rank_argument.flag
     place = {"directory": launch.directory, "local_rank_flag": local_rank_flag}
-    return json.dumps(found | needs | place, indent=2) + "\n"
+    return json.dumps(about | needs | place, indent=2) + "\n"
 
 
 def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> str:
-    users = job.spec.trainer and job.spec.trainer.launcher
+    """Renders a launch with the template of `launcher`, under the comment lines `header`."""
+    users_launcher = job.spec.trainer and job.spec.trainer.launcher
     return render(
         launcher,
         header=header,
@@ -65,7 +70,7 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         rank_argument=launch.rank_argument and f"{launch.rank_argument.flag}={_LOCAL_RANK}",
         resources=Resources.as_measured(job),
         gpu_ids=job.gpu_ids,
-        prefix_is_for_a_rank=users and users.name in ("none", "srun"),
+        prefix_is_for_a_rank=users_launcher and users_launcher.name in ("none", "srun"),
         torch_version=job.hardware.software.get("torch"),
         job_variables=shell.SLURM_JOB_VARIABLES,
         node_variables=shell.NODE_VARIABLES,
@@ -75,6 +80,7 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
 
 
 def _header(job: Job, trial: Trial) -> list[str]:
+    """The header lines that name the layout, study, trainer, devices and software."""
     hardware = job.hardware
     software = ", ".join(f"{name} {version}" for name, version in hardware.software.items())
     return [
@@ -87,6 +93,7 @@ def _header(job: Job, trial: Trial) -> list[str]:
 
 
 def _remarks(ranking: Ranking, trial: Trial, other: Job | None) -> list[str]:
+    """The header lines on the speedup over the baseline, and on what was not measured."""
     lines, verdict = [], ranking.verdict
     baseline = next((each for each in ranking.ranked if each.is_baseline), None)
     if baseline and baseline.layout == trial.layout:
@@ -124,7 +131,7 @@ def _wrapped(line: str) -> list[str]:
 
 
 def _command_lines(command: Sequence[Word]) -> list[str]:
-    """A line for each flag, with its values."""
+    """The command as lines of shell: one for each flag, with its values."""
     lines: list[list[str]] = []
     for word in command:
         if not lines or (isinstance(word, str) and word.startswith("--")):
@@ -134,6 +141,7 @@ def _command_lines(command: Sequence[Word]) -> list[str]:
 
 
 def _shell_word(word: Word) -> str:
+    """Quotes a word for the script, where `$files` and `$python` hold the node's paths."""
     if isinstance(word, File):
         before = quote(word.before) if word.before else ""
         return f'{before}"$files"/{quote(word.name + word.after)}'

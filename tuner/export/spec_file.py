@@ -12,6 +12,7 @@ _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json"}  # from the com
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:
+    """The spec as YAML, with the knobs that are pinned or that vary on `gpus` GPUs."""
     leave_out: dict[str, Any] = {}
     if spec.trainer:
         leave_out = {"trainer": _READ_AGAIN, "trial": {"shorten"}}

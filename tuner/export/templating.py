@@ -9,6 +9,7 @@ from tuner.trainers.secrets import REFERENCE, references_in
 
 
 def quote(text: str, variable_prefix: str = "") -> str:
+    """Quotes text for the shell. Each `{secret:NAME}` becomes `${<variable_prefix>NAME}`."""
     parts = REFERENCE.split(text)  # text and names, in turn
     words = (
         f'"${{{variable_prefix}{part}}}"' if place % 2 else shlex.quote(part)
@@ -30,4 +31,5 @@ _TEMPLATES.filters["one_line"] = lambda text: "".join(c if c.isprintable() else 
 
 
 def render(template: str, **values: object) -> str:
+    """Renders `templates/<template>.sh.jinja` with these values."""
     return _TEMPLATES.get_template(f"{template}.sh.jinja").render(values)

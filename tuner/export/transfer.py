@@ -16,7 +16,10 @@ from tuner.trainers.specs import spec_of
 
 
 def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
-    """The command's model must be the study's, or be left to it."""
+    """The job with another trainer's command, which must be able to run the layout.
+
+    The command must describe the study's model, or leave the model to the study.
+    """
     spec = job.spec
     content = {"name": spec.name, "gbs": layout.gbs, "mp_across_nodes": spec.mp_across_nodes}
     model = {"model": spec.model.model_dump(exclude_defaults=True)} if spec.model else {}
@@ -32,6 +35,7 @@ def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
 def request_to_rerun(
     job: Job, layouts: Sequence[Layout], env: Mapping[str, str], command: Sequence[str]
 ) -> Request:
+    """A request to measure only these layouts again, with added variables or a new command."""
     spec = job.spec
     content = spec.model_dump(exclude_defaults=True, exclude={"trainer", "baseline", "budget"})
     content |= {
@@ -43,13 +47,13 @@ def request_to_rerun(
     if command:
         trainer, kept = spec.trainer, {"trial_args", "may_write", "step_time"}
         section = trainer.model_dump(include=kept, exclude_defaults=True) if trainer else {}
-        again = spec_of(content | {"trainer": section}, [], command, job.gpus)
+        new_spec = spec_of(content | {"trainer": section}, [], command, job.gpus)
     else:
         stored = content | {"trainer": spec.trainer}
-        again = without_secrets(validated(Spec, stored, [Document(Path("--env"))]))
-    changes = {"spec": again, "sampler": "grid", "warm_start": ()}
-    own = {name: getattr(job, name) for name in Request.model_fields}
-    return Request(**own | changes | {"gpus_per_node": job.hardware.gpus_per_node})
+        new_spec = without_secrets(validated(Spec, stored, [Document(Path("--env"))]))
+    changes = {"spec": new_spec, "sampler": "grid", "warm_start": ()}
+    fields = {name: getattr(job, name) for name in Request.model_fields}
+    return Request(**fields | changes | {"gpus_per_node": job.hardware.gpus_per_node})
 
 
 def _named(layout: Layout, spec: Spec) -> dict[str, object]:

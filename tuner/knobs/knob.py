@@ -21,20 +21,20 @@ class Knob:
 
     name: str
     help: str
-    # The knob turned off. A user's own knob has None, so every layout names its value.
+    # The value that means off. A user's own knob has None, so every layout names its value.
     default: Value | None = 1
     values: tuple[Value, ...] = ()  # in rising order; empty for a size, which is any count
     applies: Callable[["Layout"], bool] | None = None  # whether it has an effect in a layout
     memory: Literal["unknown", "rises", "falls"] = "unknown"  # as its value rises
-    # Between neighbouring values, or for a doubled size, in the sampler's kernel.
+    # The distance in the sampler's kernel between neighbouring values, or a size and its double.
     distance: float = 0.6
-    is_searched: bool = True  # where the spec does not name it
+    is_searched: bool = True  # whether it is searched if the spec does not name it
     synonyms: tuple[str, ...] = ()
     label: str | None = None  # the word that a switch prints when it is on
 
     @property
     def is_switch(self) -> bool:
-        """True if it is either on or off."""
+        """True if the knob is a boolean: either on or off."""
         return isinstance(self.default, bool)
 
     def has_effect(self, layout: "Layout") -> bool:

@@ -135,7 +135,7 @@ class Layout:
         return replace(self, own=(*self.own, (knob.name, value))) if knob.has_effect(self) else self
 
     def effective(self) -> "Layout":
-        """A copy with idle knobs off, so that layouts which do the same work are equal."""
+        """A copy with knobs that have no effect at their defaults, so equal work compares equal."""
         layout = self
         for knob in _CONDITIONAL:
             if getattr(self, knob.name) != knob.default and not knob.has_effect(self):

@@ -34,7 +34,7 @@ class Coding:
             self.distributions[name] = IntDistribution(0, len(values) - 1)
 
     def encode(self, layout: Layout) -> dict[str, int]:
-        """The layout's parameters, by name."""
+        """The layout's Optuna parameters, by knob name."""
         return {k.name: int(k.rank(layout[k])) for k in CORE} | self._encode_own(layout)
 
     def decode(self, params: Mapping[str, int]) -> Layout:
@@ -44,5 +44,6 @@ class Coding:
         return replace(Layout.of(core), own=own)
 
     def _encode_own(self, layout: Layout) -> dict[str, int]:
+        """Each own knob's code: the index of its value among those in the space."""
         own = dict(layout.own)
         return {name: values.index(own.get(name)) for name, values in self._own_values.items()}

@@ -20,11 +20,11 @@ class Dominance:
         self._fixed = attrgetter(*(k.name for k in CORE if k in others and k.memory == "unknown"))
 
     def family(self, x: Layout) -> Hashable:
-        """The values whose effect on memory is unknown. Only layouts that share them compare."""
+        """The layout's values with an unknown effect on memory. Comparable layouts share them."""
         return self._fixed(x), tuple(pair for pair in x.own if pair[0] not in self._compared)
 
     def needs_at_least(self, a: Layout, b: Layout) -> bool:
-        """Whether `a` cannot fit where `b` did not."""
+        """True if `a` surely needs at least the memory of `b`, so it cannot fit if `b` did not."""
         return (
             self.family(a) == self.family(b)
             and _batch_at_least(a, b)
@@ -40,18 +40,21 @@ def _need(knob: Knob, layout: Layout) -> float:
 
 
 def _batch_at_least(a: Layout, b: Layout) -> bool:
+    """True if `a`'s micro-batches in flight take at least the memory of `b`'s."""
     # With no more micro-batches than stages, the first stage ends its forwards before it holds
     # any gradient, so a larger micro-batch can have the lower peak.
     return a.mbs >= b.mbs and (a.micro_batches >= b.micro_batches or a.micro_batches > a.pp)
 
 
 def _state_at_least(a: Layout, b: Layout, layers: int) -> bool:
+    """True if `a`'s ZeRO stage keeps at least as much model state on a GPU as `b`'s."""
     # ZeRO adds buffers. They can outweigh what 2 and 3 save over the stage below, and what 1
     # saves on a stage of one layer.
     return a.zero == b.zero or ((a.zero, b.zero) == (0, 1) and layers // a.pp > 1)
 
 
 def _activations_at_least(a: Layout, b: Layout, layers: int) -> bool:
+    """True if `a`'s recomputation keeps at least as many activations as `b`'s."""
     if a.recompute == b.recompute:
         return a.recompute_layers == b.recompute_layers
     if b.recompute == "full":

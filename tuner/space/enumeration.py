@@ -1,4 +1,4 @@
-"""Every valid layout, once."""
+"""Enumerates the search space: every valid layout, once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -50,7 +50,7 @@ def baseline_of(problem: Problem) -> Layout | None:
 
 
 def completed(named: NamedLayout, problem: Problem) -> Layout:
-    """The whole layout: dp takes the GPUs that are left, and gbs is the spec's first."""
+    """Completes a named layout: by default dp takes the GPUs left, and gbs is the spec's first."""
     dp = max(1, problem.gpus // (named.mp * named.pp * named.cp))
     return Layout.of({"dp": dp, "gbs": problem.spec.gbs[0]} | named.as_dict(), problem.own_knobs)
 
@@ -70,6 +70,7 @@ def is_in_space(layout: Layout, problem: Problem) -> bool:
 
 
 def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
+    """The completed layout. If it cannot run, raises an error that names the spec's `field`."""
     spec, layout = problem.spec, completed(named, problem)
     broken = broken_rules(layout, problem)
     if layout.gbs not in spec.gbs:
@@ -82,11 +83,13 @@ def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
 
 
 def _listed(problem: Problem) -> list[Layout]:
+    """The layouts under the spec's `layouts`, without those that repeat another's work."""
     layouts = (_runnable(named, problem, "layouts") for named in problem.spec.layouts)
     return list({layout.effective(): layout for layout in layouts}.values())
 
 
 def _is_listed(layout: Layout, problem: Problem) -> bool:
+    """True if the spec's `layouts`, or else its knob values and the rules, admit the layout."""
     if listed := problem.spec.layouts:
         return any(completed(named, problem).effective() == layout.effective() for named in listed)
     if dict(layout.own).keys() - {knob.name for knob in problem.own_knobs}:
@@ -120,7 +123,10 @@ def _allowed(spec: Spec, knob: Knob) -> Sequence[Any]:
 def _extend(
     layouts: Sequence[Layout], knob: Knob, problem: Problem
 ) -> tuple[list[Layout], dict[Rule, Layout]]:
-    """Each layout with each value of `knob`; and for each rule that refused any, the first."""
+    """Extends each partial layout with each value of `knob`.
+
+    Returns the valid results, and for each rule that refused any, the first that it refused.
+    """
     allowed = _allowed(problem.spec, knob)
     rules = [rule for rule in problem.rules if rule.knob is knob]
     extended: list[Layout] = []
@@ -147,6 +153,7 @@ def _extend(
 
 
 def _why_empty(problem: Problem, refused: dict[Rule, Layout], earlier_rules: list[str]) -> str:
+    """The error message for an empty space, with the rules that refused its last layouts."""
     lines = [
         f"{problem.spec.name} has no valid layout on {problem.gpus} GPUs. These rules emptied it:",
         *(f"  {rule.explain(layout, problem)}" for rule, layout in refused.items()),

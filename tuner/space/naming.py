@@ -1,4 +1,4 @@
-"""A layout from the words that name it, as tune prints them or as `knob=value`."""
+"""Parses a layout from its name, as tune prints it or as `knob=value` words."""
 
 import re
 

@@ -24,13 +24,13 @@ from tuner.spec.schema import Spec
 
 @dataclass(frozen=True)
 class Problem:
-    """All that decides which layouts are valid."""
+    """A search problem: all that decides which layouts are valid."""
 
     spec: Spec
     gpus: int
     gpus_per_node: int
-    rules: tuple["Rule", ...]  # the trainer's, with those below
-    trainers_knobs: tuple[Knob, ...] = ()  # its own, as far as the spec searches them
+    rules: tuple["Rule", ...]  # the trainer's rules and COMMON_RULES
+    trainers_knobs: tuple[Knob, ...] = ()  # the trainer's own knobs that the spec searches
 
     @cached_property
     def own_knobs(self) -> tuple[Knob, ...]:
@@ -52,13 +52,13 @@ class Rule:
     """A condition that every valid layout meets."""
 
     name: str
-    knob: Knob  # the last that it reads, in the order of enumeration
+    knob: Knob  # the last knob that it reads, in the order of enumeration
     holds: Callable[[Layout, Problem], bool]
     reason: str  # a format string over the layout x, the problem p and the model m
     fix: str
 
     def explain(self, layout: Layout, problem: Problem) -> str:
-        """The message for a layout that breaks it."""
+        """The message for a layout that breaks this rule: its name, the reason and the fix."""
         reason = self.reason.format(x=layout, p=problem, m=problem.spec.model)
         return f"{self.name}: {reason}. {self.fix}."
 
@@ -86,11 +86,12 @@ def no_selective(why: str, name: str = "no-selective") -> Rule:
 
 
 def _sequence_splits(x: Layout, p: Problem) -> bool:
+    """True if the sequence divides among cp ranks (two chunks each) and sequence parallelism."""
     parts = (2 * x.cp if x.cp > 1 else 1) * (x.mp if x.sequence_parallel else 1)
     return not p.spec.model or p.spec.model.seq % parts == 0
 
 
-# For the trainers that have these knobs.
+# Rules for the trainers that have sequence and context parallelism.
 SEQUENCE_RULES = (
     Rule(
         "sequence-splits",

@@ -9,26 +9,29 @@ from dataclasses import dataclass
 from tuner.knobs.layout import Layout
 
 _LEAST_GAP = 3  # in micro-batches; a narrower one would multiply the noise
-_LEAST_SAVING = 1.5
-_PAIRS_FOR_A_STEP = 3
+_LEAST_SAVING = 1.5  # a whole step's micro-batches over a pair's
+_PAIRS_FOR_A_STEP = 3  # the most pairs that run in place of one whole step
 
 
 def short_counts(layout: Layout) -> tuple[int, int] | None:
-    """The micro-batches of the two steps, or None if they would save too little."""
+    """The micro-batch counts of the two short steps, or None if they would save too little time."""
     few = layout.pp
     many = few + -(-_LEAST_GAP // few) * few  # whole rounds, as interleaving needs
     return (few, many) if layout.micro_batches > _LEAST_SAVING * (few + many) else None
 
 
 def most_pairs(layout: Layout, most_steps: int) -> int:
-    """A pair sees less than a step does, so it is noisier. Where pairs are cheap, more may run."""
+    """The most pairs of short steps to time, in place of `most_steps` whole steps.
+
+    A pair does less work than a step, so it is noisier. Where pairs are cheap, more may run.
+    """
     pair = sum(short_counts(layout) or (layout.micro_batches,))
     affordable = int(most_steps * layout.micro_batches / (_LEAST_SAVING * pair))
     return max(most_steps, min(affordable, _PAIRS_FOR_A_STEP * most_steps))
 
 
 def extrapolated_s(few: tuple[int, float], many: tuple[int, float], micro_batches: int) -> float:
-    """Each short step is its micro-batches and its seconds."""
+    """A whole step's seconds, extrapolated from two short steps of (micro-batches, seconds)."""
     (few_count, few_s), (count, step_s) = few, many
     each_s = (step_s - few_s) / (count - few_count)
     # Noise must not make a micro-batch free, nor the rest of the step negative.
@@ -38,12 +41,15 @@ def extrapolated_s(few: tuple[int, float], many: tuple[int, float], micro_batche
 
 @dataclass
 class ShortStepPairs:
-    """Turns steps, as they come, into the times of whole ones."""
+    """Pairs up short steps as they arrive, and extrapolates a whole step's time from each pair."""
 
     _waiting: tuple[int, float] | None = None
 
     def whole_s(self, count: int | None, step_s: float, micro_batches: int) -> list[float]:
-        """Empty for the first of a pair."""
+        """Takes a step of `count` micro-batches, and returns a whole step's seconds in a list.
+
+        The list is empty while a short step waits for the other one of its pair.
+        """
         if count is None or count == micro_batches:
             return [step_s]
         first, self._waiting = self._waiting, (count, step_s)

@@ -16,6 +16,7 @@ _OPTIONS = (
 
 
 def accelerate_settings(line: CommandLine) -> dict[str, Any]:
+    """accelerate's settings: its command-line options over its config file. FSDP is refused."""
     launcher, settings = line.launcher_options, dict[str, Any]()
     if name := launcher.value("config_file"):
         path = line.directory / name
@@ -36,6 +37,7 @@ def accelerate_settings(line: CommandLine) -> dict[str, Any]:
 
 
 def deepspeed_json_of(settings: dict[str, Any]) -> str:
+    """The DeepSpeed JSON for the ZeRO stage and the offloading in accelerate's settings."""
     stage = str(settings["zero_stage"])
     if stage not in ("0", "1", "2", "3"):
         raise InputError(f"accelerate's zero_stage must be 0, 1, 2 or 3, not {stage!r}.")
@@ -48,7 +50,7 @@ def deepspeed_json_of(settings: dict[str, Any]) -> str:
 
 
 def accelerate_env(line: CommandLine) -> dict[str, str]:
-    """The variables by which it tells a script's `Accelerator` how to train."""
+    """The variables by which accelerate tells a script's `Accelerator` how to train."""
     options = line.launcher_options
     settings = accelerate_settings(line) if line.launcher.name == "accelerate" else {}
     values = {

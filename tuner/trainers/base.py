@@ -1,4 +1,4 @@
-"""The trainer seam."""
+"""The interface between the search and a trainer."""
 
 from collections.abc import Sequence
 from typing import Literal, Protocol
@@ -13,32 +13,35 @@ from tuner.spec.schema import Spec
 from tuner.trainers.launch import Launch
 
 Purpose = Literal[Phase, "export"]
-EXPORT_STEPS = 1000  # where the user has named no length
+EXPORT_STEPS = 1000  # an exported script's steps, if the user has given no number
 
 
 class Trainer(Protocol):
     """What the search needs of a trainer."""
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        """The knobs that it can set. Any other stays at its default."""
+        """The knobs that this trainer can set. Any other stays at its default."""
 
     def why_not(self, knob: Knob) -> str:
-        """The reason that it cannot set this knob."""
+        """The reason that this trainer cannot set the knob, as a rule's format string."""
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        """Its rules beyond the common ones."""
+        """This trainer's rules, beyond the common ones."""
 
     def engine(self, spec: Spec) -> str | None:
-        """The name of its engine in the cost models, if the command chooses an unusual one."""
+        """The engine's name in the cost models, if the command chooses an unusual one."""
 
     def probe(self, request: Request) -> Launch:
-        """Makes each rank print the line that `OwnLog` takes for a `DeviceReport`."""
+        """A launch in which each rank prints the line that `OwnLog` reads as a `DeviceReport`."""
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
-        """Every purpose trains the same way. A trial is only shorter, and leaves nothing behind."""
+        """The launch that trains with this layout, for a trial or for an exported script.
+
+        Every purpose trains the same way. A trial is only shorter, and leaves nothing behind.
+        """
 
     def balances_routing(self, spec: Spec) -> bool:
-        """Whether its trials send every expert the same number of tokens. No export does."""
+        """True if trials send every expert the same number of tokens. An export never does."""
 
     def reader(self, spec: Spec) -> Reader:
-        """A new one for each rank's output."""
+        """A new log reader for one rank's output."""

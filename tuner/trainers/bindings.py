@@ -21,8 +21,8 @@ class Settings:
 
     flags: Flags
     ranks: int
-    config: Mapping[str, Any] = field(default_factory=dict)  # by its flags' names, with _ for -
-    features: tuple[str, ...] = ()  # of the trainer's checkout
+    config: Mapping[str, Any] = field(default_factory=dict)  # keyed by flag name, with _ for -
+    features: tuple[str, ...] = ()  # what the trainer's checkout has or lacks
     deepspeed_json: str | None = None
 
     def text(self, name: str, default: object = "") -> str:
@@ -37,17 +37,21 @@ class Settings:
 
 @dataclass(frozen=True)
 class _OneFlag:
+    """A binding of one knob to one flag."""
+
     knob: Knob
     flag: str
     _: KW_ONLY
-    when: Callable[[LaunchContext], bool] = lambda _: True  # otherwise the user's flags stay
+    when: Callable[[LaunchContext], bool] = lambda _: True  # if False, the flag is not written
     dependents: tuple[str, ...] = ()  # flags that the trainer refuses while the knob is off
 
     @property
     def knobs(self) -> tuple[Knob, ...]:
+        """The bound knob, in a tuple as `Custom` has its knobs."""
         return (self.knob,)
 
     def write(self, flags: Flags, context: LaunchContext) -> Flags:
+        """The flags with the layout's value, and without the dependents if the knob is off."""
         value = context.layout.effective()[self.knob]
         flags = flags.without(*self.dependents) if value == self.knob.default else flags
         return self._with(flags, value) if self.when(context) else flags
@@ -60,9 +64,10 @@ class _OneFlag:
 class Option(_OneFlag):
     """A flag with a value, as in `--micro-batch-size 4`."""
 
-    aliases: tuple[str, ...] = ()  # other flags that are read for it
+    aliases: tuple[str, ...] = ()  # other flags that are read, but never written
 
     def read(self, settings: Settings) -> Mapping[str, Any]:
+        """The knob's value in the command, by name; empty if the command gives none."""
         is_word = isinstance(self.knob.default, str)
         value = settings.text(self.flag) if is_word else settings.count(self.flag, *self.aliases)
         return {} if value in (None, "") else {self.knob.name: value}
@@ -76,6 +81,7 @@ class Switch(_OneFlag):
     is_on_unasked: bool = False  # the trainer's own default
 
     def read(self, settings: Settings) -> Mapping[str, Any]:
+        """Whether the command turns the knob on, by the knob's name."""
         in_file = settings.config.get(self.flag.replace("-", "_"), self.is_on_unasked)
         is_on = settings.flags.has(self.flag) or in_file
         return {self.knob.name: is_on and not (self.off and settings.flags.has(self.off))}
@@ -86,7 +92,7 @@ class Switch(_OneFlag):
 
 @dataclass(frozen=True)
 class Custom:
-    """Knobs that take several flags, or whose flags depend on other knobs."""
+    """A binding by two functions, for knobs with several flags or flags that depend on others."""
 
     knobs: tuple[Knob, ...]
     read: Callable[[Settings], Mapping[str, Any]]
@@ -102,7 +108,7 @@ def read_values(bindings: Iterable[Binding], settings: Settings) -> dict[str, An
 
 
 def checked_layout(values: Mapping[str, Any]) -> Layout:
-    """The core knobs among values that were read from a command. A bad one is an input error."""
+    """The layout of the core knobs' values read from a command. A bad value is an input error."""
     try:
         return Layout.of(NamedLayout.model_validate(values).as_dict())
     except ValidationError as error:

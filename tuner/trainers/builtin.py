@@ -57,6 +57,8 @@ _RULES = (
 
 
 class BuiltinTrainer:
+    """The `Trainer` for a spec with no command: tune's own, on DeepSpeed."""
+
     def probe(self, request: Request) -> Launch:
         command = (Python(), "-m", "trials.probe", request.device, File(_STORE))
         env = _environment(request) | fixed_env(request.spec)
@@ -110,6 +112,7 @@ class BuiltinTrainer:
         return _model_of(spec).experts > 1
 
     def _trial(self, job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
+        """The settings that only a trial has: its length, short steps, routing and data."""
         spec, limits = job.spec, job.spec.trial
         counts = short_counts(layout) if purpose == "search" and limits.shorten else None
         timed = limits.most_quick_steps if purpose == "search" else limits.most_steps
@@ -131,12 +134,14 @@ def _model_of(spec: Spec) -> Model:
 
 
 def _training(spec: Spec) -> dict[str, object]:
+    """The settings that only an exported script has: the spec's `training` section."""
     settings = spec.training.model_dump(exclude={"checkpoints"})
     steps = spec.training.steps or EXPORT_STEPS
     return settings | {"steps": steps, "save": spec.training.checkpoints}
 
 
 def _flag(name: str, value: object) -> list[str]:
+    """A setting as command-line words: none for None or False, and a bare flag for True."""
     flag = f"--{name.replace('_', '-')}"
     if value is None or value is False:
         return []
@@ -146,6 +151,7 @@ def _flag(name: str, value: object) -> list[str]:
 
 
 def _environment(request: Request) -> dict[str, str]:
+    """The variables that every rank gets, over the shell's."""
     return {
         "DS_ACCELERATOR": request.device,
         "PYTHONSAFEPATH": "1",  # a ./trials folder of the user's must not shadow the trainer
@@ -153,17 +159,22 @@ def _environment(request: Request) -> dict[str, str]:
 
 
 def _defaults(request: Request) -> dict[str, str]:
+    """The variables that a rank gets unless the shell sets them."""
     # NCCL otherwise makes an algorithm's buffers at its first use, when torch holds the device.
     connects_early = {"NCCL_RUNTIME_CONNECT": "0"} if request.device == "cuda" else {}
     return {"OMP_NUM_THREADS": "1", **connects_early}
 
 
 def bucket_elements(model: Architecture) -> int:
-    """Two of the largest matrices, before mp splits them. DeepSpeed's 500M ignores the model."""
+    """A ZeRO bucket's size in elements: two of the largest matrices, before mp splits them.
+
+    DeepSpeed's default of 500M ignores the model.
+    """
     return 2 * model.hidden * max(model.ffn, 3 * model.hidden)
 
 
 def _deepspeed_json(job: Job, layout: Layout) -> str:
+    """The DeepSpeed config for a layout, with ZeRO's buckets sized to the model."""
     model = _model_of(job.spec)
     widest = max(model.ffn_size, 3 * model.hidden)
     bucket = min(bucket_elements(model.architecture) // (2 * layout.mp) * 2, LARGEST_BUCKET)

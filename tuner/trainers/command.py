@@ -1,4 +1,4 @@
-"""The command that a user runs today, taken apart. Its launcher is set aside."""
+"""Parses the command that a user trains with into its launcher and one rank's command."""
 
 import os
 import re
@@ -36,36 +36,40 @@ _LAUNCHER_SWITCH = re.compile(
 
 @dataclass(frozen=True)
 class CommandLine:
+    """A user's training command, split into variables, prefix, launcher and one rank's command."""
+
     env: dict[str, str]
     prefix: tuple[str, ...]
     command: tuple[str, ...]  # for one rank
     launcher: Launcher
     launcher_options: Flags
-    ranks: int | None  # that the launcher would have started
+    ranks: int | None  # how many the launcher would have started, if the command says
     directory: Path
 
     @property
     def program(self) -> str:
-        """The script or the module."""
+        """The script or the module that the command runs."""
         return self.command[_head_length(self.command) - 1]
 
     @property
     def is_readable(self) -> bool:
-        """Whether its flags are the trainer's own, and not those of a wrapper."""
+        """True if the command runs Python, so its flags are the trainer's and not a wrapper's."""
         return is_python(self.command[0]) or self.command[0].endswith(".py")
 
     @property
     def flags(self) -> Flags:
+        """The arguments after the script or the module."""
         return split_command(self.command)[1]
 
 
 def split_command(command: Sequence[str]) -> tuple[tuple[str, ...], Flags]:
-    """The interpreter with its program, and the program's own arguments."""
+    """Splits a command into the interpreter with its program, and the program's arguments."""
     length = _head_length(command)
     return tuple(command[:length]), Flags(tuple(command[length:]))
 
 
 def _head_length(command: Sequence[str]) -> int:
+    """The number of words up to and including the script or the module."""
     if not is_python(command[0]):
         return 1
     for place, word in enumerate(command[1:], 1):
@@ -75,10 +79,12 @@ def _head_length(command: Sequence[str]) -> int:
 
 
 def is_python(word: str) -> bool:
+    """True if the word is a Python interpreter's name or path."""
     return _PYTHON.fullmatch(Path(word).name) is not None
 
 
 def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) -> CommandLine:
+    """Parses a command that runs in `directory`, behind `prefix` (such as a container's)."""
     env: dict[str, str] = {}
     rest, srun = _past_assignments(list(words), env), None
     if rest and Path(rest[0]).name == "srun":
@@ -113,7 +119,11 @@ def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) 
 
 
 def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
-    """A node's PATH, or a batch job's, need not be this shell's. A prefix has its own."""
+    """The program that starts a rank: the command's first word, or the Python of its launcher.
+
+    It is looked up here, since a node's PATH or a batch job's need not be this shell's. Behind a
+    prefix, which has its own PATH, it is not.
+    """
     is_launcher = Path(first).name in _LAUNCHERS
     python = str(Path(first).with_name("python")) if is_launcher else first
     if not is_looked_up:
@@ -127,13 +137,17 @@ def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
 
 
 def _found(program: str, directory: Path) -> Path | None:
-    """On the PATH, or else in tune's own environment. Links are kept: a venv's python is one."""
+    """The program's absolute path, from the PATH or else tune's own environment; or None.
+
+    Links are not resolved, since a venv's python is one.
+    """
     folders = os.pathsep.join([*os.get_exec_path(), str(Path(sys.executable).parent)])
     found = shutil.which(directory / program if "/" in program else program, path=folders)
     return Path(found).absolute() if found else None
 
 
 def _past_assignments(words: list[str], env: dict[str, str]) -> list[str]:
+    """Moves leading `NAME=value` words into `env`, and returns the other words."""
     words = words[1:] if words[:1] == ["env"] else words
     while words and (match := _ASSIGNMENT.fullmatch(words[0])):
         env[match[1]], words = match[2], words[1:]
@@ -141,6 +155,7 @@ def _past_assignments(words: list[str], env: dict[str, str]) -> list[str]:
 
 
 def _past_srun(words: list[str], env: dict[str, str]) -> tuple[list[str], Flags]:
+    """Splits the words after `srun` into its command and its options. --export goes into `env`."""
     place = 0
     while place < len(words) and words[place].startswith("-"):
         place += 1 if _SRUN_SWITCH.fullmatch(words[place]) else 2
@@ -156,7 +171,8 @@ def _past_srun(words: list[str], env: dict[str, str]) -> tuple[list[str], Flags]
 
 
 def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:
-    end = int(words[:1] == ["launch"])  # of the options, as far as their values can be told
+    """Splits the words after the launcher `name` into its options and what it runs."""
+    end = int(words[:1] == ["launch"])  # where the options end, as far as we can tell
     while end < len(words) and words[end].startswith("-"):
         end += 1 if _LAUNCHER_SWITCH.fullmatch(words[end]) else 2
     if (options := long_options(words[:end], _DEEPSPEED_SHORT)).has("no-python"):
@@ -177,6 +193,7 @@ def _number(options: Flags, *names: str) -> int | None:
 
 
 def _ranks_of(launcher: Flags, visible: str) -> int | None:
+    """The ranks that a launcher with these options starts; `visible` is CUDA_VISIBLE_DEVICES."""
     hosts = (launcher.value("include") or "").split("@")
     if all(":" in host for host in hosts):
         return sum(len(host.split(",")) for host in hosts)

@@ -1,4 +1,4 @@
-"""A user's command with the job and the layout to launch it for, and the warm-up it announces."""
+"""The context of one launch of a user's command, and the warm-up steps that a command needs."""
 
 import re
 from dataclasses import dataclass
@@ -13,7 +13,7 @@ from tuner.trainers.base import EXPORT_STEPS
 from tuner.trainers.command import split_command
 from tuner.trainers.flags import Flags
 
-_SKIPPED_STEPS = 20  # that fp16 may spend on finding its loss scale
+_SKIPPED_STEPS = 20  # the steps that fp16 may skip while it finds its loss scale
 COMPILES = "compiles"  # a trainer's feature: its config file turns torch.compile on
 _OFF = r"(?![ =](?:false|no|none|off|0)\b)"
 _COMPILE = re.compile(
@@ -29,7 +29,7 @@ _USUAL_EAGER_STEPS = 3  # Megatron's default before it captures its graphs
 
 @dataclass(frozen=True)
 class LaunchContext:
-    """All that one launch depends on."""
+    """All that one launch depends on: the job, the layout, and whether it is a trial."""
 
     job: Job
     layout: Layout
@@ -37,16 +37,18 @@ class LaunchContext:
 
     @property
     def command(self) -> Command:
+        """The user's command: the spec's `trainer` section."""
         return command_of(self.job.spec)
 
     @cached_property
     def flags(self) -> Flags:
-        """With their placeholders filled in, and in a trial with `trial_args`."""
+        """The user's flags, and in a trial `trial_args`, with their placeholders filled in."""
         words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
         return Flags(tuple(placeholders.filled_words(words, self._values, self.layout)))
 
     @property
     def env(self) -> dict[str, str]:
+        """The spec's variables, with tune's placeholders filled in but not yet the own knobs'."""
         env = self.job.spec.env
         return {name: placeholders.filled(text, self._values) for name, text in env.items()}
 
@@ -57,25 +59,27 @@ class LaunchContext:
 
     @property
     def steps(self) -> int:
-        """For a trial. The tuner ends it sooner if it can."""
+        """The most steps that a trial runs. The tuner ends it sooner if it can."""
         limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
         return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
 
     def keeps(self, *knobs: Knob) -> bool:
-        """Whether these are as the user has them, so that the user's flags for them can stay."""
+        """True if the layout has the user's values for these knobs, so their flags can stay."""
         return is_as_present(self.layout, self.job.spec, *knobs)
 
     def searches(self, knob: Knob) -> bool:
-        """False for a trainer's own knob that the study began without."""
+        """True unless the knob is a trainer's own that the study began without."""
         return knob in CORE or hasattr(self.job.spec.knobs, knob.name)
 
 
 def command_of(spec: Spec) -> Command:
+    """The spec's `trainer` section, which it must have."""
     assert spec.trainer is not None, "only a spec with a command is given to such a trainer"
     return spec.trainer
 
 
 def flags_of(spec: Spec) -> Flags:
+    """The arguments of the spec's command, with placeholders still unfilled."""
     return split_command(command_of(spec).command)[1]
 
 
@@ -86,7 +90,10 @@ def is_as_present(layout: Layout, spec: Spec, *knobs: Knob) -> bool:
 
 
 def warmup_steps(spec: Spec) -> int:
-    """The applied steps that are never timed. A trial may find that more were warm-up."""
+    """The number of applied steps that are never timed, with compilation and graph capture.
+
+    A trial may find that more steps were warm-up.
+    """
     found = [spec.trial.warmup_steps]
     if spec.trainer:
         text = " ".join([*spec.trainer.command, *(f"{k}={v}" for k, v in spec.env.items())])

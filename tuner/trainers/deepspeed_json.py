@@ -16,6 +16,7 @@ _TRIAL_SCALE_POWER = 12  # from 16, fp16 skips several steps before it applies o
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. Any other content is an input error."""
     try:
         content = json.loads(read_text(path, MAX_MIB, "JSON file"))
     except json.JSONDecodeError as error:
@@ -28,6 +29,7 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def read_deepspeed_json(path: Path) -> str:
+    """A DeepSpeed config file as JSON text, once its sections and ZeRO stage are checked."""
     content = read_json(path)
     for name in _SECTIONS:
         if not isinstance(content.get(name, {}), dict):
@@ -38,7 +40,7 @@ def read_deepspeed_json(path: Path) -> str:
 
 
 def setting(text: str, *keys: str) -> Any:
-    """None where it is missing or left to the trainer."""
+    """The value under these nested keys of a JSON text; None if it is missing or "auto"."""
     value = json.loads(text)
     for key in keys:
         value = value.get(key) if isinstance(value, dict) else None
@@ -46,12 +48,13 @@ def setting(text: str, *keys: str) -> Any:
 
 
 def zero_stage(text: str) -> int:
+    """The ZeRO stage in a DeepSpeed JSON; 0 if it has none."""
     stage: int = setting(text, "zero_optimization", "stage") or 0
     return stage
 
 
 def zero_stages(text: str) -> list[int]:
-    """Those that keep the user's offloading."""
+    """The ZeRO stages that keep a DeepSpeed JSON's offloading; all four if it has none."""
     for name, least in (("offload_param", 3), ("offload_optimizer", 1)):
         if setting(text, "zero_optimization", name, "device") not in (None, "none"):
             return list(range(min(least, zero_stage(text)), 4))
@@ -59,11 +62,12 @@ def zero_stages(text: str) -> list[int]:
 
 
 def offloads(text: str) -> bool:
+    """True if a DeepSpeed JSON uses ZeRO and offloads parameters or optimizer state."""
     return zero_stages(text)[0] > 0
 
 
 def without_trackers(path: Path) -> str | None:
-    """None unless it is a DeepSpeed JSON that has some."""
+    """A DeepSpeed JSON file's text without its trackers; None if it has none or is unreadable."""
     try:
         config = read_json(path)
     except (InputError, OSError):  # the trainer will say so itself
@@ -73,8 +77,13 @@ def without_trackers(path: Path) -> str | None:
 
 
 def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str, Any]) -> str:
+    """A DeepSpeed JSON with the layout's batch and ZeRO stage, and `sections` merged in.
+
+    In a trial it also has no trackers, and a low initial fp16 loss scale.
+    """
     config = json.loads(text)
-    # The other two give it. Stated, it fails wherever DeepSpeed reads it before the ranks have met.
+    # DeepSpeed derives the global batch from the two keys below. If it is stated, DeepSpeed fails
+    # wherever it reads the config before the process group exists.
     config.pop("train_batch_size", None)
     config |= {
         "train_micro_batch_size_per_gpu": layout.mbs,

@@ -35,13 +35,17 @@ _KNOWN_SHAPES = re.compile(
 
 
 class SecretHider:
-    """`known` are secret variables, whose values are hidden wherever they stand."""
+    """Replaces secrets in text with `{secret:NAME}`, and collects their values in `found`.
+
+    `known` holds secret variables, whose values are hidden wherever they appear.
+    """
 
     def __init__(self, known: Mapping[str, str]) -> None:
         self._known = dict(sorted(known.items(), key=lambda item: (-len(item[1]), item[0])))
         self.found: dict[str, str] = {}
 
     def words(self, words: Sequence[str]) -> tuple[str, ...]:
+        """A command's words with secrets hidden. Each value is judged by its flag's name."""
         hidden = []
         for before, word in zip(("", *words), words, strict=False):
             if match := _ASSIGNMENT.fullmatch(word):
@@ -52,6 +56,8 @@ class SecretHider:
         return tuple(hidden)
 
     def json(self, text: str) -> str:
+        """A JSON text with the secrets in its strings hidden; unchanged if it has none."""
+
         def walk(key: str, value: object) -> object:
             if isinstance(value, dict):
                 return {name: walk(name, each) for name, each in value.items()}
@@ -63,12 +69,13 @@ class SecretHider:
         return text if (hidden := walk("", content)) == content else json.dumps(hidden)
 
     def value(self, name: str, text: str) -> str:
+        """The value of the flag, key or variable `name`, with any secret in it hidden."""
         if self._is_whole_secret(name, text):
             return self._reference(name, text)
         for variable, secret in self._known.items():
             if len(secret) >= SHORTEST_PASSWORD and plain_part(secret) in text:
                 either = f"{REFERENCE.pattern}|{pattern_of(secret)}"
-                text = re.sub(either, partial(self._for_match, variable), text)
+                text = re.sub(either, partial(self._replacement, variable), text)
         text = self._without_pairs(text)
         for pattern in (URL_PASSWORD, _KNOWN_SHAPES):
             for match in reversed(list(pattern.finditer(text))):
@@ -78,6 +85,7 @@ class SecretHider:
         return text
 
     def _without_pairs(self, text: str) -> str:
+        """Hides the secret values of `name=value` and similar pairs inside a longer text."""
         kept, done = "", 0
         for match in _PAIR.finditer(text):  # they overlap, as one's value may hold another
             start, end = match.span(next(n for n in (2, 3, 4) if match[n] is not None))
@@ -87,14 +95,17 @@ class SecretHider:
         return kept + text[done:]
 
     def _is_whole_secret(self, name: str, text: str) -> bool:
+        """True if all of `text` is a secret, and it holds no reference or placeholder."""
         if "{secret:" in text or "\0" in text or name == "secret" or PLACEHOLDER.search(text):
             return False
         return is_secret(name, text) if _is_a_variable(name) else is_credential(name, text)
 
-    def _for_match(self, variable: str, match: re.Match[str]) -> str:
+    def _replacement(self, variable: str, match: re.Match[str]) -> str:
+        """The replacement for a known secret's match. A match that is a reference stays."""
         return match[0] if match[1] else self._reference(variable, match[0])
 
     def _reference(self, name: str, value: str) -> str:
+        """The `{secret:NAME}` for a value: by the variable that holds it, or else a new one."""
         taken = self._known | self.found
         variable = next((each for each in taken if taken[each] == value), None)
         if variable is None:
@@ -107,6 +118,7 @@ class SecretHider:
 
 
 def known_secrets(listed: Sequence[str]) -> dict[str, str]:
+    """This process's secret variables: those `listed`, and those that look like secrets."""
     return {
         name: value
         for name, value in os.environ.items()
@@ -116,7 +128,10 @@ def known_secrets(listed: Sequence[str]) -> dict[str, str]:
 
 
 def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
-    """An older study may hold secrets. Those never replace a variable that is set."""
+    """The spec with references in place of its secrets, which move to `os.environ`.
+
+    An older study may hold secrets. With `is_stored`, they never replace a variable that is set.
+    """
     moved = {
         name: value
         for name, value in spec.env.items()
@@ -128,21 +143,22 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
     hider = SecretHider(known | moved)
     env = {k: hider.value(k, v) for k, v in spec.env.items() if k not in (*moved, *passed_on)}
     changes: dict[str, object] = {"env": env, "secrets": listed}
-    if own := spec.trainer:
-        kept = int(is_python(own.command[0]))  # the driver itself needs that path
+    if trainer := spec.trainer:
+        kept = int(is_python(trainer.command[0]))  # the driver itself needs that path
         parts = {
-            "prefix": hider.words(own.prefix),
-            "command": (*own.command[:kept], *hider.words(own.command[kept:])),
-            "trial_args": hider.words(own.trial_args),
-            "deepspeed_json": own.deepspeed_json and hider.json(own.deepspeed_json),
+            "prefix": hider.words(trainer.prefix),
+            "command": (*trainer.command[:kept], *hider.words(trainer.command[kept:])),
+            "trial_args": hider.words(trainer.trial_args),
+            "deepspeed_json": trainer.deepspeed_json and hider.json(trainer.deepspeed_json),
         }
-        changes["trainer"] = own.model_copy(update=parts)
+        changes["trainer"] = trainer.model_copy(update=parts)
     found = moved | hider.found
     os.environ.update({k: v for k, v in found.items() if not (is_stored and k in os.environ)})
     return spec.model_copy(update=changes)
 
 
 def json_without_secrets(text: str) -> str:
+    """A JSON text with references in place of its secrets, which move to `os.environ`."""
     hider = SecretHider(known_secrets(()))
     hidden = hider.json(text)
     os.environ.update(hider.found)
@@ -150,9 +166,11 @@ def json_without_secrets(text: str) -> str:
 
 
 def referenced_secrets(spec: Spec) -> list[str]:
-    own, texts = spec.trainer, [*spec.env.values()]
-    if own:
-        texts += [*own.prefix, *own.command, *own.trial_args, own.deepspeed_json or ""]
+    """The variables that `{secret:NAME}` names in the spec's `env` and its trainer's text."""
+    trainer, texts = spec.trainer, [*spec.env.values()]
+    if trainer:
+        texts += [*trainer.prefix, *trainer.command, *trainer.trial_args]
+        texts.append(trainer.deepspeed_json or "")
     return references_in(texts)
 
 

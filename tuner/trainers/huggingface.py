@@ -32,7 +32,8 @@ _NOT_IN_A_TRIAL = (
     *("eval_strategy", "evaluation_strategy", "eval_on_start", "do_eval", "do_predict"),
     *("logging_*", "auto_find_batch_size"),
 )
-_ONLY_THE_TRAINERS = (
+# Flags that the Trainer has, and the no_trainer example scripts do not.
+_TRAINER_ONLY_FLAGS = (
     *("do_train", "save_strategy", "save_steps", "save_total_limit", "logging_steps"),
     *("eval_strategy", "evaluation_strategy", "overwrite_output_dir", "dataloader_num_workers"),
 )
@@ -55,7 +56,7 @@ def _read_zero(settings: Settings) -> dict[str, Any]:
 
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
-    """The stage itself is in the JSON that `arguments` writes."""
+    """Points --deepspeed at the JSON that `arguments` writes, which holds the ZeRO stage."""
     file = deepspeed_json.FILE if context.command.deepspeed_json else None
     return flags.setting([("deepspeed", file)])
 
@@ -71,6 +72,8 @@ def _write_recompute(flags: Flags, context: LaunchContext) -> Flags:
 
 
 class HuggingFace(UsersTrainer):
+    """A script built on Hugging Face's Trainer, under DDP, FSDP or DeepSpeed."""
+
     kind = "hf-trainer"
     bindings = (
         Custom((MBS, GBS), _read_batch, _write_batch),
@@ -91,16 +94,16 @@ class HuggingFace(UsersTrainer):
             text = deepspeed_json_of(accelerate)
         ranks = int(line.ranks or accelerate.get("num_processes") or gpus)
         present = read_values(self.bindings, Settings(flags, ranks, deepspeed_json=text))
-        own = checked_layout(present)
+        layout = checked_layout(present)
         is_plain = flags.value("attn_implementation") == "eager"
         return Description(
             model=_model_of(line),
-            gbs=own.gbs,
+            gbs=layout.gbs,
             precision=_precision_of(flags, accelerate),
             present=present,
             knobs={
-                "mbs": sorted({*MICRO_BATCHES, own.mbs}),
-                "zero": deepspeed_json.zero_stages(text) if text else [own.zero],
+                "mbs": sorted({*MICRO_BATCHES, layout.mbs}),
+                "zero": deepspeed_json.zero_stages(text) if text else [layout.zero],
                 "recompute": ["none", "full"],
             },
             deepspeed_json=text,
@@ -108,12 +111,12 @@ class HuggingFace(UsersTrainer):
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        found = [no_selective("the Trainer recomputes whole layers or none")]
+        rules = [no_selective("the Trainer recomputes whole layers or none")]
         if command_of(spec).deepspeed_json is None:
-            own = _fsdp_stage(flags_of(spec))
+            fsdp = _fsdp_stage(flags_of(spec))
             why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
-            found.append(Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == own, why, fix))
-        return found
+            rules.append(Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == fsdp, why, fix))
+        return rules
 
     def arguments(self, context: LaunchContext) -> Arguments:
         precision = context.job.precision
@@ -145,7 +148,7 @@ class HuggingFace(UsersTrainer):
 
     def guarded(self, flags: Flags, program: str) -> Flags:
         # The no_trainer examples share the Trainer's commonest flags, and refuse the others.
-        is_a_trainer = flags.has(*_ONLY_THE_TRAINERS)
+        is_a_trainer = flags.has(*_TRAINER_ONLY_FLAGS)
         flags = flags.without(*_CHECKPOINTS_AND_TRACKERS, "logging_dir", "with_tracking")
         guards: dict[str, str | File] = {"output_dir": File("output"), "report_to": "none"}
         if is_a_trainer:
@@ -154,7 +157,7 @@ class HuggingFace(UsersTrainer):
 
 
 def _model_of(line: CommandLine) -> dict[str, Any] | None:
-    """From a config.json that is on this machine. Nothing is downloaded."""
+    """The model's keys from a config.json on this machine, or None. Nothing is downloaded."""
     flags = line.flags
     seq = flags.count(*_SEQ_FLAGS)
     name = flags.value("config_name") or flags.value("model_name_or_path")
@@ -167,12 +170,13 @@ def _model_of(line: CommandLine) -> dict[str, Any] | None:
 
 
 def _recompute_flag(flags: Flags) -> str:
-    """transformers 5 has both names."""
+    """The recomputation flag's name in this command. transformers 5 has both names."""
     name = "activation_checkpointing"
     return name if flags.has(name) else "gradient_checkpointing"
 
 
 def _fsdp_stage(flags: Flags) -> int:
+    """The ZeRO stage that --fsdp amounts to; 0 without sharding."""
     mode = flags.value("fsdp")
     if mode is None or mode.lower() == "false" or "no_shard" in mode:
         return 0

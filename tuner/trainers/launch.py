@@ -9,14 +9,14 @@ from tuner.trainers.secrets import references_in
 
 @dataclass(frozen=True)
 class Python:
-    """In a command: the launch's interpreter, or else that of the node."""
+    """A command's word for the launch's Python interpreter, or else that of the node."""
 
 
 @dataclass(frozen=True)
 class File:
-    """In a command: the path at which the node has written one of the launch's files.
+    """A command's word for the path at which the node has written one of the launch's files.
 
-    A name that is not among them is a free path, which goes when the launch ends.
+    A name that is not among those files is a scratch path, which is removed when the launch ends.
     """
 
     name: str
@@ -29,7 +29,7 @@ Word = str | Python | File
 
 @dataclass(frozen=True)
 class RankArgument:
-    """`flag=LOCAL_RANK`, as some launchers put it after the script."""
+    """The argument `flag=LOCAL_RANK`, which some launchers put after the script."""
 
     position: int  # among the command's words
     flag: str
@@ -37,6 +37,8 @@ class RankArgument:
 
 @dataclass(frozen=True)
 class Launch:
+    """What each rank runs: a command, its environment, and the files that it reads."""
+
     command: tuple[Word, ...]
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
@@ -48,7 +50,7 @@ class Launch:
     secrets: tuple[str, ...] = ()  # variables to pass on, whose values are never written down
     samples_memory: bool = False
     defaults: Mapping[str, str] = field(default_factory=dict)  # for variables that the shell lacks
-    # Variables that differ by rank. A value may name $RANK and its kin, or $own_gpu.
+    # Variables that differ by rank. A value may use $RANK and the like, or $own_gpu.
     rank_env: Mapping[str, str] = field(default_factory=dict)
     rank_argument: RankArgument | None = None
 
@@ -61,12 +63,12 @@ class Launch:
 
     @property
     def needed_secrets(self) -> tuple[str, ...]:
-        """Those to pass on, and those that its text refers to."""
+        """The secret variables that ranks need: those passed on, and those its text refers to."""
         texts = [*self.spelled(PurePath(), ""), *self.env.values(), *self.files.values()]
         return tuple(dict.fromkeys([*self.secrets, *references_in(texts)]))
 
     def words(self, local_rank: str | None) -> list[Word]:
-        """The command of one rank. With None, the launcher's own argument is left out."""
+        """One rank's command. With `local_rank` None, the rank argument is left out."""
         words = list(self.command)
         if self.rank_argument and local_rank is not None:
             words.insert(self.rank_argument.position, f"{self.rank_argument.flag}={local_rank}")
@@ -75,6 +77,11 @@ class Launch:
     def spelled(
         self, folder: PurePath, own_python: str, local_rank: str | None = None
     ) -> list[str]:
+        """One rank's prefix and command as strings, with the launch's files in `folder`.
+
+        `own_python` is the interpreter where the launch names none.
+        """
+
         def spell(word: Word) -> str:
             if isinstance(word, File):
                 return f"{word.before}{folder / word.name}{word.after}"

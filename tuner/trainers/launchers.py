@@ -43,7 +43,10 @@ _MANY_NODES = ("hostfile", "force-multi", "num-nodes")
 
 
 def launcher_of(program: str | None, options: Flags, srun: Flags | None, visible: str) -> Launcher:
-    """`program` is the launcher's name or module. `visible` is the command's own GPU list."""
+    """What the command's launcher, or else its srun, would have given each rank.
+
+    `program` is the launcher's name or module, and `visible` is the command's own GPU list.
+    """
     dropped = [
         f"--{name}"
         for name in _NOT_CARRIED
@@ -67,6 +70,7 @@ def launcher_of(program: str | None, options: Flags, srun: Flags | None, visible
 
 
 def _of_srun(options: Flags) -> dict[str, object]:
+    """The `Launcher` fields that srun's options imply."""
     binding = options.value("gpu-bind") or ""
     is_bound = options.value("gpus-per-task") and binding != "none"
     return {
@@ -77,6 +81,7 @@ def _of_srun(options: Flags) -> dict[str, object]:
 
 
 def _of_deepspeed(options: Flags, found: Launcher) -> dict[str, object]:
+    """The `Launcher` fields that the deepspeed launcher's options imply."""
     included, excluded = (options.value(name) or "" for name in ("include", "exclude"))
     slots = {host.partition(":")[2] for host in included.split("@")}
     differ = ":" in excluded or len(slots) > 1
@@ -93,6 +98,7 @@ def _of_deepspeed(options: Flags, found: Launcher) -> dict[str, object]:
 
 
 def _ids(listed: str, source: str) -> tuple[str, ...]:
+    """The GPU indices or UUIDs in a comma-separated list. An error names it as `source`."""
     ids = tuple(dict.fromkeys(filter(None, map(str.strip, listed.split(",")))))
     if ids in (("-1",), ("NoDevFiles",)):
         return ()
@@ -114,7 +120,7 @@ def deepspeed_env(options: Flags, directory: Path) -> dict[str, str]:
 
 
 def long_options(words: Sequence[str], short: dict[str, str]) -> Flags:
-    """With each one-letter option in `short` spelled out, as `-c8` or `-c 8`."""
+    """The words as flags, with each option in `short` (`-c8` or `-c 8`) under its long name."""
     spelled: list[str] = []
     for word in words:
         if word[:2] in short:
@@ -125,7 +131,11 @@ def long_options(words: Sequence[str], short: dict[str, str]) -> Flags:
 
 
 def as_launched(launch: Launch, job: Job, head: int, *, offloads: bool = False) -> Launch:
-    """Adds what the launcher and the shell give a rank. `head` counts words up to the script."""
+    """The launch with what the user's launcher and shell would give each rank.
+
+    `head` counts the command's words up to and including the script. `offloads` is true if the
+    trainer offloads to the CPU.
+    """
     trainer = job.spec.trainer
     launcher = trainer.launcher if trainer else Launcher()
     if launcher is None:  # the study is older than this record, and all its trials ran this way
@@ -162,4 +172,5 @@ def _threads(launcher: Launcher, job: Job, offloads: bool) -> int | None:
 
 
 def _unless_set(variables: dict[str, str], launch: Launch) -> dict[str, str]:
+    """The variables that the launch's own `env` does not set."""
     return {name: value for name, value in variables.items() if name not in launch.env}

@@ -35,11 +35,14 @@ _SETTING = re.compile(r"((?:--?|\+\+?)?[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class OutputPath:
+    """A path in a user's command that a trial might write to."""
+
     name: str  # the flag or the variable; for a positional argument, the word itself
     path: Path
 
     @property
     def warning(self) -> str:
+        """The warning that trials get this path unchanged."""
         return (
             f"Warning: {self.name} looks like a checkpoint or output path, and trials get it as it "
             f"is ({self.path}). Override it in trainer.trial_args, as with {{scratch}}. "
@@ -48,15 +51,17 @@ class OutputPath:
 
 
 def is_output_name(name: str) -> bool:
+    """True if a flag's or variable's name suggests an output path, as `--save-dir` does."""
     return _OUTPUT_NAME.fullmatch(" ".join(words_in_name(name))) is not None
 
 
 def is_input_name(name: str) -> bool:
+    """True if a flag's or variable's name suggests an input, as `--data-path` does."""
     return _INPUT_NAME.search(" ".join(words_in_name(name))) is not None or name.endswith("PATH")
 
 
 def settings_in(words: Iterable[Word]) -> Iterator[tuple[str, Word]]:
-    """Each value with its flag or key, which is empty for a positional argument."""
+    """Yields (flag or key, value) for each value. A positional argument has the flag ""."""
     flag = ""
     for word in words:
         if isinstance(word, str) and (match := _SETTING.fullmatch(word)):
@@ -70,7 +75,10 @@ def settings_in(words: Iterable[Word]) -> Iterator[tuple[str, Word]]:
 
 
 def unguarded_outputs(job: Job, launch: Launch) -> list[OutputPath]:
-    """Those that a template's trial gets as the user wrote them. Known trainers have guards."""
+    """The output paths that a template's trial gets as the user wrote them.
+
+    Known trainers have guards, so they have none.
+    """
     command = job.spec.trainer
     if command is None or command.kind != "template":
         return []
@@ -92,6 +100,7 @@ def unguarded_outputs(job: Job, launch: Launch) -> list[OutputPath]:
 
 
 def _is_output(name: str, value: str, path: Path) -> bool:
+    """True if the setting's name, its value or the files at `path` suggest an output."""
     if is_output_name(name):
         return True
     if is_input_name(name) or (" " in value and not _exists(path)):
@@ -104,9 +113,11 @@ def _exists(path: Path) -> bool:
 
 
 def _key(name: str) -> tuple[str, ...]:
+    """A name in a form that ignores its case and punctuation."""
     return tuple(words_in_name(name))
 
 
 def _located(value: str, directory: str) -> Path:
+    """A value as a normalised path from `directory`, with `~` expanded."""
     expanded = os.path.expanduser(value)  # noqa: PTH111, as `Path`'s raises for an unknown ~user
     return Path(os.path.normpath(Path(directory, expanded)))

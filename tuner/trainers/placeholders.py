@@ -15,16 +15,18 @@ NAMES = (*CORE_BY_NAME, *SYNONYMS, "gpus", "micro_batches", "steps", *_FILES)
 
 
 def names_in(words: Iterable[str]) -> dict[str, bool]:
-    """Each with whether it is a switch."""
+    """Maps each placeholder's name in the words to whether it is a switch, `{name?text}`."""
     matches = (match for word in words for match in PLACEHOLDER.finditer(word))
     return {match[1]: match[2] is not None for match in matches}
 
 
 def has_placeholder(text: str) -> bool:
+    """True if the text has one of tune's placeholders. The spec's own knobs do not count."""
     return not names_in([text]).keys().isdisjoint(NAMES)
 
 
 def values_of(layout: Layout, gpus: int, steps: int) -> dict[str, object]:
+    """The values of tune's placeholders for a layout, by name. Paths are not among them."""
     x = layout.effective()
     derived = {word: getattr(x, name) for word, name in SYNONYMS.items()}
     derived |= {"gpus": gpus, "micro_batches": x.micro_batches, "steps": steps}
@@ -75,6 +77,7 @@ def _substituted(text: str, values: Mapping[str, object], is_on: Callable[[str],
 
 
 def refuse_unused(spec: Spec) -> None:
+    """Refuses a spec with an own knob that neither its command nor its `env` uses."""
     texts = [*spec.env.values(), *(spec.trainer.command if spec.trainer else ())]
     for name in spec.own_knobs.keys() - names_in(texts):
         raise InputError(

@@ -19,12 +19,13 @@ from tuner.trainers.template import Template
 from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer
 
-# The first that recognises a command has it.
+# In order of precedence: a command goes to the first trainer that recognises it.
 _KNOWN = (Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
 USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
 
 
 def trainer_named(kind: str) -> UsersTrainer:
+    """The trainer with this `trainer.kind`. An unknown kind is an input error."""
     kinds = {trainer.kind: trainer for trainer in USERS_TRAINERS}
     if kind not in kinds:
         raise InputError(f"trainer.kind: there is no {kind!r}. {suggest(kind, kinds)}")
@@ -32,10 +33,12 @@ def trainer_named(kind: str) -> UsersTrainer:
 
 
 def trainer_of(spec: Spec) -> Trainer:
+    """The trainer of the spec's command, or the built-in one if it has no command."""
     return trainer_named(spec.trainer.kind) if spec.trainer else BuiltinTrainer()
 
 
 def recognised(line: CommandLine) -> UsersTrainer:
+    """The first trainer that recognises the command. If none does, the error says what to do."""
     for trainer in USERS_TRAINERS if line.is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
             return trainer
@@ -69,4 +72,5 @@ def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
 
 
 def problem_of_job(job: Job) -> Problem:
+    """The search problem of the job's spec on the job's devices."""
     return problem_of(job.spec, job.gpus, job.hardware.gpus_per_node)

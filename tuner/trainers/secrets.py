@@ -31,7 +31,10 @@ _ESCAPES = r"\\{1,8}"  # each round of quoting doubles them
 
 
 def is_credential(name: str, value: str) -> bool:
-    """For a flag or a key. Trainers have many with `token` or `key` in their names."""
+    """True if a flag or a key with this name and value holds a secret.
+
+    Stricter than `is_secret`, since trainers have many flags with `token` or `key` in their names.
+    """
     words = " ".join(words_in_name(name))
     if _SETTING.fullmatch(value):
         return False
@@ -42,18 +45,21 @@ def is_credential(name: str, value: str) -> bool:
 
 
 def is_secret(name: str, value: str) -> bool:
-    """For a variable."""
+    """True if an environment variable with this name and value holds a secret."""
     is_setting = len(value) < SHORTEST or re.search(r"(?i)(file|path|dir)$", name)
     return (_VARIABLE.search(name) is not None and not is_setting) or is_credential(name, value)
 
 
 def words_in_name(name: str) -> list[str]:
-    """`--save-dir`, `SAVE_DIR` and `saveDir` all give save and dir. Digits are left out."""
+    """A name's words, without digits: `--save-dir`, `SAVE_DIR` and `saveDir` give save and dir."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
 
 
 def secret_values(env: Mapping[str, str], named: Iterable[str] = ()) -> list[str]:
-    """With the passwords in URLs. The longest first, as one may hold another."""
+    """The values of secret and `named` variables, and the passwords in URLs.
+
+    The longest comes first, since one may contain another.
+    """
     names = {*named, *(name for name, value in env.items() if is_secret(name, value))}
     passwords = (found for value in env.values() for found in URL_PASSWORD.findall(value))
     values = {*(env[name] for name in names if env.get(name)), *passwords}
@@ -61,10 +67,13 @@ def secret_values(env: Mapping[str, str], named: Iterable[str] = ()) -> list[str
 
 
 def references_in(texts: Iterable[str]) -> list[str]:
+    """The variables that `{secret:NAME}` names in the texts, each once and in order."""
     return list(dict.fromkeys(name for text in texts for name in REFERENCE.findall(text)))
 
 
 def revealed(text: str, env: Mapping[str, str], *, is_json: bool = False) -> str:
+    """The text with each `{secret:NAME}` that `env` has filled in; JSON-escaped if `is_json`."""
+
     def value(match: re.Match[str]) -> str:
         found = env.get(match[1], match[0])
         return json.dumps(found)[1:-1] if is_json else found
@@ -73,20 +82,23 @@ def revealed(text: str, env: Mapping[str, str], *, is_json: bool = False) -> str
 
 
 def pattern_of(value: str) -> str:
-    """As it is, or as JSON, `repr`, a shell, a URL or HTML has it."""
+    """A regex for the value, plain or escaped as by JSON, `repr`, a shell, a URL or HTML."""
     pattern = "".join(map(_character, value))
     # A short one must not be found inside a word or a number, such as a step's time.
     return pattern if len(value) >= SHORTEST else rf"(?<![\w.]){pattern}(?!\w|\.\d)"
 
 
 def plain_part(value: str) -> str:
-    """The longest stretch that every one of those spellings has."""
+    """The value's longest run of ASCII letters and digits, which no escaping changes."""
     parts: list[str] = re.findall(r"[A-Za-z0-9]*", value)
     return max(parts, key=len)
 
 
 def in_base64(value: str) -> list[str]:
-    """At each of the three offsets, as in a Basic header, less the ends that neighbours change."""
+    """The value in base64 at each of the three byte offsets, as inside a Basic header.
+
+    The ends, which depend on the neighbouring bytes, are left off. A short value gives none.
+    """
     if len(value) < SHORTEST:
         return []
     raw = os.fsencode(value)
@@ -94,16 +106,17 @@ def in_base64(value: str) -> list[str]:
     return [base64.b64encode(each).decode() for each in whole]
 
 
-def _character(one: str) -> str:
-    if one.isascii() and one.isalnum():
-        return one
-    raw, units = os.fsencode(one), one.encode("utf-16-be", "surrogatepass").hex()
+def _character(char: str) -> str:
+    """A regex for one character, plain or in any of its escaped forms."""
+    if char.isascii() and char.isalnum():
+        return char
+    raw, units = os.fsencode(char), char.encode("utf-16-be", "surrogatepass").hex()
     coded = [
         "".join(f"%(?:25)?{byte:02x}" for byte in raw),
         "".join(f"{_ESCAPES}(?:x{byte:02x}|{byte:03o})" for byte in raw),
         "".join(f"{_ESCAPES}u{units[at : at + 4]}" for at in range(0, len(units), 4)),
-        f"{_ESCAPES}(?:x{ord(one):02x}|U{ord(one):08x})",
-        f"&#(?:0*{ord(one)}|x0*{ord(one):x});",
+        f"{_ESCAPES}(?:x{ord(char):02x}|U{ord(char):08x})",
+        f"&#(?:0*{ord(char)}|x0*{ord(char):x});",
     ]
     others = {
         "'": ["'\"'\"'", r"'\\''", "''", "&apos;"],
@@ -112,8 +125,8 @@ def _character(one: str) -> str:
         "&": ["&amp;"],
         "<": ["&lt;"],
         ">": ["&gt;"],
-    }.get(one, [])
-    control = [_ESCAPES + _CONTROLS[one]] if one in _CONTROLS else []
+    }.get(char, [])
+    control = [_ESCAPES + _CONTROLS[char]] if char in _CONTROLS else []
     # The plain one first would take the & of &amp; and leave the rest.
-    plain = rf"\\{{0,8}}{re.escape(one)}" if one != "\\" else r"(?:\\{8}|\\{4}|\\{2}|\\)"
+    plain = rf"\\{{0,8}}{re.escape(char)}" if char != "\\" else r"(?:\\{8}|\\{4}|\\{2}|\\)"
     return f"(?:(?i:{'|'.join(coded)})|{'|'.join([*others, *control, plain])})"

@@ -33,6 +33,7 @@ _CHANGES_SPEED = re.compile(
 
 
 def is_among(name: str, patterns: tuple[str, ...]) -> bool:
+    """True if the variable's name matches one of the glob patterns."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

@@ -33,6 +33,10 @@ def load_spec(
     gbs: int | None = None,
     seq: int | None = None,
 ) -> Spec:
+    """The spec for a preset or file (`source`), a trainer's command, or both.
+
+    `gbs` overrides the global batch, and `seq` the sequence length of the preset or file.
+    """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
     content, documents = read_spec(source, seq) if source is not None else ({}, [])
@@ -48,7 +52,11 @@ def spec_of(
     gpus: int,
     gbs: int | None = None,
 ) -> Spec:
-    """Secrets that it names move to this process's environment, from where ranks get them."""
+    """The validated spec for a file's content and a trainer's command; either may be empty.
+
+    `documents` give errors their file and line. Secrets move to this process's environment, from
+    where ranks get them.
+    """
     documents = documents or [Document(Path("the command"))]
     document = documents[0]
     content = content | ({"gbs": gbs} if gbs else {})
@@ -66,10 +74,10 @@ def spec_of(
     directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
     words = command or _words(section, "command", document)
     line = parse_command(words, _words(section, "prefix", document), directory)
-    own_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
-    own_env |= accelerate_env(line)
+    line_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
+    line_env |= accelerate_env(line)
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
-    content = merged({"env": own_env}, content)
+    content = merged({"env": line_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     found, own_knobs = trainer.describe(line, gpus), own_knobs_of(trainer)
     config = found.deepspeed_json
@@ -106,7 +114,7 @@ def spec_of(
 
 
 def cautions(spec: Spec, gpus: int) -> list[str]:
-    """What a user should hear before a search is paid for."""
+    """The warnings that a user should see before spending GPU time on a search."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
     found = [f"training.data: {path} is not found on this machine" for path in missing]
     if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
@@ -123,6 +131,7 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
 
 
 def _words(section: Content, key: str, document: Document) -> list[str]:
+    """The words of `trainer.<key>`, which a spec gives as one line or as a list."""
     value = section.get(key, [])
     try:
         if isinstance(value, str):
@@ -156,7 +165,7 @@ def _defaults(
 
 
 def _refuse_secrets_in(line: CommandLine, spec: Spec) -> None:
-    """Libraries read these from a variable, which `ps` does not show as it does a flag."""
+    """Refuses a secret in a flag, which `ps` shows. Libraries read it from a variable too."""
     value = line.flags.value("hub-token", "hf-token", "token", "*api-key", "*password")
     known = [*known_secrets(spec.secrets).values(), *spec.env.values()]
     if value is not None and value not in known and not REFERENCE.fullmatch(value):
@@ -183,7 +192,7 @@ def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> N
 
 
 def _refuse_contradictions(spec: Spec, found: Description) -> None:
-    """The command decides what is trained, so a spec that says otherwise would mislead."""
+    """Refuses a spec whose model or precision is not the command's, which decides what trains."""
     for name in ("layers", "hidden", "heads", "seq"):
         stated = (found.model or {}).get(name)
         if stated and isinstance(spec.model, Model) and getattr(spec.model, name) != stated:
@@ -196,6 +205,7 @@ def _refuse_contradictions(spec: Spec, found: Description) -> None:
 
 
 def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
+    """The spec with the command's own layout as baseline, if it sets none and that can run."""
     present = spec.trainer and spec.trainer.present
     if "baseline" in spec.model_fields_set or not present or _why_no_baseline(spec, gpus):
         return spec
@@ -203,6 +213,7 @@ def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
 
 
 def _holds_tokens(path: str) -> bool:
+    """True if the path, or the index file `<path>.idx`, can be read."""
     return any(os.access(each, os.R_OK) for each in (path, f"{path}.idx"))
 
 

@@ -21,19 +21,25 @@ from tuner.trainers.placeholders import NAMES, has_placeholder, names_in
 from tuner.trainers.secrets import words_in_name
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
-_SETS = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}  # beside a knob's own name
+# The knobs that a placeholder sets, where it is not named after one.
+_KNOBS_OF = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}
 _LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
 _UNTRACKED = File("untracked_ds_config.json")
 
 
 class Template(UsersTrainer):
+    """The trainer for a command with placeholders. `known` trainers lend it their guards."""
+
     kind = "template"
 
     def __init__(self, known: Sequence[UsersTrainer]) -> None:
         self._known = known
 
     def recognises(self, line: CommandLine) -> bool:
-        """A known trainer stays one if its placeholders only name the run or its outputs."""
+        """True if the command has placeholders.
+
+        A known trainer keeps a command whose placeholders only name the run or its outputs.
+        """
         texts = [*line.command, *line.env.values()]
         if not any(map(has_placeholder, texts)):
             return False
@@ -61,7 +67,7 @@ class Template(UsersTrainer):
             if name not in (known := (*NAMES, *spec.own_knobs)):
                 raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
         named = (knob for knob in CORE if not names.keys().isdisjoint((knob.name, *knob.synonyms)))
-        return (DP, GBS, *named, *(knob for name in names for knob in _SETS.get(name, ())))
+        return (DP, GBS, *named, *(knob for name in names for knob in _KNOBS_OF.get(name, ())))
 
     def why_not(self, knob: Knob) -> str:
         return f"the command has no {{{{{knob.name}}}}} to set it by"
@@ -75,7 +81,7 @@ class Template(UsersTrainer):
         return PatternLog(pattern) if pattern else AnyLog()
 
     def _for_a_trial(self, context: LaunchContext) -> Arguments:
-        """With the guards of each known trainer that the command resembles."""
+        """The user's flags under the guards of each known trainer that the command resembles."""
         flags, directory = context.flags, Path(context.command.directory)
         line = CommandLine({}, (), context.command.command, Launcher(), Flags(()), None, directory)
         known = [each for each in self._known if each.recognises(line)]
@@ -89,6 +95,7 @@ class Template(UsersTrainer):
 
 
 def _is_label(name: str) -> bool:
+    """True if a setting with this name only names the run or its outputs."""
     words = set(words_in_name(name))
     is_named_so = is_output_name(name) or not words.isdisjoint(_LABEL_WORDS)
     return is_named_so and not is_input_name(name) and words.isdisjoint({"model", "schedule"})

@@ -1,4 +1,4 @@
-"""What every trainer of a user's own has in common. See docs/architecture.md."""
+"""The base class of trainers that run the user's own command. See docs/architecture.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
@@ -34,7 +34,7 @@ MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
 @dataclass(frozen=True)
 class Description:
-    """What a command and its files say. A spec's own keys go over these."""
+    """What a command and its files say about the training. A spec's own keys override these."""
 
     model: Mapping[str, Any] | None = None  # by the keys of a spec's `model`; some may be missing
     gbs: int | None = None
@@ -48,6 +48,8 @@ class Description:
 
 @dataclass(frozen=True)
 class Arguments:
+    """The flags, variables and files that a trainer gives one launch."""
+
     flags: Flags
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
@@ -83,31 +85,34 @@ class UsersTrainer(ABC):
         """A new reader for one rank's output."""
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        """The knobs that it can set. dp and gbs follow from the ranks and the spec."""
+        """The knobs that this trainer can set. dp and gbs follow from the ranks and the spec."""
         return (DP, GBS, *(knob for binding in self.bindings for knob in binding.knobs))
 
     def why_not(self, knob: Knob) -> str:
-        """The reason that it cannot set this knob."""
+        """The reason that this trainer cannot set the knob, as a rule's format string."""
         return f"{self.kind} has no setting for {knob.name}"
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        """Its rules beyond the common ones."""
+        """This trainer's rules, beyond the common ones."""
         return ()
 
     def guarded(self, flags: Flags, program: str) -> Flags:
-        """For a trial of a template that it recognises: with nothing of the user's to write to.
+        """The flags without checkpoints and trackers, for a template that resembles this trainer.
 
-        That program may only resemble the trainer, so it gets no flag that it might not know.
+        The template's program may be another one, so it gets no flag that it might not know.
         """
         return flags
 
     def engine(self, spec: Spec) -> str | None:
+        """The engine's name in the cost models, if the command chooses an unusual one."""
         return None
 
     def balances_routing(self, spec: Spec) -> bool:
+        """True if trials send every expert the same number of tokens."""
         return False
 
     def probe(self, request: Request) -> Launch:
+        """A launch in which each rank reports its device, in the user's Python if one is named."""
         command, script = command_of(request.spec), _PROBE.read_text()
         python = command.command[0] if is_python(command.command[0]) else None
         return Launch(
@@ -120,6 +125,7 @@ class UsersTrainer(ABC):
         )
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
+        """The user's command with the layout in it, as their launcher would have started it."""
         context = LaunchContext(job, layout, is_trial=purpose != "export")
         arguments = self.arguments(context)
         first, *head = split_command(context.command.command)[0]

@@ -39,6 +39,7 @@ _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params
 
 
 def _read_interleave(settings: Settings) -> dict[str, Any]:
+    """Reads the model chunks on each stage. Refuses a split that would drop layers."""
     layers = settings.count("num-layers") or 0
     pp = settings.count("pipeline-model-parallel-size") or 1
     span = settings.count("num-layers-per-virtual-pipeline-stage")
@@ -66,7 +67,7 @@ def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
 
 
 def write_scatter_gather(flags: Flags, context: LaunchContext) -> Flags:
-    """It is on by default, in the checkouts that have it."""
+    """Sets the flag that turns scatter-gather off. Checkouts that have it default to on."""
     x = context.layout
     if HAS_SCATTER_GATHER in context.command.features and SCATTER_GATHER.has_effect(x):
         return flags.setting([("no-scatter-gather-tensors-in-pipeline", not x.scatter_gather)])
@@ -94,7 +95,7 @@ def _read_recomputation(settings: Settings) -> dict[str, Any]:
 
 
 def recomputation_binding(write_full: Callable[[Flags, LaunchContext], Flags]) -> Custom:
-    """The binding of the three knobs, for an engine with its own flags for full recomputation."""
+    """The binding of the three recomputation knobs. `write_full` writes full recomputation."""
 
     def write(flags: Flags, context: LaunchContext) -> Flags:
         if context.keeps(*_RECOMPUTATION, MP, PP, INTERLEAVE, ZERO):
@@ -134,7 +135,7 @@ def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def ep_binding(flag: str) -> Option:
-    """The forks name this flag differently, and old checkouts have none."""
+    """The binding of ep to `flag`. The forks name it differently, and old checkouts have none."""
     return Option(
         EP,
         flag,
@@ -145,6 +146,7 @@ def ep_binding(flag: str) -> Option:
 
 
 def _needs_cp_flag(context: LaunchContext) -> bool:
+    """True if cp differs from the user's, and is above 1 or has a flag to overwrite."""
     is_needed = context.layout.cp > 1 or context.flags.has("context-parallel-size")
     return is_needed and not context.keeps(CP)
 

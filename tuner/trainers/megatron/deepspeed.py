@@ -33,7 +33,10 @@ from tuner.trainers.users import Arguments, Description
 
 
 def _is_pipelined(x: Layout, flags: Flags) -> bool:
-    """DeepSpeed's pipeline engine refuses ZeRO 2 and 3 even with one stage."""
+    """True if the layout runs in DeepSpeed's pipeline engine.
+
+    That engine refuses ZeRO 2 and 3, even with one stage.
+    """
     return x.pp > 1 or (x.zero < 2 and not flags.has("no-pipeline-parallel"))
 
 
@@ -69,12 +72,12 @@ def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
 def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
     x = context.layout.effective()
     # Outside the pipeline engine, --checkpoint-activations works only through DeepSpeed.
-    has_own = flags.has("deepspeed-activation-checkpointing") or not _is_pipelined(x, flags)
+    via_deepspeed = flags.has("deepspeed-activation-checkpointing") or not _is_pipelined(x, flags)
     return flags.setting(
         [
             ("checkpoint-activations", True),
             ("checkpoint-num-layers", x.recompute_layers),
-            ("deepspeed-activation-checkpointing", has_own or x.partition_activations),
+            ("deepspeed-activation-checkpointing", via_deepspeed or x.partition_activations),
             ("partition-activations", x.partition_activations),
         ]
     )
@@ -89,7 +92,7 @@ def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
     return flags.setting([("zero-stage", context.layout.zero), ("no-pipeline-parallel", is_plain)])
 
 
-# `arguments` writes their part of the JSON.
+# The bindings under --deepspeed. They write flags only; `arguments` writes the JSON.
 _ENGINE_BINDINGS = (
     Custom((SCATTER_GATHER,), _read_scatter_gather, write_scatter_gather),
     recomputation_binding(_write_full_recomputation),
@@ -98,11 +101,14 @@ _ENGINE_BINDINGS = (
 
 
 def _replacing(bindings: Sequence[Binding], others: Sequence[Binding]) -> tuple[Binding, ...]:
+    """`bindings`, with each of `others` in place of the one that binds the same knobs."""
     by_knobs = {binding.knobs: binding for binding in (*bindings, *others)}
     return tuple(by_knobs.values())
 
 
 class MegatronDeepSpeed(MegatronLM):
+    """Megatron-DeepSpeed: an old Megatron-LM that runs on DeepSpeed's engine under --deepspeed."""
+
     kind = "megatron-deepspeed"
     # It forked before Megatron-LM had any switch of its own.
     bindings = _replacing(
@@ -120,7 +126,7 @@ class MegatronDeepSpeed(MegatronLM):
         if (text := found.deepspeed_json) is not None:
             knobs["sequence_parallel"] = [line.flags.has("sequence-parallel")]
             knobs |= {"zero": deepspeed_json.zero_stages(text), "interleave": [1]}
-        features = tuple(dict.fromkeys([*found.features, reading.OLD_LAYOUT]))
+        features = tuple(dict.fromkeys([*found.features, reading.OLD_CHECKOUT]))
         return replace(found, features=features, knobs=knobs)
 
     def rules(self, spec: Spec) -> Sequence[Rule]:

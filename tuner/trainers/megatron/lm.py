@@ -28,16 +28,18 @@ _NOT_IN_A_TRIAL = (
     *("exit-*", "rampup-batch-size", "step-batch-size-schedule"),
 )
 _NEED_ZERO = ("use-precision-aware-optimizer", "fp8-param-gather", "optimizer-cpu-offload")
-_LONG_SEQUENCE = 8192  # from which cp is searched unasked
+_LONG_SEQUENCE = 8192  # tokens; from this length, cp is searched by default
 _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
 
 
 def _is_current(spec: Spec) -> bool:
     """True unless the command runs an old Megatron-LM or Megatron-DeepSpeed."""
-    return reading.OLD_LAYOUT not in command_of(spec).features
+    return reading.OLD_CHECKOUT not in command_of(spec).features
 
 
 class MegatronLM(UsersTrainer):
+    """Megatron-LM's pretraining scripts, in a current or an old checkout."""
+
     kind = "megatron-lm"
     bindings = BINDINGS
 
@@ -50,21 +52,21 @@ class MegatronLM(UsersTrainer):
             features.append(PLAIN_ATTENTION)
         settings = self._settings(Settings(flags, line.ranks or gpus, features=(*features,)), line)
         found = read_values(self._bindings_for(flags), settings)
-        present, own = found if "mbs" in found else None, checked_layout(found)
+        present, layout = found if "mbs" in found else None, checked_layout(found)
         gbs = found.get("gbs")
         if gbs is None and present:
-            gbs = own.mbs * max(1, settings.ranks // (own.mp * own.pp * own.cp))
-        is_bound = flags.has(*reading.FSDP, *_NEED_ZERO)
+            gbs = layout.mbs * max(1, settings.ranks // (layout.mp * layout.pp * layout.cp))
+        zero_is_fixed = flags.has(*reading.FSDP, *_NEED_ZERO)
         is_long = (flags.count("seq-length") or 0) >= _LONG_SEQUENCE
-        may_split_context = is_long and reading.OLD_LAYOUT not in features and not is_bound
-        may_split_context &= PLAIN_ATTENTION not in features  # it needs Transformer Engine's
+        may_split_context = is_long and reading.OLD_CHECKOUT not in features and not zero_is_fixed
+        may_split_context &= PLAIN_ATTENTION not in features  # cp needs Transformer Engine
         knobs = {
-            "mbs": sorted({*MICRO_BATCHES[:5], own.mbs}),
-            "interleave": sorted({1, 2, 3, 4, 5, 6, own.interleave}),
-            "zero": [own.zero] if is_bound else [0, 1],
-            "recompute_layers": sorted({1, own.recompute_layers}),
+            "mbs": sorted({*MICRO_BATCHES[:5], layout.mbs}),
+            "interleave": sorted({1, 2, 3, 4, 5, 6, layout.interleave}),
+            "zero": [layout.zero] if zero_is_fixed else [0, 1],
+            "recompute_layers": sorted({1, layout.recompute_layers}),
             "sequence_parallel": [False, True],
-            "cp": sorted({own.cp, *((1, 2, 4, 8) if may_split_context else ())}),
+            "cp": sorted({layout.cp, *((1, 2, 4, 8) if may_split_context else ())}),
         }
         return Description(
             reading.model_of(flags),
@@ -113,6 +115,7 @@ class MegatronLM(UsersTrainer):
         return _is_current(spec) and bool(spec.model and spec.model.experts > 1)
 
     def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
+        """The bindings for a command with these flags."""
         return self.bindings
 
     def _settings(self, settings: Settings, line: CommandLine) -> Settings:
@@ -120,10 +123,12 @@ class MegatronLM(UsersTrainer):
         return settings
 
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
+        """True if attention runs in a flash or fused kernel."""
         is_plain = flags.value("attention-backend", "transformer-impl") in ("local", "unfused")
-        return flags.has("use-flash-attn*") or not (is_plain or reading.OLD_LAYOUT in features)
+        return flags.has("use-flash-attn*") or not (is_plain or reading.OLD_CHECKOUT in features)
 
     def _rules_of_checkout(self, spec: Spec) -> list[Rule]:
+        """The rules that all Megatrons share, and those for what this checkout lacks."""
         if spec.model is None:
             raise InputError(
                 "the command does not give the model's shape. Add --num-layers and the rest, or "
@@ -137,7 +142,7 @@ class MegatronLM(UsersTrainer):
         return found
 
     def _with_model(self, flags: Flags, model: Model, context: LaunchContext) -> Flags:
-        """A preset on a bare checkout. What the user's flags already say stays."""
+        """Adds the flags that train the spec's model on a bare checkout. The user's flags stay."""
         is_current, precision = _is_current(context.job.spec), context.job.precision
         needed: dict[str, bool | int | str] = {
             **reading.model_flags(model, is_current=is_current),
@@ -152,6 +157,7 @@ class MegatronLM(UsersTrainer):
         return flags.setting((name, value) for name, value in needed.items() if not flags.has(name))
 
     def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
+        """The flags for a short run that logs every step, and neither saves nor evaluates."""
         if self.balances_routing(context.job.spec):
             flags = flags.setting([("moe-router-force-load-balancing", True)])
         if (flags.count("train-iters") or context.steps) < context.steps:
@@ -168,7 +174,7 @@ class MegatronLM(UsersTrainer):
         )
 
     def _environment(self, context: LaunchContext) -> dict[str, str]:
-        """Megatron wants one hardware queue under mp, and refuses just that under FSDP."""
+        """Sets CUDA's hardware queues: Megatron wants one under mp, and refuses one under FSDP."""
         if context.flags.has(*reading.FSDP):
             return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
         is_needed = context.layout.mp * context.layout.cp > 1 or not _is_current(context.job.spec)

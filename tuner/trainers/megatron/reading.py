@@ -11,9 +11,10 @@ from tuner.trainers.flags import Flags
 
 # Features of a checkout. One that cannot be read is taken to be current.
 HAS_SCATTER_GATHER = "scatter-gather"
-OLD_LAYOUT = "no-core"
-LACKS = "lacks-"
+OLD_CHECKOUT = "no-core"  # from before the trainer moved to megatron/training, or a fork of one
+LACKS = "lacks-"  # followed by one of the flags below
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
+# Flags that give pipeline stages unequal numbers of layers.
 UNEVEN = (
     *("decoder-*-pipeline-num-layers", "account-for-*-in-pipeline-split"),
     *("pipeline-model-parallel-layout", "standalone-embedding-stage", "pp-partition-method"),
@@ -22,13 +23,17 @@ FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
 
 
 def is_megatron(line: CommandLine) -> bool:
+    """True if the command's script name or flags are Megatron's."""
     has_shape = line.flags.has("num-layers") and line.flags.has("num-attention-heads")
     is_named = Path(line.program).name.startswith("pretrain_gpt")
     return is_named or has_shape or line.flags.has("tensor-model-parallel-size")
 
 
 def old_source(line: CommandLine, name: str) -> str:
-    """A file from before Megatron-LM moved its trainer to megatron/training, or nothing."""
+    """The text of `megatron/<name>` in the command's checkout, or "" if there is none.
+
+    Only checkouts from before the trainer moved to megatron/training have these files.
+    """
     for folder in ((line.directory / line.program).parent, line.directory):
         if (path := folder / "megatron" / name).is_file():
             return path.read_text(errors="replace")
@@ -36,10 +41,11 @@ def old_source(line: CommandLine, name: str) -> str:
 
 
 def checkout_features(line: CommandLine) -> list[str]:
+    """The features of an old checkout, read from its source; none for a current one."""
     arguments = old_source(line, "arguments.py")
     if not arguments:
         return []
-    found = [OLD_LAYOUT, *(LACKS + flag for flag in _LATER_FLAGS if f"--{flag}" not in arguments)]
+    found = [OLD_CHECKOUT, *(LACKS + flag for flag in _LATER_FLAGS if f"--{flag}" not in arguments)]
     # Later checkouts still parse its flag, and ignore it.
     if "scatter_gather_tensors_in_pipeline" in old_source(line, "p2p_communication.py"):
         found.append(HAS_SCATTER_GATHER)
@@ -47,6 +53,7 @@ def checkout_features(line: CommandLine) -> list[str]:
 
 
 def model_of(flags: Flags) -> dict[str, Any]:
+    """The keys of a spec's `model` that Megatron's flags give."""
     hidden, is_gated = flags.count("hidden-size"), flags.has("swiglu")
     groups = flags.count("num-query-groups") or 1
     model: dict[str, Any] = {
@@ -76,12 +83,14 @@ def model_of(flags: Flags) -> dict[str, Any]:
 
 
 def precision_of(flags: Flags) -> Precision | None:
+    """The precision that the flags train in; None if they give neither one nor a model."""
     if flags.has("bf16", "fp16"):
         return "bf16" if flags.has("bf16") else "fp16"
     return "fp32" if flags.has("num-layers") else None
 
 
 def model_flags(model: Model, *, is_current: bool) -> dict[str, bool | int | str]:
+    """Megatron's flags for a model. An old checkout can be given only a plain GPT."""
     is_plain = (model.arch, model.kv_heads, model.experts) == ("gpt", None, 1)
     if model.arch not in ("gpt", "llama") or not (is_plain or is_current):
         raise InputError(

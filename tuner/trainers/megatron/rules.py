@@ -7,15 +7,18 @@ from tuner.trainers.megatron.reading import UNEVEN
 
 
 def _is_users_own_split(x: Layout, p: Problem) -> bool:
+    """True if the layout keeps the uneven stages that the user's command sets."""
     return is_as_present(x, p.spec, PP, INTERLEAVE) and flags_of(p.spec).has(*UNEVEN)
 
 
 def _experts_fit(x: Layout, p: Problem) -> bool:
+    """True if ep x the experts' tensor parallelism x pp divides the GPUs."""
     expert_mp = flags_of(p.spec).count("expert-tensor-parallel-size") or x.mp
     return p.gpus % (x.ep * expert_mp * x.pp) == 0
 
 
 def _ramp_divides(x: Layout, p: Problem) -> bool:
+    """True if the batch ramp-up's start and increment are multiples of dp x mbs."""
     start_and_step = (flags_of(p.spec).value("rampup-batch-size") or "").split()[:2]
     return all(int(size) % (x.dp * x.mbs) == 0 for size in start_and_step if size.isdecimal())
 

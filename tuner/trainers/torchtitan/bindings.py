@@ -36,6 +36,7 @@ def _dp_of(settings: Settings) -> int:
 
 
 def _read_sharding(settings: Settings) -> dict[str, Any]:
+    """Reads dp, and the ZeRO stage that FSDP amounts to: 3 if it reshards, else 2; 0 for DDP."""
     dp, resharding = _dp_of(settings), settings.text(_RESHARDING, "default")
     reshards = resharding == "always" or (resharding == "default" and size_of(settings, _PP) == 1)
     is_ddp = size_of(settings, REPLICAS) >= dp > 1
@@ -68,21 +69,22 @@ def _write_schedule(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def _changes_sequence_parallel(context: LaunchContext) -> bool:
-    """0.2 has no such flag, and always splits the sequence."""
+    """True if the flag must be written. 0.2 has none, and always splits the sequence."""
     has_flag = COUNTS_TOKENS in context.command.features
     is_on = not context.flags.has(_NO_SEQUENCE_PARALLEL)
     return has_flag and context.layout.mp > 1 and context.layout.sequence_parallel != is_on
 
 
 def _read_batch(settings: Settings) -> dict[str, Any]:
+    """Reads mbs and gbs, both in sequences, and the recomputation mode."""
     dp, has_stages = _dp_of(settings), size_of(settings, _PP) > 1
     mode = settings.text("activation_checkpoint.mode")
     found = {"recompute": mode if mode in ("none", "full") else "selective"}
     if COUNTS_TOKENS not in settings.features:
         local = size_of(settings, "training.local_batch_size", 8)
-        cut = size_of(settings, "parallelism.pipeline_parallel_microbatch_size")
+        stage_mbs = size_of(settings, "parallelism.pipeline_parallel_microbatch_size")
         gbs = size_of(settings, "training.global_batch_size", local * dp)
-        return {**found, "mbs": cut if has_stages else local, "gbs": gbs}
+        return {**found, "mbs": stage_mbs if has_stages else local, "gbs": gbs}
     seq = seq_of(settings)
     tokens = size_of(settings, "training.num_tokens_per_microbatch_per_dp_rank", 0)
     rounds = size_of(settings, "parallelism.num_pp_microbatches") if has_stages else 1
@@ -101,8 +103,9 @@ def _write_batch(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def _with_batch_in_sequences(flags: Flags, context: LaunchContext) -> Flags:
+    """Writes the batch and recomputation for 0.2, which counts sequences."""
     x, own = context.layout, context.command.sizes["local_batch"]
-    # A pipeline takes a rank's whole batch at once and cuts it up, unless the user has it less.
+    # A pipeline's local batch is a rank's whole share of the step, unless the user's still fits.
     is_own = context.keeps(MP, PP, MBS) and x.gbs % (x.dp * own) == 0
     if not context.keeps(RECOMPUTE):
         flags = flags.setting([("activation_checkpoint.mode", x.recompute)])
@@ -116,6 +119,7 @@ def _with_batch_in_sequences(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def _with_batch_in_tokens(flags: Flags, context: LaunchContext) -> Flags:
+    """Writes the batch and recomputation for releases after 0.2, which count tokens."""
     x, seq = context.layout, context.command.sizes["seq"]
     flags = flags.setting(
         [

@@ -30,7 +30,7 @@ STOCK: dict[str, dict[str, Any]] = {
 
 
 def settings_of(line: CommandLine, gpus: int) -> Settings:
-    """The flags, over the TOML file or the stock config."""
+    """The command's settings: its flags over its TOML file or its stock config."""
     flags, mode = without_recompute_word(line.flags)
     config = dict(STOCK.get(flags.value("config") or "", {}))
     if name := flags.value("job.config_file"):
@@ -50,7 +50,7 @@ def settings_of(line: CommandLine, gpus: int) -> Settings:
 
 
 def size_of(settings: Settings, name: str, default: int = 1) -> int:
-    """A size. -1, which leaves it to torchtitan, gives the default too."""
+    """The setting as a positive number, or else `default`, as for -1 (left to torchtitan)."""
     size = settings.count(name)
     return size if size and size > 0 else default
 
@@ -63,6 +63,7 @@ def seq_of(settings: Settings) -> int:
 
 
 def model_of(settings: Settings, seq: int) -> dict[str, Any] | None:
+    """The keys of a spec's `model` for a stock Llama 3; None for any other model."""
     name = f"{settings.text('model.name', 'llama3')}_{settings.text('model.flavor', 'debugmodel')}"
     family, _, flavour = (settings.text("config") or name).lower().partition("_")
     sizes = _LLAMA3.get(flavour.partition("_")[0]) if family == "llama3" else None
@@ -71,7 +72,10 @@ def model_of(settings: Settings, seq: int) -> dict[str, Any] | None:
 
 
 def without_recompute_word(flags: Flags) -> tuple[Flags, str | None]:
-    """Later releases choose recomputation by a last word, which is no flag's value."""
+    """The flags without the word `activation-checkpoint:MODE`, and that mode or None.
+
+    Releases after 0.2 choose recomputation by this last word, which is no flag's value.
+    """
     for place, word in enumerate(flags.words):
         if isinstance(word, str) and word.startswith(RECOMPUTE_WORDS):
             rest = Flags(flags.words[:place] + flags.words[place + 1 :])

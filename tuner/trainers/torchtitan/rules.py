@@ -7,6 +7,7 @@ from tuner.trainers.torchtitan.reading import COUNTS_TOKENS
 
 
 def _keeps_precision(x: Layout, p: Problem) -> bool:
+    """False if the layout drops FSDP that the command had, so that 0.2 would train in fp32."""
     present = command_of(p.spec).present
     was_sharded = present is None or present.mp * present.pp < p.gpus
     is_sharded = x.dp * x.cp > 1 or x.mp * x.pp == 1
@@ -15,6 +16,7 @@ def _keeps_precision(x: Layout, p: Problem) -> bool:
 
 
 def _shards(x: Layout, p: Problem) -> int:
+    """The number of dp ranks over which FSDP shards one replica."""
     return max(1, x.dp // command_of(p.spec).sizes["replicas"]) if x.zero else 1
 
 

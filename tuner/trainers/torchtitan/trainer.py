@@ -1,4 +1,4 @@
-"""A layout as torchtitan's flags."""
+"""The torchtitan trainer: describes a command, and writes a layout into its flags."""
 
 from collections.abc import Sequence
 
@@ -27,6 +27,8 @@ from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTra
 
 
 class Torchtitan(UsersTrainer):
+    """torchtitan: 0.2 with a TOML file, or a later release with a config function."""
+
     kind = "torchtitan"
     bindings = BINDINGS
 
@@ -37,27 +39,28 @@ class Torchtitan(UsersTrainer):
     def describe(self, line: CommandLine, gpus: int) -> Description:
         settings = settings_of(line, gpus)
         present = read_values(self.bindings, settings)
-        own, seq, replicas = checked_layout(present), seq_of(settings), size_of(settings, REPLICAS)
+        layout = checked_layout(present)
+        seq, replicas = seq_of(settings), size_of(settings, REPLICAS)
         is_known = COUNTS_TOKENS not in settings.features or line.flags.value("config") in STOCK
         is_fp32 = settings.text("training.mixed_precision_param") == "float32"
         return Description(
             model=model_of(settings, seq),
-            gbs=own.gbs,
+            gbs=layout.gbs,
             precision="fp32" if is_fp32 else "bf16",
             present=present if is_known else None,
             knobs={
-                "mbs": sorted({*MICRO_BATCHES[:5], own.mbs}),
+                "mbs": sorted({*MICRO_BATCHES[:5], layout.mbs}),
                 "interleave": [1, 2],
-                "cp": [own.cp],
+                "cp": [layout.cp],
                 # A divisor of the user's ep divides the experts, whose number may be unknown.
-                "ep": [size for size in range(1, own.ep + 1) if own.ep % size == 0],
+                "ep": [size for size in range(1, layout.ep + 1) if layout.ep % size == 0],
                 "zero": [0, 2, 3],
                 "recompute_layers": [1],
-                "sequence_parallel": [own.sequence_parallel],
+                "sequence_parallel": [layout.sequence_parallel],
             },
             features=settings.features,
             sizes={
-                "replicas": replicas if replicas < own.dp else 1,
+                "replicas": replicas if replicas < layout.dp else 1,
                 "seq": seq,
                 "local_batch": size_of(settings, "training.local_batch_size", 8),
             },
@@ -93,6 +96,7 @@ class Torchtitan(UsersTrainer):
 
 
 def _without_outputs(flags: Flags, counts_tokens: bool) -> Flags:
+    """Turns off checkpoints, trackers, profiling and validation, and dumps to a scratch folder."""
     profiler = "profiler" if counts_tokens else "profiling"
     validator = "validator" if counts_tokens else "validation"
     switches = (
