@@ -9,7 +9,7 @@ from tuner.spec.job import Job
 from tuner.spec.model import GPT2_VOCAB, Model
 from tuner.spec.profile import FALLBACK_PROFILE, Profile, profile_of, profiles
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
-from tuner.tables.rows import Row
+from tuner.tables.rows import Row, Run
 from tuner.trainers.registry import trainer_of
 
 # Assumed, for what a table's row does not state.
@@ -99,7 +99,7 @@ def case_of_row(row: Row, profile: Profile | None = None) -> Case:
     return Case(setting, layout.effective())
 
 
-def profile_of_row(row: Row) -> Profile | None:
+def profile_of_row(row: Run) -> Profile | None:
     """Returns the hardware profile of the row's GPU, or None if that GPU is unknown."""
     return profile_of(row.gpu, row.gpu_mem_gib and row.gpu_mem_gib * 1024)
 

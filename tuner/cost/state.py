@@ -16,17 +16,6 @@ _DEEPSPEED_FLATTENS = 5e8  # gradients at a time, without ZeRO: its MEMORY_OPT_A
 
 
 @dataclass(frozen=True)
-class ModelState:
-    """The bytes of model state on one rank, for each stage and layout."""
-
-    weights: Array
-    gradients: Array
-    kept_gradients: Array  # between steps, by a trainer that frees the rest
-    optimizer: Array
-    buffers: "Buffers"
-
-
-@dataclass(frozen=True)
 class Buffers:
     """The bytes of temporary buffers on top of the model state, at each moment of the step."""
 
@@ -37,6 +26,17 @@ class Buffers:
     at_embedding: Array  # the end of a backward
     reducing: Array
     updating: Array
+
+
+@dataclass(frozen=True)
+class ModelState:
+    """The bytes of model state on one rank, for each stage and layout."""
+
+    weights: Array
+    gradients: Array
+    kept_gradients: Array  # between steps, by a trainer that frees the rest
+    optimizer: Array
+    buffers: Buffers
 
 
 def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages) -> ModelState:

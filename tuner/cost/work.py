@@ -25,14 +25,8 @@ _HOP_S = 1e-3  # the host's time to hand a micro-batch on and its gradient back
 _MLP_KERNEL_SHARE = 1 / 3  # of a layer's kernels; each of a rank's experts repeats them
 _CORE_KERNEL_SHARE = 1 / 4  # the attention core's, which selective recomputation repeats
 # How often a pass reads or writes each element: rough counts over unfused kernels.
-_STREAM_TRIPS, _HEAD_TRIPS, _MLP_TRIPS, _ROUTED_TRIPS, _SCORE_TRIPS, _LOGIT_TRIPS = (
-    10,
-    6,
-    3,
-    4,
-    6,
-    5,
-)
+_STREAM_TRIPS, _HEAD_TRIPS, _MLP_TRIPS = 10, 6, 3
+_ROUTED_TRIPS, _SCORE_TRIPS, _LOGIT_TRIPS = 4, 6, 5
 _UPDATE_BYTES = 40  # that Adam moves for a parameter, with its clipping and casts; assumed
 _FLASH_EFFICIENCY = 0.55  # of a large matmul's rate; Dao 2023, "FlashAttention-2"
 
@@ -95,9 +89,8 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
     attention_flops = 4 * tokens * model.seq * block.q_size / x.mp
     scores = 0 if setting.has_flash else tokens * model.seq * block.heads / x.mp
     # A causal kernel skips half the scores, and computes the rest again in its backward.
-    flash_flops = (
-        attention_flops / (1 if model.is_vit else 2) * (attention_passes + 0.5) * setting.has_flash
-    )
+    unmasked_flops = attention_flops / (1 if model.is_vit else 2)
+    flash_flops = unmasked_flops * (attention_passes + 0.5) * setting.has_flash
     plain_flops = attention_flops * attention_passes * (not setting.has_flash)
     inner = (_HEAD_TRIPS * hidden + _MLP_TRIPS * block.mlp_units) / x.mp
     outer = hidden * (_STREAM_TRIPS / x.stream_split + _ROUTED_TRIPS * block.routed_copies)
@@ -115,31 +108,28 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
     hooks = engine.is_built_in * np.select([x.zero == 2, x.zero == 3], [1.0, 2 * passes])
 
     links = _Links(setting)
+    mp_half_s = links.ring(stream_bytes, x.mp, ones)
     cp_s = attention_passes * links.ring(kv_bytes, x.cp, x.mp)
     if engine.uses_ulysses:
         traded_bytes = 2 * tokens * element * (block.q_size + block.kv_size) / x.mp
         cp_s = (2 + x.full) * links.all_to_all(traded_bytes, x.cp, x.mp, calls=4)
     # Under sequence parallelism Megatron's mp ranks each send their own tokens.
-    routed_bytes = (
-        block.routed_copies * stream_bytes / (1 if engine.is_built_in else x.stream_split)
-    )
+    senders = 1 if engine.is_built_in else x.stream_split
+    routed_bytes = block.routed_copies * stream_bytes / senders
     sent_bytes = stream_bytes / np.maximum(x.stream_split, np.where(x.scatter_gather, x.mp, 1))
-    regathered = x.scatter_gather * (1 - x.sequence_parallel) * links.ring(stream_bytes, x.mp, ones)
+    regathered = x.scatter_gather * (1 - x.sequence_parallel) * mp_half_s
     crosses_nodes = np.where(x.mp * x.replicas * x.pp > setting.gpus_per_node, 1.0 * (x.pp > 1), 0)
     hops = np.where(x.pp > 1, x.interleave, 0)
 
-    weights = stages.weights.max(axis=0)
-    buckets = 1 + stages.layers.max(axis=0)
-    expert_weights, expert_replicas = (
-        stages.spread_weights.max(axis=0),
-        np.maximum(1, x.replicas / x.ep),
-    )
+    most_layers, weights = stages.layers.max(axis=0), stages.weights.max(axis=0)
+    expert_weights = stages.spread_weights.max(axis=0)
+    dense_weights, buckets = weights - expert_weights, 1 + most_layers
+    expert_replicas = np.maximum(1, x.replicas / x.ep)
+    shard = dense_weights / x.replicas + expert_weights / expert_replicas
 
     def over_replicas(bytes_each: float) -> Array:
         experts = links.ring(expert_weights * bytes_each, expert_replicas, x.mp * x.ep, x.ep > 1)
-        return (
-            links.ring((weights - expert_weights) * bytes_each, x.replicas, x.mp, buckets) + experts
-        )
+        return links.ring(dense_weights * bytes_each, x.replicas, x.mp, buckets) + experts
 
     reduce_half, gather = over_replicas(engine.reduced_bytes), over_replicas(element)
     tied_bytes = model.is_tied * (x.pp > 1) * stages.vocabulary_weights * engine.reduced_bytes
@@ -153,8 +143,7 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
         accumulate_s=weights_each * (element + 2 * engine.reduced_bytes) / bandwidth,
         launch_s=(passes + x.selective * _CORE_KERNEL_SHARE + hooks) * kernels * _LAUNCH_PASS_S,
         collective_launch_s=mp_calls * _LAUNCH_COLLECTIVE_S,
-        mp_s=mp_halves * links.ring(stream_bytes, x.mp, ones)
-        + x.partition_activations * links.ring(stream_bytes, x.mp, ones),
+        mp_s=mp_halves * mp_half_s + x.partition_activations * mp_half_s,
         cp_s=cp_s,
         hides_cp=ones * (not engine.uses_ulysses),
         ep_s=2 * (2 + x.full) * links.all_to_all(routed_bytes, x.ep, x.mp),
@@ -162,25 +151,15 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
         loss_s=predicted * model.vocab / x.mp * _LOGIT_TRIPS * engine.logit_bytes / bandwidth,
         pp_s=2 * hops * (links.hop(sent_bytes, crosses_nodes) + regathered),
         hop_s=hops * _HOP_S,
-        lockstep_s=crosses_nodes
-        * stages.layers.max(axis=0)
-        * (x.mp > 1)
-        * x.mp
-        * engine.lockstep_s,
+        lockstep_s=crosses_nodes * most_layers * (x.mp > 1) * x.mp * engine.lockstep_s,
         zero_s=(x.zero == 2) * engine.reduce_halves * reduce_half
         + (x.zero == 3) * (reduce_half + 2 * gather),
         dp_s=(x.zero < 2) * reduce_half * np.where(x.zero == 1, engine.reduce_halves, 2),
         gather_s=((x.zero == 1) | (x.zero == 2)) * gather,
         tied_s=links.hop(tied_bytes, crosses_nodes) * (tied_bytes > 0),
-        optimizer_s=np.where(
-            x.zero > 0,
-            (weights - expert_weights) / x.replicas + expert_weights / expert_replicas,
-            weights,
-        )
-        * _UPDATE_BYTES
-        / bandwidth,
+        optimizer_s=np.where(x.zero > 0, shard, weights) * _UPDATE_BYTES / bandwidth,
         layers=model.layers * ones,
-        most_layers=stages.layers.max(axis=0),
+        most_layers=most_layers,
         last_layers=stages.layers[-1],
         pp=x.pp,
         interleave=x.interleave,

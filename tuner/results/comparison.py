@@ -92,11 +92,8 @@ class Comparison:
         ]
         for case in self.cases:
             first = case.cells.get(self.sides[0])
-            if (
-                first
-                and first.status != "ok"
-                and any(c.status == "ok" for c in case.cells.values())
-            ):
+            has_run = any(cell.status == "ok" for cell in case.cells.values())
+            if first and first.status != "ok" and has_run:
                 reasons.append(
                     f"{case.name}: {first.status} in {self.sides[0]}, and it ran elsewhere"
                 )

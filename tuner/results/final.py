@@ -44,13 +44,13 @@ class Final:
         cls, layout_results: Sequence[LayoutResult], settings: FinalSettings, warms_up_late: bool
     ) -> "Final":
         """Chooses the finalists from layouts ranked fastest first, and gathers their runs."""
-        racing = contenders(layout_results)
-        chosen = [each for each in racing[: settings.finalists] if _is_in_reach(each, racing[0])]
+        allowed = contenders(layout_results)
+        chosen = [each for each in allowed[: settings.finalists] if _is_in_reach(each, allowed[0])]
         chosen += [
             e for e in layout_results if e.is_baseline and not e.has_failed and e not in chosen
         ]
-        if settings.finalists > 1 and racing:
-            underrated = _underrated(racing, warms_up_late)
+        if settings.finalists > 1 and allowed:
+            underrated = _underrated(allowed, warms_up_late)
             chosen += [each for each in underrated if each not in chosen][: settings.finalists]
         # A new finalist starts the final again, as do other conditions.
         start = max((each.trial.number for each in chosen), default=0)
@@ -58,7 +58,7 @@ class Final:
         in_order = sorted((t for own in runs for t in own), key=lambda trial: trial.number)
         conditions = [trial.conditions for trial in in_order]
         finalists = (
-            Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in racing)
+            Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in allowed)
             for each, own in zip(chosen, runs, strict=True)
         )
         return cls(tuple(finalists), settings.rounds, max(0, len(set(conditions)) - 1))
@@ -102,9 +102,8 @@ class Final:
         if self.done == self.planned:
             return None
         waiting = [each for each in self.finalists if len(each.runs) == self._rounds_run]
-        return max(
-            waiting, key=lambda each: each.runs[-1].number if each.runs else 0
-        ).layout_result.layout
+        latest = max(waiting, key=lambda each: each.runs[-1].number if each.runs else 0)
+        return latest.layout_result.layout
 
     @property
     def _rounds_run(self) -> int:
@@ -128,14 +127,10 @@ def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
     sound = [
         each for each in layout_results if each.is_eligible and not (each.has_failed or each.fault)
     ]
-    if not (sound and is_leak_in_all(layout_results)):
+    # If memory climbed in every search trial, the trainer is at fault and no layout is.
+    if not all(each.measurement.is_memory_climbing for each in layout_results):
         sound = [each for each in sound if not each.is_memory_climbing] or sound
     return [each for each in sound if each.has_headroom] or sound
-
-
-def is_leak_in_all(layout_results: Sequence[LayoutResult]) -> bool:
-    """True if memory climbed in every search trial, so that the trainer is at fault."""
-    return all(each.measurement.is_memory_climbing for each in layout_results)
 
 
 def _is_in_reach(layout_result: LayoutResult, leader: LayoutResult, margin: float = 0) -> bool:
@@ -145,10 +140,10 @@ def _is_in_reach(layout_result: LayoutResult, leader: LayoutResult, margin: floa
     return own.sustained_per_s * (1 + reach) >= leaders.sustained_per_s
 
 
-def _underrated(racing: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
+def _underrated(allowed: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
     """Layouts whose search times may be too slow, for a reason that a long run would not meet."""
-    leader, leaders = racing[0], {each.trial.conditions: each for each in reversed(racing)}
-    usual = sorted(_unevenness(each.measurement) for each in racing)[(len(racing) - 1) // 4]
+    leader, leaders = allowed[0], {each.trial.conditions: each for each in reversed(allowed)}
+    usual = sorted(_unevenness(each.measurement) for each in allowed)[(len(allowed) - 1) // 4]
 
     def may_be_faster(each: LayoutResult) -> bool:
         own, local = each.measurement, leaders[each.trial.conditions]
@@ -163,7 +158,7 @@ def _underrated(racing: Sequence[LayoutResult], warms_up_late: bool) -> list[Lay
         was_cut_early = len(own.steps_s) <= LATE_WARMUP and not own.has_warmed_up_late
         return not own.is_steady or (warms_up_late and was_cut_early and own.mean_s is not None)
 
-    found = filter(may_be_faster, racing[1:])
+    found = filter(may_be_faster, allowed[1:])
     return sorted(found, key=lambda each: each is not leaders[each.trial.conditions])
 
 

@@ -71,10 +71,7 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
         figures = {name: getattr(run, name, None) for name in (*_FIGURES, "samples_per_s")}
         described.append(
             {"number": -place, "state": outcome.policy.state, "outcome": outcome, "phase": "search"}
-            | {
-                "source": "imported",
-                "layout": run.knob_values(),
-            }
+            | {"source": "imported", "layout": run.knob_values()}
             | figures
             | {"tokens_per_s": rate and run.seq and rate * run.seq, "cause": run.note or None}
             | {"log": None, "wall_s": None, "hosts": [], "software": {}, "build": run.build or None}
@@ -136,8 +133,7 @@ def to_runs(ranking: Ranking) -> list[Run]:
                 cells |= {key: getattr(found, key) for key in (*_FIGURES, "source")}
                 cells |= {"samples_per_s": x.gbs / found.step_s, "step_error": found.error}
                 if model:
-                    cells["tflops"] = (
-                        model.architecture.flops * x.gbs / found.step_s / job.gpus / 1e12
-                    )
+                    step_flops = model.architecture.flops * x.gbs
+                    cells["tflops"] = step_flops / found.step_s / job.gpus / 1e12
             runs.append(Run.model_validate(cells))
     return runs

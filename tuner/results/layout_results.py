@@ -83,9 +83,8 @@ def layout_results_of(
             fault=losses.faults.get(layout),
         )
 
-    found = [
-        layout_result(t, t.measurement) for t in trials if t.measurement and t.phase == "search"
-    ]
+    searched = (trial for trial in trials if trial.phase == "search")
+    found = [layout_result(trial, trial.measurement) for trial in searched if trial.measurement]
     return sorted(found, key=lambda each: -each.measurement.sustained_per_s)
 
 

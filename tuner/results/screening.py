@@ -90,10 +90,9 @@ def _screened(
         if len(near) == len(runs) >= _OUTVOTES_SEARCH:
             return ScreenedRuns(*counted)
         return ScreenedRuns(*counted, lag, faster_by=lag if len(near) < len(runs) else 0)
-    if len(near) >= needed:
-        return ScreenedRuns(*counted)
-    is_borne_out = lag is not None and abs(lag) <= tolerance and len(runs) > needed
-    if is_borne_out:  # by the search, though no repeat was left in peace
+    # The search trial can confirm the fastest run, where every repeat was disturbed.
+    search_agrees = lag is not None and abs(lag) <= tolerance and len(runs) > needed
+    if len(near) >= needed or search_agrees:
         return ScreenedRuns(*counted)
     return ScreenedRuns(*counted, fastest - slower[0])
 

@@ -129,9 +129,8 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     gap_margins = {each: margins.of_ratio(screened[each], screened[fastest]) for each in gaps}
     close = [each for each, gap in gaps.items() if gap <= max(gap_margins[each], _ALWAYS_TIED)]
     is_older = fastest.runs[0].conditions[0] is None  # such a study keeps the winner that it had
-    for_memory = (
-        each for each in close if gaps[each] <= (_NEVER_TIED if is_older else _FOR_MEMORY)
-    )
+    widest_gap = _NEVER_TIED if is_older else _FOR_MEMORY
+    for_memory = (each for each in close if gaps[each] <= widest_gap)
     winner = min(for_memory, key=lambda each: each.layout_result.peak_mib)
     unsure = [
         e

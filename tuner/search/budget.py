@@ -38,10 +38,10 @@ class TimeBudget:
             parts.append(f"{clock(budget.time)} of wall time ({clock(spent.wall_s)} spent)")
         if budget.gpu_hours:
             parts.append(f"{budget.gpu_hours:g} GPU-hours ({spent.gpu_hours:.3g} spent)")
-        end = (
-            f"; the allocation ends in {clock(self.ends_at - time.time())}" if self.ends_at else ""
-        )
-        return f"Budget: {', '.join(parts)}{end}"
+        text = f"Budget: {', '.join(parts)}"
+        if self.ends_at:
+            text += f"; the allocation ends in {clock(self.ends_at - time.time())}"
+        return text
 
     def used_up(self) -> str | None:
         """Names the limit that has been reached, if any. Running trials must then stop."""

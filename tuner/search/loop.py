@@ -119,13 +119,10 @@ class Search:
         self.sampler.offer(proposal.layouts, ranking.for_the_sampler() if ranking else earlier)
         trial = self.study.begin(self.sampler, self.sampler.coding, proposal.phase)
         if ranking and proposal.phase == "confirm":
-            final = ranking.final
-            running.start(
-                TrialStarted(trial, final.done + 1, final.planned), ranking.hints(proposal.phase)
-            )
+            started = TrialStarted(trial, ranking.final.done + 1, ranking.final.planned)
         else:
             started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
-            running.start(started, ranking.hints(proposal.phase) if ranking else StopHints())
+        running.start(started, ranking.hints(proposal.phase) if ranking else StopHints())
 
     def _ending(self, reason: str, *, is_cut_short: bool = False) -> SearchEnd:
         return SearchEnd(reason, self.pool.candidates(self.study.trials()), is_cut_short)

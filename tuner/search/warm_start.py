@@ -3,11 +3,11 @@
 import re
 from collections.abc import Sequence
 
+from tuner.cost.cases import profile_of_row
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Outcome, Result
 from tuner.spec.job import Job
-from tuner.spec.profile import profile_of
 from tuner.tables.rows import Run
 
 _SAME_SIZE = 0.15  # "13B" is rounded, and may leave out the embeddings
@@ -41,7 +41,7 @@ def result_of(run: Run, tokens_per_sample: int) -> Result:
 
 def _is_alike(run: Run, job: Job) -> bool:
     """True if nothing that the run states of device, precision, trainer or model is different."""
-    model, device = job.spec.model, profile_of(run.gpu, run.gpu_mem_gib and run.gpu_mem_gib * 1024)
+    model, device = job.spec.model, profile_of_row(run)
     if run.gpu not in ("", job.hardware.name) and (device and device.name) != job.profile.name:
         return False
     if run.precision not in (None, job.precision):

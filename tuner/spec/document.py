@@ -17,6 +17,7 @@ from tuner.knobs.layout import SYNONYMS
 MAX_MIB = 1
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases expanded
+_TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 FieldPath: TypeAlias = tuple[str, ...]
@@ -84,9 +85,6 @@ def _refuse_deep_nesting(text: str, document: Document) -> None:
         if depth > MAX_DEPTH:
             mark = event.start_mark
             raise document.error(mark.line + 1 if mark else None, _TOO_DEEP)
-
-
-_TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
 
 
 @dataclass

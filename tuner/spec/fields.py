@@ -2,6 +2,7 @@
 
 import re
 import shlex
+from collections.abc import Callable
 from typing import Annotated, Literal
 
 from annotated_types import Interval
@@ -41,16 +42,9 @@ def listed_or_free(value: object) -> object:
     return None if value is None or lower(value) == "free" else listed(value)
 
 
-def _seconds(value: object) -> object:
-    return parse_duration_s(value) if isinstance(value, str) else value
-
-
-def _mebibytes(value: object) -> object:
-    return parse_size_mib(value) if isinstance(value, str) else value
-
-
-def _share(value: object) -> object:
-    return parse_share(value) if isinstance(value, str) else value
+def from_text(parse: Callable[[str], object]) -> BeforeValidator:
+    """A validator that parses text, and lets a value of any other type pass."""
+    return BeforeValidator(lambda value: parse(value) if isinstance(value, str) else value)
 
 
 def _known_version(version: int) -> int:
@@ -62,9 +56,9 @@ def _known_version(version: int) -> int:
 Version = Annotated[int, AfterValidator(_known_version)]
 # No `Field` in a shared type: before 2.12, pydantic leaks one field's default through it.
 Count = Annotated[int, Interval(ge=1, le=2**24)]
-Seconds = Annotated[float, BeforeValidator(_seconds), Interval(gt=0, le=LONGEST_S)]
-Mebibytes = Annotated[float, BeforeValidator(_mebibytes), Interval(gt=0)]
-Share = Annotated[float, BeforeValidator(_share), Interval(ge=0, lt=1)]
+Seconds = Annotated[float, from_text(parse_duration_s), Interval(gt=0, le=LONGEST_S)]
+Mebibytes = Annotated[float, from_text(parse_size_mib), Interval(gt=0)]
+Share = Annotated[float, from_text(parse_share), Interval(ge=0, lt=1)]
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Arch = Literal["gpt", "neox", "llama", "vit"]
 Precision = Literal["fp32", "bf16", "fp16"]

@@ -44,13 +44,9 @@ _FAMILIES: dict[str, tuple[dict[str, Any], dict[str, str]]] = {
     "vit": ({"arch": "vit", "vocab": 2}, {k: v for k, v in _VIT.items() if k != "tied_embeddings"}),
 }
 # Settings that change the parameters or the work, with the only value that is covered.
-_ONLY = {"mlp_bias": False, "add_cross_attention": False, "use_parallel_residual": True}
-_ONLY |= {"qkv_bias": True, "use_sliding_window": False}
-_ONLY_SIZES: dict[str, object] = {
-    "num_channels": 3,
-    "decoder_sparse_step": 1,
-    "mlp_only_layers": [],
-}
+_ONLY: dict[str, object] = {"mlp_bias": False, "add_cross_attention": False}
+_ONLY |= {"use_parallel_residual": True, "qkv_bias": True, "use_sliding_window": False}
+_ONLY |= {"num_channels": 3, "decoder_sparse_step": 1, "mlp_only_layers": []}
 
 
 def is_a_hub_id(name: str, folder: Path) -> bool:
@@ -135,7 +131,7 @@ def _window(config: Mapping[str, Any]) -> object:
 
 def _refuse_variants(config: Mapping[str, Any], model: Mapping[str, Any], path: Path) -> None:
     """Raises `InputError` for a setting that changes the model in a way that is not covered."""
-    only = {**_ONLY, **_ONLY_SIZES, "attention_bias": model["arch"] != "llama"}
+    only = {**_ONLY, "attention_bias": model["arch"] != "llama"}
     for name, value in only.items():
         if config.get(name) not in (None, value):
             raise InputError(f"{path}: {name}: only {json.dumps(value)} is covered. Change it.")

@@ -89,6 +89,5 @@ def _read(path: Path) -> Profile:
         if not isinstance(parent, str) or parent.lower() not in profiles():
             hint = suggest(str(parent).lower(), profiles())
             raise document.error(document.lines["extends",], f"extends: no such profile. {hint}")
-        inherited = profiles()[parent.lower()].model_dump(exclude={"name"})
-        return validated(Profile, {"name": path.stem} | inherited | content, [document])
+        content = profiles()[parent.lower()].model_dump(exclude={"name"}) | content
     return validated(Profile, {"name": path.stem} | content, [document])

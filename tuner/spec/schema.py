@@ -24,6 +24,7 @@ from tuner.spec.fields import (
     Share,
     Text,
     Version,
+    from_text,
     listed,
     listed_or_free,
     lower,
@@ -31,10 +32,6 @@ from tuner.spec.fields import (
 )
 from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs
 from tuner.spec.model import MOST_LAYERS, Model
-
-
-def _words(value: object) -> object:
-    return split_words(value) if isinstance(value, str) else value
 
 
 def _has_a_group(pattern: str | None) -> str | None:
@@ -89,8 +86,8 @@ class Command(Frozen):
     prefix: tuple[Text, ...] = ()  # before it, such as `apptainer exec`
     launcher: Launcher | None = None  # None in a study from before launchers were recorded
     directory: Text
-    trial_args: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()
-    may_write: Annotated[tuple[Text, ...], BeforeValidator(_words)] = ()  # paths, left unwatched
+    trial_args: Annotated[tuple[Text, ...], from_text(split_words)] = ()
+    may_write: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # paths, left unwatched
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
     # Read from the command and its files when the spec is loaded, and kept with the study.
     present: NamedLayout | None = None
@@ -125,10 +122,8 @@ class TrialLimits(Frozen):
 
     def steps_in_final(self, step_s: float) -> int:
         """All the steps that a steady run of the final usually takes."""
-        timed = min(
-            self.most_steps, max(self.steps, FINAL_STEPS), math.ceil(self.timed_for / step_s)
-        )
-        return self.warmup_steps + timed
+        most = min(self.most_steps, max(self.steps, FINAL_STEPS))
+        return self.warmup_steps + min(most, math.ceil(self.timed_for / step_s))
 
 
 class Budget(Frozen):

@@ -46,20 +46,20 @@ def search_of(
         emit(
             Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
         )
-    sampler, inputs = job.sampler, _sampler_inputs(job, setting, usable, emit) if setting else None
-    if sampler == "guided" and inputs is None:
+    name, inputs = job.sampler, _sampler_inputs(job, setting, usable, emit) if setting else None
+    if name == "guided" and inputs is None:
         emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
-        sampler = "tpe"
+        name = "tpe"
     dominance = Dominance(job.spec.layers, problem.own_knobs)
-    made = make_sampler(sampler, space, job.seed, inputs)
+    sampler = make_sampler(name, space, job.seed, inputs)
     return Search(
         study,
         CandidatePool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
-        made,
+        sampler,
         budget=job.spec.budget.trials,
         ranking_of=lambda trials: Ranking(job, tuple(trials)),
         time_budget=time_budget,
-        at_once=job.parallel or made.at_once,
+        at_once=job.parallel or sampler.at_once,
         first_failures=_FIRST_FAILURES,
     )
 

@@ -76,9 +76,8 @@ def run_study(
         with meter.running(began), ExitStack() as stack:
             try:
                 with until(TimeBudget(request, meter, ends_at).used_up):
-                    found, dispatcher = stack.enter_context(
-                        _on_cluster(request, folder, meter, emit)
-                    )
+                    on_cluster = _on_cluster(request, folder, meter, emit)
+                    found, dispatcher = stack.enter_context(on_cluster)
             except LimitReachedError as limit:
                 if not (study and stored):
                     raise TuneError(
@@ -87,9 +86,8 @@ def run_study(
                         "`tune doctor` checks the devices alone."
                     ) from None
                 left = search.pool.candidates(study.trials())
-                return _conclude(
-                    search, folder, SearchEnd(str(limit), left, is_cut_short=True), emit
-                )
+                ending = SearchEnd(str(limit), left, is_cut_short=True)
+                return _conclude(search, folder, ending, emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
