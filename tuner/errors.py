@@ -5,16 +5,19 @@ from collections.abc import Iterable
 
 
 class TuneError(Exception):
+    """A failure that the command line prints as a message, with no traceback."""
+
     exit_status = 1
 
 
 class InputError(TuneError):
-    """Bad input, or not enough devices."""
+    """The input is bad, or there are not enough devices."""
 
     exit_status = 2
 
 
 def suggest(word: str, choices: Iterable[str]) -> str:
+    """Returns a hint for an unknown word: the closest choice, or else all of them."""
     known = sorted(choices)
     if close := difflib.get_close_matches(word, known, n=1):
         return f"Did you mean {close[0]}?"

@@ -61,6 +61,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 
 def main() -> None:
+    """Runs the command line, and turns expected errors into a message and an exit status."""
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
         sys.stdout.reconfigure(encoding="utf-8")  # as a batch job's locale may have it
     for number in _STOP_SIGNALS:

@@ -85,10 +85,12 @@ def parse_flag(flag: str, text: str | None, parse: Callable[[str], float]) -> fl
 
 
 def memory_mib(memory: str | None) -> float | None:
+    """Parses --memory into MiB, if it was given."""
     return parse_flag("--memory", memory, parse_size_mib)
 
 
 def duration_s(text: str | None, flag: str) -> float | None:
+    """Parses a flag's duration into seconds, if it was given, and checks its range."""
     seconds = parse_flag(flag, text, parse_duration_s)
     if seconds is not None and not 0 < seconds <= LONGEST_S:
         raise InputError(f"{flag}: must be above 0 and at most a year, not {text!r}.")
@@ -98,7 +100,7 @@ def duration_s(text: str | None, flag: str) -> float | None:
 def budget(
     trials: int | None, time: str | None, gpu_hours: float | None, keep_going: bool
 ) -> dict[str, float | None]:
-    """For `Spec.overridden`."""
+    """Checks the budget flags, and returns them as arguments for `Spec.overridden`."""
     if gpu_hours is not None and not 0 < gpu_hours <= 1e9:
         raise InputError(f"--gpu-hours: must be a number above 0, not {gpu_hours:g}.")
     limits = {"trials": trials, "time": duration_s(time, "--time"), "gpu_hours": gpu_hours}
@@ -106,9 +108,10 @@ def budget(
 
 
 class TakesCommand(TyperCommand):
-    """Keeps what follows `--` apart from tune's own arguments."""
+    """A command that keeps the words after `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Stores the words after `--` for `trainers_command`, and parses the rest."""
         if "--" in args and self.name in ("run", "init", "export", "submit", "rerun", "plan"):
             place = args.index("--")
             args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
@@ -116,4 +119,5 @@ class TakesCommand(TyperCommand):
 
 
 def trainers_command(context: typer.Context) -> list[str]:
+    """Returns the user's training command: the words after `--`, if any."""
     return list(context.meta.get(_COMMAND, ()))

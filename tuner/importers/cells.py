@@ -1,4 +1,4 @@
-"""A cell as the columns that it fills."""
+"""Reads one cell of a pasted table into the values of a run's columns."""
 
 import re
 from collections.abc import Callable
@@ -19,13 +19,13 @@ from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import Run
 
 CellValues = dict[str, bool | int | float | str]
-UNKNOWN = "unknown"  # cells under a heading that is not known, which join the note unread
+UNKNOWN = "unknown"  # the key for cells under an unknown heading, which are added to the note
 
 _MISSING = re.compile(rf"(?i)(?:[-\u2013\u2014?]*|n/?a|null|nan|#n/a)\s*(?:{UNIT})?")
 _OOM = re.compile(
     r"(?i)(?<!\bno )(?<!\bnot )(?<!\bwithout )(?<![a-z])(?:OOM|out.of.memory)(?![a-z])"
 )
-# In a remark it marks the row only if it leads, and names no condition.
+# OOM in a remark marks the row only if it opens a clause and no condition follows.
 _PLAIN_OOM = re.compile(
     r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
     r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
@@ -37,7 +37,7 @@ _ENDS_A_NUMBER = re.compile(
     r"$|[\s(\[;!?*\u2020\u2021\xb1\u2190-\u21ff\u2600-\u27bf\U0001f300-\U0001faff]|\+/?-|/"
 )
 # After a gap: the rest of a sum, a product, a power, a fraction or a clock's time.
-_GOES_ON = re.compile(r"(?i)[x*:^+.\xb7\xd7\xf7]\s*\d|e[+-]?\d|[\d\xbc-\xbe\u2150-\u215e]")
+_NUMBER_CONTINUES = re.compile(r"(?i)[x*:^+.\xb7\xd7\xf7]\s*\d|e[+-]?\d|[\d\xbc-\xbe\u2150-\u215e]")
 _RANGE = re.compile(r"(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d")
 _SWITCH = dict.fromkeys(("yes", "y", "true", "on", "1", *"\u2713\u2714\u2705"), True)
 _SWITCH |= dict.fromkeys(("no", "n", "false", "off", "none", "0", *"\u2717\u274c"), False)
@@ -49,7 +49,7 @@ _STATUS = dict.fromkeys(("ok", "pass", "passed", "success", "complete", "done", 
 
 
 def is_a_value(cell: str) -> bool:
-    """What a row has, and a heading or a sentence has not."""
+    """True if the cell looks like data, and not like a heading or a sentence."""
     return bool(
         re.match(r"[\d.,]*\d", cell)
         or (cell and _MISSING.fullmatch(cell) and not re.fullmatch(f"(?i){UNIT}", cell))
@@ -60,46 +60,52 @@ def is_a_value(cell: str) -> bool:
 
 
 def has_a_unit(cell: str) -> bool:
+    """True if the cell starts with a number and a known unit, as in `120 ms`."""
     found = _FIGURE.match(cell)
     return bool(found and found[2])
 
 
 def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
+    """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
     field, text = heading.field, cell.strip("*` ")
     if _MISSING.fullmatch(text) or field == headings.DERIVED:
         return {}
     if field is None:
-        return {UNKNOWN: f"{heading.text}: {cell}"} | _marked(text, _OOM.match)
+        return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, _OOM.match)
     if field == headings.OOM and text.lower() in _SWITCH:
         return {"status": "oom"} if _SWITCH[text.lower()] else {}
     if field in headings.FIGURES:
         return _figures(heading, text, mark)
     if field in ("status", headings.OOM):
-        if found := _marked(text) or (text.lower() in _STATUS and {"status": "ok"}):
+        if found := _oom_status(text) or (text.lower() in _STATUS and {"status": "ok"}):
             return found
         if _FAILED.search(text):
             return {"status": "failed"}
         raise UnreadableError(f"{text!r} is not ok, OOM or failed")
     if field in _TEXTS:
-        cell = re.sub(r"^'(?=\s*[=+@-])", "", cell)  # how a CSV keeps a spreadsheet from running it
+        cell = re.sub(r"^'(?=\s*[=+@-])", "", cell)  # `to_csv` quotes formulas for spreadsheets
         layers = re.fullmatch(r"(.*?)\s*\((\d+) layers\)", cell) if field == "model" else None
         return {"model": layers[1], "layers": int(layers[2])} if layers else {field: cell}
-    return _marked(text) or _setting(field, text.lower(), mark)
+    return _oom_status(text) or _setting(field, text.lower(), mark)
 
 
 def says_oom(text: str) -> bool:
+    """True if the text mentions running out of memory, other than as in `no OOM`."""
     return _OOM.search(text) is not None
 
 
 def plainly_says_oom(remark: str) -> bool:
+    """True if a clause of the remark opens with OOM and attaches no condition to it."""
     return _PLAIN_OOM.search(remark) is not None
 
 
-def _marked(text: str, find: Callable[[str], object] = _OOM.search) -> CellValues:
+def _oom_status(text: str, find: Callable[[str], object] = _OOM.search) -> CellValues:
+    """Returns the status `oom` if `find` matches the text, and else no values."""
     return {"status": "oom"} if find(text) else {}
 
 
 def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
+    """Reads a cell that holds a setting: a word, a yes or no, or a number."""
     switch = _SWITCH.get(text)
     if field in _WORDS or (field == "recompute" and switch is None):
         return {field: text}
@@ -125,8 +131,8 @@ def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
 
 
 def _figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
-    """One figure, or several with their units, and perhaps a remark."""
-    if says_oom(text):  # its figures are of a run that did not last
+    """Reads a cell that holds one measurement, or several with units, and perhaps a remark."""
+    if says_oom(text):  # the figures of a failed run are kept only as a note
         return {"status": "oom", "note": text} if _FIGURE.search(text) else {"status": "oom"}
     columns: CellValues = {}
     rest, is_per_gpu = PER_GPU.subn("", text.removeprefix("~"))
@@ -155,17 +161,18 @@ def _figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
 
 
 def _is_cut_off(figure: re.Match[str]) -> bool:
-    """Whether what follows it belongs to the number, as in `1:30`, `1m30s` or `2 x 10^3`."""
+    """True if the matched number is only part of one, as in `1:30`, `1m30s` or `2 x 10^3`."""
     after = figure.string[figure.end() :]
-    if _RANGE.match(after):  # which has a message of its own
+    if _RANGE.match(after):  # a range gets its own error message
         return False
     is_touched = not (figure[2] or figure[0][-1].isspace() or _ENDS_A_NUMBER.match(after))
     if _FIGURE.match(after.lstrip(" /,;")):  # the next figure
         return is_touched
-    return is_touched or _GOES_ON.match(after.lstrip()) is not None
+    return is_touched or _NUMBER_CONTINUES.match(after.lstrip()) is not None
 
 
 def _in_our_units(field: str | None, unit: str, value: float) -> tuple[str, float]:
+    """Returns a measurement's column, and its value in MiB, seconds or items per second."""
     if unit in ("mib", "gib"):
         name = "mem_alloc_mib" if field == "mem_alloc_mib" else "mem_reserved_mib"
         return name, value * (1024 if unit == "gib" else 1)

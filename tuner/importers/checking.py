@@ -1,4 +1,4 @@
-"""From what a row states to a run, unless the row contradicts itself."""
+"""Builds a run from the values that a row states, and refuses a row that contradicts itself."""
 
 import math
 from collections.abc import Iterable
@@ -13,30 +13,35 @@ from tuner.spec.validation import problem_with
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
-_ROUNDING = 0.1  # between a time and a rate that are both given, each with few digits
+_ROUNDING = 0.1  # the relative mismatch allowed between a rounded step time and a rounded rate
 
 
 @dataclass(frozen=True)
 class ImportedRun:
+    """A run that was read from a table, a log or a study, and where it was found."""
+
     run: Run
     file: str
     line: int | None = None
-    steps_s: tuple[float, ...] | None = None  # of a log
+    steps_s: tuple[float, ...] | None = None  # every step's time, if the run came from a log
 
 
 @dataclass(frozen=True)
 class Skipped:
+    """A file, row or column that could not be read, and the reason."""
+
     file: str
     line: int | None
     reason: str
-    is_a_column: bool = False  # and no row
+    is_a_column: bool = False  # True if a column was not understood, and no row was skipped
 
     def __str__(self) -> str:
         return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.reason}"
 
 
 def run_of(parts: Iterable[CellValues]) -> Run:
-    stated = _joined(parts)
+    """Merges the values of a row's cells into a checked run, or raises `UnreadableError`."""
+    stated = _merged(parts)
     remark = str(stated.get("note", ""))
     if plainly_says_oom(remark):
         stated.setdefault("status", "oom")
@@ -46,7 +51,7 @@ def run_of(parts: Iterable[CellValues]) -> Run:
     if nodes := figures.get(NODES):
         if "gpus_per_node" in figures:
             gpus = int(nodes * figures["gpus_per_node"])
-            stated = _joined([stated, {"gpus": gpus}])
+            stated = _merged([stated, {"gpus": gpus}])
         elif "gpus" in figures and figures["gpus"] % nodes == 0:
             stated["gpus_per_node"] = int(figures["gpus"] // nodes)
     for rate in ("samples_per_s", TOKENS_PER_S):
@@ -70,7 +75,8 @@ def run_of(parts: Iterable[CellValues]) -> Run:
     return _with_rates(run)
 
 
-def _joined(parts: Iterable[CellValues]) -> CellValues:
+def _merged(parts: Iterable[CellValues]) -> CellValues:
+    """Merges cells' values. Notes are joined, the worst status wins, and other conflicts raise."""
     whole: CellValues = {}
     for name, value in (item for part in parts for item in part.items()):
         before = whole.setdefault(name, value)
@@ -84,6 +90,7 @@ def _joined(parts: Iterable[CellValues]) -> CellValues:
 
 
 def _gpus(stated: CellValues) -> float:
+    """Returns the row's count of GPUs: the stated one, or the product of its parallel sizes."""
     if "gpus" in stated:
         return float(stated["gpus"])
     if not stated.keys() >= {"dp", "mp", "pp"}:
@@ -92,6 +99,7 @@ def _gpus(stated: CellValues) -> float:
 
 
 def _check_sizes(run: Run, accumulation: float | None) -> None:
+    """Raises unless the parallel sizes match the GPUs, and the batch sizes each other."""
     sizes = {name: size for name in ("dp", "mp", "pp", "cp") if (size := getattr(run, name))}
     product = math.prod(sizes.values())
     is_whole = sizes.keys() >= {"dp", "mp", "pp"}
@@ -107,7 +115,10 @@ def _check_sizes(run: Run, accumulation: float | None) -> None:
 
 
 def _with_rates(run: Run) -> Run:
-    """With the batch, a time and a rate each give the other."""
+    """Derives step time and throughput from each other by gbs, and checks that they agree.
+
+    A failed run loses its speed figures.
+    """
     if not run.has_run:
         return run.model_copy(update={"step_s": None, "samples_per_s": None, "tflops": None})
     step_s, rate = run.step_s, run.samples_per_s

@@ -34,15 +34,15 @@ _NOTHING = (
 
 
 def read_runs(path: Path) -> list[ImportedRun | Skipped]:
-    """It raises where the whole of `path` is of no use."""
+    """Reads a file, a folder, a study or stdin (`-`). Raises if `path` as a whole is unusable."""
     if str(path) == "-":
         with tempfile.NamedTemporaryFile() as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
             copy.flush()
-            return [replace(each, file="-") for each in _file(Path(copy.name), "the input")]
+            return [replace(each, file="-") for each in _read_file(Path(copy.name), "the input")]
     if not path.is_dir():
-        return _file(path, str(path))
-    if found := list(_folder(path)):
+        return _read_file(path, str(path))
+    if found := list(_read_folder(path)):
         return found
     raise InputError(f"{path} is an empty folder. Name one with logs or tables, or a study.")
 
@@ -53,30 +53,34 @@ def read_ranking(folder: StudyFolder) -> Ranking:
 
 
 def runs_of_study(folder: StudyFolder) -> list[Run]:
-    """Its trials, and then what was imported."""
+    """Returns a study's trials as runs, followed by its imported runs."""
     imported = read_imported(folder)
     if imported and not folder.holds_a_study():
         return list(imported)
     return [*to_runs(read_ranking(folder)), *imported]
 
 
-def _folder(path: Path) -> Iterator[ImportedRun | Skipped]:
+def _read_folder(path: Path) -> Iterator[ImportedRun | Skipped]:
+    """Reads a study, or else all files under a folder but the hidden ones."""
     study = StudyFolder(path)
     if study.holds_a_study() or study.imported.exists():
         yield from (ImportedRun(run, str(path)) for run in runs_of_study(study))
         return
     for entry in sorted(each for each in path.iterdir() if not each.name.startswith(".")):
         if entry.is_dir() and not entry.is_symlink():
-            yield from _folder(entry)
+            yield from _read_folder(entry)
         elif entry.is_file():
             try:
-                yield from _file(entry, "it")
+                yield from _read_file(entry, "it")
             except (InputError, OSError) as error:
                 yield Skipped(str(entry), None, str(error).partition(". ")[0])
 
 
-def _file(path: Path, name: str) -> list[ImportedRun | Skipped]:
-    """A pasted issue may hold both a table and a log."""
+def _read_file(path: Path, name: str) -> list[ImportedRun | Skipped]:
+    """Reads a file as a table and as a log, as a pasted bug report may hold both.
+
+    An error message calls the file `name`.
+    """
     logged, refusal, rows = read_run(lines_of(path)), None, []
     is_a_long_log = logged.steps_s and path.stat().st_size > _LONGEST_PASTE
     if path.suffix != ".gz" and path.is_file() and not is_a_long_log:
@@ -84,18 +88,18 @@ def _file(path: Path, name: str) -> list[ImportedRun | Skipped]:
             rows = read_pasted(read_text(path, MAX_TABLE_MIB, "table"), str(path))
         except InputError as error:  # a log may be of any size, and hold any bytes
             refusal = error
-    own = [_logged(logged, path)] if logged.steps_s else []
+    from_log = [_run_of_log(logged, path)] if logged.steps_s else []
     if any(isinstance(row, ImportedRun) for row in rows):
-        return [*rows, *own]
-    if logged.failure and not own and path.suffix.lower() not in (".csv", ".tsv", ".md"):
-        return [_logged(logged, path)]
-    if own or rows:
-        return own or rows
+        return [*rows, *from_log]
+    if logged.failure and not from_log and path.suffix.lower() not in (".csv", ".tsv", ".md"):
+        return [_run_of_log(logged, path)]
+    if from_log or rows:
+        return from_log or rows
     raise refusal or InputError(f"{name} {_NOTHING}.")
 
 
-def _logged(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
-    """A run that timed steps and then lost its node or its allocation was a good one."""
+def _run_of_log(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
+    """Converts a log to a run. One that timed steps and then lost its node or job is ok."""
     outcome, gbs = log.failure and log.failure.sign.outcome, log.facts.get("gbs")
     status = "oom" if outcome == "oom_device" else "failed"
     if log.step_s and outcome in (None, "infra"):

@@ -1,4 +1,4 @@
-"""A pasted table's header, and the lines under it as cells."""
+"""Finds a pasted table's header, and splits the lines under it into cells."""
 
 import csv
 import re
@@ -8,7 +8,14 @@ from dataclasses import dataclass, replace
 from itertools import groupby
 
 from tuner.importers.cells import CellValues, has_a_unit, is_a_value, read_cell, says_oom
-from tuner.importers.headings import FIGURES, OOM, Heading, as_a_builds, heading_of, is_spelt_right
+from tuner.importers.headings import (
+    FIGURES,
+    OOM,
+    Heading,
+    as_build_heading,
+    heading_of,
+    is_spelt_right,
+)
 from tuner.importers.numbers import OTHER_UNIT, UNIT, DecimalMark, UnreadableError
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS
@@ -24,6 +31,7 @@ _MOST_COLUMNS = 200
 
 
 def split(line: str, separator: str) -> list[str]:
+    """Splits a line into cells at `separator`, respecting quotes and Markdown escapes."""
     if separator == SPACE:
         return _words(line)
     if separator == "|" and '"' not in line.lstrip("| ")[:1]:
@@ -38,7 +46,10 @@ def split(line: str, separator: str) -> list[str]:
 
 
 def _words(line: str) -> list[str]:
-    """A unit stays with its number, a bracket with what it follows, and / and + join two words."""
+    """Splits a line at spaces.
+
+    A unit stays with its number, a bracket with the word before it, and / and + join two words.
+    """
     cells: list[str] = []
     for word in _WORD.findall(line):
         last = cells[-1] if cells else ""
@@ -53,7 +64,7 @@ def _words(line: str) -> list[str]:
 
 
 def phrases(words: list[str]) -> list[str]:
-    """A header's words, joined wherever several are one known heading."""
+    """Joins a header's words wherever several form one known heading."""
     joined, start = [], 0
     while start < len(words):
         lengths = range(min(_LONGEST_HEADING, len(words) - start), 1, -1)
@@ -68,14 +79,19 @@ def phrases(words: list[str]) -> list[str]:
 
 @dataclass(frozen=True)
 class Header:
+    """A table's header: its separator, the meaning of each column, and its line number."""
+
     separator: str
     headings: tuple[Heading, ...]
     line: int
-    gpu: str = ""  # where it heads the column of cases
+    gpu: str = ""  # the GPU's name, if that is the heading of the column of cases
 
     @classmethod
     def find(cls, text: str, line: int, below: Sequence[str]) -> "Header | None":
-        """`below` are the next few lines, which show what an unknown heading stands over."""
+        """Returns the header that `text` is, or None if it is not one.
+
+        `below` holds the next few lines, whose cells show what an unknown heading means.
+        """
         for separator in (each for each in SEPARATORS if each in text):
             if separator == SPACE and text.lstrip().startswith("|"):
                 continue
@@ -97,6 +113,7 @@ class Header:
 
     @classmethod
     def _of(cls, separator: str, names: list[str], line: int, rows: list[list[str]]) -> "Header":
+        """Builds a header, inferring the meaning of unknown headings from the `rows` below."""
         headings, gpu = [heading_of(name) for name in names], ""
         if separator == SPACE and rows and len(rows[0]) < len(headings):
             headings = _with_unknown_words_joined(headings)
@@ -105,15 +122,15 @@ class Header:
             if heading.field:
                 continue
             if heading.text and (heading.unit or any(map(has_a_unit, cells))):
-                headings[place] = as_a_builds(heading)
+                headings[place] = as_build_heading(heading)
             elif place == 0 and any(columns_in_name(c) or not is_a_value(c) for c in cells):
                 has_one = any(each.field == "case" for each in headings)
                 headings[0] = heading if has_one else replace(heading, field="case")
                 gpu = heading.text.replace("_", " ") if _A_GPU.search(heading.text) else ""
-        # A column that has only OOM marks so far is a build too, if it stands beside one.
+        # Beside other builds, an unknown column with OOM marks is a build that has not run yet.
         for place, (heading, cells) in enumerate(zip(headings, columns, strict=True)):
             if not heading.field and any(h.build for h in headings) and any(map(says_oom, cells)):
-                headings[place] = as_a_builds(heading)
+                headings[place] = as_build_heading(heading)
         builds = {heading.build for heading in headings} - {""}
         if len(builds) == 1 and any(h.field in FIGURES and not h.build for h in headings):
             # A lone "build" beside known figures is only one more figure, of an unknown kind.
@@ -122,9 +139,11 @@ class Header:
 
     @property
     def builds(self) -> list[str]:
+        """The builds that have columns of their own, or one empty name if none has."""
         return list(dict.fromkeys(h.build for h in self.headings if h.build)) or [""]
 
     def is_a_row(self, text: str) -> bool:
+        """True if the line has enough values to be a data row of this table."""
         cells = [cell for cell in split(text, self.separator) if cell]
         values = sum(map(is_a_value, cells))
         if self.separator == SPACE:
@@ -132,6 +151,7 @@ class Header:
         return len(cells) > 1 and values > 0
 
     def cells(self, text: str) -> list[str]:
+        """Splits a row into one cell for each heading, or raises `UnreadableError`."""
         cells, wanted = split(text, self.separator), len(self.headings)
         has_notes = self.headings[-1].field == "note"
         if self.separator == SPACE:
@@ -147,6 +167,7 @@ class Header:
         return cells[:wanted]
 
     def columns(self, cells: Sequence[str], build: str, mark: DecimalMark) -> Iterator[CellValues]:
+        """Yields the values that a row's cells state for one build."""
         own = [(h, c) for h, c in zip(self.headings, cells, strict=True) if h.build in ("", build)]
         counts = Counter(
             (h.field, h.unit, h.is_per_gpu)
@@ -169,16 +190,18 @@ class Header:
 
 
 def _is_mostly_values(cells: Sequence[str]) -> bool:
+    """True if the cells look like a data row, and so cannot be a header."""
     values = sum(map(is_a_value, cells))
     return bool(columns_in_name(cells[0])) or any(map(has_a_unit, cells)) or values == len(cells)
 
 
 def _is_a_figure(cell: str) -> bool:
-    """So it starts no note: the row has a cell too many."""
+    """True for a number or a dash. That starts no note, so the row has a cell too many."""
     return re.fullmatch(r"[\d.,]+|-", cell) is not None or has_a_unit(cell)
 
 
 def _with_unknown_words_joined(headings: Sequence[Heading]) -> list[Heading]:
+    """Joins each stretch of unknown headings into one heading."""
     joined: list[Heading] = []
     for is_known, group in groupby(headings, lambda heading: heading.field is not None):
         own = list(group)
@@ -187,6 +210,7 @@ def _with_unknown_words_joined(headings: Sequence[Heading]) -> list[Heading]:
 
 
 def _with_remarks_joined(cells: Sequence[str]) -> list[str]:
+    """Appends the words that follow a figure with a unit to that figure's cell."""
     joined: list[str] = []
     for cell in cells:
         if joined and has_a_unit(joined[-1]) and not is_a_value(cell):

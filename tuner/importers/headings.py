@@ -10,12 +10,12 @@ from tuner.knobs.layout import SYNONYMS
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
-# These are read, and are no columns of a run.
+# Fields that a table may have, but that are not columns of a `Run`.
 TOKENS_PER_S = "tokens_per_s"
 SPEED = "speed"  # its unit tells which figure it is
 SPLIT_RECOMPUTE = "recompute+partition_activations"  # one yes or no for both
 OOM = "oom"  # yes or no
-EACH = " of each GPU"  # ends the name of such a rate
+EACH = " of each GPU"  # the suffix of a per-GPU rate's name
 DERIVED = "derived"  # follows from the other columns
 
 _NAMES = {
@@ -64,14 +64,14 @@ _UNITS_IN_NAMES = {"memallocmib": "mib", "memreservedmib": "mib"}
 _FIELDS.pop("steps")  # a count of steps, unless it is spelt step_s
 _IMPLIED = {"step_s": "s", "samples_per_s": "samples/s", TOKENS_PER_S: "tokens/s"}
 _WITH_UNIT = re.compile(rf"(?i)(?P<name>.*?)(?:^|[\s(\[,_]+)(?:in )?(?P<unit>{UNIT})[)\]]?")
-FIGURES = {  # each with its units
+FIGURES = {  # the measured fields, each with its possible units
     "mem_alloc_mib": ("mib", "gib"),
     "mem_reserved_mib": ("mib", "gib"),
     "step_s": ("s", "ms"),
     SPEED: ("samples/s", "tokens/s", "steps/s"),
 }
 _THOUSANDS = re.compile(r"(?i)(?<![a-z])k ?(?=tok|sample|im)")
-# A figure with one of these words is of something else than a training step on a GPU.
+# A figure with one of these words measures something other than a training step on a GPU.
 _OTHER_FIGURE = re.compile(
     r"(?i)(?<![a-z])(?:per|epochs?|total|wall|fwd|forward|bwd|backward|optimizer|comm\w*|data|load\w*"
     r"|wait\w*|start\w*|eval\w*|cpu|host|std\w*|min)(?![a-z0-9])"
@@ -81,16 +81,19 @@ _LONGEST = 200
 
 @dataclass(frozen=True)
 class Heading:
+    """A column's heading as it was written, and the field and unit that it stands for."""
+
     text: str
     field: str | None  # None if it is not known
     unit: str | None = None
-    build: str = ""  # where each build has columns of its own
+    build: str = ""  # the column's build, if each build has columns of its own
     is_per_gpu: bool = False
-    scale: int = 1
+    scale: int = 1  # 1000 for a rate in thousands, as in `k tokens/s`
 
 
 @lru_cache(maxsize=4096)
 def heading_of(text: str) -> Heading:
+    """Interprets a heading, allowing for synonyms, misspellings, units and per-GPU rates."""
     name = text[:_LONGEST].strip("*` ")
     name, per_gpu = PER_GPU.subn("", "tokens/s/GPU" if name.lower() == "tgs" else name)
     name, thousands = _THOUSANDS.subn("", name)
@@ -99,6 +102,7 @@ def heading_of(text: str) -> Heading:
 
 
 def _plain_heading(text: str, name: str) -> Heading:
+    """Interprets `name`: the heading `text` without its per-GPU and thousands marks."""
     unit = None
     if implied := _IMPLIED.get(name.lower()):
         return Heading(text, SPEED, implied)
@@ -115,12 +119,16 @@ def _plain_heading(text: str, name: str) -> Heading:
 
 
 def is_spelt_right(text: str) -> bool:
+    """True if the heading, with or without its unit, is a known name and needs no guess."""
     match = _WITH_UNIT.fullmatch(text[:_LONGEST])
     return _key(text) in _FIELDS or bool(match and _key(match["name"]) in _FIELDS)
 
 
-def as_a_builds(heading: Heading) -> Heading:
-    """For an unknown heading over figures, as in `nightly`, or `nightly memory (MiB)`."""
+def as_build_heading(heading: Heading) -> Heading:
+    """Reads an unknown heading as a build's name, as in `nightly` or `nightly memory (MiB)`.
+
+    A heading that measures something other than a training step stays unknown.
+    """
     match = _WITH_UNIT.fullmatch(heading.text[:_LONGEST])
     name = match["name"] if match else heading.text
     if _OTHER_FIGURE.search(name) and re.search("(?i)time|latency|mem|throughput|speed", name):
@@ -136,6 +144,7 @@ def _key(name: str) -> str:
 
 
 def _field_of(name: str, *, may_guess: bool) -> str | None:
+    """Looks up a name's field. With `may_guess`, a slightly misspelt long name matches too."""
     key = _key(name)
     if key in _FIELDS or not may_guess or len(key) < 6:
         return _FIELDS.get(key)

@@ -11,23 +11,27 @@ from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.space.shortening import ShortStepPairs
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
-_SIGNS_OF_DEEPSPEED = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
+_DEEPSPEED_MARKERS = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
 
 
 @dataclass(frozen=True)
 class LoggedRun:
+    """What a whole log says of its run: settings, step times, peak memory and failure."""
+
     framework: str | None
     facts: Mapping[str, bool | int | float | str]
-    steps_s: list[float]  # every one that was read
+    steps_s: list[float]  # the time of every step that was read
     steady_s: list[float]  # without warm-up and skipped steps
-    step_s: float | None  # their median
+    step_s: float | None  # the median of `steady_s`, or else the last step's time
     peak: Peak
     failure: RootCause | None
-    is_extrapolated: bool = False  # `steady_s` are, from a trial's short steps
+    is_extrapolated: bool = False  # True if `steady_s` was extrapolated from short steps
 
 
 @dataclass
 class _Tally:
+    """Accumulates the readings of one log format."""
+
     facts: dict[str, bool | int | float | str] = field(default_factory=dict)
     steps_s: "array[float]" = field(default_factory=lambda: array("d"))
     steady_s: "array[float]" = field(default_factory=lambda: array("d"))
@@ -55,6 +59,7 @@ class _Tally:
 
     @property
     def step_s(self) -> float | None:
+        """The median steady step in seconds, or else the last if it was whole and applied."""
         if self.steady_s:
             return statistics.median(self.steady_s)
         last = self.last
@@ -62,11 +67,12 @@ class _Tally:
 
     @property
     def is_short(self) -> bool:
+        """True if the last step ran only some of a whole step's micro-batches."""
         return self.last is not None and self.last.micro_batches not in (None, self._micro_batches)
 
     @property
     def _micro_batches(self) -> int:
-        """Of a whole step."""
+        """The number of micro-batches in a whole step."""
         match [self.facts.get(name) for name in ("gbs", "dp", "mbs")]:
             case [int(gbs), int(dp), int(mbs)] if dp * mbs:
                 return gbs // (dp * mbs)
@@ -74,11 +80,15 @@ class _Tally:
 
 
 def read_run(lines: Iterable[str]) -> LoggedRun:
+    """Reads a log in every known format, and keeps the first with steps, or else with settings.
+
+    DeepSpeed's own lines supply the settings and the peak memory that this format lacks.
+    """
     readers = {name: (make(), _Tally()) for name, make in FORMATS.items()}
     classifier, has_deepspeed = Classifier(), False
     for line in lines:
         classifier.feed(0, line)
-        has_deepspeed = has_deepspeed or any(sign in line for sign in _SIGNS_OF_DEEPSPEED)
+        has_deepspeed = has_deepspeed or any(marker in line for marker in _DEEPSPEED_MARKERS)
         for reader, tally in readers.values():
             tally.add(reader.read(line))
     for reader, tally in readers.values():
@@ -86,14 +96,14 @@ def read_run(lines: Iterable[str]) -> LoggedRun:
     tallies = {name: tally for name, (_, tally) in readers.items()}
     stepping = [name for name, tally in tallies.items() if tally.steps_s]
     name = next(iter(stepping or [name for name in tallies if tallies[name].facts]), None)
-    found, below = tallies[name] if name else _Tally(), tallies["deepspeed"]
+    chosen, deepspeed = tallies[name] if name else _Tally(), tallies["deepspeed"]
     return LoggedRun(
         framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name,
-        facts=below.facts | found.facts,
-        steps_s=found.steps_s.tolist(),
-        steady_s=found.steady_s.tolist(),
-        step_s=found.step_s,
-        peak=below.peak if found.peak == Peak() else found.peak,
+        facts=deepspeed.facts | chosen.facts,
+        steps_s=chosen.steps_s.tolist(),
+        steady_s=chosen.steady_s.tolist(),
+        step_s=chosen.step_s,
+        peak=deepspeed.peak if chosen.peak == Peak() else chosen.peak,
         failure=classifier.evidence,
-        is_extrapolated=found.is_short,
+        is_extrapolated=chosen.is_short,
     )

@@ -32,15 +32,16 @@ _PLAIN = re.compile(r"(?<![\w.,/-])\d+(?:[.,]\d+)+(?![\d.,/])")
 
 
 class UnreadableError(ValueError):
-    """Says why a row cannot be taken."""
+    """A row or a cell cannot be read. The message says why."""
 
 
 def unit_of(text: str) -> str:
+    """Returns the standard name of a unit that matches `UNIT`, such as `ms` for `msec/iter`."""
     return next(unit for unit, pattern in _UNITS.items() if re.fullmatch(pattern, text.lower()))
 
 
 def decimal_mark(cells: Iterable[str]) -> DecimalMark:
-    """From the numbers that can be read only one way. Both marks leave it open."""
+    """Infers the decimal mark from unambiguous numbers; None if they show both or neither."""
     marks: set[DecimalMark] = set()
     for number in (found for cell in cells for found in _PLAIN.findall(cell)):
         last = re.findall(r"[.,]", number)[-1]
@@ -50,6 +51,10 @@ def decimal_mark(cells: Iterable[str]) -> DecimalMark:
 
 
 def number_of(text: str, mark: DecimalMark, *, is_whole: bool = False) -> float:
+    """Parses a number that may have thousands separators or a decimal comma.
+
+    `mark` and `is_whole` decide how to read one such as `1,234`, which is otherwise refused.
+    """
     digits = re.sub(_GAP, "", text).rstrip(".,")
     marks = re.findall(r"[.,]", digits)
     decimal = marks[-1] if marks and marks.count(marks[-1]) == 1 else None

@@ -10,22 +10,22 @@ from tuner.importers.header import SEPARATORS, SPACE, Header, split
 from tuner.importers.headings import FIGURES
 from tuner.importers.numbers import NUMBER, DecimalMark, UnreadableError, decimal_mark, number_of
 
-_NOTHING = re.compile(r"[\s|:;,+=\"`\u2500-\u257f-]*")  # a blank line, a rule or an empty row
+_BLANK = re.compile(r"[\s|:;,+=\"`\u2500-\u257f-]*")  # a blank line, a rule or an empty row
 _OPEN_QUOTE = re.compile(r'(?:^|[,;\t])"(?:[^"]|"")*$')
 _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\ufeff\u200b]")
 # Full-width digits, letters and signs as ASCII. The comma and the semicolon stay, or they would
 # split cells; and NFKC would turn a power into one more digit.
-_PLAINER = {
+_TO_ASCII = {
     code: code - 0xFEE0 for code in range(0xFF01, 0xFF5C) if chr(code - 0xFEE0) not in ',;"'
 }
-_PLAINER |= str.maketrans("\xa0\u3000\u066b", "  .")
+_TO_ASCII |= str.maketrans("\xa0\u3000\u066b", "  .")
 _LONGEST_LINE = 20_000
 _LINES_IN_A_CELL = 50
 _LOOK_AHEAD = 5
 _LINES_BEFORE_A_TABLE = 300
-_GAP = r"[\s,;\"]+"  # a spreadsheet may have put its own between the words
+_GAP = r"[\s,;\"]+"  # a spreadsheet may have put separators between the words
 _GPU = re.compile(rf"GPU{_GAP}Name:{_GAP}(.+)")
-_LINE = re.compile(
+_TIMING = re.compile(
     rf"(?<![\w.+-])(?P<build>[\w.+-]+){_GAP}(?P<model>[\w.+-]+){_GAP}time:{_GAP}"
     rf"(?P<ms>{NUMBER}) ?ms{_GAP}\(={_GAP}(?P<total>{NUMBER}) ?ms{_GAP}/{_GAP}(?P<steps>[1-9]\d*)"
     rf"{_GAP}input_shape=\[(?P<batch>\d+)(?P<shape>[^\]]*)\]"
@@ -39,11 +39,11 @@ class _Line(NamedTuple):
 
 
 def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
-    """Empty if it holds no table at all."""
+    """Reads the tables and timing lines in a text. The result is empty if it has neither."""
     lines = list(_lines(text))
-    read = list(_timings(lines, file)) if any(is_a_timing(line.text) for line in lines) else []
+    read = list(_timings(lines, file)) if any(_is_a_timing(line.text) for line in lines) else []
     lines = [line for line in lines if not re.search("input_shape|Relative.speed:", line.text)]
-    tables = [(header, rows) for header, rows in _tables(lines) if rows]  # else it was a title
+    tables = [(header, rows) for header, rows in _tables(lines) if rows]  # no rows: only a title
     if any(header for header, _ in tables):
         for header, rows in tables:
             read += _rows(header, rows, file)
@@ -51,7 +51,7 @@ def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
 
 
 def _lines(text: str) -> Iterator[_Line]:
-    """Those that say something. A quoted cell may span several."""
+    """Yields the lines that have content, cleaned up. A quoted cell may join several."""
     raw = [line[:_LONGEST_LINE] for line in re.split(r"\r\r\n|\r\n|\r|\n", text)]
     place = 0
     while place < len(raw):
@@ -60,17 +60,18 @@ def _lines(text: str) -> Iterator[_Line]:
             later = enumerate(raw[place + 1 : place + _LINES_IN_A_CELL], 2)
             length = next((n for n, line in later if line.count('"') % 2), 1)
         line = " ".join(raw[place : place + length])
-        line = _CONTROL.sub("", line).translate(_PLAINER)
-        if not _NOTHING.fullmatch(line):
+        line = _CONTROL.sub("", line).translate(_TO_ASCII)
+        if not _BLANK.fullmatch(line):
             yield _Line(place + 1, re.sub(r"^(> ?)+", "", line))
         place += length
 
 
 def _tables(lines: Sequence[_Line]) -> list[tuple[Header | None, list[_Line]]]:
+    """Groups the lines into tables, each with its header, or None if it has no known one."""
     tables: list[tuple[Header | None, list[_Line]]] = [(None, [])]
     for place, line in enumerate(lines):
         header, rows = tables[-1]
-        if len(tables) == 1 and place > _LINES_BEFORE_A_TABLE:  # it is a log, and this is slow
+        if len(tables) == 1 and place > _LINES_BEFORE_A_TABLE:  # a log; scanning it is slow
             break
         below = [each.text for each in lines[place + 1 : place + 1 + _LOOK_AHEAD]]
         if header and header.is_a_row(line.text):
@@ -85,18 +86,20 @@ def _tables(lines: Sequence[_Line]) -> list[tuple[Header | None, list[_Line]]]:
 
 
 def _heads_another_table(text: str, below: str, header: Header) -> bool:
-    """With headings that are not known. Its rows must not be read under the last header."""
+    """True if `text` heads a table of unknown columns, so `header` no longer applies."""
     cells, next_cells = (list(filter(None, split(t, header.separator))) for t in (text, below))
     is_words = len(cells) > 1 and not any(map(is_a_value, cells))
     return is_words and len(cells) == len(next_cells) and header.is_a_row(below)
 
 
 def _has_figures(text: str) -> bool:
+    """True if, with some separator, at least three cells and half of all are values."""
     splits = (split(text, separator) for separator in SEPARATORS if separator in text)
     return any(2 < sum(map(is_a_value, cells)) >= len(cells) / 2 for cells in splits)
 
 
 def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list[_Line]) -> bool:
+    """True if the line at `place` fills the table's columns, or lies between two rows."""
     number, after = lines[place].number, lines[place + 1 : place + 2]
     cells = split(lines[place].text, header.separator)
     if header.separator != SPACE and len(cells) == len(header.headings):
@@ -108,6 +111,7 @@ def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list
 def _rows(
     header: Header | None, rows: Sequence[_Line], file: str
 ) -> Iterator[ImportedRun | Skipped]:
+    """Yields a run, or the reason for skipping it, for each row and each build of a table."""
     if header is None:
         reason = "no header above it names a case or a layout, and a time or a throughput"
         yield from (Skipped(file, line.number, reason) for line in rows)
@@ -137,28 +141,32 @@ def _rows(
 
 
 def _timings(lines: Sequence[_Line], file: str) -> Iterator[ImportedRun | Skipped]:
+    """Yields a run for each timing line, on the GPU that was last named above it."""
     times = (found for line in lines for found in re.findall(r"([\d.,]+) ?ms", line.text))
     gpu, mark = "", decimal_mark(times)
     for number, text in lines:
-        gpu = gpu_in(text) or gpu
-        if is_a_timing(text):
+        gpu = _gpu_in(text) or gpu
+        if _is_a_timing(text):
             try:
-                yield ImportedRun(run_of([read_timing(text, mark), {"gpu": gpu}]), file, number)
+                yield ImportedRun(run_of([_read_timing(text, mark), {"gpu": gpu}]), file, number)
             except UnreadableError as error:
                 yield Skipped(file, number, str(error))
 
 
-def gpu_in(line: str) -> str | None:
+def _gpu_in(line: str) -> str | None:
+    """Returns the name in a `GPU Name:` line, or None for any other line."""
     found = _GPU.search(line)
     return found and re.sub(_GAP, " ", found[1]).strip()
 
 
-def is_a_timing(line: str) -> bool:
+def _is_a_timing(line: str) -> bool:
+    """True for a benchmark's line such as `NAME MODEL time: 1ms (..., input_shape=[...])`."""
     return "time:" in line and "input_shape" in line
 
 
-def read_timing(line: str, mark: DecimalMark) -> CellValues:
-    found = _LINE.search(line)
+def _read_timing(line: str, mark: DecimalMark) -> CellValues:
+    """Returns the column values of a timing line, after checking its arithmetic."""
+    found = _TIMING.search(line)
     if found is None:
         raise UnreadableError("it is not `NAME MODEL time: 1ms (= 9ms / 9, input_shape=[...])`")
     step_ms, total_ms = number_of(found["ms"], mark), number_of(found["total"], mark)

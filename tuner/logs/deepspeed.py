@@ -22,11 +22,13 @@ _PIPELINE = re.compile(rf"\bsteps: ({WHOLE}) (loss: .{{1,200}}?samples/sec: [\d.
 _OLD_STEP = re.compile(rf"\b\d+/({WHOLE}), (?:RunningAvg)?SamplesPerSec")
 _BATCH = re.compile(rf"\btrain_batch_size(?: \.+ |\"?\s*[:=] ?)({WHOLE})")
 _USAGE = re.compile(r"\bMax_MA (\d+(?:\.\d+)?) GB\s+CA [\d.]+ GB\s+Max_CA (\d+(?:\.\d+)?) GB")
-_HELD = 20  # lines, from which a batch size that is never printed is worked out
-_UNTIMED = 2  # first steps, which the running mean leaves out
+_MOST_HELD = 20  # reports to collect before estimating a batch size that is never printed
+_UNTIMED_STEPS = 2  # first steps, which the running mean leaves out
 
 
 class _Rate(NamedTuple):
+    """One throughput report of the timer, with its step number and its time stamp in seconds."""
+
     number: int
     samples_per_s: float
     is_applied: bool
@@ -34,6 +36,8 @@ class _Rate(NamedTuple):
 
 
 class DeepSpeedLog(Reader):
+    """Reads DeepSpeed's log. Its timer prints rates, so steps wait until the batch is known."""
+
     def __init__(self) -> None:
         self._gbs: int | None = None
         self._held: list[_Rate] = []
@@ -57,7 +61,7 @@ class DeepSpeedLog(Reader):
 
     def finish(self) -> Iterator[Reading]:
         held, self._held = self._held, []
-        # The rate times the clock's seconds for a step is the batch.
+        # The batch is the rate times the seconds per step between two time stamps.
         batches = [
             b.samples_per_s * (b.at_s - a.at_s) / (b.number - a.number)
             for a, b in pairwise(held)
@@ -85,14 +89,17 @@ class DeepSpeedLog(Reader):
         rate = positive_after("CurrSamplesPerSec", line) or self._rate_since_last(number, line)
         if number and rate:
             self._held.append(_Rate(number, rate, not self._has_skipped, stamp_s(line)))
-        if self._gbs or len(self._held) >= _HELD:
+        if self._gbs or len(self._held) >= _MOST_HELD:
             yield from self.finish()
 
     def _rate_since_last(self, number: int, line: str) -> float | None:
-        """Old releases print only a mean over the whole run."""
+        """Derives samples/s since the last report: old releases print only the run's mean."""
         mean = positive_after("(?:RunningAvg)?SamplesPerSec", line)
         if mean is None:
             return None
-        (steps, seconds), self._total = self._total, (number - _UNTIMED, (number - _UNTIMED) / mean)
+        (steps, seconds), self._total = (
+            self._total,
+            (number - _UNTIMED_STEPS, (number - _UNTIMED_STEPS) / mean),
+        )
         more_steps, more_s = self._total[0] - steps, self._total[1] - seconds
         return more_steps / more_s if more_steps > 0 and more_s > 0 else mean

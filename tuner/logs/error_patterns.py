@@ -1,4 +1,4 @@
-"""The lines by which a failure shows, from the libraries' own messages. The strongest are first."""
+"""Patterns of the libraries' own error messages. The most conclusive come first."""
 
 from dataclasses import dataclass
 
@@ -7,11 +7,13 @@ from tuner.records import Outcome
 
 @dataclass(frozen=True)
 class ErrorPattern:
+    """A regular expression for an error message, and the outcome that it indicates."""
+
     outcome: Outcome
     pattern: str
-    is_suspected: bool = False  # it often means this, and has other causes too
-    is_secondary: bool = False  # what a rank says when it is another that failed
-    fix: str | None = None  # where the line itself does not say
+    is_suspected: bool = False  # the message often means this outcome, but has other causes too
+    is_secondary: bool = False  # a rank may print this because another rank failed
+    fix: str | None = None  # advice, if the message itself gives none
 
 
 def _any(*patterns: str) -> str:
@@ -37,7 +39,7 @@ _ENDED = r"Exited with exit code|exits with return code|core dumped|terminate ca
 _ERROR = r"(?:^|[\s:])[\w.]*(?:Error|Exception)(?::|$)"
 
 ERROR_PATTERNS = (
-    # These two name memory, or come with errors that do, but no layout would cure them.
+    # These two name memory, or come with errors that do, but no layout would fix them.
     ErrorPattern(
         Outcome.INFRA,
         _any(

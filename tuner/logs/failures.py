@@ -1,7 +1,7 @@
-"""The root cause of a failed run, found among its ranks' lines.
+"""Finds the root cause of a failed run among its ranks' lines.
 
-When one rank fails the others fail too, with errors about the lost peer. So signs are ranked,
-and the earliest line with the strongest sign is the cause.
+When one rank fails the others fail too, with errors about the lost peer. So error patterns are
+ranked, and the earliest line that matches the highest-ranked pattern is the cause.
 """
 
 import re
@@ -12,29 +12,32 @@ from tuner.logs.error_patterns import ERROR_PATTERNS, HARMLESS, ErrorPattern
 from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400
-_LONGEST_READ = 2000  # of a line, at each end
-_PATTERNS = [re.compile(sign.pattern) for sign in ERROR_PATTERNS]
+_LONGEST_READ = 2000  # characters read at each end of a long line
+_PATTERNS = [re.compile(error.pattern) for error in ERROR_PATTERNS]
 _HARMLESS = re.compile(HARMLESS)
-_NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # but for those that a sign names
+_NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # except those that a pattern names
 
 
 @dataclass(frozen=True)
 class RootCause:
+    """The log line that best explains a failure, the rank that printed it, and its pattern."""
+
     sign: ErrorPattern
     rank: int
     line: str
 
 
 class Classifier:
-    """Takes lines as they come, and keeps only the best."""
+    """Takes log lines as they come, and keeps the likeliest root cause in `evidence`."""
 
     def __init__(self) -> None:
         self.evidence: RootCause | None = None
-        self.witnesses: set[int] = set()  # the ranks that showed any sign
-        self._strength = len(ERROR_PATTERNS)
-        self._ignoring: set[int] = set()  # ranks whose next error ended nothing
+        self.witnesses: set[int] = set()  # the ranks that printed any known error
+        self._best_index = len(ERROR_PATTERNS)  # the index of the best match; lower is stronger
+        self._ignoring: set[int] = set()  # ranks whose next error is one that Python ignored
 
     def feed(self, rank: int, line: str) -> None:
+        """Takes one line of a rank's output, and keeps it if it is the best evidence so far."""
         if len(line) > 2 * _LONGEST_READ:
             line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
         if "Exception ignored" in line:
@@ -42,28 +45,31 @@ class Classifier:
             return
         if "During handling of the above exception" in line:
             self._forget_handled(rank)
-        strength = _strength_of(_NUMBER.sub("0", line))
-        if strength is None or _HARMLESS.search(line):
+        index = _first_match(_NUMBER.sub("0", line))
+        if index is None or _HARMLESS.search(line):
             return
         if rank in self._ignoring and "Error" in line:
             self._ignoring.remove(rank)
             return
         self.witnesses.add(rank)
-        if strength < self._strength:
-            match = _PATTERNS[strength].search(line)
+        if index < self._best_index:
+            match = _PATTERNS[index].search(line)
             start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
             excerpt = line[start:].strip()[: 2 * _LONGEST_EVIDENCE]
-            self.evidence = RootCause(ERROR_PATTERNS[strength], rank, excerpt)
-            self._strength = strength
+            self.evidence = RootCause(ERROR_PATTERNS[index], rank, excerpt)
+            self._best_index = index
 
     def _forget_handled(self, rank: int) -> None:
-        """Code that catches an error and tries another way fails by what comes next."""
-        found = self.evidence
-        if found and found.rank == rank and found.sign.outcome is Outcome.UNKNOWN:
-            self._strength += 1
+        """Lets the next error replace an unknown one that the rank caught and handled."""
+        cause = self.evidence
+        if cause and cause.rank == rank and cause.sign.outcome is Outcome.UNKNOWN:
+            self._best_index += 1
 
 
 @lru_cache(maxsize=4096)
-def _strength_of(line: str) -> int | None:
-    """Without their numbers, most of a log's lines have been seen before."""
+def _first_match(line: str) -> int | None:
+    """Returns the index of the first error pattern that matches the line, if any.
+
+    The cache works because most lines of a log repeat once their numbers are masked.
+    """
     return next((n for n, pattern in enumerate(_PATTERNS) if pattern.search(line)), None)

@@ -11,7 +11,7 @@ from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader, Reading, Step
 from tuner.logs.torchtitan import TorchtitanLog
 
-# Where a log has several, the first is believed: a trainer knows more than the library below it.
+# If a log matches several formats the first wins: a trainer knows more than the library below it.
 FORMATS: dict[str, Callable[[], Reader]] = {
     "trials": OwnLog,
     "megatron-lm": MegatronLog,
@@ -25,7 +25,7 @@ FORMATS: dict[str, Callable[[], Reader]] = {
 
 
 class AnyLog(Reader):
-    """For a log that is still being written: it keeps to the first format that gives a step."""
+    """Reads a live log of unknown format, and keeps to the first format that yields a step."""
 
     def __init__(self) -> None:
         self._readers = [make() for make in FORMATS.values()]

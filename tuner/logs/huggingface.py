@@ -17,7 +17,7 @@ from tuner.logs.readings import (
 
 _RECORD = re.compile(r"\{['\"](?:loss|train_runtime)['\"]: [^{}]*\}")
 _BATCH = re.compile(r"Total train batch size \(w\. parallel[^)]*\) = (\d[\d,]{0,12})")
-# Other bars than the one for training have a title.
+# Only the training bar has no title.
 _BAR = re.compile(
     rf"(?<![:\d ]) *\d+%\|[^|]*\| ({WHOLE})/(\d+) \[[\d:]+<[\d:]+, +(\d+\.\d+)(s/it|it/s)"
 )
@@ -25,6 +25,8 @@ _PREFIX = re.compile(r"^\s*(\[\w+\]|\d+):")
 
 
 class HuggingFaceLog(Reader):
+    """Reads Trainer's records. Step times come from its runtime, or else its progress bar."""
+
     def __init__(self) -> None:
         self._number, self._runtime_s = 0, 0.0
         self._bar: Step | None = None
@@ -48,6 +50,7 @@ class HuggingFaceLog(Reader):
                     yield step
 
     def _follow_bar(self, line: str) -> None:
+        """Keeps the latest step number and step time of the training progress bar."""
         for number, total, rate, unit in _BAR.findall(line):
             self._bar_total = self._bar_total or total  # evaluation has a bar of its own
             if total == self._bar_total and float(rate):

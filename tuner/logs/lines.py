@@ -19,16 +19,20 @@ _CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
 
 
 class Lines:
+    """Decodes a stream of bytes into lines, dropping control codes and the start of huge lines."""
+
     def __init__(self, encoding: str = "utf-8") -> None:
         self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
         self._unfinished = ""
 
     def feed(self, data: bytes) -> list[str]:
+        """Takes the next bytes, and returns the non-empty lines that they complete."""
         *lines, rest = _BREAK.split(self._unfinished + self._decoder.decode(data))
         self._unfinished = rest[-_LONGEST:]
         return [_plain(line[-_LONGEST:]) for line in lines if line]
 
     def finish(self) -> list[str]:
+        """Returns the last line, if the stream ended without a line break."""
         last, self._unfinished = _plain(self._unfinished), ""
         return [last] if last else []
 
@@ -38,7 +42,7 @@ def _plain(line: str) -> str:
 
 
 def lines_of(path: Path) -> Iterator[str]:
-    """`-` is standard input, and a .gz file is unpacked."""
+    """Yields the lines of a log file. `-` is standard input, and a .gz file is unpacked."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the log files in it.")
     opener = gzip.open if path.suffix == ".gz" else open

@@ -39,6 +39,8 @@ _SIZES = {
 
 
 class MegatronLog(Reader):
+    """Reads Megatron's iteration lines, its memory reports and its list of arguments."""
+
     def __init__(self) -> None:
         self._consumed: tuple[int, float] | None = None
 
@@ -72,7 +74,7 @@ class MegatronLog(Reader):
         self._consumed = (number, consumed) if consumed else None
         if gbs and gbs >= 1:
             yield Fact("gbs", round(gbs))
-        # It leaves a loss that is not finite out of the line, and counts it.
+        # Megatron omits a loss that is not finite, and counts it as a NaN iteration.
         has_nan = number_after("number of nan iterations", record)
         yield Step(
             number,
@@ -86,6 +88,7 @@ class MegatronLog(Reader):
 
 
 def _argument(name: str, value: str) -> Iterator[Fact]:
+    """Yields the setting in one line of Megatron's argument list, if it is one that we use."""
     if name in _COUNTS and value.isdecimal() and int(value):
         yield Fact(_COUNTS[name], int(value))
     elif name in ("fp16", "bf16") and value == "True":

@@ -19,6 +19,8 @@ _MEMORY = re.compile(r"Peak allocated:? (\d+(?:\.\d+)?)MiB\. Peak reserved: (\d+
 
 
 class NanotronLog(Reader):
+    """Reads nanotron's iteration lines and memory reports."""
+
     def read(self, line: str) -> Iterator[Reading]:
         if "Peak allocated" in line:
             for allocated, reserved in _MEMORY.findall(line):

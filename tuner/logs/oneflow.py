@@ -16,8 +16,8 @@ from tuner.logs.readings import (
 )
 
 _LIBAI = re.compile(rf"\biteration: ({WHOLE})/\d+ +(?=consumed[ _]samples)")
-_UNTIMED = 2  # LiBai's mean starts with its third step
-_PRINTED_TO = 1e-4
+_UNTIMED_STEPS = 2  # LiBai's mean starts with its third step
+_RESOLUTION_S = 1e-4
 _CELLS = (WHOLE, r"\d+", WHOLE, NUMBER, NUMBER, NUMBER)
 _ROW = re.compile(r"\| *" + r" *\| *".join(f"({cell})" for cell in _CELLS) + r" *\|")
 _NAMES = ("(?:step|batches)", "micro_batches", "samples", "throughput", "latency", "loss")
@@ -26,6 +26,8 @@ _DEVICE_MEMORY = re.compile(rf"\b\d+ %, ({WHOLE}) MiB")
 
 
 class LibaiLog(Reader):
+    """Reads LiBai's iteration lines, which give the mean step time of the run so far."""
+
     def __init__(self) -> None:
         self._last: tuple[int, float] | None = None  # timed steps, and their mean
 
@@ -39,19 +41,24 @@ class LibaiLog(Reader):
                 steps = int(index) + 1
                 if consumed := positive_after("consumed samples", record):
                     yield Fact("gbs", max(1, round(consumed / steps)))
-                step_s = self._since_last(steps - _UNTIMED, mean_s)
+                step_s = self._since_last(steps - _UNTIMED_STEPS, mean_s)
                 yield Step(int(index), step_s, number_after("total_loss", record))
 
     def _since_last(self, timed: int, mean_s: float) -> float:
-        """Late in a run the mean's rounding drowns the last steps, and then it stands for them."""
+        """Derives seconds per step since the last report from two running means.
+
+        Late in a run the mean's rounding hides the latest steps, so the mean itself is returned.
+        """
         last, self._last = self._last, (timed, mean_s)
         if last is None or not 0 < last[0] < timed:
             return mean_s
         step_s = (timed * mean_s - last[0] * last[1]) / (timed - last[0])
-        return step_s if _PRINTED_TO * timed / (timed - last[0]) < 0.02 * step_s else mean_s
+        return step_s if _RESOLUTION_S * timed / (timed - last[0]) < 0.02 * step_s else mean_s
 
 
 class OneFlowLog(Reader):
+    """Reads the steps of OneFlow-Benchmark's GPT, as table rows or as name=value pairs."""
+
     def __init__(self) -> None:
         self._has_heading = False
 
@@ -68,6 +75,6 @@ class OneFlowLog(Reader):
 
 
 def _device_memory(line: str) -> Iterator[Peak]:
-    """From nvidia-smi, so the context is in it."""
+    """Yields the memory use in nvidia-smi's lines, which includes the CUDA context."""
     if " MiB" in line:
         yield from (Peak(reserved_mib=float(used)) for used in _DEVICE_MEMORY.findall(line))

@@ -34,7 +34,7 @@ Size = Annotated[FiniteFloat, Ge(0)]
 
 
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """A script may have used the key for something else, and its step still counts."""
+    """Turns an invalid value into None: a script may use the key otherwise, and its step counts."""
     try:
         return validate(value)
     except ValidationError:
@@ -84,6 +84,8 @@ _LINE: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
 
 
 class OwnLog(Reader):
+    """Reads the JSON records that follow `[trials]` or `[tune]`, and skips invalid ones."""
+
     def __init__(self) -> None:
         self._steps = 0
 

@@ -18,10 +18,11 @@ _BAR_COUNT = re.compile(rf"\| ({WHOLE})/\d+ \[")
 
 
 class PatternLog(Reader):
-    """The pattern's group `ms` holds milliseconds; else `s`, or its first other one, holds seconds.
+    """Reads step times with the user's regular expression.
 
-    The step's number, loss and gradient norm come from groups of those names, or else from the
-    usual words, as in `step 7 | loss: 2.5`. The last two may stand on an earlier line.
+    The group `ms` holds milliseconds. Without it, `s` or the first other group holds seconds.
+    The step's number, loss and gradient norm come from the groups `step`, `loss` and `grad_norm`,
+    or else from the usual words, as in `step 7 | loss: 2.5`. The last two may be on earlier lines.
     """
 
     def __init__(self, pattern: str) -> None:
@@ -59,6 +60,7 @@ class PatternLog(Reader):
 
 
 def _training_loss(line: str) -> float | None:
+    """Returns the line's first loss that is not a validation, auxiliary or similar loss."""
     for match in _LOSS.finditer(line):
         if not _OTHER_LOSSES.fullmatch(match["kind"] or ""):
             return float(match["value"])

@@ -16,12 +16,14 @@ _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d[.,]\d{1,6})")
 
 @dataclass(frozen=True)
 class DeviceReport:
+    """What a probe found: the device's name, memory, software versions and measured rates."""
+
     name: str
     memory_mib: float | None
     default_precision: Precision
     software: Mapping[str, str]
     context_mib: float = 0
-    rates: Mapping[str, float] = field(default_factory=dict)  # by the fields of `Profile`
+    rates: Mapping[str, float] = field(default_factory=dict)  # keyed by `Profile`'s fields
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Step:
-    """Where a log reports only some steps, `step_s` is the mean since the one before."""
+    """One training step. If a log reports only some, `step_s` is the mean since the last report."""
 
     number: int
     step_s: float
@@ -45,23 +47,26 @@ class Step:
 
 @dataclass(frozen=True)
 class Peak:
+    """A rank's peak device memory in MiB. A figure is None if the log does not give it."""
+
     alloc_mib: float | None = None
     reserved_mib: float | None = None
     context_mib: float | None = None  # outside the allocator: CUDA's context and NCCL's buffers
 
     def highest(self, other: "Peak") -> "Peak":
+        """Returns the larger of each figure of two peaks."""
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
         return Peak(*(max(filter(None, pair), default=None) for pair in pairs))
 
 
 @dataclass(frozen=True)
 class SampledPeak(Peak):
-    """Read by the node, not printed by the trainer."""
+    """A peak that the node sampled, as opposed to one that the trainer printed."""
 
 
 @dataclass(frozen=True)
 class Fact:
-    """A setting that the run really had, named as a table's column is."""
+    """A setting that the run really had, under the name of its table column."""
 
     column: str
     value: bool | int | float | str
@@ -74,10 +79,11 @@ class Reader:
     """Reads one stream of lines. A line may have any prefix, and may hold several records."""
 
     def read(self, line: str) -> Iterable[Reading]:
+        """Returns the readings that the next line gives."""
         raise NotImplementedError
 
     def finish(self) -> Iterable[Reading]:
-        """What it held back, waiting for a line that never came."""
+        """Returns the readings that were held back for a line that never came."""
         return ()
 
 
@@ -88,7 +94,11 @@ def _pattern(name: str) -> re.Pattern[str]:
 
 
 def number_after(name: str, text: str) -> float | None:
-    """As in `name: 1`, `name=1` or `'name': '1'`. A space in the pattern may be _ or -."""
+    """Returns the number in `name: 1`, `name=1` or `'name': '1'`, or None if there is none.
+
+    `name` is a regular expression in which a space also matches _ or -. A suffix, as in `1.5K`,
+    scales the number.
+    """
     match = _pattern(name).search(text)
     if match is None:
         return None
@@ -97,24 +107,25 @@ def number_after(name: str, text: str) -> float | None:
 
 
 def positive_after(name: str, text: str) -> float | None:
+    """Returns the number after `name` if it is finite and above 0, and else None."""
     number = number_after(name, text)
     return number if number and 0 < number < float("inf") else None
 
 
 def resolution_after(name: str, text: str) -> float:
-    """The place of that number's last digit, or 0 if there is no such number."""
+    """Returns the resolution of the number after `name`, or 0 if there is none."""
     match = _pattern(name).search(text)
     return resolution_of(match[1]) if match else 0
 
 
 def resolution_of(number: str) -> float:
-    """0.01 for `1.20`, and 1 for `120`."""
+    """Returns the place value of a number's last digit: 0.01 for `1.20`, 1 for `120`."""
     exponent = Decimal(number).as_tuple().exponent
     return 10.0**exponent if isinstance(exponent, int) else 0
 
 
 def stamp_s(text: str) -> float | None:
-    """The last time stamp that has parts of a second."""
+    """Returns the text's last time stamp with fractions of a second, in epoch seconds as UTC."""
     for day, time in reversed(_STAMP.findall(text)):
         try:
             return datetime.fromisoformat(f"{day}T{time}+00:00").timestamp()

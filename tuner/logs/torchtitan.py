@@ -30,6 +30,8 @@ _DEGREES = ("dp_replicate", "dp_shard", "tp", "pp", "cp")
 
 
 class TorchtitanLog(Reader):
+    """Reads torchtitan's step lines, batch size and device mesh."""
+
     def __init__(self) -> None:
         self._last: tuple[int, float] | None = None
 
@@ -57,6 +59,7 @@ class TorchtitanLog(Reader):
             yield from _sizes(*(sizes.get(name, 1) for name in _DEGREES))
 
     def _step(self, match: re.Match[str], prefix: str) -> Iterator[Step]:
+        """Yields a step, timed from the last step's time stamp to the one in `prefix`."""
         number, loss, norm = int(match[1]), float(match[2]), number_after("grad_norm", match[0])
         at_s, last = stamp_s(prefix), self._last
         if at_s is None or (last and number <= last[0]):  # every rank prints each step

@@ -20,26 +20,30 @@ _BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"
 
 @dataclass(frozen=True)
 class Chart:
+    """A Plotly figure with its title and caption."""
+
     title: str
     caption: str
     figure: Any
 
 
 def charts_of(ranking: Ranking) -> Iterator[Chart]:
+    """Yields each chart for which the study has data; none if no trial was measured."""
     ran = [trial for trial in ranking.trials if trial.measurement]
     if not ran:
         return
-    yield _memory(ranking, ran)
-    yield _progress(ranking, ran)
-    if effects := _effects(ranking):
+    yield _memory_chart(ranking, ran)
+    yield _progress_chart(ranking, ran)
+    if effects := _effects_chart(ranking):
         yield effects
-    if accuracy := _accuracy(ranking, ran):
+    if accuracy := _accuracy_chart(ranking, ran):
         yield accuracy
     if ranking.best:
-        yield from _parts(ranking, ranking.best)
+        yield from _breakdown_charts(ranking, ranking.best)
 
 
 def _figure(x: str, y: str, *traces: Any) -> Any:
+    """Returns a figure in the report's style, with the axis titles `x` and `y`."""
     layout = go.Layout(
         template="simple_white",
         height=310,
@@ -61,8 +65,9 @@ def _speed(trial: Trial) -> float:
 
 
 def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
+    """Yields scatter traces of the trials' throughput against `x`, one for each kind of marker."""
     groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
-    best = ranking.best  # it looks at every trial
+    best = ranking.best  # read once, as it scans every trial
     for place, trial in zip(x, trials, strict=True):
         source = trial.measurement.source if trial.measurement else ""
         groups["winner" if trial == best else source].append((place, trial))
@@ -79,7 +84,8 @@ def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> It
         )
 
 
-def _memory(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+def _memory_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+    """Charts throughput against peak memory, with failed trials at zero throughput."""
     job, peaks = ranking.job, []
     for trial in ran:
         found = trial.measurement
@@ -107,7 +113,8 @@ def _memory(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     return Chart("Throughput against memory", caption, figure)
 
 
-def _progress(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
+    """Charts each trial's throughput, and the best so far, by trial number."""
     searched = [trial for trial in ranking.trials if trial.phase == "search"]
     line = go.Scatter(
         x=[trial.number for trial in searched],
@@ -123,7 +130,8 @@ def _progress(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     return Chart("The best so far", caption, figure)
 
 
-def _effects(ranking: Ranking) -> Chart | None:
+def _effects_chart(ranking: Ranking) -> Chart | None:
+    """Charts the best throughput for each value of each knob that varied, if any did."""
     speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
     knobs = (*CORE, *problem_of_job(ranking.job).own_knobs)
     for layout_result in ranking.ranked:
@@ -155,7 +163,8 @@ def _effects(ranking: Ranking) -> Chart | None:
     return Chart("Each knob's effect", caption, figure)
 
 
-def _accuracy(ranking: Ranking, ran: list[Trial]) -> Chart | None:
+def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:
+    """Charts measured against predicted throughput, if the cost models apply."""
     forecast = forecast_of(ranking, ran)
     if forecast is None:
         return None
@@ -169,7 +178,8 @@ def _accuracy(ranking: Ranking, ran: list[Trial]) -> Chart | None:
     return Chart("Predicted against measured", "As predicted before any trial had run.", figure)
 
 
-def _parts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
+def _breakdown_charts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
+    """Yields the predicted breakdowns of the winner's step time and memory."""
     forecast = forecast_of(ranking, [best])
     if forecast is None:
         return

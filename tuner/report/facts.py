@@ -13,6 +13,8 @@ from tuner.store.ledger import Ledger
 
 @dataclass(frozen=True)
 class Facts:
+    """The headline figures of a study that has a best layout."""
+
     ranking: Ranking
     best: Trial
     measured: Measurement
@@ -21,21 +23,24 @@ class Facts:
 
     @property
     def speed(self) -> Interval:
+        """The best layout's tokens (or samples) per second, from the final if it has a verdict."""
         if verdict := self.ranking.verdict:
             return verdict.winner.tokens_per_s
         return Interval(self.measured.sustained_per_s, None, None)
 
     @property
     def step_s(self) -> float:
+        """The best layout's step time in seconds, at that speed."""
         return self.measured.tokens_per_step / self.speed.value
 
     @property
     def speedup(self) -> Interval | None:
+        """The winner's speed over the baseline's, if the final measured both."""
         return self.ranking.verdict.speedup if self.ranking.verdict else None
 
     @property
     def tflops(self) -> float | None:
-        """Of the model, for each device."""
+        """Model TFLOP/s per device, without recomputation; None if the spec has no model."""
         job = self.ranking.job
         model = job.spec.model
         if model is None:
@@ -44,7 +49,7 @@ class Facts:
 
     @property
     def peak_tflops(self) -> tuple[float, str]:
-        """The data sheet's where that is known, and what it is."""
+        """The device's TFLOP/s and a label: the data sheet's peak, or else a large matmul's."""
         job = self.ranking.job
         if job.profile.peak_tflops and job.precision != "fp32":
             return job.profile.peak_tflops, "peak"
@@ -52,23 +57,25 @@ class Facts:
 
     @property
     def training_hours(self) -> float:
+        """The hours that the best layout needs to train on `amount`."""
         return self.amount / self.speed.value / 3600
 
     @property
     def search_gpu_hours(self) -> float:
+        """The study's GPU-hours: the ledger's total, or its trials' sum if that is more."""
         in_trials_s = sum((t.result and t.result.wall_s) or 0 for t in self.ranking.trials)
         return max(self.spent.gpu_hours, in_trials_s * self.ranking.job.gpus / 3600)
 
     @property
     def payback_hours(self) -> float | None:
-        """Of training with the winner, until it has saved what the search cost."""
+        """Hours of training until the winner has saved the search's cost; None if never."""
         if self.speedup is None or self.speedup.value <= 1:
             return None
         return self.search_gpu_hours / self.ranking.job.gpus / (self.speedup.value - 1)
 
 
 def forecast_of(ranking: Ranking, trials: list[Trial]) -> Forecast | None:
-    """As it stood before any trial."""
+    """Returns the cost models' prediction for the trials' layouts, uncorrected by any trial."""
     setting = setting_of_job(ranking.job)
     if setting is None or not trials:
         return None

@@ -1,4 +1,4 @@
-"""The page. It holds its scripts and its data, and its own policy forbids any request."""
+"""The report's HTML page. It embeds its scripts and data, and its policy forbids any request."""
 
 from pathlib import Path
 
@@ -20,6 +20,7 @@ _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 
 
 def report_of(folder: StudyFolder, amount: float | None) -> str:
+    """Renders a study as HTML. `amount` is the tokens, or samples, to estimate training for."""
     ranking = read_ranking(folder)
     job, best, facts = ranking.job, ranking.best, None
     if best and best.measurement:
@@ -50,6 +51,7 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
 
 
 def _span(hours: float) -> str:
+    """Formats hours as days, hours, minutes or seconds, whichever suits."""
     if hours >= 48:
         return f"{hours / 24:,.1f} days"
     if hours >= 1:
@@ -58,6 +60,7 @@ def _span(hours: float) -> str:
 
 
 def _amount(count: float) -> str:
+    """Formats a count with a suffix, as in 300B."""
     for size, letter in ((1e12, "T"), (1e9, "B"), (1e6, "M")):
         if count >= size:
             return f"{count / size:g}{letter}"

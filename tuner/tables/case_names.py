@@ -5,7 +5,7 @@ import re
 from tuner.knobs.layout import CORE, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
 from tuner.tables.rows import Run
 
-NODES, ACCUMULATION = "nodes", "accumulation"  # these are read, and are no columns of a run
+NODES, ACCUMULATION = "nodes", "accumulation"  # read from names, but not columns of a `Run`
 _SIZES = {name: name for name in ("dp", "mp", "pp", "cp", "ep", "mbs", "gbs", "zero", "interleave")}
 _SIZES |= SYNONYMS | {"na": ACCUMULATION, "acc": ACCUMULATION, "stage": "zero"}
 _SIZES |= {"l": "layers", "nl": "layers", "hs": "hidden", "nah": "heads", "sl": "seq"}
@@ -25,7 +25,7 @@ _LEAST_SIZES = 2
 
 
 def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
-    """Nothing for a name that holds no layout."""
+    """Returns the settings in a case's name; none if it states fewer than two sizes."""
     words = re.split(r"[_\s,]+", name[:1000].strip("*` ").lower())
     columns: dict[str, bool | int | float | str] = {}
     for word in words:
@@ -38,13 +38,13 @@ def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
             columns |= {"recompute": "full", "recompute_layers": int(span[1])}
     if len(columns) < _LEAST_SIZES:
         return {}
-    if "zerofalse" in words:  # LiBai names a stage all the same
+    if "zerofalse" in words:  # LiBai names a stage even when ZeRO is off
         columns["zero"] = 0
     return columns | dict(_WORDS[word] for word in words if word in _WORDS)
 
 
 def name_of(run: Run) -> str:
-    """Its own name, or one made of what it states, which `columns_in_name` reads back."""
+    """Returns the run's case name, or builds one that `columns_in_name` can read back."""
     if run.case:
         return run.case
     words = [run.model]

@@ -18,6 +18,7 @@ MAX_MIB = 64
 
 
 def read_table(path: Path) -> list[Row]:
+    """Reads a CSV file in which each row states enough to be predicted."""
     rows = []
     lines = _lines(path)
     header_line, header = next(lines, (1, []))
@@ -44,6 +45,7 @@ def read_table(path: Path) -> list[Row]:
 
 
 def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """Yields the number and the cells of each non-empty line. The first decides the delimiter."""
     text = read_text(path, MAX_MIB, "table")
     first = text.lstrip().partition("\n")[0]
     reader = csv.reader(
@@ -61,6 +63,7 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _columns(header: list[str], where: str) -> list[str]:
+    """Returns the header's column names in standard form; refuses repeated or missing ones."""
     names = [name.lower().replace(" ", "_").replace("-", "_") for name in header]
     names = [SYNONYMS.get(name, name) for name in names]
     while names and not names[-1]:

@@ -17,7 +17,7 @@ SIZE_COLUMNS = ("gpus", "dp", "mp", "pp", "mbs", "gbs")
 
 
 class Run(Frozen):
-    """The columns, in the order in which they are written. Stored, so none is ever renamed."""
+    """One run as a table row. Its fields are the columns, in order; stored, so never renamed."""
 
     model_config = ConfigDict(extra="ignore")
 
@@ -70,20 +70,22 @@ class Run(Frozen):
     tflops: Figure | None = None  # for each device
 
     def knob_values(self) -> dict[str, Any]:
-        """The core knobs that it states, by name."""
+        """Returns the values of the core knobs that the run states, by name."""
         return self.model_dump(include=set(CORE_BY_NAME), exclude_none=True)
 
     @property
     def has_run(self) -> bool:
+        """True if the run has a step time or a throughput, and did not fail."""
         return self.status in ("ok", None) and bool(self.step_s or self.samples_per_s)
 
     @property
     def peak_mib(self) -> float | None:
+        """Peak memory in MiB: the allocated figure, or else the reserved one."""
         return self.mem_alloc_mib or self.mem_reserved_mib
 
 
 class Row(Run):
-    """A run that says enough to be predicted."""
+    """A run that states enough of its hardware, model and layout to be predicted."""
 
     gpu: str = Field()
     arch: Annotated[Arch, Lower] = "gpt"
@@ -106,5 +108,5 @@ class Row(Run):
 
     @property
     def rate(self) -> float:
-        """Samples a second; 0 for a run that did not end well."""
+        """Throughput in samples per second; 0 if the run failed or has no step time."""
         return self.gbs / self.step_s if self.step_s and self.has_run else 0.0

@@ -13,6 +13,7 @@ _FIGURES = ("memory (MiB)", "latency (ms)", "throughput (samples/s)", "TFLOPs", 
 
 
 def to_csv(runs: Iterable[Run]) -> str:
+    """Returns the runs as CSV, with a header and every column."""
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Run.model_fields)
@@ -21,6 +22,7 @@ def to_csv(runs: Iterable[Run]) -> str:
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """Returns a Markdown table, with any markup in its cells escaped."""
     lines = [[*map(_plain, headings)], ["---"] * len(headings), *([*map(_plain, r)] for r in rows)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
@@ -34,12 +36,12 @@ def _cell(value: object) -> object:
 
 
 def _plain(text: str) -> str:
-    """An underscore inside a word is no markup, and case names are full of them."""
+    """Escapes Markdown. An underscore inside a word, as in a case name, needs no escape."""
     return re.sub(r"[\\|<>*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def to_cells(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
-    """The headings and the rows. `build` and `source` are there only if they say something."""
+    """Returns the headings and rows of a summary table. `build` and `source` appear if useful."""
     extras = ["build"] if any(run.build for run in runs) else []
     if any(run.source not in ("", "measured") for run in runs):
         extras.append("source")
@@ -48,13 +50,14 @@ def to_cells(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
 
 
 def figure(value: float | None) -> str:
-    """About four digits, never fewer than the whole part has, and no exponent."""
+    """Formats a number with about four digits, its whole part in full, and no exponent."""
     if not value:
         return "-"
     return f"{value:.{max(0, 3 - math.floor(math.log10(value)))}f}"
 
 
 def _figures(run: Run) -> list[str]:
+    """Returns the run's cells under the headings in `_FIGURES`."""
     if not run.has_run:
         return ["OOM" if run.status == "oom" else "failed", *["-"] * (len(_FIGURES) - 1)]
     has_tokens = run.seq and run.samples_per_s and run.arch != "vit"

@@ -1,3 +1,5 @@
+"""The command that checks an installation."""
+
 import json
 import shutil
 from collections.abc import Iterator
@@ -13,7 +15,7 @@ from tuner.errors import InputError
 if TYPE_CHECKING:
     from tuner.doctor.finding import Finding
 
-_PATIENCE_S = 120.0
+_STARTUP_TIMEOUT_S = 120.0
 
 
 def doctor(
@@ -41,7 +43,7 @@ def doctor(
     from tuner.spec.job import Request
     from tuner.spec.schema import Spec, TrialLimits
 
-    spec = Spec(name="doctor", gbs=(1,), trial=TrialLimits(startup_timeout=_PATIENCE_S))
+    spec = Spec(name="doctor", gbs=(1,), trial=TrialLimits(startup_timeout=_STARTUP_TIMEOUT_S))
     request = Request(spec=spec, gpus=1, device=device or "cuda", address=address)
     checks: Iterator[Finding]
     if deep:
@@ -57,40 +59,43 @@ def doctor(
         from tuner.doctor.checks import examine
         from tuner.store.folder import StudyFolder
 
-        checks = examine(request, StudyFolder(study or Path("runs")), python and _found(python))
+        checks = examine(
+            request, StudyFolder(study or Path("runs")), python and _python_path(python)
+        )
     if deep and not as_json:
         typer.echo(f"{_row('check', 'result', 'detail')}\n{_row('-' * 15, '-' * 7, '-' * 6)}")
     findings = []
-    for found in checks:
-        findings.append(found)
+    for finding in checks:
+        findings.append(finding)
         if not as_json:
-            typer.echo(_as_row(found) if deep else _as_lines(found))
+            typer.echo(_as_row(finding) if deep else _as_lines(finding))
     if as_json:
-        typer.echo(json.dumps({"findings": [asdict(found) for found in findings]}))
-    if any(found.level == "error" for found in findings):
+        typer.echo(json.dumps({"findings": [asdict(finding) for finding in findings]}))
+    if any(finding.level == "error" for finding in findings):
         raise typer.Exit(1)
 
 
-def _found(python: str) -> str:
+def _python_path(python: str) -> str:
+    """Returns the absolute path of the interpreter that --python names."""
     from tuner.trainers.command import is_python
 
     path = shutil.which(python)
     if path is None or not is_python(path):
         raise InputError(f"--python: {python} is no Python. Give a path such as venv/bin/python.")
-    return str(Path(path).absolute())  # not resolved, as a venv's is a link
+    return str(Path(path).absolute())  # not resolved: a venv's Python is a symlink
 
 
-def _as_lines(found: "Finding") -> str:
-    fix = f"\n{'':8}Fix: {found.fix}" if found.fix else ""
-    return f"{found.level:8}{found.check}: {found.detail}{fix}"
+def _as_lines(finding: "Finding") -> str:
+    fix = f"\n{'':8}Fix: {finding.fix}" if finding.fix else ""
+    return f"{finding.level:8}{finding.check}: {finding.detail}{fix}"
 
 
-def _as_row(found: "Finding") -> str:
-    fix = f". Fix: {found.fix}" if found.fix else ""
-    return _row(found.check, found.level, found.detail.rstrip(".") + fix)
+def _as_row(finding: "Finding") -> str:
+    fix = f". Fix: {finding.fix}" if finding.fix else ""
+    return _row(finding.check, finding.level, finding.detail.rstrip(".") + fix)
 
 
 def _row(check: str, level: str, detail: str) -> str:
-    """Markdown, a row at a time, so that a run which is cut short still leaves a table."""
+    """Formats one Markdown row. Rows print as they come, so a cut-short run leaves a table."""
     detail = detail.replace("|", r"\|")
     return f"| {check:15} | {level:7} | {detail} |"

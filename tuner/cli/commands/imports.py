@@ -34,24 +34,24 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Read old results: training logs, and tables as they were pasted."""
-    from tuner.cli.display.runs import one_format, read_reporting, show_runs
+    from tuner.cli.display.runs import one_format, read_and_report_skips, show_runs
     from tuner.store.folder import StudyFolder
     from tuner.store.imported import add_imported
 
     form = one_format(csv=as_csv, markdown=as_markdown, json=as_json)
-    found = [each for path in files for each in read_reporting(path)]
+    imported = [each for path in files for each in read_and_report_skips(path)]
     if study:
-        new = add_imported(StudyFolder(study), [each.run for each in found])
-        known = f" It had the other {len(found) - new} already." * (new < len(found))
+        new = add_imported(StudyFolder(study), [each.run for each in imported])
+        known = f" It had the other {len(imported) - new} already." * (new < len(imported))
         typer.echo(f"Added {new} runs to {study}.{known}", err=True)
     if form != "json":
-        # A log has no name but its file's.
-        named = ({"case": each.file} if each.steps_s is not None else {} for each in found)
+        # A run from a log has no case name, so it takes its file's.
+        named = ({"case": each.file} if each.steps_s is not None else {} for each in imported)
         show_runs(
-            [each.run.model_copy(update=n) for each, n in zip(found, named, strict=True)], form
+            [each.run.model_copy(update=n) for each, n in zip(imported, named, strict=True)], form
         )
         return
-    for each in found:
+    for each in imported:
         run, where = each.run, {"file": each.file} | ({"line": each.line} if each.line else {})
         always = {"build": run.build or None, "samples_per_s": run.samples_per_s}
         steps = {} if each.steps_s is None else {"steps_s": each.steps_s}
@@ -78,7 +78,7 @@ def compare(
 ) -> None:
     """Set studies, tables or builds side by side, case by case."""
     from tuner.cli.display.comparison import show_comparison, to_json
-    from tuner.cli.display.runs import one_format, read_reporting
+    from tuner.cli.display.runs import one_format, read_and_report_skips
     from tuner.results.comparison import Comparison
     from tuner.results.sides import cases_of, sides_of
 
@@ -87,7 +87,7 @@ def compare(
         raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
     by_source = {}
     for path in sources:
-        runs = [each.run for each in read_reporting(path)]
+        runs = [each.run for each in read_and_report_skips(path)]
         name = str(path) + " again" * (str(path) in by_source)
         by_source[name] = [run for run in runs if run.source != "imported"] or runs
     sides = sides_of(by_source, build or ())
@@ -117,17 +117,17 @@ def diagnose(
     from tuner.logs.lines import lines_of
 
     classifier = Classifier()
-    for place, path in enumerate(logs):
+    for rank, path in enumerate(logs):
         for line in lines_of(path):
-            classifier.feed(place, line)
-    found = classifier.evidence
-    kind, is_suspected = (found.sign.outcome, found.sign.is_suspected) if found else ("none", False)
+            classifier.feed(rank, line)
+    cause = classifier.evidence
+    kind, is_suspected = (cause.sign.outcome, cause.sign.is_suspected) if cause else ("none", False)
     if as_json:
-        evidence = found and found.line
+        evidence = cause and cause.line
         typer.echo(json.dumps({"kind": kind, "evidence": evidence, "suspected": is_suspected}))
         return
     typer.echo(f"{kind}{' (suspected)' if is_suspected else ''}: {_MEANINGS[kind]}")
-    if found:
-        typer.echo(f"{logs[found.rank]}: {found.line}")
-        if found.sign.fix:
-            typer.echo(f"Fix: {found.sign.fix}.")
+    if cause:
+        typer.echo(f"{logs[cause.rank]}: {cause.line}")
+        if cause.sign.fix:
+            typer.echo(f"Fix: {cause.sign.fix}.")

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from tuner.cost.plan import Plan
 
 _MOST_COUNTS = 32
-_FIGURES = {
+_ACCURACY_LABELS = {
     "time_error": "Median error in step time, of runs with half their sweep's best speed or more",
     "memory_error": "Median error in peak memory",
     "fit_called_fit": "Runs that fitted and were predicted to",
@@ -56,7 +56,7 @@ def plan(
     from tuner.trainers.registry import problem_of
     from tuner.trainers.specs import load_spec
 
-    counts, profile = _counts(gpus), load_profile(hardware)
+    counts, profile = _gpu_counts(gpus), load_profile(hardware)
     loaded = load_spec(spec, options.trainers_command(context), counts[0], gbs, seq)
     cap_mib = options.memory_mib(memory)
     named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
@@ -69,10 +69,10 @@ def plan(
         problem = problem_of(loaded, count, per_node)
         setting = setting_of_spec(loaded, profile, per_node, cap_mib)
         assert setting is not None
-        one = named and completed(named, problem)
-        if one and (broken := broken_rules(one, problem)):
-            raise TuneError("\n  ".join([f"{one} is not valid on {count} GPUs:", *broken]))
-        return Plan.of(problem, setting, [one] if one else None)
+        chosen = named and completed(named, problem)
+        if chosen and (broken := broken_rules(chosen, problem)):
+            raise TuneError("\n  ".join([f"{chosen} is not valid on {count} GPUs:", *broken]))
+        return Plan.of(problem, setting, [chosen] if chosen else None)
 
     if len(counts) > 1:
         loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()
@@ -94,7 +94,8 @@ def plan(
         display.show_plan(plan_on(counts[0]), top)
 
 
-def _counts(text: str) -> list[int]:
+def _gpu_counts(text: str) -> list[int]:
+    """Parses --gpus into sorted counts. A range such as 8-256 goes up by doubling."""
     counts = set()
     for part in text.split(","):
         ends = [int(e) if e.strip().isdecimal() and len(e) < 12 else 0 for e in part.split("-")]
@@ -143,12 +144,13 @@ def predict(
     out, accuracy = console(), Accuracy.of(rows, forecast)
     out.print(listed, soft_wrap=False)
     out.print(f"Profiles: {', '.join(dict.fromkeys(case.setting.profile.name for case in cases))}")
-    for name, meaning in _FIGURES.items():
+    for name, meaning in _ACCURACY_LABELS.items():
         if (figure := getattr(accuracy, name)) is not None:
             out.print(f"{meaning}: {figure:.1%}")
 
 
 def _error(predicted: float, measured: float | None) -> str:
+    """Formats a prediction's relative error; empty if nothing was measured."""
     return f"{predicted / measured - 1:+.1%}" if measured else ""
 
 
@@ -187,9 +189,9 @@ def replay(
         if as_json:
             line = {"sweep": name, "order": order, "stop": done.stop, "reason": done.reason}
             typer.echo(json.dumps(line))
-        found = max(order[: done.stop], key=lambda number: rows[number].rate)
-        speed, best = rows[found].rate, max(row.rate for row in own_rows)
-        layout = f"row {found}: {cases[found].layout}" if speed else "none that ran"
+        fastest = max(order[: done.stop], key=lambda number: rows[number].rate)
+        speed, best = rows[fastest].rate, max(row.rate for row in own_rows)
+        layout = f"row {fastest}: {cases[fastest].layout}" if speed else "none that ran"
         share = f"{speed / best:.1%}" if best else ""
         listed.add_row(name, str(len(members)), str(done.stop), layout, share)
     if not as_json:

@@ -76,7 +76,7 @@ def run(
         show_commands(request, as_json)
         return
     folder = StudyFolder(study) if study else StudyFolder.default_for(request.spec.name, gpus)
-    (context.obj or search)(request, folder, as_json)  # `submit` takes the request in its place
+    (context.obj or search)(request, folder, as_json)  # `submit` passes its own handler as obj
 
 
 def resume(
@@ -188,7 +188,7 @@ def submit(
         scheduler, nodes, walltime_s, partition, account, directives, is_submitted
     )
 
-    def hand_in(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
+    def submit_request(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
         if request.address:
             raise InputError(
                 "--address: a job starts a Ray of its own. Use `tune run`, or remove it."
@@ -210,7 +210,9 @@ def submit(
 
     program: Any = context.find_root().command
     run = program.commands["run"]
-    with run.make_context("submit", list(words), parent=context.parent, obj=hand_in) as inner:
+    with run.make_context(
+        "submit", list(words), parent=context.parent, obj=submit_request
+    ) as inner:
         run.invoke(inner)
 
 

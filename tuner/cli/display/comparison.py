@@ -12,6 +12,7 @@ from tuner.tables.writing import figure, markdown_table
 
 
 def to_json(comparison: Comparison, failures: list[str]) -> str:
+    """Returns the comparison as JSON. `failures` describes the ratios below --min-ratio."""
     ratios = [
         {"case": each.case, "against": each.against, "ratio": each.value}
         | {"margin": each.margin, "within_noise": each.is_within_noise}
@@ -33,6 +34,7 @@ def to_json(comparison: Comparison, failures: list[str]) -> str:
 
 
 def show_comparison(comparison: Comparison, form: str | None) -> None:
+    """Prints the sides case by case, as Markdown if `form` says so and else as text."""
     sides, shared = comparison.sides, [case for case in comparison.cases if len(case.cells) > 1]
     ratios = {(each.case, each.against): _relative(each) for each in comparison.ratios}
     marks: dict[tuple[str, str], str] = {}
@@ -71,6 +73,7 @@ def show_comparison(comparison: Comparison, form: str | None) -> None:
 
 
 def _cell(cell: Cell | None) -> str:
+    """Formats one side's result in one case: memory, step time and throughput, or its failure."""
     if cell is None or cell.status != "ok":
         return "-" if cell is None else "OOM" if cell.status == "oom" else cell.status
     parts = [f"{figure(cell.peak_mib)} MiB"] if cell.peak_mib else []
@@ -84,6 +87,7 @@ def _milliseconds(seconds: float) -> str:
 
 
 def _relative(ratio: Ratio) -> str:
+    """Formats a speed ratio with its arithmetic and, where known, its noise interval."""
     first, other = ratio.first, ratio.other
     working = f"{figure(first.samples_per_s)} samples/s / {figure(other.samples_per_s)} samples/s"
     if first.step_s and other.step_s and abs(other.step_s / first.step_s - ratio.value) < 0.005:

@@ -1,4 +1,4 @@
-"""How every command prints."""
+"""Helpers with which the commands print text and write files."""
 
 from pathlib import Path
 
@@ -11,7 +11,7 @@ from tuner.store.folder import StudyFolder
 
 
 def console(*, stderr: bool = False) -> Console:
-    """Prints text as it is: no markup, and no breaks put into a path or a command."""
+    """Returns a console that prints text as it is: no markup, no breaks in paths or commands."""
     made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = 200
@@ -19,6 +19,7 @@ def console(*, stderr: bool = False) -> Console:
 
 
 def table(*headings: str, title: str | None = None) -> Table:
+    """Returns an empty table, with the text columns aligned left and all others right."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
     for heading in headings:
         is_text = heading in ("layout", "sweep", "case", "build")
@@ -28,16 +29,17 @@ def table(*headings: str, title: str | None = None) -> Table:
 
 
 def printable(text: str) -> str:
-    """A file's text must not steer the terminal."""
+    """Replaces unprintable characters, so that a file's text cannot control the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)
 
 
 def seconds(value: float) -> str:
-    """Four digits, and no exponent."""
+    """Formats seconds with four significant digits, or as a whole number from 1,000 up."""
     return f"{value:,.0f}" if value >= 999.95 else f"{value:#.4g}"
 
 
 def write_new(path: Path, text: str) -> None:
+    """Writes a new file for -o, and refuses to replace one."""
     try:
         with path.open("x", encoding="utf-8", errors="surrogateescape") as file:
             file.write(text)
@@ -46,6 +48,10 @@ def write_new(path: Path, text: str) -> None:
 
 
 def write_over(path: Path, text: str, study: StudyFolder, *, executable: bool = False) -> None:
+    """Writes a file for -o, keeping a copy of an old one that is not the study's own output.
+
+    It refuses to replace the study's records, or anything but a regular file.
+    """
     target = path.resolve()
     if study.is_own_record(target) or (target.exists() and not target.is_file()):
         raise InputError(f"-o: {path} is not a file that may be replaced. Give another.")

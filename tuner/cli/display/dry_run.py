@@ -18,6 +18,7 @@ from tuner.trainers.specs import cautions
 
 
 def show_commands(request: Request, as_json: bool) -> None:
+    """Prints each layout's trial command, the baseline first, without probing any device."""
     check_request(request)
     assumed = Hardware(
         name=request.device,
@@ -31,8 +32,10 @@ def show_commands(request: Request, as_json: bool) -> None:
     job = Job.of(request, assumed)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
     baseline = baseline_of(problem)
-    own = baseline and baseline.effective()
-    layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != own)
+    effective_baseline = baseline and baseline.effective()
+    layouts = sorted(
+        enumerate_layouts(problem), key=lambda layout: layout.effective() != effective_baseline
+    )
     typer.echo(
         f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {assumed.gpus_per_node} devices to "
         f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
@@ -42,7 +45,10 @@ def show_commands(request: Request, as_json: bool) -> None:
         typer.echo(notice, err=True)
     warned: set[str] = set()
     for layout in layouts:
-        launch, is_own = trainer.launch(job, layout, "search"), layout.effective() == own
+        launch, is_baseline = (
+            trainer.launch(job, layout, "search"),
+            layout.effective() == effective_baseline,
+        )
         for output in unguarded_outputs(job, launch):
             if output.name not in warned:
                 warned.add(output.name)
@@ -50,9 +56,9 @@ def show_commands(request: Request, as_json: bool) -> None:
         command = launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
         env = launch.chosen_env
         if as_json:
-            line = {"layout": layout.as_dict(), "baseline": is_own, "command": command}
+            line = {"layout": layout.as_dict(), "baseline": is_baseline, "command": command}
             typer.echo(json.dumps(line | {"env": env, "files": dict(launch.files)}))
         else:
             settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-            typer.echo(f"# {layout}{' (baseline)' if is_own else ''}")
+            typer.echo(f"# {layout}{' (baseline)' if is_baseline else ''}")
             typer.echo(" ".join([*settings, shlex.join(command)]))

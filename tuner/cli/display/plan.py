@@ -13,7 +13,7 @@ from tuner.records import rate
 from tuner.space.enumeration import baseline_of
 from tuner.spec.schema import Spec
 
-_SAVERS = {
+_WAYS_TO_SHRINK = {
     "weights": "more mp or pp, or ZeRO 3",
     "gradients": "more mp or pp, or ZeRO 2",
     "optimizer": "more mp or pp, or ZeRO with dp above 1",
@@ -25,10 +25,12 @@ Plans = Mapping[int, Plan | None]  # None where no layout is valid
 
 
 def to_json(plan: Plan) -> str:
+    """Returns the predictions for all layouts of a plan as JSON."""
     return json.dumps({"source": "predicted", "layouts": layout_rows(plan, len(plan.layouts))})
 
 
 def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
+    """Returns the predictions for the plan's first `top` layouts, as JSON objects."""
     forecast = plan.forecast.take(slice(top))
     columns = {
         "layout": [layout.as_dict() for layout in plan.layouts[:top]],
@@ -41,6 +43,7 @@ def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
 
 
 def show_plan(plan: Plan, top: int) -> None:
+    """Prints the `top` fastest layouts that should fit, and what a search would cost."""
     out, forecast, problem = console(), plan.forecast, plan.problem
     out.print(
         f"{problem.spec.name} at length {plan.setting.model.seq} in {plan.setting.precision} "
@@ -64,13 +67,13 @@ def show_plan(plan: Plan, top: int) -> None:
     for remark in _remarks(plan):
         out.print(remark)
     usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
-    out.print(f"A search should take about {_describe(usual, problem.gpus)}.")
+    out.print(f"A search should take about {_describe_cost(usual, problem.gpus)}.")
     if most.trials > usual.trials:
-        out.print(f"With the whole budget, {_describe(most, problem.gpus)}.")
+        out.print(f"With the whole budget, {_describe_cost(most, problem.gpus)}.")
 
 
 def show_layout(plan: Plan, place: int = 0) -> None:
-    """Where its time and its memory go, and whether it fits."""
+    """Prints where the time and memory of the layout at `place` go, and whether it fits."""
     out, one = console(), plan.forecast.take(slice(place, place + 1))
     step_s, needed_mib, limit_mib = one.step_s[0], one.needed_mib[0], one.limit_mib[0]
     times = [(part[0], name) for name, part in one.timing.items() if part[0] > step_s / 2000]
@@ -97,14 +100,15 @@ def show_layout(plan: Plan, place: int = 0) -> None:
     else:
         out.print(
             f"It does not fit: {need}. The largest part is {largest}; "
-            f"{_SAVERS[largest]} shrinks it."
+            f"{_WAYS_TO_SHRINK[largest]} shrinks it."
         )
 
 
 def _remarks(plan: Plan) -> Iterator[str]:
+    """Yields notes on memory headroom, the user's baseline and expert routing."""
     forecast, headroom = plan.forecast, plan.problem.spec.headroom
-    is_roomy = forecast.needed_mib <= (1 - headroom) * forecast.limit_mib
-    if place := int(is_roomy.argmax()):
+    has_headroom = forecast.needed_mib <= (1 - headroom) * forecast.limit_mib
+    if place := int(has_headroom.argmax()):
         yield (
             f"A search keeps {headroom:.0%} of `headroom`. The first with that is rank "
             f"{place + 1}, {plan.layouts[place]}."
@@ -120,7 +124,8 @@ def _remarks(plan: Plan) -> Iterator[str]:
         yield "This assumes that every expert gets the same number of tokens."
 
 
-def _describe(cost: Cost, gpus: int) -> str:
+def _describe_cost(cost: Cost, gpus: int) -> str:
+    """Formats the cost of a search in trials, minutes and GPU-hours."""
     hours = (cost.search_s + cost.final_s) / 3600
     return (
         f"{cost.trials} trials in {cost.search_s / 60:,.0f} min and a final of "
@@ -129,15 +134,17 @@ def _describe(cost: Cost, gpus: int) -> str:
 
 
 def scaling_to_json(plans: Plans) -> str:
+    """Returns the best layout for each count of GPUs as JSON."""
     rows = [
         {"gpus": gpus, "fitting": plan.fitting if plan else 0}
         | {"best": layout_rows(plan, 1)[0] if plan and plan.fitting else None}
         for gpus, plan in plans.items()
     ]
-    return json.dumps({"source": "predicted", "fewest_gpus": _fewest(plans), "plans": rows})
+    return json.dumps({"source": "predicted", "fewest_gpus": _fewest_gpus(plans), "plans": rows})
 
 
 def show_scaling(plans: Plans, spec: Spec) -> None:
+    """Prints the best layout for each count of GPUs, and the speed-up between counts."""
     headings = ("GPUs", "layout", "step s", f"{spec.unit}/s", "speed-up", "of the ideal")
     listed, before = table(*headings, title="Predicted, each against the row above"), None
     for gpus, plan in plans.items():
@@ -151,10 +158,11 @@ def show_scaling(plans: Plans, spec: Spec) -> None:
             gains = [f"{gain:.2f}x", f"{gain * before[0] / gpus:.0%}"]
         listed.add_row(str(gpus), str(plan.layouts[0]), seconds(step_s), rate(speed), *gains)
         before = gpus, speed
-    out, fewest = console(), _fewest(plans)
+    out, fewest = console(), _fewest_gpus(plans)
     out.print(listed, soft_wrap=False)
     out.print(f"Of these counts, the fewest that {spec.name} should fit on: {fewest or 'none'}.")
 
 
-def _fewest(plans: Plans) -> int | None:
+def _fewest_gpus(plans: Plans) -> int | None:
+    """Returns the smallest count of GPUs on which some layout should fit."""
     return next((gpus for gpus, plan in plans.items() if plan and plan.fitting), None)

@@ -20,6 +20,7 @@ from tuner.study.session import Summary, run_study
 
 
 def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
+    """Runs a study with live progress and prints its ranking. Raises if it has no best layout."""
     notices, has_begun = console(stderr=True), False
     resume = f"tune resume {shlex.quote(str(folder.path))}"
     try:
@@ -48,6 +49,7 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
 
 
 def _no_result(summary: Summary) -> str:
+    """Explains why a search ended with no best layout, and what would help."""
     if summary.ending.is_cut_short or not summary.ranking.trials:
         return (
             "time ran out before a layout was measured at the full batch. "
@@ -65,6 +67,7 @@ def _no_result(summary: Summary) -> str:
 
 @contextmanager
 def live_progress(console: Console, folder: StudyFolder) -> Iterator[Listener]:
+    """Yields a listener that prints the search's events, with a spinner on a terminal."""
     spinner = console.status("", refresh_per_second=4)
     headings: dict[int, str] = {}
     doing: dict[int, str] = {}

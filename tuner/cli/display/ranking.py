@@ -17,10 +17,11 @@ from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
 
-_LISTED = 40
+_MOST_LISTED = 40
 
 
 def verdict(trial: Trial, folder: StudyFolder) -> str:
+    """Describes a trial's outcome: its measurement, why it failed, or that it is running."""
     if trial.result is None:
         return "running"
     if trial.measurement:
@@ -33,24 +34,25 @@ def verdict(trial: Trial, folder: StudyFolder) -> str:
 
 
 def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
+    """Prints a study's ranked layouts, its failures, its final and its best layout."""
     if as_json:
         typer.echo(to_json(ranking, folder))
         return
-    out, first = console(), warnings(ranking)
-    for warning in first:
+    out, cautions = console(), warnings(ranking)
+    for warning in cautions:
         out.print(warning, style="bold yellow")
     if ranking.ranked:
-        out.print(_ranking(ranking), soft_wrap=False)
-    others = [trial for trial in ranking.trials if trial.measurement is None]
-    for trial in others[-_LISTED:]:
+        out.print(_search_table(ranking), soft_wrap=False)
+    unmeasured = [trial for trial in ranking.trials if trial.measurement is None]
+    for trial in unmeasured[-_MOST_LISTED:]:
         out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
-    if unlisted := sum(max(0, len(each) - _LISTED) for each in (others, ranking.ranked)):
+    if unlisted := sum(max(0, len(each) - _MOST_LISTED) for each in (unmeasured, ranking.ranked)):
         out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
     if ranking.verdict:
-        out.print(_final(ranking.verdict), soft_wrap=False)
+        out.print(_final_table(ranking.verdict), soft_wrap=False)
     if best := ranking.best:
         title = "Best" if ranking.verdict else "Best so far"
-        doubt = ", but see the warning above" if first else ""
+        doubt = ", but see the warning above" if cautions else ""
         out.print(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
         out.print(f"Measured: {ranking.figures_of(best)}")
         if is_loss_checked(ranking, best):  # else a note says why not
@@ -63,7 +65,7 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         else:
             bounds = _bounds(speedup, "{:.2f}".format)
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
-    for note in notes(ranking)[len(first) :]:
+    for note in notes(ranking)[len(cautions) :]:
         out.print(note)
     if imported := read_imported(folder):
         out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
@@ -71,10 +73,11 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
 
 
-def _ranking(ranking: Ranking) -> Table:
+def _search_table(ranking: Ranking) -> Table:
+    """Builds the table of the search's fastest layouts."""
     unit = ranking.ranked[0].measurement.unit
     made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
-    for place, each in enumerate(ranking.ranked[:_LISTED], 1):
+    for place, each in enumerate(ranking.ranked[:_MOST_LISTED], 1):
         measured = each.measurement
         mark = "~" if measured.source == "extrapolated" else ""
         if mark:
@@ -90,7 +93,8 @@ def _ranking(ranking: Ranking) -> Table:
     return made
 
 
-def _final(decided: Verdict) -> Table:
+def _final_table(decided: Verdict) -> Table:
+    """Builds the table of the final: each layout's throughput, interval and spare memory."""
     interval = f"{CONFIDENCE:.0%} interval"
     speed = f"{decided.winner.layout_result.measurement.unit}/s"
     made = table("layout", "runs", speed, interval, "spare", title="Final, at the full batch")
@@ -107,6 +111,7 @@ def _final(decided: Verdict) -> Table:
 
 
 def _name(layout_result: LayoutResult) -> str:
+    """Names a layout, with a remark if it is the baseline or cannot win."""
     layout = layout_result.layout
     if not layout_result.is_eligible:
         return f"{layout} (outside the present space)"
@@ -116,6 +121,7 @@ def _name(layout_result: LayoutResult) -> str:
 
 
 def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
+    """Formats an interval as `(low to high)`; empty if it has no bounds."""
     if interval.low is None or interval.high is None:
         return ""
     return f"({style(interval.low)} to {style(interval.high)})"

@@ -16,8 +16,8 @@ from tuner.tables.rows import Row, Run
 from tuner.tables.writing import markdown_table, to_cells, to_csv
 
 
-def read_reporting(path: Path) -> list[ImportedRun]:
-    """Each row that is skipped goes to stderr, with its line and the reason."""
+def read_and_report_skips(path: Path) -> list[ImportedRun]:
+    """Reads the runs at `path`, and reports each skipped row and its reason on stderr."""
     read = read_runs(path)
     for skipped in (each for each in read if isinstance(each, Skipped)):
         verb = "In" if skipped.is_a_column else "Skipped"
@@ -28,6 +28,7 @@ def read_reporting(path: Path) -> list[ImportedRun]:
 
 
 def one_format(**asked: bool) -> str | None:
+    """Returns the output format that was asked for, if any, and refuses more than one."""
     chosen = [name for name, is_asked in asked.items() if is_asked]
     if len(chosen) > 1:
         raise InputError(f"give --{chosen[0]} or --{chosen[1]}, not both.")
@@ -35,6 +36,7 @@ def one_format(**asked: bool) -> str | None:
 
 
 def show_runs(runs: Sequence[Run], form: str | None) -> None:
+    """Prints runs as CSV or Markdown if `form` says so, and else as a terminal table."""
     if form == "csv":
         typer.echo(to_csv(runs), nl=False)
         return
@@ -51,7 +53,11 @@ def show_runs(runs: Sequence[Run], form: str | None) -> None:
 def read_cases(
     path: Path, hardware: str | None, *, will_learn: bool = False
 ) -> tuple[list[Row], list[Case]]:
-    """A search `will_learn` an unknown device's speed from its trials; a prediction cannot."""
+    """Reads a CSV table as its rows and a cost-model case for each.
+
+    A GPU with no profile is refused unless `will_learn` is set: a search learns the device's
+    speed from its trials, but a prediction cannot.
+    """
     profile = load_profile(hardware) if hardware else None
     rows = read_table(path)
     unknown = [] if profile else [row.gpu for row in rows if profile_of_row(row) is None]
