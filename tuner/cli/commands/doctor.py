@@ -59,9 +59,8 @@ def doctor(
         from tuner.doctor.checks import examine
         from tuner.store.folder import StudyFolder
 
-        checks = examine(
-            request, StudyFolder(study or Path("runs")), python and _python_path(python)
-        )
+        folder = StudyFolder(study or Path("runs"))
+        checks = examine(request, folder, python and _python_path(python))
     if deep and not as_json:
         typer.echo(f"{_row('check', 'result', 'detail')}\n{_row('-' * 15, '-' * 7, '-' * 6)}")
     findings = []

@@ -32,10 +32,8 @@ def show_commands(request: Request, as_json: bool) -> None:
     job = Job.of(request, assumed)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
     baseline = baseline_of(problem)
-    effective_baseline = baseline and baseline.effective()
-    layouts = sorted(
-        enumerate_layouts(problem), key=lambda layout: layout.effective() != effective_baseline
-    )
+    baseline = baseline and baseline.effective()
+    layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != baseline)
     typer.echo(
         f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {assumed.gpus_per_node} devices to "
         f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
@@ -45,10 +43,8 @@ def show_commands(request: Request, as_json: bool) -> None:
         typer.echo(notice, err=True)
     warned: set[str] = set()
     for layout in layouts:
-        launch, is_baseline = (
-            trainer.launch(job, layout, "search"),
-            layout.effective() == effective_baseline,
-        )
+        launch = trainer.launch(job, layout, "search")
+        is_baseline = layout.effective() == baseline
         for output in unguarded_outputs(job, launch):
             if output.name not in warned:
                 warned.add(output.name)
