@@ -73,8 +73,8 @@ FIGURES = {  # the measured fields, each with its possible units
 _THOUSANDS = re.compile(r"(?i)(?<![a-z])k ?(?=tok|sample|im)")
 # A figure with one of these words measures something other than a training step on a GPU.
 _OTHER_FIGURE = re.compile(
-    r"(?i)(?<![a-z])(?:per|epochs?|total|wall|fwd|forward|bwd|backward|optimizer|comm\w*|data|load\w*"
-    r"|wait\w*|start\w*|eval\w*|cpu|host|std\w*|min)(?![a-z0-9])"
+    r"(?i)(?<![a-z])(?:per|epochs?|total|wall|fwd|forward|bwd|backward|optimizer|comm\w*|data"
+    r"|load\w*|wait\w*|start\w*|eval\w*|cpu|host|std\w*|min)(?![a-z0-9])"
 )
 _LONGEST = 200
 
