@@ -112,15 +112,12 @@ def _deepspeed_buffers(
     vocabulary: Array = has_vocabulary * stages.vocabulary_weights
     tied = model.is_tied * vocabulary
     # A new gradient lies beside the sum that it joins; the tied embedding's, until its second use.
-    accumulates, is_one_stage = (
-        np.where(x.micro_batches > 1, 1.0, 0.0),
-        np.where(x.pp == 1, 1.0, 0.0),
-    )
+    accumulates = np.where(x.micro_batches > 1, 1.0, 0.0)
+    is_one_stage = np.where(x.pp == 1, 1.0, 0.0)
     late = accumulates * (matrix + is_one_stage * tied)
     early = np.maximum(late, accumulates * stages.is_last * vocabulary)
-    last = (
-        accumulates * vocabulary + 2 * is_one_stage * tied
-    )  # its two uses' gradients, and their sum
+    # A tied embedding holds the gradients of its two uses, and their sum.
+    last = accumulates * vocabulary + 2 * is_one_stage * tied
     reduces = is_one_stage * (x.ep == 1) * bucket  # else that is left to a closing backward
     apart = (1 - is_one_stage) * tied  # a pipeline sums the tied gradient outside DeepSpeed
     flattened = np.where(x.replicas > 1, np.minimum(weights, _DEEPSPEED_FLATTENS), 0)

@@ -221,16 +221,12 @@ def _series(
     lists = [each for each in lists if each]
     columns = ([x for x in column if x is not None] for column in zip_longest(*lists))
     # Second differences, so that a falling loss does not pass for noise.
-    second_differences = [
-        abs(a - 2 * b + c) for x in lists for a, b, c in zip(x, x[1:], x[2:], strict=False)
-    ]
+    diffs = [abs(a - 2 * b + c) for x in lists for a, b, c in zip(x, x[1:], x[2:], strict=False)]
     common = min(map(len, lists), default=0)
     means = [statistics.fmean(each[:common]) for each in lists]
     return _Series(
         values=tuple(map(statistics.median, columns)),
-        noise=statistics.fmean(second_differences) / math.sqrt(12 / math.pi)
-        if second_differences
-        else None,
+        noise=statistics.fmean(diffs) / math.sqrt(12 / math.pi) if diffs else None,
         repeats=tuple(abs(after - before) for before, after in pairwise(means)),
     )
 

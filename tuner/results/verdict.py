@@ -73,10 +73,8 @@ class _Margins:
 
     def __init__(self, screened: Sequence[ScreenedRuns], resolution_s: float) -> None:
         self._resolution_s = resolution_s
-        self._with_drift = _one_run_margin(
-            [list(map(log_speed, each.counted)) for each in screened]
-        )
-        without_drift = _one_run_margin([each.log_speeds for each in screened], fitted=1)
+        self._with_drift = _t_margin([list(map(log_speed, each.counted)) for each in screened])
+        without_drift = _t_margin([each.log_speeds for each in screened], fitted=1)
         self._in_turns = min(self._with_drift, without_drift or math.inf)
 
     def of(self, each: ScreenedRuns) -> float:
@@ -97,7 +95,7 @@ class _Margins:
         return math.hypot(max(between, within), rounding) + each.doubt
 
 
-def _one_run_margin(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
+def _t_margin(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
     """Student's margin for one run, from one variance pooled over the finalists."""
     freedom = sum(len(logs) - 1 for logs in samples) - fitted
     if freedom < 1:

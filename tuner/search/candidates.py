@@ -84,18 +84,12 @@ class CandidatePool:
             place: [t.result for t in seen if not t.is_void] for place, seen in history.items()
         }
         failed_twice = (both for both in ended.values() if len(both) > 1)
-        recurring = {
-            _failure_kind(a)
-            for a, b, *_ in failed_twice
-            if a and b and _failure_kind(a) == _failure_kind(b)
-        }
+        recurring = {_kind(a) for a, b, *_ in failed_twice if a and b and _kind(a) == _kind(b)}
 
         def deserves_retry(place: int, result: Result | None) -> bool:
             if result is None or result.retry != "if new":
                 return result is not None and result.retry == "always"
-            return self._is_live and (
-                place in self._first or _failure_kind(result) not in recurring
-            )
+            return self._is_live and (place in self._first or _kind(result) not in recurring)
 
         return sorted(
             place
@@ -114,6 +108,6 @@ class CandidatePool:
         return self._larger[failed]
 
 
-def _failure_kind(result: Result) -> tuple[Outcome, str]:
+def _kind(result: Result) -> tuple[Outcome, str]:
     """A failure's outcome and cause, without its rank, its host and its numbers."""
     return result.outcome, re.sub(r"^rank \d+ on \S+: |\d+", "", result.cause or "")

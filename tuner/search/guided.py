@@ -31,10 +31,9 @@ _HOPELESS = 0.01  # a chance to run below this is not worth a trial
 _CAUTION = 3  # the exponent on the chance to run, until some layout has run
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
-_MEMORY_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
-_OTHER_KNOBS = attrgetter(
-    "own", *(k.name for k in CORE if k not in (*_MEMORY_SAVERS, RECOMPUTE_LAYERS))
-)
+# The knobs that buy memory with time.
+_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
+_OTHER_KNOBS = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
 
 
 @dataclass(frozen=True)
@@ -139,21 +138,17 @@ class Guided(LayoutSampler):
         searched = [trial for trial in self._trials if trial.phase == "search"]
         ran = {trial.layout for trial in searched if trial.measurement}
         # A failure of a layout that has also run was chance, and teaches nothing.
-        informative = (t for t in searched if t.measurement or t.layout not in ran)
+        usable = (t for t in searched if t.measurement or t.layout not in ran)
         ended = [
-            (t.layout, t.result)
-            for t in informative
-            if t.result and t.result.outcome.policy.teaches
+            (t.layout, t.result) for t in usable if t.result and t.result.outcome.policy.teaches
         ]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
         own = Observations.of(
             self._forecast_of([x for x, _ in ended]), [result for _, result in ended]
         )
         observations = Observations.joined([own, *self._warm_start])
-        step_time, memory = (
-            StepTimePosterior.after(observations),
-            MemoryPosterior.after(observations),
-        )
+        step_time = StepTimePosterior.after(observations)
+        memory = MemoryPosterior.after(observations)
 
         timed = int(own.ran.sum())
         can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
@@ -161,17 +156,14 @@ class Guided(LayoutSampler):
         best = speeds[can_win[own.ran]].max(initial=0)
         if len(awaited):  # assume they end as predicted, or the next pick would be much like them
             expected = awaited.tokens / np.exp(step_time.log_step_s(awaited).mean)
-            best = max(
-                best, (expected * memory.chance_to_fit(awaited, self._inputs.headroom)).max()
-            )
+            expected = expected * memory.chance_to_fit(awaited, self._inputs.headroom)
+            best = max(best, expected.max())
 
         chance = np.zeros(len(self._forecast))
         chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
         offered = self._forecast.take(places)
         chance[places] = memory.chance_to_fit(offered, self._inputs.headroom)
-        is_needed = (
-            1 - _TRUST_IN_VARIANTS * self._variants.chance_of_a_faster_variant(chance)[places]
-        )
+        is_needed = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_faster(chance)[places]
         chance = chance[places] * (1 - memory.chance_to_crash(offered))
 
         step = step_time.log_step_s(offered, awaited)
@@ -210,10 +202,10 @@ class RecomputeVariants:
     def __init__(self, space: Sequence[Layout]) -> None:
         groups: dict[Hashable, int] = {}
         self._group = np.array([groups.setdefault(_OTHER_KNOBS(x), len(groups)) for x in space])
-        self._level = np.array([int(sum(k.rank(x[k]) for k in _MEMORY_SAVERS)) for x in space])
+        self._level = np.array([int(sum(k.rank(x[k]) for k in _SAVERS)) for x in space])
         self._shape = len(groups), self._level.max() + 2
 
-    def chance_of_a_faster_variant(self, chance_to_run: Array) -> Array:
+    def chance_of_faster(self, chance_to_run: Array) -> Array:
         """For each layout, the highest chance to run among its variants that recompute less."""
         above = np.zeros(self._shape)
         np.maximum.at(above, (self._group, self._level + 1), chance_to_run)

@@ -54,18 +54,16 @@ class Search:
         with RunningTrials(self.study, dispatcher, emit) as running:
             while True:
                 reason = self._reason_to_give_up(ended)
-                proposal = self._ending(reason) if reason else self.next_proposal()
-                if isinstance(proposal, SearchEnd) and not running:
-                    return proposal
+                action = self._ending(reason) if reason else self.next_proposal()
+                if isinstance(action, SearchEnd) and not running:
+                    return action
                 has_waited = False
                 while not (just_ended := running.collect(_TICK_S if has_waited else 0)):
                     if limit := self.time_budget and self.time_budget.used_up():
                         return self._ending(limit, is_cut_short=True)
-                    if isinstance(proposal, Proposal) and self._has_room(
-                        proposal, running, dispatcher
-                    ):
+                    if isinstance(action, Proposal) and self._has_room(action, running, dispatcher):
                         if not has_waited:  # else it is stale, and is made anew
-                            self._start(proposal, running)
+                            self._start(action, running)
                             just_ended = running.collect(0)
                         break
                     has_waited = True
@@ -86,10 +84,8 @@ class Search:
             steps_s = self.sampler.expected_steps_s()
             reason = time_budget.closes_search(ranking, steps_s)
         if reason is None:
-            offered = len(left.urgent) + len(left.untried)
-            proposal = Proposal(
-                left.next, "search", min(offered, self.budget - budget_spent(trials))
-            )
+            wanted = min(len(left.urgent) + len(left.untried), self.budget - budget_spent(trials))
+            proposal = Proposal(left.next, "search", wanted)
         elif due := ranking and ranking.final.due:
             proposal = Proposal((due,), "confirm")
         else:
@@ -108,10 +104,8 @@ class Search:
 
     def _has_room(self, proposal: Proposal, running: RunningTrials, dispatcher: Dispatcher) -> bool:
         """True if `at_once` and the cluster both allow one more trial. Finalists run alone."""
-        free_slots = (self.at_once if proposal.phase == "search" else 1) - len(running)
-        return free_slots > 0 and dispatcher.has_room(
-            proposal.phase, min(free_slots, proposal.wanted)
-        )
+        slots = (self.at_once if proposal.phase == "search" else 1) - len(running)
+        return slots > 0 and dispatcher.has_room(proposal.phase, min(slots, proposal.wanted))
 
     def _start(self, proposal: Proposal, running: RunningTrials) -> None:
         earlier = self.study.trials()
