@@ -9,7 +9,7 @@ import pynvml
 import pytest
 
 from tests.support.program import wait_until
-from tuner.dispatch import gpus
+from tuner.dispatch.node import gpus
 from tuner.errors import InputError
 
 UUIDS = ["GPU-aa11", "GPU-bb22", "GPU-cc33"]

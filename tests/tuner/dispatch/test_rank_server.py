@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import ROOT
-from tuner.dispatch import rank_process
+from tuner.dispatch.node import rank_process
 from tuner.trainers.launch import File, Launch
 
 
