@@ -18,7 +18,7 @@ def write_sleeping_spec(folder, step_s=0.01, fault="", **changes):
         "knobs": {"mbs": "free"},
         "budget": {"trials": 3},
         "trial": {"steps": 1, "max_steps": 1},
-        "final": {"finalists": 1, "rounds": 1},
+        "final": {"finalists": 1, "rounds": 1, "extra_rounds": 0},
     }
     (folder / "sleep.yaml").write_text(json.dumps(spec | changes))
     return ["sleep.yaml", "--sampler", "grid", "--study", "s"]

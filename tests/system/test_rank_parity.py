@@ -116,7 +116,7 @@ def test_a_rank_gets_what_the_users_launcher_gives(
     (tmp_path / "t.py").write_text(RECORDER)
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     (tmp_path / "hosts").write_text("localhost\n")
-    (tmp_path / "s.yaml").write_text("gbs: 2\nfinal: {rounds: 1}\n")
+    (tmp_path / "s.yaml").write_text("gbs: 2\nfinal: {rounds: 1, extra_rounds: 0}\n")
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "PYTEST_", "RAY_"))}
     plain |= {"DS_ACCELERATOR": "cpu"}
 

@@ -20,7 +20,11 @@ pytestmark = [
     pytest.mark.skipif(not find_spec("torchtitan"), reason="needs the `system` extra"),
 ]
 TRAINERS = ROOT / "tests/support/trainers"
-BRIEF = "trial: {steps: 8, max_steps: 8}\nfinal: {finalists: 1, rounds: 1}\nbudget: {min_gain: 0}\n"
+BRIEF = """
+trial: {steps: 8, max_steps: 8}
+final: {finalists: 1, rounds: 1, extra_rounds: 0}
+budget: {min_gain: 0}
+"""
 OFFLINE = ("HF_HUB_OFFLINE=1", "HF_DATASETS_OFFLINE=1")
 
 

@@ -18,7 +18,6 @@ _WITHIN_REACH = 0.05  # of the leader's speed, beyond the errors of both
 _OTHER_NODES = 0.25  # how much faster some nodes may be, short of being named as slow
 _UNEVEN = 0.04  # the least scatter of a trial's steps that suggests a neighbour
 _GROSS = 0.15  # a disturbance that spoils the figures, even if it cannot change the winner
-_EXTRA_ROUNDS = 3
 _RESTARTS = 2  # after these, one round gives a verdict, or short allocations might never get one
 
 
@@ -37,6 +36,7 @@ class Final:
 
     finalists: tuple[Finalist, ...]
     rounds: int
+    extra_rounds: int  # the most that a disturbance adds
     restarts: int = 0  # times that it began again, on another day or on other nodes
 
     @classmethod
@@ -61,7 +61,8 @@ class Final:
             Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in allowed)
             for each, own in zip(chosen, runs, strict=True)
         )
-        return cls(tuple(finalists), settings.rounds, max(0, len(set(conditions)) - 1))
+        restarts = max(0, len(set(conditions)) - 1)
+        return cls(tuple(finalists), settings.rounds, settings.extra_rounds, restarts)
 
     @property
     def is_decided(self) -> bool:
@@ -115,7 +116,7 @@ class Final:
 
         A disturbance adds whole rounds: once it is over, every finalist must run without it.
         """
-        run, most = self._rounds_run, self.rounds + _EXTRA_ROUNDS
+        run, most = self._rounds_run, self.rounds + self.extra_rounds
         if run < self.rounds or run >= most or self.finalists[0].runs[0].conditions[0] is None:
             return self.rounds
         has_begun = any(len(each.runs) > run for each in self.finalists)

@@ -140,6 +140,7 @@ class FinalSettings(Frozen):
 
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
     rounds: Annotated[int, Field(ge=1, le=100)] = 2
+    extra_rounds: Annotated[int, Field(ge=0, le=100)] = 3
     check_loss: bool = True
 
 

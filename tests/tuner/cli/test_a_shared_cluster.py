@@ -110,7 +110,7 @@ def test_a_layout_that_a_bad_node_failed_is_tried_elsewhere(run, tmp_path):
     assert all(trial["hosts"] != failed["hosts"] and trial["outcome"] == "ok" for trial in rest)
 
 
-SMALL = "extends: gpt-tiny\nbudget: {trials: 1}\nfinal: {rounds: 1}\n"
+SMALL = "extends: gpt-tiny\nbudget: {trials: 1}\nfinal: {rounds: 1, extra_rounds: 0}\n"
 SMALL += "env: {SLOW_NODES: '%s', FAULTS: '{}'}\n"
 
 

@@ -77,7 +77,7 @@ trainer:
   command: %s t.py {workers} {pin?--pin now}
 own_knobs: {workers: [1, 4], pin: [false, true]}
 baseline: {own: {workers: 1}}
-final: {finalists: 1, rounds: 1}
+final: {finalists: 1, rounds: 1, extra_rounds: 0}
 """
 LOADER = """
 import json, os, sys

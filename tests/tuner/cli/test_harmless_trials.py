@@ -16,7 +16,7 @@ RUN = ("run", "s.yaml", "--gpus", 1, "--device", "cpu", "--study", "s")
 def write_spec(folder, script, arguments="", before="", trainer=None, **more):
     (folder / "t.py").write_text(script + STEPS)
     section = {"command": f"{before} {sys.executable} t.py {{mbs}} {arguments}", **(trainer or {})}
-    spec = {"gbs": 1, "final": {"rounds": 1}, "trainer": section, **more}
+    spec = {"gbs": 1, "final": {"rounds": 1, "extra_rounds": 0}, "trainer": section, **more}
     (folder / "s.yaml").write_text(json.dumps(spec))
 
 

@@ -53,7 +53,7 @@ def test_an_import_moves_the_guided_samplers_choice():
         return study.trials()[0].layout
 
     usual = first_choice([])
-    assert first_choice([Run(**usual.values(), status="oom")]) != usual
+    assert first_choice([Run(**usual.as_dict(), status="oom")]) != usual
 
 
 def test_compare_lists_lone_cases_and_is_a_gate(tmp_path):

@@ -20,7 +20,9 @@ from tests.support.program import (
 )
 
 RUN = ("run", "gpt-tiny.yaml", "--gpus", 4, "--device", "cpu", "--trials", 3)
-BRIEF_FINAL = "final: {finalists: 1, rounds: 1}\n"  # each of its trials starts cold
+BRIEF_FINAL = (
+    "final: {finalists: 1, rounds: 1, extra_rounds: 0}\n"  # each of its trials starts cold
+)
 
 
 @pytest.fixture(scope="module")
@@ -111,7 +113,7 @@ model: {layers: 4, hidden: 256, seq: 256, dropout: 0}
 knobs: {dp: 1, mp: 1, mbs: [8], recompute: [none, full]}
 gbs: 8
 trial: {steps: 1, max_steps: 1}
-final: {rounds: 1}
+final: {rounds: 1, extra_rounds: 0}
 """
 
 
@@ -162,8 +164,7 @@ def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
     exit_status, after_ctrl_c = stop_during(3, signal.SIGINT, "resume", study)
     assert exit_status == 130
     trials = json.loads(tune("resume", study, "--json").stdout)["trials"]
-    outcomes = [t["outcome"] for t in trials]  # the final repeats a run that was disturbed
-    assert outcomes == ["ok", "interrupted"] * 2 + ["ok"] * max(2, len(trials) - 4)
+    assert [t["outcome"] for t in trials] == ["ok", "interrupted"] * 2 + ["ok"] * 2
     assert (trials[:2], trials[:4]) == (after_kill, after_ctrl_c)
     assert [trials[n]["layout"] for n in (1, 3)] == [trials[n]["layout"] for n in (2, 4)]
 

@@ -59,7 +59,7 @@ def test_every_rank_has_the_gpu_that_the_exported_script_gives_it(study, tmp_pat
 REAL = """
 extends: gpt-tiny
 knobs: {dp: 1, mp: 2, mbs: 4, interleave: 1, recompute: none, scatter_gather: true}
-final: {rounds: 1}
+final: {rounds: 1, extra_rounds: 0}
 env: {PYTHONPATH: ""}  # the real trainer, not the nodes' stand-in
 """
 
@@ -81,7 +81,7 @@ extends: gpt-tiny
 name: =SUM(1) [red]
 gbs: [16, 32]
 budget: {min_gain: 0}
-final: {finalists: 1, rounds: 1}
+final: {finalists: 1, rounds: 1, extra_rounds: 0}
 knobs: {dp: 1, mbs: %s, recompute: none}
 env: {FAULTS: '{"2": "crash"}'}
 """

@@ -63,6 +63,15 @@ def test_a_final_that_cannot_tell_says_so_first_and_in_the_script():
     assert "in the fastest of runs that took up to" in script
 
 
+@pytest.mark.parametrize("extra_rounds", [0, 1])
+def test_a_spec_limits_the_rounds_that_a_disturbance_adds(extra_rounds):
+    job = template_job((1, 2), final={"extra_rounds": extra_rounds})
+    factors = [1, 1, 9, 2, 15, 3, 1.5, 6]
+    ranking = study_of(job, lambda trial: steps(trial, factors[trial.number]))
+    assert {len(each.runs) for each in ranking.final.finalists} == {2 + extra_rounds}
+    assert ranking.verdict.is_disturbed
+
+
 def test_a_steady_drift_favours_none_and_widens_the_interval():
     ranking = slowed({number: 1.025**number for number in range(20)})
     verdict = ranking.verdict
