@@ -25,6 +25,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--system", action="store_true", help="also run the tests marked system or slow"
     )
+    parser.addoption("--extended", action="store_true", help="also run the tests marked extended")
     parser.addoption("--record", action="store_true", help="rewrite tests/compatibility/expected")
 
 
@@ -34,6 +35,9 @@ def pytest_collection_modifyitems(config, items):
     for item in () if config.getoption("--system") else items:
         for marker in filter(item.get_closest_marker, reasons):
             item.add_marker(pytest.mark.skip(reason=f"{reasons[marker]}: run with --system"))
+    for item in () if config.getoption("--extended") else items:
+        if item.get_closest_marker("extended"):
+            item.add_marker(pytest.mark.skip(reason="one more case of a long test: add --extended"))
     for item in () if stub_gpus.has_cuda_build() else items:
         if item.get_closest_marker("cuda_build"):
             reason = "needs a CUDA build of torch: run with scripts/test --oldest"

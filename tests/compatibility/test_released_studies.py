@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -12,6 +13,7 @@ import pytest
 from tests.support.jobs import ran
 from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
+from trials import arguments
 from tuner.search.loop import Proposal
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
@@ -75,7 +77,13 @@ def test_a_study_goes_on_with_a_new_layout_and_its_old_trials(name):
     assert new.layout in set(search.pool.space) - {trial.layout for trial in before}
 
 
-@pytest.mark.slow
+def test_the_trainer_takes_the_flags_of_an_exported_script():
+    words = shlex.split(Path("builtin/launch.sh").read_text().split("-m trials")[1].split(")")[0])
+    layout = arguments.parse(words[:-4], 4).layout  # the last are files that the script writes
+    assert (layout.mp, layout.cp, layout.zero, layout.sequence_parallel) == (2, 2, 1, True)
+
+
+@pytest.mark.extended
 def test_an_exported_script_still_trains():
     done = subprocess.run(
         ["bash", "builtin/launch.sh", "--steps", "2"],

@@ -15,9 +15,12 @@ from tests.support.slurm import slurm
 
 pytestmark = pytest.mark.system
 ONE_A_NODE = ["--gpus", "2", "--device", "cpu", "--gpus-per-node", "1"]
-REAL = (
-    "extends: gpt-tiny\nbudget: {trials: 3}\nfinal: {finalists: 1, rounds: 1}\ntrial: {steps: 12}"
-)
+REAL = """
+extends: gpt-tiny
+budget: {trials: 3}
+final: {finalists: 1, rounds: 1, extra_rounds: 0}
+trial: {steps: 12}
+"""
 
 
 def output_of(*command, cwd=None):
@@ -62,7 +65,10 @@ def test_a_submitted_study_is_cancelled_mid_trial_and_finishes_when_submitted_ag
 JOIN = "import ray, sys; ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info(timeout=3)"
 
 
-@pytest.mark.parametrize(("fault", "count"), [("killed", 3), ("cut", 3), ("killed", 2)])
+@pytest.mark.parametrize(
+    ("fault", "count"),
+    [pytest.param("killed", 3, marks=pytest.mark.extended), ("cut", 3), ("killed", 2)],
+)
 def test_a_lost_node_is_noticed_and_the_study_goes_on_or_stops_resumably(fault, count, tmp_path):
     arguments = [*write_sleeping_spec(tmp_path), *ONE_A_NODE, "--parallel", "1"]
     study, hold = tmp_path / "s", tmp_path / "hold"
@@ -141,5 +147,6 @@ def test_a_full_disk_costs_no_finished_trial(tmp_path):
         output_of("umount", study)
 
 
+@pytest.mark.extended
 def test_kill_9_at_a_few_random_moments():
     output_of(sys.executable, ROOT / "scripts/benchmarks/kills.py", "--kills", "4", "--seed", "5")

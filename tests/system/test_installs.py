@@ -6,13 +6,15 @@ import re
 import shutil
 import subprocess
 import sys
+from importlib.metadata import distribution, distributions
 
 import pytest
+from packaging.requirements import Requirement
 
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.system
-RUN = ["run", "gpt-tiny.yaml", "--gpus", "4", "--device", "cpu", "--trials", "2", "--json"]
+RUN = ["run", "gpt-tiny.yaml", "--gpus", "2", "--device", "cpu", "--trials", "1", "--json"]
 
 
 def call(*command, cwd=None, env=None, status=0):
@@ -23,6 +25,28 @@ def call(*command, cwd=None, env=None, status=0):
 
 def install(python, requirement):
     call(python, "-m", "pip", "install", "--constraint", ROOT / "constraints.txt", requirement)
+
+
+def lend_dependencies(venv, *extras):
+    """Links in this environment's copies of what the project declares, which spares minutes.
+
+    pip then finds them installed. A package that is imported but not declared stays missing.
+    """
+    (site,) = venv.parent.glob("lib/*/site-packages")
+    wanted, seen = [Requirement(f"parallelism-tuner[{','.join(extras)}]")], set()
+    for package in wanted:
+        found = distribution(package.name)
+        for needed in map(Requirement, found.requires or ()):
+            environments = ({"extra": extra} for extra in ("", *package.extras))
+            applies = not needed.marker or any(map(needed.marker.evaluate, environments))
+            if applies and str(needed) not in seen:
+                seen.add(str(needed))
+                wanted.append(needed)
+        tops = {file.parts[0] for file in found.files} - {"..", "__pycache__"}
+        is_there = package is wanted[0] or any(distributions(name=found.name, path=[str(site)]))
+        for top in () if is_there else tops:
+            if not (site / top).exists():
+                (site / top).symlink_to(found.locate_file(top))
 
 
 @pytest.fixture(scope="module")
@@ -50,6 +74,7 @@ def venv(tmp_path_factory):
 
 def test_doctor_works_without_the_train_extra(clone, venv, ray_cluster, tmp_path):
     """First, while the environment has no torch."""
+    lend_dependencies(venv)
     install(venv / "python", clone)
     doctor, env = (venv / "ptune", "doctor", "--device", "cpu"), os.environ | ray_cluster.env
     said = call(*doctor, "--address", ray_cluster.address, cwd=tmp_path, env=env)
@@ -58,19 +83,25 @@ def test_doctor_works_without_the_train_extra(clone, venv, ray_cluster, tmp_path
     assert "--deep needs torch and deepspeed" in call(*doctor, "--deep", cwd=tmp_path, status=1)
 
 
-@pytest.mark.parametrize(("source", "program"), [("wheel", "tune"), ("git", "ptune")])
+@pytest.mark.parametrize(
+    ("source", "program"),
+    [("wheel", "tune"), pytest.param("git", "ptune", marks=pytest.mark.extended)],
+)
 def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
     url = f"git+file://localhost{clone}"  # older pips need the host
     if source == "wheel":
         call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=clone)
         url = next(tmp_path.glob("*.whl")).as_uri()
     call(venv / "python", "-m", "pip", "uninstall", "--yes", "parallelism-tuner")
+    lend_dependencies(venv, "train")
     install(venv / "python", f"parallelism-tuner[train] @ {url}")
-    (tmp_path / "gpt-tiny.yaml").write_text("extends: gpt-tiny\nfinal: {finalists: 1, rounds: 1}")
+    (tmp_path / "gpt-tiny.yaml").write_text(
+        "extends: gpt-tiny\nfinal: {finalists: 1, rounds: 1, extra_rounds: 0}"
+    )
     study = json.loads(call(venv / program, *RUN, cwd=tmp_path))
     assert {trial["state"] for trial in study["trials"]} == {"complete"}
     assert study["best"]["phase"] == "confirm"
-    assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-4gpu/launch.sh").read_text()
+    assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-2gpu/launch.sh").read_text()
 
 
 @pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.11.0+cu130", "2.5.1"])

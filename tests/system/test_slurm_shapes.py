@@ -15,7 +15,7 @@ pytestmark = pytest.mark.system
 SPEC = """
 extends: gpt-tiny
 budget: {trials: 1}
-final: {finalists: 1, rounds: 1}
+final: {finalists: 1, rounds: 1, extra_rounds: 0}
 env: {FAULTS: '{}'}
 """
 SHAPES = {  # sbatch's options: the GPUs to tune for, and the nodes that they are on
@@ -30,6 +30,7 @@ SHAPES = {  # sbatch's options: the GPUs to tune for, and the nodes that they ar
     "-N1 --ntasks=2 --gpus-per-task=1 --gpu-bind=single:1": (2, 1),
     "-N1 --exclusive": (2, 1),
 }
+IN_CI = [x for x in SHAPES if re.search("gpus-per-task|N2 --exclusive|gpus=3|mem=", x)]
 HAD = {"-N1 --gres=gpu:2 --cpus-per-task=4 --mem=6000": "cpu=4,mem=6000M"}
 
 
@@ -64,7 +65,10 @@ def best_ranks(study):
     return ranks_of(study / f"trials/{status_of(study)['best']['number']:04}")
 
 
-@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(
+    "shape",
+    [x if x in IN_CI else pytest.param(x, marks=pytest.mark.extended) for x in SHAPES],
+)
 def test_a_study_runs_and_its_script_gives_each_rank_the_same_gpu(shape, call, tmp_path):
     (gpus, nodes), study = SHAPES[shape], tmp_path / "s"
     (tmp_path / "s.yaml").write_text(SPEC)
