@@ -104,6 +104,6 @@ def read_run(lines: Iterable[str]) -> LoggedRun:
         steady_s=chosen.steady_s.tolist(),
         step_s=chosen.step_s,
         peak=deepspeed.peak if chosen.peak == Peak() else chosen.peak,
-        failure=classifier.evidence,
+        failure=classifier.root_cause,
         is_extrapolated=chosen.is_short,
     )

@@ -22,7 +22,7 @@ _NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # except those that a pa
 class RootCause:
     """The log line that best explains a failure, the rank that printed it, and its pattern."""
 
-    sign: ErrorPattern
+    pattern: ErrorPattern
     rank: int
     line: str
 
@@ -31,7 +31,7 @@ class Classifier:
     """Takes log lines as they come, and keeps the likeliest root cause in `evidence`."""
 
     def __init__(self) -> None:
-        self.evidence: RootCause | None = None
+        self.root_cause: RootCause | None = None
         self.witnesses: set[int] = set()  # the ranks that printed any known error
         self._best_index = len(ERROR_PATTERNS)  # the index of the best match; lower is stronger
         self._ignoring: set[int] = set()  # ranks whose next error is one that Python ignored
@@ -56,13 +56,13 @@ class Classifier:
             match = _PATTERNS[index].search(line)
             start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
             excerpt = line[start:].strip()[: 2 * _LONGEST_EVIDENCE]
-            self.evidence = RootCause(ERROR_PATTERNS[index], rank, excerpt)
+            self.root_cause = RootCause(ERROR_PATTERNS[index], rank, excerpt)
             self._best_index = index
 
     def _forget_handled(self, rank: int) -> None:
         """Lets the next error replace an unknown one that the rank caught and handled."""
-        cause = self.evidence
-        if cause and cause.rank == rank and cause.sign.outcome is Outcome.UNKNOWN:
+        cause = self.root_cause
+        if cause and cause.rank == rank and cause.pattern.outcome is Outcome.UNKNOWN:
             self._best_index += 1
 
 

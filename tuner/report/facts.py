@@ -53,7 +53,7 @@ class Facts:
         job = self.ranking.job
         if job.profile.peak_tflops and job.precision != "fp32":
             return job.profile.peak_tflops, "peak"
-        return job.profile.flops(job.precision) / 1e12, "in a large product"
+        return job.profile.flops(job.precision) / 1e12, "in a large matmul"
 
     @property
     def training_hours(self) -> float:

@@ -65,14 +65,14 @@ def classify(*lines):
     classifier = Classifier()
     for rank, line in enumerate(lines):
         classifier.feed(rank, line)
-    return classifier.evidence
+    return classifier.root_cause
 
 
 @pytest.mark.parametrize(("outcome", "line"), [(k, line) for k in SURE for line in SURE[k]])
 def test_the_root_cause_beats_the_peers_complaints(outcome, line):
     found = classify(PEER, line, PEER, LAUNCHER)
-    assert (found.sign.outcome, found.rank, found.line) == (outcome, 1, line)
-    assert not found.sign.is_suspected
+    assert (found.pattern.outcome, found.rank, found.line) == (outcome, 1, line)
+    assert not found.pattern.is_suspected
 
 
 @pytest.mark.parametrize(
@@ -85,7 +85,7 @@ def test_the_root_cause_beats_the_peers_complaints(outcome, line):
     ],
 )
 def test_without_an_allocators_word_out_of_memory_is_only_suspected(line):
-    found = classify(PEER, line, LAUNCHER).sign
+    found = classify(PEER, line, LAUNCHER).pattern
     assert (found.outcome.policy.state, found.is_suspected) == ("pruned", True)
 
 
@@ -110,7 +110,7 @@ def test_each_published_excerpt_gets_its_kind():
         pytest.skip("the published failure excerpts are not beside this checkout")
     for case in map(json.loads, excerpts.read_text().splitlines()):
         found = classify(*case["text"].splitlines())
-        assert (found.sign.outcome if found else "none") == case["kind"], case["id"]
+        assert (found.pattern.outcome if found else "none") == case["kind"], case["id"]
 
 
 def test_diagnose_names_the_log_that_shows_the_cause(tmp_path):

@@ -99,7 +99,7 @@ def test_a_short_secret_spoils_no_figure():
 def test_a_very_long_line_is_not_cut_inside_a_secret(tmp_path, place):
     log = RankLog(0, tmp_path, Redactor(["OPEN-SESAME"]))
     os.write(log.descriptor, b"." * place + b"OPEN-SESAME" + b"." * CHUNK_BYTES + b"\n")
-    text = b"".join(output.data for output in iter(log.news, None))
+    text = b"".join(output.data for output in iter(log.read_chunk, None))
     os.close(log.descriptor)
     assert text == b"." * place + b"***" + b"." * CHUNK_BYTES + b"\n"
 

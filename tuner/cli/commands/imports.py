@@ -81,14 +81,17 @@ def compare(
     from tuner.cli.display.runs import one_format, read_and_report_skips
     from tuner.results.comparison import Comparison
     from tuner.results.sides import cases_of, sides_of
+    from tuner.tables.rows import Run
 
     form = one_format(markdown=as_markdown, json=as_json)
     if min_ratio is not None and not 0 < min_ratio < 1e6:
         raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
-    by_source = {}
+    by_source: dict[str, list[Run]] = {}
     for path in sources:
         runs = [each.run for each in read_and_report_skips(path)]
-        name = str(path) + " again" * (str(path) in by_source)
+        name = str(path)
+        while name in by_source:
+            name += " again"
         by_source[name] = [run for run in runs if run.source != "imported"] or runs
     sides = sides_of(by_source, build or ())
     comparison = Comparison(list(sides), cases_of(sides))
@@ -120,8 +123,10 @@ def diagnose(
     for rank, path in enumerate(logs):
         for line in lines_of(path):
             classifier.feed(rank, line)
-    cause = classifier.evidence
-    kind, is_suspected = (cause.sign.outcome, cause.sign.is_suspected) if cause else ("none", False)
+    cause = classifier.root_cause
+    kind, is_suspected = (
+        (cause.pattern.outcome, cause.pattern.is_suspected) if cause else ("none", False)
+    )
     if as_json:
         evidence = cause and cause.line
         typer.echo(json.dumps({"kind": kind, "evidence": evidence, "suspected": is_suspected}))
@@ -129,5 +134,5 @@ def diagnose(
     typer.echo(f"{kind}{' (suspected)' if is_suspected else ''}: {_MEANINGS[kind]}")
     if cause:
         typer.echo(f"{logs[cause.rank]}: {cause.line}")
-        if cause.sign.fix:
-            typer.echo(f"Fix: {cause.sign.fix}.")
+        if cause.pattern.fix:
+            typer.echo(f"Fix: {cause.pattern.fix}.")

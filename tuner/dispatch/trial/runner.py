@@ -81,7 +81,7 @@ class TrialRunner:
 def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwatch) -> Failure:
     """Explains a trainer that exited with status 0 before enough steps were timed."""
     spec = stopwatch.job.spec
-    if evidence := supervisor.classifier.evidence:
+    if evidence := supervisor.classifier.root_cause:
         return supervisor.failure_from(evidence)
     if len(observer.skipped) >= spec.trial.steps:
         return Failure(Outcome.NUMERIC, observer.skips_cause, observer.timekeeper or 0)

@@ -140,9 +140,9 @@ class Supervisor:
         """Picks the most likely root cause from the logs, the exit statuses and the timeouts."""
         if not (self._failed or self._lost or overdue):
             return None
-        evidence = self.classifier.evidence
+        evidence = self.classifier.root_cause
         killed = next((ended for ended in self._failed if ended.status in _KILLED), None)
-        if evidence and not evidence.sign.is_secondary:
+        if evidence and not evidence.pattern.is_secondary:
             return self.failure_from(evidence)
         if self._lost:
             return Failure(Outcome.INFRA, self._lost.reason, self._lost.rank)
@@ -173,7 +173,7 @@ class Supervisor:
 
     def failure_from(self, evidence: RootCause) -> Failure:
         """Builds the failure that a log line shows, with the fix if one is known."""
-        sign = evidence.sign
+        sign = evidence.pattern
         what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
         return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
 

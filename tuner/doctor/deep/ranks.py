@@ -101,8 +101,8 @@ def _root_cause(logs: Logs, failed: Exited) -> RunError:
     for rank, lines in logs.items():
         for line in lines:
             classifier.feed(rank, line)
-    if found := classifier.evidence:
-        return RunError(found.sign.outcome, found.line, found.sign.fix)
+    if found := classifier.root_cause:
+        return RunError(found.pattern.outcome, found.line, found.pattern.fix)
     return RunError(Outcome.UNKNOWN, f"rank {failed.rank} ended with status {failed.status}")
 
 
