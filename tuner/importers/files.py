@@ -17,11 +17,10 @@ from tuner.logs.formats import FORMATS
 from tuner.logs.lines import lines_of
 from tuner.records import standard_error
 from tuner.results.formats import to_runs
-from tuner.results.ranking import Ranking
+from tuner.results.ranking import read_ranking
 from tuner.spec.document import read_text
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
-from tuner.store.study import read_trials
 from tuner.tables.rows import Run
 
 MAX_TABLE_MIB = 16
@@ -45,11 +44,6 @@ def read_runs(path: Path) -> list[ImportedRun | Skipped]:
     if found := list(_read_folder(path)):
         return found
     raise InputError(f"{path} is an empty folder. Name one with logs or tables, or a study.")
-
-
-def read_ranking(folder: StudyFolder) -> Ranking:
-    """Opens a stored study and ranks its trials."""
-    return Ranking(folder.read_job(), tuple(read_trials(folder)))
 
 
 def runs_of_study(folder: StudyFolder) -> list[Run]:
@@ -100,7 +94,7 @@ def _read_file(path: Path, name: str) -> list[ImportedRun | Skipped]:
 
 def _run_of_log(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
     """Converts a log to a run. One that timed steps and then lost its node or job is ok."""
-    outcome, gbs = log.failure and log.failure.sign.outcome, log.facts.get("gbs")
+    outcome, gbs = log.failure and log.failure.pattern.outcome, log.facts.get("gbs")
     status = "oom" if outcome == "oom_device" else "failed"
     if log.step_s and outcome in (None, "infra"):
         status = "ok"

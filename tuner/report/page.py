@@ -6,11 +6,11 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from tuner.export.script import launch_script
-from tuner.importers.files import read_ranking
 from tuner.records import rate
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
+from tuner.results.ranking import read_ranking
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger

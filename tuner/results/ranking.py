@@ -12,6 +12,8 @@ from tuner.results.screening import log_speed
 from tuner.results.verdict import Verdict, verdict_of
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
+from tuner.store.folder import StudyFolder
+from tuner.store.study import read_trials
 from tuner.trainers.registry import problem_of_job
 
 
@@ -97,3 +99,8 @@ class Ranking:
         """A trial's speed and memory as text. The winner's cover its counted runs in the final."""
         winner = self.verdict and self.verdict.winner
         return str(winner if winner and winner.trial == trial else trial.measurement)
+
+
+def read_ranking(folder: StudyFolder) -> Ranking:
+    """Opens a stored study and ranks its trials."""
+    return Ranking(folder.read_job(), tuple(read_trials(folder)))

@@ -124,7 +124,7 @@ def rerun(
     """Run a study's layouts again: in this installation, with --env, or by a COMMAND after `--`."""
     from tuner.cli.display.progress import search
     from tuner.export.transfer import request_to_rerun
-    from tuner.importers.files import read_ranking
+    from tuner.results.ranking import read_ranking
     from tuner.store.folder import StudyFolder
 
     if study.resolve() == source.resolve():

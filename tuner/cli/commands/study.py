@@ -18,8 +18,9 @@ def status(
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.cli.display.ranking import show_ranking
     from tuner.cli.display.runs import one_format, show_runs
-    from tuner.importers.files import read_ranking, runs_of_study
+    from tuner.importers.files import runs_of_study
     from tuner.results.formats import imported_to_json
+    from tuner.results.ranking import read_ranking
     from tuner.store.folder import StudyFolder
 
     form, folder = one_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
@@ -46,7 +47,7 @@ def export(
     from tuner.cli.display.console import write_over
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
-    from tuner.importers.files import read_ranking
+    from tuner.results.ranking import read_ranking
     from tuner.store.folder import StudyFolder
 
     folder = StudyFolder(study)
@@ -100,7 +101,7 @@ def report(
     from tuner.spec.units import parse_amount
     from tuner.store.folder import StudyFolder
 
-    amount = options.parse_flag("--tokens", tokens, parse_amount)
+    amount = options.parse_flag("--tokens or --samples", tokens, parse_amount)
     folder, output = StudyFolder(study), output or study / "report.html"
     write_over(output, report_of(folder, amount), folder)
     typer.echo(f"Wrote {output}", err=True)
