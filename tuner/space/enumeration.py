@@ -127,7 +127,7 @@ def _extend(
 
     Returns the valid results, and for each rule that refused any, the first that it refused.
     """
-    allowed = _allowed(problem.spec, knob)
+    allowed = _allowed(problem.spec, knob) or [knob.default] * (knob in problem.unbound)
     rules = [rule for rule in problem.rules if rule.knob is knob]
     extended: list[Layout] = []
     refused: dict[Rule, Layout] = {}

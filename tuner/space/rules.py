@@ -31,6 +31,7 @@ class Problem:
     gpus_per_node: int
     rules: tuple["Rule", ...]  # the trainer's rules and COMMON_RULES
     trainers_knobs: tuple[Knob, ...] = ()  # the trainer's own knobs that the spec searches
+    unbound: tuple[Knob, ...] = ()  # the core knobs that the trainer cannot set
 
     @cached_property
     def own_knobs(self) -> tuple[Knob, ...]:

@@ -65,10 +65,12 @@ def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
     refuse_unused(spec)
     trainer = trainer_of(spec)
     bound = trainer.knobs(spec)
-    off = [switched_off(knob, trainer.why_not(knob)) for knob in CORE if knob not in bound]
+    unbound = tuple(knob for knob in CORE if knob not in bound)
+    off = [switched_off(knob, trainer.why_not(knob)) for knob in unbound]
     # A stored spec that lacks one of the trainer's knobs leaves it as the command has it.
     own = tuple(knob for knob in bound if knob not in CORE and hasattr(spec.knobs, knob.name))
-    return Problem(spec, gpus, gpus_per_node, (*off, *trainer.rules(spec), *COMMON_RULES), own)
+    rules = (*off, *trainer.rules(spec), *COMMON_RULES)
+    return Problem(spec, gpus, gpus_per_node, rules, own, unbound)
 
 
 def problem_of_job(job: Job) -> Problem:
