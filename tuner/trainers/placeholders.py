@@ -39,8 +39,8 @@ def filled_words(
     """The words with tune's placeholders filled in, and then those of the layout's own knobs."""
     for word in words:
         if name := next((name for name in _FILES if f"{{{name}}}" in word), None):
-            before, _, after = word.partition(f"{{{name}}}")
-            yield File(_FILES[name], filled(before, values), filled(after, values))
+            ends = word.partition(f"{{{name}}}")[::2]
+            yield File(_FILES[name], *(with_own_values(filled(x, values), layout) for x in ends))
         else:
             for part in words_of(filled(word, values), word):
                 yield from words_of(with_own_values(part, layout), part)

@@ -179,6 +179,13 @@ def test_the_guided_search_learns_a_knob_of_the_users_own(fastest):
     assert "unlikely to pay" in ending.reason
 
 
+def test_a_users_own_knob_is_filled_in_beside_a_path():
+    Path("spec.yaml").write_text("gbs: 4\nown_knobs: {codec: [zstd]}\n")
+    job = job_of("python t.py -b {mbs} --cache={scratch}/{codec}")
+    launch = trainer_of(job.spec).launch(job, space_of(job)[0], "search")
+    assert launch.spelled(Path("trial"), "python")[-1] == "--cache=trial/scratch/zstd"
+
+
 def test_the_manuals_trainer_is_searched_over_its_bindings_alone(monkeypatch):
     trainer = example("Adding a trainer")["Example"]()
     monkeypatch.setattr("tuner.trainers.registry.USERS_TRAINERS", (trainer,))
