@@ -1,6 +1,7 @@
 """From a file's text to typed values, with errors that name file, line, field and fix."""
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 from typing import TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError, create_model
@@ -37,16 +38,21 @@ def validated_spec(
     content: Mapping[str, object], documents: Sequence[Document], trainers_knobs: Sequence[Knob]
 ) -> Spec:
     """Validates a spec whose `knobs`, `baseline` and `layouts` may name the trainer's own knobs."""
-    knobs = (*CORE, *trainers_knobs)
+    checked = validated(_spec_schema((*CORE, *trainers_knobs)), content, documents)
+    return Spec.model_validate(checked.model_dump(exclude_unset=True))
+
+
+@cache
+def _spec_schema(knobs: tuple[Knob, ...]) -> type[Spec]:
+    """A spec that takes these knobs and no others."""
     choices, layout = choices_model(knobs), layout_model(knobs)
-    schema = create_model(
+    return create_model(
         "Spec",
         __base__=Spec,
         knobs=(choices, choices()),
         baseline=(layout | None, None),
         layouts=(tuple[layout, ...], ()),  # type: ignore[valid-type]
     )
-    return Spec.model_validate(validated(schema, content, documents).model_dump(exclude_unset=True))
 
 
 def problem_with(detail: ErrorDetails) -> str:
