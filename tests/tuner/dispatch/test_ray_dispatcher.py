@@ -15,7 +15,6 @@ from hypothesis import strategies as st
 from tests.support.jobs import make_spec
 from tests.support.program import is_alive, wait_until
 from tuner.dispatch.ray.cluster import Cluster, connect
-from tuner.dispatch.ray.gang_allocator import gangs_that_fit, ranks_per_node
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import StopHints, Trial
@@ -208,23 +207,32 @@ def test_a_node_with_another_tune_is_refused(place, monkeypatch):
         place(gpus=1, each=1)
 
 
+@pytest.fixture(scope="module")
+def allocator(ray_cluster):
+    """Imported once the cluster is up, since it imports Ray."""
+    from tuner.dispatch.ray import gang_allocator
+
+    return gang_allocator
+
+
 @pytest.mark.parametrize(
     ("gpus", "devices", "each"),
     [(32, (8, 8, 8, 8, 0), 8), (4, (8, 8), 4), (12, (8, 8), 6), (12, (8, 4, 4), 4)],
 )
-def test_ranks_go_on_as_few_nodes_as_can_be(gpus, devices, each):
-    assert ranks_per_node(Request(spec=make_spec(), gpus=gpus), Cluster("a:1", devices, {})) == each
+def test_ranks_go_on_as_few_nodes_as_can_be(allocator, gpus, devices, each):
+    request = Request(spec=make_spec(), gpus=gpus)
+    assert allocator.ranks_per_node(request, Cluster("a:1", devices, {})) == each
 
 
 @given(st.lists(st.integers(0, 8), max_size=6), st.integers(1, 4), st.integers(1, 4))
-def test_as_many_gangs_fit_as_can_be_placed_one_by_one(devices, each, nodes):
+def test_as_many_gangs_fit_as_can_be_placed_one_by_one(allocator, devices, each, nodes):
     left, placed = sorted(devices, reverse=True), 0
     while len(left) >= nodes and left[nodes - 1] >= each:
         left = sorted([count - each for count in left[:nodes]] + left[nodes:], reverse=True)
         placed += 1
-    assert gangs_that_fit(devices, each, nodes) == placed
+    assert allocator.gangs_that_fit(devices, each, nodes) == placed
 
 
-def test_too_few_devices_says_what_was_found():
+def test_too_few_devices_says_what_was_found(allocator):
     with pytest.raises(InputError, match=r"has 16 GPUs \(nodes: 2 with 8\)(.|\n)*--gpus 16"):
-        ranks_per_node(Request(spec=make_spec(), gpus=32), Cluster("a:1", (8, 8), {}))
+        allocator.ranks_per_node(Request(spec=make_spec(), gpus=32), Cluster("a:1", (8, 8), {}))
