@@ -138,7 +138,7 @@ class Header:
         return cls(separator, tuple(headings), line, gpu)
 
     @property
-    def builds(self) -> list[str]:
+    def build_names(self) -> list[str]:
         """The builds that have columns of their own, or one empty name if none has."""
         return list(dict.fromkeys(h.build for h in self.headings if h.build)) or [""]
 
@@ -155,7 +155,7 @@ class Header:
         cells, wanted = split(text, self.separator), len(self.headings)
         has_notes = self.headings[-1].field == "note"
         if self.separator == SPACE:
-            cells = _with_remarks_joined(cells) if self.builds != [""] else cells
+            cells = _with_remarks_joined(cells) if self.build_names != [""] else cells
             if has_notes and len(cells) == wanted - 1:
                 cells.append("")
             if has_notes and len(cells) > wanted and not _is_a_figure(cells[wanted - 1]):

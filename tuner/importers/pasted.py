@@ -133,7 +133,7 @@ def _rows(
         except UnreadableError as error:
             yield Skipped(file, line.number, str(error))
             continue
-        for build in header.builds:
+        for build in header.build_names:
             try:
                 yield ImportedRun(run_of(header.columns(cells, build, mark)), file, line.number)
             except UnreadableError as error:

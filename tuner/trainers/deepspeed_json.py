@@ -39,7 +39,7 @@ def read_deepspeed_json(path: Path) -> str:
     return text
 
 
-def setting(text: str, *keys: str) -> Any:
+def value_at(text: str, *keys: str) -> Any:
     """The value under these nested keys of a JSON text; None if it is missing or "auto"."""
     value = json.loads(text)
     for key in keys:
@@ -49,14 +49,14 @@ def setting(text: str, *keys: str) -> Any:
 
 def zero_stage(text: str) -> int:
     """The ZeRO stage in a DeepSpeed JSON; 0 if it has none."""
-    stage: int = setting(text, "zero_optimization", "stage") or 0
+    stage: int = value_at(text, "zero_optimization", "stage") or 0
     return stage
 
 
 def zero_stages(text: str) -> list[int]:
     """The ZeRO stages that keep a DeepSpeed JSON's offloading; all four if it has none."""
     for name, least in (("offload_param", 3), ("offload_optimizer", 1)):
-        if setting(text, "zero_optimization", name, "device") not in (None, "none"):
+        if value_at(text, "zero_optimization", name, "device") not in (None, "none"):
             return list(range(min(least, zero_stage(text)), 4))
     return list(range(4))
 
@@ -94,7 +94,7 @@ def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str,
     if is_trial:
         config = {name: value for name, value in config.items() if name not in _TRACKERS}
         if "fp16" in config:
-            power = setting(text, "fp16", "initial_scale_power")
+            power = value_at(text, "fp16", "initial_scale_power")
             power = power if isinstance(power, int) else _TRIAL_SCALE_POWER
             config["fp16"]["initial_scale_power"] = min(power, _TRIAL_SCALE_POWER)
     return json.dumps(config, indent=2) + "\n"

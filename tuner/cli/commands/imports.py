@@ -34,11 +34,11 @@ def import_(
     as_json: options.Json = False,
 ) -> None:
     """Read old results: training logs, and tables as they were pasted."""
-    from tuner.cli.display.runs import one_format, read_and_report_skips, show_runs
+    from tuner.cli.display.runs import chosen_format, read_and_report_skips, show_runs
     from tuner.store.folder import StudyFolder
     from tuner.store.imported import add_imported
 
-    form = one_format(csv=as_csv, markdown=as_markdown, json=as_json)
+    form = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json)
     imported = [each for path in files for each in read_and_report_skips(path)]
     if study:
         new = add_imported(StudyFolder(study), [each.run for each in imported])
@@ -78,12 +78,12 @@ def compare(
 ) -> None:
     """Set studies, tables or builds side by side, case by case."""
     from tuner.cli.display.comparison import show_comparison, to_json
-    from tuner.cli.display.runs import one_format, read_and_report_skips
+    from tuner.cli.display.runs import chosen_format, read_and_report_skips
     from tuner.results.comparison import Comparison
     from tuner.results.sides import cases_of, sides_of
     from tuner.tables.rows import Run
 
-    form = one_format(markdown=as_markdown, json=as_json)
+    form = chosen_format(markdown=as_markdown, json=as_json)
     if min_ratio is not None and not 0 < min_ratio < 1e6:
         raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
     by_source: dict[str, list[Run]] = {}

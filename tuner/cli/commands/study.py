@@ -17,13 +17,13 @@ def status(
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.cli.display.ranking import show_ranking
-    from tuner.cli.display.runs import one_format, show_runs
+    from tuner.cli.display.runs import chosen_format, show_runs
     from tuner.importers.files import runs_of_study
     from tuner.results.formats import imported_to_json
     from tuner.results.ranking import read_ranking
     from tuner.store.folder import StudyFolder
 
-    form, folder = one_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
+    form, folder = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
     has_only_imports = folder.imported.exists() and not folder.holds_a_study()
     if has_only_imports and as_json:
         typer.echo(imported_to_json(folder))

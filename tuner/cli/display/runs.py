@@ -27,7 +27,7 @@ def read_and_report_skips(path: Path) -> list[ImportedRun]:
     raise InputError(f"{path} has no run that can be read. Fix what was skipped.")
 
 
-def one_format(**asked: bool) -> str | None:
+def chosen_format(**asked: bool) -> str | None:
     """Returns the output format that was asked for, if any, and refuses more than one."""
     chosen = [name for name, is_asked in asked.items() if is_asked]
     if len(chosen) > 1:

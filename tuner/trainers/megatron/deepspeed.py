@@ -65,7 +65,7 @@ _NO_SELECTIVE = no_selective(
 
 
 def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
-    is_on = deepspeed_json.setting(settings.deepspeed_json or "{}", "pipeline", "pipe_partitioned")
+    is_on = deepspeed_json.value_at(settings.deepspeed_json or "{}", "pipeline", "pipe_partitioned")
     return {"scatter_gather": is_on is not False and not settings.flags.has("sequence-parallel")}
 
 
@@ -100,7 +100,7 @@ _ENGINE_BINDINGS = (
 )
 
 
-def _replacing(bindings: Sequence[Binding], others: Sequence[Binding]) -> tuple[Binding, ...]:
+def _with_overrides(bindings: Sequence[Binding], others: Sequence[Binding]) -> tuple[Binding, ...]:
     """`bindings`, with each of `others` in place of the one that binds the same knobs."""
     by_knobs = {binding.knobs: binding for binding in (*bindings, *others)}
     return tuple(by_knobs.values())
@@ -111,7 +111,7 @@ class MegatronDeepSpeed(MegatronLM):
 
     kind = "megatron-deepspeed"
     # It forked before Megatron-LM had any switch of its own.
-    bindings = _replacing(
+    bindings = _with_overrides(
         [each for each in BINDINGS if set(each.knobs) <= set(CORE)],
         [ep_binding("moe-expert-parallel-size")],
     )
@@ -154,7 +154,7 @@ class MegatronDeepSpeed(MegatronLM):
         return flags.has("use-flash-attn*")
 
     def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
-        return _replacing(self.bindings, _ENGINE_BINDINGS if flags.has("deepspeed") else ())
+        return _with_overrides(self.bindings, _ENGINE_BINDINGS if flags.has("deepspeed") else ())
 
     def _settings(self, settings: Settings, line: CommandLine) -> Settings:
         if not line.flags.has("deepspeed"):
