@@ -1,4 +1,8 @@
-"""Reads one cell of a pasted table into the values of a run's columns."""
+"""Reads one cell of a pasted table into the values of a run's columns.
+
+A figure is a measured time, throughput or memory peak. `mark` is the table's decimal mark, or None
+if its numbers do not show one.
+"""
 
 import re
 from collections.abc import Callable
@@ -172,7 +176,10 @@ def _is_cut_off(figure: re.Match[str]) -> bool:
 
 
 def _in_our_units(field: str | None, unit: str, value: float) -> tuple[str, float]:
-    """Returns a measurement's column, and its value in MiB, seconds or items per second."""
+    """Returns a measurement's column, and its value in MiB, seconds or items per second.
+
+    The unit decides the column. `field`, the heading's, only tells allocated from reserved memory.
+    """
     if unit in ("mib", "gib"):
         name = "mem_alloc_mib" if field == "mem_alloc_mib" else "mem_reserved_mib"
         return name, value * (1024 if unit == "gib" else 1)

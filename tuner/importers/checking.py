@@ -99,7 +99,10 @@ def _gpus(stated: CellValues) -> float:
 
 
 def _check_sizes(run: Run, accumulation: float | None) -> None:
-    """Raises unless the parallel sizes match the GPUs, and the batch sizes each other."""
+    """Raises unless the parallel sizes match the GPUs, and the batch sizes each other.
+
+    `accumulation` is the number of micro-batches in a step, if the row states it.
+    """
     sizes = {name: size for name in ("dp", "mp", "pp", "cp") if (size := getattr(run, name))}
     product = math.prod(sizes.values())
     is_whole = sizes.keys() >= {"dp", "mp", "pp"}

@@ -93,7 +93,10 @@ def _read_file(path: Path, name: str) -> list[ImportedRun | Skipped]:
 
 
 def _run_of_log(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
-    """Converts a log to a run. One that timed steps and then lost its node or job is ok."""
+    """Converts a log to a run, or to `Skipped` if one of its values is invalid.
+
+    A run that timed steps and then lost its node or job still has the status `ok`.
+    """
     outcome, gbs = log.failure and log.failure.pattern.outcome, log.facts.get("gbs")
     status = "oom" if outcome == "oom_device" else "failed"
     if log.step_s and outcome in (None, "infra"):

@@ -1,4 +1,9 @@
-"""Finds a pasted table's header, and splits the lines under it into cells."""
+"""Finds a pasted table's header, and splits the lines under it into cells.
+
+A build is a software variant that a table compares side by side, such as `nightly`. A case is a
+row's model and layout, often under a name such as `dp2_mp4_mbs16`. A figure is a measured time,
+throughput or memory peak.
+"""
 
 import csv
 import re
@@ -88,7 +93,7 @@ class Header:
 
     @classmethod
     def find(cls, text: str, line: int, below: Sequence[str]) -> "Header | None":
-        """Returns the header that `text` is, or None if it is not one.
+        """Parses `text`, the file's line number `line`, as a header; None if it is not one.
 
         `below` holds the next few lines, whose cells show what an unknown heading means.
         """
@@ -139,7 +144,10 @@ class Header:
 
     @property
     def build_names(self) -> list[str]:
-        """The builds that have columns of their own, or one empty name if none has."""
+        """The builds that have columns of their own. A row gives one run for each.
+
+        If there are none it is `[""]`, so that each row still gives one run.
+        """
         return list(dict.fromkeys(h.build for h in self.headings if h.build)) or [""]
 
     def is_a_row(self, text: str) -> bool:
@@ -167,7 +175,10 @@ class Header:
         return cells[:wanted]
 
     def columns(self, cells: Sequence[str], build: str, mark: DecimalMark) -> Iterator[CellValues]:
-        """Yields the values that a row's cells state for one build."""
+        """Yields the values of a `Run`'s columns that one row states for `build`.
+
+        `cells` has one cell for each heading. Columns that belong to no build count for every one.
+        """
         own = [(h, c) for h, c in zip(self.headings, cells, strict=True) if h.build in ("", build)]
         counts = Counter(
             (h.field, h.unit, h.is_per_gpu)
@@ -196,7 +207,7 @@ def _is_mostly_values(cells: Sequence[str]) -> bool:
 
 
 def _is_a_figure(cell: str) -> bool:
-    """True for a number or a dash. That starts no note, so the row has a cell too many."""
+    """True for a number, with or without a unit, or for a dash. No note starts with one."""
     return re.fullmatch(r"[\d.,]+|-", cell) is not None or has_a_unit(cell)
 
 

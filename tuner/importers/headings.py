@@ -1,4 +1,8 @@
-"""What a column's heading means, as people write it."""
+"""What a column's heading means, as people write it.
+
+A figure is a measured time, throughput or memory peak. A build is a software variant that a table
+compares side by side, such as `nightly`.
+"""
 
 import difflib
 import re
@@ -140,6 +144,7 @@ def as_build_heading(heading: Heading) -> Heading:
 
 
 def _key(name: str) -> str:
+    """Returns a name as `_FIELDS` spells it: in lower case, with only its letters and digits."""
     return re.sub(r"[\W_]", "", name.lower())
 
 

@@ -1,4 +1,8 @@
-"""A whole log, as one run."""
+"""A whole log, as one run.
+
+A short step runs only some of a step's micro-batches, to save time. A whole step's time is
+extrapolated from a pair of them.
+"""
 
 import statistics
 from array import array
@@ -40,6 +44,7 @@ class _Tally:
     pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
 
     def add(self, readings: Iterable[Reading]) -> None:
+        """Records settings, peaks and steps. Warm-up and skipped steps stay out of `steady_s`."""
         for reading in readings:
             if isinstance(reading, Peak):
                 self.peak = self.peak.highest(reading)
@@ -82,7 +87,7 @@ class _Tally:
 def read_run(lines: Iterable[str]) -> LoggedRun:
     """Reads a log in every known format, and keeps the first with steps, or else with settings.
 
-    DeepSpeed's own lines supply the settings and the peak memory that this format lacks.
+    DeepSpeed's own lines supply any settings and peak memory that the chosen format lacks.
     """
     readers = {name: (make(), _Tally()) for name, make in FORMATS.items()}
     classifier, has_deepspeed = Classifier(), False

@@ -53,7 +53,9 @@ def decimal_mark(cells: Iterable[str]) -> DecimalMark:
 def number_of(text: str, mark: DecimalMark, *, is_whole: bool = False) -> float:
     """Parses a number that may have thousands separators or a decimal comma.
 
-    `mark` and `is_whole` decide how to read one such as `1,234`, which is otherwise refused.
+    `1,234` and `1.234` are ambiguous. They are 1234 if `is_whole` says that an integer is expected,
+    or if the table's decimal `mark` is the other sign. With no `mark`, `1.234` is otherwise a
+    decimal and `1,234` raises `UnreadableError`.
     """
     digits = re.sub(_GAP, "", text).rstrip(".,")
     marks = re.findall(r"[.,]", digits)

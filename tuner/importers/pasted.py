@@ -1,4 +1,8 @@
-"""Tables as people paste them, with text around. Each row is a run, or is skipped with a reason."""
+"""Tables as people paste them, with text around. Each row is a run, or is skipped with a reason.
+
+A timing line is a benchmark's result outside any table, as in `NAME MODEL time: 1ms (...)`. A build
+is a software variant that is compared side by side, such as `nightly`.
+"""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -39,7 +43,10 @@ class _Line(NamedTuple):
 
 
 def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
-    """Reads the tables and timing lines in a text. The result is empty if it has neither."""
+    """Reads the tables and timing lines in a text. The result is empty if it has neither.
+
+    `file` is only the name that each result gives as its origin.
+    """
     lines = list(_lines(text))
     read = list(_timings(lines, file)) if any(_is_a_timing(line.text) for line in lines) else []
     lines = [line for line in lines if not re.search("input_shape|Relative.speed:", line.text)]
@@ -80,26 +87,32 @@ def _tables(lines: Sequence[_Line]) -> list[tuple[Header | None, list[_Line]]]:
             tables.append((found, []))
         elif header and below and _heads_another_table(line.text, below[0], header):
             tables.append((None, []))
-        elif _has_figures(line.text) or (header and _is_amid_rows(lines, place, header, rows)):
+        elif _looks_like_a_row(line.text) or (header and _is_amid_rows(lines, place, header, rows)):
             rows.append(line)
     return tables
 
 
 def _heads_another_table(text: str, below: str, header: Header) -> bool:
-    """True if `text` heads a table of unknown columns, so `header` no longer applies."""
+    """True if `text` heads a table of unknown columns, so `header` no longer applies.
+
+    `below` is the line after `text`.
+    """
     cells, next_cells = (list(filter(None, split(t, header.separator))) for t in (text, below))
     is_words = len(cells) > 1 and not any(map(is_a_value, cells))
     return is_words and len(cells) == len(next_cells) and header.is_a_row(below)
 
 
-def _has_figures(text: str) -> bool:
+def _looks_like_a_row(text: str) -> bool:
     """True if, with some separator, at least three cells and half of all are values."""
     splits = (split(text, separator) for separator in SEPARATORS if separator in text)
     return any(2 < sum(map(is_a_value, cells)) >= len(cells) / 2 for cells in splits)
 
 
 def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list[_Line]) -> bool:
-    """True if the line at `place` fills the table's columns, or lies between two rows."""
+    """True if `lines[place]` fills the table's columns, or lies between two of its rows.
+
+    `rows` holds the table's rows so far.
+    """
     number, after = lines[place].number, lines[place + 1 : place + 2]
     cells = split(lines[place].text, header.separator)
     if header.separator != SPACE and len(cells) == len(header.headings):
