@@ -1,4 +1,7 @@
-"""The settings in a case's name, as in `1n8g_dp2_mp4_pp1_mbs16_gbs32_na1_l24_hs1536`."""
+"""The settings in a case's name, as in `1n8g_dp2_mp4_pp1_mbs16_gbs32_na1_l24_hs1536`.
+
+A case is one model and layout in a benchmark's table.
+"""
 
 import re
 
@@ -25,7 +28,7 @@ _LEAST_SIZES = 2
 
 
 def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
-    """Returns the settings in a case's name; none if it states fewer than two sizes."""
+    """Returns the settings in a case's name, by column; empty if it states under two sizes."""
     words = re.split(r"[_\s,]+", name[:1000].strip("*` ").lower())
     columns: dict[str, bool | int | float | str] = {}
     for word in words:

@@ -18,7 +18,7 @@ MAX_MIB = 64
 
 
 def read_table(path: Path) -> list[Row]:
-    """Reads a CSV file in which each row states enough to be predicted."""
+    """Reads a CSV file in which each row states enough for the cost models to predict it."""
     rows = []
     lines = _lines(path)
     header_line, header = next(lines, (1, []))
@@ -63,7 +63,10 @@ def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
 
 
 def _columns(header: list[str], where: str) -> list[str]:
-    """Returns the header's column names in standard form; refuses repeated or missing ones."""
+    """Returns the header's column names in standard form; refuses repeated or missing ones.
+
+    `where` is the file and line that an error message starts with.
+    """
     names = [name.lower().replace(" ", "_").replace("-", "_") for name in header]
     names = [SYNONYMS.get(name, name) for name in names]
     while names and not names[-1]:

@@ -1,4 +1,8 @@
-"""One row of a table. An empty cell is a value that is not known."""
+"""One row of a table. An empty cell is a value that is not known.
+
+A sweep is a group of runs whose layouts compete with each other, such as one study's. A case is a
+name for a run's model and layout. A build is the software variant that ran it, such as `nightly`.
+"""
 
 from typing import Annotated, Any, Literal, Self
 
@@ -70,7 +74,7 @@ class Run(Frozen):
     tflops: Figure | None = None  # for each device
 
     def knob_values(self) -> dict[str, Any]:
-        """Returns the values of the core knobs that the run states, by name."""
+        """Returns the run's stated values of the core knobs (dp, mp, mbs and so on), by name."""
         return self.model_dump(include=set(CORE_BY_NAME), exclude_none=True)
 
     @property

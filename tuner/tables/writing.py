@@ -17,17 +17,22 @@ def to_csv(runs: Iterable[Run]) -> str:
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
     writer.writerow(Run.model_fields)
-    writer.writerows([_cell(getattr(run, name)) for name in Run.model_fields] for run in runs)
+    writer.writerows([_csv_cell(getattr(run, name)) for name in Run.model_fields] for run in runs)
     return text.getvalue()
 
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Returns a Markdown table, with any markup in its cells escaped."""
-    lines = [[*map(_plain, headings)], ["---"] * len(headings), *([*map(_plain, r)] for r in rows)]
+    lines = [
+        [*map(_escape_markdown, headings)],
+        ["---"] * len(headings),
+        *([*map(_escape_markdown, r)] for r in rows),
+    ]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
-def _cell(value: object) -> object:
+def _csv_cell(value: object) -> object:
+    """Returns a value as a CSV cell: booleans in lower case, and `'` before a would-be formula."""
     if isinstance(value, str):
         value = value.replace("\r", " ")
         if value.lstrip().startswith(("=", "+", "-", "@")):
@@ -35,13 +40,17 @@ def _cell(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _plain(text: str) -> str:
+def _escape_markdown(text: str) -> str:
     """Escapes Markdown. An underscore inside a word, as in a case name, needs no escape."""
     return re.sub(r"[\\|<>*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 
 def to_cells(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
-    """Returns the headings and rows of a summary table. `build` and `source` appear if useful."""
+    """Returns the headings and rows of a summary table.
+
+    It has a `build` column if a run names its software variant, and a `source` column if a run has
+    a source other than `measured`.
+    """
     extras = ["build"] if any(run.build for run in runs) else []
     if any(run.source not in ("", "measured") for run in runs):
         extras.append("source")
@@ -50,7 +59,10 @@ def to_cells(runs: Sequence[Run]) -> tuple[list[str], list[list[str]]]:
 
 
 def figure(value: float | None) -> str:
-    """Formats a number with about four digits, its whole part in full, and no exponent."""
+    """Formats a positive number with about four digits, its whole part in full, and no exponent.
+
+    None or 0 gives "-".
+    """
     if not value:
         return "-"
     return f"{value:.{max(0, 3 - math.floor(math.log10(value)))}f}"
