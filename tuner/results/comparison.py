@@ -1,4 +1,8 @@
-"""The first side against each of the others, case by case."""
+"""The first side against each of the others, case by case.
+
+A side is one of the things compared: a study, a table, or a build (a software variant, such as
+`nightly`). A case is one model and layout. A cell is one side's result in one case.
+"""
 
 import math
 import statistics
@@ -81,9 +85,10 @@ class Comparison:
         return [case.name for case in self.cases if list(case.cells) == [side]]
 
     def below(self, least: float) -> list[str]:
-        """Lists where the first side failed though another ran, or has a ratio under `least`.
+        """Describes each case where the first side's speed ratio is under `least`, such as 0.95.
 
-        Noise counts in the first side's favour.
+        Noise counts in the first side's favour. A case where it failed and another side ran is
+        listed too.
         """
         reasons = [
             f"{ratio.case}: {ratio.value:.3f} of {ratio.against}'s speed"
@@ -102,7 +107,10 @@ class Comparison:
     def _unusual(
         self, figure: Literal["speed", "memory"], values_of: Callable[[Sequence[Cell]], list[float]]
     ) -> Iterator[Outlier]:
-        """Finds outliers by median polish: a cell's residual beyond its case's and side's level."""
+        """Finds outliers by median polish: a cell's residual beyond its case's and side's level.
+
+        `values_of` reads from cells the speeds or the memory peaks, whichever `figure` names.
+        """
         found: list[tuple[ComparedCase, str, float, float]] = []
         for case in self.cases:
             cells = {side: cell for side, cell in case.cells.items() if values_of([cell])}

@@ -1,6 +1,11 @@
 """The final: the fastest few, measured again at the full batch and in turns.
 
 The fastest of many noisy trials was partly lucky, so its search figure is never used to crown it.
+
+A round runs each finalist once. The leader is the search's fastest layout that may win, and the
+baseline is the user's present layout. A trial's `conditions` are the invocation of `tune` that ran
+it (None in older studies) and its hosts. A disturbance is other work that slows a run, such as a
+neighbour's job on the same node.
 """
 
 import math
@@ -43,7 +48,10 @@ class Final:
     def of(
         cls, layout_results: Sequence[LayoutResult], settings: FinalSettings, warms_up_late: bool
     ) -> "Final":
-        """Chooses the finalists from layouts ranked fastest first, and gathers their runs."""
+        """Chooses the finalists from layouts ranked fastest first, and gathers their runs.
+
+        `warms_up_late` is True if some trial of the study was still slow after its fixed warm-up.
+        """
         allowed = contenders(layout_results)
         chosen = [each for each in allowed[: settings.finalists] if _is_in_reach(each, allowed[0])]
         chosen += [
@@ -124,7 +132,11 @@ class Final:
 
 
 def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
-    """The layouts that may win. Steady memory and headroom count only if some layout has them."""
+    """The layouts that may win, in the given order.
+
+    They are in the spec's space, passed the loss check and have not failed in the final. Steady
+    memory and headroom (enough memory to spare) are required only if some layout has them.
+    """
     sound = [
         each for each in layout_results if each.is_eligible and not (each.has_failed or each.fault)
     ]
@@ -135,14 +147,21 @@ def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
 
 
 def _is_in_reach(layout_result: LayoutResult, leader: LayoutResult, margin: float = 0) -> bool:
-    """True if the layout's search speed is near enough to the leader's that it may be faster."""
+    """True if the layout's search speed is near enough to the leader's that it may be faster.
+
+    `margin` widens the allowed gap, as a share of the layout's speed.
+    """
     own, leaders = layout_result.measurement, leader.measurement
     reach = _WITHIN_REACH + 2 * (own.error + leaders.error) + margin
     return own.sustained_per_s * (1 + reach) >= leaders.sustained_per_s
 
 
 def _underrated(allowed: Sequence[LayoutResult], warms_up_late: bool) -> list[LayoutResult]:
-    """Layouts whose search times may be too slow, for a reason that a long run would not meet."""
+    """Layouts whose search times may be too slow, for a reason that a long run would not meet.
+
+    The reasons are other conditions than the leader's, a disturbance and an unfinished warm-up.
+    `allowed` holds the layouts that may win, fastest first, and must not be empty.
+    """
     leader, leaders = allowed[0], {each.trial.conditions: each for each in reversed(allowed)}
     usual = sorted(_unevenness(each.measurement) for each in allowed)[(len(allowed) - 1) // 4]
 
@@ -164,5 +183,5 @@ def _underrated(allowed: Sequence[LayoutResult], warms_up_late: bool) -> list[La
 
 
 def _unevenness(measurement: Measurement) -> float:
-    """A step's standard deviation, as a share of it, without stalls that are regular or lone."""
+    """The step time's relative standard deviation, without regular or lone stalls; 0 if unknown."""
     return (measurement.mean_error or 0) * math.sqrt(len(measurement.steps_s))

@@ -1,4 +1,7 @@
-"""A study as JSON and as a table. Keys are public: add to them, never change them."""
+"""A study as JSON and as a table. Keys are public: add to them, never change them.
+
+The final measures the search's fastest layouts again, and its verdict names the winner.
+"""
 
 import json
 from dataclasses import asdict
@@ -80,6 +83,7 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
 
 
 def _describe_losses(ranking: Ranking) -> dict[str, Any]:
+    """The JSON's `loss_check`: the best layout's result, and each layout that failed it."""
     losses, best = ranking.losses, ranking.best
     return {
         "checked": bool(best and is_loss_checked(ranking, best)),
@@ -90,6 +94,7 @@ def _describe_losses(ranking: Ranking) -> dict[str, Any]:
 
 
 def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
+    """The JSON's `final`: the finalists, winner first, and the speed-up over the baseline."""
     finalists = [
         {
             "layout": each.layout_result.layout.as_dict(),

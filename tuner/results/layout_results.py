@@ -1,4 +1,8 @@
-"""A study's trials, gathered by layout."""
+"""A study's trials, gathered by layout.
+
+The search tries many layouts. The final, whose trials have the phase `confirm`, then measures the
+fastest few again. The baseline is the user's present layout.
+"""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -41,7 +45,10 @@ class LayoutResult:
 
     @property
     def has_failed(self) -> bool:
-        """True if it failed in the final for a clear reason, twice in a row, or again and again."""
+        """True if its failures in the final rule it out.
+
+        That takes one that is never retried, two in a row, or `_MOST_FAILURES` in all.
+        """
         failures = self.failures
         ended = [trial for trial in self.repeats if trial.measurement or trial in failures]
         return (
@@ -60,7 +67,10 @@ class LayoutResult:
 def layout_results_of(
     job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
 ) -> list[LayoutResult]:
-    """Gathers the trials by layout, fastest first by tokens a second in the search."""
+    """Returns a result for each measured search trial, fastest first by tokens a second.
+
+    `baseline` must be in the form that `Layout.effective` gives.
+    """
     problem = problem_of_job(job)
     repeats: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:
@@ -89,7 +99,10 @@ def layout_results_of(
 
 
 def has_headroom(job: Job, measurement: Measurement) -> bool:
-    """True if the run left the spec's `headroom` free, or if its peak or the limit is unknown."""
+    """True if the run left free the share of device memory that the spec's `headroom` asks for.
+
+    Also True if its peak or the limit is unknown.
+    """
     spare = _spare_share(job, measurement)
     return spare is None or spare >= job.spec.headroom
 

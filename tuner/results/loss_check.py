@@ -2,6 +2,9 @@
 
 A tolerance has to cover rounding, dropout, another initialisation and another order of the data.
 It is made of the runs' own scatter from step to step, and between repeats of one layout.
+
+A skip is a step whose update the optimizer did not apply. A short step runs only some of the
+batch's micro-batches. The baseline is the user's present layout.
 """
 
 import math
@@ -57,7 +60,11 @@ class _Curves:
 
 
 def check_losses(trials: Sequence[Trial], baseline: Layout | None) -> LossCheck:
-    """Compares each layout's loss, gradient norm and skipped steps with the reference layout's."""
+    """Compares each layout's loss, gradient norm and skipped steps with the reference layout's.
+
+    The reference is `baseline` if it logged steps, and else the layout that most others agree with.
+    `baseline` must be in the form that `Layout.effective` gives.
+    """
     runs: defaultdict[Layout, list[Trial]] = defaultdict(list)
     for trial in trials:
         if trial.result and trial.result.steps and trial.measurement:
@@ -88,8 +95,9 @@ class _Judge:
     def consensus(self, curves: Mapping[Layout, _Curves]) -> Layout:
         """Chooses the reference layout where there is no baseline.
 
-        A trial that was cut vouches only for its few steps, so the longest of the curves that agree
-        with it vote again. There a tie goes to the lower loss, since a divergence raises it.
+        A trial that was stopped early vouches only for its few steps, so the longest curves that
+        agree with the majority's choice vote again. There a tie goes to the lower loss, since a
+        divergence raises it.
         """
         first = self._majority(curves)
         agreeing = {
@@ -132,9 +140,13 @@ class _Judge:
                 f"it skipped {own.skips} of {own.steps} steps, "
                 f"and {name} {theirs.skips} of {theirs.steps}"
             )
-        return self._other_loss(own, theirs, name) or self._other_norm(own, theirs, name)
+        return self._loss_mismatch(own, theirs, name) or self._norm_mismatch(own, theirs, name)
 
-    def _other_loss(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+    def _loss_mismatch(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        """Says how the mean loss, or its fall, differs beyond the tolerance; None if it does not.
+
+        The means are over all common steps, their first third and their last third.
+        """
         steps = _common_steps(own, theirs)
         if not steps:
             return None
@@ -163,7 +175,11 @@ class _Judge:
             return f"its loss fell by {own_fall:.3g}, and that of {name} by {fall:.3g}"
         return None
 
-    def _other_norm(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+    def _norm_mismatch(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
+        """Says how the first steps' gradient norms differ beyond the tolerance, if they do.
+
+        Norms are compared only at equal global batches.
+        """
         pairs = list(zip(own.log_norm.values, theirs.log_norm.values, strict=False))[:_EARLY_STEPS]
         if not pairs or not own.batch or own.batch != theirs.batch:
             return None
@@ -190,6 +206,10 @@ def _skips_often(own: _Curves, usual_share: float) -> bool:
 
 
 def _curves(runs: Sequence[Trial]) -> _Curves:
+    """Merges one layout's trials, using short steps only if no trial ran whole ones.
+
+    Each trial must have a measurement and an applied step.
+    """
     measured = [(t.measurement, t.result.steps) for t in runs if t.result and t.measurement]
     whole = [each for each in measured if each[0].source == "measured"]
     steps = [own for _, own in whole or measured]
@@ -215,6 +235,7 @@ def _log_norm(step: StepRecord) -> float | None:
 def _series(
     runs: Sequence[Sequence[StepRecord]], figure: Callable[[StepRecord], float | None]
 ) -> _Series:
+    """Builds the series of the value that `figure` reads from each applied step of the runs."""
     lists = [
         [x for step in run if step.is_applied and (x := figure(step)) is not None] for run in runs
     ]
@@ -239,5 +260,8 @@ def _pooled(series: Sequence[_Series]) -> tuple[float, float]:
 
 
 def _last_digit(value: float) -> float:
-    """The place of the last digit, as in 0.01 for 6.93. The log rounds to that or finer."""
+    """The place of the last decimal, as in 0.01 for 6.93; 0 if there are more than three.
+
+    The log rounds to that or finer.
+    """
     return next((10.0**-n for n in range(1, 4) if round(value, n) == value), 0)

@@ -1,4 +1,8 @@
-"""What a study's results say in words: notes, warnings, and what would help if nothing ran."""
+"""What a study's results say in words: notes, warnings, and what would help if nothing ran.
+
+The final measures the search's fastest layouts again, and its verdict names the winner. The
+baseline is the user's present layout. Each `on_...` function returns the text on one topic.
+"""
 
 from collections import Counter
 
@@ -62,7 +66,10 @@ def is_loss_checked(ranking: Ranking, trial: Trial) -> bool:
 
 
 def on_the_loss(ranking: Ranking, trial: Trial) -> str:
-    """Says whether this layout was shown to train the same model."""
+    """Says whether the loss check showed that this trial's layout trains the same model.
+
+    The text is written to follow "Loss: ".
+    """
     losses, layout = ranking.losses, trial.layout.effective()
     if fault := losses.faults.get(layout):
         return f"FAILED the check: {fault}."
@@ -92,6 +99,7 @@ def _disagreement(verdict: Verdict) -> str:
 
 
 def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
+    """Warns if the baseline never ran, or failed in the final. The spec must have one."""
     layout_result = next((each for each in ranking.ranked if each.is_baseline), None)
     if layout_result and not layout_result.has_failed:
         return []
@@ -105,6 +113,7 @@ def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
 
 
 def _on_barred_layouts(ranking: Ranking) -> list[str]:
+    """Names the layouts that cannot win because of the loss check or of climbing memory."""
     allowed, found = contenders(ranking.ranked), []
     for each in ranking.ranked:
         if each.fault:
@@ -119,6 +128,7 @@ def _on_barred_layouts(ranking: Ranking) -> list[str]:
 
 
 def _on_conditions(ranking: Ranking) -> list[str]:
+    """Notes a search that spanned several invocations, and final runs that do not count."""
     found, verdict = [], ranking.verdict
     if len({each.trial.conditions[0] for each in ranking.ranked}) > 1:
         found.append(
@@ -145,6 +155,7 @@ def on_routing(spec: Spec) -> list[str]:
 
 
 def _on_nodes(ranking: Ranking) -> list[str]:
+    """Names each node that was blamed for more than one infrastructure failure."""
     results = [trial.result for trial in ranking.trials if trial.result]
     faults = Counter(each.blamed for each in results if each.outcome is Outcome.INFRA)
     return [
@@ -153,6 +164,10 @@ def _on_nodes(ranking: Ranking) -> list[str]:
 
 
 def _on_the_winner(ranking: Ranking) -> list[str]:
+    """Notes the winner's ties and weaknesses, and why faster layouts of the search lost.
+
+    Before there is a verdict, it only names the layout that leads.
+    """
     verdict, headroom = ranking.verdict, ranking.job.spec.headroom
     if verdict is None:
         if ranking.leader is None:

@@ -1,4 +1,8 @@
-"""A study's trials, ranked."""
+"""A study's trials, ranked.
+
+The search tries many layouts. The final then measures the fastest few again at the full batch, and
+its verdict names the winner.
+"""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +30,7 @@ class Ranking:
 
     @cached_property
     def baseline(self) -> Layout | None:
-        """The user's present layout in its effective form, or None if the spec has none."""
+        """The user's present layout, with knobs that have no effect at their defaults, or None."""
         layout = baseline_of(problem_of_job(self.job))
         return layout and layout.effective()
 
@@ -60,7 +64,10 @@ class Ranking:
         return next(iter(contenders(self.ranked)), None)
 
     def hints(self, phase: Phase) -> StopHints:
-        """What the next trial of this phase should know about when to stop."""
+        """What lets the next trial stop early: a speed to beat, and whether warm-up may run late.
+
+        Only a search trial gets a speed to beat, and only from a leader with memory to spare.
+        """
         leader = self.leader if phase == "search" else None
         to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
         has_run = any(trial.measurement for trial in self.trials)
@@ -68,6 +75,7 @@ class Ranking:
 
     @cached_property
     def _has_warmed_up_late(self) -> bool:
+        """True if some trial's steps were still much slower after its fixed warm-up."""
         return any(t.measurement and t.measurement.has_warmed_up_late for t in self.trials)
 
     @cached_property
@@ -84,7 +92,10 @@ class Ranking:
         return max(measured, key=log_speed, default=None)
 
     def for_the_sampler(self) -> list[Trial]:
-        """The trials, where those of a layout barred for its loss or a leak count as failures."""
+        """The trials as the search's sampler should learn from them.
+
+        Those of a layout that cannot win, for its loss or its climbing memory, become failures.
+        """
         allowed = {each.layout.effective() for each in contenders(self.ranked)}
         suspect = (each for each in self.ranked if each.fault or each.is_memory_climbing)
         barred = {each.layout.effective() for each in suspect} - allowed

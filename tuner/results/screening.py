@@ -2,6 +2,9 @@
 
 That never speeds one up, so a layout's speed is that of its fastest runs, once two agree.
 Speeds are logarithms here, so each difference is a share.
+
+The final runs the search's fastest layouts (the finalists) again, in turns. Drift is a steady
+change in speed from one run to the next, whatever the layout.
 """
 
 import math
@@ -37,7 +40,8 @@ def screen(
 ) -> list[ScreenedRuns]:
     """Sets aside each finalist's disturbed runs, after correcting for any steady drift.
 
-    `runs` and `searched` have an entry for each finalist. `needed` runs must agree.
+    For each finalist, `runs` has its complete runs in the final (at least one), and `searched` its
+    search trial. If fewer than `needed` of its runs agree, that leaves a `doubt`.
     """
     order = sorted(trial.number for own in runs for trial in own)
     places = {number: place - (len(order) - 1) / 2 for place, number in enumerate(order)}
@@ -68,7 +72,10 @@ def log_speed(trial: Trial) -> float:
 
 
 def _steady_drift(points: Sequence[Sequence[tuple[float, float]]]) -> float:
-    """The change in speed from one run to the next, if one rate explains every repeat."""
+    """The change in log speed from one run to the next; 0 unless one rate explains every repeat.
+
+    `points` has, for each finalist, each run's (place in the running order, log speed).
+    """
     steps = [(x2 - x1, y2 - y1) for own in points for (x1, y1), (x2, y2) in pairwise(own)]
     if len(steps) < 2:
         return 0
@@ -80,7 +87,11 @@ def _steady_drift(points: Sequence[Sequence[tuple[float, float]]]) -> float:
 def _screened(
     runs: Sequence[Trial], logs: Sequence[float], searched: Trial, tolerance: float, needed: int
 ) -> ScreenedRuns:
-    """Keeps the runs within `tolerance` of the fastest, and checks them against the search."""
+    """Keeps one finalist's runs within `tolerance` of its fastest, and works out the doubt.
+
+    `logs` has the runs' log speeds, corrected for drift. There is doubt if the search trial
+    `searched` was much faster, or if fewer than `needed` runs agree.
+    """
     fastest, *slower = sorted(logs, reverse=True)
     quickest = runs[logs.index(fastest)]
     lag = _lag(quickest, searched)
@@ -98,8 +109,9 @@ def _screened(
 
 
 def _lag(run: Trial, searched: Trial) -> float | None:
-    """By how much a run was slower than the search trial, if their times compare.
+    """The logarithm of a run's step time over its search trial's; above 0 if it was slower.
 
+    None if the search trial was extrapolated, or ran on other hosts or in another invocation.
     Medians are compared, as the longer run may have met stalls that the other did not.
     """
     if searched.conditions != run.conditions or measured(searched).source != "measured":

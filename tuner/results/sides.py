@@ -1,4 +1,8 @@
-"""Runs, gathered into the sides and the cases of a comparison."""
+"""Runs, gathered into the sides and the cases of a comparison.
+
+A side is one of the things compared: a source (a study or a table), or a build (a software variant,
+such as `nightly`). A case is one model and layout, which several sides may have run.
+"""
 
 import math
 import statistics
@@ -15,7 +19,7 @@ from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS, Run
 
 @dataclass(frozen=True)
 class Cell:
-    """One side's runs of one case."""
+    """A summary of one side's runs of one case."""
 
     status: str
     step_s: float | None = None
@@ -26,7 +30,10 @@ class Cell:
 
     @classmethod
     def of(cls, runs: Sequence[Run]) -> "Cell":
-        """Summarises runs by their median speed and highest peak, preferring whole-step ones."""
+        """Summarises one or more runs by their median speed and highest memory peak.
+
+        Extrapolated runs count only if no other ran. If none ran, it has the last run's status.
+        """
         good = [run for run in runs if run.has_run]
         good = [run for run in good if run.source != "extrapolated"] or good
         if not good:
@@ -51,9 +58,11 @@ class ComparedCase:
 
 
 def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dict[str, list[Run]]:
-    """Groups the runs into the sides to compare, keeping only `builds` if any are given.
+    """Groups the runs into sides, by name. Raises `InputError` if there are fewer than two.
 
-    Each build is a side, unless the sources have the same ones: then each source is.
+    `sources` has each source's runs under its name. `builds` names those to keep; empty keeps all.
+    Each build is a side, unless several sources all share one: then each source is. Runs with no
+    build take their source's name.
     """
     known = list(dict.fromkeys(run.build for runs in sources.values() for run in runs))
     chosen = [_build_named(name, known) for name in builds] or known
@@ -94,6 +103,7 @@ def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[ComparedCase]:
 
 
 def _build_named(name: str, known: Sequence[str]) -> str:
+    """Returns the known build that is `name`, or else the only one that contains it, or raises."""
     alike = [name] if name in known else [each for each in known if name.lower() in each.lower()]
     if len(alike) != 1:
         listed = "; ".join(filter(None, known)) or "none"

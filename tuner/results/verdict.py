@@ -1,4 +1,9 @@
-"""Who won a final, and how sure that is."""
+"""Who won a final, and how sure that is.
+
+The final runs the search's fastest layouts (the finalists) again, in turns. Screening sets aside
+runs that other work seems to have slowed; the rest count. The baseline is the user's present
+layout.
+"""
 
 import math
 import statistics
@@ -43,6 +48,7 @@ class FinalistResult:
     set_aside: tuple[Trial, ...] = ()  # runs that disagree with those
 
     def __str__(self) -> str:
+        """Its mean speed over the counted runs, with the middle run's memory peak."""
         middle = measured(self.trial)
         if self.set_aside and len(self.runs) == 1:
             times = sorted(measured(run).sustained_s for run in (*self.runs, *self.set_aside))
@@ -69,7 +75,10 @@ class Verdict:
 
 
 class _Margins:
-    """Half-widths of intervals on the logarithm of speed."""
+    """Half-widths of 95% intervals on the logarithm of speed.
+
+    `screened` has every finalist's runs. The log rounds step times to `resolution_s` seconds.
+    """
 
     def __init__(self, screened: Sequence[ScreenedRuns], resolution_s: float) -> None:
         self._resolution_s = resolution_s
@@ -79,13 +88,18 @@ class _Margins:
 
     def of(self, each: ScreenedRuns) -> float:
         """The margin on one finalist's speed."""
-        return self._own(each, self._with_drift)
+        return self._margin(each, self._with_drift)
 
     def of_ratio(self, one: ScreenedRuns, other: ScreenedRuns) -> float:
         """The margin on the ratio of two finalists' speeds. Runs in turns cancel a steady drift."""
-        return math.hypot(self._own(one, self._in_turns), self._own(other, self._in_turns))
+        return math.hypot(self._margin(one, self._in_turns), self._margin(other, self._in_turns))
 
-    def _own(self, each: ScreenedRuns, one_run: float) -> float:
+    def _margin(self, each: ScreenedRuns, one_run: float) -> float:
+        """One finalist's margin, given the margin `one_run` that a single run would have.
+
+        It is the larger of the errors between and within runs, widened by the log's rounding and by
+        the doubt that disagreeing runs leave.
+        """
         runs = [measured(run) for run in each.counted]
         errors = [run.error if run.mean_error is None else run.mean_error for run in runs]
         least = _LEAST_ERROR if len(runs) > 1 else _LONE_RUN_ERROR
@@ -96,7 +110,11 @@ class _Margins:
 
 
 def _t_margin(samples: Sequence[Sequence[float]], fitted: int = 0) -> float:
-    """Student's margin for one run, from one variance pooled over the finalists."""
+    """Student's margin for one run, from one variance pooled over the finalists.
+
+    `samples` has each finalist's log speeds. `fitted` counts the parameters already fitted to them,
+    such as a drift's slope. The margin is 0 if no degree of freedom is left.
+    """
     freedom = sum(len(logs) - 1 for logs in samples) - fitted
     if freedom < 1:
         return 0
@@ -156,7 +174,10 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
 
 
 def _is_beaten_twice(finalist: Finalist, means: Mapping[Finalist, float]) -> bool:
-    """True if one rival was faster in the final and in the search, which then cannot save it."""
+    """True if a rival that may win was faster both in the final and in the search.
+
+    `means` has each finalist's mean log speed in the final.
+    """
     searched = finalist.layout_result.measurement.sustained_per_s
     return any(
         rival.can_win
@@ -167,4 +188,5 @@ def _is_beaten_twice(finalist: Finalist, means: Mapping[Finalist, float]) -> boo
 
 
 def _interval(log: float, margin: float) -> Interval:
+    """Converts a logarithm, and the half-width around it, to an interval on the plain scale."""
     return Interval(math.exp(log), math.exp(log - margin), math.exp(log + margin))
