@@ -1,4 +1,8 @@
-"""The report's charts. Measured figures are filled, and extrapolated or predicted ones are open."""
+"""The report's charts. Measured figures are filled, and extrapolated or predicted ones are open.
+
+`ran` is always the trials that have a measurement. The final is the phase after the search, which
+measures the fastest layouts again.
+"""
 
 import html
 from collections import defaultdict
@@ -61,11 +65,15 @@ def _label(trial: Trial) -> str:
 
 
 def _speed(trial: Trial) -> float:
+    """The trial's sustained tokens (or samples) per second; 0 if it has no measurement."""
     return trial.measurement.sustained_per_s if trial.measurement else 0
 
 
 def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
-    """Yields scatter traces of the trials' throughput against `x`, one for each kind of marker."""
+    """Yields scatter traces of the trials' throughput, one for each kind of marker.
+
+    `x` holds each trial's position on the horizontal axis.
+    """
     groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
     best = ranking.best  # read once, as it scans every trial
     for place, trial in zip(x, trials, strict=True):

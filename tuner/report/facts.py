@@ -1,4 +1,8 @@
-"""The figures that a report leads with."""
+"""The figures that a report leads with.
+
+The final is the phase after the search, which measures the fastest layouts again; its verdict names
+the winner. The baseline is the user's present layout.
+"""
 
 from dataclasses import dataclass
 
@@ -75,7 +79,10 @@ class Facts:
 
 
 def forecast_of(ranking: Ranking, trials: list[Trial]) -> Forecast | None:
-    """Returns the cost models' prediction for the trials' layouts, uncorrected by any trial."""
+    """Returns the cost models' prediction for the trials' layouts, uncorrected by any trial.
+
+    None if there are no trials, or the spec has no model.
+    """
     setting = setting_of_job(ranking.job)
     if setting is None or not trials:
         return None

@@ -20,7 +20,10 @@ _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 
 
 def report_of(folder: StudyFolder, amount: float | None) -> str:
-    """Renders a study as HTML. `amount` is the tokens, or samples, to estimate training for."""
+    """Renders a study as HTML.
+
+    Training time is estimated for `amount` tokens (or samples); None means `_USUAL_AMOUNT`.
+    """
     ranking = read_ranking(folder)
     job, best, facts = ranking.job, ranking.best, None
     if best and best.measurement:
