@@ -60,6 +60,10 @@ class DeepSpeedLog(Reader):
             yield from self._timer(line)
 
     def finish(self) -> Iterator[Reading]:
+        """Yields the held rate reports as steps, estimating the global batch if none was printed.
+
+        It also runs in mid-log. If the batch cannot be estimated, the reports are dropped.
+        """
         held, self._held = self._held, []
         # The batch is the rate times the seconds per step between two time stamps.
         batches = [
@@ -75,6 +79,7 @@ class DeepSpeedLog(Reader):
                 yield Step(rate.number, self._gbs / rate.samples_per_s, None, rate.is_applied)
 
     def _pipeline_steps(self, line: str) -> Iterator[Reading]:
+        """Yields the global batch and the step for each of the pipeline engine's reports."""
         for number, record in _PIPELINE.findall(line):
             step_s = positive_after(r"iter time \(s\)", record)
             if step_s and (rate := positive_after("samples/sec", record)):
@@ -82,6 +87,10 @@ class DeepSpeedLog(Reader):
                 yield Step(int(number), step_s, number_after("loss", record), not self._has_skipped)
 
     def _timer(self, line: str) -> Iterator[Reading]:
+        """Holds a timer line's rate, and yields those held once the batch is known or many wait.
+
+        The line's memory peak is yielded at once.
+        """
         if gibibytes := re.search(r"MaxMemAllocated=(\d+(?:\.\d+)?)GB", line):
             yield Peak(alloc_mib=float(gibibytes[1]) * 1024)
         old = _OLD_STEP.search(line)
@@ -93,7 +102,10 @@ class DeepSpeedLog(Reader):
             yield from self.finish()
 
     def _rate_since_last(self, number: int, line: str) -> float | None:
-        """Derives samples/s since the last report: old releases print only the run's mean."""
+        """Derives samples/s from the last report to step `number`, out of the two running means.
+
+        Old releases print only that mean.
+        """
         mean = positive_after("(?:RunningAvg)?SamplesPerSec", line)
         if mean is None:
             return None

@@ -28,7 +28,7 @@ class RootCause:
 
 
 class Classifier:
-    """Takes log lines as they come, and keeps the likeliest root cause in `evidence`."""
+    """Takes log lines as they come, and keeps the likeliest cause of failure in `root_cause`."""
 
     def __init__(self) -> None:
         self.root_cause: RootCause | None = None

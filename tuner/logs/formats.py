@@ -31,6 +31,7 @@ class AnyLog(Reader):
         self._readers = [make() for make in FORMATS.values()]
 
     def read(self, line: str) -> Iterator[Reading]:
+        """Tries each format on the line. Once one yields a step, the others are dropped."""
         for reader in self._readers:
             readings = list(reader.read(line))
             yield from readings

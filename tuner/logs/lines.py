@@ -38,6 +38,7 @@ class Lines:
 
 
 def _plain(line: str) -> str:
+    """Removes colour and control codes, and turns no-break spaces into plain ones."""
     return _CONTROL.sub("", line).replace("\N{NO-BREAK SPACE}", " ")  # from a web page
 
 

@@ -42,7 +42,7 @@ class MegatronLog(Reader):
     """Reads Megatron's iteration lines, its memory reports and its list of arguments."""
 
     def __init__(self) -> None:
-        self._consumed: tuple[int, float] | None = None
+        self._consumed: tuple[int, float] | None = None  # the last step, and samples up to it
 
     def read(self, line: str) -> Iterator[Reading]:
         if "iteration" in line:
@@ -62,6 +62,10 @@ class MegatronLog(Reader):
             yield from _argument(*match.groups())
 
     def _step(self, number: int, record: str) -> Iterator[Reading]:
+        """Yields the global batch and step `number`, from the text after `iteration N/M |`.
+
+        A batch that is not printed comes from the rise in consumed samples since the last report.
+        """
         name = "elapsed time per iteration"
         milliseconds = positive_after(rf"{name} \(?ms\)?", record)
         step_s = milliseconds / 1000 if milliseconds else positive_after(rf"{name} \(?s\)?", record)

@@ -45,9 +45,10 @@ class LibaiLog(Reader):
                 yield Step(int(index), step_s, number_after("total_loss", record))
 
     def _since_last(self, timed: int, mean_s: float) -> float:
-        """Derives seconds per step since the last report from two running means.
+        """Derives seconds per step since the last report, from its running mean and this one.
 
-        Late in a run the mean's rounding hides the latest steps, so the mean itself is returned.
+        `mean_s` is the mean over the `timed` steps so far. Late in a run its rounding hides the
+        latest steps, so the mean itself is returned.
         """
         last, self._last = self._last, (timed, mean_s)
         if last is None or not 0 < last[0] < timed:

@@ -1,4 +1,8 @@
-"""The lines that tune defines: the built-in trainer's, a probe's, and any script's."""
+"""The lines that tune defines: the built-in trainer's, a probe's, and any script's.
+
+A probe is a short run that reports the device's name, memory and measured rates. A reading is one
+thing found in a log, such as a step, a memory peak or a setting.
+"""
 
 import re
 from collections.abc import Iterator
@@ -34,7 +38,10 @@ Size = Annotated[FiniteFloat, Ge(0)]
 
 
 def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
-    """Turns an invalid value into None: a script may use the key otherwise, and its step counts."""
+    """Turns an invalid value into None, so that the rest of its record is still read.
+
+    A user's script may use the same key for something else.
+    """
     try:
         return validate(value)
     except ValidationError:
@@ -84,7 +91,11 @@ _LINE: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
 
 
 class OwnLog(Reader):
-    """Reads the JSON records that follow `[trials]` or `[tune]`, and skips invalid ones."""
+    """Reads tune's own log format: JSON records after `[trials]` or `[tune]`.
+
+    The built-in trainer and the probe print it, and a user's script may. Invalid records are
+    skipped.
+    """
 
     def __init__(self) -> None:
         self._steps = 0
@@ -99,6 +110,10 @@ class OwnLog(Reader):
                 continue
 
     def _readings(self, line: _AnyLine, resolution_s: float) -> Iterator[Reading]:
+        """Converts one record to readings. A step that has no number is numbered by counting.
+
+        `resolution_s` is the place value of the last printed digit of its `step_s`.
+        """
         if isinstance(line, _StartLine):
             yield Started()
             yield from line.facts()

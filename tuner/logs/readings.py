@@ -1,4 +1,8 @@
-"""What a reader finds in a trainer's output, and how it reads the numbers in a line."""
+"""What a reader finds in a trainer's output, and how it reads the numbers in a line.
+
+A reading is one thing found there: a step, a memory peak, a setting, the start of training, or the
+report of a probe (a short run that inspects the device).
+"""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -89,6 +93,7 @@ class Reader:
 
 @cache
 def _pattern(name: str) -> re.Pattern[str]:
+    """Matches `name`, then : or =, then a number (group 1) and any suffix such as K (group 2)."""
     words = name.replace(" ", "[ _-]")
     return re.compile(rf"(?<![\w.]){words}['\"]?\s*[:=]\s*['\"]?({NUMBER})([KMBGT]\b)?", re.I)
 
@@ -113,7 +118,7 @@ def positive_after(name: str, text: str) -> float | None:
 
 
 def resolution_after(name: str, text: str) -> float:
-    """Returns the resolution of the number after `name`, or 0 if there is none."""
+    """Returns the place value of the last digit of the number after `name`; 0 if there is none."""
     match = _pattern(name).search(text)
     return resolution_of(match[1]) if match else 0
 

@@ -33,7 +33,7 @@ class TorchtitanLog(Reader):
     """Reads torchtitan's step lines, batch size and device mesh."""
 
     def __init__(self) -> None:
-        self._last: tuple[int, float] | None = None
+        self._last: tuple[int, float] | None = None  # the last step, and its time stamp in seconds
 
     def read(self, line: str) -> Iterator[Reading]:
         if "step" in line:
@@ -59,7 +59,10 @@ class TorchtitanLog(Reader):
             yield from _sizes(*(sizes.get(name, 1) for name in _DEGREES))
 
     def _step(self, match: re.Match[str], prefix: str) -> Iterator[Step]:
-        """Yields a step, timed from the last step's time stamp to the one in `prefix`."""
+        """Yields the step in a match of `_STEP`, timed from the last step's time stamp to its own.
+
+        Its own stamp is in `prefix`, the text before the match.
+        """
         number, loss, norm = int(match[1]), float(match[2]), number_after("grad_norm", match[0])
         at_s, last = stamp_s(prefix), self._last
         if at_s is None or (last and number <= last[0]):  # every rank prints each step
@@ -72,6 +75,7 @@ class TorchtitanLog(Reader):
 
 
 def _sizes(replicas: int, shards: int, mp: int, pp: int, cp: int) -> Iterator[Fact]:
+    """Returns the parallel sizes and the GPU count. dp is `replicas` x `shards`, as in HSDP."""
     dp = replicas * shards
     sizes = {"dp": dp, "mp": mp, "pp": pp, "cp": cp, "gpus": dp * mp * pp * cp}
     return (Fact(column, size) for column, size in sizes.items())
