@@ -1,4 +1,8 @@
-"""A comparison, for people and as JSON."""
+"""A comparison, for people and as JSON.
+
+A side is one of the things compared: a study, a table, or a software variant such as `nightly`. A
+case is one model and layout. A cell is one side's result in one case.
+"""
 
 import json
 from dataclasses import asdict
@@ -12,7 +16,7 @@ from tuner.tables.writing import figure, markdown_table
 
 
 def to_json(comparison: Comparison, failures: list[str]) -> str:
-    """Returns the comparison as JSON. `failures` describes the ratios below --min-ratio."""
+    """Returns the comparison as JSON. `failures` describes the cases that fail --min-ratio."""
     ratios = [
         {"case": each.case, "against": each.against, "ratio": each.value}
         | {"margin": each.margin, "within_noise": each.is_within_noise}
@@ -34,7 +38,7 @@ def to_json(comparison: Comparison, failures: list[str]) -> str:
 
 
 def show_comparison(comparison: Comparison, form: str | None) -> None:
-    """Prints the sides case by case, as Markdown if `form` says so and else as text."""
+    """Prints the sides case by case, as Markdown if `form` is "markdown" and else as text."""
     sides, shared = comparison.sides, [case for case in comparison.cases if len(case.cells) > 1]
     ratios = {(each.case, each.against): _relative(each) for each in comparison.ratios}
     marks: dict[tuple[str, str], str] = {}
@@ -83,6 +87,7 @@ def _cell(cell: Cell | None) -> str:
 
 
 def _milliseconds(seconds: float) -> str:
+    """Formats a time given in seconds as milliseconds, with more decimals under 10 ms."""
     return f"{1000 * seconds:.1f} ms" if seconds >= 0.01 else f"{figure(1000 * seconds)} ms"
 
 

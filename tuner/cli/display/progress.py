@@ -67,7 +67,10 @@ def _no_result(summary: Summary) -> str:
 
 @contextmanager
 def live_progress(console: Console, folder: StudyFolder) -> Iterator[Listener]:
-    """Yields a listener that prints the search's events, with a spinner on a terminal."""
+    """Yields a listener that prints the search's events, with a spinner on a terminal.
+
+    `folder` is the study's, so that a failed trial's line can name its log.
+    """
     spinner = console.status("", refresh_per_second=4)
     headings: dict[int, str] = {}
     doing: dict[int, str] = {}

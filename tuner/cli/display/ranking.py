@@ -1,4 +1,8 @@
-"""A study, for people to read."""
+"""A study, for people to read.
+
+The final measures the search's fastest layouts again, and its `Verdict` names the winner. The
+baseline is the user's present layout.
+"""
 
 from collections.abc import Callable
 
@@ -121,7 +125,7 @@ def _name(layout_result: LayoutResult) -> str:
 
 
 def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
-    """Formats an interval as `(low to high)`; empty if it has no bounds."""
+    """Formats an interval as `(low to high)`, each bound by `style`; empty if it has no bounds."""
     if interval.low is None or interval.high is None:
         return ""
     return f"({style(interval.low)} to {style(interval.high)})"

@@ -28,7 +28,10 @@ def read_and_report_skips(path: Path) -> list[ImportedRun]:
 
 
 def chosen_format(**asked: bool) -> str | None:
-    """Returns the output format that was asked for, if any, and refuses more than one."""
+    """Returns the name of the one format flag that is set, as in `csv=True`; None if none is.
+
+    Raises `InputError` if several are.
+    """
     chosen = [name for name, is_asked in asked.items() if is_asked]
     if len(chosen) > 1:
         raise InputError(f"give --{chosen[0]} or --{chosen[1]}, not both.")
@@ -36,7 +39,7 @@ def chosen_format(**asked: bool) -> str | None:
 
 
 def show_runs(runs: Sequence[Run], form: str | None) -> None:
-    """Prints runs as CSV or Markdown if `form` says so, and else as a terminal table."""
+    """Prints runs in the `form` "csv" or "markdown", and else as a terminal table."""
     if form == "csv":
         typer.echo(to_csv(runs), nl=False)
         return
@@ -53,10 +56,11 @@ def show_runs(runs: Sequence[Run], form: str | None) -> None:
 def read_cases(
     path: Path, hardware: str | None, *, will_learn: bool = False
 ) -> tuple[list[Row], list[Case]]:
-    """Reads a CSV table as its rows and a cost-model case for each.
+    """Reads a CSV table as its rows and, for each, the `Case` that the cost models take as input.
 
-    A GPU with no profile is refused unless `will_learn` is set: a search learns the device's
-    speed from its trials, but a prediction cannot.
+    `hardware` is a profile's name or file, for every row; None looks up each row's GPU. A GPU with
+    no profile is refused unless `will_learn` is set: a search learns the device's speed from its
+    trials, but a prediction cannot.
     """
     profile = load_profile(hardware) if hardware else None
     rows = read_table(path)
