@@ -23,11 +23,7 @@ def to_csv(runs: Iterable[Run]) -> str:
 
 def markdown_table(headings: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     """Returns a Markdown table, with any markup in its cells escaped."""
-    lines = [
-        [*map(_escape_markdown, headings)],
-        ["---"] * len(headings),
-        *([*map(_escape_markdown, r)] for r in rows),
-    ]
+    lines = [[*map(_plain, headings)], ["---"] * len(headings), *([*map(_plain, r)] for r in rows)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in lines)
 
 
@@ -40,7 +36,7 @@ def _csv_cell(value: object) -> object:
     return str(value).lower() if isinstance(value, bool) else value
 
 
-def _escape_markdown(text: str) -> str:
+def _plain(text: str) -> str:
     """Escapes Markdown. An underscore inside a word, as in a case name, needs no escape."""
     return re.sub(r"[\\|<>*`\[\]&~$]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
