@@ -26,13 +26,17 @@ class Dispatcher(Protocol):
     """Runs trials for the search loop."""
 
     def has_room(self, phase: Phase, wanted: int) -> bool:
-        """Returns whether a trial can start now, and raises if none ever can.
+        """Returns whether a trial of this phase can start now, and raises if none ever can.
 
-        It also begins to reserve devices for `wanted` trials.
+        `wanted` is how many trials the caller would start now; it begins to reserve their devices.
         """
 
     def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
-        """Starts a trial. A trial that fails gives a `Result` too, not an exception."""
+        """Starts a trial, once `has_room` has returned True.
+
+        `on_step` is called for each training step, maybe from another thread. A trial that fails
+        gives a `Result` too, not an exception.
+        """
 
     def interrupt(self) -> None:
         """Makes every running trial end soon."""

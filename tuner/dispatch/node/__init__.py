@@ -1,1 +1,1 @@
-"""The processes on one node, from the keeper down to the ranks."""
+"""The processes on one node: a keeper that cleans up, a rank server below it, and its ranks."""

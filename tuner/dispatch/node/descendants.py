@@ -61,9 +61,9 @@ def locks_held_by(process: psutil.Process) -> list[Path]:
 
 
 def old_lock(directory: str | None) -> Path | None:
-    """Finds a compile lock older than any build, in torch's cache or a Megatron checkout.
+    """Finds a compile lock too old for a live compile, in torch's cache or a Megatron checkout.
 
-    `directory` is the trainer's. The lock is not ours, so it is only reported, never removed.
+    `directory` is where the trainer runs. The lock is not ours, so it is reported, never removed.
     """
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "torch_extensions"
     root = Path(os.environ.get("TORCH_EXTENSIONS_DIR") or cache)

@@ -87,9 +87,10 @@ def visible_gpus(listed: str | None) -> list[Gpu]:
 
 
 def offered_gpus(chosen: Sequence[str]) -> list[str]:
-    """Returns the names of this machine's GPUs that ranks may use, in order.
+    """Returns the indices or UUIDs of this machine's GPUs that ranks may use, in order.
 
-    `chosen` are the GPUs that the user's command asks for, if any.
+    `chosen` are the GPUs that the user's command asks for, if any. Raises `InputError` if the
+    scheduler's job was not given them, or if the GPUs are AMD's.
     """
     listed, is_job = os.environ.get("CUDA_VISIBLE_DEVICES"), os.environ.keys() & _JOB_VARIABLES
     if _AMD_DRIVER.exists() and not visible_gpus(None):
@@ -167,6 +168,7 @@ def _cuda_order() -> list[str]:
 
 
 def _print_cuda_order() -> None:
+    """Prints the GPUs' UUIDs in CUDA's order. It initialises CUDA, so run it in a subprocess."""
     cuda, count = ctypes.CDLL("libcuda.so.1"), ctypes.c_int()
     if cuda.cuInit(0) or cuda.cuDeviceGetCount(ctypes.byref(count)):
         return

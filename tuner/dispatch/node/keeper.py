@@ -44,9 +44,9 @@ class Tripwires:
         self._unrelated: set[int] = set()
 
     def follow_descendants(self) -> None:
-        """Arms a pipe for each new process group of a descendant, and drops ended groups.
+        """Adds each new process group of a descendant to those to kill, and drops ended groups.
 
-        Daemons and `timeout` make such groups.
+        Daemons and `timeout` make such groups, so call this regularly.
         """
         members = {}
         for pid in psutil.pids():
@@ -87,6 +87,8 @@ class SupervisedProcess:
     """Runs `python -m module SCRATCH` under a keeper.
 
     The owner talks to it over `channel`. The module gets the other end from `owner_channel()`.
+
+    SCRATCH is a new temporary folder, which the keeper removes at the end.
     """
 
     def __init__(self, module: str, env: Mapping[str, str]) -> None:
@@ -135,6 +137,7 @@ def owner_channel() -> Connection:
 
 
 def _drop_stdin() -> None:
+    """Points this process's stdin at /dev/null."""
     null = os.open(os.devnull, os.O_RDONLY)
     os.dup2(null, 0)
     os.close(null)

@@ -1,4 +1,9 @@
-"""What passes between the driver, a node's agent and its rank server."""
+"""What passes between the driver, a node's agent and its rank server.
+
+The driver is the `tune` process that runs the study. On each node an agent, a Ray actor, relays its
+messages to the rank server, the process that forks the node's ranks. A launch is what each rank
+runs: a command, an environment and files.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -66,7 +71,7 @@ class Lost:
 
 @dataclass(frozen=True)
 class OldLock:
-    """The node has a compile lock that is older than any build, which torch may wait for."""
+    """The node has a stale lock of torch's extension compiler, which its ranks may wait for."""
 
     rank: int
     path: str

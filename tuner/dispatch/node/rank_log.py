@@ -69,8 +69,8 @@ class RankLog:
     ) -> Output | None:
         """Returns the next chunk of output, redacted, or None if there is nothing to send.
 
-        A backlog is skipped but for its last `most_bytes`. `is_last` says that the rank has ended,
-        so an unfinished line is sent too.
+        If more than `most_bytes` are unread, it skips ahead to the last `most_bytes`. `is_last`
+        says that the rank has ended, so an unfinished line is sent too.
         """
         skipped = max(0, self.backlog - most_bytes)
         data = os.pread(self.descriptor, CHUNK_BYTES, self._offset + skipped)

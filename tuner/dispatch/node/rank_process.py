@@ -52,8 +52,8 @@ def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
 def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
     """Turns a forked child into a rank, and exits with the trainer's status.
 
-    `log` is the file descriptor for its output. If `warm`, a Python module runs in this process,
-    where it is already imported.
+    `folder` holds the launch's files, and `log` is the file descriptor for the rank's output. If
+    `warm`, a `python -m` command runs in this process, where its module is already imported.
     """
     status = 1
     try:

@@ -1,4 +1,8 @@
-"""The parent of a node's ranks. It imports the trainer once, so that each trial forks warm."""
+"""The rank server: the process that forks a node's ranks and reports their output and exits.
+
+It outlives a trial and imports the trainer once, so later ranks start "warm", with no import. Its
+owner sends it tasks over a channel; a task is this node's share of one run's ranks.
+"""
 
 import gc
 import importlib
@@ -34,7 +38,10 @@ def _serve(channel: Connection, scratch: str) -> None:
 
 
 def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
-    """Forks the task's ranks and reports on them until all have ended or a message arrives."""
+    """Forks the task's ranks and reports on them until all have ended or a message arrives.
+
+    Any message counts as `Stop`. `folder` is an empty one for the launch's files and the logs.
+    """
     env = {**os.environ, **task.secrets}
     for name, stored in task.launch.files.items():
         content = revealed(stored, env, is_json=name.endswith(".json"))
@@ -78,6 +85,7 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
 
 
 def _is_flooded(logs: Sequence[RankLog]) -> bool:
+    """Returns True if some rank has more than one chunk of output that is not yet read."""
     return any(log.backlog > CHUNK_BYTES for log in logs)
 
 

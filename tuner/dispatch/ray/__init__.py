@@ -1,1 +1,1 @@
-"""The cluster: starting or joining Ray, and reserving gangs of devices on it."""
+"""The cluster: starting or joining Ray, and reserving a gang, one trial's devices, on it."""

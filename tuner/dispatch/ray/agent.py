@@ -1,4 +1,9 @@
-"""The actor that holds one node's devices and relays between the driver and the rank server."""
+"""The actor that holds one node's devices and relays between the driver and the rank server.
+
+The driver is the `tune` process that runs the study, and the rank server is the process that forks
+this node's ranks. A gang is the set of devices that runs a trial, with one agent on each node. A
+running task is on a lease: if the driver does not poll for `LEASE_S`, the agent ends its ranks.
+"""
 
 import hashlib
 import os
@@ -54,14 +59,18 @@ class Node:
 
 
 def installation() -> str:
-    """Returns tune's version with a hash of its source, to tell builds of one version apart."""
+    """Returns tune's version with a hash of its source, which differs if any code does."""
     files = sorted(Path(tuner.__file__).parent.rglob("*.py"))
     digest = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
     return f"{tuner.__version__}+{digest[:12]}"
 
 
 class Agent:
-    """The Ray actor that holds one node's devices for a gang and owns its rank server."""
+    """The Ray actor that holds one node's devices for a gang and owns its rank server.
+
+    `restore_env` are variables to set for the ranks over this node's own. `chosen_gpus` are those
+    that the user's command asks for, if any, and give the order of the local ranks.
+    """
 
     def __init__(self, restore_env: Mapping[str, str], chosen_gpus: Sequence[str]) -> None:
         # The environment at process start: Ray has since changed thread counts, GPUs and more.
@@ -97,7 +106,10 @@ class Agent:
         )
 
     def occupant(self, most_mib: float) -> Occupant | None:
-        """Returns what is using one of this agent's GPUs, after a short wait for it to leave."""
+        """Returns what uses over `most_mib` MiB on one of this agent's GPUs, or None.
+
+        It first waits a few seconds for that memory to be freed.
+        """
         began = time.monotonic()
         while found := first_occupant(self._gpus, most_mib):
             if time.monotonic() - began > (_SLOW_RELEASE_S if found.may_leave else _RELEASE_S):

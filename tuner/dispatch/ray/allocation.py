@@ -60,6 +60,7 @@ def find_allocation() -> Allocation | None:
 
 
 def _slurm_allocation(job: str, listed: str) -> Allocation:
+    """Builds the allocation of the Slurm job with this id. `listed` is a list like `n[1-4]`."""
     hosts = addresses = _hostnames(listed)
     with suppress(InputError):  # under PrivateData=nodes only the names are public
         addresses = tuple(re.findall(r"NodeAddr=(\S+)", _slurm("scontrol", "show", "node", listed)))
@@ -103,6 +104,7 @@ def _srun_commands(shares: Sequence[NodeShare]) -> tuple[tuple[str, ...], ...]:
 
 
 def _srun(nodes: int, *options: str) -> tuple[str, ...]:
+    """Returns the srun words that start the command after them once on each of `nodes` nodes."""
     return (
         *("srun", f"--nodes={nodes}", f"--ntasks={nodes}", "--ntasks-per-node=1", *options),
         *("--overlap", "--cpu-bind=none", "--mpi=none", "--export=ALL"),

@@ -1,4 +1,8 @@
-"""Connecting to Ray: the user's running cluster, or our own, here or across an allocation."""
+"""Connecting to Ray: the user's running cluster, or our own, here or across an allocation.
+
+An allocation is the nodes that a scheduler such as Slurm has given to this job. The driver is this
+process. A device is a GPU or, with `--device cpu`, one of Ray's CPUs.
+"""
 
 import ipaddress
 import logging
@@ -115,6 +119,8 @@ def _start_across(
     """Starts a Ray head here and a worker on each node of the allocation, and joins them.
 
     The head has no devices, so the driver may be on any machine that the nodes can reach.
+
+    It raises if no worker joins in time, and only notifies if some do not. `stack` ends them all.
     """
     head = PrivateRay(0, host=address_among(allocation.addresses))
     with ExitStack() as until_up:
@@ -155,7 +161,10 @@ def _check_reachable(address: str) -> None:
 
 
 def _join(address_of: Callable[[], str], stack: ExitStack) -> None:
-    """Connects this process to Ray as a driver until `stack` closes. Keeps our SIGTERM handler."""
+    """Connects this process to Ray as a driver until `stack` closes. Keeps our SIGTERM handler.
+
+    `address_of` may block until the head is up, so it is called only after Ray is imported.
+    """
     import ray  # here, so that it loads while a private one starts, and sees its settings
 
     address = address_of()

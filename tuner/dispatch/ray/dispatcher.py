@@ -1,4 +1,8 @@
-"""Real trials, each on a gang of its own, as many at once as the cluster has room for."""
+"""Real trials, each on a gang of its own, as many at once as the cluster has room for.
+
+A gang is the set of devices that runs one trial at a time, and later trials reuse it. It is
+"placed" while it holds its devices.
+"""
 
 import threading
 import time
@@ -51,7 +55,10 @@ class RayDispatcher:
         self._has_trained = False  # a mistake in the command should cost one gang, not all
 
     def survey(self) -> Survey:
-        """Places the first gang and returns the survey of its hardware."""
+        """Places the first gang, and returns what a probe found on its devices.
+
+        Call it once, before any trial starts.
+        """
         self._idle.append(gang := self._allocator.new_gang())
         self._allocator.recruit(gang, is_needed=True)
         assert self._allocator.first is not None
@@ -63,7 +70,10 @@ class RayDispatcher:
         return self._request.gpus * sum(gang.is_placed for gang in gangs)
 
     def has_room(self, phase: Phase, wanted: int) -> bool:
-        """Returns whether a healthy gang is idle, and places more for `wanted` trials."""
+        """Returns whether a healthy gang is idle, and starts placing more for `wanted` trials.
+
+        In the `confirm` phase, which measures the best layouts again, it keeps only one idle gang.
+        """
         self._collect()
         if phase == "confirm":  # finalists take turns on the same devices, with no neighbour
             for gang in self._placing if self._idle else ():
@@ -156,6 +166,7 @@ class RayDispatcher:
                 self._next_grow_at = time.monotonic() + _GROW_RETRY_S
 
     def _place_in_background(self, *, is_needed: bool) -> None:
+        """Starts placing a new gang in a thread. Only one that `is_needed` waits for devices."""
         gang = self._allocator.new_gang()
         place = partial(self._allocator.recruit, gang, is_needed=is_needed)
         self._placing[gang] = in_background(place)

@@ -1,4 +1,4 @@
-"""All the ranks of a trial, placed together or not at all. It stays placed between trials."""
+"""A gang: the devices for all the ranks of a trial, reserved together or not at all."""
 
 import os
 import re
@@ -36,9 +36,14 @@ class NodeError(InputError):
 
 
 class Gang:
-    """The devices of one trial: a Ray placement group with a bundle and an agent on each node.
+    """The devices that run one trial at a time. Later trials reuse the same gang.
 
+    It is "placed" while it holds its devices, from `place` to `release`. It is then a Ray placement
+    group with one bundle on each node, where an agent (a Ray actor) runs that node's ranks.
     Consecutive ranks share a node.
+
+    After `place`, call `check_installations`, which fills in `nodes`. Each run is then a `start`,
+    `poll` while `is_running`, and `stop`.
     """
 
     def __init__(self, request: Request, cluster: Cluster, ranks_per_node: int) -> None:
@@ -96,7 +101,11 @@ class Gang:
         return True
 
     def check_installations(self) -> None:
-        """Fills in `nodes`, in rank order, and checks each one's build of tune and its GPUs."""
+        """Fills in `nodes`, in rank order, and checks each one's tune source and GPUs.
+
+        Raises `NodeError` if a node has other tune code than this process, and `InputError` if an
+        agent does not start or has GPUs that the user's command did not choose.
+        """
         try:
             asked = [agent.describe.remote() for agent in self._agents]
             self.nodes = ray.get(asked, timeout=_AGENT_START_S)
@@ -120,7 +129,10 @@ class Gang:
                 )
 
     def trouble(self) -> NodeError | None:
-        """Finds a node that is lost or whose GPUs are in use. Call it between trials."""
+        """Returns an error for a node that is lost or whose GPUs are in use, or else None.
+
+        Call it between trials, or the gang's own ranks count as using the GPUs.
+        """
         most_mib, nodes = self._request.spec.trial.gpu_in_use, range(len(self._agents))
         answers = self._ask(nodes, lambda agent, _: agent.occupant.remote(most_mib))
         for node, answer in zip(self.nodes, answers, strict=False):
@@ -133,7 +145,10 @@ class Gang:
         return None
 
     def start(self, launch: Launch) -> list[NodeMessage]:
-        """Starts the ranks on every node. If nodes are lost, releases the gang and lists them."""
+        """Starts the ranks on every node. The gang must be placed.
+
+        Returns an empty list, or else a `Lost` for each lost node, and then releases the gang.
+        """
         self._busy = set(range(len(self._agents)))
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
         answers = self._ask([0], lambda agent, _: agent.free_port.remote())
@@ -169,7 +184,10 @@ class Gang:
         return messages
 
     def stop(self) -> Iterator[NodeMessage]:
-        """Ends the ranks on every node, and yields their last messages."""
+        """Ends the ranks on every node, and yields their last messages.
+
+        Nothing happens until it is iterated. If the ranks do not end in time, it releases the gang.
+        """
         self._ask(sorted(self._busy), lambda agent, _: agent.stop.remote())
         deadline = time.monotonic() + _STOP_TIMEOUT_S
         while self._busy and time.monotonic() < deadline:
@@ -190,7 +208,10 @@ class Gang:
                 remove_placement_group(group)
 
     def _ask(self, nodes: Sequence[int], call: Callable[[Any, int], Any]) -> list[Any]:
-        """Calls these nodes' agents at once. Returns each answer, or `Lost` in its place."""
+        """Calls several agents at once. Returns each answer, or `Lost` in its place.
+
+        `nodes` are indices of the gang's nodes. `call(agent, index)` makes one remote call.
+        """
         pending = [call(self._agents[node], node) for node in nodes]
         deadline = time.monotonic() + LEASE_S
         answers = []
@@ -206,6 +227,7 @@ class Gang:
         return answers
 
     def _with_host(self, lost: Lost) -> NodeMessage:
+        """Returns `lost` with its node's host name added to the reason."""
         return Lost(f"node {self.node_of(lost.rank).host} was lost: {lost.reason}", lost.rank)
 
     def _order(self, node: Node) -> tuple[int, list[str | int]]:

@@ -1,4 +1,9 @@
-"""Reserving a gang: how many ranks go on each node, and which nodes to keep away from."""
+"""Reserving a gang: how many ranks go on each node, and which nodes to keep away from.
+
+A gang is the set of devices that runs one trial at a time; it is "placed" while it holds them. A
+barred node is never used again in this run, and a doubted one only if no other is free. A survey
+runs a probe on a gang's ranks to learn their hardware, software and speed.
+"""
 
 import os
 import statistics
@@ -35,7 +40,10 @@ class GangAllocator:
         self._surveyed: set[str] = set()
 
     def new_gang(self) -> Gang:
-        """Returns a gang that is not yet placed."""
+        """Returns a gang that holds no devices yet. `recruit` reserves them.
+
+        Once placed it can run many trials, one after another, until the caller releases it.
+        """
         return Gang(self._request, self._cluster, self._per_node)
 
     def room(self, *, with_doubted: bool = False) -> int:
@@ -50,9 +58,10 @@ class GangAllocator:
         return any(node.id in self.health.doubted for node in gang.nodes) and self.room() > 0
 
     def recruit(self, gang: Gang, *, is_needed: bool) -> bool:
-        """Places the gang and checks its nodes. Returns whether it was placed.
+        """Places the gang and checks its nodes, moving on if one fails. Returns True if placed.
 
-        A gang that `is_needed` waits for devices, and accepts doubted nodes too.
+        A gang that `is_needed` waits for devices, accepts doubted nodes too, and raises
+        `InputError` if none come. Any other gives up unless devices are free now.
         """
         while not gang.interrupted.is_set():
             is_on_trusted_nodes = self._place(gang, _QUICK_PLACEMENT_S, with_doubted=False)
@@ -78,9 +87,11 @@ class GangAllocator:
             self.health.bar(error.node, str(error))
 
     def _avoided(self, with_doubted: bool) -> Set[str]:
+        """The ids of the nodes not to use: barred ones, and doubted ones unless `with_doubted`."""
         return self.health.barred.keys() | (() if with_doubted else self.health.doubted)
 
     def _place(self, gang: Gang, timeout_s: float, *, with_doubted: bool) -> bool:
+        """Places the gang, waiting up to `timeout_s` for free devices. Returns True if placed."""
         deadline = time.monotonic() + timeout_s
 
         def is_possible() -> bool:
@@ -89,7 +100,10 @@ class GangAllocator:
         return is_possible() and gang.place(self._avoided(with_doubted), is_possible)
 
     def _wait_for_any(self, gang: Gang) -> None:
-        """Places the gang on any nodes that are not barred, or raises after the timeout."""
+        """Places the gang on any nodes that are not barred, or raises `InputError`.
+
+        It waits up to `trial.startup_timeout` for their devices to come free.
+        """
         request = self._request
         unit, timeout_s = RESOURCE[request.device], request.spec.trial.startup_timeout
         if self.room(with_doubted=True) and not self.health.doubted:
@@ -145,7 +159,10 @@ class NodeHealth:
         self._notify(f"Keeping away: {why}")
 
     def note_trial(self, nodes: Sequence[Node], outcome: Outcome, blamed: Node | None) -> None:
-        """Counts a failure against the `blamed` node. A success resets the count of `nodes`."""
+        """Counts a failure against the `blamed` node. A success resets the count of `nodes`.
+
+        The blamed node is doubted after an infrastructure fault, or if it keeps failing.
+        """
         with self._lock:
             if outcome is Outcome.OK:
                 for node in nodes:

@@ -32,7 +32,7 @@ SHELL_PID = "RAY_TUNE_SHELL_PID"
 
 
 class PrivateRay:
-    """A Ray head that tune starts under a keeper.
+    """A Ray head that tune starts under a keeper, a process that kills it if tune dies.
 
     Create it before importing Ray: it puts its token in this process's environment.
     """
@@ -56,7 +56,10 @@ class PrivateRay:
 
 
 def prepare_home(folder: Path) -> None:
-    """Writes the file in HOME that keeps Ray from asking cloud metadata addresses where it runs."""
+    """Writes the file that keeps Ray from asking cloud metadata addresses where it runs.
+
+    It takes effect only if `folder` is the HOME of Ray's processes.
+    """
     (folder / "ray_bootstrap_config.yaml").write_text("{}\n")
 
 

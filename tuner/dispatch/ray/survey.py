@@ -1,4 +1,8 @@
-"""Asking every rank of a gang what it would train on, before any trial is paid for."""
+"""Asking every rank of a gang what it would train on, before any trial is paid for.
+
+A gang is the set of devices that runs a trial. The probe is a short program that runs in place of
+the trainer, and prints each rank's device, software versions and any rates that it measured.
+"""
 
 import statistics
 import time
@@ -26,7 +30,11 @@ class Survey:
 
 
 def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
-    """Runs the trainer's probe on every rank, checks that they agree, and returns the result."""
+    """Runs the trainer's probe on every rank, checks that they agree, and returns the result.
+
+    The gang must hold its devices. Raises `NodeError` if a node fails, and `InputError` if the
+    probe cannot run or the ranks differ.
+    """
     reports: dict[int, DeviceReport] = {}
 
     def collect(rank: int, reading: Reading) -> None:

@@ -1,5 +1,8 @@
 """A Ray node of our own on each node of an allocation. It ends when the head does.
 
+An allocation is the nodes of a scheduler's job. A keeper is a process that kills all below it when
+its owner dies. The chain of processes is:
+
 driver -- keeper -- srun ... | on each node: `join` -- keeper -- ray start
 """
 
@@ -55,7 +58,11 @@ def _run_commands(scratch: Path) -> None:
 
 
 def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
-    """Runs `ray start` on this node until the head refuses connections or stops answering."""
+    """Runs `ray start` on this node until the head refuses connections or stops answering.
+
+    The arguments are words of a command line. `head` is HOST:PORT, `cpus` is "0" for all of the
+    node's cores, and `chosen` are the GPUs that the user's command asks for, if any.
+    """
     try:
         gpus = offered_gpus(chosen) if device == "cuda" else []
     except InputError as error:

@@ -1,4 +1,9 @@
-"""What a trial's ranks report, checked as it comes and passed on to the stopwatch."""
+"""What a trial's ranks report, checked as it comes and passed on to the stopwatch.
+
+A reading is one record parsed from a rank's log: a step, a memory peak, or a `Fact`, a setting that
+the run really had. The timekeeper is the first rank to print a step, and only its steps are timed.
+A step is "applied" unless the optimizer skipped it.
+"""
 
 import math
 import time
@@ -47,7 +52,10 @@ class Observer:
                 self._stopwatch.add_loss(reading)
 
     def _time_step(self, rank: int, step: Step) -> None:
-        """Passes a step of the timekeeper to the stopwatch, unless it is a repeat."""
+        """Passes a step of the timekeeper to the stopwatch, unless it is a repeat.
+
+        It also fails the trial if too many steps in a row were skipped or had no finite loss.
+        """
         if self.timekeeper is None:
             self.timekeeper, self._stopwatch.launch_s = rank, time.monotonic() - self._began
         if not math.isfinite(step.grad_norm or 0):  # no optimizer can apply that
@@ -71,7 +79,7 @@ class Observer:
         return f"{len(self.skipped)} steps in a row were skipped, or had no finite gradient"
 
     def _is_repeat(self, step: Step) -> bool:
-        """Returns whether this step was already printed, as happens with two log handlers.
+        """Remembers a step, and returns whether it was already printed, as by two log handlers.
 
         A skipped step may share its number with the step next to it, and is no repeat for that.
         """
@@ -83,4 +91,5 @@ class Observer:
         return is_repeat
 
     def _fail(self, outcome: Outcome, cause: str, rank: int) -> None:
+        """Records a failure, unless there is an earlier one."""
         self.failure = self.failure or Failure(outcome, cause, rank)

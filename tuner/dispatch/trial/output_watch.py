@@ -26,9 +26,11 @@ Stamp = tuple[int, int, int]  # the inode, the size and the time of the last cha
 
 
 class Snapshot:
-    """The entries at and below a path, shallowest first, as far as its limits allow.
+    """The entries at and below `root`, shallowest first, up to `most` or a time limit.
 
-    No file is read. A folder's stamp changes with its list of names, so a check lists only those.
+    Each has a stamp: its inode, size and time of change. No file is read. A folder's stamp changes
+    with its list of names, so a check lists only the folders that changed. `study` is the study's
+    folder, which is ignored. `is_whole` is False if a limit ended the scan.
     """
 
     def __init__(self, root: Path, study: Path, most: int = _MOST_ENTRIES) -> None:
@@ -124,7 +126,10 @@ def _entries(folder: str) -> Iterator[str]:
 
 
 class OutputWatch:
-    """Watches the user's output paths that trials could still write to."""
+    """Watches the user's output paths that trials could still write to.
+
+    Such a path is "unguarded": an argument of the user's command that tune does not override.
+    """
 
     def __init__(self, job: Job, study: Path, notify: Callable[[str], None]) -> None:
         self._job, self._study, self._notify = job, study, notify

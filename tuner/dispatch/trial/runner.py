@@ -22,7 +22,7 @@ _PAUSE_S = 5.0  # no load delays a sleeping thread this long
 
 @dataclass(frozen=True)
 class TrialRunner:
-    """Runs trials on a placed gang."""
+    """Runs trials on a gang, a trial's set of devices, which must already be reserved."""
 
     gang: Gang
     trainer: Trainer
@@ -63,7 +63,11 @@ class TrialRunner:
         return replace(result, wall_s=wall_s, hosts=hosts, software=software, steps=steps)
 
     def _failed(self, failure: Failure) -> Result:
-        """Turns a failure into a result, and blames the node if it may be the cause."""
+        """Turns a failure into a result, and blames the node if it may be the cause.
+
+        It also sets `gang.blamed`. Running out of memory on a GPU that something else is using
+        counts as an infrastructure fault.
+        """
         outcome, log = failure.outcome, log_name(failure.rank)
         is_capped = self.job.device == "cpu" and self.job.memory_mib
         if outcome is Outcome.OOM_HOST and is_capped and not failure.is_suspected:

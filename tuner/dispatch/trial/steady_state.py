@@ -1,6 +1,9 @@
 """Where a trial's warm-up ends, and what a step costs after it.
 
-Times are compared as logarithms, so each threshold is a share of a step.
+Times are compared as logarithms, so each threshold is a share of a step. Throughout, `times` are
+step times in seconds, `logs` their logarithms and `count` their number. `start` is the index of the
+first steady step, and `band` is how far a typical step may be from the steady level. A stall is a
+run of slow steps after `start`.
 """
 
 import math
@@ -41,7 +44,8 @@ class _Stall:
 def steady_state(times: Sequence[float]) -> SteadyState:
     """Finds where the warm-up ends, and the mean step time after it.
 
-    `times` are the seconds of the applied steps after the fixed warm-up.
+    `times` must not be empty. They leave out steps that the optimizer skipped, and the fixed
+    warm-up, the first steps that are never timed.
     """
     logs, count = [math.log(each) for each in times], len(times)
     noise, late_noise = _noise(logs), _noise(logs[-max(2 * _FEW, count // 2) :])
@@ -96,7 +100,7 @@ def _stalls(times: Sequence[float], start: int, band: float) -> list[_Stall]:
 
 
 def _have_ceased(stalls: Sequence[_Stall], count: int) -> bool:
-    """Returns True if the stalls all came early and then stopped, so they were warm-up."""
+    """Returns True if the stalls, two or more, came early and then stopped, so were warm-up."""
     end = stalls[-1].steps.stop
     widest = max(after.steps.start - before.steps.start for before, after in pairwise(stalls))
     return end <= LATE_WARMUP and count - end > max(_FEW * widest, LATE_WARMUP)
@@ -136,7 +140,10 @@ def _is_falling(logs: Sequence[float], band: float, noise: float) -> bool:
 def _mean(
     times: Sequence[float], start: int, stalls: Sequence[_Stall], lone: _Stall | None
 ) -> tuple[float, float]:
-    """Returns the mean step time in seconds, and its standard error as a share of it."""
+    """Returns the mean step time in seconds, and its standard error as a share of it.
+
+    The `stalls` count towards it, and the `lone` one, which did not recur, is left out.
+    """
     left_out, stalled_s = set(lone.steps if lone else ()), 0.0
     if period := _period(stalls, range(start, len(times))):
         # A regular stall counts at its own rate, wherever the trial happened to end.
@@ -157,6 +164,7 @@ def _period(stalls: Sequence[_Stall], steps: range) -> int | None:
 
 
 def _standard_error(times: Sequence[float]) -> float:
+    """The standard error of the mean, in seconds."""
     mean_s = statistics.fmean(times)
     squares = sum((each - mean_s) ** 2 for each in times)
     return math.sqrt(squares / max(1, len(times) - 1) / len(times))

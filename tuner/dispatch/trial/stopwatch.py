@@ -1,4 +1,10 @@
-"""Timing a trial's steps as they come, and deciding when enough have been timed."""
+"""Timing a trial's steps as they come, and deciding when enough have been timed.
+
+A step is "applied" unless the optimizer skipped it. The fixed warm-up is the first applied steps,
+which are never timed; a late warm-up is slow steps after it. A short step runs only some of its
+micro-batches, and a pair of them is extrapolated to one whole step. The leader is the fastest
+layout so far, and the final (the `confirm` phase) measures the best layouts again.
+"""
 
 import math
 import statistics
@@ -148,7 +154,10 @@ class Stopwatch:
         return steady_state(self._times).start if self._times and not self._is_short else 0
 
     def _may_end(self) -> bool:
-        """Returns True if more steps would not be worth their time."""
+        """Returns True if more steps would not be worth their time.
+
+        Call it only once a step has been timed.
+        """
         limits, count = self._limits, len(self._times)
         timed_s = sum(step.step_s for step in self._applied[self._warmup :])
         is_quick = self.phase == "search" and self.job.spec.trainer is None
@@ -203,6 +212,7 @@ class Stopwatch:
         )
 
     def _is_hopeless(self) -> bool:
+        """Returns True if the trial is too far behind the leader to win."""
         return self._is_below(_HOPELESS if len(self._times) > 1 else _HOPELESS_AT_ONCE)
 
     def _is_below(self, share: float) -> bool:

@@ -1,4 +1,8 @@
-"""Following a launch to its end: its ranks' logs, and the cause of a failure."""
+"""Following a launch to its end: its ranks' logs, and the cause of a failure.
+
+A launch is what each rank runs, and a gang is the set of devices that it runs on. A reader parses
+one rank's log lines into readings: records such as a step or a memory peak.
+"""
 
 import signal
 import time
@@ -55,7 +59,11 @@ class TrialLogs:
 
 
 class Supervisor:
-    """Follows one launch on a gang: reads its output, enforces timeouts and explains failures."""
+    """Follows one launch on a gang: reads its output, enforces timeouts and explains failures.
+
+    The gang must hold its devices. `new_reader` makes a reader for each rank, and `on_reading` gets
+    a rank with each of its readings. With `logs` None the output is not saved.
+    """
 
     def __init__(
         self,
@@ -76,9 +84,10 @@ class Supervisor:
         self._progress_at: float | None = None  # None during start-up
 
     def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
-        """Runs the launch until no rank is left, and returns its failure, if any.
+        """Runs the launch until no rank is left, and returns its failure, if any. Call it once.
 
-        All ranks are stopped when one fails, a timeout passes or `until` returns True.
+        All ranks are stopped when one fails, a timeout passes or `until` returns True, which is no
+        failure.
         """
         gang, began = self._gang, time.monotonic()
         self._handle(gang.start(launch))
@@ -101,7 +110,7 @@ class Supervisor:
         return self._failure(overdue)
 
     def _overdue(self, began: float) -> str | None:
-        """Describes the timeout that has passed, if one has."""
+        """Describes the timeout that has passed, if any. `began` is the launch's monotonic time."""
         limits, now = self._limits, time.monotonic()
         if self._progress_at is None:
             if now - began > limits.startup_timeout:
@@ -111,6 +120,7 @@ class Supervisor:
         return None
 
     def _handle(self, messages: Iterable[NodeMessage]) -> None:
+        """Logs and parses the ranks' output, and records failed ranks and lost nodes."""
         for message in messages:
             if isinstance(message, Output):
                 self._write(message)
@@ -129,6 +139,7 @@ class Supervisor:
             self._logs.write(output.rank, output.data)
 
     def _read(self, rank: int, lines: Iterable[str]) -> None:
+        """Scans a rank's lines for errors and readings. Each step restarts the step timeout."""
         for line in lines:
             self.classifier.feed(rank, line)
             for reading in self._readers[rank].read(line):
@@ -137,7 +148,10 @@ class Supervisor:
                 self._on_reading(rank, reading)
 
     def _failure(self, overdue: str | None) -> Failure | None:
-        """Picks the most likely root cause from the logs, the exit statuses and the timeouts."""
+        """Picks the most likely root cause from the logs, the exit statuses and the timeouts.
+
+        `overdue` describes the timeout that passed, if any. Returns None if nothing failed.
+        """
         if not (self._failed or self._lost or overdue):
             return None
         evidence = self.classifier.root_cause
@@ -178,6 +192,7 @@ class Supervisor:
         return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
 
     def _blame(self, outcome: Outcome, rank: int, what: str, is_suspected: bool = False) -> Failure:
+        """Builds a failure whose cause is `what`, after the rank and its host."""
         cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
         return Failure(outcome, cause, rank, is_suspected)
 
