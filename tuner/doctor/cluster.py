@@ -1,4 +1,7 @@
-"""Checking a cluster with one gang that spans its nodes and runs an all-reduce."""
+"""Checking a cluster with one gang that spans its nodes and runs an all-reduce.
+
+A gang is a set of devices that are reserved together, with one rank on each.
+"""
 
 import json
 import sys
@@ -24,7 +27,10 @@ _FIX = "Fix it, or keep that node out of the cluster."
 
 
 def check_cluster(request: Request, python: str | None) -> list[Finding]:
-    """Checks the cluster's nodes. An error becomes a finding, and ends the check."""
+    """Checks the cluster's nodes. An error becomes a finding, and ends the check.
+
+    `python` is the interpreter of the user's own trainer, if given.
+    """
     findings: list[Finding] = []
 
     def notify(text: str) -> None:
@@ -68,6 +74,7 @@ def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Fi
 
 
 def _describe(hardware: Hardware, nodes: int) -> Finding:
+    """Reports the devices and software that all nodes share, with a warning if torch is missing."""
     devices = f"{hardware.gpus_per_node} x {hardware.name}"
     if "torch" not in hardware.software:
         detail = f"{nodes} nodes all have {devices}, but no torch to run a kernel or an all-reduce"

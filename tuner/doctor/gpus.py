@@ -58,7 +58,10 @@ def local_gpus() -> list[Gpu]:
 
 
 def check_gpus(python: str, limits: TrialLimits) -> Iterator[Finding]:
-    """Checks that this machine has GPUs, that they are free, and that torch runs on each."""
+    """Checks that this machine has GPUs, that they are free, and that torch runs on each.
+
+    `python` is the interpreter whose torch is tested.
+    """
     try:
         gpus = local_gpus()
     except InputError as error:
@@ -87,7 +90,7 @@ def _driver() -> _Driver | None:
 def _check_kernel(
     gpus: Sequence[Gpu], driver: _Driver | None, python: str, timeout_s: float
 ) -> Finding:
-    """Runs a test matmul on each GPU, in a subprocess of `python`."""
+    """Runs a test matmul on each GPU, in one subprocess of `python` that may take `timeout_s`."""
     env = os.environ | {"CUDA_VISIBLE_DEVICES": ",".join(gpu.name for gpu in gpus)}
     command = [python, "-c", _KERNEL.read_text()]
     try:

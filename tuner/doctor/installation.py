@@ -27,7 +27,10 @@ def missing_for_training() -> list[str]:
 
 
 def check_packages(*, needs_ray: bool) -> Iterator[Finding]:
-    """Reports the installed versions, missing packages and any old compile lock."""
+    """Reports the installed versions, missing packages and any old compile lock.
+
+    A missing Ray or Optuna is an error if `needs_ray`, and else a warning.
+    """
     found = {name: version_of(name) for name in ("ray", "optuna", "torch", "deepspeed")}
     listed = "".join(f"{name} {version}, " for name, version in found.items() if version)
     python = f"Python {sys.version.split()[0]}, in {sys.executable}"

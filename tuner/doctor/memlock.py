@@ -43,7 +43,7 @@ class Memlock:
 
 
 def check_memlock(hosts: Mapping[str, Memlock]) -> Finding:
-    """Warns of the hosts whose limit is too low for InfiniBand."""
+    """Warns of the hosts whose limit is too low for InfiniBand. `hosts` must not be empty."""
     if low := [f"{m.limit_kib:,} KiB on {host}" for host, m in hosts.items() if m.is_too_low]:
         detail = f"NCCL must lock its buffers for InfiniBand, and `ulimit -l` is {', '.join(low)}"
         return Finding("memlock", "warning", detail, _FIX)

@@ -78,6 +78,7 @@ def _run_checks(testbed: Testbed) -> Iterator[Finding]:
 
 
 def _describe_rates(testbed: Testbed) -> Finding:
+    """Reports the first device's measured TFLOP/s and memory bandwidth."""
     device = testbed.device
     tflops, gb_s = device.rates["matmul_tflops"], device.rates["memory_gb_s"]
     rate = f"{tflops:,.0f}" if tflops >= 100 else f"{tflops:.2g}"

@@ -1,4 +1,8 @@
-"""Checks that NVML reads the same GPUs as CUDA, and that ranks can be forked warm."""
+"""Checks that NVML reads the same GPUs as CUDA, and that ranks can be forked warm.
+
+The rank server is the process that forks the ranks. They start "warm" if it has imported torch for
+them, which works only while it has not initialised CUDA.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -64,7 +68,10 @@ def check_fork(testbed: Testbed) -> Finding:
 def _hold(
     testbed: Testbed, count: int, share_mib: int, while_held: Callable[[], None]
 ) -> Sequence[_Held]:
-    """Has rank n allocate (n + 1) x `share_mib` MiB, and calls `while_held` once all have."""
+    """Runs `count` ranks, of which rank n allocates (n + 1) x `share_mib` MiB.
+
+    Once all have, it calls `while_held` and stops them. Returns their reports, in rank order.
+    """
     held: list[_Held] = []
 
     def all_hold(logs: Logs) -> bool:

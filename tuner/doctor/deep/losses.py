@@ -1,4 +1,7 @@
-"""Half precision and two ranks must train as one rank does in fp32."""
+"""Half precision and two ranks must train as one rank does in fp32.
+
+An argument named `check` is the name of the finding's row in the report.
+"""
 
 from dataclasses import dataclass
 
@@ -26,7 +29,7 @@ _FIX = "Do not train with this installation. Try another build of torch, or anot
 
 @dataclass(frozen=True)
 class Reference:
-    """The losses of one rank in fp32."""
+    """The losses of one rank in fp32, one for each step, which other runs must match."""
 
     testbed: Testbed
     losses: tuple[float, ...]
@@ -89,5 +92,6 @@ def check_link(check: str, testbed: Testbed) -> Finding:
 
 
 def _losses(testbed: Testbed, layout: Layout, precision: Precision) -> tuple[float, ...]:
+    """Trains the test model with this layout and precision, and returns each step's loss."""
     run = testbed.train(_MODEL, layout, *_FLAGS, steps=_STEPS, precision=precision)
     return tuple(step.loss for step in run.steps if step.loss is not None)

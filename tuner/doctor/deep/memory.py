@@ -1,4 +1,8 @@
-"""Running out of memory, on the device and under a cap, must fail in a way that is pruned."""
+"""Running out of memory, on the device and under a cap, must fail in a way that is pruned.
+
+A run is "pruned" if its failure is recognised as out of memory, so that a search would rule its
+layout out. A cap is the limit on each rank's memory that `--memory` sets.
+"""
 
 import math
 import time
@@ -53,6 +57,7 @@ def check_cap(testbed: Testbed) -> Finding:
 
 
 def _batch(mbs: int) -> Layout:
+    """A layout of one rank, whose step is a single micro-batch of `mbs` samples."""
     return Layout(gbs=mbs, mbs=mbs)
 
 

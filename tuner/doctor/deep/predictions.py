@@ -29,7 +29,10 @@ def shapes(testbed: Testbed) -> Mapping[str, Model]:
 
 
 def check_prediction(check: str, testbed: Testbed, model: Model) -> Finding:
-    """Trains a model, and compares its peak memory and step time with the predictions."""
+    """Trains a model, and compares its peak memory and step time with the predictions.
+
+    `check` is the name of the finding's row in the report.
+    """
     layout = _layout(testbed, model)
     forecast, run = testbed.predict(model, layout), testbed.train(model, layout, steps=6)
     peak_mib, step_s = float(forecast.tensors.total[0]), float(forecast.step_s[0])

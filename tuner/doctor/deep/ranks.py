@@ -1,4 +1,7 @@
-"""Ranks on this machine, from the rank server that runs a study's trials."""
+"""Running ranks on this machine as a study does, but without Ray.
+
+The rank server is the process that forks the ranks. A launch is what each of them runs.
+"""
 
 import socket
 import time
@@ -34,10 +37,14 @@ class _Ending:
 
 
 class LocalRanks:
-    """Runs launches on this machine without Ray, through one rank server that stays warm."""
+    """Runs launches one at a time, through one rank server that keeps the trainer imported.
+
+    `env` is the server's whole environment. `timeout_s` limits each whole run, from its start-up to
+    its last step.
+    """
 
     def __init__(self, env: Mapping[str, str], timeout_s: float) -> None:
-        self._env, self._timeout_s = env, timeout_s
+        self._env, self._run_timeout_s = env, timeout_s
         self._server: SupervisedProcess | None = None
 
     def run(
@@ -45,7 +52,8 @@ class LocalRanks:
     ) -> Logs:
         """Runs `count` ranks until none is left, and returns their logs or raises `RunError`.
 
-        All ranks are stopped when one fails, the timeout passes or `until` returns True.
+        All ranks are stopped when one fails, the run has taken `timeout_s`, or `until` returns True
+        for the logs so far, which is no failure.
         """
         server = self._server = self._server or SupervisedProcess(
             "tuner.dispatch.node.rank_server", self._env
@@ -60,7 +68,7 @@ class LocalRanks:
             self.close()
             raise RunError(Outcome.INFRA, cause) from None
         if ending.is_overdue:
-            raise RunError(Outcome.HANG_TIMEOUT, f"the run took over {self._timeout_s:g} s")
+            raise RunError(Outcome.HANG_TIMEOUT, f"the run took over {self._run_timeout_s:g} s")
         if ending.failed:
             raise _root_cause(logs, ending.failed)
         return logs
@@ -74,9 +82,12 @@ class LocalRanks:
     def _follow(
         self, server: SupervisedProcess, logs: dict[int, list[str]], until: Callable[[Logs], bool]
     ) -> _Ending:
-        """Reads the ranks' output into `logs` until the server reports that they are gone."""
+        """Reads the ranks' output into `logs` until the server reports that they are gone.
+
+        It stops the ranks as `run` describes, and raises `TimeoutError` if they then do not end.
+        """
         lines = defaultdict[int, Lines](Lines)
-        deadline, ending = time.monotonic() + self._timeout_s, None
+        deadline, ending = time.monotonic() + self._run_timeout_s, None
         while True:
             is_overdue, failed = time.monotonic() > deadline, None
             if is_overdue and ending:

@@ -56,14 +56,15 @@ class Testbed:
         precision: Precision | None = None,
         cap_mib: float | None = None,
     ) -> TrainingRun:
-        """Trains as a search trial would, but for `steps` whole steps.
+        """Runs the built-in trainer as a search trial would, but for `steps` whole steps.
 
-        `flags` are added to the trainer's command. Raises `RunError` if the run fails.
+        `flags` are added to the trainer's command, and `cap_mib` limits each rank's memory. Raises
+        `RunError` if the run fails.
         """
         job = self._job(model, layout, precision, cap_mib)
         launch = BuiltinTrainer().launch(job, layout, "search")
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
-        readings = _readings(self.ranks.run(launch, job.gpus))
+        readings = _parse_rank0_log(self.ranks.run(launch, job.gpus))
         applied = tuple(each for each in readings if isinstance(each, Step) and each.is_applied)
         if len(applied) != steps:
             raise RunError(Outcome.UNKNOWN, f"the trainer reported {len(applied)} of {steps} steps")
@@ -71,7 +72,10 @@ class Testbed:
         return TrainingRun(applied, last.alloc_mib or 0, last.reserved_mib or 0)
 
     def predict(self, model: Model, layout: Layout) -> Forecast:
-        """Returns the cost models' forecast of memory and step time on these devices."""
+        """Returns the cost models' forecast of memory and step time on these devices.
+
+        Its columns hold this one layout, at index 0.
+        """
         setting = setting_of_job(self._job(model, layout))
         assert setting is not None
         return Forecast.of([Case(setting, layout)], fitted())
@@ -113,12 +117,18 @@ def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
 
 
 def probe(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
-    """Runs the built-in trainer's probe on `count` ranks, and returns rank 0's report."""
-    readings = _readings(ranks.run(BuiltinTrainer().probe(request), count))
+    """Runs the built-in trainer's probe on `count` ranks, and returns rank 0's report.
+
+    The probe trains nothing: it prints the device, the software versions and measured rates.
+    """
+    readings = _parse_rank0_log(ranks.run(BuiltinTrainer().probe(request), count))
     return next(each for each in readings if isinstance(each, DeviceReport))
 
 
-def _readings(logs: Logs) -> list[Reading]:
-    """Parses rank 0's log."""
+def _parse_rank0_log(logs: Logs) -> list[Reading]:
+    """Parses the built-in trainer's log of rank 0 into steps, memory peaks and device reports.
+
+    These records, the "readings", come in the order printed. The other ranks' logs are ignored.
+    """
     reader = OwnLog()
     return [reading for line in logs[0] for reading in reader.read(line)]
