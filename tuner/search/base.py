@@ -16,9 +16,10 @@ from tuner.space.coding import Coding
 
 
 class LayoutSampler(BaseSampler):
-    """An Optuna sampler that draws a whole layout from those on offer.
+    """An Optuna sampler that draws a whole layout at once. Subclasses write `choose`.
 
-    Knobs drawn one by one would make invalid layouts and repeats. Subclasses write `choose`.
+    Knobs drawn one by one would make invalid layouts and repeats. `space` is every valid layout;
+    those "on offer" are the candidates last given to `offer`, or all of `space` before that.
     """
 
     at_once = 2**20  # the most trials that should run before any of their results is known
@@ -44,7 +45,10 @@ class LayoutSampler(BaseSampler):
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
     ) -> Layout:
-        """Picks the next layout from `candidates`, with `rng` as its only source of chance."""
+        """Picks the next layout from `candidates`, with `rng` as its only source of chance.
+
+        `candidates` are the layouts on offer.
+        """
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial

@@ -1,4 +1,8 @@
-"""The limits in time: the study's wall time and GPU-hours, and the end of the allocation."""
+"""The limits in time: the study's wall time and GPU-hours, and the end of the allocation.
+
+The allocation is the scheduler's job that tune runs in. The final, or `confirm` phase, follows the
+search and measures its best few layouts, the finalists, again.
+"""
 
 import signal
 import threading
@@ -58,7 +62,11 @@ class TimeBudget:
         return self._closed
 
     def refuses(self, ranking: Ranking, phase: Phase, layout: Layout, steps_s: float) -> str | None:
-        """Names the limit that this trial would not end within, if any."""
+        """Names the limit that this trial would not end within, if any.
+
+        `steps_s`, the predicted seconds of its steps, is read only in the search, where only the
+        allocation can refuse. `layout` is read only in the final, and must be in the ranking.
+        """
         if phase == "search":
             return self._allocation_lacks(self._search_s(ranking.trials, steps_s))
         trial_s = self._confirm_s(next(e for e in ranking.ranked if e.layout == layout))
@@ -76,12 +84,16 @@ class TimeBudget:
         return None
 
     def _allocation_lacks(self, trial_s: float) -> str | None:
+        """Says so if the allocation would end before `trial_s` more seconds and a clean exit."""
         if self.ends_at and time.time() + trial_s + _LEAVING_S >= self.ends_at:
             return "the allocation ends before another trial would. Submit the study again"
         return None
 
     def _search_s(self, trials: tuple[Trial, ...], steps_s: float) -> float:
-        """The expected seconds of the next search trial, with a margin."""
+        """The expected seconds of the next search trial, with a margin.
+
+        `steps_s` is the predicted time of its steps alone, or 0 if there is no prediction.
+        """
         ran = [t.result for t in trials if t.phase == "search" and t.measurement]
         recent = [result.wall_s for result in ran[-_RECENT:] if result and result.wall_s]
         return _MARGIN * max(steps_s, max(recent, default=self.cold_start_s + steps_s))
@@ -113,7 +125,8 @@ class LimitReachedError(Exception):
 def until(limit_reached: Callable[[], str | None]) -> Iterator[None]:
     """Interrupts the block with `LimitReachedError` once `limit_reached` names a limit.
 
-    The block is left as by Ctrl-C, which Ray's waits and all of our clean-up handle.
+    The block is left as by Ctrl-C, which Ray's waits and all of our clean-up handle. Use it only in
+    the main thread, as it takes over SIGALRM.
     """
     main, ended, reached = threading.get_ident(), threading.Event(), list[str]()
 

@@ -31,7 +31,10 @@ def budget_spent(trials: Sequence[Trial]) -> int:
 
 
 class CandidatePool:
-    """A space, indexed so that a large one is not searched again for each trial."""
+    """A space of layouts, indexed so that a large one is not searched again for each trial.
+
+    A `place` is an index into it. `dominance` tells which layouts need at least another's memory.
+    """
 
     def __init__(
         self,
@@ -41,7 +44,10 @@ class CandidatePool:
         *,
         is_live: bool = False,
     ) -> None:
-        """`is_live` says that trials really run, so that a second try may end otherwise."""
+        """`first` are layouts of the space to try before any other, in order.
+
+        `is_live` says that trials really run, so that a second try may end otherwise.
+        """
         self.space, self._dominance, self._is_live = space, dominance, is_live
         self._effective = [layout.effective() for layout in space]
         self._places = {layout: place for place, layout in enumerate(self._effective)}
@@ -76,9 +82,9 @@ class CandidatePool:
         )
 
     def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:
-        """The indices of the layouts that get another trial.
+        """The indices of the layouts that get another trial. `history` has each one's trials.
 
-        One failure may be chance, unless its cause has already met another layout twice.
+        One failure may be chance, unless another layout has already failed twice from that cause.
         """
         ended = {
             place: [t.result for t in seen if not t.is_void] for place, seen in history.items()

@@ -1,4 +1,9 @@
-"""The default sampler: the layout with the highest expected gain for each second of its trial."""
+"""The default sampler: the layout with the highest expected gain for each second of its trial.
+
+A gain is a rise in speed over the best so far. The layouts "on offer" are those last given to
+`offer`. A posterior is a cost model's prediction, corrected by the trials. Headroom is the share of
+memory that a layout must leave free to win. `places` are indices into the space of layouts.
+"""
 
 import random
 from collections.abc import Callable, Hashable, Sequence
@@ -55,8 +60,8 @@ class SamplerInputs:
 
 
 @dataclass(frozen=True)
-class _Outlook:
-    """What a trial of each layout on offer is expected to gain and to cost."""
+class _Scores:
+    """What a trial of each layout on offer is expected to gain and to cost, in their order."""
 
     gain: Array  # expected, as a share of the best so far
     chance: Array  # to run, with headroom
@@ -65,7 +70,7 @@ class _Outlook:
     tried: int
 
     @property
-    def choice(self) -> int:
+    def best_index(self) -> int:
         """The index of the layout with the highest expected gain for each second."""
         return int(np.argmax(self.gain / self.trial_s))
 
@@ -91,34 +96,44 @@ class Guided(LayoutSampler):
             errors = np.hypot(observations.step_error, _WARM_START_ERROR)
             self._warm_start.append(replace(observations, step_error=errors))
         self._trials: Sequence[Trial] = ()
-        self._outlook: _Outlook | None = None
+        self._scores: _Scores | None = None
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
+        """Sets the candidates and trials, and drops the cached scores if either has changed."""
         if candidates is not self._offered or trials != self._trials:
-            self._trials, self._outlook = trials, None
+            self._trials, self._scores = trials, None
         super().offer(candidates, trials)
 
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
     ) -> Layout:
-        return candidates[self._look_ahead().choice]
+        """Returns the candidate with the highest expected gain for each second of its trial.
+
+        `candidates` must be the list last given to `offer`, as the scores are indexed by it.
+        """
+        return candidates[self._cached_scores().best_index]
 
     def expected_steps_s(self) -> float:
-        outlook = self._look_ahead()
-        return float(outlook.trial_s[outlook.choice]) - self._start_s
+        """The predicted seconds of the best candidate's trial, without its start-up."""
+        scores = self._cached_scores()
+        return float(scores.trial_s[scores.best_index]) - self._start_s
 
     def reason_to_stop(self) -> str | None:
-        outlook, min_gain = self._look_ahead(), self._inputs.min_gain
+        """Says why to stop, if no candidate is likely to fit or expected to gain `min_gain`.
+
+        Noisy step times raise that bar. It never stops in the first trials, or if `min_gain` is 0.
+        """
+        scores, min_gain = self._cached_scores(), self._inputs.min_gain
         if not min_gain:
             return None
-        if outlook.tried >= _LEAST_TRIALS and outlook.chance.max() < _HOPELESS:
+        if scores.tried >= _LEAST_TRIALS and scores.chance.max() < _HOPELESS:
             return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
         least = max(min_gain, _SHARE_OF_NOISE * self._usual_error())
-        if outlook.timed >= _LEAST_TRIALS and outlook.gain.max() < least:
+        if scores.timed >= _LEAST_TRIALS and scores.gain.max() < least:
             bar = "budget.min_gain" if least == min_gain else "the least that this noise can show"
             return (
                 f"more trials are unlikely to pay: the most promising is expected to gain "
-                f"{outlook.gain.max():.2%}, and {bar} is {least:.2%}"
+                f"{scores.gain.max():.2%}, and {bar} is {least:.2%}"
             )
         return None
 
@@ -127,14 +142,14 @@ class Guided(LayoutSampler):
         measured = (trial.measurement for trial in self._trials if trial.measurement)
         return float(np.median([each.error for each in measured if len(each.steps_s) > 1] or [0]))
 
-    def _look_ahead(self) -> _Outlook:
-        """The outlook for the present offer, computed once."""
-        if self._outlook is None:
-            self._outlook = self._weigh(np.array([self._places[x] for x in self._offered]))
-        return self._outlook
+    def _cached_scores(self) -> _Scores:
+        """The candidates' scores for the next trial, computed once until `offer` changes them."""
+        if self._scores is None:
+            self._scores = self._score(np.array([self._places[x] for x in self._offered]))
+        return self._scores
 
-    def _weigh(self, places: Indices) -> _Outlook:
-        """Fits both posteriors to the trials, and scores the layouts at these indices."""
+    def _score(self, places: Indices) -> _Scores:
+        """Fits the time and memory posteriors to the trials, and scores the layouts at `places`."""
         searched = [trial for trial in self._trials if trial.phase == "search"]
         ran = {trial.layout for trial in searched if trial.measurement}
         # A failure of a layout that has also run was chance, and teaches nothing.
@@ -163,17 +178,17 @@ class Guided(LayoutSampler):
         chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
         offered = self._forecast.take(places)
         chance[places] = memory.chance_to_fit(offered, self._inputs.headroom)
-        is_needed = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_faster(chance)[places]
+        variant_weight = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_faster(chance)[places]
         chance = chance[places] * (1 - memory.chance_to_crash(offered))
 
         step = step_time.log_step_s(offered, awaited)
         log_speed = Normal(np.log(offered.tokens) - step.mean, step.spread)
         if best:
-            gain = chance * is_needed * _expected_gain(log_speed, best)
+            gain = chance * variant_weight * _expected_gain(log_speed, best)
         else:  # any layout that runs is a gain, and teaches more than one that fails
             gain = chance**_CAUTION * np.exp(log_speed.mean - log_speed.mean.max())
         trial_s = self._start_s + self._whole_steps[places] * np.exp(step.mean)
-        return _Outlook(gain, chance, trial_s, timed if best else 0, len(ended))
+        return _Scores(gain, chance, trial_s, timed if best else 0, len(ended))
 
     def _can_win(self, layout: Layout, result: Result) -> bool:
         """True if the layout is in the space, and ran with enough headroom."""
@@ -181,13 +196,14 @@ class Guided(LayoutSampler):
         return layout in self._places and bool(measured and self._inputs.has_headroom(measured))
 
     def _forecast_of(self, layouts: Sequence[Layout]) -> Forecast:
+        """The cost models' predictions for these layouts, which may lie outside the space."""
         if all(layout in self._places for layout in layouts):
             return self._forecast.take(np.array([self._places[x] for x in layouts], dtype=np.intp))
         return self._inputs.forecast([self._inputs.case_of(x) for x in layouts])
 
 
 def _expected_gain(log_speed: Normal, best: float) -> Array:
-    """Expected improvement (Jones et al. 1998), in logarithms."""
+    """Expected improvement (Jones et al. 1998) in log speed, over `best` tokens a second."""
     z = (log_speed.mean - np.log(best)) / log_speed.spread
     gain: Array = log_speed.spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
     return gain
@@ -206,7 +222,10 @@ class RecomputeVariants:
         self._shape = len(groups), self._level.max() + 2
 
     def chance_of_faster(self, chance_to_run: Array) -> Array:
-        """For each layout, the highest chance to run among its variants that recompute less."""
+        """For each layout, the highest chance to run among its variants that recompute less.
+
+        `chance_to_run` and the result have one value for each layout of the space, in its order.
+        """
         above = np.zeros(self._shape)
         np.maximum.at(above, (self._group, self._level + 1), chance_to_run)
         chance: Array = np.maximum.accumulate(above, axis=1)[self._group, self._level]

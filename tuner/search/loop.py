@@ -1,4 +1,8 @@
-"""Propose, dispatch, record."""
+"""The search loop: propose a trial, dispatch it, record its result.
+
+The `search` phase tries new layouts. The final, or `confirm` phase, then measures the best few, the
+finalists, again.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -36,7 +40,10 @@ class SearchEnd:
 
 @dataclass(frozen=True)
 class Search:
-    """The loop that runs a study's search and then its final."""
+    """The loop that runs a study's search and then its final.
+
+    `budget` is the most search trials in the study, and `at_once` the most that run together.
+    """
 
     study: Study
     pool: CandidatePool
@@ -96,7 +103,10 @@ class Search:
         return proposal
 
     def try_one(self, proposal: Proposal, dispatcher: Dispatcher, emit: Listener) -> None:
-        """Runs one trial of this proposal to its end, whatever the budget says."""
+        """Runs one trial of this proposal to its end, whatever the budget says.
+
+        It does not wait for devices, so the dispatcher must have room.
+        """
         with RunningTrials(self.study, dispatcher, emit) as running:
             self._start(proposal, running)
             while not running.collect(_TICK_S):
@@ -108,6 +118,7 @@ class Search:
         return slots > 0 and dispatcher.has_room(proposal.phase, min(slots, proposal.wanted))
 
     def _start(self, proposal: Proposal, running: RunningTrials) -> None:
+        """Has the sampler pick one of the proposal's layouts, and records and starts its trial."""
         earlier = self.study.trials()
         ranking = self.ranking_of and self.ranking_of(earlier)
         self.sampler.offer(proposal.layouts, ranking.for_the_sampler() if ranking else earlier)
@@ -135,6 +146,10 @@ class Search:
         return None
 
     def _reason_to_stop(self, left: Candidates, trials: Sequence[Trial]) -> str | None:
+        """Says why the search phase is over, if it is. If not, `left.next` is now on offer.
+
+        The sampler may not stop it while a layout is urgent: due to go first, or to be retried.
+        """
         if not left.next:
             return "every layout has been tried or ruled out"
         if budget_spent(trials) >= self.budget:

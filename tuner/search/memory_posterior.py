@@ -4,6 +4,9 @@ The logarithm of what a layout needs is the forecast's plus a few corrections, o
 of memory. A measured peak observes them directly. Fitting or not is a probit observation, taken
 in by matching moments (Minka 2001, "Expectation Propagation", assumed-density filtering).
 So is reserved memory: a run needed no more than it reserved, though it may have needed less.
+
+Slack is what the allocator needs beyond the tensors, mostly from fragmentation. A crash is a
+failure of a layout that fits. An own knob is one that the cost models do not know.
 """
 
 from dataclasses import dataclass
@@ -106,8 +109,9 @@ def _after_bound(
 ) -> tuple[Array, Array, float]:
     """Updates the Gaussian with evidence on whether `row @ corrections` is within `margin`.
 
-    `if_within` and `if_not` are the likelihoods of what was seen, in either case. Returns the new
-    mean and covariance, and the chance that it was within.
+    `error` is the standard deviation of the noise on that sum. `if_within` and `if_not` are the
+    likelihoods of what was seen, in either case. Returns the new mean and covariance, and the
+    chance that it was within.
     """
     cross_cov = covariance @ row
     spread = np.sqrt(row @ cross_cov + error**2)

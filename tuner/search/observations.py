@@ -1,4 +1,8 @@
-"""What the two posteriors learn from: the trials' figures, and the kernel between layouts."""
+"""What the two posteriors learn from: the trials' figures, and the kernel between layouts.
+
+The posteriors are the models of step time and of memory, corrected by trials. A forecast is the
+uncorrected prediction. An own knob is one that the cost models do not know, such as the user's.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -48,6 +52,7 @@ class Observations(Columns):
 
 
 def _figures(result: Result) -> tuple[float | None, ...]:
+    """The step's seconds, their relative error, and the allocated and reserved MiB, or Nones."""
     found = result.measurement
     if found is None:
         return None, None, None, None

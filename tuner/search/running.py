@@ -95,6 +95,7 @@ class RunningTrials:
         return ended
 
     def _finish(self, trial: Trial, result: Result) -> Trial:
+        """Stores the result, marked with this run of tune, and returns the trial with it."""
         result = replace(result, invocation=self._invocation)
         self._study.finish(trial.number, result)
         return replace(trial, result=result)

@@ -78,6 +78,6 @@ def check_sampler(name: str) -> None:
 def make_sampler(
     name: str, space: Sequence[Layout], seed: int, inputs: SamplerInputs | None
 ) -> LayoutSampler:
-    """Builds the sampler of this name. Only `guided` needs `inputs`."""
+    """Builds the sampler of this name. `guided` must be given `inputs`; the others ignore them."""
     check_sampler(name)
     return Guided(space, seed, inputs) if inputs and name == "guided" else _STOCK[name](space, seed)

@@ -3,6 +3,9 @@
 All is in logarithms. The model is linearised about the fitted constants, which turns their
 uncertainty into one more term of the kernel (Rasmussen and Williams 2006, "Gaussian Processes for
 Machine Learning", section 2.7).
+
+`shifts` move the constants, in prior standard deviations. The misfit is the standard deviation of
+what the time model's formulas miss. An own knob is one that the cost models do not know.
 """
 
 from dataclasses import dataclass
@@ -116,6 +119,7 @@ class _Points:
         return cls(logs[0], slopes, features(forecast), _OWN_EFFECT * forecast.own_values.T)
 
     def plus(self, more: "_Points") -> "_Points":
+        """These points followed by `more`."""
         return _Points(
             *map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True))
         )
@@ -139,7 +143,10 @@ class _Points:
 
 
 def _likely_misfit(seen: _Points, noise: Array, residuals: Array) -> float:
-    """The geometric mean of `_MISFITS`, weighted by each one's posterior probability."""
+    """The geometric mean of `_MISFITS`, weighted by each one's posterior probability.
+
+    `residuals` are the measured less the modelled log step times, and `noise` their variances.
+    """
     covariances = np.array([seen.own_covariance(misfit, noise) for misfit in _MISFITS])
     distances = np.linalg.solve(covariances, residuals[None, :, None])[..., 0] @ residuals
     scores = np.log(_MISFIT_CHANCES) - (distances + np.linalg.slogdet(covariances).logabsdet) / 2
@@ -149,7 +156,8 @@ def _likely_misfit(seen: _Points, noise: Array, residuals: Array) -> float:
 def _outlier_variances(weights: Array, precisions: Array, outlier_noise: Array) -> Array:
     """The extra noise variance that discounts each time which the others make unbelievable.
 
-    It uses the leave-one-out residuals of Rasmussen and Williams, section 5.4.2.
+    It uses the leave-one-out residuals of Rasmussen and Williams, section 5.4.2. `weights` are K^-1
+    y, `precisions` the diagonal of K^-1, and `outlier_noise` the last result, which K includes.
     """
     surprise, variance = weights / precisions, 1 / precisions - outlier_noise
     usual = np.exp(-(surprise**2) / variance / 2) / np.sqrt(variance)

@@ -1,4 +1,8 @@
-"""Turns imported runs into layouts and results that a job's sampler can learn from."""
+"""Turns imported runs into layouts and results that a job's sampler can learn from.
+
+An imported run was measured outside this study. An own knob is one outside tune's core knobs; a run
+states it as `name=value` in its `own` column.
+"""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +35,10 @@ def layout_in(run: Run, job: Job, own_knobs: Sequence[Knob]) -> Layout | None:
 
 
 def result_of(run: Run, tokens_per_sample: int) -> Result:
-    """Converts an imported run to a trial's result."""
+    """Converts an imported run to a trial's result.
+
+    `tokens_per_sample` turns its global batch size into the tokens of a step.
+    """
     if not (run.has_run and run.step_s and run.gbs):
         return Result(Outcome.OOM_DEVICE if run.status == "oom" else Outcome.UNKNOWN)
     peaks = run.mem_alloc_mib, run.mem_reserved_mib
