@@ -1,4 +1,8 @@
-"""A job's search: its layouts, its sampler, and what other studies have shown."""
+"""A job's search: its layouts, its sampler, and what other studies have shown.
+
+The space is a job's valid layouts, and the baseline is the user's own layout. Imported runs were
+measured outside this study. A `Setting` is all that the cost models need beside a layout.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -82,6 +86,7 @@ def _to_try_first(
 def _sampler_inputs(
     job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
 ) -> SamplerInputs:
+    """Builds the guided sampler's inputs, with other studies' trials and the imported runs."""
     warm_start = [each for path in job.warm_start for each in _warm_start_trials(path, job, emit)]
     for run, layout in imported:
         model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})

@@ -1,4 +1,7 @@
-"""The real search, with a table's rows as its layouts and as its results."""
+"""The real search, with a table's rows as its layouts and as its results.
+
+A sweep is a group of rows that compete with one another, as the layouts of one study do.
+"""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -39,7 +42,8 @@ def replay_sweep(
 ) -> Replay:
     """Runs the search on one sweep of a table, with each row's result in place of a trial.
 
-    With `trials` it goes on past its stop, so that a whole curve can be drawn.
+    `cases` has the cost models' input for each row, in order. With `trials` it tries that many
+    rows, even past the point where it would stop, so that a whole curve can be drawn.
     """
     layouts = _distinct_layouts(cases)
     inputs = SamplerInputs(
@@ -86,5 +90,6 @@ class TableDispatcher(SerialDispatcher):
     rows: Mapping[Layout, Row]
 
     def run(self, trial: Trial) -> Result:
+        """Returns the result in the row of the trial's layout. Nothing is trained."""
         row = self.rows[trial.layout]
         return result_of(row, row.seq)

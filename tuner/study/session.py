@@ -1,4 +1,8 @@
-"""One run of a study, from the request to the launch script."""
+"""One run of a study, from the request to the launch script.
+
+A request is what the user asked for, and a job is a request with the hardware that was found.
+`stored` is the job that an earlier run saved, once it has trials that new ones must compare with.
+"""
 
 import os
 from collections.abc import Iterator
@@ -130,6 +134,10 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
 
 
 def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None:
+    """Raises `InputError` if a secret variable that the trainer needs is not set here.
+
+    One that the spec only lists is needed once the study `has_begun`; until then it gets a notice.
+    """
     # On the user's own Ray, the nodes may have the variables that the spec only lists.
     listed = () if cluster_address(request) else request.spec.secrets
     needed = [*referenced_secrets(request.spec), *(listed if has_begun else ())]
@@ -159,7 +167,10 @@ def _search_as_stored(
 def _on_cluster(
     request: Request, folder: StudyFolder, meter: CostMeter, emit: Listener
 ) -> Iterator[tuple["Survey", Dispatcher]]:
-    """Connects to Ray, reserves and surveys the devices, and has the meter count them."""
+    """Connects to Ray, reserves one trial's devices, and has the meter count those held.
+
+    Yields the survey, which is what a probe found on them, and the dispatcher for the trials.
+    """
 
     def notify(text: str) -> None:
         emit(Notice(text))
@@ -196,6 +207,7 @@ def _job_on(
 
 
 def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> None:
+    """Tells the user of the spec's cautions, what is being tuned, and the budget."""
     for notice in cautions(job.spec, job.gpus):
         emit(Notice(notice))
     emit(
