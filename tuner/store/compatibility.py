@@ -9,7 +9,11 @@ from tuner.store.folder import StudyFolder
 
 
 def as_begun(request: Request, stored: Job) -> Request:
-    """The request, less what tune has gained since the study began, so that its trials compare."""
+    """Returns the request without the settings that the study's `stored` job did not have.
+
+    These are new knobs, and a launcher with its ACCELERATE_ variables, which a later tune may read
+    from the same command. With them, new trials would not compare with the old.
+    """
     spec, before = request.spec, stored.spec
     if not (spec.trainer and before.trainer):
         return request

@@ -30,9 +30,10 @@ def write_atomically(path: Path, text: str, *, executable: bool = False) -> None
 def replace_keeping(
     path: Path, text: str, digests: Path, label: str, *, executable: bool = False
 ) -> Path | None:
-    """Writes a file, first copying an old one that is not among tune's outputs in `digests`.
+    """Writes a file, first keeping a copy of the old one unless tune wrote it as it stands.
 
-    Returns the copy, if it made one, named as in `name.LABEL-1.sh`.
+    `digests` is a file that lists the SHA-256 of each text that tune has written, and gains this
+    one. Returns the copy, if it made one, named with `label` as in `name.LABEL-1.sh`.
     """
     digest, copy = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest(), None
     written = digests.read_text(errors="replace").split() if digests.exists() else []
@@ -52,6 +53,7 @@ def replace_keeping(
 
 
 def _digest_of(path: Path) -> str | None:
+    """The file's SHA-256, or None if it is unreadable or too large to be an output of tune's."""
     with suppress(OSError), path.open("rb") as file:
         if path.stat().st_size <= _LARGEST_OUTPUT_BYTES:
             return hashlib.file_digest(file, "sha256").hexdigest()

@@ -77,6 +77,7 @@ class StudyFolder:
 
     @property
     def _digests(self) -> Path:
+        """The file that lists the SHA-256 of each output written, which shows later edits."""
         return self.path / ".launch.sha256"
 
     def trial(self, number: int) -> Path:
@@ -107,6 +108,7 @@ class StudyFolder:
         return next(path for n in count(1) if not (path := self.jobs / f"job-{n}.sh").exists())
 
     def _is_submitted(self) -> bool:
+        """True if a scheduler's job script has been written for this study."""
         return (self.jobs / _JOBS_MARK).exists()
 
     def keep_reserve(self) -> None:
@@ -151,7 +153,10 @@ class StudyFolder:
         return self.write_output(self.script, text, executable=True)
 
     def write_output(self, path: Path, text: str, *, executable: bool = False) -> Path | None:
-        """Writes a file. Returns a copy of the old one, unless that was this study's, unedited."""
+        """Writes a file, and returns the path of a copy of the old one, if it kept one.
+
+        It keeps a copy unless this study wrote the old file and nobody has edited it.
+        """
         label = "edited" if path.resolve() == self.script.resolve() else "kept"
         return replace_keeping(path, text, self._digests, label, executable=executable)
 
@@ -188,7 +193,10 @@ class StudyFolder:
                             folder.rmdir()
 
     def in_use(self, where: str = "") -> InputError:
-        """Returns the error for a study that another tune is running."""
+        """Returns the error for a study that another tune is running.
+
+        `where` is put after the path, as in " on node3".
+        """
         return InputError(
             f"another tune is running {self.path}{where}. Watch it with `tune status`, "
             "or give another --study."

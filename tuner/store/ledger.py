@@ -1,4 +1,7 @@
-"""What a study has cost over all of its runs. The writer renews it, so it shows life too."""
+"""The ledger: a file with what a study has cost over all of its runs.
+
+The tune that runs the study, its writer, rewrites it every few seconds, so it is a heartbeat too.
+"""
 
 import socket
 import threading
@@ -51,7 +54,10 @@ def read_ledger(folder: StudyFolder) -> Ledger:
 
 
 def refuse_a_remote_writer(folder: StudyFolder) -> None:
-    """Raises `InputError` if a tune on another host is still renewing the ledger."""
+    """Raises `InputError` if a tune on another host is still renewing the ledger.
+
+    If the ledger is that fresh, it sleeps for a few seconds to see whether it changes.
+    """
     before = read_ledger(folder)
     if before.is_kept_elsewhere:
         time.sleep(2.5 * _RENEWAL_S)
@@ -60,7 +66,10 @@ def refuse_a_remote_writer(folder: StudyFolder) -> None:
 
 
 class CostMeter:
-    """Adds this run to the ledger. `devices` tells how many the run is holding."""
+    """Adds this run's wall time and GPU-hours to the ledger.
+
+    Set `devices` to a function that returns how many devices the run holds at that moment.
+    """
 
     def __init__(self, folder: StudyFolder) -> None:
         self._folder, self._ledger = folder, read_ledger(folder)
@@ -104,6 +113,7 @@ class CostMeter:
             self._read_at = None
 
     def _write(self, writer: str | None) -> None:
+        """Saves the cost so far, if the study exists. `writer` is this host, or None on leaving."""
         entry = self.read().model_copy(update={"writer": writer, "written_at": time.time()})
         if self._folder.holds_a_study():
             with suppress(OSError):  # a full disk is reported before the next trial

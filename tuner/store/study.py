@@ -37,13 +37,17 @@ class _NoLock:
 
 
 class _SelfRepairingBackend(JournalFileBackend):
-    """A journal file that survives a torn last line, and a full disk while it has a reserve."""
+    """A journal file that survives a torn last line, and a full disk while it has a reserve.
+
+    The reserve is a file that only holds disk space, and is deleted to make room.
+    """
 
     def __init__(self, folder: StudyFolder) -> None:
         self._folder, self._path = folder, folder.journal.absolute()
         super().__init__(str(self._path), lock_obj=cast(Any, _NoLock()))
 
     def append_logs(self, logs: list[dict[str, Any]]) -> None:
+        """Appends after the last whole line. On a full disk it deletes the reserve and retries."""
         whole = self._cut_torn_line()
         try:
             super().append_logs(logs)
@@ -75,7 +79,10 @@ def open_journal(folder: StudyFolder) -> JournalStorage:
 
 
 def read_trials(folder: StudyFolder) -> list[Trial]:
-    """Reads a study's trials without its lock. With no live writer, open ones are interrupted."""
+    """Reads a study's trials without taking its lock. The caller must not hold that lock.
+
+    If no tune is running the study, unfinished trials are returned as interrupted.
+    """
     is_live = folder.is_locked() or read_ledger(folder).is_kept_elsewhere
     trials = study.trials() if (study := _load(folder)) else []
     return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials]
@@ -114,7 +121,10 @@ class Study:
         return trials
 
     def begin(self, sampler: BaseSampler, coding: Coding, phase: Phase) -> Trial:
-        """Has the sampler choose a layout, and records a running trial of it."""
+        """Has the sampler choose a layout, and records a running trial of it.
+
+        `coding` converts between layouts and Optuna's parameters.
+        """
         self._study.sampler = sampler
         asked = self._study.ask(coding.distributions)
         trial = Trial(asked.number, coding.decode(asked.params), None, phase)
@@ -137,11 +147,13 @@ class Study:
 
 
 def _create(storage: BaseStorage) -> BaseStorage:
+    """Creates Optuna's empty study in the storage, and returns that storage."""
     optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
     return storage
 
 
 def _load(folder: StudyFolder) -> Study | None:
+    """Loads the folder's study, or returns None if it has none. Raises if it is damaged."""
     if not folder.journal.exists():
         return None
     try:
