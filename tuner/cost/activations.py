@@ -2,6 +2,9 @@
 
 After Korthikanti et al. 2022, "Reducing Activation Recomputation in Large Transformer Models",
 section 4, counted tensor by tensor so that gated MLPs and grouped KV heads are covered too.
+
+`x` holds the knobs of many layouts as columns. A chunk is a run of a pipeline stage's layers: a
+stage has `interleave` of them. One is in flight from a micro-batch's forward to its backward.
 """
 
 from dataclasses import dataclass

@@ -1,4 +1,4 @@
-"""Layouts as columns."""
+"""Layouts as columns: arrays with one value for each layout, so all are computed at once."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields

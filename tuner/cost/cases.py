@@ -1,4 +1,7 @@
-"""Settings and layouts, from a job or from a table's rows."""
+"""The cost models' inputs, from a job or from a table's rows of measured runs.
+
+A profile is the hardware's memory size, rates and latencies.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -71,7 +74,7 @@ def setting_of_job(job: Job) -> Setting | None:
 
 
 def case_of_row(row: Row, profile: Profile | None = None) -> Case:
-    """Builds the case that a table's row describes.
+    """Builds the case that a table's row describes, on `profile` or else on the row's own GPU.
 
     An empty cell takes the value that is usual for the architecture.
     """

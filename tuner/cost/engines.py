@@ -1,4 +1,8 @@
-"""How training engines differ in cost, from their source and their published peaks."""
+"""How training engines differ in cost, from their source and their published peaks.
+
+A trainer is the program that is launched. Its engine is the library that shards and pipelines the
+model for it, such as Megatron core, DeepSpeed or FSDP.
+"""
 
 from dataclasses import dataclass, replace
 

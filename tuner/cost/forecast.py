@@ -1,4 +1,8 @@
-"""Predicted time and memory of many cases, and their error against a table's results."""
+"""Predicted time and memory of many cases, and their error against a table's results.
+
+A case is one layout in one setting: a model, a precision, a trainer and hardware. Slack is what the
+allocator needs beyond the tensors. A sweep is a group of a table's rows that compete.
+"""
 
 import statistics
 from collections import defaultdict
@@ -119,7 +123,10 @@ class Accuracy:
 
     @classmethod
     def of(cls, rows: Sequence[Row], forecast: Forecast) -> "Accuracy":
-        """Compares each row's measured time, peak and status with its forecast."""
+        """Compares each row's measured time, peak and status with its forecast.
+
+        `forecast` must have one case for each row, in the same order.
+        """
         best: defaultdict[str, float] = defaultdict(float)
         for row in rows:
             best[row.sweep] = max(best[row.sweep], row.rate)

@@ -1,4 +1,7 @@
-"""The worst rank's peak memory: the highest of a few moments in the step, on the fullest stage."""
+"""The worst rank's peak memory: the highest of a few moments in the step, on the fullest stage.
+
+`x` holds the knobs of many layouts as columns, and each result has one value for each layout.
+"""
 
 from dataclasses import dataclass
 

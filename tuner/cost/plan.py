@@ -53,7 +53,11 @@ class Plan:
         return int(self.forecast.fits.sum())
 
     def cost(self, trials: int) -> Cost:
-        """Estimates a study that tries the best-ranked layouts, if they run as predicted."""
+        """Estimates a study that tries the best-ranked layouts, if they run as predicted.
+
+        It tries at most `trials` of them, and then measures the best few again in the final. At
+        least one layout must be predicted to fit.
+        """
         spec, start_s = self.problem.spec, START_S[self.setting.profile.kind]
         tried = self.layouts[: min(trials, spec.budget.trials, self.fitting)]
         steps_s = self.forecast.step_s[: len(tried)]
@@ -67,7 +71,11 @@ class Plan:
 
 
 def whole_steps(layouts: Sequence[Layout], limits: TrialLimits) -> Array:
-    """The length of each layout's search trial, in steps of the full batch."""
+    """The length of each layout's search trial, in steps of the full batch.
+
+    It may be fractional: with `limits.shorten`, a trial times pairs of steps that run only some of
+    their micro-batches.
+    """
 
     def length(layout: Layout) -> float:
         counts = short_counts(layout) if limits.shorten else None

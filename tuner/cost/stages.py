@@ -1,4 +1,7 @@
-"""The pipeline stages that can be the slowest or the fullest."""
+"""The pipeline stages that can be the slowest or the fullest.
+
+`x` holds the knobs of many layouts as columns. Weights are counts of parameters, not bytes.
+"""
 
 from dataclasses import dataclass
 from functools import cache
@@ -58,7 +61,10 @@ def layer_weights(model: Architecture, x: LayoutColumns) -> Array:
 
 @cache
 def _candidates(layers: int, pp: int, head_layers: float | None) -> tuple[list[int], list[int]]:
-    """The indices of the three stages in `Stages`, and the number of layers on each."""
+    """The indices of the three stages in `Stages`, and the number of layers on each.
+
+    `head_layers` is as in `layers_by_stage`.
+    """
     counts = layers_by_stage(layers, pp, head_layers)
     stages = [0, counts.index(max(counts)), pp - 1]
     return stages, [counts[stage] for stage in stages]

@@ -1,4 +1,7 @@
-"""Bytes of weights, gradients and optimizer state, after Rajbhandari et al. 2020, section 5."""
+"""Bytes of weights, gradients and optimizer state, after Rajbhandari et al. 2020, section 5.
+
+`x` holds the knobs of many layouts as columns. The built-in trainer is tune's own, on DeepSpeed.
+"""
 
 from dataclasses import dataclass
 
@@ -103,6 +106,7 @@ def _deepspeed_buffers(
     weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
 
     def by_zero(*counts: Array | int) -> Array:
+        """Takes a count of elements for each of ZeRO 0 to 3, and returns each layout's in bytes."""
         elements: Array = np.select([x.zero == stage for stage in range(4)], counts)
         return elements * element
 

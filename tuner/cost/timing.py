@@ -64,6 +64,7 @@ def timing(w: Work, c: Scales) -> Timing:
     """Adds up a step's seconds from the work `w`, scaled by the constants `c`."""
 
     def traffic(rows: Array) -> Array:
+        """Scales and adds the three rows of seconds: inside a node, across nodes, and latency."""
         seconds: Array = c.link * rows[0] + c.network * rows[1] + c.latency * rows[2]
         return seconds
 

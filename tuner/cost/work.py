@@ -5,6 +5,8 @@ Clusters" (appendix), and mp traffic its section 3.2. Ring collectives follow Th
 "Optimization of Collective Communication Operations in MPICH", and ZeRO's traffic Rajbhandari
 et al. 2020, "ZeRO", section 7. Counts of bytes and launches are rough, and `timing.Scales`
 corrects each.
+
+The profile is the hardware's rates and latencies. `x` holds the knobs of many layouts as columns.
 """
 
 from dataclasses import dataclass
@@ -128,6 +130,7 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
     shard = dense_weights / x.replicas + expert_weights / expert_replicas
 
     def over_replicas(bytes_each: float) -> Array:
+        """A reduce-scatter or all-gather of `bytes_each` a weight, among its replicas."""
         experts = links.ring(expert_weights * bytes_each, expert_replicas, x.mp * x.ep, x.ep > 1)
         return links.ring(dense_weights * bytes_each, x.replicas, x.mp, buckets) + experts
 
@@ -178,7 +181,10 @@ class _Links:
     def ring(
         self, whole_bytes: Array, ranks: Array, stride: Array, calls: Array | Mask | int = 1
     ) -> Array:
-        """A reduce-scatter or an all-gather among `ranks` that lie `stride` apart."""
+        """A reduce-scatter or an all-gather among `ranks` that lie `stride` apart.
+
+        `whole_bytes` is the unsharded size over all `calls`, whose number adds only latency.
+        """
         profile = self.setting.profile
         local = np.clip(np.floor(self.setting.gpus_per_node / stride), 1, ranks)
         nodes = np.ceil(ranks / local)
@@ -191,7 +197,10 @@ class _Links:
         return np.array([inside, across, calls * latency_us * 1e-6])
 
     def all_to_all(self, own_bytes: Array, ranks: Array, stride: Array, calls: int = 1) -> Array:
-        """An all-to-all. Each rank sends each other an equal share, so crossings are not pooled."""
+        """An all-to-all. Each rank sends each other an equal share, so crossings are not pooled.
+
+        `own_bytes` is what one rank holds over all `calls`. The `ranks` lie `stride` apart.
+        """
         profile = self.setting.profile
         local = np.clip(np.floor(self.setting.gpus_per_node / stride), 1, ranks)
         inside = own_bytes * (local - 1) / ranks / (profile.link_gb_s * 1e9)
@@ -200,7 +209,7 @@ class _Links:
         return np.array([inside, across, calls * (ranks - 1) * hop_us * 1e-6])
 
     def hop(self, sent_bytes: Array, crosses_nodes: Array) -> Array:
-        """A point-to-point transfer between two stages."""
+        """A point-to-point transfer between two stages. `crosses_nodes` is 0 or 1."""
         profile = self.setting.profile
         inside = (1 - crosses_nodes) * sent_bytes / (profile.link_gb_s * 1e9)
         across = crosses_nodes * sent_bytes / (profile.network_gb_s * 1e9)
