@@ -16,7 +16,6 @@ from tuner.doctor.memlock import Memlock, check_memlock
 from tuner.errors import TuneError
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
-from tuner.store.study import read_trials
 
 _LEAST_FREE_MIB = 200
 
@@ -45,6 +44,8 @@ def check_this_machine(request: Request, python: str) -> Iterator[Finding]:
 
 def check_folder(folder: StudyFolder) -> Iterator[Finding]:
     """Checks that the study folder can be written and locked, has room, and opens if it exists."""
+    from tuner.store.study import read_trials  # it imports Optuna, which may be missing
+
     nearest = next(path for path in (folder.path, *folder.path.absolute().parents) if path.exists())
     fix = "Give a --study on a file system that you can write and that has locks."
     try:
