@@ -3,7 +3,7 @@
 A profile is the hardware's memory size, rates and latencies.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from tuner.knobs.layout import Layout
@@ -57,7 +57,7 @@ def setting_of_spec(
         return None
     has_kernel = profile.kind == "cuda" or not model.dropout  # CPU flash attention has no dropout
     return Setting(
-        model=model.architecture,
+        model=replace(model.architecture, counts_samples=spec.unit == "samples"),
         precision=profile.precision if spec.precision == "auto" else spec.precision,
         has_flash=has_kernel and not (trainer and PLAIN_ATTENTION in trainer.features),
         trainer=spec.trainer_kind,

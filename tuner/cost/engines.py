@@ -41,8 +41,10 @@ class Engine:
 # own. docs/benchmarks.md has what it is worth.
 NANOTRON_LOCKSTEP_S = 2.8e-3
 _HALF_GRADIENTS = Engine(gradient_bytes=2, reduced_bytes=2, update_bytes=4)
+_MEGATRON_CORE = Engine(keeps_stage_outputs=False, has_gradient_buffers=True)
 _ENGINES = {
-    "megatron-core": Engine(keeps_stage_outputs=False, has_gradient_buffers=True),
+    "megatron-core": _MEGATRON_CORE,
+    "megatron-core-overlapped": replace(_MEGATRON_CORE, overlapped_zero=(0, 1, 2, 3)),
     # The half-precision gradient stays beside its fp32 sum. Without ZeRO the model is in DDP.
     "nanotron": Engine(
         gradient_bytes=6,
@@ -69,6 +71,8 @@ _ENGINES = {
 # Each trainer's usual engine, and the bytes that its loss holds for each logit.
 _TRAINERS = {
     "megatron-lm": ("megatron-core", 4),
+    "megatron-bridge": ("megatron-core", 4),
+    "megatron-swift": ("megatron-core", 4),
     "nanotron": ("nanotron", 10),
     "megatron-deepspeed": ("deepspeed-pipeline", 12),  # the logits are handed on in fp32
     "llm-foundry-fsdp": ("ddp-or-fsdp", 4),

@@ -7,6 +7,7 @@ from functools import cached_property
 # FLOPs for each weight that a token meets: 2 forward, and twice that backward. For each key that
 # a query meets there are two such products. Chowdhery et al. 2022, "PaLM", appendix B.
 FLOPS_A_WEIGHT = 6
+_MAMBA_EXPANSION = 2  # Mamba-2's, and Megatron's default
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,58 @@ def attention(
     )
 
 
+def latent_attention(
+    hidden: int, heads: int, *, ranks: tuple[int, int], key: float, rope: int, value: float
+) -> Block:
+    """Multi-head latent attention (DeepSeek-V2, section 2.1).
+
+    `ranks` are those of the queries (0 if uncompressed) and of the keys and values. `key`, `rope`
+    and `value` are the sizes of a head's key without position, of its rotary part and of its value.
+    """
+    q_rank, kv_rank = ranks
+    down = hidden * (q_rank + kv_rank + rope)
+    up = heads * ((q_rank or hidden) * (key + rope) + kv_rank * (key + value) + value * hidden)
+    size = heads * (key + rope + value) / 2  # the mean of attention's two products
+    return Block(
+        split_weights=up,
+        whole_weights=down + q_rank + kv_rank,
+        active_weights=down + up,
+        matmul_pairs=1,
+        matmul_width=(down + up) / hidden,
+        heads=heads,
+        head_size=key + rope,
+        q_size=size,
+        kv_size=size,
+    )
+
+
+def mamba(hidden: int, state: int) -> Block:
+    """A Mamba-2 mixer's projections (Dao and Gu 2024), with `state` values over all groups."""
+    inner = _MAMBA_EXPANSION * hidden
+    width = 3 * inner + 2 * state  # the input, its gate, B and C in; the output back
+    return Block(
+        split_weights=hidden * width,
+        active_weights=hidden * width,
+        matmul_pairs=1,
+        matmul_width=width,
+        mlp_units=inner,
+        kept_mlp_units=width,
+    )
+
+
+def next_token_head(hidden: int, vocab: int) -> Block:
+    """What a multi-token prediction layer adds to a layer (DeepSeek-V3, section 2.2).
+
+    That is three norms, a projection, and one more pass through the shared output layer.
+    """
+    return Block(
+        split_weights=2 * hidden * hidden,
+        whole_weights=3 * hidden,
+        active_weights=(2 * hidden + vocab) * hidden,
+        matmul_width=2 * hidden + vocab,
+    )
+
+
 def mlp(
     hidden: int, ffn: int, *, is_gated: bool, has_bias: bool, experts: int = 1, top_k: int = 1
 ) -> Block:
@@ -98,6 +151,7 @@ class Architecture:
     widest: float  # the longest side of any matrix in a layer
     patch_size: int = 0  # the values in one patch of a ViT's image
     is_vit: bool = False  # so attention is not causal, and only the class token is classified
+    counts_samples: bool = False  # samples differ in length, and `seq` is the longest
 
     @cached_property
     def layers(self) -> int:
@@ -112,8 +166,8 @@ class Architecture:
 
     @property
     def units(self) -> int:
-        """What a sample adds to a speed: its tokens, or 1 for an image."""
-        return 1 if self.is_vit else self.seq
+        """What a sample adds to a speed: its tokens, or 1 for an image or an unknown length."""
+        return 1 if self.is_vit or self.counts_samples else self.seq
 
     @property
     def parameters(self) -> int:

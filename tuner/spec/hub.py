@@ -89,6 +89,11 @@ def model_in(path: Path, seq: int | None = None) -> dict[str, Any]:
         config = json.loads(read_text(path, MAX_MIB, "config"))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{path}: is not JSON: {error}.") from None
+    return model_of_config(config, path, seq)
+
+
+def model_of_config(config: Any, path: Path, seq: int | None) -> dict[str, Any]:
+    """A Hugging Face config as a spec's `model` section. An error names `path`."""
     family = config.get("model_type") if isinstance(config, dict) else None
     if not isinstance(family, str) or family not in _FAMILIES:
         raise InputError(

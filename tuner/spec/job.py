@@ -54,6 +54,7 @@ class Hardware(Frozen):
     # A node's memory in the Slurm job that ran the trials: 0 is all of it, and None no such job.
     slurm_memory_mib: int | None = None
     shell: dict[str, str] = Field(default_factory=dict)  # its variables that change speed
+    has_hook: bool = False  # the hook loaded on every rank
 
 
 class Job(Request):

@@ -1,15 +1,19 @@
 """The model's shape, and what follows from it."""
 
+from collections import Counter
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tuner.spec.blocks import Architecture, attention, mlp, norm
+from tuner.spec import blocks
+from tuner.spec.blocks import Architecture, Block
 from tuner.spec.fields import Arch, Count, Frozen, lower
 
 MOST_LAYERS = 10_000
 CHANNELS = 3
 GPT2_VOCAB = 50257
+# Keys that only the cost models know. The built-in trainer and a preset's flags have none of them.
+COST_ONLY = ("kv_rank", "shared_ffn", "dense_layers", "mtp_layers", "pattern")
 
 
 class Model(Frozen):
@@ -36,6 +40,17 @@ class Model(Frozen):
     norm_eps: Annotated[float, Field(gt=0)] = 1e-5
     image: Count | None = None  # its side, in pixels
     patch: Count | None = None
+    kv_rank: Count | None = None  # turns on latent attention, with the next three
+    q_rank: Count | None = None
+    rope_head_size: Count = 64
+    value_head_size: Count | None = None
+    shared_ffn: Count | None = None  # of the experts that every token visits
+    dense_layers: Count | None = None  # that have an MLP in place of experts
+    dense_ffn: Count | None = None
+    mtp_layers: Count | None = None  # for multi-token prediction, beside `layers`
+    # A hybrid's layers: M is Mamba, * attention, - an MLP and E experts.
+    pattern: Annotated[str | None, Field(pattern=r"^[M*E-]+$")] = None
+    mamba_state: Count = 1024  # over all groups
 
     @property
     def ffn_size(self) -> int:
@@ -56,21 +71,10 @@ class Model(Frozen):
     def architecture(self) -> Architecture:
         """The model as a list of blocks."""
         hidden, is_llama, ffn = self.hidden, self.arch == "llama", self.ffn_size
-        kv_heads, head_size = self.kv_heads or self.heads, self.head_size or hidden / self.heads
-        qkv_width, top_k = (self.heads + 2 * kv_heads) * head_size, min(self.top_k, self.experts)
-        extras = self.qk_norm * 2 * head_size + (is_llama and self.qkv_bias) * qkv_width
-        has_bias, patch_size = not is_llama, CHANNELS * (self.patch or 0) ** 2
-        layer = (
-            norm(hidden, has_bias=has_bias),
-            attention(hidden, self.heads, kv_heads, head_size, has_bias=has_bias, extras=extras),
-            norm(hidden, has_bias=has_bias),
-            mlp(
-                hidden, ffn, is_gated=is_llama, has_bias=has_bias, experts=self.experts, top_k=top_k
-            ),
-        )
+        patch_size = CHANNELS * (self.patch or 0) ** 2
         positions = 0 if self.arch in ("llama", "neox") else max(self.positions or 0, self.seq)
         return Architecture(
-            runs=((self.layers, layer),),
+            runs=self._runs(),
             hidden=hidden,
             seq=self.seq,
             vocab=self.vocab,
@@ -79,9 +83,53 @@ class Model(Frozen):
             has_dropout=self.dropout > 0,
             has_rms_norm=is_llama,
             ffn=ffn,
-            widest=max(ffn * (1 + is_llama), qkv_width),
+            widest=max(ffn * (1 + is_llama), self._qkv_width),
             patch_size=patch_size,
             is_vit=self.arch == "vit",
+        )
+
+    @property
+    def _qkv_width(self) -> float:
+        head_size = self.head_size or self.hidden / self.heads
+        return (self.heads + 2 * (self.kv_heads or self.heads)) * head_size
+
+    def _runs(self) -> tuple[tuple[int, tuple[Block, ...]], ...]:
+        """Each kind of layer, with its count. The last layer carries those of `mtp_layers`."""
+        norm = blocks.norm(self.hidden, has_bias=self.arch != "llama")
+        attention, sparse = (norm, self._attention()), (norm, *self._experts())
+        dense = (norm, self._mlp(self.dense_ffn or self.ffn_size))
+        if self.pattern:
+            mixer = (norm, blocks.mamba(self.hidden, self.mamba_state))
+            kinds = {"M": mixer, "*": attention, "-": dense, "E": sparse}
+            return tuple((count, kinds[symbol]) for symbol, count in Counter(self.pattern).items())
+        layer, dense_layers = (*attention, *sparse), self.dense_layers or 0
+        runs = [(dense_layers, (*attention, *dense)), (self.layers - dense_layers, layer)]
+        if self.mtp_layers:
+            extra = (*layer, blocks.next_token_head(self.hidden, self.vocab)) * self.mtp_layers
+            runs[1:] = [(runs[1][0] - 1, layer), (1, (*layer, *extra))]
+        return tuple(run for run in runs if run[0])
+
+    def _attention(self) -> Block:
+        hidden, heads, is_llama = self.hidden, self.heads, self.arch == "llama"
+        size = self.head_size or hidden / heads
+        if self.kv_rank:
+            ranks, value = (self.q_rank or 0, self.kv_rank), self.value_head_size or size
+            return blocks.latent_attention(
+                hidden, heads, ranks=ranks, key=size, rope=self.rope_head_size, value=value
+            )
+        extras = self.qk_norm * 2 * size + (is_llama and self.qkv_bias) * self._qkv_width
+        kv_heads = self.kv_heads or heads
+        return blocks.attention(hidden, heads, kv_heads, size, has_bias=not is_llama, extras=extras)
+
+    def _experts(self) -> tuple[Block, ...]:
+        """The routed experts and the shared one. With one expert, that is a plain MLP."""
+        routed = self._mlp(self.ffn_size, self.experts)
+        return (routed, self._mlp(self.shared_ffn)) if self.shared_ffn else (routed,)
+
+    def _mlp(self, ffn: int, experts: int = 1) -> Block:
+        is_llama, top_k = self.arch == "llama", min(self.top_k, experts)
+        return blocks.mlp(
+            self.hidden, ffn, is_gated=is_llama, has_bias=not is_llama, experts=experts, top_k=top_k
         )
 
     @model_validator(mode="before")
@@ -105,6 +153,10 @@ class Model(Frozen):
             raise ValueError(f"heads {self.heads} must be a multiple of kv_heads {self.kv_heads}")
         if 1 < self.experts < self.top_k:
             raise ValueError(f"top_k {self.top_k} must be at most experts {self.experts}")
+        if (self.dense_layers or 0) >= self.layers:
+            raise ValueError(f"dense_layers must be fewer than the {self.layers} layers")
+        if self.pattern and len(self.pattern) != self.layers:
+            raise ValueError(f"pattern must have one symbol for each of the {self.layers} layers")
         if self.arch == "vit" and self.is_tied:
             raise ValueError("a vit has no embeddings to tie; remove tied_embeddings")
         return self

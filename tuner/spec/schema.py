@@ -58,6 +58,9 @@ _MOST_STEPS, _MOST_QUICK_STEPS = 100, 6
 FINAL_STEPS = 20  # that a run of the final times, as far as `timed_for` allows
 BUILT_IN = "trials"
 PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
+UNEVEN_LENGTHS = "uneven-lengths"  # a feature: `model.seq` is only the longest sample's
+NEEDS_HOOK = "needs-hook"  # a feature: flags alone cannot make its trials harmless
+STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"),
@@ -76,6 +79,7 @@ class Launcher(Frozen):
     gpus_differ: bool = False  # the command chooses GPUs node by node, which trials cannot follow
     one_gpu_each: bool = False  # a rank sees only its own GPU
     dropped: tuple[str, ...] = ()  # options that affect a rank and are not carried over
+    container: tuple[Text, ...] = ()  # srun's options for Pyxis, each as --name=value
 
 
 class Command(Frozen):
@@ -94,6 +98,13 @@ class Command(Frozen):
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
     sizes: dict[str, int] = Field(default_factory=dict)  # that are no knobs, and that rules need
+    fsdp_json: str | None = None
+    resolved: tuple[Text, ...] = ()  # settings from a config file or a recipe, as flags
+    config_digest: str | None = None  # of the config file that ranks read
+    notices: tuple[str, ...] | None = None  # None in a study from before trainers were asked
+    rejected: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # layouts, by the reason
+    captured_from: tuple[Text, ...] = ()  # the words after `--capture --`
+    captured: tuple[Text, ...] = ()  # the whole command that those words launched
 
 
 class TrialLimits(Frozen):
@@ -195,6 +206,11 @@ class Spec(Frozen):
         return self.trainer.launcher.gpu_ids if self.trainer and self.trainer.launcher else ()
 
     @property
+    def container(self) -> tuple[str, ...]:
+        """The Pyxis options of the command's srun. Empty if it has none."""
+        return self.trainer.launcher.container if self.trainer and self.trainer.launcher else ()
+
+    @property
     def tokens_per_sample(self) -> int:
         """The sequence length, or 1 where speeds are counted in samples."""
         return self.model.seq if self.model and self.unit == "tokens" else 1
@@ -202,7 +218,13 @@ class Spec(Frozen):
     @property
     def unit(self) -> Literal["tokens", "samples"]:
         """What speeds are counted in."""
-        return "tokens" if self.model and self.model.arch != "vit" else "samples"
+        is_text = self.model and self.model.arch != "vit"
+        return "tokens" if is_text and not self.has_uneven_lengths else "samples"
+
+    @property
+    def has_uneven_lengths(self) -> bool:
+        """True if samples may be shorter than `model.seq`, so it does not give a step's tokens."""
+        return self.trainer is not None and UNEVEN_LENGTHS in self.trainer.features
 
     @property
     def layers(self) -> int:
