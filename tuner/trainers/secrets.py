@@ -16,6 +16,8 @@ SHORTEST_PASSWORD = 4
 _VARIABLE = re.compile(
     r"(?i)(^|[_-])(token|secret|pass(word|wd)|credentials?|(api)?key|pat)([_-]|$)"
 )
+# Names in which the word is about text or attention, as in MOE_TOKEN_DISPATCHER.
+_OF_A_MODEL = re.compile(r"(?i)token_(dispatch|drop|len|loss|budget|count)|key_value|per_token")
 _PASSWORD = re.compile(r".*pass(word|wd|phrase)|.* (pass|pwd)")
 _SERVICES = "api|access|secret|private|auth|account|license|app|wandb|comet|openai|hf|sas"
 _CREDENTIAL = re.compile(
@@ -47,7 +49,8 @@ def is_credential(name: str, value: str) -> bool:
 def is_secret(name: str, value: str) -> bool:
     """True if an environment variable with this name and value holds a secret."""
     is_setting = len(value) < SHORTEST or re.search(r"(?i)(file|path|dir)$", name)
-    return (_VARIABLE.search(name) is not None and not is_setting) or is_credential(name, value)
+    is_named_so = _VARIABLE.search(_OF_A_MODEL.sub("", name)) is not None
+    return (is_named_so and not is_setting) or is_credential(name, value)
 
 
 def words_in_name(name: str) -> list[str]:

@@ -23,7 +23,7 @@ from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.store.folder import StudyFolder
 from tuner.trainers.hiding import SecretHider
-from tuner.trainers.secrets import revealed
+from tuner.trainers.secrets import is_secret, revealed
 from tuner.trainers.specs import load_spec
 
 SPELLINGS = (
@@ -155,3 +155,8 @@ def test_a_study_that_stored_a_secret_opens_without_it():
     folder.settings.write_text(text)
     assert folder.read_job().spec.trainer.command[3] == "{secret:TUNE_SECRET_AUTH_TOKEN}"
     assert os.environ["TUNE_SECRET_AUTH_TOKEN"] == "SESAME123"
+
+
+def test_a_setting_about_the_models_tokens_is_no_secret():
+    assert not is_secret("MOE_TOKEN_DISPATCHER", "alltoall")
+    assert is_secret("MOE_TOKEN_DISPATCHER_KEY", "alltoall")
