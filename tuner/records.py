@@ -106,6 +106,7 @@ class Measurement:
     has_warmed_up_late: bool = False  # steps after the fixed warm-up were still much slower
     is_steady: bool = True  # False if the steps were still getting faster when it ended
     is_memory_climbing: bool = False
+    real_tokens_per_s: float | None = None  # without padding, where the hook counts them
 
     @property
     def step_s(self) -> float:
@@ -141,6 +142,8 @@ class Measurement:
 
     def __str__(self) -> str:
         text = f"{self.step_s:#.4g} s a step, {rate(self.tokens_per_s)} {self.unit}/s"
+        if self.real_tokens_per_s and self.unit == "samples":
+            text += f", {rate(self.real_tokens_per_s)} real tokens/s"
         if self.source != "measured":
             text += f" ({self.source})"
         if self.sustained_s > (1 + _NOTABLE_STALLS) * self.step_s:

@@ -56,6 +56,7 @@ class _ProbeLine(BaseModel):
     software: dict[str, str]
     context_mib: float = 0
     rates: dict[str, Rate | None]
+    has_hook: bool = False
 
 
 class _StartLine(BaseModel):
@@ -84,6 +85,8 @@ class _StepLine(BaseModel):
     data_wait_s: Size | None = None
     gbs: int | None = None
     gpus: int | None = None
+    rank_loss: float | None = None
+    rank_tokens: int | None = None
 
 
 _AnyLine = _ProbeLine | _StartLine | _StepLine
@@ -120,7 +123,8 @@ class OwnLog(Reader):
         elif isinstance(line, _ProbeLine):
             rates = {name: rate for name, rate in line.rates.items() if rate}
             yield DeviceReport(
-                line.device, line.memory_mib, line.precision, line.software, line.context_mib, rates
+                *(line.device, line.memory_mib, line.precision, line.software),
+                *(line.context_mib, rates, line.has_hook),
             )
         else:
             self._steps += 1
@@ -138,4 +142,6 @@ class OwnLog(Reader):
                 line.data_wait_s,
                 line.grad_norm,
                 resolution_s,
+                line.rank_loss,
+                line.rank_tokens,
             )

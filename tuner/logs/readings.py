@@ -28,6 +28,7 @@ class DeviceReport:
     software: Mapping[str, str]
     context_mib: float = 0
     rates: Mapping[str, float] = field(default_factory=dict)  # keyed by `Profile`'s fields
+    has_hook: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,9 @@ class Step:
     data_wait_s: float | None = None  # a part of `step_s`
     grad_norm: float | None = None
     resolution_s: float = 0  # the log has rounded `step_s` to this
+    # This rank's own share, where no rank knows the whole step's. The loss is their mean.
+    rank_loss: float | None = None
+    rank_tokens: int | None = None
 
 
 @dataclass(frozen=True)

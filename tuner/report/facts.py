@@ -44,10 +44,10 @@ class Facts:
 
     @property
     def tflops(self) -> float | None:
-        """Model TFLOP/s per device, without recomputation; None if the spec has no model."""
+        """Model TFLOP/s per device, without recomputation; None if a step's work is not known."""
         job = self.ranking.job
         model = job.spec.model
-        if model is None:
+        if model is None or job.spec.has_uneven_lengths:
             return None
         return model.architecture.flops * self.best.layout.gbs / self.step_s / job.gpus / 1e12
 

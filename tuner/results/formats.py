@@ -39,6 +39,7 @@ def to_json(ranking: Ranking, folder: StudyFolder) -> str:
             "samples_per_s": measurement and trial.layout.gbs / measurement.step_s,
             "data_wait_s": measurement and measurement.data_wait_s,
             "sustained_s": measurement and measurement.sustained_s,
+            "real_tokens_per_s": measurement and measurement.real_tokens_per_s,
             "steps": [asdict(step) for step in result.steps] if result else [],
             "cause": result and result.cause,
             "log": str(log) if (log := folder.log_of(trial)) else None,
@@ -137,7 +138,7 @@ def to_runs(ranking: Ranking) -> list[Run]:
             if found := trial.measurement:
                 cells |= {key: getattr(found, key) for key in (*_FIGURES, "source")}
                 cells |= {"samples_per_s": x.gbs / found.step_s, "step_error": found.error}
-                if model:
+                if model and not job.spec.has_uneven_lengths:
                     step_flops = model.architecture.flops * x.gbs
                     cells["tflops"] = step_flops / found.step_s / job.gpus / 1e12
             runs.append(Run.model_validate(cells))

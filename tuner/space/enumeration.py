@@ -38,9 +38,16 @@ def enumerate_layouts(problem: Problem) -> list[Layout]:
     """The search space: every valid layout that the spec allows, and its baseline."""
     layouts = _listed(problem) or _allowed_by_knobs(problem)
     baseline = baseline_of(problem)
-    if baseline and not _is_listed(baseline, problem):
-        layouts.append(baseline)
-    return layouts
+    if baseline is None:
+        return layouts
+    if not _is_listed(baseline, problem):
+        return [*layouts, baseline]
+    # An idle knob is listed at its lowest value. The baseline keeps the user's, as ZeRO 3 at dp 1.
+    sizes, effective = (baseline.mp, baseline.pp, baseline.mbs), baseline.effective()
+    return [
+        baseline if (x.mp, x.pp, x.mbs) == sizes and x.effective() == effective else x
+        for x in layouts
+    ]
 
 
 def baseline_of(problem: Problem) -> Layout | None:

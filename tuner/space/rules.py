@@ -43,6 +43,11 @@ class Problem:
         return (*users, *self.trainers_knobs)
 
     @cached_property
+    def chunks_without_a_layer(self) -> int:
+        """The pipeline chunks that may hold only the embedding or the loss, as the user's do."""
+        return self.spec.trainer.sizes.get("end_chunks", 0) if self.spec.trainer else 0
+
+    @cached_property
     def knobs(self) -> tuple[Knob, ...]:
         """Every knob, in the order of enumeration."""
         return (*self.own_knobs[: len(self.spec.own_knobs)], *CORE, *self.trainers_knobs)
@@ -205,7 +210,7 @@ COMMON_RULES = (
     Rule(
         "chunk-has-a-layer",
         INTERLEAVE,
-        lambda x, p: x.pp * x.interleave <= p.spec.layers,
+        lambda x, p: x.pp * x.interleave <= p.spec.layers + p.chunks_without_a_layer,
         "pp {x.pp} x interleave {x.interleave} is more chunks than the {p.spec.layers} layers",
         "Lower knobs.interleave or knobs.pp",
     ),

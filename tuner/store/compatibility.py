@@ -4,27 +4,45 @@ import shlex
 
 from tuner.errors import InputError
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import Spec
+from tuner.spec.schema import NEEDS_HOOK, STATES_MODEL, Spec
 from tuner.store.folder import StudyFolder
+from tuner.trainers.accelerate import VARIABLE_PREFIXES
+
+_READING = {"present", "features", "sizes", "notices", "resolved", "fsdp_json"}
 
 
 def as_begun(request: Request, stored: Job) -> Request:
     """Returns the request without the settings that the study's `stored` job did not have.
 
-    These are new knobs, and a launcher with its ACCELERATE_ variables, which a later tune may read
-    from the same command. With them, new trials would not compare with the old.
+    These are new knobs, and all that a later tune or a trainer's answer reads otherwise from the
+    same command, such as its launcher. With them, new trials would not compare with the old.
     """
     spec, before = request.spec, stored.spec
     if not (spec.trainer and before.trainer):
         return request
     later = dict(spec.knobs).keys() - dict(before.knobs).keys()
     content = spec.model_dump(exclude={"knobs": later})
+    now, then = spec.trainer, before.trainer
+    if now.command == then.command and now.config_digest == then.config_digest:
+        content["trainer"] |= then.model_dump(include=_READING)
+        content["trainer"]["features"] += tuple({NEEDS_HOOK} & {*now.features} - {*then.features})
+        if STATES_MODEL in (*now.features, *then.features) and _are_alike(spec, before):
+            content["model"] = before.model
+    if then.captured and not now.captured:  # a job is given the command, and not the script
+        content["trainer"] |= then.model_dump(include={"captured", "captured_from"})
     if before.trainer.launcher is None:
         content["trainer"]["launcher"] = None
         for name in spec.env.keys() - before.env.keys():
-            if name.startswith("ACCELERATE_"):
+            if name.startswith(VARIABLE_PREFIXES):
                 del content["env"][name]
     return request.model_copy(update={"spec": Spec.model_validate(content)})
+
+
+def _are_alike(one: Spec, other: Spec) -> bool:
+    """True unless both specs have a model, and the two differ in their plainest sizes."""
+    sizes = ("layers", "hidden", "heads", "seq")
+    models = (each.model for each in (one, other) if each.model)
+    return len({tuple(getattr(model, name) for name in sizes) for model in models}) < 2
 
 
 def refuse_changes(folder: StudyFolder, stored: Job, new: Job) -> None:
@@ -62,6 +80,7 @@ def _conditions(job: Job) -> dict[str, object]:
         "trainer.trial_args": trainer and shlex.join(trainer.trial_args),
         "trainer.step_time": trainer and trainer.step_time,
         "trial.real_data": spec.trial.real_data and spec.training.data,
+        "the digest of its config file": trainer and trainer.config_digest,
         "its DeepSpeed JSON": trainer and trainer.deepspeed_json,
         **{f"model.{name}": value for name, value in model.items()},
         "gbs": ", ".join(map(str, sorted(set(spec.gbs)))),

@@ -25,6 +25,7 @@ from tuner.search.running import Event, Listener, Notice, TrialEnded, TrialStart
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
+from tuner.spec.schema import NEEDS_HOOK
 from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
@@ -33,7 +34,7 @@ from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.trainers.hiding import referenced_secrets
-from tuner.trainers.registry import problem_of, problem_of_job, trainer_of
+from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, trainer_of
 from tuner.trainers.specs import cautions
 
 if TYPE_CHECKING:
@@ -75,6 +76,10 @@ def run_study(
             search = _search_as_stored(request, stored, folder, study, meter)
             if isinstance(ending := search.next_proposal(), SearchEnd):  # so it needs no cluster
                 return _conclude(search, folder, ending, emit)
+        if request.spec.container and "SLURM_JOB_ID" not in os.environ:
+            raise InputError(
+                "srun --container-image works only in a Slurm job. Use `tune submit`, or salloc."
+            )
         _check_secrets(request, emit, has_begun=stored is not None)
         ends_at = allocation_end()
         with meter.running(began), ExitStack() as stack:
@@ -93,6 +98,7 @@ def run_study(
                 ending = SearchEnd(str(limit), left, is_cut_short=True)
                 return _conclude(search, folder, ending, emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
+            _check_hook(job, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             folder.write_job(job)
@@ -148,6 +154,20 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
         )
     if unset := ", ".join(name for name in listed if name not in os.environ):
         emit(Notice(f"Listed in `secrets`, but not set: {unset}"))
+
+
+def _check_hook(job: Job, emit: Listener) -> None:
+    """Says if the trials' hook did not load in the probe, and refuses a job that needs it."""
+    command = job.spec.trainer
+    if job.hardware.has_hook or not (command and trainer_named(command.kind).probe_hook(job.spec)):
+        return
+    cause = "tune's hook does not load in the trainer's Python"
+    fix = "Let PYTHONPATH and the temporary folder through to it, and drop `python -I` or `-E`"
+    if NEEDS_HOOK in command.features:
+        raise InputError(
+            f"{cause}, and flags alone cannot keep this job's trials from your run. {fix}."
+        )
+    emit(Notice(f"{cause}, so trials rely on flags, and their times are coarser and slower. {fix}"))
 
 
 def _search_as_stored(

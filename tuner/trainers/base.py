@@ -1,6 +1,6 @@
 """The interface between the search and a trainer."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal, Protocol
 
 from tuner.knobs.knob import Knob
@@ -27,6 +27,9 @@ class Trainer(Protocol):
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         """This trainer's rules, beyond the common ones."""
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        """The knobs whose change keeps the user's checkpoint from loading, each with the reason."""
 
     def engine(self, spec: Spec) -> str | None:
         """The engine's name in the cost models, if the command chooses an unusual one."""

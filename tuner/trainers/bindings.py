@@ -117,8 +117,11 @@ def checked_layout(values: Mapping[str, Any]) -> Layout:
 
 
 def write_layout(bindings: Iterable[Binding], flags: Flags, context: LaunchContext) -> Flags:
-    """The flags with the context's layout in them. A knob that is not searched stays as it is."""
-    for binding in bindings:
+    """The flags with the context's layout in them. A knob that is not searched stays as it is.
+
+    The baseline keeps the user's flags, word for word.
+    """
+    for binding in () if context.is_baseline else bindings:
         if all(map(context.searches, binding.knobs)):
             flags = binding.write(flags, context)
     return flags

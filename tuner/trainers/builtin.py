@@ -1,10 +1,10 @@
 """The built-in trainer, `python -m trials`."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE, CP, EP, ZERO, Layout
+from tuner.knobs.layout import CORE, CP, DP, EP, INTERLEAVE, MP, PP, ZERO, Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule
@@ -104,6 +104,10 @@ class BuiltinTrainer:
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         return _RULES
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        why = "each rank saves its own shard of the weights and of the optimizer's state"
+        return dict.fromkeys((MP, PP, CP, DP, EP, INTERLEAVE, ZERO), why)
 
     def engine(self, spec: Spec) -> str | None:
         return None

@@ -1,11 +1,11 @@
 """The context of one launch of a user's command, and the warm-up steps that a command needs."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE, Layout
+from tuner.knobs.layout import CORE, CORE_BY_NAME, Layout
 from tuner.spec.job import Job
 from tuner.spec.schema import Command, Spec
 from tuner.trainers import placeholders
@@ -44,24 +44,31 @@ class LaunchContext:
     def flags(self) -> Flags:
         """The user's flags, and in a trial `trial_args`, with their placeholders filled in."""
         words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
+        if not any("{" in word for word in words):
+            return Flags(tuple(words))
         return Flags(tuple(placeholders.filled_words(words, self._values, self.layout)))
 
-    @property
+    @cached_property
     def env(self) -> dict[str, str]:
         """The spec's variables, with tune's placeholders filled in but not yet the own knobs'."""
         env = self.job.spec.env
         return {name: placeholders.filled(text, self._values) for name, text in env.items()}
 
-    @property
+    @cached_property
     def _values(self) -> dict[str, object]:
         steps = self.steps if self.is_trial else EXPORT_STEPS
         return placeholders.values_of(self.layout, self.job.gpus, steps)
 
-    @property
+    @cached_property
     def steps(self) -> int:
         """The most steps that a trial runs. The tuner ends it sooner if it can."""
         limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
         return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
+
+    @cached_property
+    def is_baseline(self) -> bool:
+        """True if this is the command's own layout, at its own batch and on as many ranks."""
+        return is_users_own(self.layout, self.job.spec)
 
     def keeps(self, *knobs: Knob) -> bool:
         """True if the layout has the user's values for these knobs, so their flags can stay."""
@@ -89,6 +96,21 @@ def is_as_present(layout: Layout, spec: Spec, *knobs: Knob) -> bool:
     return present is not None and all(layout[k] == getattr(present, k.name, None) for k in knobs)
 
 
+def is_users_own(layout: Layout, spec: Spec) -> bool:
+    """Whether the layout does the same work as the user's command, on as many ranks."""
+    command = command_of(spec)
+    if command.present is None or command.sizes.get("gbs") != layout.gbs:
+        return False
+    values = command.present.as_dict()
+    own = {k: v for k, v in layout.own if k not in spec.own_knobs}
+    present = Layout.of(values | {"dp": layout.dp, "gbs": layout.gbs})
+    return (
+        layout.dp * layout.mp * layout.pp * layout.cp == command.sizes["ranks"]
+        and own == {k: v for k, v in values.items() if k in own or (v and k not in CORE_BY_NAME)}
+        and present.effective() == replace(layout, own=()).effective()
+    )
+
+
 def warmup_steps(spec: Spec) -> int:
     """The number of applied steps that are never timed, with compilation and graph capture.
 
@@ -96,7 +118,8 @@ def warmup_steps(spec: Spec) -> int:
     """
     found = [spec.trial.warmup_steps]
     if spec.trainer:
-        text = " ".join([*spec.trainer.command, *(f"{k}={v}" for k, v in spec.env.items())])
+        variables = (f"{name}={value}" for name, value in spec.env.items())
+        text = " ".join([*spec.trainer.command, *spec.trainer.resolved, *variables])
         if COMPILES in spec.trainer.features or _COMPILE.search(text):
             found.append(_COMPILE_STEPS)
         if (eager := _EAGER_STEPS.search(text)) or _GRAPHS.search(text):

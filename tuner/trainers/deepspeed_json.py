@@ -30,12 +30,16 @@ def read_json(path: Path) -> dict[str, Any]:
 
 def read_deepspeed_json(path: Path) -> str:
     """A DeepSpeed config file as JSON text, once its sections and ZeRO stage are checked."""
-    content = read_json(path)
+    return checked(read_json(path), str(path))
+
+
+def checked(content: dict[str, Any], source: str) -> str:
+    """A DeepSpeed config as JSON text. An error in its sections or its stage names `source`."""
     for name in _SECTIONS:
         if not isinstance(content.get(name, {}), dict):
-            raise InputError(f'{path}: {name} must be an object, as in {{"{name}": {{}}}}.')
+            raise InputError(f'{source}: {name} must be an object, as in {{"{name}": {{}}}}.')
     if zero_stage(text := json.dumps(content)) not in range(4):
-        raise InputError(f"{path}: zero_optimization.stage must be 0, 1, 2 or 3.")
+        raise InputError(f"{source}: zero_optimization.stage must be 0, 1, 2 or 3.")
     return text
 
 
@@ -89,7 +93,8 @@ def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str,
         "train_micro_batch_size_per_gpu": layout.mbs,
         "gradient_accumulation_steps": layout.micro_batches,
     }
-    for name, values in (sections | {"zero_optimization": {"stage": layout.zero}}).items():
+    zero = sections.get("zero_optimization", {}) | {"stage": layout.zero}
+    for name, values in (sections | {"zero_optimization": zero}).items():
         config[name] = config.get(name, {}) | values
     if is_trial:
         config = {name: value for name, value in config.items() if name not in _TRACKERS}

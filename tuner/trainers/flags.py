@@ -1,13 +1,18 @@
 """A command's `--flags`. In a name, - and _ are the same."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cache, cached_property
+from itertools import chain
 from typing import Self
 
 from tuner.errors import InputError
 from tuner.trainers.launch import File, Word
+
+_SHORT = re.compile(r"-[A-Za-z](=.*|\d*)")
 
 
 @dataclass(frozen=True)
@@ -16,17 +21,39 @@ class Flags:
 
     words: tuple[Word, ...]
 
+    @classmethod
+    def of(cls, settings: Mapping[str, object]) -> Self:
+        """A config's settings as flags of the form `--name=value`. None is left out."""
+        texts = {
+            name: value if isinstance(value, str) else json.dumps(value, default=str)
+            for name, value in settings.items()
+            if value is not None
+        }
+        return cls(tuple(f"--{name}={text}" for name, text in texts.items()))
+
+    @property
+    def names(self) -> list[str]:
+        """The flags' names as they are spelled, each once and in order."""
+        return list(dict.fromkeys(name for name, _ in self._groups if name))
+
+    def only(self, *patterns: str) -> Self:
+        """A copy with only the flags that match the patterns, and their values."""
+        names = _matcher(patterns)
+        return self._of_groups([group for group in self._groups if names[group[0]]])
+
     def has(self, *patterns: str) -> bool:
         """True if any flag matches one of the patterns."""
-        return any(_matches(name, patterns) for name, _ in self._groups())
+        names = _matcher(patterns)
+        return any(names[name] for name, _ in self._groups)
 
     def value(self, *names: str) -> str | None:
         """The value of the last flag with one of these names: "" if it is bare, None if absent."""
-        found = [words for name, words in self._groups() if _matches(name, names)]
-        if not found:
+        wanted = _matcher(names)
+        words = next((words for name, words in reversed(self._groups) if wanted[name]), None)
+        if words is None:
             return None
-        _, equals, joined = str(found[-1][0]).partition("=")
-        return joined if equals else " ".join(map(str, found[-1][1:]))
+        _, equals, joined = str(words[0]).partition("=")
+        return joined if equals else " ".join(map(str, words[1:]))
 
     def count(self, *names: str) -> int | None:
         """The flag's value as a whole number, or None if absent. Other text is an input error."""
@@ -41,18 +68,21 @@ class Flags:
 
     def without(self, *patterns: str) -> Self:
         """A copy without the flags that match the patterns, nor their values."""
-        groups = (words for name, words in self._groups() if not _matches(name, patterns))
-        return type(self)(tuple(word for words in groups for word in words))
+        names = _matcher(patterns)
+        kept = [group for group in self._groups if not names[group[0]]]
+        return self if len(kept) == len(self._groups) else self._of_groups(kept)
 
     def setting(self, settings: Iterable[tuple[str, bool | int | str | File | None]]) -> Self:
         """A copy with these flags set, at the end. True is a bare switch; False or None removes."""
-        flags = self
-        for name, value in settings:
-            words: list[Word] = [] if value is None or value is False else [f"--{name}"]
-            if words and value is not True:
-                words.append(value if isinstance(value, File) else str(value))
-            flags = type(self)((*flags.without(name).words, *words))
-        return flags
+        values = dict(settings)
+        groups = list(self.without(*values)._groups)
+        for name, value in values.items():
+            if value is True:
+                groups.append((name, [f"--{name}"]))
+            elif value is not None and value is not False:
+                word = value if isinstance(value, File) else str(value)
+                groups.append((name, [f"--{name}", word]))
+        return self._of_groups(groups)
 
     def changing(self, settings: Iterable[tuple[str, str | File]]) -> Self:
         """A copy with new values for the flags that are present, spelled as the user has them.
@@ -61,23 +91,40 @@ class Flags:
         """
         values = {name.replace("_", "-"): value for name, value in settings}
         changed: list[Word] = []
-        for name, words in self._groups():
+        for name, words in self._groups:
             value = values.get(name.replace("_", "-"))
             changed += words if value is None else [f"--{name}", value]
         return type(self)(tuple(changed))
 
-    def _groups(self) -> Iterator[tuple[str, list[Word]]]:
-        """Yields each flag's name and its words. The leading words, and `-x`, have the name ""."""
-        name, words = "", list[Word]()
+    def _of_groups(self, groups: list[tuple[str, list[Word]]]) -> Self:
+        flags = type(self)(tuple(chain.from_iterable([words for _, words in groups])))
+        vars(flags)["_groups"] = groups  # so that it need not split them again
+        return flags
+
+    @cached_property
+    def _groups(self) -> list[tuple[str, list[Word]]]:
+        """Each flag's name and its words. The leading words, and `-x`, have the name ""."""
+        groups: list[tuple[str, list[Word]]] = [("", [])]
         for word in self.words:
             text = word.before if isinstance(word, File) else str(word)
-            if text.startswith("--") or re.fullmatch(r"-[A-Za-z](=.*|\d*)", text):
-                yield name, words
-                name, words = text[2:].partition("=")[0] if text[1] == "-" else "", []
-            words.append(word)
-        yield name, words
+            if text.startswith("--"):
+                groups.append((text[2:].partition("=")[0], []))
+            elif _SHORT.fullmatch(text):
+                groups.append(("", []))
+            groups[-1][1].append(word)
+        return groups
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    name = name.replace("_", "-")
-    return bool(name) and any(fnmatchcase(name, each.replace("_", "-")) for each in patterns)
+class _Matcher(dict[str, bool]):
+    """Whether each name matches one of some patterns. A space's commands ask millions of times."""
+
+    def __init__(self, patterns: tuple[str, ...]) -> None:
+        self._patterns = [each.replace("_", "-") for each in patterns]
+
+    def __missing__(self, name: str) -> bool:
+        plain = name.replace("_", "-")
+        self[name] = bool(name) and any(fnmatchcase(plain, each) for each in self._patterns)
+        return self[name]
+
+
+_matcher = cache(_Matcher)

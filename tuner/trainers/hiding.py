@@ -149,6 +149,8 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
             "prefix": hider.words(trainer.prefix),
             "command": (*trainer.command[:kept], *hider.words(trainer.command[kept:])),
             "trial_args": hider.words(trainer.trial_args),
+            "captured": hider.words(trainer.captured),
+            "captured_from": hider.words(trainer.captured_from),
             "deepspeed_json": trainer.deepspeed_json and hider.json(trainer.deepspeed_json),
         }
         changes["trainer"] = trainer.model_copy(update=parts)

@@ -1,10 +1,11 @@
 """What each rank runs: a command, an environment and files. Trials and exports share it."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
-from tuner.trainers.secrets import references_in
+from tuner.trainers.secrets import references_in, revealed
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,7 @@ class File:
 
 
 Word = str | Python | File
+HOOK_FOLDER = "hook"  # beside a launch's files
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,8 @@ class Launch:
     # Variables that differ by rank. A value may use $RANK and the like, or $own_gpu.
     rank_env: Mapping[str, str] = field(default_factory=dict)
     rank_argument: RankArgument | None = None
+    hook: Mapping[str, str] = field(default_factory=dict)  # files for the front of PYTHONPATH
+    container: tuple[str, ...] = ()  # srun's options for Pyxis
 
     @property
     def chosen_env(self) -> dict[str, str]:
@@ -66,6 +70,20 @@ class Launch:
         """The secret variables that ranks need: those passed on, and those its text refers to."""
         texts = [*self.spelled(PurePath(), ""), *self.env.values(), *self.files.values()]
         return tuple(dict.fromkeys([*self.secrets, *references_in(texts)]))
+
+    def write_files(self, folder: Path, env: Mapping[str, str]) -> None:
+        """Writes the launch's files and its hook to `folder`, with the secrets from `env`."""
+        for name, stored in self.files.items():
+            content = revealed(stored, env, is_json=name.endswith(".json"))
+            (folder / name).write_text(content, encoding="utf-8")
+        for name, content in self.hook.items():
+            (path := folder / HOOK_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(content, encoding="utf-8")
+
+    def hook_env(self, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+        """The PYTHONPATH that loads the hook from `folder` before all else; empty with no hook."""
+        paths = filter(None, [str(folder / HOOK_FOLDER), env.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths)} if self.hook else {}
 
     def words(self, local_rank: str | None) -> list[Word]:
         """One rank's command. With `local_rank` None, the rank argument is left out."""

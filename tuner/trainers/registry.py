@@ -1,26 +1,30 @@
 """The trainers, by kind."""
 
 import re
+from collections.abc import Iterator
+from functools import partial
 
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE
-from tuner.space.rules import COMMON_RULES, Problem, switched_off
+from tuner.knobs.layout import CORE, Layout
+from tuner.space.rules import COMMON_RULES, Problem, Rule, switched_off
 from tuner.spec.job import Job
 from tuner.spec.schema import Spec
 from tuner.trainers.base import Trainer
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.command import CommandLine
-from tuner.trainers.huggingface import HuggingFace
+from tuner.trainers.huggingface.trainer import HuggingFace
+from tuner.trainers.megatron.bridge import Bridge
 from tuner.trainers.megatron.deepspeed import MegatronDeepSpeed
 from tuner.trainers.megatron.lm import MegatronLM
+from tuner.trainers.megatron.swift import SwiftMegatron
 from tuner.trainers.placeholders import refuse_unused
 from tuner.trainers.template import Template
 from tuner.trainers.torchtitan.trainer import Torchtitan
 from tuner.trainers.users import UsersTrainer
 
 # In order of precedence: a command goes to the first trainer that recognises it.
-_KNOWN = (Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
+_KNOWN = (SwiftMegatron(), Bridge(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
 USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
 
 
@@ -48,8 +52,8 @@ def recognised(line: CommandLine) -> UsersTrainer:
     if not line.is_readable:
         what = f"{' '.join(line.command[:2])} hides the trainer's flags"
     raise InputError(
-        f"{what}. Give the trainer's own command, or use the template form: write placeholders "
-        "where the knobs go, as in\n"
+        f"{what}. Give the trainer's own command; for a shell script, put --capture before the "
+        "`--`. Or use the template form: write placeholders where the knobs go, as in\n"
         "  tune run --gpus 8 --gbs 256 -- ./train.sh --batch {mbs} --accumulate {micro_batches}\n"
         "The command then runs once for each rank. docs/trainers.md has the rest."
     )
@@ -69,10 +73,22 @@ def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
     off = [switched_off(knob, trainer.why_not(knob)) for knob in unbound]
     # A stored spec that lacks one of the trainer's knobs leaves it as the command has it.
     own = tuple(knob for knob in bound if knob not in CORE and hasattr(spec.knobs, knob.name))
-    rules = (*off, *trainer.rules(spec), *COMMON_RULES)
+    rules = (*off, *trainer.rules(spec), *COMMON_RULES, *_rejections(spec, (*CORE, *own)[-1]))
     return Problem(spec, gpus, gpus_per_node, rules, own, unbound)
 
 
 def problem_of_job(job: Job) -> Problem:
     """The search problem of the job's spec on the job's devices."""
     return problem_of(job.spec, job.gpus, job.hardware.gpus_per_node)
+
+
+def _rejections(spec: Spec, last: Knob) -> Iterator[Rule]:
+    """A rule for each reason that the trainer's own checks gave. `last` is the last knob set."""
+    for reason, layouts in spec.trainer.rejected.items() if spec.trainer else ():
+        why = reason.rstrip(".").replace("{", "{{").replace("}", "}}")
+        holds = partial(_is_not_among, frozenset(layouts))
+        yield Rule("trainer-accepts", last, holds, why, "Choose another layout")
+
+
+def _is_not_among(names: frozenset[str], layout: Layout, problem: Problem) -> bool:
+    return str(layout.effective()) not in names

@@ -1,7 +1,8 @@
 """A spec from a file or a preset, from a trainer's command, or from both."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,18 +13,21 @@ from tuner.spec.document import Document
 from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
-from tuner.spec.model import Model
-from tuner.spec.schema import SET_FOR_EACH_RANK, Launcher, Spec, Training
+from tuner.spec.model import COST_ONLY, Model
+from tuner.spec.schema import SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
 from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json
-from tuner.trainers.accelerate import accelerate_env
+from tuner.trainers.asking import LIMIT_S, ask, why_not_asked
 from tuner.trainers.command import CommandLine, parse_command
 from tuner.trainers.hiding import known_secrets, without_secrets
+from tuner.trainers.pinning import on_resuming
 from tuner.trainers.registry import own_knobs_of, problem_of, recognised, trainer_named
 from tuner.trainers.secrets import REFERENCE
-from tuner.trainers.users import Description
+from tuner.trainers.users import Description, UsersTrainer
 
 Content = dict[str, Any]
+Notify = Callable[[str], None]
+ASKED = "asked"  # a feature: the trainer answered, so it accepts the user's own command
 
 
 def load_spec(
@@ -32,17 +36,19 @@ def load_spec(
     gpus: int = 1,
     gbs: int | None = None,
     seq: int | None = None,
+    asking: Notify | None = None,
 ) -> Spec:
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
-    `gbs` overrides the global batch, and `seq` the sequence length of the preset or file.
+    `gbs` overrides the global batch, and `seq` the sequence length of the preset or file. With
+    `asking`, which tells the user so, a recognised trainer is run once to ask it about the job.
     """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
     content, documents = read_spec(source, seq) if source is not None else ({}, [])
     if seq and source is None:
         raise InputError("--seq changes a spec or a preset. Set the length in the command itself.")
-    return spec_of(content, documents, command, gpus, gbs)
+    return spec_of(content, documents, command, gpus, gbs, asking)
 
 
 def spec_of(
@@ -51,6 +57,7 @@ def spec_of(
     command: Sequence[str],
     gpus: int,
     gbs: int | None = None,
+    asking: Notify | None = None,
 ) -> Spec:
     """The validated spec for a file's content and a trainer's command; either may be empty.
 
@@ -73,13 +80,19 @@ def spec_of(
     beside = next((d.path.parent for d in documents if ("trainer", "directory") in d.lines), Path())
     directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
     words = command or _words(section, "command", document)
-    line = parse_command(words, _words(section, "prefix", document), directory)
+    launcher = section.get("launcher")
+    container = _words(launcher, "container", document) if isinstance(launcher, dict) else []
+    line = parse_command(words, _words(section, "prefix", document), directory, container)
     line_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
-    line_env |= accelerate_env(line)
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = merged({"env": line_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
+    if asking:
+        line = _with_answer(trainer, replace(line, ranks=line.ranks or gpus), asking)
     found, own_knobs = trainer.describe(line, gpus), own_knobs_of(trainer)
+    is_bare = line.launcher.model_copy(update={"container": ()}) == Launcher()
+    features = {ASKED: line.answer, STATES_MODEL: "layers" in (found.model or ())}
+    job_sizes = {"gbs": found.gbs, "ranks": line.ranks or gpus} if found.gbs else {}
     config = found.deepspeed_json
     if path := section.pop("deepspeed_config", None):
         config = deepspeed_json.read_deepspeed_json(directory / str(path))
@@ -87,12 +100,16 @@ def spec_of(
         "kind": trainer.kind,
         "command": line.command,
         "prefix": line.prefix,
-        "launcher": section.get("launcher", {}) if line.launcher == Launcher() else line.launcher,
-        "directory": str(directory),
+        "launcher": section.get("launcher", {}) if is_bare else line.launcher,
+        "directory": str(line.directory),
         "present": found.present and {**found.present, "dp": None, "gbs": None},
-        "features": found.features,
-        "sizes": dict(found.sizes),
+        "features": (*found.features, *(name for name, is_so in features.items() if is_so)),
+        "sizes": {**found.sizes, **job_sizes},
         "deepspeed_json": config,
+        "fsdp_json": found.fsdp_json,
+        "resolved": found.resolved.words,
+        "config_digest": found.config_digest,
+        "notices": tuple(found.notices),
     }
     content = merged(_defaults(found, line, content, own_knobs), content)
     if "gbs" not in content:
@@ -113,6 +130,23 @@ def spec_of(
     return _with_present_baseline(spec, gpus)
 
 
+def _with_answer(trainer: UsersTrainer, line: CommandLine, notify: Notify) -> CommandLine:
+    """The command with the trainer's answer about it, as far as the trainer can be asked."""
+    if (question := trainer.question(line)) is None:
+        return line
+    if not (problem := why_not_asked(line)):
+        notify(
+            f"Asking {line.program} about the job: it runs once, with no GPU, under a trial's "
+            f"guards and for {LIMIT_S} s at most. --no-ask prevents that"
+        )
+        answer = ask(line, question)
+        line, problem = replace(line, answer=answer.facts), answer.problem
+    if problem:
+        whole = "answered only in part" if line.answer else "could not be asked"
+        notify(f"The trainer {whole}, as {problem}. The rest is read from its flags and files")
+    return line
+
+
 def cautions(spec: Spec, gpus: int) -> list[str]:
     """The warnings that a user should see before spending GPU time on a search."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
@@ -125,9 +159,11 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
             "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
         )
     own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
-    if later := ", ".join(knob.name for knob in own_knobs if not hasattr(spec.knobs, knob.name)):
-        found.append(f"This study began before tune searched {later}. A new --study does")
-    return [*filter(None, [_why_no_baseline(spec, gpus)]), *found]
+    later = (k.name for k in own_knobs if k.is_searched and not hasattr(spec.knobs, k.name))
+    if names := ", ".join(later):
+        found.append(f"This study began before tune searched {names}. A new --study does")
+    found += (spec.trainer and spec.trainer.notices) or ()
+    return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
 
 def _words(section: Content, key: str, document: Document) -> list[str]:
@@ -186,6 +222,9 @@ def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> N
         raise document.error(
             line, "model.experts: the built-in trainer has them only in arch llama."
         )
+    for name in (name for name in COST_ONLY if getattr(spec.model, name)):
+        line = document.lines.get(("model", name))
+        raise document.error(line, f"model.{name}: the built-in trainer has no such layers.")
     if spec.model.arch == "vit" and spec.training.data:
         line = document.lines.get(("training", "data"))
         raise document.error(line, "training.data: the built-in ViT has only synthetic images.")

@@ -13,7 +13,6 @@ from tuner.spec.schema import Launcher, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of
-from tuner.trainers.flags import Flags
 from tuner.trainers.hiding import json_without_secrets
 from tuner.trainers.launch import File
 from tuner.trainers.outputs import is_input_name, is_output_name, settings_in
@@ -83,10 +82,10 @@ class Template(UsersTrainer):
     def _for_a_trial(self, context: LaunchContext) -> Arguments:
         """The user's flags under the guards of each known trainer that the command resembles."""
         flags, directory = context.flags, Path(context.command.directory)
-        line = CommandLine({}, (), context.command.command, Launcher(), Flags(()), None, directory)
+        line = CommandLine({}, (), context.command.command, Launcher(), None, directory)
         known = [each for each in self._known if each.recognises(line)]
         for trainer in known:
-            flags = trainer.guarded(flags, line.program)
+            flags = trainer.guarded(flags, line)
         for name in ("deepspeed_config", "deepspeed") if known else ():
             if config := deepspeed_json.without_trackers(directory / (flags.value(name) or "")):
                 changed = flags.changing([(name, _UNTRACKED)])

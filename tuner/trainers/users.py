@@ -14,6 +14,7 @@ from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.trainers import deepspeed_json
+from tuner.trainers.asking import Question
 from tuner.trainers.base import Purpose
 from tuner.trainers.bindings import Binding
 from tuner.trainers.command import CommandLine, is_python, split_command
@@ -22,13 +23,10 @@ from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.launchers import as_launched
 from tuner.trainers.placeholders import fixed_env, with_own_values
+from tuner.trainers.shell import NO_TRACKERS
+from tuner.trainers.srun import workdir_of
 
 _PROBE = Path(__file__).with_name("probe.py.txt")
-_NO_TRACKERS = {
-    "WANDB_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -44,6 +42,10 @@ class Description:
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
+    fsdp_json: str | None = None
+    resolved: Flags = field(default_factory=lambda: Flags(()))  # what `arguments` needs of a file
+    config_digest: str | None = None
+    notices: Sequence[str] = ()  # what was not understood, or is not modelled
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ class Arguments:
     flags: Flags
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
+    hook: Mapping[str, str] = field(default_factory=dict)
 
     def with_deepspeed_json(self, context: LaunchContext, **sections: dict[str, Any]) -> Self:
         """A copy whose files include the command's DeepSpeed JSON, if any, set to the layout."""
@@ -74,7 +77,7 @@ class UsersTrainer(ABC):
 
     @abstractmethod
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        """What the command trains, from its words and local files alone."""
+        """What the command trains, from its words, local files and the trainer's answer."""
 
     @abstractmethod
     def arguments(self, context: LaunchContext) -> Arguments:
@@ -83,6 +86,22 @@ class UsersTrainer(ABC):
     @abstractmethod
     def reader(self, spec: Spec) -> Reader:
         """A new reader for one rank's output."""
+
+    def question(self, line: CommandLine) -> Question | None:
+        """How to ask the trainer about this command; None if it cannot be asked."""
+        return None
+
+    def judges(self, spec: Spec) -> bool:
+        """True if the trainer's own checks can judge candidates with no device."""
+        return False
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        """The knobs whose change keeps the user's checkpoint from loading, each with the reason."""
+        return {}
+
+    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
+        """The hook's files, if trials use it, so that the probe shows whether it loads."""
+        return {}
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         """The knobs that this trainer can set. dp and gbs follow from the ranks and the spec."""
@@ -96,7 +115,7 @@ class UsersTrainer(ABC):
         """This trainer's rules, beyond the common ones."""
         return ()
 
-    def guarded(self, flags: Flags, program: str) -> Flags:
+    def guarded(self, flags: Flags, line: CommandLine) -> Flags:
         """The flags without checkpoints and trackers, for a template that resembles this trainer.
 
         The template's program may be another one, so it gets no flag that it might not know.
@@ -115,13 +134,17 @@ class UsersTrainer(ABC):
         """A launch in which each rank reports its device, in the user's Python if one is named."""
         command, script = command_of(request.spec), _PROBE.read_text()
         python = command.command[0] if is_python(command.command[0]) else None
+        # These options of the interpreter's would keep the hook from loading in a trial too.
+        options = [word for word in split_command(command.command)[0] if word in ("-I", "-E")]
         return Launch(
-            (Python(), "-c", script, request.device, File("store")),
+            (Python(), *options, "-c", script, request.device, File("store")),
             fixed_env(request.spec),
             python=python,
             prefix=command.prefix if python else (),
-            directory=command.directory,
+            directory=_directory_of(request.spec),
             secrets=request.spec.secrets,
+            hook=self.probe_hook(request.spec),
+            container=request.spec.container,
         )
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
@@ -131,17 +154,24 @@ class UsersTrainer(ABC):
         first, *head = split_command(context.command.command)[0]
         program: Word = Python() if is_python(first) else first
         env = {"DS_ACCELERATOR": "cpu"} if job.device == "cpu" else {}  # it prefers any GPU it sees
-        env |= {**context.env, **arguments.env, **(_NO_TRACKERS if context.is_trial else {})}
+        env |= {**context.env, **arguments.env, **(NO_TRACKERS if context.is_trial else {})}
         launch = Launch(
             command=(program, *head, *arguments.flags.words),
             env={name: with_own_values(value, layout) for name, value in env.items()},
             files=arguments.files,
             python=first if is_python(first) else None,
             prefix=context.command.prefix,
-            directory=context.command.directory,
+            directory=_directory_of(job.spec),
+            hook=arguments.hook,
+            container=job.spec.container,
             secrets=job.spec.secrets,
             samples_memory=True,
         )
         offloads = deepspeed_json.offloads(context.command.deepspeed_json or "{}")
         offloads |= context.flags.has("optimizer-cpu-offload", "cpu-optimizer")
         return as_launched(launch, job, 1 + len(head), offloads=offloads)
+
+
+def _directory_of(spec: Spec) -> str | None:
+    """The folder in which ranks start. A container has its own."""
+    return workdir_of(spec.container) if spec.container else command_of(spec).directory

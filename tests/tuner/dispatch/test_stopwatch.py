@@ -208,3 +208,13 @@ def test_the_loss_may_come_from_another_rank_than_the_times():
     for rank, number in [(0, 1), (1, 1), (1, 2), (0, 2)]:
         observer.take(rank, Step(number, 1 + rank, 8.0 - number if rank else None))
     assert [(step.step_s, step.loss) for step in watch.records] == [(1, 7), (1, 6)]
+
+
+def test_each_ranks_own_loss_and_tokens_are_combined():
+    watch = Stopwatch(Layout(dp=2, gbs=32), template_job().model_copy(update={"gpus": 2}))
+    observer = Observer(watch, lambda _: None)
+    for number in range(1, 9):
+        for rank in (0, 1):
+            observer.take(rank, Step(number, 2.0, rank_loss=5 + 2 * rank, rank_tokens=100 + rank))
+    assert {step.loss for step in watch.records} == {6}
+    assert watch.measurement.real_tokens_per_s == 100.5

@@ -167,7 +167,7 @@ def test_a_study_from_before_the_switch_keeps_its_space_and_the_users_flag(add_s
     add_switch()
     for job in (stored, as_begun(job_of(f"{GPT} {FLAG}"), stored)):
         assert {x: command_of(job, x) for x in space_of(job)} == before
-        assert "began before tune searched overlap_grad_reduce" in cautions(job.spec, 4)[-1]
+        assert "began before tune searched overlap_grad_reduce" in " ".join(cautions(job.spec, 4))
 
 
 @pytest.mark.parametrize("fastest", ["Ring", "Tree", "NVLS"])

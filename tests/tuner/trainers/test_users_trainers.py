@@ -115,7 +115,7 @@ class TestEveryTrainer:
 )
 def test_a_launcher_is_replaced(launcher):
     with_it, without = (job_of(f"{start} {GPT}").spec for start in (launcher, "python"))
-    apart = {"trainer": {"launcher"}}
+    apart = {"trainer": {"launcher": True, "sizes": {"ranks"}}}
     assert with_it.model_dump(exclude=apart) == without.model_dump(exclude=apart)
 
 

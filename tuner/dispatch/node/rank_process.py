@@ -63,6 +63,7 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
         os.environ.update(task.secrets)
         with_secrets = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
         os.environ.update({k: revealed(v, os.environ) for k, v in with_secrets.items()})
+        os.environ.update(task.launch.hook_env(folder, os.environ))
         if task.launch.directory:
             os.chdir(task.launch.directory)
         else:

@@ -71,6 +71,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         python=gang.nodes[0].python,
         software=dict(first.software),
         context_mib=max(report.context_mib for report in reports.values()),
+        has_hook=all(report.has_hook for report in reports.values()),
         cores=min(node.cores for node in gang.nodes),
         slurm_memory_mib=gang.cluster.slurm_memory_mib,
         shell={k: v for k, v in gang.nodes[0].shell if all((k, v) in n.shell for n in gang.nodes)},

@@ -6,7 +6,9 @@ A step is "applied" unless the optimizer skipped it.
 """
 
 import math
+import statistics
 import time
+from collections import defaultdict
 from dataclasses import replace
 
 from tuner.dispatch.base import Failure, OnStep
@@ -30,6 +32,7 @@ class Observer:
         self._last: Step | None = None
         self._seen: set[tuple[int, float, str, bool]] = set()
         self._losses: dict[int, float] = {}  # by step, from the other ranks
+        self._shares: defaultdict[int, dict[int, Step]] = defaultdict(dict)  # by step and rank
         self.timekeeper: int | None = None  # the first rank to print a step; only it is timed
         self.skipped: list[Step] = []  # since the last applied step
         self.repeats = 0
@@ -37,6 +40,8 @@ class Observer:
 
     def take(self, rank: int, reading: Reading) -> None:
         """Handles one reading from a rank, and sets `failure` if it shows one."""
+        if isinstance(reading, Step) and reading.rank_loss is not None:
+            self._add_share(rank, reading)
         match reading:
             case Peak():
                 self._stopwatch.add_peak(reading)
@@ -50,6 +55,20 @@ class Observer:
             case Step(number, _, float(loss), True) if number not in self._losses:
                 self._losses[number] = loss
                 self._stopwatch.add_loss(reading)
+
+    def _add_share(self, rank: int, step: Step) -> None:
+        """Keeps a rank's own loss and tokens, and combines them once every rank has reported."""
+        shares = self._shares[step.number]
+        shares[rank] = step
+        if len(shares) == self._stopwatch.job.gpus:
+            loss = statistics.fmean(each.rank_loss or 0 for each in shares.values())
+            if step.is_applied and math.isfinite(step.grad_norm or 0) and not math.isfinite(loss):
+                self._fail(Outcome.NUMERIC, f"the loss of step {step.number} is {loss}", rank)
+            self._losses[step.number] = loss
+            self._stopwatch.add_loss(replace(step, loss=loss))
+            tokens = sum(each.rank_tokens or 0 for each in shares.values())
+            layout = self._stopwatch.layout  # the ranks of one replica all get the same samples
+            self._stopwatch.real_tokens[step.number] = tokens / (layout.mp * layout.cp)
 
     def _time_step(self, rank: int, step: Step) -> None:
         """Passes a step of the timekeeper to the stopwatch, unless it is a repeat.

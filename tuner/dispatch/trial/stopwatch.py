@@ -48,6 +48,7 @@ class Stopwatch:
     launch_s: float = 0  # from the launch to the end of the first step
     peak: Peak = field(default_factory=Peak)
     has_enough: bool = False  # from then on it takes no more steps
+    real_tokens: dict[int, float] = field(default_factory=dict)  # by step, without padding
     _steps: list[Step] = field(default_factory=list)
     _applied: list[Step] = field(default_factory=list)
     _times: list[float] = field(default_factory=list)  # of whole steps, after the fixed warm-up
@@ -114,6 +115,8 @@ class Stopwatch:
             return None
         timed = self._applied[self._warmup + self._steady_start :]
         waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
+        counted = {s: n for s in timed if (n := self.real_tokens.get(s.number))}
+        counted_s = sum(step.step_s for step in counted)
         measured = Measurement(
             steps_s=tuple(self._times[self._steady_start :]),
             tokens_per_step=self._tokens,
@@ -124,6 +127,7 @@ class Stopwatch:
             unit=self.job.spec.unit,
             data_wait_s=statistics.median(waits_s) if waits_s else None,
             context_mib=self.peak.context_mib,
+            real_tokens_per_s=sum(counted.values()) / counted_s if counted else None,
         )
         if self._is_short:
             return measured
