@@ -4,29 +4,27 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tuner.errors import InputError
 from tuner.spec.schema import Launcher
+from tuner.trainers import accelerate
 from tuner.trainers.flags import Flags
+from tuner.trainers.front_ends import FRONT_ENDS, ToolCall, as_launcher, is_front_end
 from tuner.trainers.launchers import deepspeed_env, launcher_of, long_options
+from tuner.trainers.srun import container_of, on_the_host, split_srun
 
 _PYTHON = re.compile(r"python[\d.]*")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
-_LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
+LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
 _LAUNCHER_MODULES = (
     *("torch.distributed.run", "torch.distributed.launch"),
     *("deepspeed.launcher.runner", "accelerate.commands.launch"),
 )
-_SRUN_SWITCH = re.compile(
-    r"-[lEkOQsuvXZ]+|-[A-Za-z].+|--\w[\w-]*=.*|--(label|unbuffered|exclusive|exact|overlap|pty|quiet"
-    r"|verbose|overcommit|oversubscribe|kill-on-bad-exit|no-kill|contiguous|preserve-env"
-    r"|(no-)?container-(mount-home|remap-root|writable|entrypoint))|-K",
-    re.DOTALL,
-)
-_SRUN_SHORT = {"-n": "ntasks", "-c": "cpus-per-task"}
 _DEEPSPEED_SHORT = {"-i": "include", "-e": "exclude", "-H": "hostfile"}
 _LAUNCHER_SWITCH = re.compile(
     r"-q|--.*=.*|--(standalone|no.python|use.env|virtual.local.rank|no.local.rank|no.ssh(.check)?"
@@ -42,9 +40,13 @@ class CommandLine:
     prefix: tuple[str, ...]
     command: tuple[str, ...]  # for one rank
     launcher: Launcher
-    launcher_options: Flags
     ranks: int | None  # how many the launcher would have started, if the command says
     directory: Path
+    answer: Mapping[str, Any] = field(default_factory=dict)  # the trainer's own, if it was asked
+
+    def located(self, name: str) -> Path:
+        """Where this machine has a file that the command names."""
+        return on_the_host(self.launcher.container, self.directory, name)
 
     @property
     def program(self) -> str:
@@ -83,39 +85,73 @@ def is_python(word: str) -> bool:
     return _PYTHON.fullmatch(Path(word).name) is not None
 
 
-def parse_command(words: Sequence[str], prefix: Sequence[str], directory: Path) -> CommandLine:
-    """Parses a command that runs in `directory`, behind `prefix` (such as a container's)."""
+def is_launcher(words: Sequence[str]) -> bool:
+    """True if the words start with a program that starts ranks, other than a scheduler's."""
+    name = Path(words[0]).name
+    if name in LAUNCHERS:
+        return name != "accelerate" or "launch" in words[1:2]
+    return is_front_end(words) or split_command(words)[0][-1] in _LAUNCHER_MODULES
+
+
+def parse_command(
+    words: Sequence[str], prefix: Sequence[str], directory: Path, container: Sequence[str] = ()
+) -> CommandLine:
+    """Parses a command that runs in `directory`, behind `prefix` or in a Pyxis `container`."""
     env: dict[str, str] = {}
-    rest, srun = _past_assignments(list(words), env), None
+    rest, srun = list(words), None
+    if len(rest) > 1 and rest[0] == "env" and rest[1].startswith("--chdir="):
+        directory = directory / rest.pop(1).partition("=")[2]
+    rest = _past_assignments(rest, env)
     if rest and Path(rest[0]).name == "srun":
-        rest, srun = _past_srun(rest[1:], env)
-        rest = _past_assignments(rest, env)
+        srun, rest = split_srun(rest[1:])
+        exported = map(_ASSIGNMENT.fullmatch, (srun.value("export") or "").split(","))
+        env |= {match[1]: match[2] for match in exported if match}
+        rest, container = _past_assignments(rest, env), container_of(srun) or container
     if not rest:
         raise InputError("the command is empty. Give the one that you train with, after `--`.")
     if Path(rest[0]).name in ("mpirun", "mpiexec", "sbatch", "qsub"):
-        raise InputError(f"tune starts the ranks itself. Give what follows {rest[0]}'s options.")
-    if rest[0].endswith(".py") and not prefix and not _found(rest[0], directory):
+        raise InputError(
+            f"tune starts the ranks itself. Give what follows {rest[0]}'s options; for a batch "
+            "script, use --capture -- bash SCRIPT."
+        )
+    if rest[0].endswith(".py") and not (prefix or container or _found(rest[0], directory)):
         rest = [sys.executable, *rest]  # it cannot run by itself
-    starts = (n for n, word in enumerate(rest) if is_python(word) or Path(word).name in _LAUNCHERS)
-    start = next(starts, 0)
+    start = next((n for n in range(len(rest)) if is_python(rest[n]) or is_launcher(rest[n:])), 0)
     prefix, (first, *rest) = (*prefix, *rest[:start]), rest[start:]
+    located = partial(on_the_host, container, directory)
+    python = partial(_interpreter, first, directory, is_looked_up=not (prefix or container))
+    if is_front_end([first, *rest]):
+        call = ToolCall(rest[0], rest[1:], env, located, lambda: [*prefix, python()])
+        first, *rest = as_launcher(Path(first).name, call)
     head, _ = split_command([first, *rest])
-    program = Path(first).name if Path(first).name in _LAUNCHERS else None
+    program = Path(first).name if Path(first).name in LAUNCHERS else None
     program = program or (head[-1] if head[-1] in _LAUNCHER_MODULES else None)
     options, visible = Flags(()), env.get("CUDA_VISIBLE_DEVICES", "")
     ranks = _number(srun, "ntasks") if srun else None
     if program:
         options, rest = _past_launcher(rest[len(head) - 1 :], first)
+        if program.startswith("accelerate"):
+            options = _with_accelerates_file(options, env, located)
+            env |= accelerate.accelerate_env(options)
         ranks = _ranks_of(options, visible)
     launcher = launcher_of(program, options, srun, visible)
+    launcher = launcher.model_copy(update={"container": tuple(container)})
     if launcher.name == "deepspeed":
         env |= deepspeed_env(options, directory)
     if options.has("no-python"):  # what follows is a whole command for one rank
-        inner = parse_command(rest, prefix, directory)
-        env, prefix, command = env | inner.env, inner.prefix, inner.command
-    else:
-        command = (_interpreter(first, directory, is_looked_up=not prefix), *rest)
-    return CommandLine(env, prefix, command, launcher, options, ranks, directory)
+        inner = parse_command(rest, prefix, directory, container)
+        return CommandLine(env | inner.env, inner.prefix, inner.command, launcher, ranks, directory)
+    return CommandLine(env, prefix, (python(), *rest), launcher, ranks, directory)
+
+
+def _with_accelerates_file(
+    options: Flags, env: Mapping[str, str], located: Callable[[str], Path]
+) -> Flags:
+    """accelerate's options over its config file, or else over its default file."""
+    name = options.value("config_file")
+    path = located(name) if name else accelerate.default_file(env)
+    is_read = name or (path.is_file() and not options.has("cpu"))
+    return accelerate.over_file(options, path) if is_read else options
 
 
 def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
@@ -124,11 +160,11 @@ def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:
     It is looked up here, since a node's PATH or a batch job's need not be this shell's. Behind a
     prefix, which has its own PATH, it is not.
     """
-    is_launcher = Path(first).name in _LAUNCHERS
-    python = str(Path(first).with_name("python")) if is_launcher else first
+    starts_ranks = Path(first).name in (*LAUNCHERS, *FRONT_ENDS)
+    python = str(Path(first).with_name("python")) if starts_ranks else first
     if not is_looked_up:
         return python
-    launcher = _found(first, directory) if is_launcher else None
+    launcher = _found(first, directory) if starts_ranks else None
     beside = launcher.with_name("python") if launcher else None
     path = beside if beside and beside.exists() else _found(python, directory)
     if path is None:
@@ -152,22 +188,6 @@ def _past_assignments(words: list[str], env: dict[str, str]) -> list[str]:
     while words and (match := _ASSIGNMENT.fullmatch(words[0])):
         env[match[1]], words = match[2], words[1:]
     return words
-
-
-def _past_srun(words: list[str], env: dict[str, str]) -> tuple[list[str], Flags]:
-    """Splits the words after `srun` into its command and its options. --export goes into `env`."""
-    place = 0
-    while place < len(words) and words[place].startswith("-"):
-        place += 1 if _SRUN_SWITCH.fullmatch(words[place]) else 2
-    if any(word.startswith("--container-image") for word in words[:place]):
-        raise InputError(
-            "srun --container-image cannot be replaced. Start the container with a prefix "
-            "instead, as in `apptainer exec --nv IMAGE python ...`."
-        )
-    options = long_options(words[:place], _SRUN_SHORT)
-    exported = map(_ASSIGNMENT.fullmatch, (options.value("export") or "").split(","))
-    env |= {match[1]: match[2] for match in exported if match}
-    return words[place:], options
 
 
 def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:

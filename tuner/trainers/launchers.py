@@ -37,7 +37,7 @@ _RANK_VARIABLES = {
 }
 _NOT_CARRIED = (
     *("numa-binding", "bind-cores-to-rank", "bind-core-list", "venv-script"),
-    *("enable-cpu-affinity", "cpu-bind", "mem-bind", "hint", "task-prolog"),
+    *("enable-cpu-affinity", "cpu-bind", "mem-bind", "hint", "task-prolog", "environment"),
 )
 _MANY_NODES = ("hostfile", "force-multi", "num-nodes")
 
@@ -60,7 +60,7 @@ def launcher_of(program: str | None, options: Flags, srun: Flags | None, visible
         changes = _of_deepspeed(options, found)
     elif program.startswith("accelerate"):
         changes = {"name": "accelerate", "threads": options.count("num-cpu-threads-per-process")}
-        if (listed := options.value("gpu-ids")) not in (None, "all"):
+        if (listed := options.value("gpu-ids")) not in (None, "all", ""):
             changes["gpu_ids"] = _ids(str(listed), "--gpu_ids")
     else:
         is_legacy = program == "torch.distributed.launch" and not options.has("use-env")

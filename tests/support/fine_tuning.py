@@ -1,0 +1,55 @@
+"""A fine-tuning user's folder and Python environment."""
+
+import json
+import random
+import sys
+import sysconfig
+import venv
+from importlib import metadata
+from pathlib import Path
+
+NOT_THEIRS = ("ray", "optuna", "parallelism_tuner", "_parallelism_tuner", "_editable", "tuner")
+
+
+def own_environment(folder):
+    """A venv with this one's packages and their commands, but without tune, Ray and Optuna."""
+    venv.create(folder, symlinks=True)
+    ours = Path(sysconfig.get_path("purelib"))
+    theirs = folder / ours.relative_to(sys.prefix)
+    for path in ours.iterdir():
+        if not path.name.startswith(NOT_THEIRS):
+            (theirs / path.name).symlink_to(path)
+    for entry in metadata.entry_points(group="console_scripts"):
+        if entry.name in ("trl", "accelerate", "torchrun"):
+            script = folder / "bin" / entry.name
+            call = f"from {entry.module} import {entry.attr}\n{entry.attr}()\n"
+            script.write_text(f"#!{folder}/bin/python\n{call}")
+            script.chmod(0o755)
+    return folder / "bin"
+
+
+def write_model_and_data(folder, hidden=64, longest=60):
+    """A tiny Llama with its tokenizer in `model`, and texts of uneven lengths in `data`."""
+    import tokenizers
+    import transformers
+
+    words = {f"w{n}": n for n in range(200)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    special = {"eos_token": "w1", "pad_token": "w2"}
+    fast = transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special)
+    fast.save_pretrained(folder / "model")
+    sizes = {"hidden_size": hidden, "intermediate_size": 2 * hidden, "num_hidden_layers": 2}
+    config = transformers.LlamaConfig(vocab_size=200, num_attention_heads=4, **sizes)
+    transformers.set_seed(0)
+    transformers.LlamaForCausalLM(config).save_pretrained(folder / "model")
+    draw = random.Random(0)
+    lengths = (min(longest, 4 + int(draw.lognormvariate(0, 1) * longest / 4)) for _ in range(2000))
+    texts = (" ".join(draw.choices(list(words)[3:], k=length)) for length in lengths)
+    (folder / "data").mkdir()
+    (folder / "data/train.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in texts))
+
+
+def contents(folder):
+    """Every path below the folder, with a file's bytes."""
+    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
