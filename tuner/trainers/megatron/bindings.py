@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from tuner.errors import InputError
+from tuner.knobs.knob import Knob
 from tuner.knobs.layout import (
     CP,
     EP,
@@ -22,43 +22,25 @@ from tuner.knobs.layout import (
 from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
-from tuner.trainers.megatron.reading import FSDP, HAS_SCATTER_GATHER, LACKS, UNEVEN
+from tuner.trainers.megatron import batch, stages
+from tuner.trainers.megatron.reading import FSDP, HAS_SCATTER_GATHER, LACKS
 
+RECOMPUTE_BLOCK = Knob(
+    "recompute_block",
+    "Under full recomputation, only this many layers of each chunk are recomputed. 0 is all.",
+    default=0,
+    values=tuple(range(257)),
+    applies=lambda x: x.recompute == "full",
+    is_searched=False,
+    distance=0.1,
+)
 _RECOMPUTATION = (RECOMPUTE, RECOMPUTE_LAYERS, PARTITION_ACTIVATIONS)
 _RECOMPUTE_FLAGS = (
     *("recompute-granularity", "recompute-method", "recompute-num-layers", "recompute-activations"),
     *("checkpoint-activations", "checkpoint-num-layers", "activations-checkpoint-*"),
     *("distribute-*-activations", "partition-activations"),
 )
-_NEED_INTERLEAVE = (
-    *("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank"),
-    *("microbatch-group-size-per-*", "overlap-p2p-communication-warmup-flush"),
-    *("overlap-param-gather-with-optimizer-step", "overlap-moe-expert-parallel-comm"),
-)
 _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
-
-
-def _read_interleave(settings: Settings) -> dict[str, Any]:
-    """Reads the model chunks on each stage. Refuses a split that would drop layers."""
-    layers = settings.count("num-layers") or 0
-    pp = settings.count("pipeline-model-parallel-size") or 1
-    span = settings.count("num-layers-per-virtual-pipeline-stage")
-    if span and layers % (pp * span) and not settings.flags.has(*UNEVEN):
-        raise InputError(
-            f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
-            "Some Megatrons then drop layers without a word. Fix that flag, or remove it."
-        )
-    chunks = -(-layers // (pp * span)) if span else settings.count("num-virtual-stages-per-*")
-    return {"interleave": chunks or 1}
-
-
-def _write_interleave(flags: Flags, context: LaunchContext) -> Flags:
-    if context.keeps(PP, INTERLEAVE):
-        return flags
-    x = context.layout
-    span = x.interleave > 1 and context.job.spec.layers // (x.pp * x.interleave)
-    flags = flags.without(*UNEVEN, *_NEED_INTERLEAVE)
-    return flags.setting([("num-layers-per-virtual-pipeline-stage", span)])
 
 
 def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
@@ -120,6 +102,19 @@ def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
     return flags.setting(zip(names, (x.recompute_layers, x.partition_activations), strict=True))
 
 
+def _read_block(settings: Settings) -> dict[str, Any]:
+    is_block = settings.text("recompute-method") == "block"
+    return {"recompute_block": settings.count("recompute-num-layers") or 0} if is_block else {}
+
+
+def _write_block(flags: Flags, context: LaunchContext) -> Flags:
+    x, block = context.layout, context.layout[RECOMPUTE_BLOCK]
+    if x.recompute != "full" or not (block or flags.value("recompute-method") == "block"):
+        return flags
+    method, layers = ("block", block) if block else ("uniform", x.recompute_layers)
+    return flags.setting([("recompute-method", method), ("recompute-num-layers", layers)])
+
+
 def _read_zero(settings: Settings) -> dict[str, Any]:
     if settings.flags.has(*FSDP):
         return {"zero": _ZERO_STAGES.get(settings.text("data-parallel-sharding-strategy"), 3)}
@@ -127,7 +122,7 @@ def _read_zero(settings: Settings) -> dict[str, Any]:
 
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
-    if flags.has(*FSDP):
+    if flags.has(*FSDP) or not ZERO.has_effect(context.layout):  # experts may still have a dp
         return flags
     if context.layout.zero == 0:
         flags = flags.without("overlap-param-gather*", "num-distributed-optimizer-instances")
@@ -141,7 +136,6 @@ def ep_binding(flag: str) -> Option:
         flag,
         aliases=("expert-model-parallel-size", "moe-expert-parallel-size"),
         when=lambda context: context.layout.ep > 1 or context.flags.has(flag),
-        dependents=("overlap-moe-expert-parallel-comm",),
     )
 
 
@@ -152,7 +146,7 @@ def _needs_cp_flag(context: LaunchContext) -> bool:
 
 
 BINDINGS: tuple[Binding, ...] = (
-    Custom((INTERLEAVE,), _read_interleave, _write_interleave),
+    Custom((INTERLEAVE,), stages.read_interleave, stages.write_interleave),
     Custom((SCATTER_GATHER,), _read_scatter_gather, write_scatter_gather),
     Option(
         CP, "context-parallel-size", aliases=("ds-sequence-parallel-size",), when=_needs_cp_flag
@@ -162,7 +156,8 @@ BINDINGS: tuple[Binding, ...] = (
     Option(PP, "pipeline-model-parallel-size", dependents=("defer-embedding-wgrad-compute",)),
     Switch(SEQUENCE_PARALLEL, "sequence-parallel", dependents=("tp-comm-overlap",)),
     Option(MBS, "micro-batch-size"),
-    Option(GBS, "global-batch-size"),
+    Custom((GBS,), batch.read_batch, batch.write_batch),
     recomputation_binding(_write_full_recomputation),
+    Custom((RECOMPUTE_BLOCK,), _read_block, _write_block),
     Custom((ZERO,), _read_zero, _write_zero),
 )

@@ -1,13 +1,15 @@
 """Megatron-DeepSpeed. Without --deepspeed it is an old Megatron-LM."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from tuner.errors import InputError
+from tuner.knobs.knob import Knob
 from tuner.knobs.layout import (
     CORE,
     CP,
+    DP,
     INTERLEAVE,
     PARTITION_ACTIVATIONS,
     SCATTER_GATHER,
@@ -64,9 +66,22 @@ _NO_SELECTIVE = no_selective(
 )
 
 
+def _on_experts(spec: Spec) -> list[Rule]:
+    """The rules for DeepSpeed's own MoE layers, if the model has them."""
+    if not (spec.model and spec.model.experts > 1):
+        return []
+    why, fix = "DeepSpeed refuses its MoE layers under ZeRO 3", "Lower knobs.zero"
+    return [
+        Rule("experts-need-zero-2", ZERO, lambda x, p: x.zero < 3, why, fix),
+        switched_off(SCATTER_GATHER, "DeepSpeed's pipeline cannot split what MoE stages send"),
+    ]
+
+
 def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
     is_on = deepspeed_json.value_at(settings.deepspeed_json or "{}", "pipeline", "pipe_partitioned")
-    return {"scatter_gather": is_on is not False and not settings.flags.has("sequence-parallel")}
+    has_experts = (settings.flags.value("num-experts") or "1").split()[:1] != ["1"]
+    is_impossible = settings.flags.has("sequence-parallel") or has_experts
+    return {"scatter_gather": is_on is not False and not is_impossible}
 
 
 def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
@@ -137,7 +152,13 @@ class MegatronDeepSpeed(MegatronLM):
         found.append(Rule("no-cp", CP, lambda x, p: x.cp == present_cp, why, fix))
         if not flags_of(spec).has("deepspeed"):
             return [*found, *super().rules(spec)]
-        return [*found, *self._rules_of_checkout(spec), *_ENGINE_RULES, rules.EVEN_STAGES]
+        return [
+            *found,
+            *self._rules_of_checkout(spec),
+            *_ENGINE_RULES,
+            rules.even_stages(spec),
+            *_on_experts(spec),
+        ]
 
     def arguments(self, context: LaunchContext) -> Arguments:
         found = super().arguments(context)
@@ -149,6 +170,16 @@ class MegatronDeepSpeed(MegatronLM):
             sections[context.job.precision] = {"enabled": True}
         flags = found.flags.setting([("deepspeed_config", deepspeed_json.FILE)])
         return replace(found, flags=flags).with_deepspeed_json(context, **sections)
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        found = dict(super().resuming(spec))
+        if flags_of(spec).has("deepspeed"):
+            why = "DeepSpeed saves each rank's shard; convert it with ds_to_universal.py first"
+            found = dict.fromkeys((*found, DP), why)
+        return found
+
+    def _has_layout_strings(self, line: CommandLine) -> bool:
+        return False
 
     def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
         return flags.has("use-flash-attn*")
@@ -165,10 +196,12 @@ class MegatronDeepSpeed(MegatronLM):
                 "chunk of each stage, without a word. Remove one of the two."
             )
         path = line.flags.value("deepspeed-config")
-        text = deepspeed_json.read_deepspeed_json(line.directory / path) if path else "{}"
+        text = deepspeed_json.read_deepspeed_json(line.located(path)) if path else "{}"
         return replace(settings, deepspeed_json=text)
 
-    def _environment(self, context: LaunchContext) -> dict[str, str]:
-        uses_deepspeed = context.flags.has("deepspeed")
+    def _environment(self, flags: Flags, context: LaunchContext) -> dict[str, str]:
+        if context.is_baseline and "CUDA_DEVICE_MAX_CONNECTIONS" in context.env:
+            return {}
+        uses_deepspeed = flags.has("deepspeed")
         is_needed = context.layout.effective().sequence_parallel or not uses_deepspeed
         return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if is_needed else {}

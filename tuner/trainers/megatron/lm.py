@@ -1,35 +1,30 @@
 """Megatron-LM, current or old."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 
 from tuner.errors import InputError
-from tuner.knobs.layout import PP, SCATTER_GATHER, SEQUENCE_PARALLEL, ZERO
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import EP, INTERLEAVE, MP, PP, SCATTER_GATHER, SEQUENCE_PARALLEL, ZERO
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective, switched_off
 from tuner.spec.model import Model
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
+from tuner.trainers.asking import Question
 from tuner.trainers.bindings import Binding, Settings, checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
-from tuner.trainers.megatron import reading, rules
+from tuner.trainers.megatron import batch, guards, optimisations, reading, rules, stages
 from tuner.trainers.megatron.bindings import BINDINGS
+from tuner.trainers.megatron.vocabulary import vocabulary_of
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
-_CHECKPOINTS_AND_TRACKERS = (
-    *("save", "save-*", "load", "load-tag", "pretrained-checkpoint", "finetune", "async-save"),
-    *("use-checkpoint-*", "ckpt-step", "ckpt-convert-*", "non-persistent-*", "exit-on-missing-*"),
-    *("universal-checkpoint", "load-main-params-from-ckpt", "kill-switch-*"),
-    *("tensorboard-dir", "wandb-*", "mlflow-*", "comet-*", "codecarbon-dir", "profile"),
-)
-_NOT_IN_A_TRIAL = (
-    *_CHECKPOINTS_AND_TRACKERS,
-    *("exit-*", "rampup-batch-size", "step-batch-size-schedule"),
-)
-_NEED_ZERO = ("use-precision-aware-optimizer", "fp8-param-gather", "optimizer-cpu-offload")
+_NEED_ZERO = ("use-precision-aware-optimizer", "fp[48]-param-gather", "optimizer-cpu-offload")
+_QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
+_BLACKWELL = re.compile(r"\bG?B[123]00\b")
 _LONG_SEQUENCE = 8192  # tokens; from this length, cp is searched by default
-_TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
 
 
 def _is_current(spec: Spec) -> bool:
@@ -46,8 +41,20 @@ class MegatronLM(UsersTrainer):
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
 
+    def question(self, line: CommandLine) -> Question | None:
+        env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
+        return Question("megatron", "megatron", guards.for_asking(line.flags), env)
+
+    def judges(self, spec: Spec) -> bool:
+        return True
+
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        flags, features = line.flags, reading.checkout_features(line)
+        line = reading.as_resolved(line)
+        flags, features, vocab = line.flags, reading.checkout_features(line), vocabulary_of(line)
+        is_uneven = flags.has(*stages.UNEVEN) and not flags.has(*stages.PATTERN)
+        has_layouts = flags.has(stages.LAYOUT) or self._has_layout_strings(line)
+        if (is_uneven and has_layouts) or flags.has(stages.PATTERN[0]):
+            features.append(stages.ANY_STAGES)
         if not self._has_flash(flags, features):
             features.append(PLAIN_ATTENTION)
         settings = self._settings(Settings(flags, line.ranks or gpus, features=(*features,)), line)
@@ -68,19 +75,24 @@ class MegatronLM(UsersTrainer):
             "sequence_parallel": [False, True],
             "cp": sorted({layout.cp, *((1, 2, 4, 8) if may_split_context else ())}),
         }
+        if block := found.get("recompute_block"):
+            knobs["recompute_block"] = [0, block]
+        end_chunks = layout.pp * layout.interleave - (reading.layers_of(flags) or 0)
         return Description(
-            reading.model_of(flags),
+            reading.model_of(flags, vocab),
             gbs,
             reading.precision_of(flags),
             present,
             knobs,
             settings.deepspeed_json,
             settings.features,
+            sizes={"end_chunks": end_chunks} if is_uneven and end_chunks > 0 else {},
+            notices=list(reading.notices(flags, vocab)),
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         flags, features = flags_of(spec), command_of(spec).features
-        found = [*self._rules_of_checkout(spec), rules.EVEN_STAGES]
+        found = [*self._rules_of_checkout(spec), rules.even_stages(spec)]
         if reading.HAS_SCATTER_GATHER not in features:
             found.append(switched_off(SCATTER_GATHER, "this Megatron has no scatter-gather"))
         if not _is_current(spec) or flags.has("no-overlap-p2p-communication"):
@@ -89,30 +101,63 @@ class MegatronLM(UsersTrainer):
             most = int(f"{reading.LACKS}use-distributed-optimizer" not in features)
             why, fix = f"this command has no ZeRO above {most}", "Lower knobs.zero"
             found.append(Rule("no-fsdp", ZERO, lambda x, p: x.zero <= most, why, fix))
-        if flags.has("use-torch-fsdp2"):
-            found.append(switched_off(PP, "--use-torch-fsdp2 has no pipeline"))
+        if _is_current(spec):
+            found += rules.of_current_flags(spec)
         if spec.model and spec.model.experts > 1 and _is_current(spec):
             found.append(rules.EXPERTS_NEED_SEQUENCE_PARALLEL)
         return found
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        flags = context.flags.without("decrease-batch-size-if-needed")
-        model = context.job.spec.model
-        if model and not flags.has("num-layers"):
+        flags, model = context.flags, context.job.spec.model
+        if model and not reading.layers_of(flags):
             flags = self._with_model(flags, model, context)
-        flags = write_layout(self._bindings_for(flags), flags, context)
+        flags = batch.with_one_batch(self._with_layout(flags, context), context)
         if context.is_trial:
-            flags = self._for_a_trial(flags, context)
-        return Arguments(flags, self._environment(context))
+            if self.balances_routing(context.job.spec):
+                flags = flags.setting([("moe-router-force-load-balancing", True)])
+            flags = guards.for_a_trial(flags, context, is_current=_is_current(context.job.spec))
+        return Arguments(flags, self._environment(flags, context))
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        flags, sizes = flags_of(spec), (MP, PP, EP, INTERLEAVE)
+        if not _is_current(spec) or flags.value("ckpt-format") == "torch":
+            why = "this checkpoint format has a file for each rank, and must be converted first"
+            return dict.fromkeys((*sizes, ZERO), why)
+        if flags.has("no-load-optim", "finetune", *reading.FSDP):
+            return {}
+        found = {ZERO: "the optimizer's state is saved in another form; load with --no-load-optim"}
+        if flags.has("use-distributed-optimizer") and not flags.has("*optim-fully-reshardable"):
+            why = (
+                "the distributed optimizer's state loads only under the same sizes; save once with "
+                "--dist-ckpt-optim-fully-reshardable first"
+            )
+            found |= dict.fromkeys(sizes, why)
+        return found
+
+    def engine(self, spec: Spec) -> str | None:
+        is_overlapped = _is_current(spec) and flags_of(spec).has("overlap-grad-reduce")
+        return "megatron-core-overlapped" if is_overlapped else None
 
     def reader(self, spec: Spec) -> Reader:
         return MegatronLog()
 
-    def guarded(self, flags: Flags, program: str) -> Flags:
-        return flags.without(*_CHECKPOINTS_AND_TRACKERS)
+    def guarded(self, flags: Flags, line: CommandLine) -> Flags:
+        return guards.without_outputs(flags)
 
     def balances_routing(self, spec: Spec) -> bool:
         return _is_current(spec) and bool(spec.model and spec.model.experts > 1)
+
+    def _with_layout(self, flags: Flags, context: LaunchContext) -> Flags:
+        """The flags with the layout in them, and without what Megatron refuses in that layout."""
+        if context.is_baseline:
+            return flags
+        flags = flags.without("decrease-batch-size-if-needed")
+        flags = write_layout(self._bindings_for(flags), flags, context)
+        return optimisations.without_invalid(flags, context.layout)
+
+    def _has_layout_strings(self, line: CommandLine) -> bool:
+        """True if the command takes --pipeline-model-parallel-layout."""
+        return reading.has_layout_strings(line)
 
     def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
         """The bindings for a command with these flags."""
@@ -134,7 +179,7 @@ class MegatronLM(UsersTrainer):
                 "the command does not give the model's shape. Add --num-layers and the rest, or "
                 "name a preset before it: tune run gpt13b --gpus 32 -- python pretrain_gpt.py"
             )
-        features, found = command_of(spec).features, list(rules.SHARED)
+        features, found = command_of(spec).features, rules.shared(spec)
         if f"{reading.LACKS}sequence-parallel" in features:
             found.append(switched_off(SEQUENCE_PARALLEL, "this Megatron is too old for it"))
         if f"{reading.LACKS}recompute-granularity" in features:
@@ -156,26 +201,17 @@ class MegatronLM(UsersTrainer):
             needed |= {"tokenizer-type": "NullTokenizer", "vocab-size": model.vocab}
         return flags.setting((name, value) for name, value in needed.items() if not flags.has(name))
 
-    def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
-        """The flags for a short run that logs every step, and neither saves nor evaluates."""
-        if self.balances_routing(context.job.spec):
-            flags = flags.setting([("moe-router-force-load-balancing", True)])
-        if (flags.count("train-iters") or context.steps) < context.steps:
-            flags = flags.setting([("train-iters", context.steps)])
-        return flags.without(*_NOT_IN_A_TRIAL).setting(
-            [
-                ("exit-interval", context.steps),
-                ("log-interval", 1),
-                ("eval-iters", 0),
-                ("eval-interval", 10**6),
-                ("initial-loss-scale", context.job.precision == "fp16" and _TRIAL_LOSS_SCALE),
-                ("no-one-logger", _is_current(context.job.spec)),
-            ]
+    def _environment(self, flags: Flags, context: LaunchContext) -> dict[str, str]:
+        """Sets CUDA's hardware queues, but only where Megatron would refuse the user's number."""
+        x, job, present = context.layout, context.job, context.command.present
+        own = context.env.get(_QUEUES, job.hardware.shell.get(_QUEUES))
+        if flags.has(*reading.FSDP):
+            return {_QUEUES: "8"} if own == "1" else {}  # CUDA's default
+        is_split = x.mp * x.cp > 1 and not flags.has(optimisations.EP_OVERLAP)
+        is_theirs_split = present and present.mp * present.cp > 1
+        # Blackwell needs none, and a user who splits with more queues has a Megatron that agrees.
+        is_exempt = _BLACKWELL.search(job.hardware.name) or (
+            own and is_theirs_split and not context.flags.has(optimisations.EP_OVERLAP)
         )
-
-    def _environment(self, context: LaunchContext) -> dict[str, str]:
-        """Sets CUDA's hardware queues: Megatron wants one under mp, and refuses one under FSDP."""
-        if context.flags.has(*reading.FSDP):
-            return {"CUDA_DEVICE_MAX_CONNECTIONS": "8"}  # CUDA's default
-        is_needed = context.layout.mp * context.layout.cp > 1 or not _is_current(context.job.spec)
-        return {"CUDA_DEVICE_MAX_CONNECTIONS": "1"} if is_needed else {}
+        is_needed = (is_split and not is_exempt) or not _is_current(job.spec)
+        return {_QUEUES: "1"} if is_needed and not (own and context.is_baseline) else {}

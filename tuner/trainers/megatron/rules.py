@@ -1,36 +1,42 @@
 """Megatron's rules, among them those that it does not check."""
 
-from tuner.knobs.layout import EP, INTERLEAVE, MBS, PP, RECOMPUTE_LAYERS, SEQUENCE_PARALLEL, Layout
-from tuner.space.rules import SEQUENCE_RULES, Problem, Rule
-from tuner.trainers.context import flags_of, is_as_present
-from tuner.trainers.megatron.reading import UNEVEN
+from collections.abc import Iterator
 
-
-def _is_users_own_split(x: Layout, p: Problem) -> bool:
-    """True if the layout keeps the uneven stages that the user's command sets."""
-    return is_as_present(x, p.spec, PP, INTERLEAVE) and flags_of(p.spec).has(*UNEVEN)
-
-
-def _experts_fit(x: Layout, p: Problem) -> bool:
-    """True if ep x the experts' tensor parallelism x pp divides the GPUs."""
-    expert_mp = flags_of(p.spec).count("expert-tensor-parallel-size") or x.mp
-    return p.gpus % (x.ep * expert_mp * x.pp) == 0
-
-
-def _ramp_divides(x: Layout, p: Problem) -> bool:
-    """True if the batch ramp-up's start and increment are multiples of dp x mbs."""
-    start_and_step = (flags_of(p.spec).value("rampup-batch-size") or "").split()[:2]
-    return all(int(size) % (x.dp * x.mbs) == 0 for size in start_and_step if size.isdecimal())
-
-
-EVEN_STAGES = Rule(
-    "stages-are-even",
+from tuner.knobs.layout import (
+    EP,
     INTERLEAVE,
-    lambda x, p: p.spec.layers % (x.pp * x.interleave) == 0 or _is_users_own_split(x, p),
-    "pp {x.pp} x interleave {x.interleave} does not divide {m.layers} layers, and some Megatrons "
-    "then drop layers without a word",
-    "Change knobs.pp or knobs.interleave",
+    MBS,
+    MP,
+    PP,
+    RECOMPUTE_LAYERS,
+    SEQUENCE_PARALLEL,
+    Layout,
 )
+from tuner.space.rules import SEQUENCE_RULES, Problem, Rule, largest_chunk, switched_off
+from tuner.spec.schema import Spec
+from tuner.trainers.context import command_of, flags_of, is_as_present
+from tuner.trainers.megatron import batch, stages
+from tuner.trainers.megatron.bindings import RECOMPUTE_BLOCK
+
+
+def even_stages(spec: Spec) -> Rule:
+    """The rule that chunks hold equal numbers of layers, unless the user's own do not."""
+    flags, is_free = flags_of(spec), stages.ANY_STAGES in command_of(spec).features
+    is_uneven = flags.has(*stages.UNEVEN, *stages.PATTERN)
+    return Rule(
+        "stages-are-even",
+        INTERLEAVE,
+        lambda x, p: (
+            is_free
+            or p.spec.layers % (x.pp * x.interleave) == 0
+            or (is_uneven and is_as_present(x, spec, PP, INTERLEAVE))
+        ),
+        "pp {x.pp} x interleave {x.interleave} does not divide {m.layers} layers, and some "
+        "Megatrons then drop layers without a word",
+        "Change knobs.pp or knobs.interleave",
+    )
+
+
 INTERLEAVE_FROM_3 = Rule(
     "interleave-needs-three-stages",
     INTERLEAVE,
@@ -45,30 +51,88 @@ EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
     "Megatron-LM refuses experts under mp {x.mp} without sequence parallelism",
     "Allow knobs.sequence_parallel true",
 )
-SHARED = (
-    Rule(
+_CHECKPOINTS_ARE_EVEN = Rule(
+    "checkpoints-are-even",
+    RECOMPUTE_LAYERS,
+    lambda x, p: (
+        p.spec.layers // (x.pp * x.interleave) % x.recompute_layers == 0 or x.recompute != "full"
+    ),
+    "recompute_layers {x.recompute_layers} does not divide a chunk at pp {x.pp}",
+    "Allow knobs.recompute_layers 1",
+)
+
+
+def shared(spec: Spec) -> list[Rule]:
+    """The rules of every Megatron, for this command's flags."""
+    expert_mp = flags_of(spec).count("expert-tensor-parallel-size")
+    experts_fit = Rule(
         "experts-fit",
         EP,
-        _experts_fit,
+        lambda x, p: p.gpus % (x.ep * (expert_mp or x.mp) * x.pp) == 0,
         "ep {x.ep} does not divide what mp {x.mp} x pp {x.pp} leaves",
         "Lower knobs.ep, knobs.mp or knobs.pp",
-    ),
-    Rule(
+    )
+    return [experts_fit, *_on_batches(spec), _CHECKPOINTS_ARE_EVEN, *SEQUENCE_RULES]
+
+
+def _on_batches(spec: Spec) -> Iterator[Rule]:
+    """The rules for the batches other than the tuned one: a ramp's, a schedule's, evaluation's."""
+    flags = flags_of(spec)
+    ramp = [int(n) for n in (flags.value("rampup-batch-size") or "").split()[:2] if n.isdecimal()]
+    yield Rule(
         "ramp-divides",
         MBS,
-        _ramp_divides,
+        lambda x, p: all(size % (x.dp * x.mbs) == 0 for size in ramp),
         "--rampup-batch-size is not in multiples of dp {x.dp} x mbs {x.mbs}",
         "Lower knobs.mbs, or change that flag",
-    ),
-    Rule(
-        "checkpoints-are-even",
-        RECOMPUTE_LAYERS,
-        lambda x, p: (
-            p.spec.layers // (x.pp * x.interleave) % x.recompute_layers == 0
-            or x.recompute != "full"
-        ),
-        "recompute_layers {x.recompute_layers} does not divide a chunk at pp {x.pp}",
-        "Allow knobs.recompute_layers 1",
-    ),
-    *SEQUENCE_RULES,
-)
+    )
+    batches = batch.scheduled_batches(flags)
+
+    def schedule_divides(x: Layout, p: Problem) -> bool:
+        unit = x.dp * x.mbs * (x.pp if x.interleave > 1 else 1)
+        is_theirs = is_as_present(x, spec, MP, PP, MBS, INTERLEAVE)  # they may be past the start
+        return x.gbs == batches[-1] and (is_theirs or all(size % unit == 0 for size in batches))
+
+    if batches:
+        why = (
+            f"each batch of --{batch.SCHEDULE} must be whole rounds of dp {{x.dp}} x mbs "
+            "{x.mbs}, and its last must be gbs {x.gbs}"
+        )
+        fix = "Lower knobs.mbs, or change that flag"
+        yield Rule("schedule-divides", INTERLEAVE, schedule_divides, why, fix)
+    gbs, mbs = flags.count("eval-global-batch-size"), flags.count("eval-micro-batch-size")
+    if gbs or mbs:
+        yield Rule(
+            "evaluation-divides",
+            MBS,
+            lambda x, p: (gbs or x.gbs) % (x.dp * (mbs or x.mbs)) == 0,
+            "the batch of evaluation is no multiple of dp {x.dp} x its micro-batch",
+            "Lower knobs.mbs, or change --eval-global-batch-size or --eval-micro-batch-size",
+        )
+
+
+def of_current_flags(spec: Spec) -> Iterator[Rule]:
+    """The rules that follow from flags which only a current Megatron-LM has."""
+    flags = flags_of(spec)
+    if flags.has("use-torch-fsdp2"):
+        yield switched_off(PP, "--use-torch-fsdp2 has no pipeline")
+        yield switched_off(EP, "--use-torch-fsdp2 has no expert parallelism")
+    if flags.has("hybrid-context-parallel"):
+        yield switched_off(PP, "--hybrid-context-parallel has no pipeline")
+    if flags.value("ckpt-format") == "torch_dcp":
+        yield switched_off(MP, "Megatron refuses --ckpt-format torch_dcp under mp")
+    has_bias = flags.has("num-experts") and not flags.has("disable-bias-linear")
+    if has_bias and not flags.has("expert-tensor-parallel-size"):
+        yield switched_off(MP, "experts with a bias cannot be split by mp")
+    if flags.has(*stages.PATTERN) and stages.ANY_STAGES not in command_of(spec).features:
+        yield switched_off(INTERLEAVE, "this hybrid's pattern cannot name virtual stages")
+    if any(getattr(spec.knobs, RECOMPUTE_BLOCK.name, None) or ()):
+        yield Rule(
+            "block-inside-chunk",
+            RECOMPUTE_BLOCK,
+            lambda x, p: (
+                x[RECOMPUTE_BLOCK] < largest_chunk(x, p) or is_as_present(x, spec, PP, INTERLEAVE)
+            ),
+            "recompute_block covers the whole chunk at pp {x.pp}",
+            "Allow knobs.recompute_block 0",
+        )
