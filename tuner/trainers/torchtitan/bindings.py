@@ -20,7 +20,7 @@ from tuner.knobs.layout import (
 from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
-from tuner.trainers.torchtitan.reading import COUNTS_TOKENS, RECOMPUTE_WORDS, seq_of, size_of
+from tuner.trainers.torchtitan.reading import COUNTS_TOKENS, seq_of, size_of
 
 REPLICAS = "parallelism.data_parallel_replicate_degree"
 _RESHARDING = "parallelism.fsdp_reshard_after_forward"
@@ -68,10 +68,17 @@ def _write_schedule(flags: Flags, context: LaunchContext) -> Flags:
     return flags.setting([("parallelism.pipeline_parallel_layers_per_stage", "None")])
 
 
+def _changes_ep(context: LaunchContext) -> bool:
+    """True if the flag must be written. The ep of a config that could not be read stays."""
+    is_known = context.command.present is not None or context.flags.has(_EP)
+    return context.layout.ep > 1 or (is_known and not context.keeps(EP))
+
+
 def _changes_sequence_parallel(context: LaunchContext) -> bool:
     """True if the flag must be written. 0.2 has none, and always splits the sequence."""
     has_flag = COUNTS_TOKENS in context.command.features
-    is_on = not context.flags.has(_NO_SEQUENCE_PARALLEL)
+    present = context.command.present
+    is_on = present.sequence_parallel if present else not context.flags.has(_NO_SEQUENCE_PARALLEL)
     return has_flag and context.layout.mp > 1 and context.layout.sequence_parallel != is_on
 
 
@@ -91,8 +98,9 @@ def _read_batch(settings: Settings) -> dict[str, Any]:
     step_tokens = size_of(settings, "training.num_tokens_per_train_step", tokens * rounds * dp)
     if not (seq and step_tokens) or step_tokens % seq:
         raise InputError(
-            f"the batch of --config {settings.text('config')} is not known. Give "
-            "--training.max_context_length, and --training.num_tokens_per_train_step as a multiple."
+            f"the batch of --config {settings.text('config')} is not known. Let tune ask "
+            "torchtitan, or give --training.max_context_length, and "
+            "--training.num_tokens_per_train_step as a multiple."
         )
     return {**found, "mbs": max(1, tokens // seq), "gbs": step_tokens // seq}
 
@@ -119,9 +127,9 @@ def _with_batch_in_sequences(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def _with_batch_in_tokens(flags: Flags, context: LaunchContext) -> Flags:
-    """Writes the batch and recomputation for releases after 0.2, which count tokens."""
+    """Writes the batch for releases after 0.2, which count tokens."""
     x, seq = context.layout, context.command.sizes["seq"]
-    flags = flags.setting(
+    return flags.setting(
         [
             ("training.num_tokens_per_train_step", x.gbs * seq),
             ("training.num_tokens_per_microbatch_per_dp_rank", x.mbs * seq),
@@ -129,17 +137,14 @@ def _with_batch_in_tokens(flags: Flags, context: LaunchContext) -> Flags:
             *([("training.disable_cuda_graphs", True)] if x.pp > 1 else []),
         ]
     )
-    return Flags((*flags.words, f"{RECOMPUTE_WORDS[0]}{x.recompute}"))
 
 
-# It is written last: later releases choose recomputation by the command's last word.
-BATCH = Custom((MBS, GBS, RECOMPUTE), _read_batch, _write_batch)
 BINDINGS: tuple[Binding, ...] = (
     Custom((DP, ZERO), _read_sharding, _write_sharding),
     Option(MP, _TP),
     Option(PP, _PP),
     Option(CP, _CP),
-    Option(EP, _EP, when=lambda context: context.layout.ep > 1 or not context.keeps(EP)),
+    Option(EP, _EP, when=_changes_ep),
     Custom((INTERLEAVE,), _read_schedule, _write_schedule),
     Switch(
         SEQUENCE_PARALLEL,
@@ -148,5 +153,5 @@ BINDINGS: tuple[Binding, ...] = (
         is_on_unasked=True,
         when=_changes_sequence_parallel,
     ),
-    BATCH,
+    Custom((MBS, GBS, RECOMPUTE), _read_batch, _write_batch),
 )

@@ -9,6 +9,7 @@ from tuner.trainers.bindings import Settings
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import COMPILES
 from tuner.trainers.flags import Flags
+from tuner.trainers.launch import Word
 
 COUNTS_TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
 RECOMPUTE_WORDS = ("activation-checkpoint:", "activation_checkpoint:")
@@ -22,7 +23,8 @@ _LLAMA3 = {
 # What the stock config functions set, since only torchtitan itself could run them.
 _STOCK_NAMES = ("training.max_context_length", "training.num_tokens_per_microbatch_per_dp_rank")
 STOCK: dict[str, dict[str, Any]] = {
-    "llama3_debugmodel": dict(zip(_STOCK_NAMES, (2048, 8 * 2048), strict=True)),
+    "llama3_debugmodel": dict(zip(_STOCK_NAMES, (2048, 8 * 2048), strict=True))
+    | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"},
     "llama3_8b": dict(zip(_STOCK_NAMES, (8192, 8192), strict=True)),
     "llama3_70b": dict(zip(_STOCK_NAMES, (8192, 8 * 8192), strict=True))
     | {"parallelism.tensor_parallel_degree": 8, "activation_checkpoint.mode": "full"},
@@ -30,11 +32,11 @@ STOCK: dict[str, dict[str, Any]] = {
 
 
 def settings_of(line: CommandLine, gpus: int) -> Settings:
-    """The command's settings: its flags over its TOML file or its stock config."""
+    """The command's settings: its flags over its TOML file, its answer or its stock config."""
     flags, mode = without_recompute_word(line.flags)
-    config = dict(STOCK.get(flags.value("config") or "", {}))
+    config = dict(line.answer.get("config") or STOCK.get(flags.value("config") or "", {}))
     if name := flags.value("job.config_file"):
-        path = line.directory / name
+        path = line.located(name)
         try:
             sections = tomllib.loads(read_text(path, MAX_MIB, "config file"))
         except tomllib.TOMLDecodeError as error:
@@ -72,12 +74,21 @@ def model_of(settings: Settings, seq: int) -> dict[str, Any] | None:
 
 
 def without_recompute_word(flags: Flags) -> tuple[Flags, str | None]:
-    """The flags without the word `activation-checkpoint:MODE`, and that mode or None.
+    """The flags without the word `activation-checkpoint:MODE`, and that mode or None."""
+    rest, words = split_at_recompute_word(flags)
+    return rest, str(words[0]).partition(":")[2] if words else None
 
-    Releases after 0.2 choose recomputation by this last word, which is no flag's value.
+
+def split_at_recompute_word(flags: Flags) -> tuple[Flags, tuple[Word, ...]]:
+    """Splits off the word `activation-checkpoint:MODE`, with that mode's own flags.
+
+    Releases after 0.2 choose recomputation by this word, which comes last and is no flag's value.
     """
     for place, word in enumerate(flags.words):
         if isinstance(word, str) and word.startswith(RECOMPUTE_WORDS):
-            rest = Flags(flags.words[:place] + flags.words[place + 1 :])
-            return rest.without("activation_checkpoint.*"), word.partition(":")[2]
-    return flags, None
+            rest, own = (
+                Flags(flags.words[:place] + flags.words[place + 1 :]),
+                "activation_checkpoint.*",
+            )
+            return rest.without(own), (word, *rest.only(own).words)
+    return flags, ()

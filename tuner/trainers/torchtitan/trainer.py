@@ -1,17 +1,20 @@
 """The torchtitan trainer: describes a command, and writes a layout into its flags."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import DP, RECOMPUTE
 from tuner.logs.readings import Reader
 from tuner.logs.torchtitan import TorchtitanLog
 from tuner.space.rules import Rule
 from tuner.spec.schema import Spec
+from tuner.trainers.asking import Question
 from tuner.trainers.bindings import checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File
-from tuner.trainers.torchtitan.bindings import BATCH, BINDINGS, REPLICAS
+from tuner.trainers.torchtitan.bindings import BINDINGS, REPLICAS
 from tuner.trainers.torchtitan.reading import (
     COUNTS_TOKENS,
     RECOMPUTE_WORDS,
@@ -20,10 +23,15 @@ from tuner.trainers.torchtitan.reading import (
     seq_of,
     settings_of,
     size_of,
-    without_recompute_word,
+    split_at_recompute_word,
 )
 from tuner.trainers.torchtitan.rules import RULES
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
+
+_UNREAD = (
+    "The config function was not read, so there is no baseline, and its own expert parallelism "
+    "stays in every layout, whatever ep that shows"
+)
 
 
 class Torchtitan(UsersTrainer):
@@ -36,15 +44,28 @@ class Torchtitan(UsersTrainer):
         is_named = "torchtitan" in line.program
         return is_named or line.flags.has("job.config_file", "parallelism.*", "training.*")
 
+    def question(self, line: CommandLine) -> Question | None:
+        if not line.flags.has("module", "config"):  # a TOML file says all
+            return None
+        return Question("torchtitan", "torchtitan", self.guarded(line.flags, line))
+
+    def judges(self, spec: Spec) -> bool:
+        return COUNTS_TOKENS in command_of(spec).features
+
     def describe(self, line: CommandLine, gpus: int) -> Description:
         settings = settings_of(line, gpus)
         present = read_values(self.bindings, settings)
         layout = checked_layout(present)
         seq, replicas = seq_of(settings), size_of(settings, REPLICAS)
-        is_known = COUNTS_TOKENS not in settings.features or line.flags.value("config") in STOCK
+        is_known = COUNTS_TOKENS not in settings.features or settings.text("config") in STOCK
+        is_known |= "config" in line.answer
+        notices = [] if is_known else [_UNREAD]
+        if "budget" in settings.text("activation_checkpoint.mode"):
+            notices.append("recompute=selective stands for your memory budget, which it keeps")
+        asked = line.answer.get("model")
         is_fp32 = settings.text("training.mixed_precision_param") == "float32"
         return Description(
-            model=model_of(settings, seq),
+            model={"arch": "llama", "seq": seq, **asked} if asked else model_of(settings, seq),
             gbs=layout.gbs,
             precision="fp32" if is_fp32 else "bf16",
             present=present if is_known else None,
@@ -59,6 +80,7 @@ class Torchtitan(UsersTrainer):
                 "sequence_parallel": [layout.sequence_parallel],
             },
             features=settings.features,
+            notices=notices,
             sizes={
                 "replicas": replicas if replicas < layout.dp else 1,
                 "seq": seq,
@@ -70,14 +92,23 @@ class Torchtitan(UsersTrainer):
         return RULES
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        flags, _ = without_recompute_word(context.flags)
-        flags = write_layout([each for each in self.bindings if each is not BATCH], flags, context)
+        flags, recompute_words = split_at_recompute_word(context.flags)
+        flags = write_layout(self.bindings, flags, context)
+        if COUNTS_TOKENS in context.command.features and not context.keeps(RECOMPUTE):
+            recompute_words = (RECOMPUTE_WORDS[0] + context.layout.recompute,)
         if context.is_trial:
             flags = _without_outputs(flags, COUNTS_TOKENS in context.command.features)
             flags = flags.setting([("training.steps", context.steps), ("metrics.log_freq", 1)])
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("debug.moe_force_load_balance", True)])
-        return Arguments(BATCH.write(flags, context))
+        return Arguments(Flags((*flags.words, *recompute_words)))
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        why = (
+            "the data loader's state does not reshard; leave it out with "
+            "--checkpoint.exclude_from_loading dataloader, and lose the place in the data"
+        )
+        return {DP: why}
 
     def balances_routing(self, spec: Spec) -> bool:
         present = command_of(spec).present
@@ -86,12 +117,12 @@ class Torchtitan(UsersTrainer):
     def reader(self, spec: Spec) -> Reader:
         return TorchtitanLog()
 
-    def guarded(self, flags: Flags, program: str) -> Flags:
+    def guarded(self, flags: Flags, line: CommandLine) -> Flags:
         # Its config may turn checkpoints on, so only an added flag is a guard.
-        if "torchtitan" in program or flags.has("job.config_file", "parallelism.*"):
-            rest, mode = without_recompute_word(flags)
+        if "torchtitan" in line.program or flags.has("job.config_file", "parallelism.*", "module"):
+            rest, recompute_words = split_at_recompute_word(flags)
             guarded = _without_outputs(rest, counts_tokens=flags.has("module", "config"))
-            return Flags((*guarded.words, RECOMPUTE_WORDS[0] + mode)) if mode else guarded
+            return Flags((*guarded.words, *recompute_words))
         return flags
 
 
