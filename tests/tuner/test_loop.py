@@ -124,3 +124,19 @@ def test_it_gives_up_when_the_first_trials_all_fail():
     ranking, ending = run_search(make_job(), lambda _: Result(Outcome.UNKNOWN))
     assert len(ranking.trials) == 3
     assert "none has run" in ending.reason
+
+
+@pytest.mark.parametrize(
+    ("cause", "tries"),
+    [("rank 1 on n1: ValueError: no full recomputation here", 1), ("AssertionError", 2)],
+)
+def test_a_rejection_rules_out_what_shares_its_cause(search, cause, tries):
+    def script(layout):
+        is_valid = layout.recompute == "none"
+        return by_size(layout) if is_valid else Result(Outcome.INVALID_CONFIG, cause=cause)
+
+    space, trials, ending = search(script=script)
+    invalid = [x for x in space if x.recompute == "full"]
+    tried = [x for x in layouts(trials) if x in invalid]
+    assert set(space) - set(layouts(trials)) == set(ending.candidates.rejected) < set(invalid)
+    assert len(tried) == 1 if tries == 1 else 2 <= len(tried) < len(invalid)

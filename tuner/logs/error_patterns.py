@@ -129,6 +129,11 @@ ERROR_PATTERNS = (
             r"(Error|Exception)\b.*(pipeline.{0,20}(size|stages?|degree))",
             r"(Error|Exception)\b.*recomputed?[ _](activations|method)",
             r"(Error|Exception)\b.*(is not supported with|do not match TrainingArguments)",
+            r"(Error|Exception)\b.*(overlap_moe_expert_parallel_comm|delay_wgrad_compute)",
+            r"(Error|Exception)\b.*(Cannot specify both --|not tested with megatron|ETP ?(==|>))",
+            r"(Error|Exception)\b.*(CPU offloading does not work|with CPU offloading|TPxEP > 1)",
+            r"(Error|Exception)\b.*(only supported with full iteration CUDA|graphed \w+ recomput)",
+            r"(Error|Exception)\b.*(--hybrid-layer-pattern|MoE not supported with Stage 3)",
         ),
     ),
     ErrorPattern(
@@ -173,4 +178,10 @@ HARMLESS = _any(
     r"\[W\d{0,4} |(?<![\w-])W\d{4} |\bWARNING\b|\w*Warning: |\[WARN\]|\b[Ww]arning:",
     r"\bNCCL INFO\b|(^|:) {2,}(raise|assert|except|if|return|File) |\w \.{4,} ",
     r"[Rr]etrying|[Ff]alling back|Sample \d+ of the |['\"](text|content|prompt)['\"]: ",
+)
+# A traceback's frame in a trainer's own checks of its settings. Whatever fails there is invalid.
+CHECKING_FRAME = _any(
+    r'megatron/(\w+/)?arguments\.py", line \d+, in validate_args',
+    r'(transformer|model_parallel|optimizer)_config\.py", line \d+, in __post_init__',
+    r'megatron/core/parallel_state\.py", line \d+, in initialize_model_parallel',
 )

@@ -8,13 +8,16 @@ import re
 from dataclasses import dataclass
 from functools import lru_cache
 
-from tuner.logs.error_patterns import ERROR_PATTERNS, HARMLESS, ErrorPattern
+from tuner.logs.error_patterns import CHECKING_FRAME, ERROR_PATTERNS, HARMLESS, ErrorPattern
 from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400
 _LONGEST_READ = 2000  # characters read at each end of a long line
 _PATTERNS = [re.compile(error.pattern) for error in ERROR_PATTERNS]
 _HARMLESS = re.compile(HARMLESS)
+_CHECKING_FRAME = re.compile(CHECKING_FRAME)
+_REJECTION = re.compile(r"\b(Assertion|Value|NotImplemented|Runtime)Error\b")
+_INVALID = [error.outcome for error in ERROR_PATTERNS].index(Outcome.INVALID_CONFIG)
 _NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # except those that a pattern names
 
 
@@ -35,6 +38,7 @@ class Classifier:
         self.witnesses: set[int] = set()  # the ranks that printed any known error
         self._best_index = len(ERROR_PATTERNS)  # the index of the best match; lower is stronger
         self._ignoring: set[int] = set()  # ranks whose next error is one that Python ignored
+        self._checking: set[int] = set()  # ranks whose last frame was a check of the settings
 
     def feed(self, rank: int, line: str) -> None:
         """Takes one line of a rank's output, and keeps it if it is the best evidence so far."""
@@ -45,6 +49,8 @@ class Classifier:
             return
         if "During handling of the above exception" in line:
             self._forget_handled(rank)
+        if 'File "' in line:
+            (self._checking.add if _CHECKING_FRAME.search(line) else self._checking.discard)(rank)
         index = _first_match(_NUMBER.sub("0", line))
         if index is None or _HARMLESS.search(line):
             return
@@ -52,6 +58,8 @@ class Classifier:
             self._ignoring.remove(rank)
             return
         self.witnesses.add(rank)
+        if rank in self._checking and _REJECTION.search(line):
+            index = min(index, _INVALID)
         if index < self._best_index:
             match = _PATTERNS[index].search(line)
             start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0

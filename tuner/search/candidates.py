@@ -8,6 +8,7 @@ from itertools import compress
 
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
+from tuner.search.rejections import has_all, suspects
 from tuner.space.dominance import Dominance
 
 
@@ -18,6 +19,7 @@ class Candidates:
     urgent: tuple[Layout, ...]  # one to try first, or those that were tried with no verdict
     untried: tuple[Layout, ...]
     ruled_out: tuple[Layout, ...]  # untried, and sure to need more than one that ran out of memory
+    rejected: tuple[Layout, ...] = ()  # untried, and with the cause of one that was invalid
 
     @property
     def next(self) -> tuple[Layout, ...]:
@@ -73,12 +75,19 @@ class CandidatePool:
         urgent = self._to_try_again(history)
         urgent = [place for place in self._first if place not in history][:1] or urgent
         is_open = [True] * len(self.space)
-        for place in (*history, *too_big):
+        causes = list(suspects(trials)) if self._is_live else []
+        rejected = [
+            place
+            for place, layout in enumerate(self._effective if causes else ())
+            if place not in history and any(has_all(layout, values) for values in causes)
+        ]
+        for place in (*history, *too_big, *rejected):
             is_open[place] = False
         return Candidates(
             urgent=tuple(self.space[place] for place in urgent),
             untried=tuple(compress(self.space, is_open)),
             ruled_out=tuple(self.space[place] for place in sorted(too_big - history.keys())),
+            rejected=tuple(self.space[place] for place in rejected),
         )
 
     def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:

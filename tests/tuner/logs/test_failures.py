@@ -128,3 +128,18 @@ def test_errors_that_were_handled_or_ignored_are_not_the_cause():
     assert cause("Exception ignored in atexit callback", "FileNotFoundError: x", "done") is None
     chain = ("TypeError: a", "During handling of the above exception, another", "KeyError: 'b'")
     assert cause(*chain).line == "KeyError: 'b'"
+
+
+@pytest.mark.parametrize(
+    ("frame", "outcome"),
+    [
+        ('megatron/training/arguments.py", line 582, in validate_args', "invalid_config"),
+        ('core/transformer/transformer_config.py", line 2857, in __post_init__', "invalid_config"),
+        ('megatron/training/training.py", line 12, in train_step', "unknown"),
+    ],
+)
+def test_whatever_fails_in_the_trainers_own_checks_is_an_invalid_layout(frame, outcome):
+    classifier = Classifier()
+    for line in (f'[rank0]:   File "/code/{frame}', "[rank0]: AssertionError: not with that"):
+        classifier.feed(0, line)
+    assert classifier.root_cause.pattern.outcome == outcome

@@ -41,6 +41,8 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
         raise
     ruled_out = len(summary.ending.candidates.ruled_out)
     skipped = f" Running out of memory ruled out {ruled_out} untried layouts." if ruled_out else ""
+    if rejected := len(summary.ending.candidates.rejected):
+        skipped += f" The trainer's rejections ruled out {rejected} with the same cause."
     notices.print(f"Stopped: {summary.ending.reason}.{skipped}")
     show_ranking(summary.ranking, folder, as_json)
     if summary.ranking.best is None:
