@@ -28,5 +28,5 @@ def seen_by(study, trial, rank=0):
     """What the rank said of itself, or None until it has."""
     with suppress(OSError, ValueError):
         log = (study / f"trials/{trial:04}/rank{rank}.log").read_text()
-        return json.loads(log.partition("\n")[0].removeprefix("seen "))
+        return json.loads(log.partition("seen ")[2].partition("\n")[0])
     return None

@@ -14,13 +14,14 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from tuner.dispatch.node.container import start_step
 from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, old_lock, reap
 from tuner.dispatch.node.gpus import MemoryWatch
 from tuner.dispatch.node.keeper import owner_channel
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, OldLock, Sampled
 from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
 from tuner.dispatch.node.rank_process import become_rank, can_fork
-from tuner.trainers.secrets import revealed, secret_values
+from tuner.trainers.secrets import secret_values
 
 _WATCH_S = 0.02
 _SAMPLE_S = 0.2
@@ -43,16 +44,16 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
     Any message counts as `Stop`. `folder` is an empty one for the launch's files and the logs.
     """
     env = {**os.environ, **task.secrets}
-    for name, stored in task.launch.files.items():
-        content = revealed(stored, env, is_json=name.endswith(".json"))
-        (folder / name).write_text(content, encoding="utf-8")
+    task.launch.write_files(folder, env)
     warm = _preload(task.launch.preload) and can_fork()
     first_rank = task.node_rank * task.ranks_per_node
     redactor = Redactor(secret_values(env, task.launch.needed_secrets))
     logs = [RankLog(first_rank + local, folder, redactor) for local in range(task.ranks_per_node)]
     sys.stdout.flush()
     running = {}
-    for local_rank, log in enumerate(logs):
+    if task.launch.container:
+        running[start_step(task, folder, logs[0].descriptor)] = first_rank
+    for local_rank, log in enumerate([] if running else logs):
         pid = os.fork()
         if pid == 0:
             channel.close()

@@ -1,0 +1,74 @@
+"""Starting a node's ranks in a Pyxis container: one job step, with a task for each rank."""
+
+import os
+import shlex
+import subprocess
+from pathlib import Path
+
+from tuner.dispatch.node.messages import NodeTask
+from tuner.dispatch.node.rank_process import rank_variables
+from tuner.trainers.flags import Flags
+from tuner.trainers.launch import HOOK_FOLDER
+from tuner.trainers.secrets import revealed
+
+# Slurm starts these tasks, so they are not ours to kill. Each ends itself once its script is
+# gone, which the rank server or else its keeper sees to.
+_TASK = """exec >>{log} 2>&1
+{exports}
+{command} &
+rank=$!
+(while [ -e {script} ]; do sleep 0.2; done; kill -9 $rank) >/dev/null 2>&1 &
+wait $rank
+status=$?
+kill $! 2>/dev/null
+exit $status
+"""
+
+
+def start_step(task: NodeTask, folder: Path, log: int) -> int:
+    """Starts the srun of this node's ranks, and returns its pid. `log` takes srun's own output.
+
+    `folder` holds the launch's files and the ranks' logs, and is mounted at the same path.
+    """
+    for local_rank in range(task.ranks_per_node):
+        script = folder / f"task{local_rank}.sh"
+        script.write_text(_task_script(task, local_rank, script), encoding="utf-8")
+    options, gpus = Flags(task.launch.container), os.environ.get("SLURM_GPUS_ON_NODE")
+    mounts = ",".join(filter(None, [options.value("container-mounts"), f"{folder}:{folder}"]))
+    words = [
+        *("srun", "--overlap", "--nodes=1", f"--nodelist={os.environ['SLURMD_NODENAME']}"),
+        *(f"--ntasks={task.ranks_per_node}", "--overcommit", "--cpu-bind=none", "--mpi=none"),
+        *([f"--gres=gpu:{gpus}"] if gpus else []),
+        *(
+            "--kill-on-bad-exit=1",
+            "--export=ALL",
+            *map(str, options.without("container-mounts").words),
+        ),
+        *(f"--container-mounts={mounts}", "sh", "-c", '. "$0/task$SLURM_LOCALID.sh"', str(folder)),
+    ]
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith(("SLURM_MEM_PER", "SLURM_NNODES"))
+    }
+    process = subprocess.Popen(
+        words, env=env | dict(task.secrets), stdin=subprocess.DEVNULL, stdout=log, stderr=log
+    )
+    process.returncode = 0  # the rank server reaps it
+    return process.pid
+
+
+def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
+    """A task's shell script. It sets the variables itself, as the image's would go over srun's."""
+    launch, folder, secrets = task.launch, script.parent, {**os.environ, **task.secrets}
+    env = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"], **launch.env}
+    env |= rank_variables(task, local_rank)
+    exports = [f"export {k}={shlex.quote(revealed(v, secrets))}" for k, v in env.items()]
+    if launch.hook:
+        hook = shlex.quote(str(folder / HOOK_FOLDER))
+        exports.append(f'export PYTHONPATH={hook}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    words = launch.spelled(folder, "python3", str(local_rank))
+    return _TASK.format(
+        log=shlex.quote(str(folder / f"{task.node_rank * task.ranks_per_node + local_rank}.log")),
+        exports="\n".join(exports),
+        command=shlex.join(revealed(word, secrets) for word in words),
+        script=shlex.quote(str(script)),
+    )
