@@ -33,7 +33,7 @@ COMMANDS = {
         --defer-embedding-wgrad-compute --recompute-granularity selective""",
     "megatron-moe": f"""{GPT} --bf16 --seq-length 8192 --swiglu --num-experts 4
         --expert-model-parallel-size 2 --sequence-parallel --overlap-moe-expert-parallel-comm
-        --num-layers 2 --global-batch-size 4
+        --num-layers 2 --global-batch-size 4 --disable-bias-linear
         --recompute-granularity full --recompute-method block --recompute-num-layers 1""",
     "megatron-fsdp": f"{GPT} --bf16 --use-megatron-fsdp --context-parallel-size 2",
     "megatron-old": f"old/{GPT} --fp16 --checkpoint-activations --checkpoint-num-layers 2",

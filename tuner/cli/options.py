@@ -70,6 +70,19 @@ Seed = Annotated[int, typer.Option(metavar="N", help="For the random and tpe sam
 KeepGoing = Annotated[
     bool, typer.Option("--keep-going", help="Spend the whole budget, however little it promises.")
 ]
+Capture = Annotated[
+    bool, typer.Option("--capture", help="Take the command out of the shell script after `--`.")
+]
+NoAsk = Annotated[
+    bool, typer.Option("--no-ask", help="Read the flags alone, and do not run the trainer to ask.")
+]
+Only = Annotated[
+    str | None,
+    typer.Option(metavar="KNOBS", help="Search only these, as in mbs,recompute. Pins the rest."),
+]
+KeepCheckpoints = Annotated[
+    bool, typer.Option("--keep-checkpoints", help="Only layouts that can load your checkpoint.")
+]
 OtherHardware = Annotated[
     str | None,
     typer.Option("--hardware", metavar="NAME", help="A profile or a file, over the gpu column."),

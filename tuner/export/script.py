@@ -5,6 +5,7 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import quote, render
 from tuner.records import Trial
@@ -14,6 +15,7 @@ from tuner.spec.job import Job
 from tuner.trainers import shell
 from tuner.trainers.command import split_command
 from tuner.trainers.launch import File, Launch, Python, Word
+from tuner.trainers.pinning import on_resuming
 from tuner.trainers.registry import trainer_of
 
 _LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fills it in
@@ -49,12 +51,18 @@ def launch_script(
     secrets = launch.needed_secrets
     needs = {"env": launch.chosen_env, "files": dict(launch.files), "secrets": secrets}
     local_rank_flag = launch.rank_argument and launch.rank_argument.flag
-    place = {"directory": launch.directory, "local_rank_flag": local_rank_flag}
+    place: dict[str, object] = {"directory": launch.directory, "local_rank_flag": local_rank_flag}
+    place |= {"container": launch.container} if launch.container else {}
     return json.dumps(about | needs | place, indent=2) + "\n"
 
 
 def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> str:
     """Renders a launch with the template of `launcher`, under the comment lines `header`."""
+    if launch.container and launcher not in ("torchrun", "slurm"):
+        raise InputError(
+            f"--launcher {launcher}: only srun starts this job's container. Use slurm."
+        )
+    launcher = "slurm" if launch.container else launcher
     users_launcher = job.spec.trainer and job.spec.trainer.launcher
     return render(
         launcher,
@@ -116,13 +124,9 @@ def _remarks(ranking: Ranking, trial: Trial, other: Job | None) -> list[str]:
         lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")
         lines.append("speed and its memory will differ.")
     lines += [line for note in on_routing(ranking.job.spec) for line in textwrap.wrap(note, 96)]
-    trainer = (other or ranking.job).spec.trainer
-    present, x = trainer and trainer.present, trial.layout
-    sizes = ("mp", "pp", "ep", "interleave", "zero")
-    if present and any(getattr(present, knob) != getattr(x, knob) for knob in sizes):
-        lines.append(
-            "A checkpoint of your own layout may need converting before this one loads it."
-        )
+    job = other or ranking.job
+    for note in on_resuming(job.spec, job.gpus, trial.layout):
+        lines += textwrap.wrap(f"{note}.", 96)
     return lines
 
 

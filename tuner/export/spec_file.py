@@ -4,11 +4,14 @@ from typing import Any
 
 import yaml
 
+from tuner.knobs.layout import CORE
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of
 
-_READ_AGAIN = {"present", "features", "sizes", "deepspeed_json"}  # from the command, at each load
+# From the command, at each load.
+_READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
+_READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from"}
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:
@@ -29,6 +32,7 @@ def to_yaml(spec: Spec, gpus: int) -> str:
         knob: "free" if allowed is None else list(allowed)
         for knob, allowed in spec.knobs
         if len({layout[knobs[knob]] for layout in layouts}) > 1 or len(allowed or ()) == 1
+        if knobs[knob] in CORE or knobs[knob].is_searched or allowed != (knobs[knob].default,)
     }
     content = {"version": spec.version} | {k: v for k, v in content.items() if v != {}}
     content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})

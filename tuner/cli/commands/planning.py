@@ -43,25 +43,36 @@ def plan(
         typer.Option(metavar="WORDS", help='Explain one, as in "mp4 pp8 mbs2 recompute=full".'),
     ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
+    capture: options.Capture = False,
+    no_ask: options.NoAsk = False,
+    only: options.Only = None,
+    keep_checkpoints: options.KeepCheckpoints = False,
     as_json: options.Json = False,
 ) -> None:
     """Rank layouts by the cost models, with no device."""
     from tuner.cli.display import plan as display
+    from tuner.cli.loading import JobArguments, notify, with_verdicts
     from tuner.cost.cases import setting_of_spec
     from tuner.cost.plan import Plan
     from tuner.space.enumeration import broken_rules, completed
     from tuner.space.naming import parse_layout
-    from tuner.spec.job import node_size
+    from tuner.spec.job import Request, node_size
     from tuner.spec.profile import load_profile
     from tuner.trainers.registry import problem_of
-    from tuner.trainers.specs import load_spec
+    from tuner.trainers.specs import cautions
 
     counts, profile = _gpu_counts(gpus), load_profile(hardware)
-    loaded = load_spec(spec, options.trainers_command(context), counts[0], gbs, seq)
+    command, how = options.trainers_command(context), (capture, no_ask, only, keep_checkpoints)
+    loaded = JobArguments(spec, command, counts[0], gbs, seq, *how).spec()
     cap_mib = options.memory_mib(memory)
     named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
     if loaded.model is None:
         raise InputError(f"{loaded.name}: the cost models need the model's shape, under `model`.")
+    for notice in cautions(loaded, counts[0]):
+        notify(notice)
+    if len(counts) == 1:
+        per_node = gpus_per_node and min(gpus_per_node, counts[0])
+        loaded = with_verdicts(Request(spec=loaded, gpus=counts[0], gpus_per_node=per_node)).spec
 
     def plan_on(count: int) -> "Plan":
         asked = gpus_per_node and min(gpus_per_node, count)

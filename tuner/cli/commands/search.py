@@ -46,20 +46,26 @@ def run(
         typer.Option(metavar="DIR", help="Another study to learn from. May be repeated."),
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print each layout's command, and run nothing.")
+        bool, typer.Option("--dry-run", help="Show what trials would run, and start none.")
     ] = False,
+    capture: options.Capture = False,
+    no_ask: options.NoAsk = False,
+    only: options.Only = None,
+    keep_checkpoints: options.KeepCheckpoints = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest layout. Continues the study if it exists."""
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
+    from tuner.cli.loading import JobArguments, with_verdicts
     from tuner.spec.job import Request
     from tuner.store.folder import StudyFolder
-    from tuner.trainers.specs import load_spec
 
     for other in warm_start or ():
         StudyFolder(other).read_job()
-    loaded = load_spec(spec, options.trainers_command(context), gpus, gbs, seq)
+    command = options.trainers_command(context)
+    arguments = JobArguments(spec, command, gpus, gbs, seq, capture, no_ask, only, keep_checkpoints)
+    loaded = arguments.spec(study, may_resume=True)
     request = Request(
         spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
         gpus=gpus,
@@ -72,6 +78,8 @@ def run(
         address=address,
         warm_start=tuple(dict.fromkeys(str(other.resolve()) for other in warm_start or ())),
     )
+    if not context.obj:  # a job asks for the verdicts itself
+        request = with_verdicts(request)
     if dry_run:
         show_commands(request, as_json)
         return
@@ -195,7 +203,7 @@ def submit(
             )
         check_request(request, is_elsewhere=True)
         folder.refuse_if_taken()
-        script = job_script(wanted, request, folder, words)
+        script = job_script(wanted, request, folder, _without_capture(words, request, folder))
         if output:
             write_new(output, script)
         elif not is_submitted:
@@ -216,6 +224,15 @@ def submit(
         run.invoke(inner)
 
 
+def _without_capture(words: list[str], request: "Request", folder: "StudyFolder") -> list[str]:
+    """`run`'s arguments with the captured command in the script's place, so no job runs that."""
+    trainer = request.spec.trainer
+    if not (trainer and trainer.captured):
+        return words
+    own = [word for word in words[: words.index("--")] if word != "--capture"]
+    return [*own, "--study", str(folder.path), "--", *trainer.captured]
+
+
 def init(
     context: typer.Context,
     gpus: options.Gpus,
@@ -223,13 +240,22 @@ def init(
     gbs: options.Gbs = None,
     seq: options.Seq = None,
     output: options.OutputFile = None,
+    capture: options.Capture = False,
+    no_ask: options.NoAsk = False,
+    only: options.Only = None,
+    keep_checkpoints: options.KeepCheckpoints = False,
 ) -> None:
     """Write the spec that `run` would use with these arguments, for you to edit."""
     from tuner.cli.display.console import write_new
+    from tuner.cli.loading import JobArguments, notify
     from tuner.export.spec_file import to_yaml
-    from tuner.trainers.specs import load_spec
+    from tuner.trainers.specs import cautions
 
-    text = to_yaml(load_spec(spec, options.trainers_command(context), gpus, gbs, seq), gpus)
+    command = options.trainers_command(context)
+    arguments = JobArguments(spec, command, gpus, gbs, seq, capture, no_ask, only, keep_checkpoints)
+    text = to_yaml(loaded := arguments.spec(), gpus)
+    for notice in cautions(loaded, gpus):
+        notify(notice)
     if output is None:
         typer.echo(text, nl=False)
         return

@@ -49,6 +49,7 @@ def export(
     from tuner.export.transfer import for_command
     from tuner.results.ranking import read_ranking
     from tuner.store.folder import StudyFolder
+    from tuner.trainers.pinning import on_resuming
 
     folder = StudyFolder(study)
     ranking = read_ranking(folder)
@@ -72,6 +73,10 @@ def export(
     command = options.trainers_command(context)
     other = for_command(ranking.job, chosen.layout, command) if command else None
     script = launch_script(ranking, chosen, launcher, other)
+    if launcher == "flags":  # they have no header to say it
+        job = other or ranking.job
+        for note in on_resuming(job.spec, job.gpus, chosen.layout):
+            typer.echo(note, err=True)
     if output is None or str(output) in ("-", "/dev/stdout"):
         typer.echo(script, nl=False)
         return

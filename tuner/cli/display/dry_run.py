@@ -1,60 +1,87 @@
-"""The command of every trial that a search could run."""
+"""What a search's trials would run: for people the likeliest few, and as JSON every one."""
 
 import json
-import os
 import shlex
 import sys
+from collections.abc import Iterator
+from difflib import ndiff
 from pathlib import PurePath
 
 import typer
 
+from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
-from tuner.spec.job import Hardware, Job, Request, node_size
+from tuner.spec.job import Request
+from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
+from tuner.trainers.launch import Launch
 from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import problem_of_job, trainer_of
-from tuner.trainers.shell import speed_variables
 from tuner.trainers.specs import cautions
 
 
 def show_commands(request: Request, as_json: bool) -> None:
-    """Prints each layout's trial command, the baseline first, without probing any device."""
+    """Prints trials' commands, the baseline's first, without probing any device."""
     check_request(request)
-    assumed = Hardware(
-        name=request.device,
-        memory_mib=None,
-        gpus_per_node=node_size(request.gpus, request.gpus_per_node),
-        default_precision="fp32" if request.device == "cpu" else "bf16",
-        python=sys.executable,
-        software={},
-        shell=speed_variables(os.environ),
-    )
-    job = Job.of(request, assumed)
+    job = assumed_job(request)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
     baseline = baseline_of(problem)
     baseline = baseline and baseline.effective()
     layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != baseline)
     typer.echo(
-        f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {assumed.gpus_per_node} devices to "
+        f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {problem.gpus_per_node} devices to "
         f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
         err=True,
     )
     for notice in cautions(job.spec, job.gpus):
         typer.echo(notice, err=True)
+    shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
+    first: Launch | None = None
     warned: set[str] = set()
-    for layout in layouts:
+    for layout in shown:
         launch = trainer.launch(job, layout, "search")
         is_baseline = layout.effective() == baseline
         for output in unguarded_outputs(job, launch):
             if output.name not in warned:
                 warned.add(output.name)
                 typer.echo(output.warning, err=True)
-        command = launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
-        env = launch.chosen_env
         if as_json:
-            line = {"layout": layout.as_dict(), "baseline": is_baseline, "command": command}
-            typer.echo(json.dumps(line | {"env": env, "files": dict(launch.files)}))
+            line = {"layout": layout.as_dict(), "baseline": is_baseline, "command": _words(launch)}
+            line |= {"env": launch.chosen_env, "files": dict(launch.files)}
+            typer.echo(
+                json.dumps(line | ({"container": launch.container} if launch.container else {}))
+            )
+            continue
+        typer.echo(f"# {layout}{' (baseline)' if is_baseline else ''}")
+        typer.echo("\n".join(_differences(first, launch)) if first else " ".join(_parts(launch)))
+        first = first or launch
+    if rest := len(layouts) - len(shown):
+        typer.echo(f"# and {rest:,} more. --json has every command whole.")
+
+
+def _words(launch: Launch) -> list[str]:
+    return launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
+
+
+def _parts(launch: Launch) -> list[str]:
+    """A launch as a shell's text, cut into its variables and its flags with their values."""
+    parts = [f"{name}={shlex.quote(value)}" for name, value in launch.chosen_env.items()]
+    srun = ["srun", *launch.container] if launch.container else []
+    for place, word in enumerate([*srun, *_words(launch)]):
+        if place == 0 or word.startswith("--") or "=" in word:
+            parts.append(shlex.quote(word))
         else:
-            settings = [f"{name}={shlex.quote(value)}" for name, value in env.items()]
-            typer.echo(f"# {layout}{' (baseline)' if is_baseline else ''}")
-            typer.echo(" ".join([*settings, shlex.join(command)]))
+            parts[-1] += f" {shlex.quote(word)}"
+    return parts
+
+
+def _differences(first: Launch, launch: Launch) -> Iterator[str]:
+    """What a launch lacks (-) and has (+) against the first: in its command, then in its files."""
+    before, after = _parts(first), _parts(launch)
+    for sign, these, those in (("-", before, after), ("+", after, before)):
+        if changed := [part for part in these if part not in those]:
+            yield f"  {sign} {' '.join(changed)}"
+    for name, text in launch.files.items():
+        lines = ndiff(first.files.get(name, "").splitlines(), text.splitlines())
+        if added := [line[1:].strip() for line in lines if line.startswith("+")]:
+            yield f"  + {name}: {' '.join(added)}"

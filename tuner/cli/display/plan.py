@@ -10,7 +10,7 @@ from tuner.cli.display.console import console, seconds, table
 from tuner.cost.memory import context_mib
 from tuner.cost.plan import USUAL_TRIALS, Cost, Plan
 from tuner.records import rate
-from tuner.space.enumeration import baseline_of
+from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.schema import Spec
 
 _WAYS_TO_SHRINK = {
@@ -53,6 +53,8 @@ def show_plan(plan: Plan, top: int) -> None:
     if not plan.fitting:
         out.print("Use more devices, or allow knobs that save memory. This one comes nearest:")
         show_layout(plan, int(np.argmin(forecast.needed_mib / forecast.limit_mib)))
+        for remark in _on_the_users_layout(plan):
+            out.print(remark)
         return
     listed = table(
         "rank", "layout", "step s", f"{problem.spec.unit}/s", "peak MiB", title="Predicted"
@@ -113,15 +115,40 @@ def _remarks(plan: Plan) -> Iterator[str]:
             f"A search keeps {headroom:.0%} of `headroom`. The first with that is rank "
             f"{place + 1}, {plan.layouts[place]}."
         )
-    if baseline := baseline_of(plan.problem):
-        own = Plan.of(plan.problem, plan.setting, [baseline]).forecast
-        speeds = [(each.tokens / each.step_s)[0] for each in (forecast, own)]
-        yield (
-            f"Your own layout, {baseline}, should take {seconds(own.step_s[0])} s a step. "
-            f"Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed."
-        )
+    yield from _on_the_users_layout(plan)
     if plan.setting.model.layer.routers:
         yield "This assumes that every expert gets the same number of tokens."
+
+
+def _on_the_users_layout(plan: Plan) -> Iterator[str]:
+    """Says where the user's own layout stands, if they have one, and why it is not the first."""
+    problem, first = plan.problem, plan.forecast
+    named = problem.spec.baseline or (problem.spec.trainer and problem.spec.trainer.present)
+    if not named:
+        return
+    layout = completed(named, problem)
+    if broken := broken_rules(layout, problem):
+        yield f"Your own layout, {layout}, is passed over, by {broken[0]}"
+        return
+    own = Plan.of(problem, plan.setting, [layout]).forecast
+    speeds = [(each.tokens / each.step_s)[0] for each in (first, own)]
+    start = f"Your own layout, {layout}, should take {seconds(own.step_s[0])} s a step."
+    if not own.fits[0]:
+        yield (
+            f"{start} It is passed over as too large: it needs {own.needed_mib[0]:,.0f} MiB of "
+            f"{own.limit_mib[0]:,.0f}. If it runs, the models overstate your memory, and faster "
+            "layouts may fit too. A search measures it first."
+        )
+    elif layout.effective() == plan.layouts[0].effective():
+        yield f"{start} It is rank 1."
+    else:
+        theirs = dict(first.timing.items())
+        losses = {name: part[0] - theirs[name][0] for name, part in own.timing.items()}
+        worst = max(losses, key=losses.__getitem__)
+        yield (
+            f"{start} Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed, mostly as it spends "
+            f"{seconds(max(0, losses[worst]))} s less on {worst.replace('_', ' ')}."
+        )
 
 
 def _describe_cost(cost: Cost, gpus: int) -> str:

@@ -1,0 +1,86 @@
+"""The spec that the arguments of `run`, `submit`, `init` and `plan` describe."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import typer
+
+from tuner.spec.job import Request
+from tuner.spec.load import read_spec
+from tuner.spec.schema import Spec
+from tuner.store.folder import StudyFolder
+from tuner.study.judging import judged
+from tuner.trainers import pinning
+from tuner.trainers.hiding import SecretHider, known_secrets
+from tuner.trainers.specs import load_spec
+
+
+@dataclass(frozen=True)
+class JobArguments:
+    """What the user typed to say which job is to be tuned."""
+
+    source: str | None
+    command: Sequence[str]
+    gpus: int
+    gbs: int | None
+    seq: int | None
+    capture: bool
+    no_ask: bool
+    only: str | None
+    keep_checkpoints: bool
+
+    def spec(self, study: Path | None = None, *, may_resume: bool = False) -> Spec:
+        """Captures, asks and pins as the arguments say. A study is captured only once."""
+        name = self._script_name() if self.capture else None
+        command = self._captured(name, study, may_resume=may_resume) if name else self.command
+        asking = None if self.no_ask else notify
+        spec = load_spec(self.source, command, self.gpus, self.gbs, self.seq, asking)
+        if name and spec.trainer:
+            hider = SecretHider(known_secrets(spec.secrets))
+            words = {"captured_from": hider.words(self.command), "captured": hider.words(command)}
+            changes = {"name": name, "trainer": spec.trainer.model_copy(update=words)}
+            spec = spec.model_copy(update=changes)
+        if self.only is not None:
+            names = self.only.lower().replace("-", "_").replace(",", " ").split()
+            spec = pinning.only(spec, self.gpus, names or [""])
+        return pinning.keeping_checkpoints(spec, self.gpus) if self.keep_checkpoints else spec
+
+    def _script_name(self) -> str:
+        """The spec's own name, or else the script's. It must be known before the script runs."""
+        named = self.source and read_spec(self.source, self.seq)[0].get("name")
+        scripts = (Path(word).stem for word in self.command if Path(word).suffix in _SCRIPTS)
+        return str(named or next(scripts, "captured"))[:200]
+
+    def _captured(self, name: str, study: Path | None, *, may_resume: bool) -> Sequence[str]:
+        from tuner.trainers.capture.script import captured
+
+        folder = StudyFolder(study) if study else StudyFolder.default_for(name, self.gpus)
+        stored = folder.read_job().spec if may_resume and folder.holds_a_study() else None
+        words = SecretHider(known_secrets(stored.secrets if stored else ())).words(self.command)
+        if stored and stored.trainer and stored.trainer.captured_from == words:
+            notify(
+                "The script is not run again: this study has its command. A new --study captures"
+            )
+            return stored.trainer.captured
+        return captured(self.command, self.gpus, notify, _confirm)
+
+
+_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
+
+
+def notify(text: str) -> None:
+    """Prints a notice, apart from a command's result."""
+    typer.echo(text, err=True)
+
+
+def _confirm(question: str) -> bool:
+    try:
+        return typer.confirm(question, err=True)
+    except typer.Abort:  # nobody is there to ask
+        return False
+
+
+def with_verdicts(request: Request) -> Request:
+    """The request without the layouts that its trainer's own checks reject."""
+    return request.model_copy(update={"spec": judged(request, notify)})
