@@ -142,6 +142,7 @@ def test_axolotl_has_its_own_names_and_loses_its_trackers(start):
     assert job.spec.gbs == (64,)
     assert {"--micro_batch_size=4", f"--{STEPS}=2", "--wandb_project=None"} < words
     assert {"--saves_per_epoch=None", "--output_dir=SCRATCH/output"} < words
+    assert "--dataset_prepared_path=SCRATCH/prepared" in words
 
 
 def test_speed_is_in_samples_where_lengths_differ():

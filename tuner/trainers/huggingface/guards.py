@@ -1,10 +1,11 @@
 """The settings that keep a Trainer's trial harmless, whether or not the hook loads."""
 
 from tuner.trainers.flags import Flags
-from tuner.trainers.huggingface.dialects import TRAINER, Dialect, Setting
+from tuner.trainers.huggingface.dialects import AXOLOTL, TRAINER, Dialect, Setting
 from tuner.trainers.launch import File
 
 _OUTPUT = File("output")
+_PREPARED = "dataset_prepared_path"  # unless it is set, axolotl writes to ./last_run_prepared
 _CHECKPOINTS_AND_TRACKERS = (
     *("resume_from_checkpoint", "save_*", "load_best_model_at_end"),
     *("push_to_hub*", "hub_model_id", "hub_strategy", "trackio_*"),
@@ -32,7 +33,7 @@ _TRAINER_ONLY_FLAGS = (
 
 def names_set_by(config: Flags, dialect: Dialect) -> Flags:
     """Of a config file's settings, the names that a launch depends on. No value is kept."""
-    wanted = (*_OFF, *dialect.off, "activation_checkpointing", "batch_size")
+    wanted = (*_OFF, *dialect.off, "activation_checkpointing", "batch_size", _PREPARED)
     return Flags(tuple(f"--{name}" for name in config.only(*wanted).names))
 
 
@@ -42,6 +43,8 @@ def for_a_trial(flags: Flags, dialect: Dialect, config: Flags, steps: int) -> Fl
     stated = Flags((*config.words, *dialect.overrides(flags).words))
     off = {name: value for name, value in (_OFF | dict(dialect.off)).items() if stated.has(name)}
     limits: dict[str, Setting] = {"output_dir": _OUTPUT, "max_steps": steps, "save_strategy": "no"}
+    if dialect is AXOLOTL and not stated.has(_PREPARED):
+        limits[_PREPARED] = File("prepared")
     return dialect.setting(flags, limits | dict(dialect.guards) | off)
 
 
