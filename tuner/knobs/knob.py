@@ -4,7 +4,7 @@ Its validation, its word in `--layout`, its printed name, its coding for Optuna,
 features and what an out-of-memory failure rules out all follow from it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
@@ -31,6 +31,15 @@ class Knob:
     is_searched: bool = True  # whether it is searched if the spec does not name it
     synonyms: tuple[str, ...] = ()
     label: str | None = None  # the word that a switch prints when it is on
+    # Every value of a structure's knobs is enumerated. A switch is changed one at a time.
+    level: Literal["structure", "switch"] = "structure"
+    expert: Value | None = None  # the value that a search starts from, if not the default
+    is_lossy: bool = False  # it lowers the precision
+    needs_gpu: bool = False  # so a study on CPU ranks searches it only if the spec says so
+    # Standard deviations of a value's effect on log time and log memory, beyond the cost models'.
+    time_sd: float = 0.05
+    memory_sd: float = 0.05
+    words: str | None = None  # a regular expression for its names in a trainer's errors
 
     @property
     def is_switch(self) -> bool:
@@ -50,3 +59,8 @@ class Knob:
         if self.is_switch:
             return self.label or self.name.replace("_", "-")
         return f"{self.name}={value}" if isinstance(value, str) else f"{self.name}{value}"
+
+
+def users_knob(name: str, values: Sequence[Value]) -> Knob:
+    """A knob of the user's own, of which nothing is known but its values."""
+    return Knob(name, "A knob of the user's own.", None, tuple(dict.fromkeys(values)))

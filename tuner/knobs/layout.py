@@ -1,10 +1,12 @@
 """The core knobs, which all trainers share, and the layout: one value for each knob."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any, Literal, get_args
 
 from tuner.knobs.knob import SWITCH, Knob, Value
+from tuner.knobs.switches import SWITCHES_BY_NAME
 
 Recompute = Literal["none", "selective", "full"]
 
@@ -76,6 +78,8 @@ CORE = (
 )
 CORE_BY_NAME = {knob.name: knob for knob in CORE}
 SYNONYMS = {word: knob.name for knob in CORE for word in knob.synonyms}
+_CORE_VALUES = attrgetter(*CORE_BY_NAME)
+_PLACES = {name: place for place, name in enumerate(CORE_BY_NAME)}
 _CONDITIONAL = tuple(knob for knob in CORE if knob.applies)
 _PRINTED_IF_ON = (*CORE[CORE.index(INTERLEAVE) :], CP, EP)
 
@@ -115,7 +119,10 @@ class Layout:
     def __getitem__(self, knob: Knob) -> Any:
         if knob.name in CORE_BY_NAME:
             return getattr(self, knob.name)
-        return dict(self.own).get(knob.name, knob.default)
+        for name, value in self.own:
+            if name == knob.name:
+                return value
+        return knob.default
 
     @property
     def micro_batches(self) -> int:
@@ -124,15 +131,21 @@ class Layout:
 
     def as_dict(self) -> dict[str, Value]:
         """The values by name, as JSON output has them."""
-        return {name: getattr(self, name) for name in CORE_BY_NAME} | dict(self.own)
+        return dict((*zip(CORE_BY_NAME, _CORE_VALUES(self), strict=True), *self.own))
 
     def with_value(self, knob: Knob, value: Any) -> "Layout":
         """A copy with one knob set. Own knobs are set once each, in their declared order."""
         if self[knob] == value:
             return self
         if knob.name in CORE_BY_NAME:
-            return replace(self, **{knob.name: value})
-        return replace(self, own=(*self.own, (knob.name, value))) if knob.has_effect(self) else self
+            values: list[Any] = [*_CORE_VALUES(self), self.own]  # `replace` is much slower
+            values[_PLACES[knob.name]] = value
+            return Layout(*values)
+        return self.with_own((*self.own, (knob.name, value))) if knob.has_effect(self) else self
+
+    def with_own(self, own: tuple[tuple[str, Value], ...]) -> "Layout":
+        """A copy with these own knobs in place of its own."""
+        return Layout(*_CORE_VALUES(self), own)  # type: ignore[call-arg]
 
     def effective(self) -> "Layout":
         """A copy with knobs that have no effect at their defaults, so equal work compares equal."""
@@ -149,4 +162,10 @@ class Layout:
             words[RECOMPUTE] += f"/{self.recompute_layers}"
         if self.mp == 1:
             words.pop(SEQUENCE_PARALLEL, None)
-        return " ".join([*words.values(), *(f"{name}={value}" for name, value in self.own)])
+        return " ".join([*words.values(), *(own_word(*pair) for pair in self.own)])
+
+
+def own_word(name: str, value: Value) -> str:
+    """An own knob's word in a printed layout. One of tune's switches that is on is its name."""
+    is_plain = value is True and name in SWITCHES_BY_NAME
+    return name.replace("_", "-") if is_plain else f"{name}={value}"

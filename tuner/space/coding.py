@@ -16,13 +16,7 @@ class Coding:
     """Encodes the layouts of one space as integers, and decodes them."""
 
     def __init__(self, space: Sequence[Layout]) -> None:
-        owns = list(dict.fromkeys(layout.own for layout in space))
-        # An own knob is coded by its value's place in this list, where None is its default.
-        self._own_values: dict[str, list[Value | None]] = {
-            name: list(dict.fromkeys(dict(own).get(name) for own in owns))
-            for name in dict.fromkeys(name for own in owns for name, _ in own)
-        }
-        self._owns = {tuple(self._encode_own(Layout(own=own)).values()): own for own in owns}
+        self._owns: dict[tuple[tuple[str, Value], ...], None] = {}
         self.distributions: dict[str, BaseDistribution] = {}
         for knob in CORE:
             codes = [int(knob.rank(value)) for value in {getattr(x, knob.name) for x in space}]
@@ -30,6 +24,21 @@ class Coding:
                 codes = list(range(len(knob.values)))
             is_size = not knob.values  # sizes matter by their ratio
             self.distributions[knob.name] = IntDistribution(min(codes), max(codes), log=is_size)
+        self.add(space)
+
+    def covers(self, layouts: Sequence[Layout]) -> bool:
+        """True if it has the own knobs' values of each of these layouts."""
+        return all(layout.own in self._owns for layout in layouts)
+
+    def add(self, layouts: Sequence[Layout]) -> None:
+        """Takes in more layouts, which differ from the space's only in their own knobs."""
+        owns = self._owns = self._owns | dict.fromkeys(layout.own for layout in layouts)
+        # An own knob is coded by its value's place in this list, where None is its default.
+        self._own_values: dict[str, list[Value | None]] = {
+            name: list(dict.fromkeys(dict(own).get(name) for own in owns))
+            for name in dict.fromkeys(name for own in owns for name, _ in own)
+        }
+        self._decoded = {tuple(self._encode_own(Layout(own=own)).values()): own for own in owns}
         for name, values in self._own_values.items():
             self.distributions[name] = IntDistribution(0, len(values) - 1)
 
@@ -40,7 +49,7 @@ class Coding:
     def decode(self, params: Mapping[str, int]) -> Layout:
         """The layout that `encode` gave these parameters for."""
         core = {k.name: k.values[params[k.name]] if k.values else params[k.name] for k in CORE}
-        own = self._owns[tuple(params[name] for name in self._own_values)]
+        own = self._decoded[tuple(params[name] for name in self._own_values)]
         return replace(Layout.of(core), own=own)
 
     def _encode_own(self, layout: Layout) -> dict[str, int]:

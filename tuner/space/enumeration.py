@@ -9,6 +9,7 @@ from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MBS, MP, PP, RECOMPUTE_LAYERS, Layout
 from tuner.space.rules import Problem, Rule, largest_chunk
+from tuner.space.switching import Switches
 from tuner.spec.knob_sections import NamedLayout
 from tuner.spec.schema import Spec
 
@@ -35,19 +36,18 @@ _FREE: dict[Knob, Callable[[Layout, Problem], Sequence[int]]] = {
 
 
 def enumerate_layouts(problem: Problem) -> list[Layout]:
-    """The search space: every valid layout that the spec allows, and its baseline."""
+    """Each valid structure that the spec allows, with its starting switches; and the baseline."""
     layouts = _listed(problem) or _allowed_by_knobs(problem)
     baseline = baseline_of(problem)
     if baseline is None:
         return layouts
-    if not _is_listed(baseline, problem):
-        return [*layouts, baseline]
     # An idle knob is listed at its lowest value. The baseline keeps the user's, as ZeRO 3 at dp 1.
     sizes, effective = (baseline.mp, baseline.pp, baseline.mbs), baseline.effective()
-    return [
+    listed = [
         baseline if (x.mp, x.pp, x.mbs) == sizes and x.effective() == effective else x
         for x in layouts
     ]
+    return listed if any(x is baseline for x in listed) else [*listed, baseline]
 
 
 def baseline_of(problem: Problem) -> Layout | None:
@@ -57,9 +57,22 @@ def baseline_of(problem: Problem) -> Layout | None:
 
 
 def completed(named: NamedLayout, problem: Problem) -> Layout:
-    """Completes a named layout: by default dp takes the GPUs left, and gbs is the spec's first."""
-    dp = max(1, problem.gpus // (named.mp * named.pp * named.cp))
-    return Layout.of({"dp": dp, "gbs": problem.spec.gbs[0]} | named.as_dict(), problem.own_knobs)
+    """Completes a named layout.
+
+    By default dp takes the GPUs left, gbs is the spec's first, and switches are the command's.
+    """
+    spec, dp = problem.spec, max(1, problem.gpus // (named.mp * named.pp * named.cp))
+    unnamed = {"dp": dp, "gbs": spec.gbs[0], **(spec.trainer.switches if spec.trainer else {})}
+    return Layout.of(unnamed | named.as_dict(), problem.own_knobs)
+
+
+def as_planned(named: NamedLayout, problem: Problem) -> Layout:
+    """Completes a layout with the starting bundle, unless it names its own as a plan prints it."""
+    layout, switches, values = completed(named, problem), Switches(problem), named.as_dict()
+    if any(values.get(knob.name) is True for knob in switches.knobs if knob.is_searched):
+        return layout
+    started = switches.with_bundle(layout, {**switches.start, **values}) or layout
+    return Layout.of(started.as_dict() | values, problem.own_knobs)
 
 
 def broken_rules(layout: Layout, problem: Problem) -> list[str]:
@@ -70,7 +83,7 @@ def broken_rules(layout: Layout, problem: Problem) -> list[str]:
 
 
 def is_in_space(layout: Layout, problem: Problem) -> bool:
-    """Whether `enumerate_layouts` lists this layout, or one that does the same work."""
+    """Whether a search may try this layout, or one that does the same work."""
     baseline = baseline_of(problem)
     is_baseline = baseline is not None and baseline.effective() == layout.effective()
     return is_baseline or _is_listed(layout, problem)
@@ -101,18 +114,21 @@ def _is_listed(layout: Layout, problem: Problem) -> bool:
         return any(completed(named, problem).effective() == layout.effective() for named in listed)
     if dict(layout.own).keys() - {knob.name for knob in problem.own_knobs}:
         return False
+    switches = Switches(problem)
     for knob in problem.knobs:
-        allowed = _allowed(problem.spec, knob)
+        allowed = knob not in switches.knobs and _allowed(problem.spec, knob)
         if allowed and layout[knob] not in allowed and knob.has_effect(layout):
             return False
-    return all(rule.holds(layout, problem) for rule in problem.rules)
+    is_allowed = switches.with_bundle(layout, dict(layout.own)) == layout
+    return is_allowed and all(rule.holds(layout, problem) for rule in problem.rules)
 
 
 def _allowed_by_knobs(problem: Problem) -> list[Layout]:
     """Sets one knob at a time, and applies each rule as soon as its knobs are set."""
-    layouts, earlier_rules = [Layout()], list[str]()
-    for knob in problem.knobs:
-        layouts, refused = _extend(layouts, knob, problem)
+    layouts, earlier_rules, switches = [Layout()], list[str](), Switches(problem)
+    structural = [knob for knob in problem.knobs if knob not in switches.knobs]
+    for knob in (*structural, *[None] * bool(switches.knobs)):
+        layouts, refused = _extend(layouts, knob, problem) if knob else switches.started(layouts)
         if not layouts:
             raise InputError(_why_empty(problem, refused, earlier_rules))
         earlier_rules += [rule.name for rule in refused]
@@ -136,6 +152,8 @@ def _extend(
     """
     allowed = _allowed(problem.spec, knob) or [knob.default] * (knob in problem.unbound)
     rules = [rule for rule in problem.rules if rule.knob is knob]
+    if not rules and list(allowed) == [knob.default]:
+        return list(layouts), {}
     extended: list[Layout] = []
     refused: dict[Rule, Layout] = {}
     tried = 0

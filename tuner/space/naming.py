@@ -21,12 +21,14 @@ def parse_layout(text: str, problem: Problem) -> NamedLayout:
         if (match := _WORD.fullmatch(word)) is None:
             raise InputError(f'--layout: cannot read {word!r}. Write "mp4 pp8 recompute=full".')
         name = match[1].lower()
-        knob = _NAMES.get(name, name).replace("-", "_")
+        is_whole = word.lower().replace("-", "_") in known  # as fp8, whose digit is no value
+        name, knob = (word.lower(),) * 2 if is_whole else (name, _NAMES.get(name, name))
+        knob = knob.replace("-", "_")
         if knob not in known:
             raise InputError(f"--layout: {name} is no knob. {suggest(knob, known)}")
         if knob in values:
             raise InputError(f"--layout: {knob} comes twice. Keep one.")
-        values[knob] = match[2] or match[3] or "true"
+        values[knob] = "true" if is_whole else match[2] or match[3] or "true"
         if knob == "recompute" and "/" in word:
             values[knob], _, values["recompute_layers"] = values[knob].partition("/")
     own = {name: values.pop(name) for name in problem.spec.own_knobs if name in values}
@@ -35,5 +37,5 @@ def parse_layout(text: str, problem: Problem) -> NamedLayout:
     except ValidationError as error:
         detail = error.errors()[0]
         raise InputError(f"--layout: {detail['loc'][0]}: {problem_with(detail)}") from None
-    parsed: NamedLayout = NamedLayout.model_validate(named.model_dump())
+    parsed: NamedLayout = NamedLayout.model_validate(named.model_dump(exclude_unset=True))
     return parsed

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
-from tuner.knobs.knob import Knob
+from tuner.knobs.knob import Knob, users_knob
 from tuner.knobs.layout import (
     CORE,
     CP,
@@ -19,6 +19,7 @@ from tuner.knobs.layout import (
     SEQUENCE_PARALLEL,
     Layout,
 )
+from tuner.knobs.switches import HSDP
 from tuner.spec.schema import Spec
 
 
@@ -36,10 +37,7 @@ class Problem:
     @cached_property
     def own_knobs(self) -> tuple[Knob, ...]:
         """The knobs beside the core ones: the user's, then the trainer's."""
-        users = (
-            Knob(name, "A knob of the user's own.", None, tuple(dict.fromkeys(values)))
-            for name, values in self.spec.own_knobs.items()
-        )
+        users = (users_knob(name, values) for name, values in self.spec.own_knobs.items())
         return (*users, *self.trainers_knobs)
 
     @cached_property
@@ -83,6 +81,31 @@ def switched_off(knob: Knob, why: str) -> Rule:
         why,
         f"Allow knobs.{knob.name} {str(knob.default).lower()}",
     )
+
+
+def switch_needs(knob: Knob, holds: Callable[[Layout, Problem], object], what: str) -> Rule:
+    """The rule that a switch is off unless `holds`. `what` names that need."""
+    return Rule(
+        f"{knob.name.replace('_', '-')}-is-possible",
+        knob,
+        lambda x, p: x[knob] == knob.default or bool(holds(x, p)),
+        f"{knob.name} needs {what}",
+        f"Allow knobs.{knob.name} {str(knob.default).lower()}",
+    )
+
+
+def shards_on_a_node(layout: Layout, gpus_per_node: int) -> int:
+    """The ranks of dp x cp that share a node, over which HSDP shards."""
+    return min(max(gpus_per_node // layout.mp, layout.cp), layout.dp * layout.cp)
+
+
+def _has_nodes_to_replicate(x: Layout, p: Problem) -> bool:
+    shards = shards_on_a_node(x, p.gpus_per_node)
+    is_even = x.dp * x.cp % shards == shards % x.cp == shards * x.mp % x.ep == 0
+    return is_even and x.cp < shards < x.dp * x.cp
+
+
+HSDP_NEEDS_NODES = switch_needs(HSDP, _has_nodes_to_replicate, "dp both inside and across nodes")
 
 
 def no_selective(why: str, name: str = "no-selective") -> Rule:

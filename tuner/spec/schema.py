@@ -30,7 +30,7 @@ from tuner.spec.fields import (
     lower,
     split_words,
 )
-from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs
+from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs, OwnValue
 from tuner.spec.model import MOST_LAYERS, Model
 
 
@@ -59,6 +59,9 @@ FINAL_STEPS = 20  # that a run of the final times, as far as `timed_for` allows
 BUILT_IN = "trials"
 PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
 UNEVEN_LENGTHS = "uneven-lengths"  # a feature: `model.seq` is only the longest sample's
+ADAPTERS = "adapters"  # a feature: the model is frozen, and LoRA or the like trains
+NO_MASTER = "no-master"  # a feature: the optimizer updates the half-precision weights themselves
+CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_HOOK = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
 SET_FOR_EACH_RANK = {
@@ -103,6 +106,9 @@ class Command(Frozen):
     config_digest: str | None = None  # of the config file that ranks read
     notices: tuple[str, ...] | None = None  # None in a study from before trainers were asked
     rejected: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # layouts, by the reason
+    switches: dict[str, OwnValue] = Field(default_factory=dict)  # those that the command has on
+    # The values to search of each switch that this installation has. None in an older study.
+    offered: dict[str, tuple[OwnValue, ...]] | None = None
     captured_from: tuple[Text, ...] = ()  # the words after `--capture --`
     captured: tuple[Text, ...] = ()  # the whole command that those words launched
 

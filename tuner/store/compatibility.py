@@ -9,6 +9,7 @@ from tuner.store.folder import StudyFolder
 from tuner.trainers.accelerate import VARIABLE_PREFIXES
 
 _READING = {"present", "features", "sizes", "notices", "resolved", "fsdp_json"}
+_READING |= {"switches", "offered"}
 
 
 def as_begun(request: Request, stored: Job) -> Request:
