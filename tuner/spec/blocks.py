@@ -1,7 +1,7 @@
 """A model as a list of blocks. Sizes are in elements, and for one token where that applies."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 # FLOPs for each weight that a token meets: 2 forward, and twice that backward. For each key that
@@ -36,6 +36,11 @@ class Block:
         """All of its weights and biases."""
         return self.split_weights + self.expert_weights + self.whole_weights + self.small_weights
 
+    def scaled(self, factor: float) -> "Block":
+        """The block with `factor` times the weights in its large matrices, and their work."""
+        names = ("split_weights", "expert_weights", "active_weights", "matmul_width")
+        return replace(self, **{name: factor * getattr(self, name) for name in names})
+
 
 def norm(hidden: int, *, has_bias: bool) -> Block:
     """LayerNorm, or RMSNorm without the bias."""
@@ -60,6 +65,12 @@ def attention(
         q_size=q_size,
         kv_size=kv_size,
     )
+
+
+def windowed_share(window: int, seq: int) -> float:
+    """The share of the causal scores that is left when a query sees only the last `window` keys."""
+    beyond = max(seq - window, 0)  # the scores outside the window form a smaller triangle
+    return 1 - beyond * (beyond + 1) / (seq * (seq + 1))
 
 
 def latent_attention(
@@ -152,6 +163,9 @@ class Architecture:
     patch_size: int = 0  # the values in one patch of a ViT's image
     is_vit: bool = False  # so attention is not causal, and only the class token is classified
     counts_samples: bool = False  # samples differ in length, and `seq` is the longest
+    is_latent: bool = False  # its queries, keys and values are projected up from a low rank
+    attended: float = 1  # the share of the causal scores that is computed, as a mean over layers
+    is_rough: bool = False  # the blocks only resemble the model's own
 
     @cached_property
     def layers(self) -> int:
@@ -181,6 +195,7 @@ class Architecture:
     def flops(self) -> float:
         """The FLOPs of one sample, forward and backward, with no recomputation."""
         layer = self.layer
-        met = layer.active_weights + layer.experts * self.hidden + 2 * self.seq * layer.q_size
+        keys = self.attended * self.seq
+        met = layer.active_weights + layer.experts * self.hidden + 2 * keys * layer.q_size
         ends = self.patch_size + self.vocab / self.seq if self.is_vit else self.vocab
         return FLOPS_A_WEIGHT * self.seq * (self.layers * met + self.hidden * ends)

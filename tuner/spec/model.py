@@ -12,8 +12,21 @@ from tuner.spec.fields import Arch, Count, Frozen, lower
 MOST_LAYERS = 10_000
 CHANNELS = 3
 GPT2_VOCAB = 50257
+MOST_SCALE = 100  # of `weight_scale`, up or down
 # Keys that only the cost models know. The built-in trainer and a preset's flags have none of them.
-COST_ONLY = ("kv_rank", "shared_ffn", "dense_layers", "mtp_layers", "pattern")
+COST_ONLY = (
+    "rough",
+    "variant",
+    "kv_rank",
+    "shared_ffn",
+    "dense_layers",
+    "mtp_layers",
+    "pattern",
+    "window",
+    "window_layers",
+    "extra_weights",
+    "weight_scale",
+)
 
 
 class Model(Frozen):
@@ -51,6 +64,15 @@ class Model(Frozen):
     # A hybrid's layers: M is Mamba, * attention, - an MLP and E experts.
     pattern: Annotated[str | None, Field(pattern=r"^[M*E-]+$")] = None
     mamba_state: Count = 1024  # over all groups
+    window: Count | None = None  # the most keys that a query sees
+    window_layers: Count | None = None  # that have the window; None is all
+    # In each layer with attention: norms, biases and sinks that the keys above do not give.
+    extra_weights: Annotated[int | None, Field(ge=1, le=2**32)] = None
+    # The family, if it computes something that `arch` does not, such as another activation.
+    variant: Annotated[str | None, Field(pattern=r"^[\w.-]{1,64}$")] = None
+    rough: bool = False  # the keys only resemble the model
+    # Multiplies the layers' matrices, to give a rough model its true number of parameters.
+    weight_scale: Annotated[float | None, Field(ge=1 / MOST_SCALE, le=MOST_SCALE)] = None
 
     @property
     def ffn_size(self) -> int:
@@ -64,7 +86,7 @@ class Model(Frozen):
 
     @property
     def parameters(self) -> int:
-        """The exact number of parameters."""
+        """The number of parameters, which is exact unless the model is rough."""
         return self.architecture.parameters
 
     @property
@@ -73,8 +95,11 @@ class Model(Frozen):
         hidden, is_llama, ffn = self.hidden, self.arch == "llama", self.ffn_size
         patch_size = CHANNELS * (self.patch or 0) ** 2
         positions = 0 if self.arch in ("llama", "neox") else max(self.positions or 0, self.seq)
+        runs = self._runs()
+        if scale := self.weight_scale:
+            runs = tuple((n, tuple(block.scaled(scale) for block in each)) for n, each in runs)
         return Architecture(
-            runs=self._runs(),
+            runs=runs,
             hidden=hidden,
             seq=self.seq,
             vocab=self.vocab,
@@ -86,7 +111,21 @@ class Model(Frozen):
             widest=max(ffn * (1 + is_llama), self._qkv_width),
             patch_size=patch_size,
             is_vit=self.arch == "vit",
+            is_latent=self.kv_rank is not None,
+            attended=self._attended,
+            is_rough=self.rough,
         )
+
+    @property
+    def _attention_layers(self) -> int:
+        return self.pattern.count("*") if self.pattern else self.layers
+
+    @property
+    def _attended(self) -> float:
+        if not (self.window and (layers := self._attention_layers)):
+            return 1
+        skipped = 1 - blocks.windowed_share(self.window, self.seq)
+        return 1 - skipped * (self.window_layers or layers) / layers
 
     @property
     def _qkv_width(self) -> float:
@@ -96,7 +135,10 @@ class Model(Frozen):
     def _runs(self) -> tuple[tuple[int, tuple[Block, ...]], ...]:
         """Each kind of layer, with its count. The last layer carries those of `mtp_layers`."""
         norm = blocks.norm(self.hidden, has_bias=self.arch != "llama")
-        attention, sparse = (norm, self._attention()), (norm, *self._experts())
+        attention: tuple[Block, ...] = (norm, self._attention())
+        sparse = (norm, *self._experts())
+        if self.extra_weights:
+            attention += (Block(small_weights=self.extra_weights),)
         dense = (norm, self._mlp(self.dense_ffn or self.ffn_size))
         if self.pattern:
             mixer = (norm, blocks.mamba(self.hidden, self.mamba_state))
@@ -157,6 +199,12 @@ class Model(Frozen):
             raise ValueError(f"dense_layers must be fewer than the {self.layers} layers")
         if self.pattern and len(self.pattern) != self.layers:
             raise ValueError(f"pattern must have one symbol for each of the {self.layers} layers")
+        if self.window_layers and not self.window:
+            raise ValueError("window_layers needs a window; set it, or remove window_layers")
+        if (self.window_layers or 0) > (most := self._attention_layers):
+            raise ValueError(f"window_layers must be at most the {most} layers with attention")
+        if self.arch == "vit" and self.window:
+            raise ValueError("a vit attends to every patch; remove window")
         if self.arch == "vit" and self.is_tied:
             raise ValueError("a vit has no embeddings to tie; remove tied_embeddings")
         return self

@@ -33,12 +33,13 @@ def test_a_config_serves_as_the_model(folder, source):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"model_type": "gemma2"}, "'gemma2' is not an architecture"),
-        ({"mlp_bias": True}, "mlp_bias: only false"),
-        ({"sliding_window": 128}, "Give --seq 128 or less"),
+        ({"model_type": "gemma2"}, "model.variant: the built-in trainer"),
+        ({"model_type": "granite"}, "model.rough: the built-in trainer"),
+        ({"mlp_bias": True}, "model.rough: the built-in trainer"),
+        ({"sliding_window": 128}, "model.window: the built-in trainer"),
         ({"hidden_size": None}, "hidden_size is missing"),
         ({"max_position_embeddings": "256"}, "must be a plain whole number"),
-        ({"hidden_size": "wide"}, "model.hidden"),
+        ({"hidden_size": "wide"}, "hidden_size: must be a whole number"),
     ],
 )
 def test_what_is_not_covered_is_refused_by_name(folder, changes, message):
