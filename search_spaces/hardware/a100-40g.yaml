@@ -10,3 +10,4 @@ fp32_tflops: 18.5
 memory_gb_s: 1350
 link_gb_s: 230
 network_gb_s: 22
+fp8_gain: 1

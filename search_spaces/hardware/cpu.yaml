@@ -11,3 +11,4 @@ link_gb_s: 1
 link_latency_us: 100
 network_gb_s: 0.5
 network_latency_us: 150
+fp8_gain: 1

@@ -10,3 +10,4 @@ fp32_tflops: 23
 memory_gb_s: 800
 link_gb_s: 7
 network_gb_s: 0.3
+fp8_gain: 1

@@ -10,3 +10,4 @@ fp32_tflops: 4.5
 memory_gb_s: 240
 link_gb_s: 6
 network_gb_s: 1.5
+fp8_gain: 1

@@ -10,3 +10,4 @@ fp32_tflops: 14
 memory_gb_s: 780
 link_gb_s: 120
 network_gb_s: 5.5
+fp8_gain: 1

@@ -16,6 +16,7 @@ from tuner.spec.validation import validated
 
 DeviceKind = Literal["cuda", "cpu"]
 FALLBACK_PROFILE = "a100-80g"  # for what is not known of a device
+_USUAL_MIB = 81_000  # for a device that comes in several sizes, where none is given
 Rate = Annotated[float, Interval(ge=1e-6, le=1e9)]
 
 
@@ -29,9 +30,11 @@ class Profile(Frozen):
     memory: Mebibytes | None = None
     precision: Annotated[Precision, BeforeValidator(lower)] = "bf16"
     gpus_per_node: Count = 8
+    link_domain: Count | None = None  # the GPUs that the fast links join, if more than a node's
     peak_tflops: Rate | None = None  # the data sheet's, for MFU
     matmul_tflops: Rate  # in half precision
     fp32_tflops: Rate | None = None
+    fp8_gain: Rate = 2  # over half precision; 1 where it has no fp8
     memory_gb_s: Rate
     link_gb_s: Rate  # an all-reduce's bus bandwidth inside a node
     link_latency_us: Rate = 5  # for one hop
@@ -42,8 +45,7 @@ class Profile(Frozen):
         """The FLOPs a second that a large matmul reaches in this precision."""
         if precision == "fp32":
             return 1e12 * (self.fp32_tflops or self.matmul_tflops / 8)
-        # fp8 doubles the peak, and casts and scaling take half of that gain back.
-        return 1e12 * self.matmul_tflops * (1.5 if precision == "fp8" else 1)
+        return 1e12 * self.matmul_tflops
 
 
 @cache
@@ -61,7 +63,7 @@ def load_profile(source: str) -> Profile:
     if Path(source).is_file():
         return _read(Path(source))
     alike = [name for name in known if name.partition("-")[0] == source.lower()]
-    if len(alike) == 1:
+    if len(alike) == 1 or source.lower() == "h100":  # that of 96 GB is rare
         return known[alike[0]]
     hint = f"Choose from: {', '.join(alike)}." if alike else suggest(source.lower(), known)
     raise InputError(f"--hardware: {source!r} is neither a profile nor a file. {hint}")
@@ -73,12 +75,12 @@ def profile_of(device: str, memory_mib: float | None) -> Profile | None:
 
     def is_named(profile: Profile) -> bool:
         words = r"[\s_-]*".join(map(re.escape, profile.device.split()))
-        return re.search(rf"(?<!\d){words}(?!\d)", device, re.IGNORECASE) is not None
+        return re.search(rf"(?<![\dg]){words}(?![\dgs])", device, re.IGNORECASE) is not None
 
     if device.lower() in profiles():
         return profiles()[device.lower()]
     named = [profile for profile in profiles().values() if is_named(profile)]
-    wanted_mib = memory_mib or 2**30
+    wanted_mib = memory_mib or _USUAL_MIB
     return min(named, key=lambda each: abs((each.memory or 0) - wanted_mib), default=None)
 
 
