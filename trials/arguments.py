@@ -35,6 +35,10 @@ def parse(argv: Sequence[str], world_size: int) -> Config:
     shape, layout = _pick(Shape, args), _pick(Layout, args)
     check_shape(shape)
     check_layout(shape, layout, world_size)
+    if layout.compile and args.device == "cpu" and args.memory_mib:
+        raise ConfigError(
+            "--compile on CPU takes no --memory-mib, which would cap the compiler too"
+        )
     for count in args.short_steps:
         if count > layout.micro_batches:
             raise ConfigError(f"--short-steps {count} is more than a whole step's micro-batches")
@@ -114,8 +118,16 @@ def _parser() -> argparse.ArgumentParser:
     add("--gbs", type=_count, help="default: dp x mbs")
     add("--zero", type=int, choices=range(4), default=0)
     add("--recompute", choices=get_args(Recompute), default="none")
+    add(
+        "--recompute-block",
+        type=_count_or_0,
+        default=0,
+        metavar="N",
+        help="recompute only the first N layers of each chunk; default: 0, which is all",
+    )
     for name in ("scatter-gather", "partition-activations", "sequence-parallel"):
         add(f"--{name}", action=argparse.BooleanOptionalAction, default=False)
+    add("--compile", action="store_true", help="torch.compile each layer")
 
     add = parser.add_argument_group("run").add_argument
     add("--device", choices=get_args(DeviceKind), default="cuda")
@@ -144,7 +156,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--keep", type=_count, default=3, help="the latest checkpoints; older ones are removed")
     add("--clip", type=_at_least_0, help="the gradient's norm; 0 is off; default: 1")
     add("--lr", type=_positive, default=1e-4)
-    add("--lr-warmup", type=lambda text: 0 if text == "0" else _count(text), default=0)
+    add("--lr-warmup", type=_count_or_0, default=0)
     add("--lr-decay", choices=get_args(Decay), default="none")
     add("--lr-decay-steps", type=_count, help="default: steps")
     add("--min-lr", type=_at_least_0, default=0.0)
@@ -158,6 +170,10 @@ def _count(text: str) -> int:
     if not text.isdecimal() or int(text) < 1:
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
     return int(text)
+
+
+def _count_or_0(text: str) -> int:
+    return 0 if text == "0" else _count(text)
 
 
 def _positive(text: str) -> float:

@@ -33,6 +33,8 @@ class Layout:
     recompute_layers: int
     partition_activations: bool
     sequence_parallel: bool
+    recompute_block: int  # the first layers of each chunk that are recomputed; 0 is all
+    compile: bool
 
     @property
     def micro_batches(self) -> int:
@@ -127,6 +129,22 @@ def check_layout(shape: Shape, layout: Layout, world_size: int) -> None:
             f"got pp {pp} and {layout.micro_batches} micro-batches",
         ),
         (layout.zero < 3 or pp == 1, f"zero 3 needs pp 1, not pp {pp}"),
+        (
+            not layout.recompute_block or layout.recompute == "full",
+            f"--recompute-block needs --recompute full, not {layout.recompute}",
+        ),
+        (
+            not layout.recompute_block or layout.recompute_layers == 1,
+            f"--recompute-block needs --recompute-layers 1, not {layout.recompute_layers}",
+        ),
+        (
+            not (layout.compile and shape.dropout),
+            "--compile needs --dropout 0: a compiled layer cannot seed each of its masks",
+        ),
+        (
+            not (layout.compile and shape.experts > 1),
+            "--compile needs --experts 1: an expert's share of the tokens has no fixed shape",
+        ),
     )
     for holds, problem in rules:
         if not holds:

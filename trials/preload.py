@@ -3,7 +3,7 @@
 import importlib
 import os
 
-# Nothing here is compiled, but beside a GPU torch 2.6 starts a pool of compilers as it loads.
+# Beside a GPU torch 2.6 starts a pool of compilers as it loads, which a fork cannot use.
 os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
 
 for _module in (

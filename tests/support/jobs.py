@@ -3,7 +3,8 @@
 from dataclasses import fields
 
 from trials import arguments, config
-from tuner.knobs.layout import Layout
+from tuner.knobs.layout import CORE_BY_NAME, Layout
+from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.records import Measurement, Outcome, Result
 from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
@@ -40,7 +41,8 @@ def gpu_job(spec, gpus, device="A100", memory_mib=81050, per_node=8, **request):
 
 def trainers_knobs(layout):
     """Those that the built-in trainer has."""
-    return {field.name: getattr(layout, field.name) for field in fields(config.Layout)}
+    knobs = CORE_BY_NAME | SWITCHES_BY_NAME
+    return {field.name: layout[knobs[field.name]] for field in fields(config.Layout)}
 
 
 def ran(step_s, tokens=1024, peak_mib=None, source="measured"):

@@ -4,6 +4,7 @@ Usage: python -m tests.support.observed_rank FOLDER FAULT [the trainer's flags]
 """
 
 import hashlib
+import importlib
 import pickle
 import sys
 from pathlib import Path
@@ -22,6 +23,8 @@ from trials.rendezvous import Place
 class Recorder(TorchDispatchMode):
     """Sees each call below Python, so DeepSpeed's are recorded like our own."""
 
+    supports_higher_order_operators = True
+
     def __init__(self):
         super().__init__()
         self.calls = []
@@ -37,6 +40,10 @@ class Recorder(TorchDispatchMode):
             return handles
 
         dist.batch_isend_irecv = batched
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
 
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "c10d":
@@ -100,6 +107,9 @@ def main(folder, fault, *argv):
     if fault == "coalesce":
         real = dist.batch_isend_irecv
         dist.batch_isend_irecv = lambda ops: [_Coalesced(real(ops))]
+    if config.layout.compile:  # vector instructions are slow to probe for and to compile
+        cpp = importlib.import_module("torch._inductor.config").cpp
+        cpp.vec_isa_ok, cpp.simdlen = True, 1
     with Recorder() as recorder:
         grid, device = train.connect(config, place)
         trainer = train.Trainer(config, grid, device)
@@ -118,6 +128,7 @@ def main(folder, fault, *argv):
         "loss_scales": scales,
         "weights": weights,
         "calls": recorder.calls,
+        "graphs": torch._dynamo.utils.counters["stats"]["unique_graphs"],
         "parameters": sum(each.numel() for each in trainer.engine.stage.parameters()),
     }
     Path(folder, f"{place.rank}.pickle").write_bytes(pickle.dumps(seen))

@@ -1,9 +1,10 @@
 import statistics
+from contextlib import closing
 
 import pytest
 
 from tests.support.program import trainer_lines
-from tests.support.ranks import flags
+from tests.support.ranks import Ranks, flags
 from tuner.trainers.launch import File, Launch, Python
 
 SMALL = {"layers": 2, "hidden": 16, "heads": 2, "vocab": 32, "seq": 8, "device": "cpu"}
@@ -61,6 +62,14 @@ def test_the_loss_falls(ranks):
         ({"mp": 2}, "dp 1 x mp 2 x pp 1 is not 1 ranks"),
         ({"gbs": 3, "mbs": 2}, "gbs 3 is not a multiple"),
         ({"interleave": 2}, "needs pp above 1"),
+        ({"recompute_block": 1}, "--recompute-block needs --recompute full, not none"),
+        (
+            {"recompute_block": 1, "recompute": "full", "recompute_layers": 2},
+            "--recompute-block needs --recompute-layers 1, not 2",
+        ),
+        ({"compile": True, "dropout": 0.1}, "--compile needs --dropout 0"),
+        ({"compile": True, "arch": "llama", "experts": 2}, "--compile needs --experts 1"),
+        ({"compile": True, "memory_mib": 100}, "--compile on CPU takes no --memory-mib"),
         ({"steps": 0}, "not a whole number above 0"),
         ({"config": "{"}, "cannot read"),
         ({"config": '{"zero_optimization": {"stage": 2}}'}, "zero_optimization.stage = 2"),
@@ -71,6 +80,13 @@ def test_bad_settings_are_named_without_a_traceback(ranks, settings, message):
     assert status == 2
     assert message in log
     assert "Traceback" not in log
+
+
+def test_compile_never_falls_back_to_eager():
+    with closing(Ranks(TORCHDYNAMO_DISABLE="1")) as ranks:
+        status, log = fail(ranks, compile=True)
+    assert status == 2
+    assert "would run the layers uncompiled" in log
 
 
 def test_a_run_that_diverges_fails(ranks):

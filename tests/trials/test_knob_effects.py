@@ -11,6 +11,7 @@ from tests.support.nccl_rules import Batch
 from tests.support.program import trainer_lines
 from tests.support.ranks import flags
 from tuner.knobs.layout import Layout
+from tuner.knobs.switches import RECOMPUTE_BLOCK
 from tuner.space.dominance import Dominance
 
 LAYERS = 6
@@ -55,6 +56,12 @@ def test_recompute_and_partitioning_lower_the_peak(peak):
     assert none > 1.1 * selective > 1.1 * by_two > 1.1 * full
     input_mib = 2 * 256 * 32 * 4 / 2**20
     assert full - partitioned >= (LAYERS - 3) * input_mib / 2
+
+
+def test_the_peak_with_a_block_lies_between_none_and_full(peak):
+    blocks = (FULL.with_value(RECOMPUTE_BLOCK, count) for count in (2, 4))
+    none, two, four, full = (peak(x, **ACTIVATION_HEAVY) for x in (SPLIT, *blocks, FULL))
+    assert none > 1.1 * two > 1.1**2 * four > 1.1**3 * full
 
 
 def test_zero_lowers_the_peak(peak):

@@ -1,5 +1,7 @@
 """Every layout trains the model that a single process trains, with calls that NCCL would end."""
 
+import shutil
+
 import pytest
 
 from tests.support.nccl_rules import Batch, Collective, play
@@ -32,6 +34,9 @@ LAYOUTS = [
     FULL,
     FULL | {"recompute_layers": 2},
     FULL | {"mp": 2, "partition_activations": True},
+    FULL | {"recompute_block": 2, "pp": 2},
+    FULL | {"recompute_block": 1, "pp": 2, "interleave": 2},
+    slow(SHARDED | FULL | {"recompute_block": 2, "partition_activations": True}),
     slow(SHARDED | {"recompute": "selective"}),
     slow(SHARDED | FULL | {"partition_activations": True, "recompute_layers": 3}),
     {"dp": 2, "pp": 4, "zero": 1},
@@ -63,6 +68,25 @@ def test_loss_and_norm_match_a_single_process(layout, observe, single_process):
 def test_recorded_calls_keep_nccls_rules(layout, observe):
     transfers = play([rank.calls for rank in observe(**layout)])
     assert (transfers > 0) == (layout.get("pp", 1) > 1)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on CPU")
+@pytest.mark.parametrize(
+    ("arch", "layout", "graphs"),
+    [
+        # A recomputed layer first runs without gradients, which is a graph of its own.
+        ("gpt", FULL | {"mp": 2, "pp": 2, "recompute_block": 1}, 2),
+        ("llama", {"dp": 2, "zero": 3, "recompute": "selective"}, 1),
+    ],
+    ids=["mp-pp-block", "zero3-selective"],
+)
+def test_compiled_layers_share_their_graphs_and_match_a_single_process(
+    arch, layout, graphs, observe, single_process
+):
+    seen = observe(arch=arch, compile=True, **layout)
+    assert {rank.graphs for rank in seen} == {graphs}
+    assert_follows(seen, single_process(arch=arch), rel=2e-5)
 
 
 def test_the_recording_holds_every_kind_of_traffic(observe):

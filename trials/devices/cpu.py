@@ -3,7 +3,7 @@ import os
 import resource
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -19,11 +19,18 @@ _M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 class _TensorBytes(TorchDispatchMode):
     """Counts the storage of every tensor that an operator returns, until it is freed."""
 
+    supports_higher_order_operators = True  # which a compiled checkpoint calls
+
     def __init__(self) -> None:
         super().__init__()
         self.peak = 0
         self._live = 0
         self._sizes: dict[int, int] = {}
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        """Otherwise `torch.compile` runs eagerly under this mode."""
+        return True
 
     def __torch_dispatch__(
         self,
@@ -84,8 +91,16 @@ class Cpu:
         finally:  # leaves room to report the failure
             resource.setrlimit(resource.RLIMIT_DATA, (soft, hard))
 
-    def watching_memory(self) -> AbstractContextManager[object]:
-        return self._tensors
+    @contextmanager
+    def watching_memory(self) -> Iterator[None]:
+        # Compiled code allocates through this shortcut, which no dispatch mode sees.
+        guards = vars(torch._C._dynamo.guards)
+        shortcut, guards["_empty_strided_cpu"] = guards["_empty_strided_cpu"], _empty_strided
+        try:
+            with self._tensors:
+                yield
+        finally:
+            guards["_empty_strided_cpu"] = shortcut
 
     def peak(self) -> Peak:
         peak_mib = self._tensors.peak / MIB
@@ -93,6 +108,10 @@ class Cpu:
 
     def context_mib(self) -> float:
         return 0.0
+
+
+def _empty_strided(size: Sequence[int], stride: Sequence[int], dtype: torch.dtype) -> torch.Tensor:
+    return torch.empty_strided(size, stride, dtype=dtype, device="cpu")
 
 
 def _data_bytes() -> int:

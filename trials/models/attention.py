@@ -63,7 +63,9 @@ class Attention(nn.Module):
         if shape.arch in ("gpt", "vit"):
             return q_BLHK, k_BLGK, v_BLGK
         positions = range(self.first_position, self.first_position + q_BLHK.shape[1])
-        angles = _angles(shape, positions, q_BLHK.device, q_BLHK.dtype)
+        # The compiler ignores the cache, and warns of it.
+        angles_of = _angles.__wrapped__ if torch.compiler.is_compiling() else _angles
+        angles = angles_of(shape, positions, q_BLHK.device, q_BLHK.dtype)
         # As a view, v would keep the unrotated q and k alive.
         return _rotated(q_BLHK, *angles), _rotated(k_BLGK, *angles), v_BLGK.contiguous()
 

@@ -29,6 +29,8 @@ class _Gate(torch.autograd.Function):
 
 class SwiGLU(nn.Module):
     def forward(self, pairs: Tensor) -> Tensor:
+        if torch.compiler.is_compiling():  # it cannot trace _Gate's writes, and fuses this itself
+            return F.silu(pairs[..., ::2]) * pairs[..., 1::2]
         gated: Tensor = _Gate.apply(pairs)
         return gated
 

@@ -56,6 +56,10 @@ class _RecomputedCore(nn.Module):
 class _RecomputedActivationMLP(MLP):
     def forward(self, x_BLD: Tensor) -> Tensor:
         hidden = self.up(x_BLD)
+        if torch.compiler.is_compiling():
+            # It cannot trace the hooks below, but recomputes a checkpoint's output too.
+            traced: Tensor = self.out(checkpoint(self.activation, hidden, use_reentrant=False))
+            return traced
         activated = self.activation(hidden)
         address, source = activated.data_ptr(), hidden.detach()
 

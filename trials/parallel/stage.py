@@ -12,6 +12,7 @@ from trials.data.batches import MicroBatch
 from trials.models.experts import Experts, Mixture
 from trials.models.transformer import Block, Embeddings, Head
 from trials.models.weights import TIED_WEIGHT, Split, initialise
+from trials.parallel.compile import compile_block
 from trials.parallel.context import split_context
 from trials.parallel.experts import SpreadExperts, hide_experts
 from trials.parallel.grid import Grid
@@ -95,11 +96,12 @@ class Stage(nn.Module):
         layout, layers = self.config.layout, self.chunks[chunk]
         if layout.recompute == "full":
             over = self.grid.mp if layout.partition_activations else None
-            for start in range(0, len(layers), layout.recompute_layers):
-                span = layers[start : start + layout.recompute_layers]
+            recomputed = layers[: layout.recompute_block or len(layers)]
+            for start in range(0, len(recomputed), layout.recompute_layers):
+                span = recomputed[start : start + layout.recompute_layers]
                 x = recompute_fully(partial(self._run_layers, span, batch.seed), x, over)
-        else:
-            x = self._run_layers(layers, batch.seed, x)
+            layers = layers[len(recomputed) :]
+        x = self._run_layers(layers, batch.seed, x)
         if chunk < len(self.chunks) - 1:
             return x
         assert self.head is not None
@@ -128,6 +130,8 @@ class Stage(nn.Module):
                 if self.config.layout.recompute == "selective":
                     recompute_selectively(block)
                 split_context(block, shape.seq, cp)
+                if self.config.layout.compile:
+                    compile_block(block)
         if pp.index == pp.size - 1:
             self.head = Head(shape)
             split_head(self.head, shape, mp)

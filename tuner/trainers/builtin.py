@@ -5,9 +5,10 @@ from collections.abc import Mapping, Sequence
 
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CORE, CP, DP, EP, INTERLEAVE, MP, PP, ZERO, Layout
+from tuner.knobs.switches import COMPILE, RECOMPUTE_BLOCK
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
-from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule
+from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, largest_chunk
 from tuner.space.shortening import most_pairs, short_counts
 from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job, Request
@@ -19,6 +20,8 @@ from tuner.trainers.launchers import as_launched
 from tuner.trainers.placeholders import fixed_env, with_own_values
 
 LARGEST_BUCKET = 100_000_000  # elements
+BUILT_IN_SWITCHES = (COMPILE, RECOMPUTE_BLOCK)  # searched only if the spec's `knobs` names them
+_COMPILE_WARMUP_STEPS = 5
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
@@ -53,6 +56,34 @@ _RULES = (
     ),
     *SEQUENCE_RULES,
     ONE_WAY_TO_SPLIT_TRANSFERS,
+    Rule(
+        "compile-needs-no-dropout",
+        COMPILE,
+        lambda x, p: not (x[COMPILE] and _model_of(p.spec).dropout),
+        "a compiled layer cannot seed each mask of dropout {m.dropout}",
+        "Allow knobs.compile false, or set model.dropout 0",
+    ),
+    Rule(
+        "compile-needs-no-experts",
+        COMPILE,
+        lambda x, p: not x[COMPILE] or _model_of(p.spec).experts == 1,
+        "a layer is compiled for fixed shapes, which the tokens of {m.experts} experts lack",
+        "Allow knobs.compile false",
+    ),
+    Rule(
+        "block-needs-single-layers",
+        RECOMPUTE_BLOCK,
+        lambda x, p: not x[RECOMPUTE_BLOCK] or x.recompute_layers == 1,
+        "recompute_block checkpoints each layer alone, not {x.recompute_layers} together",
+        "Allow knobs.recompute_layers 1, or knobs.recompute_block 0",
+    ),
+    Rule(
+        "block-below-chunk",
+        RECOMPUTE_BLOCK,
+        lambda x, p: x[RECOMPUTE_BLOCK] < largest_chunk(x, p),
+        "recompute_block covers every chunk at pp {x.pp} and interleave {x.interleave}, as 0 does",
+        "Lower knobs.recompute_block",
+    ),
 )
 
 
@@ -72,12 +103,13 @@ class BuiltinTrainer:
             "ffn": model.ffn_size,
             tying_flag: model.tied_embeddings is not None,
             **{knob.name: layout[knob] for knob in CORE},
+            **{k.name: layout[k] for k in BUILT_IN_SWITCHES if layout[k] != k.default},
             "device": job.device,
             "precision": job.precision,
             "memory_mib": job.memory_mib,
             # Longer than the tuner's own limits, so that it is the tuner that calls a hang.
             "timeout_s": round(2 * max(limits.startup_timeout, limits.step_timeout)) + 1,
-            "warmup_steps": limits.warmup_steps,
+            "warmup_steps": _warmup_steps(job.spec, layout),
             **(_training(job.spec) if purpose == "export" else self._trial(job, layout, purpose)),
         }
         flags = [word for name, value in settings.items() for word in _flag(name, value)]
@@ -97,7 +129,8 @@ class BuiltinTrainer:
         return OwnLog()
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        return [knob for knob in CORE if knob is not CP or _model_of(spec).arch != "vit"]
+        core = (knob for knob in CORE if knob is not CP or _model_of(spec).arch != "vit")
+        return [*core, *BUILT_IN_SWITCHES]
 
     def why_not(self, knob: Knob) -> str:
         return "a ViT has no context to split"
@@ -124,7 +157,7 @@ class BuiltinTrainer:
         data_keys = {"data", "data_type"} if limits.real_data else set()
         return {
             # The tuner ends it sooner if it can.
-            "steps": limits.warmup_steps + timed,
+            "steps": _warmup_steps(spec, layout) + timed,
             "short_steps": counts and ",".join(map(str, counts)),
             "balanced_routing": self.balances_routing(spec),
             "rehearse_save": purpose == "confirm" and spec.training.checkpoints is not None,
@@ -135,6 +168,10 @@ class BuiltinTrainer:
 def _model_of(spec: Spec) -> Model:
     assert spec.model is not None, "a spec for the built-in trainer is refused without one"
     return spec.model
+
+
+def _warmup_steps(spec: Spec, layout: Layout) -> int:
+    return max(spec.trial.warmup_steps, _COMPILE_WARMUP_STEPS if layout[COMPILE] else 0)
 
 
 def _training(spec: Spec) -> dict[str, object]:

@@ -65,7 +65,10 @@ def test_the_exported_script_trains_with_the_best_layout(first_run):
     done = subprocess.run(command, cwd=home, capture_output=True, text=True, check=True)
     start, *steps, _ = trainer_lines(done.stdout)
     best = status_of(study)["best"]
-    assert start["layout"].items() <= best["layout"].items()
+    assert (
+        start["layout"].items()
+        <= ({"compile": False, "recompute_block": 0} | best["layout"]).items()
+    )
     with open(best["log"]) as log:  # noqa: PTH123
         measured = trainer_lines(log.read())[1:4]
     assert [step["loss"] for step in steps] == pytest.approx([step["loss"] for step in measured])
