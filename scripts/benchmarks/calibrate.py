@@ -15,9 +15,9 @@ from scipy.optimize import least_squares, minimize
 from scipy.special import ndtr
 
 from tuner.cost.arrays import Array, Indices
-from tuner.cost.calibration import FILE, SPREADS, Calibration, Constants
+from tuner.cost.calibration import FILE, SPREADS, Calibration, Constants, Errors, Published
 from tuner.cost.cases import case_of_row
-from tuner.cost.forecast import Forecast
+from tuner.cost.forecast import Accuracy, Forecast
 from tuner.cost.timing import Scales, timing
 from tuner.tables.rows import Row
 
@@ -93,7 +93,7 @@ def fit_slack(runs: Runs, trainers: int) -> Array:
 
     def loss(flat: Array) -> float:
         general, *offsets = flat.reshape(1 + trainers, 2) * SLACK_SPREAD
-        slack = USUAL_SLACK + general + np.array(offsets)[runs.trainer]
+        slack = np.maximum(0, USUAL_SLACK + general + np.array(offsets)[runs.trainer])
         needed_mib = tensors.total + (slack * parts).sum(axis=1)
         fits = ndtr(np.log(limit_mib / needed_mib) / MEMORY_ERROR)
         failed = 1 - fits * (1 - CRASH_RATE)
@@ -103,7 +103,7 @@ def fit_slack(runs: Runs, trainers: int) -> Array:
     found = minimize(loss, np.zeros(2 * (1 + trainers)), bounds=[(-3, 3)] * 2 * (1 + trainers)).x
     found = found.reshape(1 + trainers, 2) * SLACK_SPREAD
     found[1:] += found[0]
-    return USUAL_SLACK + found
+    return np.maximum(0, USUAL_SLACK + found)
 
 
 def calibrate(tables: Tables) -> Calibration:
@@ -122,18 +122,64 @@ def calibrate(tables: Tables) -> Calibration:
     return Calibration(general=general, trainers=dict(zip(trainers, each, strict=True)))
 
 
+def held_out_errors(tables: Tables) -> tuple[Errors, Errors]:
+    """Each table's contenders, predicted without it: by their trainer's constants, and the general.
+
+    Every table weighs the same.
+    """
+    ratios, weights, has_experts = [], [], []
+    for name, rows in tables.items():
+        fit = calibrate({other: tables[other] for other in tables if other != name})
+        forecast = Forecast.of(list(map(case_of_row, rows)), fit)
+        print(f"{name}, left out: {Accuracy.of(rows, forecast)}", flush=True)
+        contenders = [
+            row
+            for sweep in sweeps_of(rows)
+            for best in [max(each.rate for each in sweep)]
+            for row in sweep
+            if row.step_s and 2 * row.rate >= best > 0
+        ]
+        cases, measured = list(map(case_of_row, contenders)), [row.step_s for row in contenders]
+        fits = fit, Calibration(general=fit.general, trainers={})
+        ratios.append([np.array(measured) / Forecast.of(cases, each).step_s for each in fits])
+        weights += [1 / len(cases)] * len(cases)
+        has_experts += [bool(case.setting.model.layer.routers) for case in cases]
+
+    def ends(values: Array, kind: bool) -> tuple[float, float]:
+        weight = np.array(weights) * (np.array(has_experts) == kind)
+        low, high = np.quantile(values, [0.1, 0.9], weights=weight, method="inverted_cdf")
+        return round(low, 2), round(high, 2)
+
+    own, general = (Errors(dense=ends(x, False), experts=ends(x, True)) for x in np.hstack(ratios))
+    return own, general
+
+
+def published(tables: Tables) -> tuple[Published, ...]:
+    settings = (case_of_row(row).setting for rows in tables.values() for row in rows if row.rate)
+    counts = Counter((s.trainer, s.profile.name, bool(s.model.layer.routers)) for s in settings)
+    return tuple(
+        Published(trainer=trainer, profile=profile, has_experts=has_experts, runs=runs)
+        for (trainer, profile, has_experts), runs in sorted(counts.items())
+    )
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     add_tables_argument(parser)
     parser.add_argument("--write", action="store_true", help=f"replace {FILE.name}")
     args = parser.parse_args()
-    calibration = calibrate(read_tables(args.tables))
+    tables = read_tables(args.tables)
+    calibration = calibrate(tables)
     columns = {"general": calibration.general, **calibration.trainers}
     print(f"{'':18}", *(f"{name:>19}" for name in columns))
     values = [each.scales | each.model_dump(exclude={"scales"}) for each in columns.values()]
     for name in values[0]:
         print(f"{name:18}", *(f"{each[name]:19.3f}" for each in values))
     if args.write:
+        errors, general_errors = held_out_errors(tables)
+        print(f"Held out: {errors}; with the general constants: {general_errors}")
+        backing = {"errors": errors, "general_errors": general_errors}
+        calibration = calibration.model_copy(update=backing | {"published": published(tables)})
         FILE.write_text(calibration.model_dump_json(indent=2) + "\n")
     return 0
 

@@ -9,7 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
+from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout
+from tuner.knobs.switches import ETP, RECOMPUTE_BLOCK, RECOMPUTE_EVERY, SWITCHES
 
 Array = NDArray[np.floating]
 Mask = NDArray[np.bool_]
@@ -55,7 +57,7 @@ class Parts(Columns):
 
 @dataclass(frozen=True)
 class LayoutColumns(Columns):
-    """The core knobs of many layouts. Switches are 0 or 1, and 0 wherever they have no effect."""
+    """The knobs of many layouts. Switches are 0 or 1, and 0 wherever they have no effect."""
 
     dp: Array
     mp: Array
@@ -72,16 +74,49 @@ class LayoutColumns(Columns):
     partition_activations: Array
     selective: Array
     full: Array
+    switches: Array  # a row for each of `SWITCHES`, with the place of its value
 
     @classmethod
     def of(cls, layouts: Sequence[Layout]) -> "LayoutColumns":
         """Builds the columns from each layout's effective knob values."""
-        numbers = attrgetter(*(field.name for field in fields(cls)[:-2]))
+        numbers = attrgetter(*(field.name for field in fields(cls)[:-3]))
         rows = [
             (*numbers(x), x.recompute == "selective", x.recompute == "full")
             for x in map(Layout.effective, layouts)
         ]
-        return cls(*np.array(rows, dtype=np.float64).reshape(-1, len(fields(cls))).T)
+        core = np.array(rows, dtype=np.float64).reshape(-1, len(fields(cls)) - 1).T
+        return cls(*[*core, own_columns(layouts, SWITCHES)])
+
+    def __getitem__(self, switch: Knob) -> Array:
+        """The place of each layout's value among the switch's: 0 is its default."""
+        row: Array = self.switches[SWITCHES.index(switch)]
+        return row
+
+    def has(self, switch: Knob, value: Value) -> Array:
+        """1 for each layout in which the switch has this value, and 0 for the others."""
+        return np.where(self[switch] == switch.rank(value), 1.0, 0.0)
+
+    @property
+    def etp(self) -> Array:
+        """The number of ranks that split each expert."""
+        stated = np.array(ETP.values, dtype=np.float64)[self[ETP].astype(int)]
+        return np.where(stated > 0, stated, self.mp)
+
+    @property
+    def expert_replicas(self) -> Array:
+        """The number of ranks that hold the same experts. Experts fold over mp and cp too."""
+        return np.maximum(1, self.replicas * self.mp / (self.ep * self.etp))
+
+    @property
+    def partly(self) -> Array:
+        """1 where every layer recomputes a part of itself."""
+        return np.where(self[RECOMPUTE_EVERY], 0, self.selective)
+
+    def redone(self, layers: int) -> Array:
+        """The share of a model's `layers` that is recomputed whole."""
+        block, every = self[RECOMPUTE_BLOCK], self[RECOMPUTE_EVERY]
+        in_block = np.minimum(1, block / np.ceil(layers / (self.pp * self.interleave)))
+        return np.select([block > 0, every > 0], [in_block, 1 / np.maximum(1, every)], self.full)
 
     @property
     def micro_batches(self) -> Array:
@@ -97,3 +132,16 @@ class LayoutColumns(Columns):
     def stream_split(self) -> Array:
         """The number of ranks that split the residual stream: mp under sequence parallelism."""
         return np.where(self.sequence_parallel, self.mp, 1)
+
+
+def own_columns(layouts: Sequence[Layout], knobs: Sequence[Knob]) -> Array:
+    """A row for each own knob, with the place of each layout's value; 0 for one that it lacks."""
+    owns: dict[tuple[tuple[str, Value], ...], int] = {}
+    places = [owns.setdefault(x.own, len(owns)) for x in layouts]
+    ranks = [{value: n for n, value in enumerate(knob.values)} for knob in knobs]
+    rows = [
+        [rank.get(own.get(knob.name, ""), 0) for knob, rank in zip(knobs, ranks, strict=True)]
+        for own in map(dict, owns)
+    ]
+    columns: Array = np.array(rows, dtype=np.float64).reshape(len(owns), len(knobs))[places].T
+    return columns

@@ -5,6 +5,7 @@ model for it, such as Megatron core, DeepSpeed or FSDP.
 """
 
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from tuner.cost.cases import Setting
 
@@ -27,12 +28,18 @@ class Engine:
     logit_bytes: float = 6  # for each logit, at the peak of the trainer's loss
     overlapped_zero: tuple[int, ...] = (3,)  # the stages whose dp traffic runs beside compute
     balances_head: bool = False  # stages are cut by cost, with the output layer counted
-    recomputes_activation: bool = False  # selective recomputation covers the MLP's, too
+    # What selective recomputes: the attention core; the MLP's activation too; or all but the
+    # attention and every other matmul.
+    selective: Literal["core", "core and activation", "operations"] = "core"
+    is_eager: bool = False  # norms, RoPE and activations are several kernels each, unless compiled
+    has_moe_switches: bool = False  # else its experts are grouped, and get tokens by all-to-all
+    has_cudnn_attention: bool = False  # from Hopper on, that is faster than FlashAttention-2
+    gathers_from_master: bool = False  # when it shards, it keeps no half-precision weights
     keeps_stage_outputs: bool = True  # until their backward
     has_gradient_buffers: bool = False  # a spare weight gradient for each shape of matrix
     # With stages on several nodes, the least time for a micro-batch in a layer, for each mp rank.
     lockstep_s: float = 0.2e-3
-    peak_error: float = 0.25  # its reported peak may be one rank's, or reserved, or read too early
+    peak_error: float = 0.15  # its reported peak may be one rank's, or reserved, or read too early
     uses_ulysses: bool = False  # cp by all-to-alls, not by a ring of keys and values
     is_built_in: bool = False  # ours, with DeepSpeed's buckets and copies; see state.py
 
@@ -41,10 +48,15 @@ class Engine:
 # own. docs/benchmarks.md has what it is worth.
 NANOTRON_LOCKSTEP_S = 2.8e-3
 _HALF_GRADIENTS = Engine(gradient_bytes=2, reduced_bytes=2, update_bytes=4)
-_MEGATRON_CORE = Engine(keeps_stage_outputs=False, has_gradient_buffers=True)
+_MEGATRON_CORE = Engine(
+    keeps_stage_outputs=False,
+    has_gradient_buffers=True,
+    has_moe_switches=True,
+    has_cudnn_attention=True,
+)
 _ENGINES = {
     "megatron-core": _MEGATRON_CORE,
-    "megatron-core-overlapped": replace(_MEGATRON_CORE, overlapped_zero=(0, 1, 2, 3)),
+    "megatron-core-bf16-gradients": replace(_MEGATRON_CORE, gradient_bytes=2, reduced_bytes=2),
     # The half-precision gradient stays beside its fp32 sum. Without ZeRO the model is in DDP.
     "nanotron": Engine(
         gradient_bytes=6,
@@ -52,16 +64,21 @@ _ENGINES = {
         overlapped_zero=(0,),
         balances_head=True,
         lockstep_s=NANOTRON_LOCKSTEP_S,
+        peak_error=0.25,  # it reports rank 0's alone
     ),
     "deepspeed-pipeline": Engine(gradient_bytes=6),  # its bf16 optimizer does the same
     "deepspeed": _HALF_GRADIENTS,
     "ddp-or-fsdp": replace(_HALF_GRADIENTS, overlapped_zero=(0, 1, 2, 3)),
-    "fsdp2": Engine(overlapped_zero=(0, 2, 3)),
+    "fsdp2": Engine(
+        overlapped_zero=(0, 2, 3),
+        selective="operations",
+        gathers_from_master=True,
+    ),
     "built-in": replace(
         _HALF_GRADIENTS,
         keeps_gradients=False,
         reduce_halves=2,
-        recomputes_activation=True,
+        selective="core and activation",
         keeps_stage_outputs=False,
         peak_error=0.01,
         uses_ulysses=True,
@@ -81,14 +98,25 @@ _TRAINERS = {
     "trials": ("built-in", 10),
 }
 
+_EAGER = ("hf-trainer", "torchtitan")
+
 
 def engine_of(setting: Setting) -> Engine:
     """Returns the setting's engine, adjusted for its precision and its trainer's loss."""
     usual, logit_bytes = _TRAINERS.get(setting.trainer, ("", Engine.logit_bytes))
     engine = replace(_ENGINES.get(setting.engine or usual, Engine()), logit_bytes=logit_bytes)
+    if setting.trainer in _EAGER:
+        engine = replace(engine, is_eager=True, keeps_gradients=False)
+    if not setting.has_master:  # Adam's temporary is then as narrow as the weights
+        return replace(engine, update_bytes=setting.element_bytes)
     if setting.precision == "fp32":
         return replace(engine, gradient_bytes=4, reduced_bytes=4, update_bytes=0, logit_bytes=8)
     if setting.precision == "fp16" and engine.gradient_bytes > 2:
         # Only bf16 is summed in fp32 by default.
         return replace(engine, gradient_bytes=2, reduced_bytes=2, update_bytes=4)
     return engine
+
+
+def has_engine(trainer: str) -> bool:
+    """True if the trainer's engine is known by its name."""
+    return trainer in _TRAINERS

@@ -9,21 +9,62 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from operator import attrgetter
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask
+from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask, own_columns
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case, Setting
-from tuner.cost.engines import engine_of
+from tuner.cost.engines import engine_of, has_engine
 from tuner.cost.memory import Tensors, limit_mib, tensors_of
 from tuner.cost.timing import Scales, Timing, timing
 from tuner.cost.work import Work, work_of
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import Layout
+from tuner.knobs.layout import CORE_BY_NAME, Layout
+from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.tables.rows import Row
 
+_ROUGH_MODEL, _STRANGE_TRAINER = 0.25, 0.05  # their `doubt`; assumed
+_FEW_VALUES = 8
+_CORE_VALUES = attrgetter(*CORE_BY_NAME)
 _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
+
+
+@dataclass(frozen=True)
+class OwnColumns(Columns):
+    """The own knobs, as the posteriors see them: a row for each value that has an effect to learn.
+
+    A layout that has the value holds that effect's prior standard deviation, and others hold 0.
+    """
+
+    time: Array
+    memory: Array
+    distance: Array  # the same, with the kernel's distance
+    unmodelled: Array  # 1 or 0, for the user's knobs alone: each may act on any part of the cost
+    structure: Array  # a number that is the same in layouts that differ only in their switches
+
+    @classmethod
+    def of(cls, layouts: Sequence[Layout], knobs: Sequence[Knob]) -> "OwnColumns":
+        """Builds the rows for these knobs. A dial, such as a number of layers, has one."""
+        rows: list[tuple[Knob, Array | Mask]] = []
+        for knob, places in zip(knobs, own_columns(layouts, knobs), strict=True):
+            if knob.level == "switch" and len(knob.values) > _FEW_VALUES:
+                rows.append((knob, places > 0))
+            else:  # the default of a switch is what its other values are measured against
+                first = int(knob.level == "switch")
+                rows += [(knob, places == place) for place in range(first, len(knob.values))]
+        has = np.array([row for _, row in rows], dtype=np.float32).reshape(len(rows), len(layouts))
+        # Two values of a knob differ in two rows.
+        sds = np.array(
+            [(k.time_sd, k.memory_sd, k.distance / np.sqrt(2)) for k, _ in rows], has.dtype
+        )
+        names = {knob.name for knob in knobs if knob.level == "switch"}
+        owns = {own: tuple(p for p in own if p[0] not in names) for own in {x.own for x in layouts}}
+        structure = np.array([hash((_CORE_VALUES(x), owns[x.own])) >> 12 for x in layouts], float)
+        time, memory, distance = (each[:, None] * has for each in sds.reshape(-1, 3).T)
+        unmodelled = has[[knob.name not in SWITCHES_BY_NAME for knob, _ in rows]]
+        return cls(time, memory, distance, unmodelled, structure)
 
 
 @dataclass(frozen=True)
@@ -38,7 +79,8 @@ class Forecast(Columns):
     limit_mib: Array  # on the tensors and the slack together; infinite where there is none
     tokens: Array  # in a step
     peak_error: Array  # of the peak that the trainer would report
-    own_values: Array  # a row of 0 and 1 for each value of each own knob
+    doubt: Array  # 0 for a known trainer and model, and up to 1 for a model that is a guess
+    own: "OwnColumns"
 
     @classmethod
     def of(
@@ -68,7 +110,6 @@ class Forecast(Columns):
         own_knobs: Sequence[Knob],
     ) -> "Forecast":
         x = LayoutColumns.of(layouts)
-        own = [[each[k] == value for each in layouts] for k in own_knobs for value in k.values]
         constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
         scales = np.array([[constants.scales[name]] for name in Scales._fields])
         slack_mib = constants.state_slack * tensors.state
@@ -82,7 +123,8 @@ class Forecast(Columns):
             limit_mib=limit_mib(setting, x),
             tokens=x.gbs * setting.model.units,
             peak_error=np.full_like(x.mp, engine_of(setting).peak_error),
-            own_values=np.array(own, dtype=np.float64).reshape(len(own), len(layouts)),
+            doubt=np.full_like(x.mp, _doubt_of(setting, calibration)),
+            own=OwnColumns.of(layouts, own_knobs),
         )
 
     def __len__(self) -> int:
@@ -107,6 +149,14 @@ class Forecast(Columns):
     def fits(self) -> Mask:
         """True for each layout that is predicted to fit in memory."""
         return self.needed_mib <= self.limit_mib
+
+
+def _doubt_of(setting: Setting, calibration: Calibration) -> float:
+    """How far the posteriors' priors widen for what the cost models do not know of a setting."""
+    if setting.is_a_guess or setting.model.is_rough:
+        return 1 if setting.is_a_guess else _ROUGH_MODEL
+    is_known = setting.trainer in calibration.trainers or has_engine(setting.trainer)
+    return 0 if is_known else _STRANGE_TRAINER
 
 
 @dataclass(frozen=True)

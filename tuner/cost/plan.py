@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from tuner.cost.arrays import Array
+from tuner.cost.backing import Backing
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, Setting
 from tuner.cost.forecast import Forecast
@@ -13,10 +14,13 @@ from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.rules import Problem
 from tuner.space.shortening import short_counts
+from tuner.space.switching import Switches
 from tuner.spec.profile import DeviceKind
 from tuner.spec.schema import TrialLimits
 
 USUAL_TRIALS = 5  # before the guided search stops by itself; see docs/benchmarks.md
+_SWITCHED, _ROUNDS = 10, 2  # the layouts whose switches a plan changes, and how often
+_NEARLY = 1.2  # times the limit on memory
 # Assumed seconds to join the ranks and build the model.
 START_S: dict[DeviceKind, float] = {"cuda": 60, "cpu": 1}
 
@@ -44,6 +48,48 @@ class Plan:
         """Predicts and ranks the given layouts, or else every valid one."""
         layouts = layouts or enumerate_layouts(problem)
         forecast = Forecast.of([Case(setting, layout) for layout in layouts], fitted())
+        return cls._ranked(problem, setting, layouts, forecast)
+
+    @classmethod
+    def with_switches(cls, problem: Problem, setting: Setting) -> "Plan":
+        """Ranks every structure, and the best few also with the switches that suit them best."""
+        plan, switches = cls.of(problem, setting), Switches(problem)
+        if problem.spec.layouts or not switches.are_free:
+            return plan
+        # One that is too large as it stands may fit with less recomputed, or with more.
+        forecast = plan.forecast
+        is_near = forecast.needed_mib < _NEARLY * forecast.limit_mib
+        rate = forecast.tokens / forecast.step_s * is_near
+        places = {*range(_SWITCHED), *np.argsort(-rate, kind="stable")[:_SWITCHED].tolist()}
+        known, best = set(plan.layouts), [plan.layouts[n] for n in sorted(places) if n < len(rate)]
+        found = []
+        for layout in best:
+            variant = layout
+            for _ in range(_ROUNDS):  # it keeps its place in a tie, as the sort is stable
+                variant = cls.of(problem, setting, [variant, *switches.neighbours(variant)])._first
+            found += [variant] * (variant not in known)
+            known.add(variant)
+        if not found:
+            return plan
+        more = Forecast.of([Case(setting, layout) for layout in found], fitted())
+        return cls._ranked(
+            problem, setting, plan.layouts + found, Forecast.joined([forecast, more])
+        )
+
+    @property
+    def _first(self) -> Layout:
+        """The fastest layout that fits, or else the one that comes nearest to fitting."""
+        return self.layouts[0 if self.fitting else int(self.forecast.needed_mib.argmin())]
+
+    @property
+    def backing(self) -> Backing:
+        """How far its step times may be off."""
+        return Backing.of(self.setting, fitted())
+
+    @classmethod
+    def _ranked(
+        cls, problem: Problem, setting: Setting, layouts: list[Layout], forecast: Forecast
+    ) -> "Plan":
         order = np.lexsort((forecast.step_s / forecast.tokens, ~forecast.fits))
         return cls(problem, setting, [layouts[place] for place in order], forecast.take(order))
 

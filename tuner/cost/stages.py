@@ -5,6 +5,7 @@
 
 from dataclasses import dataclass
 from functools import cache
+from itertools import accumulate
 
 import numpy as np
 
@@ -35,39 +36,49 @@ class Stages:
         """Cuts the model into each layout's stages, and counts the weights on a rank of each."""
         head_layers = model.vocab * model.hidden / model.layer.active_weights
         depths, inverse = np.unique(x.pp, return_inverse=True)
-        picked = [
-            _candidates(model.layers, int(pp), head_layers if engine.balances_head else None)
-            for pp in depths
-        ]
-        index, layers = (
-            np.array(picked, dtype=np.float64).reshape(-1, 2, 3)[inverse].transpose(1, 2, 0)
+        head = head_layers if engine.balances_head else None
+        picked = [_candidates(model.layers, int(pp), head, _leading_dense(model)) for pp in depths]
+        index, layers, sparse = (
+            np.array(picked, dtype=np.float64).reshape(-1, 3, 3)[inverse].transpose(1, 2, 0)
         )
         is_first, is_last = 1.0 * (index == 0), 1.0 * (index == x.pp - 1)
         vocabulary = (
             np.ceil(model.vocab / (_VOCAB_MULTIPLE * x.mp)) * _VOCAB_MULTIPLE * model.hidden
         )
         copies = np.maximum(is_first, is_last) if model.is_tied else is_first + is_last
-        weights = layers * (layer_weights(model, x) + model.layer.whole_weights)
+        experts = sparse * model.layer.expert_weights / x.ep / x.etp
+        weights = experts + layers * (model.layer.split_weights / x.mp + model.layer.whole_weights)
         weights += (is_last if model.is_vit else copies) * vocabulary
         weights += is_first * model.input_weights
-        experts = (x.ep > 1) * layers * model.layer.expert_weights / x.ep / x.mp
-        return cls(index, layers, is_first, is_last, vocabulary, weights, experts)
+        spread = ((x.ep > 1) | (x.etp != x.mp)) * experts
+        return cls(index, layers, is_first, is_last, vocabulary, weights, spread)
 
 
 def layer_weights(model: Architecture, x: LayoutColumns) -> Array:
     """The matrix weights of one layer on one rank."""
-    return (model.layer.split_weights + model.layer.expert_weights / x.ep) / x.mp
+    each: Array = model.layer.split_weights / x.mp + model.layer.expert_weights / x.ep / x.etp
+    return each
+
+
+def _leading_dense(model: Architecture) -> int:
+    """The layers before the first with experts. Many such layers are taken to be spread evenly."""
+    count, blocks = model.runs[0]
+    is_dense = model.layer.routers and not any(block.routers for block in blocks)
+    return count if is_dense and 4 * count <= model.layers else 0
 
 
 @cache
-def _candidates(layers: int, pp: int, head_layers: float | None) -> tuple[list[int], list[int]]:
-    """The indices of the three stages in `Stages`, and the number of layers on each.
+def _candidates(layers: int, pp: int, head_layers: float | None, dense: int) -> list[list[float]]:
+    """For the three stages in `Stages`: their indices, their layers, and their experts.
 
-    `head_layers` is as in `layers_by_stage`.
+    Experts count in those of a mean layer. `head_layers` is as in `layers_by_stage`, and the first
+    `dense` layers have no experts.
     """
     counts = layers_by_stage(layers, pp, head_layers)
-    stages = [0, counts.index(max(counts)), pp - 1]
-    return stages, [counts[stage] for stage in stages]
+    ends = zip(counts, accumulate(counts), strict=True)
+    sparse = [min(count, max(0, end - dense)) * layers / (layers - dense) for count, end in ends]
+    stages = [0, sparse.index(max(sparse)), pp - 1]
+    return [[each[stage] for stage in stages] for each in (range(pp), counts, sparse)]
 
 
 def layers_by_stage(layers: int, pp: int, head_layers: float | None = None) -> list[int]:

@@ -11,6 +11,7 @@ from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.cases import Setting
 from tuner.cost.engines import Engine
 from tuner.cost.stages import Stages, layer_weights
+from tuner.knobs.switches import HSDP, NARROW_STATE, OFFLOAD
 from tuner.trainers.builtin import LARGEST_BUCKET, bucket_elements
 
 _ADAM_BYTES = 8  # two moments in fp32
@@ -45,28 +46,40 @@ class ModelState:
 def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages) -> ModelState:
     """Counts one rank's model state and buffers under each layout's ZeRO stage."""
     element, experts = setting.element_bytes, stages.spread_weights
-    is_built_in = engine.is_built_in
+    is_built_in, shards = engine.is_built_in, shard_group(setting, x)
 
     def share(from_stage: int) -> Array:
         """A rank's weights outside ep, for state that ZeRO shards from this stage on."""
-        return (stages.weights - experts) / np.where(x.zero >= from_stage, x.replicas, 1)
+        return (stages.weights - experts) / np.where(x.zero >= from_stage, shards, 1)
 
     def expert_share(from_stage: int) -> Array:
         """The same for experts under ep. The built-in trainer shards them only as ZeRO 1 does."""
         is_split = (x.zero >= from_stage) & (from_stage == 1 or not is_built_in)
-        return experts / np.where(is_split, np.maximum(1, x.replicas / x.ep), 1)
+        group = np.maximum(1, x.expert_replicas * shards / x.replicas)
+        return experts / np.where(is_split, group, 1)
 
+    # Adapters are few, and train in fp32 whatever the frozen weights are.
+    trained, has_master = setting.trained_share, setting.has_master or setting.trained_share < 1
+    moments = _ADAM_BYTES / (1 + np.maximum(x[NARROW_STATE], not has_master and element == 2))
+    master = (has_master and element == 2) * _MASTER_BYTES
+    kept = trained * (1 - x[OFFLOAD])
     # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
-    has_master = (element == 2) | (is_built_in & (x.zero > 0))
+    optimizer = share(1) * (moments + np.where(is_built_in & (x.zero > 0), _MASTER_BYTES, master))
+    has_weights = 1 - (engine.gathers_from_master and master > 0) * (x.zero == 3)
     buffers = _deepspeed_buffers if is_built_in else _megatron_buffers
     return ModelState(
-        weights=(share(3) + expert_share(3)) * element,
-        gradients=(share(2) + expert_share(2)) * engine.gradient_bytes,
-        kept_gradients=expert_share(2) * engine.gradient_bytes,
-        optimizer=share(1) * (_ADAM_BYTES + has_master * _MASTER_BYTES)
-        + expert_share(1) * (_ADAM_BYTES + (element == 2) * _MASTER_BYTES),
-        buffers=buffers(setting, engine, x, stages, share(1), expert_share(1)),
+        weights=(share(3) + expert_share(3)) * element * has_weights,
+        gradients=(share(2) + expert_share(2)) * engine.gradient_bytes * trained,
+        kept_gradients=expert_share(2) * engine.gradient_bytes * trained,
+        optimizer=(optimizer + expert_share(1) * (moments + master)) * kept,
+        buffers=buffers(setting, engine, x, stages, share(1) * kept, expert_share(1) * kept),
     )
+
+
+def shard_group(setting: Setting, x: LayoutColumns) -> Array:
+    """The number of ranks over which ZeRO shards: all replicas, or under HSDP a node's."""
+    on_a_node = np.clip(setting.gpus_per_node // x.mp, x.cp, x.replicas)
+    return np.where(x[HSDP], on_a_node, x.replicas)
 
 
 def _megatron_buffers(
@@ -82,7 +95,8 @@ def _megatron_buffers(
     `shard` and `expert_shard` count the weights that this rank's optimizer updates.
     """
     layer = layer_weights(setting.model, x)
-    spare = engine.has_gradient_buffers * (layer + stages.is_last * stages.vocabulary_weights)
+    shapes = setting.model.layer.split_weights / x.mp + stages.is_last * stages.vocabulary_weights
+    spare = engine.has_gradient_buffers * shapes
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes

@@ -72,10 +72,21 @@ class Run(Frozen):
     samples_per_s: Figure | None = None
     step_error: NonNegativeFloat | None = None  # the standard error of `step_s`, as a share of it
     tflops: Figure | None = None  # for each device
+    head_size: Count | None = None
+    mla: bool | None = None  # latent attention, with DeepSeek-V3's ranks
+    shared_ffn: Count | None = None
+    dense_layers: Count | None = None
+    dense_ffn: Count | None = None
+    lora_rank: Count | None = None  # on q, k, v and o
+    master_weights: bool | None = None
 
     def knob_values(self) -> dict[str, Any]:
         """Returns the run's stated values of the core knobs (dp, mp, mbs and so on), by name."""
         return self.model_dump(include=set(CORE_BY_NAME), exclude_none=True)
+
+    def own_values(self) -> dict[str, str]:
+        """The words of `own`, by name."""
+        return dict(word.partition("=")[::2] for word in self.own.split())
 
     @property
     def has_run(self) -> bool:
@@ -101,6 +112,9 @@ class Row(Run):
     cp: Count = 1
     mbs: Count = Field()
     gbs: Count = Field()
+    # Switches that published tables give a column. Any other is in `own`.
+    etp: Count | None = None
+    compile: bool | None = None
 
     @model_validator(mode="after")
     def _has_a_size(self) -> Self:
