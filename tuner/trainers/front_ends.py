@@ -87,7 +87,20 @@ def _swift(call: ToolCall, package: str = "swift.cli") -> list[str]:
         for name, value in config.items():
             text = json.dumps(value, ensure_ascii=False) if isinstance(value, dict) else value
             flags += [f"--{name}", *map(str, value if isinstance(value, list) else [text])]
-    return [*_torchrun(call.env), "-m", f"{package}.{call.action}", *flags, *words]
+    env = {**os.environ, **call.env}
+    ranks, visible = env.get("NPROC_PER_NODE", "1"), call.env.get("CUDA_VISIBLE_DEVICES", "")
+    if ranks.isdecimal() and visible.count(",") >= int(ranks[:9]) and "megatron" not in package:
+        raise InputError(
+            f"with NPROC_PER_NODE {ranks} on the GPUs {visible}, ms-swift spreads one rank's model "
+            "over several. Trials give each rank one GPU: set NPROC_PER_NODE to their number."
+        )
+    return [
+        *_torchrun({"NPROC_PER_NODE": ranks, **call.env}),
+        "-m",
+        f"{package}.{call.action}",
+        *flags,
+        *words,
+    ]
 
 
 def _axolotl(call: ToolCall) -> list[str]:

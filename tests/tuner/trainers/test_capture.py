@@ -145,3 +145,8 @@ def test_init_plan_and_a_submitted_job_hold_the_command_and_not_the_script():
     assert "--capture" not in job
     assert "train.sh" not in job
     assert {"NCCL_ALGO=Ring", *GPT.split()} < {*shlex.split(job.replace("\\\n", ""), comments=True)}
+
+
+def test_windows_line_ends_are_refused_by_name():
+    with pytest.raises(InputError, match=r"train\.sh: has Windows line ends"):
+        capture(LAUNCH.replace(" --bf16", " \\\r\n--bf16"))

@@ -25,6 +25,7 @@ from tuner.trainers.shell import is_among
 from tuner.trainers.specs import Notify
 from tuner.trainers.srun import container_of
 
+SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
 _PYTHON = [sys.executable, "-P"]
 _NOT_THE_TRAINERS = (
     *("SLURM*", "SRUN_*", "SBATCH_*", "TUNE_CAPTURE_*", "BASH*", "PS1", "_", "PWD", "OLDPWD"),
@@ -46,6 +47,13 @@ def captured(
     """
     if not words:
         raise InputError("--capture needs the script after `--`, as in --capture -- bash train.sh.")
+    for path in (Path(word) for word in words[:4] if word.endswith(SCRIPTS)):
+        with suppress(OSError), path.open("rb") as file:
+            if b"\r\n" in file.read(2**20):
+                raise InputError(
+                    f"{path}: has Windows line ends, which a shell takes for text. Convert it, as "
+                    "with dos2unix."
+                )
     has_overlay = sandbox.is_possible(_PYTHON)
     if not (has_overlay or confirm(_WARNING)):
         raise InputError("--capture: the script was not run. Give the trainer's command itself.")
