@@ -99,6 +99,24 @@ class Custom:
     write: Callable[[Flags, LaunchContext], Flags]
 
 
+def switch_binding(
+    knob: Knob,
+    read: Callable[[Settings], Any],
+    write: Callable[[Flags, Any, LaunchContext], Flags],
+    stays: Callable[[Layout], bool] = lambda _: False,
+) -> Custom:
+    """Binds a switch, which is written only where it differs from the command's.
+
+    Where the layout `stays`, the switch is idle and the user's flags for it do no harm.
+    """
+
+    def write_change(flags: Flags, context: LaunchContext) -> Flags:
+        is_changed = context.switches(knob) and not stays(context.layout)
+        return write(flags, context.layout[knob], context) if is_changed else flags
+
+    return Custom((knob,), lambda settings: {knob.name: read(settings)}, write_change)
+
+
 Binding = Option | Switch | Custom
 
 

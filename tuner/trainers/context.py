@@ -1,11 +1,12 @@
 """The context of one launch of a user's command, and the warm-up steps that a command needs."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CORE, CORE_BY_NAME, Layout
+from tuner.knobs.switches import COMPILE, SWITCHES_BY_NAME
 from tuner.spec.job import Job
 from tuner.spec.schema import Command, Spec
 from tuner.trainers import placeholders
@@ -62,8 +63,8 @@ class LaunchContext:
     @cached_property
     def steps(self) -> int:
         """The most steps that a trial runs. The tuner ends it sooner if it can."""
-        limits, may_skip = self.job.spec.trial, self.job.precision == "fp16"
-        return warmup_steps(self.job.spec) + limits.most_steps + may_skip * _SKIPPED_STEPS
+        limits, skipped = self.job.spec.trial, (self.job.precision == "fp16") * _SKIPPED_STEPS
+        return warmup_steps(self.job.spec, self.layout) + limits.most_steps + skipped
 
     @cached_property
     def is_baseline(self) -> bool:
@@ -73,6 +74,11 @@ class LaunchContext:
     def keeps(self, *knobs: Knob) -> bool:
         """True if the layout has the user's values for these knobs, so their flags can stay."""
         return is_as_present(self.layout, self.job.spec, *knobs)
+
+    def switches(self, knob: Knob) -> bool:
+        """True if the layout gives a searched switch another value than the command does."""
+        own = self.command.switches.get(knob.name, knob.default)
+        return self.searches(knob) and self.layout[knob] != own
 
     def searches(self, knob: Knob) -> bool:
         """True unless the knob is a trainer's own that the study began without."""
@@ -101,22 +107,23 @@ def is_users_own(layout: Layout, spec: Spec) -> bool:
     command = command_of(spec)
     if command.present is None or command.sizes.get("gbs") != layout.gbs:
         return False
-    values = command.present.as_dict()
-    own = {k: v for k, v in layout.own if k not in spec.own_knobs}
-    present = Layout.of(values | {"dp": layout.dp, "gbs": layout.gbs})
-    return (
-        layout.dp * layout.mp * layout.pp * layout.cp == command.sizes["ranks"]
-        and own == {k: v for k, v in values.items() if k in own or (v and k not in CORE_BY_NAME)}
-        and present.effective() == replace(layout, own=()).effective()
-    )
+    values = command.present.as_dict() | {"dp": layout.dp, "gbs": layout.gbs}
+    present, own = Layout.of(values), {k: v for k, v in layout.own if k not in spec.own_knobs}
+    for name in values.keys() - CORE_BY_NAME.keys():
+        switch = SWITCHES_BY_NAME.get(name)
+        is_idle = switch and not (hasattr(spec.knobs, name) and switch.has_effect(layout))
+        if not is_idle and own.pop(name, False) != values[name]:
+            return False
+    has_as_many = layout.dp * layout.mp * layout.pp * layout.cp == command.sizes["ranks"]
+    return has_as_many and not own and present.effective() == layout.with_own(()).effective()
 
 
-def warmup_steps(spec: Spec) -> int:
+def warmup_steps(spec: Spec, layout: Layout) -> int:
     """The number of applied steps that are never timed, with compilation and graph capture.
 
     A trial may find that more steps were warm-up.
     """
-    found = [spec.trial.warmup_steps]
+    found = [spec.trial.warmup_steps, _COMPILE_STEPS * (layout[COMPILE] is True)]
     if spec.trainer:
         variables = (f"{name}={value}" for name, value in spec.env.items())
         text = " ".join([*spec.trainer.command, *spec.trainer.resolved, *variables])

@@ -9,7 +9,6 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.commands import Reading, write
-from tuner.cost.cases import setting_of_job
 from tuner.errors import InputError
 from tuner.knobs.layout import MBS
 from tuner.trainers import pinning
@@ -27,7 +26,7 @@ MOE = f"{GPT} --num-experts 8 --moe-router-topk 2 --disable-bias-linear --swiglu
 TP, PP, EP = (f"--{kind}-model-parallel-size" for kind in ("tensor", "pipeline", "expert"))
 OVERLAP = "overlap-moe-expert-parallel-comm"
 OVERLAPPED = f"""{MOE} {PP} 2 --num-layers-per-virtual-pipeline-stage 2 {EP} 4 --{OVERLAP}
-    --delay-wgrad-compute --use-distributed-optimizer"""
+    --moe-token-dispatcher-type alltoall --delay-wgrad-compute --use-distributed-optimizer"""
 GRAPHS = f"{GPT} --cuda-graph-impl transformer_engine --cuda-graph-modules attn"
 QUEUES = "CUDA_DEVICE_MAX_CONNECTIONS"
 
@@ -160,9 +159,8 @@ def test_a_schedule_reads_in_the_order_of_training(batches, draw, separator):
 
 
 def test_graph_capture_is_warm_up():
-    steps = [warmup_steps(Reading.of(each).spec) for each in (GPT, GRAPHS)]
-    later = Reading.of(f"{GRAPHS} --cuda-graph-warmup-steps 7")
-    assert [*steps, warmup_steps(later.spec)] == [2, 4, 8]
+    jobs = map(Reading.of, (GPT, GRAPHS, f"{GRAPHS} --cuda-graph-warmup-steps 7"))
+    assert [warmup_steps(job.spec, job.baseline) for job in jobs] == [2, 4, 8]
 
 
 def test_block_recomputation_is_a_layout_of_its_own_under_other_sizes_too():
@@ -173,7 +171,7 @@ def test_block_recomputation_is_a_layout_of_its_own_under_other_sizes_too():
         (f.value("recompute-method"), f.count("recompute-num-layers"), "block" in str(x))
         for x, f in job.every(mp=2, pp=2, recompute="full")
     }
-    assert methods == {("block", 3, True), ("uniform", 1, False)}
+    assert methods == {("block", 3, True)}
 
 
 @pytest.mark.parametrize(
@@ -254,10 +252,8 @@ def test_deepseek_v3_has_its_published_size():
     assert round((with_mtp.parameters - plain.parameters) / 1e9) == 12
 
 
-def test_the_models_know_an_overlapped_reduction_and_name_what_they_do_not():
-    job = Reading.of(f"{GPT} --overlap-grad-reduce --fp8-format hybrid")
-    assert setting_of_job(job.job).engine != setting_of_job(Reading.of(GPT).job).engine
-    assert "do not know --fp8-format" in job.said
+def test_what_the_models_do_not_know_is_named():
+    assert "do not know --fp4-format" in Reading.of(f"{GPT} --fp4-format e2m1").said
 
 
 @pytest.mark.parametrize(

@@ -46,7 +46,7 @@ def _patch_arguments(module: Any) -> None:
 
     def validate_and_answer(args: Any, *defaults: Any) -> None:
         check(args, *defaults)
-        answer(arguments=plain_fields(args))
+        answer(arguments=plain_fields(args), names=list(vars(args)))
         if not settings.get("candidates"):
             _answer_vocabulary(args)
         positional, named = calls[-1]

@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-from tuner.knobs.knob import Knob
 from tuner.knobs.layout import (
     CP,
     EP,
@@ -22,18 +21,9 @@ from tuner.knobs.layout import (
 from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
-from tuner.trainers.megatron import batch, stages
+from tuner.trainers.megatron import batch, stages, switches
 from tuner.trainers.megatron.reading import FSDP, HAS_SCATTER_GATHER, LACKS
 
-RECOMPUTE_BLOCK = Knob(
-    "recompute_block",
-    "Under full recomputation, only this many layers of each chunk are recomputed. 0 is all.",
-    default=0,
-    values=tuple(range(257)),
-    applies=lambda x: x.recompute == "full",
-    is_searched=False,
-    distance=0.1,
-)
 _RECOMPUTATION = (RECOMPUTE, RECOMPUTE_LAYERS, PARTITION_ACTIVATIONS)
 _RECOMPUTE_FLAGS = (
     *("recompute-granularity", "recompute-method", "recompute-num-layers", "recompute-activations"),
@@ -102,19 +92,6 @@ def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
     return flags.setting(zip(names, (x.recompute_layers, x.partition_activations), strict=True))
 
 
-def _read_block(settings: Settings) -> dict[str, Any]:
-    is_block = settings.text("recompute-method") == "block"
-    return {"recompute_block": settings.count("recompute-num-layers") or 0} if is_block else {}
-
-
-def _write_block(flags: Flags, context: LaunchContext) -> Flags:
-    x, block = context.layout, context.layout[RECOMPUTE_BLOCK]
-    if x.recompute != "full" or not (block or flags.value("recompute-method") == "block"):
-        return flags
-    method, layers = ("block", block) if block else ("uniform", x.recompute_layers)
-    return flags.setting([("recompute-method", method), ("recompute-num-layers", layers)])
-
-
 def _read_zero(settings: Settings) -> dict[str, Any]:
     if settings.flags.has(*FSDP):
         return {"zero": _ZERO_STAGES.get(settings.text("data-parallel-sharding-strategy"), 3)}
@@ -158,6 +135,6 @@ BINDINGS: tuple[Binding, ...] = (
     Option(MBS, "micro-batch-size"),
     Custom((GBS,), batch.read_batch, batch.write_batch),
     recomputation_binding(_write_full_recomputation),
-    Custom((RECOMPUTE_BLOCK,), _read_block, _write_block),
     Custom((ZERO,), _read_zero, _write_zero),
+    *switches.BINDINGS,
 )

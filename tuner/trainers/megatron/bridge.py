@@ -31,6 +31,7 @@ _BRIDGE_SECTIONS = {
     "optimizer": ("use_distributed_optimizer", "overlap_param_gather_with_optimizer_step"),
     "ddp": (
         "use_distributed_optimizer",
+        "overlap_grad_reduce",
         "overlap_param_gather",
         "num_distributed_optimizer_instances",
     ),
@@ -47,6 +48,7 @@ class Bridge(Wrapper):
     """A Megatron-Bridge recipe, with trailing `section.field=value` overrides."""
 
     kind = "megatron-bridge"
+    _usual_flags = ("--grad-reduce-in-bf16",)
 
     def recognises(self, line: CommandLine) -> bool:
         return line.program.endswith("run_recipe.py") and line.flags.has("recipe", "model")

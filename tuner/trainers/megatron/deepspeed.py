@@ -17,6 +17,7 @@ from tuner.knobs.layout import (
     Layout,
 )
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, Rule, no_selective, switched_off
+from tuner.spec.model import Model
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.bindings import Binding, Custom, Settings
@@ -134,6 +135,10 @@ class MegatronDeepSpeed(MegatronLM):
     def recognises(self, line: CommandLine) -> bool:
         has_deepspeed = "deepspeed" in reading.old_source(line, "arguments.py")
         return reading.is_megatron(line) and (has_deepspeed or line.flags.has("deepspeed*"))
+
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        flags = ("--seq-length", str(model.seq), "--deepspeed", "--use-flash-attn")
+        return ("python", "pretrain_gpt.py", *flags)
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         found = super().describe(line, gpus)

@@ -4,19 +4,20 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tuner.errors import InputError
-from tuner.knobs.knob import Knob
+from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import EP, INTERLEAVE, MP, PP, SCATTER_GATHER, SEQUENCE_PARALLEL, ZERO
+from tuner.knobs.switches import EP_OVERLAP, ETP, RECOMPUTE_MODULES
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective, switched_off
-from tuner.spec.model import Model
+from tuner.spec.model import MOST_LAYERS, Model
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers.asking import Question
 from tuner.trainers.bindings import Binding, Settings, checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
-from tuner.trainers.megatron import batch, guards, optimisations, reading, rules, stages
+from tuner.trainers.megatron import batch, guards, optimisations, reading, rules, stages, switches
 from tuner.trainers.megatron.bindings import BINDINGS
 from tuner.trainers.megatron.vocabulary import vocabulary_of
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
@@ -45,6 +46,10 @@ class MegatronLM(UsersTrainer):
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
         return Question("megatron", "megatron", guards.for_asking(line.flags), env)
 
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        dispatcher = ("--moe-token-dispatcher-type", "flex") * (model.experts > 1)
+        return ("python", "pretrain_gpt.py", "--seq-length", str(model.seq), *dispatcher)
+
     def judges(self, spec: Spec) -> bool:
         return True
 
@@ -55,6 +60,8 @@ class MegatronLM(UsersTrainer):
         has_layouts = flags.has(stages.LAYOUT) or self._has_layout_strings(line)
         if (is_uneven and has_layouts) or flags.has(stages.PATTERN[0]):
             features.append(stages.ANY_STAGES)
+        elif has_layouts and not flags.has(*stages.PATTERN, "standalone-embedding-stage"):
+            features.append(stages.ANY_PP)
         if not self._has_flash(flags, features):
             features.append(PLAIN_ATTENTION)
         settings = self._settings(Settings(flags, line.ranks or gpus, features=(*features,)), line)
@@ -69,14 +76,16 @@ class MegatronLM(UsersTrainer):
         may_split_context &= PLAIN_ATTENTION not in features  # cp needs Transformer Engine
         knobs = {
             "mbs": sorted({*MICRO_BATCHES[:5], layout.mbs}),
-            "interleave": sorted({1, 2, 3, 4, 5, 6, layout.interleave}),
+            "interleave": sorted({1, 2, 3, 4, 5, 6, 8, layout.interleave}),
             "zero": [layout.zero] if zero_is_fixed else [0, 1],
             "recompute_layers": sorted({1, layout.recompute_layers}),
             "sequence_parallel": [False, True],
             "cp": sorted({layout.cp, *((1, 2, 4, 8) if may_split_context else ())}),
         }
-        if block := found.get("recompute_block"):
-            knobs["recompute_block"] = [0, block]
+        is_old = reading.OLD_CHECKOUT in features
+        offered = {} if is_old else self._offered(line, reading.layers_of(flags) or MOST_LAYERS)
+        if PLAIN_ATTENTION in features:  # its scores are what is worth recomputing
+            offered.pop(RECOMPUTE_MODULES, None)
         end_chunks = layout.pp * layout.interleave - (reading.layers_of(flags) or 0)
         return Description(
             reading.model_of(flags, vocab),
@@ -87,6 +96,8 @@ class MegatronLM(UsersTrainer):
             settings.deepspeed_json,
             settings.features,
             sizes={"end_chunks": end_chunks} if is_uneven and end_chunks > 0 else {},
+            switches=found,
+            offered=offered,
             notices=list(reading.notices(flags, vocab)),
         )
 
@@ -119,7 +130,7 @@ class MegatronLM(UsersTrainer):
         return Arguments(flags, self._environment(flags, context))
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
-        flags, sizes = flags_of(spec), (MP, PP, EP, INTERLEAVE)
+        flags, sizes = flags_of(spec), (MP, PP, EP, INTERLEAVE, ETP)
         if not _is_current(spec) or flags.value("ckpt-format") == "torch":
             why = "this checkpoint format has a file for each rank, and must be converted first"
             return dict.fromkeys((*sizes, ZERO), why)
@@ -135,8 +146,8 @@ class MegatronLM(UsersTrainer):
         return found
 
     def engine(self, spec: Spec) -> str | None:
-        is_overlapped = _is_current(spec) and flags_of(spec).has("overlap-grad-reduce")
-        return "megatron-core-overlapped" if is_overlapped else None
+        is_half = _is_current(spec) and flags_of(spec).has("grad-reduce-in-bf16")
+        return "megatron-core-bf16-gradients" if is_half else None
 
     def reader(self, spec: Spec) -> Reader:
         return MegatronLog()
@@ -154,6 +165,10 @@ class MegatronLM(UsersTrainer):
         flags = flags.without("decrease-batch-size-if-needed")
         flags = write_layout(self._bindings_for(flags), flags, context)
         return optimisations.without_invalid(flags, context.layout)
+
+    def _offered(self, line: CommandLine, layers: int) -> dict[Knob, Sequence[Value]]:
+        """The switches to search for this command, with their values."""
+        return switches.offered(line, layers)
 
     def _has_layout_strings(self, line: CommandLine) -> bool:
         """True if the command takes --pipeline-model-parallel-layout."""
@@ -207,6 +222,8 @@ class MegatronLM(UsersTrainer):
         own = context.env.get(_QUEUES, job.hardware.shell.get(_QUEUES))
         if flags.has(*reading.FSDP):
             return {_QUEUES: "8"} if own == "1" else {}  # CUDA's default
+        if own == "1" and x[EP_OVERLAP] is True and context.switches(EP_OVERLAP):
+            return {_QUEUES: "32"}  # with one queue, nothing would overlap
         is_split = x.mp * x.cp > 1 and not flags.has(optimisations.EP_OVERLAP)
         is_theirs_split = present and present.mp * present.cp > 1
         # Blackwell needs none, and a user who splits with more queues has a Megatron that agrees.

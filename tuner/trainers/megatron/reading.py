@@ -27,9 +27,8 @@ _RESOLVED = (
     *("num_experts", "moe_router_topk", "moe_ffn_hidden_size", "use_distributed_optimizer"),
 )
 _NOT_MODELLED = (
-    *("fp8-format", "fp4-format", "tp-comm-overlap", "overlap-moe-expert-parallel-comm"),
-    *("cuda-graph-impl", "*-cuda-graph", "cpu-offloading-num-layers", "optimizer-cpu-offload"),
-    *("fine-grained-activation-offloading", "use-precision-aware-optimizer", "window-size"),
+    *("fp4-format", "cuda-graph-impl", "*-cuda-graph", "cpu-offloading-num-layers", "window-size"),
+    "fine-grained-activation-offloading",
     *("experimental-attention-variant", "moe-latent-size", "heterogeneous-layers-config-*"),
 )
 _SYMBOLS = str.maketrans("GD+", "M**")  # a hybrid's other layers, as the nearest that we model
@@ -66,10 +65,24 @@ def checkout_features(line: CommandLine) -> list[str]:
     return found
 
 
+def known_flags(line: CommandLine) -> set[str]:
+    """The names, with _, in Megatron's answer or else in its source; none if neither is here."""
+    if names := line.answer.get("names"):
+        return set(names)
+    if not (
+        source := old_source(line, "training/arguments.py") or old_source(line, "arguments.py")
+    ):
+        return set()
+    # Later checkouts make most flags from their configs' fields.
+    configs = ("core/transformer/transformer_config.py", "core/model_parallel_config.py")
+    source += "".join(old_source(line, name) for name in configs)
+    return set(re.findall(r"\w+", source.replace("--", " ").replace("-", "_")))
+
+
 def has_layout_strings(line: CommandLine) -> bool:
-    """True unless the checkout's source shows that it is from before pipeline layout strings."""
-    source = old_source(line, "training/arguments.py") or old_source(line, "arguments.py")
-    return not source or stages.LAYOUT.replace("-", "_") in source.replace("-", "_")
+    """True unless the checkout is known to be from before pipeline layout strings."""
+    known = known_flags(line)
+    return not known or stages.LAYOUT.replace("-", "_") in known
 
 
 def as_resolved(line: CommandLine) -> CommandLine:

@@ -12,16 +12,17 @@ from tuner.knobs.layout import (
     SEQUENCE_PARALLEL,
     Layout,
 )
-from tuner.space.rules import SEQUENCE_RULES, Problem, Rule, largest_chunk, switched_off
+from tuner.knobs.switches import ETP
+from tuner.space.rules import SEQUENCE_RULES, Problem, Rule, switched_off
 from tuner.spec.schema import Spec
 from tuner.trainers.context import command_of, flags_of, is_as_present
-from tuner.trainers.megatron import batch, stages
-from tuner.trainers.megatron.bindings import RECOMPUTE_BLOCK
+from tuner.trainers.megatron import batch, stages, switches
 
 
 def even_stages(spec: Spec) -> Rule:
     """The rule that chunks hold equal numbers of layers, unless the user's own do not."""
     flags, is_free = flags_of(spec), stages.ANY_STAGES in command_of(spec).features
+    takes_any_pp = stages.ANY_PP in command_of(spec).features
     is_uneven = flags.has(*stages.UNEVEN, *stages.PATTERN)
     return Rule(
         "stages-are-even",
@@ -29,6 +30,7 @@ def even_stages(spec: Spec) -> Rule:
         lambda x, p: (
             is_free
             or p.spec.layers % (x.pp * x.interleave) == 0
+            or (takes_any_pp and p.spec.layers % x.pp != 0)
             or (is_uneven and is_as_present(x, spec, PP, INTERLEAVE))
         ),
         "pp {x.pp} x interleave {x.interleave} does not divide {m.layers} layers, and some "
@@ -64,15 +66,26 @@ _CHECKPOINTS_ARE_EVEN = Rule(
 
 def shared(spec: Spec) -> list[Rule]:
     """The rules of every Megatron, for this command's flags."""
-    expert_mp = flags_of(spec).count("expert-tensor-parallel-size")
-    experts_fit = Rule(
-        "experts-fit",
-        EP,
-        lambda x, p: p.gpus % (x.ep * (expert_mp or x.mp) * x.pp) == 0,
-        "ep {x.ep} does not divide what mp {x.mp} x pp {x.pp} leaves",
-        "Lower knobs.ep, knobs.mp or knobs.pp",
+    stated = flags_of(spec).count("expert-tensor-parallel-size")
+    is_searched = hasattr(spec.knobs, ETP.name)
+    sizes = [int(size) for size in getattr(spec.knobs, ETP.name, None) or ETP.values]
+
+    def fit(x: Layout, p: Problem, etp: int) -> bool:
+        size = etp or x.mp if is_searched and x.mp > 1 else stated or x.mp
+        return p.gpus % (x.ep * size * x.pp) == 0
+
+    why = "ep {x.ep} does not divide what pp {x.pp} and the experts' share of mp {x.mp} leave"
+    fix = "Lower knobs.ep, knobs.mp or knobs.pp, or allow knobs.etp 1"
+    experts_fit = (
+        Rule("experts-fit", EP, lambda x, p: any(fit(x, p, etp) for etp in sizes), why, fix),
+        Rule("etp-fits", ETP, lambda x, p: fit(x, p, x[ETP]), why, fix),
     )
-    return [experts_fit, *_on_batches(spec), _CHECKPOINTS_ARE_EVEN, *SEQUENCE_RULES]
+    return [
+        *experts_fit[: 1 + is_searched],
+        *_on_batches(spec),
+        _CHECKPOINTS_ARE_EVEN,
+        *SEQUENCE_RULES,
+    ]
 
 
 def _on_batches(spec: Spec) -> Iterator[Rule]:
@@ -122,17 +135,13 @@ def of_current_flags(spec: Spec) -> Iterator[Rule]:
     if flags.value("ckpt-format") == "torch_dcp":
         yield switched_off(MP, "Megatron refuses --ckpt-format torch_dcp under mp")
     has_bias = flags.has("num-experts") and not flags.has("disable-bias-linear")
-    if has_bias and not flags.has("expert-tensor-parallel-size"):
-        yield switched_off(MP, "experts with a bias cannot be split by mp")
+    why = "experts with a bias cannot be split"
+    if has_bias and hasattr(spec.knobs, ETP.name):
+        yield Rule(
+            "biased-experts", ETP, lambda x, p: 1 in (x.mp, x[ETP]), why, "Allow knobs.etp 1"
+        )
+    elif has_bias and not flags.has("expert-tensor-parallel-size"):
+        yield switched_off(MP, why)
     if flags.has(*stages.PATTERN) and stages.ANY_STAGES not in command_of(spec).features:
         yield switched_off(INTERLEAVE, "this hybrid's pattern cannot name virtual stages")
-    if any(getattr(spec.knobs, RECOMPUTE_BLOCK.name, None) or ()):
-        yield Rule(
-            "block-inside-chunk",
-            RECOMPUTE_BLOCK,
-            lambda x, p: (
-                x[RECOMPUTE_BLOCK] < largest_chunk(x, p) or is_as_present(x, spec, PP, INTERLEAVE)
-            ),
-            "recompute_block covers the whole chunk at pp {x.pp}",
-            "Allow knobs.recompute_block 0",
-        )
+    yield from switches.rules(spec)

@@ -12,6 +12,7 @@ from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
 
 ANY_STAGES = "any-stages"  # a feature: the user's stages are uneven, and so may ours be
+ANY_PP = "any-pp"  # a feature: a pp that does not divide the layers gets a layout string
 LAYOUT = "pipeline-model-parallel-layout"
 PATTERN = ("hybrid-layer-pattern", "hybrid-override-pattern")
 _ENDS = ("decoder-first-pipeline-num-layers", "decoder-last-pipeline-num-layers")

@@ -28,6 +28,7 @@ class SwiftMegatron(Wrapper):
     _DEFAULTS = Flags.of(
         {"micro_batch_size": 1, "global_batch_size": 16, "use_distributed_optimizer": True}
         | {"recompute_granularity": "selective", "expert_tensor_parallel_size": 1, "finetune": True}
+        | {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True}
     )
     _NOT_IN_A_TRIAL = (
         "save*",

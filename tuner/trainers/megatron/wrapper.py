@@ -8,9 +8,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tuner.knobs.knob import Knob
+from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import PARTITION_ACTIVATIONS
+from tuner.knobs.switches import EP_OVERLAP, RECOMPUTE_MODULES, TP_OVERLAP
 from tuner.space.rules import Rule, switched_off
+from tuner.spec.model import Model
 from tuner.spec.schema import Spec
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of
@@ -30,7 +32,10 @@ KEPT = (
     *(*stages.UNEVEN, *stages.PATTERN, "mtp_num_layers", "defer_embedding_wgrad_compute"),
     *("distribute_saved_activations", "*_dropout", "fp8_format", "finetune", "no_load_optim"),
     *("calculate_per_token_loss", "cpu_offloading*", "*optim_fully_reshardable", "ckpt_format"),
+    "cross_entropy_loss_fusion",
 )
+# A wrapper sets these up by more than one setting, so they stay as the user has them.
+_SET_ELSEWHERE = (TP_OVERLAP, EP_OVERLAP, RECOMPUTE_MODULES)
 
 
 def as_flags(values: Iterable[tuple[str, Any]]) -> Flags:
@@ -49,6 +54,8 @@ def _as_megatron(spec: Spec) -> Spec:
 class Wrapper(MegatronLM):
     """A tool whose job is read and searched as the Megatron-LM command that it amounts to."""
 
+    _usual_flags: tuple[str, ...] = ()  # of its recipes, as Megatron-LM's
+
     @abstractmethod
     def _megatron_flags(self, line: CommandLine) -> Flags:
         """The job as Megatron-LM's flags, with the model."""
@@ -64,6 +71,16 @@ class Wrapper(MegatronLM):
     def judges(self, spec: Spec) -> bool:
         return False
 
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        return (*(super().sketch(model) or ()), *self._usual_flags)
+
+    def _offered(self, line: CommandLine, layers: int) -> dict[Knob, Sequence[Value]]:
+        found = super()._offered(line, layers)
+        return {knob: values for knob, values in found.items() if knob not in _SET_ELSEWHERE}
+
+    def engine(self, spec: Spec) -> str | None:
+        return super().engine(_as_megatron(spec))
+
     def describe(self, line: CommandLine, gpus: int) -> Description:
         flags = self._megatron_flags(line)
         command = ("python", "pretrain_gpt.py", *map(str, flags.words))
@@ -76,9 +93,6 @@ class Wrapper(MegatronLM):
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         return super().resuming(_as_megatron(spec))
-
-    def engine(self, spec: Spec) -> str | None:
-        return super().engine(_as_megatron(spec))
 
     def arguments(self, context: LaunchContext) -> Arguments:
         job = context.job.model_copy(update={"spec": _as_megatron(context.job.spec)})
