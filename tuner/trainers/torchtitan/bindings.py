@@ -17,14 +17,15 @@ from tuner.knobs.layout import (
     SEQUENCE_PARALLEL,
     ZERO,
 )
+from tuner.knobs.switches import SCHEDULE
 from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
+from tuner.trainers.torchtitan import switches
 from tuner.trainers.torchtitan.reading import COUNTS_TOKENS, seq_of, size_of
+from tuner.trainers.torchtitan.switches import REPLICAS, SCHEDULE_FLAG, SCHEDULES
 
-REPLICAS = "parallelism.data_parallel_replicate_degree"
 _RESHARDING = "parallelism.fsdp_reshard_after_forward"
-_SCHEDULE = "parallelism.pipeline_parallel_schedule"
 _NO_SEQUENCE_PARALLEL = "parallelism.no-enable-sequence-parallel"
 _TP, _PP, _CP, _EP = (
     f"parallelism.{kind}_parallel_degree" for kind in ("tensor", "pipeline", "context", "expert")
@@ -56,15 +57,15 @@ def _write_sharding(flags: Flags, context: LaunchContext) -> Flags:
 
 
 def _read_schedule(settings: Settings) -> dict[str, Any]:
-    has_one_chunk = settings.text(_SCHEDULE, "1F1B").lower() in ("1f1b", "gpipe")
+    has_one_chunk = settings.text(SCHEDULE_FLAG, "1F1B").lower() in ("1f1b", "gpipe")
     return {"interleave": 1 if has_one_chunk or size_of(settings, _PP) == 1 else 2}
 
 
 def _write_schedule(flags: Flags, context: LaunchContext) -> Flags:
     if context.keeps(PP, INTERLEAVE):
         return flags
-    schedule = "1F1B" if context.layout.interleave == 1 else "Interleaved1F1B"
-    flags = flags.setting([(_SCHEDULE, schedule)])
+    schedule = "1F1B" if context.layout.interleave == 1 else SCHEDULES[context.layout[SCHEDULE]]
+    flags = flags.setting([(SCHEDULE_FLAG, schedule)])
     return flags.setting([("parallelism.pipeline_parallel_layers_per_stage", "None")])
 
 
@@ -154,4 +155,5 @@ BINDINGS: tuple[Binding, ...] = (
         when=_changes_sequence_parallel,
     ),
     Custom((MBS, GBS, RECOMPUTE), _read_batch, _write_batch),
+    *switches.BINDINGS,
 )

@@ -22,7 +22,9 @@ _LLAMA3 = {
 }
 # What the stock config functions set, since only torchtitan itself could run them.
 _STOCK_NAMES = ("training.max_context_length", "training.num_tokens_per_microbatch_per_dp_rank")
+ANY_MODEL = "the spec's model"  # the config of a plan that has no command
 STOCK: dict[str, dict[str, Any]] = {
+    ANY_MODEL: {},
     "llama3_debugmodel": dict(zip(_STOCK_NAMES, (2048, 8 * 2048), strict=True))
     | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"},
     "llama3_8b": dict(zip(_STOCK_NAMES, (8192, 8192), strict=True)),

@@ -7,15 +7,18 @@ from tuner.knobs.layout import DP, RECOMPUTE
 from tuner.logs.readings import Reader
 from tuner.logs.torchtitan import TorchtitanLog
 from tuner.space.rules import Rule
-from tuner.spec.schema import Spec
+from tuner.spec.model import Model
+from tuner.spec.schema import CHUNKS_LOSS, Spec
 from tuner.trainers.asking import Question
 from tuner.trainers.bindings import checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File
-from tuner.trainers.torchtitan.bindings import BINDINGS, REPLICAS
+from tuner.trainers.torchtitan import switches
+from tuner.trainers.torchtitan.bindings import BINDINGS
 from tuner.trainers.torchtitan.reading import (
+    ANY_MODEL,
     COUNTS_TOKENS,
     RECOMPUTE_WORDS,
     STOCK,
@@ -26,6 +29,7 @@ from tuner.trainers.torchtitan.reading import (
     split_at_recompute_word,
 )
 from tuner.trainers.torchtitan.rules import RULES
+from tuner.trainers.torchtitan.switches import REPLICAS
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
 _UNREAD = (
@@ -48,6 +52,15 @@ class Torchtitan(UsersTrainer):
         if not line.flags.has("module", "config"):  # a TOML file says all
             return None
         return Question("torchtitan", "torchtitan", self.guarded(line.flags, line))
+
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        sizes = {
+            "training.max_context_length": model.seq,
+            "training.num_tokens_per_microbatch_per_dp_rank": model.seq,
+            "parallelism.expert_parallel_degree": model.experts,
+        }
+        flags = Flags(("--module", "any", "--config", ANY_MODEL)).setting(sizes.items())
+        return ("python", "-m", "torchtitan.train", *map(str, flags.words))
 
     def judges(self, spec: Spec) -> bool:
         return COUNTS_TOKENS in command_of(spec).features
@@ -79,7 +92,10 @@ class Torchtitan(UsersTrainer):
                 "recompute_layers": [1],
                 "sequence_parallel": [layout.sequence_parallel],
             },
-            features=settings.features,
+            features=(*settings.features, *[CHUNKS_LOSS] * (COUNTS_TOKENS in settings.features)),
+            switches=present,
+            # What a config that was not read has on is not known.
+            offered=switches.offered(settings, line.answer.get("packages")) if is_known else {},
             notices=notices,
             sizes={
                 "replicas": replicas if replicas < layout.dp else 1,
@@ -89,7 +105,7 @@ class Torchtitan(UsersTrainer):
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        return RULES
+        return (*RULES, *switches.RULES)
 
     def arguments(self, context: LaunchContext) -> Arguments:
         flags, recompute_words = split_at_recompute_word(context.flags)
