@@ -92,7 +92,7 @@ resume_from_checkpoint: mine/checkpoint-100
 def test_trl_sft_with_a_recipe_and_lora(user):
     (user.folder / "recipe.yaml").write_text(RECIPE)
     trials, said = user.study(
-        "{mbs: 8, recompute: none}", "--", "trl", "sft", "--config", "recipe.yaml"
+        "{mbs: 8, recompute: none}", "--no-switches", "--", "trl", "sft", "--config", "recipe.yaml"
     )
     layouts = [(t["layout"]["gbs"], t["layout"]["mbs"], t["layout"]["recompute"]) for t in trials]
     assert layouts[:2] == [(16, 2, "full"), (16, 8, "none")]
@@ -150,6 +150,11 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     words = ("{mbs: 8, recompute: none}", "--capture", "--", "bash", "job.sbatch")
     trials, _ = user.study(*words)
     assert [(t["layout"]["gbs"], t["layout"]["mbs"]) for t in trials[:2]] == [(16, 2), (16, 8)]
+    switched = next(t["number"] for t in trials if t["layout"].get("skip_unused_search"))
+    flags = tune("export", user.root / "s", "--trial", switched, "--launcher", "flags").stdout
+    assert "--ddp_find_unused_parameters false" in flags
+    assert "find_unused_parameters=True" in user.log(0)
+    assert "find_unused_parameters=True" not in user.log(switched)
     assert (
         "The script is not run again"
         in user.tune("{mbs: 8, recompute: none}", "--no-ask", *words[1:]).stderr

@@ -96,6 +96,8 @@ def with_layout(text: str, layout: Layout, is_trial: bool, **sections: dict[str,
     zero = sections.get("zero_optimization", {}) | {"stage": layout.zero}
     for name, values in (sections | {"zero_optimization": zero}).items():
         config[name] = config.get(name, {}) | values
+    if config.get("prescale_gradients") and 0 < layout.zero != zero_stage(text):
+        config["prescale_gradients"] = False  # ZeRO refuses it, and only the rounding differs
     if is_trial:
         config = {name: value for name, value in config.items() if name not in _TRACKERS}
         if "fp16" in config:

@@ -72,7 +72,7 @@ def test_accelerates_fp8_and_compilation_reach_every_launch(options, config, var
     write({"a.yaml": config})
     job = Reading.of(f"{ACCELERATE} --config_file a.yaml {options} run_clm.py {FLAGS}")
     assert [job.launch(each, mbs=1).env[variable] for each in ("search", "export")] == [value] * 2
-    assert warmup_steps(job.spec) == (2 if value == "fp8" else 5)
+    assert warmup_steps(job.spec, job.baseline) == (2 if value == "fp8" else 5)
 
 
 def test_an_export_that_moves_to_zero_3_still_saves_weights():
@@ -136,11 +136,11 @@ def test_swift_names_its_zero_stages_and_accumulates_up_to_16():
 
 @pytest.mark.parametrize("start", ["axolotl train", f"{ACCELERATE} -m axolotl.cli.train"])
 def test_axolotl_has_its_own_names_and_loses_its_trackers(start):
-    write({"job.yml": f"micro_batch_size: 2\n{STEPS}: 4\nwandb_project: x\nsaves_per_epoch: 1"})
+    write({"job.yml": f"micro_batch_size: 2\n{STEPS}: 4\nuse_swanlab: true\nsaves_per_epoch: 1"})
     job = Reading.of(f"{start} job.yml")
     words = {*job.flags("search", mbs=4).words}
     assert job.spec.gbs == (64,)
-    assert {"--micro_batch_size=4", f"--{STEPS}=2", "--wandb_project=None"} < words
+    assert {"--micro_batch_size=4", f"--{STEPS}=2", "--use_swanlab=None"} < words
     assert {"--saves_per_epoch=None", "--output_dir=SCRATCH/output"} < words
     assert "--dataset_prepared_path=SCRATCH/prepared" in words
 
@@ -162,6 +162,10 @@ def test_speed_is_in_samples_where_lengths_differ():
         ("trl sft --config gone.yaml", "", r"gone\.yaml"),
         ("axolotl train job.yaml", "strict: true", "drops a trial's guards"),
         ("llamafactory-cli train job.yaml", "use_ray: true", "through Ray"),
+        ("USE_V1=1 llamafactory-cli train job.yaml", "a: 1", "USE_V1: this job trains"),
+        ("CUDA_VISIBLE_DEVICES=0,1 swift sft --model m", "", "spreads one rank's model"),
+        ("axolotl train job.yaml", "{dp_shard_size: 8, dp_replicate_size: 2}", "need 16 GPUs"),
+        (f"{ACCELERATE} finetune.py {FLAGS} --with_tracking", "", "loop of its own"),
         (
             f"accelerate launch --config_file job.yaml t.py {FLAGS}",
             "distributed_type: MEGATRON_LM",
@@ -173,3 +177,24 @@ def test_a_job_that_cannot_be_read_or_guarded_is_refused(command, text, message)
     write({"job.yaml": text})
     with pytest.raises(InputError, match=message):
         Reading.of(command)
+
+
+def test_deepspeeds_own_tensor_parallelism_divides_the_batch():
+    write({"z.json": '{"zero_optimization": {"stage": 2}, "tensor_parallel": {"autotp_size": 2}}'})
+    x = Reading.of(f"{TORCHRUN} run_clm.py {FLAGS} --deepspeed z.json").baseline
+    assert (x.dp, x.mp, x.gbs) == (4, 2, 32)
+
+
+def test_a_stage_that_refuses_prescaled_gradients_loses_them():
+    write({"z.json": '{"prescale_gradients": true}'})
+    job = Reading.of(f"{TORCHRUN} run_clm.py {FLAGS} --deepspeed z.json")
+    assert [deepspeed_json(job.launch(zero=n))["prescale_gradients"] for n in (0, 2)] == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("flags", "knob"), [("--steps_per_generation 32", "mbs"), ("--fsdp fsdp2", "recompute")]
+)
+def test_a_knob_that_would_not_mean_what_it_says_is_held(flags, knob):
+    job = Reading.of(f"NPROC_PER_NODE=8 swift rlhf --model m --{MBS} 1 --{STEPS} 4 {flags}")
+    assert {getattr(x, knob) for x in job.layouts()} == {getattr(job.baseline, knob)}
+    assert f"{knob} is not searched" in job.said

@@ -91,6 +91,8 @@ def _build_without_weights(module: Any) -> None:
 
 def _patch_trainer(module: Any) -> None:
     original = module.Trainer.__init__
+    if is_asking():
+        answer(recomputes_partly="every_n_layers" in inspect.getsource(module))
 
     @functools.wraps(original)
     def init(trainer: Any, *positional: Any, **named: Any) -> None:

@@ -102,6 +102,7 @@ TRL = Dialect(
 )
 LLAMA_FACTORY = _OmegaConf(
     "llama-factory",
+    names={"use_liger_kernel": "enable_liger_kernel"},
     defaults={"cutoff_len": 2048, "finetuning_type": "lora"},
     guards=_COUNTS_TIME | _NOT_OUTSIDE,
     off={"use_swanlab": False},
@@ -125,7 +126,7 @@ AXOLOTL = _Fire(
             *("hub_model_id", "auto_resume_from_checkpoints", "early_stopping_patience"),
             *("wandb_project", "mlflow_experiment_name", "comet_project_name", "profiler_steps"),
             *("use_wandb", "use_mlflow", "use_comet", "use_tensorboard", "use_trackio"),
-            "trackio_project_name",
+            *("trackio_project_name", "use_swanlab", "swanlab_project", "use_otel_metrics"),
         )
     ),
 )

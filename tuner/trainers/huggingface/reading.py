@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.errors import InputError
+from tuner.spec.document import MAX_MIB, read_text
 from tuner.spec.fields import Precision
 from tuner.spec.hub import config_path, model_in, model_of_config
 from tuner.trainers import accelerate, deepspeed_json
@@ -26,6 +27,7 @@ _LENGTHS = (
     "sequence_len",
 )
 _ASKED = (MBS, ACCUMULATION, "max_length", "bf16", "fp16", "torch_compile")
+_SWIFT_FSDP2 = {"activation_checkpointing": True}  # in its own file of that name
 SWIFT_STAGES = {f"zero{n}": n for n in range(4)} | {"zero2_offload": 2, "zero3_offload": 3}
 
 
@@ -89,6 +91,10 @@ class TrainerJob:
         if self.dialect in (SWIFT, AXOLOTL):
             tp *= self.settings.count("tensor_parallel_size", "deepspeed_autotp_size") or 1
             cp *= self.settings.count("context_parallel_size", "sequence_parallel_size") or 1
+        autotp = deepspeed_json.value_at(
+            self.deepspeed_json or "{}", "tensor_parallel", "autotp_size"
+        )
+        tp = max(tp, autotp if isinstance(autotp, int) else 1)
         if self.ranks % (tp * cp * sp):
             raise InputError(
                 f"the command splits each sample over {tp * cp * sp} ranks, which does not divide "
@@ -127,6 +133,7 @@ class TrainerJob:
             return None
         else:
             config = {"mode": mode} | (self._json("fsdp_config", name) if name else {})
+            config |= _SWIFT_FSDP2 if self._has_swifts_fsdp2 else {}
         return {key.removeprefix("fsdp_"): value for key, value in config.items()}
 
     @property
@@ -156,7 +163,27 @@ class TrainerJob:
     @property
     def forces_recompute(self) -> bool:
         """True if the script's own code goes against what its settings say about recomputation."""
-        return self.recomputes != (self.fsdp_recomputes or self._sets_recompute)
+        is_stated = self.fsdp_recomputes or self._sets_recompute
+        return self.recomputes != is_stated or self._has_swifts_fsdp2
+
+    @property
+    def _has_swifts_fsdp2(self) -> bool:
+        return self.dialect is SWIFT and self.stated.value("fsdp") == "fsdp2"
+
+    @property
+    def mbs_sets_rollouts(self) -> bool:
+        """True if mbs also sets how many completions GRPO samples between two updates."""
+        return self.stated.has("steps_per_generation")
+
+    @property
+    def has_own_loop(self) -> bool:
+        """True if the script only shares the Trainer's flags, as the no_trainer examples do."""
+        if self.dialect is not TRAINER or self.line.answer:
+            return False
+        with suppress(InputError):
+            source = read_text(self.line.located(self.line.program), MAX_MIB, "script")
+            return "accelerator.backward(" in source and "Trainer(" not in source
+        return self.stated.has("with_tracking", "checkpointing_steps", "num_warmup_steps")
 
     @property
     def _sets_recompute(self) -> bool:
@@ -181,6 +208,21 @@ class TrainerJob:
         return "fp16" if mixed == "fp16" else "bf16" if mixed in ("bf16", "fp8") else "fp32"
 
     @property
+    def is_quantized(self) -> bool:
+        """True if the frozen weights are held in 4 or 8 bits."""
+        settings, names = self.settings, ("load_in_4bit", "load_in_8bit")
+        has_bits = settings.has("quantization_bit", "quant_bits")
+        return has_bits or any(map(settings.is_on, names)) or settings.value("adapter") == "qlora"
+
+    @property
+    def has_master(self) -> bool:
+        """False if DDP trains weights that are loaded in half precision, with no fp32 copy."""
+        dtype = self.settings.value("dtype", "torch_dtype") or ""
+        is_half = "float16" in dtype or self.settings.is_on("pure_bf16")
+        has_deepspeed = self.deepspeed_json or self.named_stage is not None
+        return bool(has_deepspeed or self.fsdp_config or not is_half)
+
+    @cached_property
     def model(self) -> dict[str, Any] | None:
         """The keys of a spec's `model`; None if the cost models do not cover it."""
         settings, answer = self.settings, self.line.answer
@@ -188,12 +230,13 @@ class TrainerJob:
         lengths = stated if stated.words else settings
         is_a_number = (lengths.value(*_LENGTHS) or "").isdecimal()
         seq = lengths.count(*_LENGTHS) if is_a_number else None
-        if not seq or answer.get("frozen", self._has_adapters):
+        if not seq or self.is_quantized:
             return None
         name = settings.value("config_name") or settings.value("model_name_or_path")
         with suppress(InputError):
             if answer.get("config"):
-                return model_of_config(answer["config"], Path(name or "the model"), seq)
+                count = answer["trainable"] + answer["frozen"]
+                return model_of_config(answer["config"], Path(name or "the model"), seq, count)
             if name and not settings.has("config_overrides"):
                 path = config_path(str(self.line.located(name)), Path(), may_download=False)
                 path = path or config_path(name, self.line.directory, may_download=False)
@@ -201,7 +244,8 @@ class TrainerJob:
         return None
 
     @property
-    def _has_adapters(self) -> bool:
+    def has_adapters(self) -> bool:
+        """True if the settings freeze the model, and train LoRA or the like."""
         kind = self.settings.value("finetuning_type", "tuner_type", "train_type", "adapter")
         is_plain_script = self.dialect is TRAINER and self.settings.has("*lora*")
         return kind not in (None, "", "full") or self.settings.is_on("use_peft") or is_plain_script
@@ -214,11 +258,13 @@ class TrainerJob:
         if self.config and self.dialect is TRAINER and not answer:
             yield "--config is read as TRL reads it: as defaults that the flags go over"
         if self.forces_recompute:
-            yield "The script sets checkpointing in its own code, so recompute is not searched"
+            yield "The script or its tool sets checkpointing itself, so recompute is not searched"
+        if self.mbs_sets_rollouts:
+            yield "mbs is not searched, as steps_per_generation makes it set the rollouts too"
         if answer.get("weighs_tokens") is False:
             yield "mbs changes the objective: this model's loss is a mean over each micro-batch"
         if self.line.env.get("ACCELERATE_MIXED_PRECISION") == "fp8":
-            yield "The cost models do not know fp8, and take it for bf16. Trials keep it"
+            yield "The cost models take accelerate's fp8 for bf16. Trials keep it"
         other = deepspeed_json.value_at(self.deepspeed_json or "{}", ACCUMULATION)
         other = other or self.line.env.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "auto")
         if str(other) not in ("auto", str(self.accumulation)):

@@ -1,6 +1,8 @@
 """Any script that hands its settings to Hugging Face's Trainer."""
 
 import json
+import math
+import os
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,15 +13,24 @@ from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
 from tuner.logs.huggingface import HookedLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective
-from tuner.spec.schema import NEEDS_HOOK, PLAIN_ATTENTION, UNEVEN_LENGTHS, Command, Spec
-from tuner.trainers import deepspeed_json
+from tuner.spec.model import Model
+from tuner.spec.schema import (
+    ADAPTERS,
+    NEEDS_HOOK,
+    NO_MASTER,
+    PLAIN_ATTENTION,
+    UNEVEN_LENGTHS,
+    Command,
+    Spec,
+)
+from tuner.trainers import accelerate, deepspeed_json
 from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.bindings import checked_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.config_files import digest_of
 from tuner.trainers.context import COMPILES, LaunchContext, command_of
 from tuner.trainers.flags import Flags
-from tuner.trainers.huggingface import guards, reading
+from tuner.trainers.huggingface import guards, reading, switches
 from tuner.trainers.huggingface.dialects import (
     AXOLOTL,
     DIALECTS,
@@ -38,11 +49,13 @@ from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTra
 # Features of a command, beside its dialect's name.
 _FSDP, _FSDP_RECOMPUTES, _NAMED_STAGE = "fsdp", "fsdp-recomputes", "named-stage"
 _COUNTS_TOKENS, _KEEPS_SAVED_MBS = "counts-tokens", "keeps-saved-mbs"
+_MAY_RESHARD = "may-reshard"  # FSDP2, whose weights may stay gathered for the backward pass
 _FSDP_FILE = File("fsdp_config.json")
 _NO_ENGINE = dict.fromkeys(
     ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_PARALLELISM_CONFIG"),
     "false",
 ) | {"ACCELERATE_MIXED_PRECISION": "no"}
+_OTHER_ENGINES = ("USE_RAY", "USE_MCA", "USE_V1", "USE_MEGATRON_BRIDGE")  # LLaMA-Factory's
 _NO_TELEMETRY = {"AXOLOTL_DO_NOT_TRACK": "1"}
 
 
@@ -50,6 +63,7 @@ class HuggingFace(UsersTrainer):
     """A script or a tool built on Hugging Face's Trainer, under DDP, FSDP or DeepSpeed."""
 
     kind = "hf-trainer"
+    switches = switches.KNOBS
 
     def recognises(self, line: CommandLine) -> bool:
         dialect, flags = dialect_of(line), line.flags
@@ -67,6 +81,11 @@ class HuggingFace(UsersTrainer):
             flags = job.dialect.setting(flags, {"deepspeed": None})
         return Question("huggingface", "transformers", flags, _NO_ENGINE | _NO_TELEMETRY)
 
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        stage = json.dumps({"zero_optimization": {"stage": 2}})
+        settings = {reading.MBS: 1, "block_size": model.seq, "bf16": True, "deepspeed": stage}
+        return ("python", "train.py", *map(str, Flags.of(settings).words))
+
     def describe(self, line: CommandLine, gpus: int) -> Description:
         job = TrainerJob(line, dialect_of(line), line.ranks or gpus)
         settings, (mp, cp), text = job.settings, job.split, job.deepspeed_json
@@ -77,6 +96,10 @@ class HuggingFace(UsersTrainer):
         layout = checked_layout(present := {**sizes, "recompute": recompute})
         is_named = job.named_stage is not None and "offload" not in str(settings.value("deepspeed"))
         stages = deepspeed_json.zero_stages(text or "{}") if text or is_named else [job.zero]
+        has_file = job.stated.has("fsdp_config") and job.dialect is not AXOLOTL
+        is_fsdp2 = str((job.fsdp_config or {}).get("version")) == "2"
+        may_reshard = is_fsdp2 and (has_file or "FSDP_VERSION" in line.env)
+        stages = [2, 3] if may_reshard else stages
         major = str(line.answer.get("version", "4")).partition(".")[0]
         # No flag sets a file's value back to None.
         cannot_unset = job.dialect in (TRAINER, TRL) and job.config.get("resume_from_checkpoint")
@@ -86,13 +109,15 @@ class HuggingFace(UsersTrainer):
             UNEVEN_LENGTHS: not settings.has("block_size"),
             COMPILES: settings.is_on("torch_compile"),
             NEEDS_HOOK: "set_in_code" in line.answer or cannot_unset,
+            ADAPTERS: job.has_adapters and "frozen" not in line.answer,
+            NO_MASTER: not job.has_master,
+            _MAY_RESHARD: may_reshard,
             _FSDP: job.fsdp_config is not None,
             _FSDP_RECOMPUTES: job.fsdp_recomputes,
             _NAMED_STAGE: is_named,
             _COUNTS_TOKENS: settings.value("include_num_input_tokens_seen") not in _UNSET,
             _KEEPS_SAVED_MBS: major == "4",
         }
-        has_file = job.fsdp_recomputes and job.stated.has("fsdp_config")
         fsdp_config = {k: v for k, v in (job.fsdp_config or {}).items() if k != "mode"}
         return Description(
             model=job.model,
@@ -100,7 +125,7 @@ class HuggingFace(UsersTrainer):
             precision=job.precision,
             present=present,
             knobs={
-                "mbs": sorted({*MICRO_BATCHES, layout.mbs}),
+                "mbs": sorted({*(() if job.mbs_sets_rollouts else MICRO_BATCHES), layout.mbs}),
                 "zero": stages,
                 "recompute": [recompute] if job.forces_recompute else ["none", "full"],
                 **({"mp": [mp], "cp": [cp]} if mp * cp > 1 else {}),
@@ -110,16 +135,18 @@ class HuggingFace(UsersTrainer):
             sizes={
                 name: line.answer[name] for name in ("trainable", "frozen") if name in line.answer
             },
-            fsdp_json=json.dumps(fsdp_config) if has_file else None,
+            fsdp_json=json.dumps(fsdp_config) if has_file and job.fsdp_config else None,
             resolved=guards.names_set_by(Flags.of(job.config), job.dialect),
             config_digest=digest_of(job.config) if job.config else None,
+            switches=switches.read(job),
+            offered=switches.offered(job),
             notices=list(job.notices()),
         )
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         present = command_of(spec).present
         split = (MP, CP) if present and present.mp * present.cp > 1 else ()
-        return (DP, GBS, MBS, ZERO, RECOMPUTE, *split)
+        return (DP, GBS, MBS, ZERO, RECOMPUTE, *split, *self.switches)
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         command = command_of(spec)
@@ -128,7 +155,11 @@ class HuggingFace(UsersTrainer):
             [no_selective("the Trainer recomputes whole layers or none")],
         )
         assert present is not None
-        if command.deepspeed_json is None and _NAMED_STAGE not in command.features:
+        rules += switches.rules(spec)
+        if _MAY_RESHARD in command.features:
+            why, fix = "FSDP2 shards as ZeRO 2 or 3", "Allow knobs.zero 2 or 3"
+            rules.append(Rule("fsdp-shards", ZERO, lambda x, p: x.zero >= 2, why, fix))
+        elif command.deepspeed_json is None and _NAMED_STAGE not in command.features:
             why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
             rules.append(
                 Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == present.zero, why, fix)
@@ -201,11 +232,22 @@ def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
         raise InputError(
             f"{file}: strict: axolotl then drops a trial's guards in silence. Set it to false."
         )
-    if stated.is_on("use_ray") or job.line.env.get("USE_RAY") or job.line.env.get("USE_MCA"):
+    env = {**os.environ, **job.line.env}
+    engines = [name for name in _OTHER_ENGINES if accelerate.is_set(env, name)]
+    if name := "use_ray" if stated.is_on("use_ray") else next(iter(engines), None):
         raise InputError(
-            "this job starts its ranks through Ray or another engine than the Trainer. Turn off "
-            "use_ray, USE_RAY or USE_MCA, or use the template form."
+            f"{name}: this job trains through Ray or another engine than the Trainer. Turn that "
+            "off, or use the template form."
         )
+    if job.has_own_loop:
+        raise InputError(
+            f"{job.line.program} has a training loop of its own, so the Trainer's settings would "
+            "not guard it. Use the template form, as in --per_device_train_batch_size {mbs} "
+            "--gradient_accumulation_steps {micro_batches}."
+        )
+    sizes = [stated.count(f"dp_{kind}_size") for kind in ("shard", "replicate")]
+    if sizes[0] and (needed := sizes[0] * (sizes[1] or 1) * math.prod(job.split)) != job.ranks:
+        raise InputError(f"{file}: its parallel sizes need {needed} GPUs. Give --gpus {needed}.")
     for name in (reading.MBS, reading.ACCUMULATION):
         if stated.count(name) not in (None, job.settings.count(name)):
             raise InputError(
@@ -225,15 +267,23 @@ def _with_layout(context: LaunchContext, dialect: Dialect) -> Arguments:
             settings["batch_size"] = None
         if _NAMED_STAGE in command.features:
             settings["deepspeed"] = f"zero{x.zero}"
+    fsdp: dict[str, bool] = {}
+    if _MAY_RESHARD in command.features and not context.keeps(ZERO) and x.dp > 1:
+        fsdp["reshard_after_forward"] = x.zero == 3
     if not context.keeps(RECOMPUTE):
         if _FSDP_RECOMPUTES in command.features and dialect is AXOLOTL:
             settings["fsdp_config__activation_checkpointing"] = False
-        elif command.fsdp_json:
-            config = json.loads(command.fsdp_json) | {"activation_checkpointing": False}
-            settings["fsdp_config"], files[_FSDP_FILE.name] = _FSDP_FILE, json.dumps(config)
         elif _FSDP_RECOMPUTES in command.features:
-            env["FSDP_ACTIVATION_CHECKPOINTING"] = "false"
+            fsdp["activation_checkpointing"] = False
         settings |= _recompute_settings(context, dialect)
+    if fsdp and command.fsdp_json:
+        settings["fsdp_config"] = _FSDP_FILE
+        files[_FSDP_FILE.name] = json.dumps(json.loads(command.fsdp_json) | fsdp)
+    else:
+        env |= {f"FSDP_{name.upper()}": str(value).lower() for name, value in fsdp.items()}
+    if not context.is_baseline:
+        settings |= switches.settings(context)
+        env |= switches.variables(context)
     if command.deepspeed_json:
         settings["deepspeed"] = deepspeed_json.FILE
     variables = {"ACCELERATE_DEEPSPEED_ZERO_STAGE": x.zero}
@@ -242,6 +292,7 @@ def _with_layout(context: LaunchContext, dialect: Dialect) -> Arguments:
     # Without it, a run that moves to ZeRO 3 would end with shards and no weights file.
     saves = {"stage3_gather_16bit_weights_on_model_save": True}
     zero = saves if x.zero == 3 and not context.keeps(ZERO) else {}
+    zero = zero | switches.zero_settings(context)
     found = Arguments(dialect.setting(flags, settings), env, files)
     return found.with_deepspeed_json(context, zero_optimization=zero)
 
