@@ -17,8 +17,8 @@ class Reading:
     job: Job
 
     @classmethod
-    def of(cls, command, gpus=8, device="H100", asking=None):
-        spec = load_spec(None, shlex.split(command), gpus, asking=asking)
+    def of(cls, command, gpus=8, device="H100", asking=None, switches="none", source=None):
+        spec = load_spec(source, shlex.split(command), gpus, asking=asking, switches=switches)
         return cls(gpu_job(spec, gpus, device))
 
     @property
@@ -44,6 +44,11 @@ class Reading:
         """That of the first layout with these values; without any, the baseline's."""
         layout = self.layouts(**values)[0] if values else self.baseline
         return trainer_of(self.spec).launch(self.job, layout, purpose)
+
+    def command(self, layout):
+        return (
+            trainer_of(self.spec).launch(self.job, layout, "export").spelled(PurePath(), "python")
+        )
 
     def flags(self, purpose="export", **values):
         return flags_in(self.launch(purpose, **values))

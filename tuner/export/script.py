@@ -8,6 +8,7 @@ from pathlib import PurePath
 from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import quote, render
+from tuner.export.transfer import carried_over
 from tuner.records import Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
 from tuner.results.ranking import Ranking
@@ -35,7 +36,8 @@ def launch_script(
     `other` is the same job with another trainer, to export for in place of the measured one.
     """
     job = other or ranking.job
-    launch = trainer_of(job.spec).launch(job, trial.layout, "export")
+    layout = carried_over(trial.layout, other) if other else trial.layout
+    launch = trainer_of(job.spec).launch(job, layout, "export")
     header = [*_header(ranking.job, trial), f"Measured: {ranking.figures_of(trial)}"]
     header += _remarks(ranking, trial, other)
     header += _wrapped(f"Loss:     {on_the_loss(ranking, trial)}")

@@ -1,9 +1,12 @@
 """A spec as the YAML that a user edits."""
 
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import yaml
 
+from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CORE
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
@@ -11,7 +14,7 @@ from tuner.trainers.registry import problem_of
 
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
-_READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from"}
+_READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from", "switches", "offered"}
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:
@@ -28,17 +31,30 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     layouts, knobs = enumerate_layouts(problem), {knob.name: knob for knob in problem.knobs}
     if spec.model and spec.model.arch == "vit":
         del content["model"]["seq"]  # it follows from the image
+    offered = (spec.trainer and spec.trainer.offered) or {}
+
+    def is_written(knob: Knob, allowed: Sequence[Value] | None) -> bool:
+        """A switch is left to the installation that runs the spec, unless the user has set it."""
+        if knob.level == "switch":
+            own = (spec.trainer.switches if spec.trainer else {}).get(knob.name, knob.default)
+            return allowed != offered.get(knob.name, (own,))
+        varies = len({layout[knob] for layout in layouts}) > 1
+        is_idle = knob not in CORE and not knob.is_searched and allowed == (knob.default,)
+        return varies or (len(allowed or ()) == 1 and not is_idle)
+
     content["knobs"] = {
-        knob: "free" if allowed is None else list(allowed)
-        for knob, allowed in spec.knobs
-        if len({layout[knobs[knob]] for layout in layouts}) > 1 or len(allowed or ()) == 1
-        if knobs[knob] in CORE or knobs[knob].is_searched or allowed != (knobs[knob].default,)
+        name: "free" if allowed is None else list(allowed)
+        for name, allowed in spec.knobs
+        if is_written(knobs[name], allowed)
     }
     content = {"version": spec.version} | {k: v for k, v in content.items() if v != {}}
     content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})
     heading = "# Pin a knob, list values, or write `free`. docs/specs.md has every key.\n"
     if spec.trainer and spec.trainer.present:
         heading += "# The baseline is the command's own layout.\n"
+    if names := ", ".join(name for name in offered if name not in content.get("knobs", ())):
+        lines = textwrap.wrap(f"These switches are searched too: {names}.", 98)
+        heading += "".join(f"# {line}\n" for line in lines)
     body = yaml.safe_dump(
         content, sort_keys=False, default_flow_style=None, allow_unicode=True, width=100
     )

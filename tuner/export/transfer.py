@@ -5,7 +5,9 @@ from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
+from tuner.knobs.switches import SWITCHES
 from tuner.space.enumeration import broken_rules
+from tuner.space.switching import Switches
 from tuner.spec.document import Document
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
@@ -26,10 +28,20 @@ def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:
     other = job.model_copy(update={"spec": spec_of(content | model, [], command, job.gpus)})
     problem = problem_of_job(other)
     lacking = dict(layout.own).keys() - spec.own_knobs - {k.name for k in problem.trainers_knobs}
+    layout = carried_over(layout, other)
     if broken := [*broken_rules(layout, problem), *(f"It has no {name}." for name in lacking)]:
         heading = f"{layout} is not valid for {other.spec.trainer_kind}. Choose another --trial."
         raise InputError("\n  ".join([heading, *broken]))
     return other
+
+
+def carried_over(layout: Layout, job: Job) -> Layout:
+    """Another study's layout for this job, whose command keeps the switches that it has on."""
+    problem = problem_of_job(job)
+    switches = Switches(problem)
+    kept = switches.with_bundle(layout, switches.users) or layout
+    own = Layout.of(kept.as_dict() | layout.as_dict(), switches.knobs).own
+    return layout.with_own((*switches.structure(layout).own, *own))
 
 
 def request_to_rerun(
@@ -58,6 +70,7 @@ def request_to_rerun(
 
 def _named(layout: Layout, spec: Spec) -> dict[str, object]:
     """The layout as a spec's `layouts` has it."""
-    values = layout.as_dict()
+    on = spec.trainer.switches if spec.trainer else {}
+    values = {k.name: k.values[0] for k in SWITCHES if k.name in on} | layout.as_dict()
     own = {name: values.pop(name) for name in spec.own_knobs if name in values}
     return {**values, "own": own}

@@ -4,24 +4,33 @@ import os
 import re
 import sys
 from collections import defaultdict
+from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
-from tuner.knobs.layout import Layout
+from tuner.knobs.knob import Knob, Value
+from tuner.knobs.layout import Layout, own_word
 from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.switching import Switches
 from tuner.spec.job import Hardware, Job, Request, node_size
+from tuner.spec.profile import FALLBACK_PROFILE, profiles
 from tuner.spec.schema import Spec
 from tuner.trainers.asking import JUDGE_S, Candidate, ask
 from tuner.trainers.command import CommandLine, split_command
 from tuner.trainers.context import command_of
 from tuner.trainers.launch import Launch
-from tuner.trainers.registry import problem_of_job, trainer_named
+from tuner.trainers.registry import problem_of_job, structure_name, trainer_named
 from tuner.trainers.secrets import revealed
 from tuner.trainers.shell import speed_variables
 from tuner.trainers.specs import ASKED, Notify
 
 MOST_CANDIDATES = 4000  # the likeliest; about as many as Megatron judges in the time allowed
+_PROBED, _PAIRS, _MOST_VALUES = (
+    100,
+    3,
+    4,
+)  # layouts looked at, pairs for a value, values of a switch
 _LONGEST_REASON = 300
 
 
@@ -29,7 +38,7 @@ def assumed_job(request: Request) -> Job:
     """The request on the hardware that it most likely gets, without probing any device."""
     assumed = Hardware(
         name=request.device,
-        memory_mib=None,
+        memory_mib=None if request.device == "cpu" else profiles()[FALLBACK_PROFILE].memory,
         gpus_per_node=node_size(request.gpus, request.gpus_per_node),
         default_precision="fp32" if request.device == "cpu" else "bf16",
         python=sys.executable,
@@ -56,8 +65,19 @@ def judged(request: Request, notify: Notify) -> Spec:
     if not trainer.judges(spec):
         return spec
     job = assumed_job(request)
-    layouts, baseline = likeliest_first(job), baseline_of(problem_of_job(job))
-    launches = [trainer.launch(job, layout, "search") for layout in layouts[:MOST_CANDIDATES]]
+    problem, likeliest = problem_of_job(job), likeliest_first(job)
+    switches, baseline = Switches(problem), baseline_of(problem)
+    # Structures are judged with the user's own switches, so that neither is blamed for the other.
+    plain = (switches.with_bundle(x, switches.users) or x for x in likeliest[1:MOST_CANDIDATES])
+    first = likeliest[0] if baseline else switches.with_bundle(likeliest[0], switches.users)
+    layouts = list(dict.fromkeys([first or likeliest[0], *plain]))
+    probes = _probes(switches, layouts)
+    candidates = list(
+        dict.fromkeys(
+            [layouts[0], *(x for each in probes.values() for pair in each for x in pair), *layouts]
+        )
+    )
+    launches = [trainer.launch(job, layout, "search") for layout in candidates]
     assert command.launcher is not None
     # Its own command is checked on its own ranks, and each candidate on those of the search.
     ranks, directory = command.sizes.get("ranks", gpus), Path(command.directory)
@@ -66,24 +86,57 @@ def judged(request: Request, notify: Notify) -> Spec:
     )
     question = trainer.question(line)
     assert question is not None
-    notify(f"The trainer's own checks judge {len(layouts):,} layouts, for {JUDGE_S} s at most")
-    verdicts = ask(line, question, [_candidate(launch, gpus) for launch in launches]).facts
+    notify(f"The trainer's own checks judge {len(likeliest):,} layouts, for {JUDGE_S} s at most")
+    facts = ask(line, question, [_candidate(launch, gpus) for launch in launches]).facts
+    verdicts = {
+        x: facts[f"verdict {n}"] for n, x in enumerate(candidates) if f"verdict {n}" in facts
+    }
     rejected = defaultdict(list)
-    for number, layout in enumerate(layouts):
-        if reason := verdicts.get(f"verdict {number}"):
-            kind = re.sub(r"\d+", "N", reason[:_LONGEST_REASON])
-            rejected[kind].append(str(layout.effective()))
+    for layout in layouts:
+        if reason := verdicts.get(layout):
+            rejected[re.sub(r"\d+", "N", reason[:_LONGEST_REASON])].append(structure_name(layout))
     count = sum(map(len, rejected.values()))
-    if (baseline and verdicts.get("verdict 0")) or count == len(layouts):
-        notify(f"They reject your own layout too, so they are not trusted: {verdicts['verdict 0']}")
+    if (baseline and verdicts.get(layouts[0])) or count == len(layouts):
+        notify(f"They reject your own layout too, so they are not trusted: {verdicts[layouts[0]]}")
         return spec
-    if unjudged := len(layouts) - sum(name.startswith("verdict") for name in verdicts):
+    if unjudged := len(likeliest[MOST_CANDIDATES:]) + sum(x not in verdicts for x in layouts):
         notify(f"{unjudged:,} layouts were not judged. A trial will show if one is invalid")
     if rejected:
         commonest = max(rejected, key=lambda reason: len(rejected[reason]))
         notify(f"They reject {count:,}, which are left out. The commonest reason: {commonest}")
+    knobs = dict(spec.knobs)
+    for (knob, value), pairs in probes.items():
+        reasons = [verdicts.get(changed) for before, changed in pairs if not verdicts.get(before)]
+        if reasons and all(reasons):
+            notify(f"They reject {own_word(knob.name, value)}, which is left out: {reasons[0]}")
+            others = (each for each in knobs[knob.name] or knob.values if each != value)
+            knobs[knob.name] = tuple(others) or (knob.default,)
     changed = command.model_copy(update={"rejected": {k: tuple(v) for k, v in rejected.items()}})
-    return spec.model_copy(update={"trainer": changed})
+    return spec.model_copy(
+        update={"trainer": changed, "knobs": spec.knobs.model_copy(update=knobs)}
+    )
+
+
+def _probes(
+    switches: Switches, layouts: Sequence[Layout]
+) -> dict[tuple[Knob, Value], list[tuple[Layout, Layout]]]:
+    """For each value that the user lacks, a few pairs of layouts: one without it, one with it."""
+    found: defaultdict[tuple[Knob, Value], list[tuple[Layout, Layout]]] = defaultdict(list)
+    for layout in layouts[:: -(-len(layouts) // _PROBED)]:
+        started = switches.with_bundle(layout, switches.start) or layout
+        for knob in switches.knobs:
+            for value in switches.values(knob)[:_MOST_VALUES]:
+                pairs, own = found[knob, value], switches.users.get(knob.name, knob.values[0])
+                # Some need another switch first, which the starting bundle has.
+                for base in (layout, started) if value != own and len(pairs) < _PAIRS else ():
+                    before, after = (
+                        switches.with_bundle(base, dict(base.own) | {knob.name: each})
+                        for each in (own, value)
+                    )
+                    if before and after and before[knob] != value == after[knob]:
+                        pairs.append((before, after))
+                        break
+    return found
 
 
 def _candidate(launch: Launch, gpus: int) -> Candidate:

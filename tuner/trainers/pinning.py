@@ -30,7 +30,7 @@ def keeping_checkpoints(spec: Spec, gpus: int) -> Spec:
             f"--keep-checkpoints: the command has {ranks} ranks, and on {gpus} {knobs[DP]}. "
             f"Give --gpus {ranks}."
         )
-    return _pinned(spec, knobs, own)
+    return _pinned(spec, (knob for knob in knobs if hasattr(spec.knobs, knob.name)), own)
 
 
 def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str]:
@@ -46,7 +46,7 @@ def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str
     own = completed(present, problem).with_value(
         DP, ranks // (present.mp * present.pp * present.cp)
     )
-    bound = trainer_of(spec).knobs(spec)
+    bound = [knob for knob in trainer_of(spec).knobs(spec) if knob in problem.knobs]
     for knob, reason in trainer_of(spec).resuming(spec).items():
         if layout:
             differs = layout.effective()[knob] != own.effective()[knob]
@@ -88,6 +88,8 @@ def _users_layout(spec: Spec, gpus: int, flag: str) -> Layout:
 
 
 def _pinned(spec: Spec, knobs: Iterable[Knob], layout: Layout) -> Spec:
-    values = {knob.name: (layout[knob],) for knob in knobs}
+    # A switch that is idle in the user's layout keeps their value in the others.
+    idle = spec.trainer.switches if spec.trainer else {}
+    values = {knob.name: (idle.get(knob.name, layout[knob]),) for knob in knobs}
     own = {name: values.pop(name, allowed) for name, allowed in spec.own_knobs.items()}
     return spec.model_copy(update={"knobs": spec.knobs.model_copy(update=values), "own_knobs": own})

@@ -7,6 +7,7 @@ from functools import partial
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CORE, Layout
+from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.space.rules import COMMON_RULES, Problem, Rule, switched_off
 from tuner.spec.job import Job
 from tuner.spec.schema import Spec
@@ -61,7 +62,8 @@ def recognised(line: CommandLine) -> UsersTrainer:
 
 def own_knobs_of(trainer: UsersTrainer) -> tuple[Knob, ...]:
     """The knobs that this trainer has beside the core ones."""
-    return tuple(knob for each in trainer.bindings for knob in each.knobs if knob not in CORE)
+    bound = (knob for each in trainer.bindings for knob in each.knobs if knob not in CORE)
+    return (*bound, *trainer.switches)
 
 
 def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
@@ -73,7 +75,11 @@ def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
     off = [switched_off(knob, trainer.why_not(knob)) for knob in unbound]
     # A stored spec that lacks one of the trainer's knobs leaves it as the command has it.
     own = tuple(knob for knob in bound if knob not in CORE and hasattr(spec.knobs, knob.name))
-    rules = (*off, *trainer.rules(spec), *COMMON_RULES, *_rejections(spec, (*CORE, *own)[-1]))
+    own = tuple(sorted(own, key=lambda knob: knob.level == "switch"))  # they are set last
+    last = next(knob for knob in reversed((*CORE, *own)) if knob.level == "structure")
+    rules = (*off, *trainer.rules(spec), *COMMON_RULES, *_rejections(spec, last))
+    # A switch that is not searched keeps its default in the layout, whatever its flags say.
+    rules = tuple(rule for rule in rules if rule.knob.level != "switch" or rule.knob in own)
     return Problem(spec, gpus, gpus_per_node, rules, own, unbound)
 
 
@@ -91,4 +97,10 @@ def _rejections(spec: Spec, last: Knob) -> Iterator[Rule]:
 
 
 def _is_not_among(names: frozenset[str], layout: Layout, problem: Problem) -> bool:
-    return str(layout.effective()) not in names
+    return structure_name(layout) not in names
+
+
+def structure_name(layout: Layout) -> str:
+    """The layout's name without its switches, under which a rejection of it is kept."""
+    own = tuple(pair for pair in layout.own if pair[0] not in SWITCHES_BY_NAME)
+    return str(layout.with_own(own).effective())

@@ -1,6 +1,7 @@
 """A spec from a file or a preset, from a trainer's command, or from both."""
 
 import os
+import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,18 +9,22 @@ from typing import Any
 
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
+from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
 from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.model import COST_ONLY, Model
-from tuner.spec.schema import SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
+from tuner.spec.schema import BUILT_IN, SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
 from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.asking import LIMIT_S, ask, why_not_asked
+from tuner.trainers.builtin import BUILT_IN_SWITCHES
 from tuner.trainers.command import CommandLine, parse_command
+from tuner.trainers.context import command_of
 from tuner.trainers.hiding import known_secrets, without_secrets
+from tuner.trainers.offers import Offer, Scope
 from tuner.trainers.pinning import on_resuming
 from tuner.trainers.registry import own_knobs_of, problem_of, recognised, trainer_named
 from tuner.trainers.secrets import REFERENCE
@@ -37,6 +42,7 @@ def load_spec(
     gbs: int | None = None,
     seq: int | None = None,
     asking: Notify | None = None,
+    switches: Scope = "all",
 ) -> Spec:
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
@@ -48,7 +54,36 @@ def load_spec(
     content, documents = read_spec(source, seq) if source is not None else ({}, [])
     if seq and source is None:
         raise InputError("--seq changes a spec or a preset. Set the length in the command itself.")
-    return spec_of(content, documents, command, gpus, gbs, asking)
+    return spec_of(content, documents, command, gpus, gbs, asking, switches)
+
+
+def sketched_spec(
+    kind: str | None, source: str, gpus: int, gbs: int | None, seq: int | None, switches: Scope
+) -> Spec | None:
+    """A preset's or a model's spec as that trainer would run it, for a plan with no command.
+
+    With no `kind` it is Megatron-LM if the built-in trainer lacks the model, and else None.
+    """
+    content, documents = read_spec(source, seq)
+    if kind and "trainer" in content:
+        raise InputError(f"--trainer: {source} has a command of its own. Leave one of them out.")
+    if "trainer" in content or "model" not in content:
+        return None
+    model = validated_spec(
+        {**content, "gbs": 1, "knobs": {}, "baseline": None, "layouts": ()}, documents, ()
+    ).model
+    assert model is not None
+    if kind == BUILT_IN or not (kind or any(getattr(model, name) for name in COST_ONLY)):
+        return None
+    if (words := trainer_named(kind or "megatron-lm").sketch(model)) is None:
+        raise InputError(f"--trainer: {kind} has no usual command to plan by. Give yours.")
+    if not (gbs or "gbs" in content):
+        raise documents[0].error(None, "gbs: is missing. Set the global batch, or give --gbs N.")
+    job: Content = {"baseline": None, **content, "trainer": {"command": list(words)}}
+    spec = spec_of(job, documents, (), gpus, gbs, None, switches)
+    notice = f"With no command, this plans for {shlex.join(words)}, with the model's flags"
+    command = command_of(spec).model_copy(update={"notices": (notice,)})
+    return spec.model_copy(update={"trainer": command})
 
 
 def spec_of(
@@ -58,6 +93,7 @@ def spec_of(
     gpus: int,
     gbs: int | None = None,
     asking: Notify | None = None,
+    switches: Scope = "all",
 ) -> Spec:
     """The validated spec for a file's content and a trainer's command; either may be empty.
 
@@ -73,9 +109,9 @@ def spec_of(
     if not (command or section):
         if "gbs" not in content and "model" in content:
             raise document.error(None, "gbs: is missing. Set the global batch, or give --gbs N.")
-        spec = without_secrets(validated_spec(content, documents, ()))
+        spec = without_secrets(validated_spec(content, documents, BUILT_IN_SWITCHES))
         _refuse_what_the_built_in_trainer_lacks(spec, document)
-        return spec
+        return _with_named_switches(spec)
     # A folder that a file names is beside that file.
     beside = next((d.path.parent for d in documents if ("trainer", "directory") in d.lines), Path())
     directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
@@ -89,7 +125,11 @@ def spec_of(
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     if asking:
         line = _with_answer(trainer, replace(line, ranks=line.ranks or gpus), asking)
-    found, own_knobs = trainer.describe(line, gpus), own_knobs_of(trainer)
+    found = trainer.describe(line, gpus)
+    offer = _offer(own_knobs_of(trainer), found, content, switches)
+    own_knobs, present = offer.knobs, found.present
+    if present is not None:
+        present = {k: v for k, v in present.items() if k not in SWITCHES_BY_NAME} | dict(offer.on)
     is_bare = line.launcher.model_copy(update={"container": ()}) == Launcher()
     features = {ASKED: line.answer, STATES_MODEL: "layers" in (found.model or ())}
     job_sizes = {"gbs": found.gbs, "ranks": line.ranks or gpus} if found.gbs else {}
@@ -102,7 +142,9 @@ def spec_of(
         "prefix": line.prefix,
         "launcher": section.get("launcher", {}) if is_bare else line.launcher,
         "directory": str(line.directory),
-        "present": found.present and {**found.present, "dp": None, "gbs": None},
+        "present": present and {**present, "dp": None, "gbs": None},
+        "switches": offer.on,
+        "offered": offer.offered,
         "features": (*found.features, *(name for name, is_so in features.items() if is_so)),
         "sizes": {**found.sizes, **job_sizes},
         "deepspeed_json": config,
@@ -111,7 +153,7 @@ def spec_of(
         "config_digest": found.config_digest,
         "notices": tuple(found.notices),
     }
-    content = merged(_defaults(found, line, content, own_knobs), content)
+    content = merged(_defaults(found, line, content, offer), content)
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
     spec = validated_spec(content, documents, own_knobs)
@@ -159,9 +201,15 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
             "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
         )
     own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
-    later = (k.name for k in own_knobs if k.is_searched and not hasattr(spec.knobs, k.name))
-    if names := ", ".join(later):
-        found.append(f"This study began before tune searched {names}. A new --study does")
+    is_older = spec.trainer is not None and spec.trainer.offered is None
+    later = [k for k in own_knobs if k.is_searched and not hasattr(spec.knobs, k.name)]
+    names = [k.name for k in later if k.level != "switch"] + ["switches"] * bool(later and is_older)
+    if names:
+        found.append(
+            f"This study began before tune searched {', '.join(names)}. A new --study does"
+        )
+    if spec.model and spec.model.rough:
+        found.append("The model is of a family that tune does not know, so predictions are rough")
     found += (spec.trainer and spec.trainer.notices) or ()
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
@@ -180,12 +228,18 @@ def _words(section: Content, key: str, document: Document) -> list[str]:
     raise document.error(document.lines.get(("trainer", key)), f"trainer.{key}: {problem}.")
 
 
-def _defaults(
-    found: Description, line: CommandLine, content: Content, own_knobs: Sequence[Knob]
-) -> Content:
+def _offer(knobs: Sequence[Knob], found: Description, content: Content, scope: Scope) -> Offer:
+    """The trainer's own knobs for the job of this command and this spec, which is not yet valid."""
+    model, users = (content.get(key) for key in ("model", "own_knobs"))
+    shape = {**(found.model or {}), **(model if isinstance(model, dict) else {})}
+    has_experts = str(shape.get("experts", 1)) != "1"
+    users = users if isinstance(users, dict) else ()
+    return Offer.of(knobs, found, scope, users, has_experts=has_experts)
+
+
+def _defaults(found: Description, line: CommandLine, content: Content, offer: Offer) -> Content:
     """The keys that the command implies, where the spec does not have them."""
     present = found.present or {}
-    own = {k.name: k.values if k.is_searched else present.get(k.name, k.default) for k in own_knobs}
     # Part of a model is of use only where the spec has the rest.
     has_model = bool(found.model and ("layers" in found.model or "model" in content))
     defaults = {
@@ -193,7 +247,7 @@ def _defaults(
         "model": dict(found.model or {}) if has_model else None,
         "gbs": found.gbs,
         "precision": found.precision,
-        "knobs": {**own, **found.knobs},
+        "knobs": {**offer.values, **found.knobs},
         "mp_across_nodes": present.get("mp", 1) > USUAL_NODE,
         "trial": {"shorten": False},  # only the built-in trainer can change its batch in a run
     }
@@ -212,6 +266,17 @@ def _refuse_secrets_in(line: CommandLine, spec: Spec) -> None:
         )
 
 
+def _with_named_switches(spec: Spec) -> Spec:
+    """Pins a switch that only `baseline` or `layouts` names. They would lose one not in `knobs`."""
+    named = {name for each in (spec.baseline, *spec.layouts) if each for name in each.as_dict()}
+    pins = {
+        knob.name: (knob.default,)
+        for knob in BUILT_IN_SWITCHES
+        if knob.name in named and not hasattr(spec.knobs, knob.name)
+    }
+    return spec.model_copy(update={"knobs": spec.knobs.model_copy(update=pins)}) if pins else spec
+
+
 def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> None:
     if spec.model is None:
         raise document.error(
@@ -224,7 +289,11 @@ def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> N
         )
     for name in (name for name in COST_ONLY if getattr(spec.model, name)):
         line = document.lines.get(("model", name))
-        raise document.error(line, f"model.{name}: the built-in trainer has no such layers.")
+        raise document.error(
+            line,
+            f"model.{name}: the built-in trainer cannot train this model. Give your own trainer's "
+            "command after `--`; `tune plan` needs none.",
+        )
     if spec.model.arch == "vit" and spec.training.data:
         line = document.lines.get(("training", "data"))
         raise document.error(line, "training.data: the built-in ViT has only synthetic images.")

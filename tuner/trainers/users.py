@@ -6,12 +6,13 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from tuner.knobs.knob import Knob
+from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import DP, GBS, Layout
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
+from tuner.spec.model import Model
 from tuner.spec.schema import Spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.asking import Question
@@ -45,6 +46,9 @@ class Description:
     fsdp_json: str | None = None
     resolved: Flags = field(default_factory=lambda: Flags(()))  # what `arguments` needs of a file
     config_digest: str | None = None
+    # The switches that the command has, and the values that are worth trying on this installation.
+    switches: Mapping[str, Value] = field(default_factory=dict)
+    offered: Mapping[Knob, Sequence[Value]] = field(default_factory=dict)
     notices: Sequence[str] = ()  # what was not understood, or is not modelled
 
 
@@ -70,6 +74,7 @@ class UsersTrainer(ABC):
 
     kind: ClassVar[str]
     bindings: Sequence[Binding] = ()  # a knob with no binding is not searched
+    switches: Sequence[Knob] = ()  # but for these, which `arguments` writes in a way of its own
 
     @abstractmethod
     def recognises(self, line: CommandLine) -> bool:
@@ -89,6 +94,10 @@ class UsersTrainer(ABC):
 
     def question(self, line: CommandLine) -> Question | None:
         """How to ask the trainer about this command; None if it cannot be asked."""
+        return None
+
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        """A command of this trainer's for the model, to plan by; None if it has no usual one."""
         return None
 
     def judges(self, spec: Spec) -> bool:

@@ -131,7 +131,7 @@ def test_a_stated_limit_holds_and_a_warm_up_that_outlasts_it_is_marked():
     ],
 )
 def test_flags_announce_a_warm_up(words, steps):
-    assert warmup_steps(load_spec(None, ["t.py", "{mbs}", *words.split()], 1, 2)) == steps
+    assert warmup_steps(load_spec(None, ["t.py", "{mbs}", *words.split()], 1, 2), Layout()) == steps
 
 
 @pytest.mark.parametrize("period", [2, 3, 7, 10, 20])

@@ -108,4 +108,4 @@ def test_a_layout_goes_to_another_trainer_only_where_it_is_valid():
     assert "NOT MEASURED with this command (megatron-lm)" in script
     assert "--pipeline-model-parallel-size 8\n" in script
     with pytest.raises(InputError, match="stages-are-even"):
-        for_command(job, Layout(mp=2, pp=16, gbs=1024), command)
+        for_command(job, Layout(mp=4, pp=8, interleave=2, gbs=1024), command)

@@ -38,7 +38,7 @@ from tuner.trainers.specs import cautions, load_spec
 
 GPT = """python pretrain_gpt.py --num-layers 8 --hidden-size 2048 --num-attention-heads 16
     --seq-length 2048 --micro-batch-size 2 --global-batch-size 32 --bf16"""
-FLAG = "--overlap-grad-reduce"
+FLAG = "--ddp-pad-buckets-for-high-nccl-busbw"
 
 
 def example(heading):
@@ -65,7 +65,7 @@ def add_switch(monkeypatch):
 
 
 def job_of(command=GPT, source="spec.yaml"):
-    return gpu_job(load_spec(source, shlex.split(command), 4), 4, per_node=4)
+    return gpu_job(load_spec(source, shlex.split(command), 4, switches="none"), 4, per_node=4)
 
 
 def space_of(job):
@@ -99,7 +99,7 @@ def test_a_switch_doubles_the_layouts_that_it_applies_to_and_has_a_name(add_swit
     assert [x for x in space if not x[knob]] == before
     switched = [x for x in space if x[knob]]
     assert len(switched) == sum(x.dp > 1 for x in before) > 0
-    assert str(switched[0]).endswith(" overlap_grad_reduce=True")
+    assert str(switched[0]).endswith(" pad_buckets=True")
     assert [completed(parse_layout(str(x), problem), problem) for x in switched] == switched
     compare = Dominance(8, problem.own_knobs).needs_at_least
     assert not compare(switched[0], before[0])
@@ -116,7 +116,7 @@ def test_the_search_finds_a_switch_and_the_store_the_csv_and_the_export_keep_it(
     assert best.layout[knob]
     assert sum(trial.phase == "search" for trial in ranking.trials) < len(space_of(job)) / 2
     assert (folder.read_job(), tuple(read_trials(folder))) == (job, ranking.trials)
-    assert json.loads(to_json(ranking, folder))["best"]["layout"]["overlap_grad_reduce"] is True
+    assert json.loads(to_json(ranking, folder))["best"]["layout"]["pad_buckets"] is True
     assert FLAG in launch_script(ranking, best)
     table = to_csv(to_runs(ranking))
     assert list(csv.DictReader(io.StringIO(table)))[best.number]["own"] == f"{knob.name}=True"
@@ -124,7 +124,7 @@ def test_the_search_finds_a_switch_and_the_store_the_csv_and_the_export_keep_it(
     assert layout_in(imported, job, (knob,)) == best.layout.effective()
     again = request_to_rerun(job, [best.layout], {}, ())
     assert space_of(gpu_job(again.spec, 4, per_node=4)) == [best.layout]
-    with pytest.raises(InputError, match="It has no overlap_grad_reduce"):
+    with pytest.raises(InputError, match="It has no pad_buckets"):
         for_command(job, best.layout, shlex.split(f"{GPT} --deepspeed"))
 
 
@@ -138,11 +138,11 @@ def test_a_spec_pins_a_switch_and_names_a_mistake(add_switch):
     knob = add_switch()
     content = yaml.safe_load(to_yaml(job_of().spec, 4))
     assert content["knobs"][knob.name] == [False, True]
-    Path("spec.yaml").write_text("knobs:\n  overlap-grad-reduce: no\n")
+    Path("spec.yaml").write_text("knobs:\n  pad-buckets: no\n")
     assert not any(x[knob] for x in space_of(job_of()))
     for text, message in (
-        ("overlap_grad_reduce: 7", "line 2: knobs.overlap_grad_reduce: must be a valid boolean"),
-        ("overlap_grad_reduse: no", "line 2: .* Did you mean overlap_grad_reduce"),
+        ("pad_buckets: 7", "line 2: knobs.pad_buckets: must be a valid boolean"),
+        ("pad_bukets: no", "line 2: .* Did you mean pad_buckets"),
     ):
         Path("spec.yaml").write_text(f"knobs:\n  {text}\n")
         with pytest.raises(InputError, match=message):
@@ -156,7 +156,7 @@ def test_no_other_trainer_has_the_switch(add_switch, command):
     before = space_of(job_of(command))
     add_switch()
     assert space_of(job_of(command)) == before
-    Path("spec.yaml").write_text("knobs: {overlap_grad_reduce: true}\n")
+    Path("spec.yaml").write_text("knobs: {pad_buckets: true}\n")
     with pytest.raises(InputError, match="is not a known key"):
         job_of(command)
 
@@ -167,7 +167,7 @@ def test_a_study_from_before_the_switch_keeps_its_space_and_the_users_flag(add_s
     add_switch()
     for job in (stored, as_begun(job_of(f"{GPT} {FLAG}"), stored)):
         assert {x: command_of(job, x) for x in space_of(job)} == before
-        assert "began before tune searched overlap_grad_reduce" in " ".join(cautions(job.spec, 4))
+        assert "began before tune searched pad_buckets" in " ".join(cautions(job.spec, 4))
 
 
 @pytest.mark.parametrize("fastest", ["Ring", "Tree", "NVLS"])

@@ -58,7 +58,7 @@ def test_the_builtin_trainer_gets_the_layout_and_its_own_deepspeed_defaults(
         (folder / name).write_text(content)
     argv = [str(folder / w.name) if isinstance(w, File) else w for w in launch.command[3:]]
     parsed = arguments.parse(argv, world_size=32)
-    assert Layout(**asdict(parsed.layout)) == layout
+    assert asdict(parsed.layout) == trainers_knobs(layout)
     with_json = deepspeed_config.resolve(parsed, "fp16")
     assert with_json == deepspeed_config.resolve(arguments.parse(argv[:-4], 32), "fp16")
 

@@ -57,7 +57,7 @@ class Stopwatch:
     _peaks: list[tuple[float | None, ...]] = field(default_factory=list)  # at each applied step
 
     def __post_init__(self) -> None:
-        self._warmup, self._limits = warmup_steps(self.job.spec), self.job.spec.trial
+        self._warmup, self._limits = warmup_steps(self.job.spec, self.layout), self.job.spec.trial
 
     def add_peak(self, peak: Peak) -> None:
         """Records a memory peak, whether the trainer reported it or tune sampled it."""
