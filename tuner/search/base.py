@@ -31,6 +31,8 @@ class LayoutSampler(BaseSampler):
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
         """Sets the layouts for the next choice. `trials` are the study's so far, ended or not."""
+        if candidates is not self._offered and not self.coding.covers(candidates):
+            self.coding.add(candidates)
         self._offered = candidates
 
     def reason_to_stop(self) -> str | None:

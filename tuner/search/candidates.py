@@ -2,12 +2,13 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import compress
 
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
+from tuner.search.culprits import has_crashed
 from tuner.search.rejections import has_all, suspects
 from tuner.space.dominance import Dominance
 
@@ -45,22 +46,37 @@ class CandidatePool:
         first: Sequence[Layout] = (),
         *,
         is_live: bool = False,
+        neighbours: Callable[[Sequence[Trial]], Sequence[Layout]] | None = None,
     ) -> None:
         """`first` are layouts of the space to try before any other, in order.
 
         `is_live` says that trials really run, so that a second try may end otherwise.
+        `neighbours` gives more layouts to offer, given the trials.
         """
-        self.space, self._dominance, self._is_live = space, dominance, is_live
-        self._effective = [layout.effective() for layout in space]
-        self._places = {layout: place for place, layout in enumerate(self._effective)}
-        self._first = [self._places[layout.effective()] for layout in first]
+        self.space, self._dominance, self._is_live = list[Layout](), dominance, is_live
+        self._effective, self._places = list[Layout](), dict[Layout, int]()
         self._families: defaultdict[Hashable, list[int]] = defaultdict(list)
-        for place, layout in enumerate(self._effective):
-            self._families[dominance.family(layout)].append(place)
         self._larger: dict[Layout, list[int]] = {}
+        self._add(space)
+        self._listed, self._neighbours = len(self.space), neighbours
+        self._first = [self._places[layout.effective()] for layout in first]
+
+    def _add(self, layouts: Sequence[Layout]) -> list[int]:
+        """The places of these layouts, which are added if they are new."""
+        places = []
+        for layout in layouts:
+            effective = layout.effective()
+            places.append(self._places.setdefault(effective, len(self.space)))
+            if places[-1] == len(self.space):
+                self._families[self._dominance.family(effective)].append(len(self.space))
+                self.space.append(layout)
+                self._effective.append(effective)
+                self._larger.clear()
+        return places
 
     def candidates(self, trials: Sequence[Trial]) -> Candidates:
         """Sorts the space into urgent, untried and ruled-out layouts, given these trials."""
+        offered = self._add(self._neighbours(trials)) if self._neighbours else []
         history: defaultdict[int, list[Trial]] = defaultdict(list)
         too_big: set[int] = set()
         suspected: set[Layout] = set()
@@ -72,15 +88,29 @@ class CandidatePool:
                 if not trial.result.is_suspected or layout in suspected:
                     too_big.update(self._needing_at_least(layout))
                 suspected.add(layout)
-        urgent = self._to_try_again(history)
+        proven = {pair for trial in trials if trial.measurement for pair in trial.layout.own}
+        urgent = [
+            place
+            for place in self._to_try_again(history)
+            # Leaving out half of the switches that have never run tells more than a repeat.
+            if not (
+                self._neighbours and place not in self._first and has_crashed(history[place][-1])
+            )
+            or proven >= {*self.space[place].own}
+        ]
         urgent = [place for place in self._first if place not in history][:1] or urgent
-        is_open = [True] * len(self.space)
+        is_open = [True] * self._listed + [False] * (len(self.space) - self._listed)
+        for place in offered:
+            is_open[place] = True
         causes = list(suspects(trials)) if self._is_live else []
         rejected = [
             place
             for place, layout in enumerate(self._effective if causes else ())
-            if place not in history and any(has_all(layout, values) for values in causes)
+            if is_open[place]
+            and place not in history
+            and any(has_all(layout, values) for values in causes)
         ]
+        too_big = {place for place in too_big if is_open[place]}
         for place in (*history, *too_big, *rejected):
             is_open[place] = False
         return Candidates(

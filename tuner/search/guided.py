@@ -6,10 +6,10 @@ memory that a layout must leave free to win. `places` are indices into the space
 """
 
 import random
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import compress
-from operator import attrgetter
+from math import prod
 
 import numpy as np
 from optuna import Study
@@ -21,12 +21,15 @@ from tuner.cost.calibration import Calibration, fitted
 from tuner.cost.cases import Case
 from tuner.cost.forecast import Forecast
 from tuner.cost.plan import START_S, whole_steps
-from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE, RECOMPUTE, RECOMPUTE_LAYERS, Layout
+from tuner.cost.timing import Scales, timing
+from tuner.knobs.knob import Knob, Value
+from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Result, Trial
 from tuner.search.base import LayoutSampler
+from tuner.search.culprits import BROKEN, OwnValue, chances_broken
 from tuner.search.memory_posterior import MemoryPosterior
 from tuner.search.observations import Observations
+from tuner.search.recompute_variants import RecomputeVariants
 from tuner.search.step_time_posterior import Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
 
@@ -36,9 +39,9 @@ _HOPELESS = 0.01  # a chance to run below this is not worth a trial
 _CAUTION = 3  # the exponent on the chance to run, until some layout has run
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
-# The knobs that buy memory with time.
-_SAVERS = (RECOMPUTE, *(knob for knob in CORE if knob.is_switch and knob.memory == "falls"))
-_OTHER_KNOBS = attrgetter("own", *(k.name for k in CORE if k not in (*_SAVERS, RECOMPUTE_LAYERS)))
+_MOST_SCORED = 6000  # layouts that get the whole posterior, which is 30 times dearer
+_CHANCE_WEIGHT = 0.1  # in choosing those, a tenth of the chance counts as a fifth less speed
+_EXPLAINED = 0.5  # a crash is a switch's doing if the chance that all of them work is below this
 
 
 @dataclass(frozen=True)
@@ -51,6 +54,8 @@ class SamplerInputs:
     own_knobs: tuple[Knob, ...] = ()  # the cost models do not know these
     headroom: float = 0
     has_headroom: Callable[[Measurement], bool] = lambda _: True
+    is_allowed: Callable[[Layout], bool] = lambda _: False  # for one that the space does not list
+    trusted: Mapping[str, Value] = field(default_factory=dict)  # the user's own knobs' values
     warm_start: tuple[tuple[Case, Result], ...] = ()  # other studies' trials
     calibration: Calibration = field(default_factory=fitted)
 
@@ -84,11 +89,11 @@ class Guided(LayoutSampler):
         super().__init__(space, seed)
         self._inputs = inputs
         self._places = {layout: place for place, layout in enumerate(space)}
-        cases = [inputs.case_of(layout) for layout in space]
-        self._forecast = inputs.forecast(cases)
+        self._forecast = inputs.forecast([inputs.case_of(layout) for layout in space])
         self._variants = RecomputeVariants(space)
         self._whole_steps = whole_steps(space, inputs.limits)
-        self._start_s = START_S[cases[0].setting.profile.kind]
+        self._owns = _Owns(space)
+        self._start_s = START_S[inputs.case_of(space[0]).setting.profile.kind]
         self._warm_start = []
         if inputs.warm_start:
             others, results = zip(*inputs.warm_start, strict=True)
@@ -97,12 +102,32 @@ class Guided(LayoutSampler):
             self._warm_start.append(replace(observations, step_error=errors))
         self._trials: Sequence[Trial] = ()
         self._scores: _Scores | None = None
+        self._offered_places = np.arange(len(space))
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
         """Sets the candidates and trials, and drops the cached scores if either has changed."""
         if candidates is not self._offered or trials != self._trials:
             self._trials, self._scores = trials, None
+            places = list(map(self._places.get, candidates))
+            self._add([x for x, place in zip(candidates, places, strict=True) if place is None])
+            self._offered_places = np.array(
+                [
+                    self._places[x] if n is None else n
+                    for x, n in zip(candidates, places, strict=True)
+                ]
+            )
         super().offer(candidates, trials)
+
+    def _add(self, layouts: Sequence[Layout]) -> None:
+        """Takes in neighbours that the space did not list."""
+        if layouts:
+            self._places |= {x: place for place, x in enumerate(layouts, len(self._forecast))}
+            forecast = self._inputs.forecast([self._inputs.case_of(x) for x in layouts])
+            self._forecast = Forecast.joined([self._forecast, forecast])
+            steps = whole_steps(layouts, self._inputs.limits)
+            self._whole_steps = np.append(self._whole_steps, steps)
+            self._variants.add(layouts)
+            self._owns.add(layouts)
 
     def choose(
         self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
@@ -116,7 +141,8 @@ class Guided(LayoutSampler):
     def expected_steps_s(self) -> float:
         """The predicted seconds of the best candidate's trial, without its start-up."""
         scores = self._cached_scores()
-        return float(scores.trial_s[scores.best_index]) - self._start_s
+        is_known = scores.timed or not self._forecast.doubt[0]
+        return float(scores.trial_s[scores.best_index]) - self._start_s if is_known else 0
 
     def reason_to_stop(self) -> str | None:
         """Says why to stop, if no candidate is likely to fit or expected to gain `min_gain`.
@@ -145,25 +171,34 @@ class Guided(LayoutSampler):
     def _cached_scores(self) -> _Scores:
         """The candidates' scores for the next trial, computed once until `offer` changes them."""
         if self._scores is None:
-            self._scores = self._score(np.array([self._places[x] for x in self._offered]))
+            self._scores = self._score(self._offered_places)
         return self._scores
+
+    def step_time_posterior(self, trials: Sequence[Trial]) -> StepTimePosterior:
+        """What these trials of the search say about any layout's step time."""
+        own = self._observed(_teaching(trials))
+        return StepTimePosterior.after(Observations.joined([own, *self._warm_start]))
+
+    def _observed(self, ended: Sequence[tuple[Layout, Result]]) -> Observations:
+        forecast = self._forecast_of([layout for layout, _ in ended])
+        return Observations.of(forecast, [result for _, result in ended])
 
     def _score(self, places: Indices) -> _Scores:
         """Fits the time and memory posteriors to the trials, and scores the layouts at `places`."""
         searched = [trial for trial in self._trials if trial.phase == "search"]
-        ran = {trial.layout for trial in searched if trial.measurement}
-        # A failure of a layout that has also run was chance, and teaches nothing.
-        usable = (t for t in searched if t.measurement or t.layout not in ran)
+        broken = chances_broken(searched, self._inputs.trusted) if self._inputs.own_knobs else None
+        # A crash that a switch explains says nothing about its structure.
         ended = [
-            (t.layout, t.result) for t in usable if t.result and t.result.outcome.policy.teaches
+            (x, result)
+            for x, result in _teaching(searched)
+            if result.outcome.policy.state != "failed"
+            or _chance_to_work(x.own, broken) > _EXPLAINED
         ]
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
-        own = Observations.of(
-            self._forecast_of([x for x, _ in ended]), [result for _, result in ended]
-        )
+        own = self._observed(ended)
         observations = Observations.joined([own, *self._warm_start])
         step_time = StepTimePosterior.after(observations)
-        memory = MemoryPosterior.after(observations)
+        memory = MemoryPosterior.after(observations, self._forecast.doubt[0])
 
         timed = int(own.ran.sum())
         can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
@@ -175,25 +210,30 @@ class Guided(LayoutSampler):
             best = max(best, expected.max())
 
         chance = np.zeros(len(self._forecast))
-        chance[[self._places[x] for x, _ in compress(ended, can_win)]] = 1
+        chance[[self._places[x] for x, _ in compress(ended, can_win) if x in self._places]] = 1
         offered = self._forecast.take(places)
         chance[places] = memory.chance_to_fit(offered, self._inputs.headroom)
         variant_weight = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_faster(chance)[places]
         chance = chance[places] * (1 - memory.chance_to_crash(offered))
+        chance *= self._owns.chance_to_work(broken)[places]
 
-        step = step_time.log_step_s(offered, awaited)
-        log_speed = Normal(np.log(offered.tokens) - step.mean, step.spread)
+        kept = _worth_scoring(offered, step_time, chance * variant_weight)
+        likely, odds = offered.take(kept), chance[kept]
+        step = step_time.log_step_s(likely, awaited)
+        log_speed = Normal(np.log(likely.tokens) - step.mean, step.spread)
+        gain, trial_s = np.zeros(len(places)), np.full(len(places), float(self._start_s))
         if best:
-            gain = chance * variant_weight * _expected_gain(log_speed, best)
+            gain[kept] = odds * variant_weight[kept] * _expected_gain(log_speed, best)
         else:  # any layout that runs is a gain, and teaches more than one that fails
-            gain = chance**_CAUTION * np.exp(log_speed.mean - log_speed.mean.max())
-        trial_s = self._start_s + self._whole_steps[places] * np.exp(step.mean)
+            gain[kept] = odds**_CAUTION * np.exp(log_speed.mean - log_speed.mean.max())
+        trial_s[kept] += self._whole_steps[places[kept]] * np.exp(step.mean)
         return _Scores(gain, chance, trial_s, timed if best else 0, len(ended))
 
     def _can_win(self, layout: Layout, result: Result) -> bool:
         """True if the layout is in the space, and ran with enough headroom."""
         measured = result.measurement
-        return layout in self._places and bool(measured and self._inputs.has_headroom(measured))
+        is_allowed = layout in self._places or self._inputs.is_allowed(layout)
+        return is_allowed and bool(measured and self._inputs.has_headroom(measured))
 
     def _forecast_of(self, layouts: Sequence[Layout]) -> Forecast:
         """The cost models' predictions for these layouts, which may lie outside the space."""
@@ -202,31 +242,45 @@ class Guided(LayoutSampler):
         return self._inputs.forecast([self._inputs.case_of(x) for x in layouts])
 
 
+def _worth_scoring(offered: Forecast, step_time: StepTimePosterior, chance: Array) -> Indices:
+    """All of a small space. Of a large one, those that the refitted constants alone favour."""
+    if len(offered) <= _MOST_SCORED:
+        return np.arange(len(offered))
+    scales = Scales(*offered.scales * np.array(step_time.scales)[:, None])
+    promise = offered.tokens / timing(offered.work, scales).total * chance**_CHANCE_WEIGHT
+    return np.sort(np.argpartition(-promise, _MOST_SCORED)[:_MOST_SCORED])
+
+
+def _teaching(trials: Sequence[Trial]) -> list[tuple[Layout, Result]]:
+    """The results to learn from. A failure of a layout that has also run was chance."""
+    ran = {trial.layout for trial in trials if trial.measurement}
+    usable = (trial for trial in trials if trial.measurement or trial.layout not in ran)
+    return [(t.layout, t.result) for t in usable if t.result and t.result.outcome.policy.teaches]
+
+
+def _chance_to_work(own: Sequence[OwnValue], broken: Mapping[OwnValue, float] | None) -> float:
+    """The chance that none of these values is broken."""
+    return 1 if broken is None else prod(1 - broken.get(pair, BROKEN) for pair in own)
+
+
+class _Owns:
+    """The layouts of a space, grouped by their own knobs' values."""
+
+    def __init__(self, space: Sequence[Layout]) -> None:
+        self._groups: dict[tuple[OwnValue, ...], int] = {}
+        self._group = np.zeros(0, dtype=np.intp)
+        self.add(space)
+
+    def add(self, layouts: Sequence[Layout]) -> None:
+        groups = [self._groups.setdefault(x.own, len(self._groups)) for x in layouts]
+        self._group = np.append(self._group, groups)
+
+    def chance_to_work(self, broken: Mapping[OwnValue, float] | None) -> Array:
+        return np.array([_chance_to_work(own, broken) for own in self._groups])[self._group]
+
+
 def _expected_gain(log_speed: Normal, best: float) -> Array:
     """Expected improvement (Jones et al. 1998) in log speed, over `best` tokens a second."""
     z = (log_speed.mean - np.log(best)) / log_speed.spread
     gain: Array = log_speed.spread * (z * ndtr(z) + np.exp(-z * z / 2) / np.sqrt(2 * np.pi))
     return gain
-
-
-class RecomputeVariants:
-    """Groups of layouts that differ only in how much they recompute.
-
-    Recomputing buys memory with time. It can win only where a variant with less of it cannot run.
-    """
-
-    def __init__(self, space: Sequence[Layout]) -> None:
-        groups: dict[Hashable, int] = {}
-        self._group = np.array([groups.setdefault(_OTHER_KNOBS(x), len(groups)) for x in space])
-        self._level = np.array([int(sum(k.rank(x[k]) for k in _SAVERS)) for x in space])
-        self._shape = len(groups), self._level.max() + 2
-
-    def chance_of_faster(self, chance_to_run: Array) -> Array:
-        """For each layout, the highest chance to run among its variants that recompute less.
-
-        `chance_to_run` and the result have one value for each layout of the space, in its order.
-        """
-        above = np.zeros(self._shape)
-        np.maximum.at(above, (self._group, self._level + 1), chance_to_run)
-        chance: Array = np.maximum.accumulate(above, axis=1)[self._group, self._level]
-        return chance

@@ -21,7 +21,8 @@ from tuner.search.observations import Observations, features, kernel
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
 # Standard deviations in `_shares`' order: slack and context, state, activations, logits, buffers.
 _PRIOR_SDS = np.array([0.05, 0.08, 0.2, 0.4, 0.5])
-_OWN_EFFECT = 0.05  # the same for each value of an own knob
+_DOUBTED = np.array([1, 1, 1.5, 1.5, 0.5])  # what they grow by, for each unit of `doubt`
+_OWN_PART_SDS = (0.6, 0.1)  # what a value of the user's knob may do to state, and to activations
 _OWN_ERROR = 0.04  # the error that a layout shares with no other
 _SLACK_ERROR = 0.03  # of one layout's slack, against the others'
 _FALSE_BOUND = 1e-4  # a reserved peak that was read too early, say
@@ -43,12 +44,12 @@ class MemoryPosterior:
     crashed: Array  # the chance that it did, and failed all the same
 
     @classmethod
-    def after(cls, observations: Observations) -> "MemoryPosterior":
+    def after(cls, observations: Observations, doubt: float = 0) -> "MemoryPosterior":
         """Updates the prior with the trials' peaks, reserved memory and outcomes."""
         forecast = observations.forecast
-        sds = np.append(_PRIOR_SDS, np.full(len(forecast.own_values), _OWN_EFFECT))
-        mean, covariance = np.zeros_like(sds), np.diag(sds**2)
         shares, margins = _shares(forecast), _margins(forecast)
+        sds = np.append(_PRIOR_SDS + doubt * _DOUBTED, np.ones(shares.shape[1] - len(_PRIOR_SDS)))
+        mean, covariance = np.zeros_like(sds), np.diag(sds**2)
         for n in np.flatnonzero(observations.peak_mib > 0):
             row = np.append(0, shares[n, 1:])
             cross_cov = covariance @ row
@@ -127,7 +128,9 @@ def _shares(forecast: Forecast) -> Array:
     """The weight of each correction in a layout's log memory, with a row for each layout."""
     held = forecast.tensors
     shares: Array = np.array([held.total, held.state, held.activations, held.logits, held.buffers])
-    return np.concatenate([shares / held.total, forecast.own_values]).T
+    shares /= held.total
+    parts = [shares[n] * sd * forecast.own.unmodelled for n, sd in enumerate(_OWN_PART_SDS, 1)]
+    return np.concatenate([shares, forecast.own.memory, *parts]).T
 
 
 def _margins(forecast: Forecast) -> Array:

@@ -17,7 +17,6 @@ from tuner.records import Outcome, Result
 # Assumed distances between layouts, in the kernel's length scales.
 _FIRST_SPLIT = {MP: 0.6, PP: 0.8}  # the distance from a size of 1 to 2, beyond that of doubling
 _FULL_RECOMPUTE = 0.8  # its distance from none
-_OWN_VALUE = 0.6 / np.sqrt(2)  # two values of an own knob differ in two features
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def _sure_outcome(result: Result) -> Outcome:
 
 def features(forecast: Forecast) -> Array:
     """The kernel's inputs, a row for each layout. A distance of 1 leaves two layouts 60% alike."""
-    x, rows = forecast.knobs, list(_OWN_VALUE * forecast.own_values)
+    x, rows = forecast.knobs, list(forecast.own.distance)
     for knob in CORE:
         if knob is RECOMPUTE:
             rows += [knob.distance * x.selective, _FULL_RECOMPUTE * x.full]

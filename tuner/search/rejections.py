@@ -45,9 +45,15 @@ def suspects(trials: Sequence[Trial]) -> Iterator[Suspects]:
     The knobs are those that its message names. If it names none, they are those on which two
     layouts with that message agree.
     """
+    proven = {pair for trial in trials if trial.measurement for pair in trial.layout.own}
     by_cause: defaultdict[str, list[Layout]] = defaultdict(list)
     for trial in trials:
-        if trial.result and trial.outcome is Outcome.INVALID_CONFIG:
+        # Where a switch has never run, it is the likelier cause: see culprits.py.
+        if (
+            trial.result
+            and trial.outcome is Outcome.INVALID_CONFIG
+            and proven >= {*trial.layout.own}
+        ):
             cause = re.sub(r"^rank \d+ on \S+: ", "", trial.result.cause or "")
             by_cause[cause].append(trial.layout.effective())
     accepted = [t.layout.effective() for t in trials if t.state in ("complete", "pruned")]

@@ -76,8 +76,8 @@ def check_sampler(name: str) -> None:
 
 
 def make_sampler(
-    name: str, space: Sequence[Layout], seed: int, inputs: SamplerInputs | None
+    name: str, space: Sequence[Layout], seed: int, inputs: SamplerInputs
 ) -> LayoutSampler:
-    """Builds the sampler of this name. `guided` must be given `inputs`; the others ignore them."""
+    """Builds the sampler of this name. Only `guided` reads `inputs`."""
     check_sampler(name)
-    return Guided(space, seed, inputs) if inputs and name == "guided" else _STOCK[name](space, seed)
+    return Guided(space, seed, inputs) if name == "guided" else _STOCK[name](space, seed)

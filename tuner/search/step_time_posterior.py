@@ -21,8 +21,9 @@ from tuner.search.observations import Observations, features, kernel
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
 _SPREADS = np.array(SPREADS)
 _LEVEL = 0.1  # how far all layouts together may be off
-_OWN_EFFECT = 0.1  # how far one value of an own knob may move all layouts that have it
-_OWN_SHARE = 0.3  # of the misfit, what a layout shares with no other
+_DOUBTED_LEVEL, _DOUBTED_SLOPES = 2, 4  # what each grows by, for each unit of a forecast's `doubt`
+_OWN_SHARE = 0.3  # of the misfit, what a structure shares with no other
+_RUN_SHARE = 0.002  # what a layout shares not even with its neighbours
 # How badly the formulas may fit this cluster, and the chance of each before any trial.
 _MISFITS = np.array([0.02, 0.04, 0.08, 0.16, 0.32, 0.64])
 _MISFIT_CHANCES = np.array([0.03, 0.3, 0.45, 0.15, 0.05, 0.02])
@@ -106,7 +107,8 @@ class _Points:
     modelled: Array  # the time model's log step time
     slopes: Array  # a row for each point, by each shift
     features: Array
-    effects: Array  # a row for each point, by each value of an own knob
+    effects: Array  # a row for each point: its level, and each value of an own knob
+    structure: Array
 
     @classmethod
     def of(cls, forecast: Forecast, shifts: Array) -> "_Points":
@@ -116,7 +118,12 @@ class _Points:
         raised = np.exp(_SLOPE_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
         logs = np.log(timing(forecast.work, Scales(*raised[..., None] * scales[:, None])).total)
         slopes = (logs[1:] - logs[0]).T / _SLOPE_STEP
-        return cls(logs[0], slopes, features(forecast), _OWN_EFFECT * forecast.own_values.T)
+        # The doubt adds effects that are not linearised again, as the constants' are.
+        doubt = forecast.doubt[:, None]
+        effects = np.hstack(
+            [_LEVEL + _DOUBTED_LEVEL * doubt, _DOUBTED_SLOPES * doubt * slopes, forecast.own.time.T]
+        )
+        return cls(logs[0], slopes, features(forecast), effects, forecast.own.structure)
 
     def plus(self, more: "_Points") -> "_Points":
         """These points followed by `more`."""
@@ -128,17 +135,18 @@ class _Points:
         """The prior covariance of each of these points with each of `other`."""
         similarity = kernel(self.features, other.features)
         shared = self.slopes @ other.slopes.T + self.effects @ other.effects.T
-        return shared + _LEVEL**2 + misfit**2 * similarity
+        similarity += _OWN_SHARE**2 * (self.structure[:, None] == other.structure)
+        return shared + misfit**2 * similarity
 
     def own_covariance(self, misfit: float, noise: Array) -> Array:
-        """The covariance among these points, with noise and each one's own misfit added."""
-        own: Array = np.diag(noise + (_OWN_SHARE * misfit) ** 2)
+        """The covariance among these points, with noise added."""
+        own: Array = np.diag(noise + _RUN_SHARE**2)
         return self.covariance(self, misfit) + own
 
     def variance(self, misfit: float) -> Array:
         """The prior variance of each point, without measurement noise."""
         shared = (self.slopes**2).sum(axis=1) + (self.effects**2).sum(axis=1)
-        variance: Array = shared + _LEVEL**2 + misfit**2 * (1 + _OWN_SHARE**2)
+        variance: Array = shared + _RUN_SHARE**2 + misfit**2 * (1 + _OWN_SHARE**2)
         return variance
 
 

@@ -6,9 +6,11 @@ measured outside this study. A `Setting` is all that the cost models need beside
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 from pathlib import Path
 
-from tuner.cost.cases import Case, Setting, setting_of_job
+from tuner.cost.cases import Case, Setting, guessed_setting, setting_of_job
+from tuner.cost.plan import Plan
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Result
@@ -18,12 +20,14 @@ from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool
 from tuner.search.guided import SamplerInputs
 from tuner.search.loop import Search
+from tuner.search.neighbours import Neighbours
 from tuner.search.running import Listener, Notice
 from tuner.search.samplers import make_sampler
 from tuner.search.warm_start import layout_in, result_of
 from tuner.space.dominance import Dominance
-from tuner.space.enumeration import baseline_of, enumerate_layouts
+from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space
 from tuner.space.rules import Problem
+from tuner.space.switching import Switches
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
@@ -50,15 +54,24 @@ def search_of(
         emit(
             Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
         )
-    name, inputs = job.sampler, _sampler_inputs(job, setting, usable, emit) if setting else None
-    if name == "guided" and inputs is None:
-        emit(Notice("The cost models do not cover this model, so the sampler is tpe"))
-        name = "tpe"
-    dominance = Dominance(job.spec.layers, problem.own_knobs)
-    sampler = make_sampler(name, space, job.seed, inputs)
+    if job.sampler == "guided" and setting is None:
+        emit(Notice("The cost models do not know this model, so the search learns it from trials"))
+    setting = setting or guessed_setting(job)
+    sampler = make_sampler(job.sampler, space, job.seed, sampler_inputs(job, setting, usable, emit))
+    switches = Switches(problem)
+    has_neighbours = switches.are_free and not job.spec.layouts
+    pool = CandidatePool(
+        space,
+        Dominance(job.spec.layers, problem.own_knobs),
+        _to_try_first(problem, space, usable),
+        is_live=True,
+        neighbours=Neighbours(switches, Plan.of(problem, setting, space).layouts)
+        if has_neighbours
+        else None,
+    )
     return Search(
         study,
-        CandidatePool(space, dominance, _to_try_first(problem, space, usable), is_live=True),
+        pool,
         sampler,
         budget=job.spec.budget.trials,
         ranking_of=lambda trials: Ranking(job, tuple(trials)),
@@ -83,7 +96,7 @@ def _to_try_first(
     return [layout for layout in (baseline_of(problem), fastest) if layout]
 
 
-def _sampler_inputs(
+def sampler_inputs(
     job: Job, setting: Setting, imported: Sequence[tuple[Run, Layout]], emit: Listener
 ) -> SamplerInputs:
     """Builds the guided sampler's inputs, with other studies' trials and the imported runs."""
@@ -92,9 +105,13 @@ def _sampler_inputs(
         model = job.spec.model and job.spec.model.model_copy(update={"seq": run.seq})
         own = replace(setting, model=model.architecture) if model and run.seq else setting
         warm_start.append((Case(own, layout), result_of(run, own.model.units)))
+    problem = problem_of_job(job)
+    baseline = baseline_of(problem)
     return SamplerInputs(
+        is_allowed=cache(partial(is_in_space, problem=problem)),
+        trusted=dict(baseline.own if baseline else ()),
         case_of=lambda layout: Case(setting, layout),
-        own_knobs=problem_of_job(job).own_knobs,
+        own_knobs=problem.own_knobs,
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
         headroom=job.spec.headroom,

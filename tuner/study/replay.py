@@ -10,7 +10,9 @@ from dataclasses import dataclass, replace
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case
 from tuner.dispatch.base import SerialDispatcher
+from tuner.knobs.knob import Knob, Value, users_knob
 from tuner.knobs.layout import Layout
+from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.records import Result, Trial
 from tuner.search.candidates import CandidatePool
 from tuner.search.guided import SamplerInputs
@@ -45,11 +47,14 @@ def replay_sweep(
     `cases` has the cost models' input for each row, in order. With `trials` it tries that many
     rows, even past the point where it would stop, so that a whole curve can be drawn.
     """
-    layouts = _distinct_layouts(cases)
+    own_knobs = _own_knobs(rows, cases)
+    layouts = _distinct_layouts(rows, cases)
+    cases = [replace(case, layout=x) for case, x in zip(cases, layouts, strict=True)]
     inputs = SamplerInputs(
         case_of=dict(zip(layouts, cases, strict=True)).__getitem__,
         limits=TrialLimits(shorten=False),
         min_gain=Budget().min_gain,
+        own_knobs=own_knobs,
         calibration=calibration,
     )
     search = Search(
@@ -68,18 +73,38 @@ def replay_sweep(
     return Replay(tuple(places[t.layout] for t in search.study.trials()), stop, ending.reason)
 
 
-def _distinct_layouts(cases: Sequence[Case]) -> list[Layout]:
+def _own_knobs(rows: Sequence[Row], cases: Sequence[Case]) -> tuple[Knob, ...]:
+    """The switches and the user's own knobs in which the rows differ."""
+    owns = [_own_of(row, case) for row, case in zip(rows, cases, strict=True)]
+    knobs = []
+    for name in dict.fromkeys(name for own in owns for name in own):
+        values = tuple(dict.fromkeys(own.get(name, "") for own in owns))
+        switch = SWITCHES_BY_NAME.get(name)
+        if switch and {*values} <= {"", *switch.values}:
+            knobs += [switch] * (len(values) > 1)
+        else:
+            knobs += [users_knob(name, values)] * (len(values) > 1)
+    return tuple(knobs)
+
+
+def _own_of(row: Row, case: Case) -> dict[str, Value]:
+    return {**row.own_values(), **dict(case.layout.own)}
+
+
+def _distinct_layouts(rows: Sequence[Row], cases: Sequence[Case]) -> list[Layout]:
     """Gives each row a layout that no other row has.
 
     Rows may differ in more than their knobs, or not at all. Each is a candidate of its own.
     """
     settings = {setting: n for n, setting in enumerate(dict.fromkeys(c.setting for c in cases))}
-    seen: Counter[Case] = Counter()
+    seen: Counter[Layout] = Counter()
     layouts = []
-    for case in cases:
-        own = (("setting", settings[case.setting]), ("repeat", seen[case]))
-        layouts.append(replace(case.layout, own=own))
-        seen[case] += 1
+    for row, case in zip(rows, cases, strict=True):
+        layout = case.layout.with_own(tuple(_own_of(row, case).items()))
+        # The first of each kind adds nothing, so that it looks like a study's layout.
+        apart = {"of setting": settings[case.setting], "of repeat": seen[layout]}
+        layouts.append(layout.with_own((*layout.own, *(pair for pair in apart.items() if pair[1]))))
+        seen[layout] += 1
     return layouts
 
 
