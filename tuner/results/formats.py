@@ -4,6 +4,7 @@ The final measures the search's fastest layouts again, and its verdict names the
 """
 
 import json
+from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -22,7 +23,7 @@ _FIGURES = ("step_s", "tokens_per_s", "mem_alloc_mib", "mem_reserved_mib", "step
 _STATUS = {"complete": "ok", "pruned": "oom", "failed": "failed"}
 
 
-def to_json(ranking: Ranking, folder: StudyFolder) -> str:
+def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, Any]] = ()) -> str:
     """The study's trials, winner, final, notes and cost as one JSON object."""
 
     def describe(trial: Trial) -> dict[str, Any]:
@@ -53,6 +54,7 @@ def to_json(ranking: Ranking, folder: StudyFolder) -> str:
             "trials": [*map(describe, ranking.trials), *_imported(folder)],
             "best": ranking.best and describe(ranking.best),
             "final": ranking.verdict and _describe_verdict(ranking.verdict),
+            "changes": list(changes),
             "notes": notes(ranking),
             "warnings": warnings(ranking),
             "loss_check": _describe_losses(ranking),
@@ -128,6 +130,7 @@ def to_runs(ranking: Ranking) -> list[Run]:
     if model:
         common |= model.model_dump() | {"kv_heads": model.kv_heads or model.heads}
         common |= {"ffn": model.ffn_size, "tied_embeddings": model.is_tied}
+        common |= {"mla": model.kv_rank is not None or None}
     runs = []
     for trial in ranking.trials:
         if trial.result and trial.outcome is not Outcome.INTERRUPTED:

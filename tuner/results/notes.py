@@ -6,6 +6,7 @@ baseline is the user's present layout. Each `on_...` function returns the text o
 
 from collections import Counter
 
+from tuner.knobs.switches import SWITCHES
 from tuner.records import Outcome, Trial
 from tuner.results.final import contenders
 from tuner.results.ranking import Ranking
@@ -21,6 +22,8 @@ _LISTED = 5  # the most barred layouts that are named
 def notes(ranking: Ranking) -> list[str]:
     """All that the user should know about the result, with the warnings first."""
     found = [*warnings(ranking), *_on_the_winner(ranking), *_on_barred_layouts(ranking)]
+    if (best := ranking.best) and (costly := _costly_switches(ranking, best)):
+        found.append(f"The best layout turns on {costly}, which your spec asked to search.")
     found += [*_on_conditions(ranking), *_on_nodes(ranking)]
     if (best := ranking.best) and not is_loss_checked(ranking, best):
         found.append(f"Loss: {on_the_loss(ranking, best)}")
@@ -55,9 +58,23 @@ def warnings(ranking: Ranking) -> list[str]:
             "Memory was still climbing in this layout, and no other was better. A long run may "
             "run out of memory: look for a leak in the trainer."
         )
+    if (best := ranking.best) and "lossy" in (costly := _costly_switches(ranking, best)):
+        unchecked = f"The best layout turns on {costly}, and its loss was not checked."
+        found += [unchecked] * (not is_loss_checked(ranking, best))
     if ranking.best and ranking.job.spec.baseline:
         found += _on_a_missing_baseline(ranking)
     return found
+
+
+def _costly_switches(ranking: Ranking, trial: Trial) -> str:
+    """Names the switches that are searched only on request, if the trial has any that are new."""
+    trainer = ranking.job.spec.trainer
+    return " and ".join(
+        knob.name + " (lossy)" * knob.is_lossy
+        for knob in SWITCHES
+        if trainer and not knob.is_searched and knob.name not in trainer.switches
+        if trial.layout[knob] is True and hasattr(ranking.job.spec.knobs, knob.name)
+    )
 
 
 def is_loss_checked(ranking: Ranking, trial: Trial) -> bool:

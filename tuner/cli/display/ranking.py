@@ -4,7 +4,8 @@ The final measures the search's fastest layouts again, and its `Verdict` names t
 baseline is the user's present layout.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
 
 import typer
 from rich.table import Table
@@ -20,6 +21,7 @@ from tuner.spec.units import clock
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
+from tuner.study.changes import Change, changes_of
 
 _MOST_LISTED = 40
 
@@ -40,7 +42,7 @@ def verdict(trial: Trial, folder: StudyFolder) -> str:
 def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
     """Prints a study's ranked layouts, its failures, its final and its best layout."""
     if as_json:
-        typer.echo(to_json(ranking, folder))
+        typer.echo(to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)]))
         return
     out, cautions = console(), warnings(ranking)
     for warning in cautions:
@@ -69,12 +71,24 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         else:
             bounds = _bounds(speedup, "{:.2f}".format)
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
+    if changes := changes_of(ranking):
+        out.print(_changes_table(changes), soft_wrap=False)
     for note in notes(ranking)[len(cautions) :]:
         out.print(note)
     if imported := read_imported(folder):
         out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
     if (spent := read_ledger(folder)).wall_s:
         out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
+
+
+def _changes_table(changes: Sequence[Change]) -> Table:
+    """Builds the table of what each change from the baseline was worth."""
+    made = table("change", "speed-up", "how", title="From your layout to the best")
+    for each in changes:
+        words = (f"{name} {each.before[name]} to {value}" for name, value in each.after.items())
+        lossy = " (lossy)" * each.is_lossy
+        made.add_row(", ".join(words).lower() + lossy, f"{each.speedup:.3f}x", each.source)
+    return made
 
 
 def _search_table(ranking: Ranking) -> Table:

@@ -1,0 +1,102 @@
+"""What each change from the user's layout to the best one was worth."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import exp, log
+from statistics import fmean
+from typing import Literal
+
+from tuner.cost.cases import guessed_setting, setting_of_job
+from tuner.knobs.knob import Knob, Value
+from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SEQUENCE_PARALLEL, Layout
+from tuner.results.ranking import Ranking
+from tuner.search.guided import Guided
+from tuner.study.job_search import sampler_inputs
+from tuner.trainers.registry import problem_of_job
+
+_SIZES = (MP, PP, CP, DP, EP, GBS, INTERLEAVE, SEQUENCE_PARALLEL)  # none can change alone
+
+
+@dataclass(frozen=True)
+class Change:
+    """Knobs that change together, and the factor on speed that they bring to the best layout."""
+
+    before: dict[str, Value]
+    after: dict[str, Value]
+    speedup: float
+    source: Literal["measured", "inferred"]  # measured if trials differ in just these knobs
+    is_lossy: bool
+
+
+def changes_of(ranking: Ranking) -> list[Change]:
+    """The changes in the order of their knobs. Each is valued on top of those before it."""
+    job, baseline, best = ranking.job, ranking.baseline, ranking.best
+    timed = [trial for trial in ranking.trials if trial.measurement]
+    if not (baseline and best and baseline in (trial.layout.effective() for trial in timed)):
+        return []
+    problem, winner = problem_of_job(job), best.layout.effective()
+    steps = list(_steps(baseline, winner, problem.knobs))
+    if not steps:
+        return []
+    path = [baseline, *(layout for _, layout in steps)]
+    inputs = sampler_inputs(job, setting_of_job(job) or guessed_setting(job), (), lambda _: None)
+    searched = [trial for trial in timed if trial.phase == "search"]
+    forecast = inputs.forecast([inputs.case_of(layout) for layout in path])
+    log_step_s = Guided(path, 0, inputs).step_time_posterior(searched).log_step_s(forecast).mean
+    inferred = [log(x.gbs) - each for x, each in zip(path, log_step_s, strict=True)]
+    speeds: dict[Layout, list[float]] = {}
+    for trial in timed:
+        if trial.measurement and trial.measurement.source == "measured":
+            speed = log(trial.measurement.sustained_per_s)
+            speeds.setdefault(trial.layout.effective(), []).append(speed)
+    found = []
+    for place, (knobs, after) in enumerate(steps):
+        before = path[place]
+        gains = list(_measured_gains(speeds, knobs, before, after, problem.knobs))
+        found.append(
+            Change(
+                before={knob.name: before[knob] for knob in knobs},
+                after={knob.name: after[knob] for knob in knobs},
+                speedup=exp(fmean(gains) if gains else inferred[place + 1] - inferred[place]),
+                source="measured" if gains else "inferred",
+                is_lossy=any(knob.is_lossy and after[knob] != knob.default for knob in knobs),
+            )
+        )
+    return found
+
+
+def _steps(
+    start: Layout, end: Layout, knobs: Sequence[Knob]
+) -> Iterator[tuple[list[Knob], Layout]]:
+    """Each group of knobs that differs, and the layout once it and those before it are changed."""
+    own_knobs = [knob for knob in knobs if knob.name not in Layout().as_dict()]
+    values, layout = {knob.name: start[knob] for knob in knobs}, start
+    for group in (_SIZES, *([knob] for knob in knobs if knob not in _SIZES)):
+        # A knob that is idle in the end has gone with the change that made it so.
+        wanted = [
+            k for k in group if values[k.name] != end[k] and (k in _SIZES or k.has_effect(end))
+        ]
+        values |= {knob.name: end[knob] for knob in wanted}
+        changed = Layout.of(values, own_knobs).effective()
+        if wanted and changed != layout:
+            yield wanted, (layout := changed)
+
+
+def _measured_gains(
+    speeds: dict[Layout, list[float]],
+    changed: Sequence[Knob],
+    before: Layout,
+    after: Layout,
+    knobs: Sequence[Knob],
+) -> Iterator[float]:
+    """The gain in log speed of each pair of timed layouts that differ in just this change."""
+    others = [knob for knob in knobs if knob not in changed]
+    rest = {x: tuple(x[knob] for knob in others) for x in speeds}
+    firsts, seconds = (
+        [x for x in speeds if all(x[knob] == each[knob] for knob in changed)]
+        for each in (before, after)
+    )
+    for first in firsts:
+        for second in seconds:
+            if rest[first] == rest[second] or (first, second) == (before, after):
+                yield fmean(speeds[second]) - fmean(speeds[first])
