@@ -1,5 +1,6 @@
 """The `tune` program. Commands import what they need as they run, so that help is instant."""
 
+import gc
 import io
 import signal
 import sys
@@ -50,6 +51,7 @@ def _options(
     pass
 
 
+_GC_THRESHOLD = 50_000  # at the usual 700, a large space of layouts is scanned again and again
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 
@@ -67,6 +69,7 @@ def main() -> None:
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)
+    gc.set_threshold(_GC_THRESHOLD)
     try:
         app(prog_name="tune")
     except TuneError as error:

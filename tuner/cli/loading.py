@@ -13,6 +13,7 @@ from tuner.store.folder import StudyFolder
 from tuner.study.judging import judged
 from tuner.trainers import pinning
 from tuner.trainers.hiding import SecretHider, known_secrets
+from tuner.trainers.offers import Scope
 from tuner.trainers.specs import load_spec
 
 
@@ -29,18 +30,29 @@ class JobArguments:
     no_ask: bool
     only: str | None
     keep_checkpoints: bool
+    no_switches: bool
+    device: str = "cuda"
+
+    @property
+    def scope(self) -> Scope:
+        """Which of the trainer's switches are searched unasked."""
+        return "none" if self.no_switches else "cpu" if self.device.lower() == "cpu" else "all"
 
     def spec(self, study: Path | None = None, *, may_resume: bool = False) -> Spec:
         """Captures, asks and pins as the arguments say. A study is captured only once."""
         name = self._script_name() if self.capture else None
         command = self._captured(name, study, may_resume=may_resume) if name else self.command
         asking = None if self.no_ask else notify
-        spec = load_spec(self.source, command, self.gpus, self.gbs, self.seq, asking)
+        spec = load_spec(self.source, command, self.gpus, self.gbs, self.seq, asking, self.scope)
         if name and spec.trainer:
             hider = SecretHider(known_secrets(spec.secrets))
             words = {"captured_from": hider.words(self.command), "captured": hider.words(command)}
             changes = {"name": name, "trainer": spec.trainer.model_copy(update=words)}
             spec = spec.model_copy(update=changes)
+        return self.pinned(spec)
+
+    def pinned(self, spec: Spec) -> Spec:
+        """The spec under --only and --keep-checkpoints."""
         if self.only is not None:
             names = self.only.lower().replace("-", "_").replace(",", " ").split()
             spec = pinning.only(spec, self.gpus, names or [""])
@@ -48,8 +60,10 @@ class JobArguments:
 
     def _script_name(self) -> str:
         """The spec's own name, or else the script's. It must be known before the script runs."""
+        from tuner.trainers.capture.script import SCRIPTS
+
         named = self.source and read_spec(self.source, self.seq)[0].get("name")
-        scripts = (Path(word).stem for word in self.command if Path(word).suffix in _SCRIPTS)
+        scripts = (Path(word).stem for word in self.command if Path(word).suffix in SCRIPTS)
         return str(named or next(scripts, "captured"))[:200]
 
     def _captured(self, name: str, study: Path | None, *, may_resume: bool) -> Sequence[str]:
@@ -64,9 +78,6 @@ class JobArguments:
             )
             return stored.trainer.captured
         return captured(self.command, self.gpus, notify, _confirm)
-
-
-_SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
 
 
 def notify(text: str) -> None:

@@ -80,6 +80,9 @@ Only = Annotated[
     str | None,
     typer.Option(metavar="KNOBS", help="Search only these, as in mbs,recompute. Pins the rest."),
 ]
+NoSwitches = Annotated[
+    bool, typer.Option("--no-switches", help="Leave overlaps, fusions and the like as they are.")
+]
 KeepCheckpoints = Annotated[
     bool, typer.Option("--keep-checkpoints", help="Only layouts that can load your checkpoint.")
 ]

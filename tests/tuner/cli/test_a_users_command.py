@@ -66,8 +66,9 @@ def test_a_mistake_in_the_command_stops_the_study_at_once(run):
 
 def test_a_dry_run_prints_each_command_and_writes_nothing(tmp_path):
     arguments = ("--gpus", 2, "--gbs", 8, "--dry-run", "--", sys.executable, "t.py", "-b={mbs}")
-    commands = tune("run", *arguments, cwd=tmp_path).stdout.splitlines()[1::2]
-    assert [command.rpartition(" ")[2] for command in commands] == ["-b=1", "-b=2", "-b=4"]
+    lines = tune("run", *arguments, cwd=tmp_path).stdout.splitlines()
+    assert lines[1].endswith("t.py -b=1")
+    assert [line for line in lines if line.startswith("  +")] == ["  + -b=2", "  + -b=4"]
     assert not list(tmp_path.iterdir())
 
 

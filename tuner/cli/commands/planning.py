@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -42,11 +43,16 @@ def plan(
         str | None,
         typer.Option(metavar="WORDS", help='Explain one, as in "mp4 pp8 mbs2 recompute=full".'),
     ] = None,
+    trainer: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Plan for this trainer's rules, with no command."),
+    ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
     capture: options.Capture = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
+    no_switches: options.NoSwitches = False,
     as_json: options.Json = False,
 ) -> None:
     """Rank layouts by the cost models, with no device."""
@@ -54,16 +60,24 @@ def plan(
     from tuner.cli.loading import JobArguments, notify, with_verdicts
     from tuner.cost.cases import setting_of_spec
     from tuner.cost.plan import Plan
-    from tuner.space.enumeration import broken_rules, completed
+    from tuner.space.enumeration import as_planned, broken_rules
     from tuner.space.naming import parse_layout
     from tuner.spec.job import Request, node_size
     from tuner.spec.profile import load_profile
     from tuner.trainers.registry import problem_of
-    from tuner.trainers.specs import cautions
+    from tuner.trainers.specs import cautions, sketched_spec
 
     counts, profile = _gpu_counts(gpus), load_profile(hardware)
-    command, how = options.trainers_command(context), (capture, no_ask, only, keep_checkpoints)
-    loaded = JobArguments(spec, command, counts[0], gbs, seq, *how).spec()
+    command, kind = options.trainers_command(context), trainer and trainer.lower()
+    how = capture, no_ask, only, keep_checkpoints, no_switches
+    arguments = JobArguments(spec, command, counts[0], gbs, seq, *how, profile.kind)
+    if kind and (command or not spec):
+        raise InputError("--trainer: takes a preset, a spec or a model, and no command after `--`.")
+    is_bare = spec and not command
+    sketch = is_bare and sketched_spec(kind, str(spec), counts[0], gbs, seq, arguments.scope)
+    loaded = arguments.pinned(sketch) if sketch else arguments.spec()
+    if sketch and not kind:
+        notify("The built-in trainer cannot train this model, so this plans for megatron-lm")
     cap_mib = options.memory_mib(memory)
     named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
     if loaded.model is None:
@@ -80,10 +94,13 @@ def plan(
         problem = problem_of(loaded, count, per_node)
         setting = setting_of_spec(loaded, profile, per_node, cap_mib)
         assert setting is not None
-        chosen = named and completed(named, problem)
+        setting = replace(setting, trainer=kind or setting.trainer)
+        chosen = named and as_planned(named, problem)
         if chosen and (broken := broken_rules(chosen, problem)):
             raise TuneError("\n  ".join([f"{chosen} is not valid on {count} GPUs:", *broken]))
-        return Plan.of(problem, setting, [chosen] if chosen else None)
+        return (
+            Plan.of(problem, setting, [chosen]) if chosen else Plan.with_switches(problem, setting)
+        )
 
     if len(counts) > 1:
         loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()

@@ -52,6 +52,7 @@ def run(
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
+    no_switches: options.NoSwitches = False,
     as_json: options.Json = False,
 ) -> None:
     """Search for the fastest layout. Continues the study if it exists."""
@@ -64,7 +65,8 @@ def run(
     for other in warm_start or ():
         StudyFolder(other).read_job()
     command = options.trainers_command(context)
-    arguments = JobArguments(spec, command, gpus, gbs, seq, capture, no_ask, only, keep_checkpoints)
+    how = capture, no_ask, only, keep_checkpoints, no_switches
+    arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
     loaded = arguments.spec(study, may_resume=True)
     request = Request(
         spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
@@ -244,6 +246,7 @@ def init(
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
+    no_switches: options.NoSwitches = False,
 ) -> None:
     """Write the spec that `run` would use with these arguments, for you to edit."""
     from tuner.cli.display.console import write_new
@@ -252,7 +255,8 @@ def init(
     from tuner.trainers.specs import cautions
 
     command = options.trainers_command(context)
-    arguments = JobArguments(spec, command, gpus, gbs, seq, capture, no_ask, only, keep_checkpoints)
+    how = capture, no_ask, only, keep_checkpoints, no_switches
+    arguments = JobArguments(spec, command, gpus, gbs, seq, *how)
     text = to_yaml(loaded := arguments.spec(), gpus)
     for notice in cautions(loaded, gpus):
         notify(notice)

@@ -18,6 +18,7 @@ from tuner.trainers.launch import Launch
 from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import problem_of_job, trainer_of
 from tuner.trainers.specs import cautions
+from tuner.trainers.torchtitan.reading import RECOMPUTE_WORDS
 
 
 def show_commands(request: Request, as_json: bool) -> None:
@@ -68,7 +69,7 @@ def _parts(launch: Launch) -> list[str]:
     parts = [f"{name}={shlex.quote(value)}" for name, value in launch.chosen_env.items()]
     srun = ["srun", *launch.container] if launch.container else []
     for place, word in enumerate([*srun, *_words(launch)]):
-        if place == 0 or word.startswith("--") or "=" in word:
+        if place == 0 or word.startswith(("--", *RECOMPUTE_WORDS)) or "=" in word:
             parts.append(shlex.quote(word))
         else:
             parts[-1] += f" {shlex.quote(word)}"

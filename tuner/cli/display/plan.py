@@ -5,12 +5,15 @@ from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from tuner.cli.display.console import console, seconds, table
 from tuner.cost.memory import context_mib
 from tuner.cost.plan import USUAL_TRIALS, Cost, Plan
+from tuner.knobs.layout import Layout
 from tuner.records import rate
 from tuner.space.enumeration import broken_rules, completed
+from tuner.space.switching import Switches
 from tuner.spec.schema import Spec
 
 _WAYS_TO_SHRINK = {
@@ -26,7 +29,9 @@ Plans = Mapping[int, Plan | None]  # None where no layout is valid
 
 def to_json(plan: Plan) -> str:
     """Returns the predictions for all layouts of a plan as JSON."""
-    return json.dumps({"source": "predicted", "layouts": layout_rows(plan, len(plan.layouts))})
+    layouts = layout_rows(plan, len(plan.layouts))
+    content = {"source": "predicted", "layouts": layouts, "backing": plan.backing}
+    return TypeAdapter(object).dump_json(content).decode()  # several times faster than `json`
 
 
 def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
@@ -59,12 +64,19 @@ def show_plan(plan: Plan, top: int) -> None:
     listed = table(
         "rank", "layout", "step s", f"{problem.spec.unit}/s", "peak MiB", title="Predicted"
     )
-    for place, layout in enumerate(plan.layouts[: min(top, plan.fitting)]):
+    shown = plan.layouts[: min(top, plan.fitting)]
+    switches = {knob.name for knob in Switches(problem).knobs if len(shown) > 1}
+    shared = [p for p in shown[0].own if p[0] in switches and all(p in x.own for x in shown)]
+    for place, whole in enumerate(shown):
+        layout = whole.with_own(tuple(pair for pair in whole.own if pair not in shared))
         step_s = forecast.step_s[place]
         speed = f"{forecast.tokens[place] / step_s:,.0f}"
         peak = f"{forecast.tensors.total[place]:,.0f}"
         listed.add_row(str(place + 1), str(layout), seconds(step_s), speed, peak)
     out.print(listed, soft_wrap=False)
+    if shared:
+        words = str(Layout().with_own(tuple(shared))).removeprefix(str(Layout()))
+        out.print(f"Each of them also has:{words}")
     show_layout(plan)
     for remark in _remarks(plan):
         out.print(remark)
@@ -91,6 +103,7 @@ def show_layout(plan: Plan, place: int = 0) -> None:
     for time, size in zip_longest(time_cells, memory_cells):
         parts.add_row(*time or [""] * 3, "", *size or [])
     out.print(parts, soft_wrap=False)
+    out.print(_on_the_range(plan, step_s))
     if not held["activations"]:
         out.print("The peak comes as gradients are reduced or applied, when no activation is left.")
     if np.isinf(limit_mib):
@@ -104,6 +117,19 @@ def show_layout(plan: Plan, place: int = 0) -> None:
             f"It does not fit: {need}. The largest part is {largest}; "
             f"{_WAYS_TO_SHRINK[largest]} shrinks it."
         )
+
+
+def _on_the_range(plan: Plan, step_s: float) -> str:
+    """Says how far a step time may be off, and how many published runs are like this job."""
+    backing, setting = plan.backing, plan.setting
+    kind = "with experts" if setting.model.layer.routers else "of dense models"
+    is_backed = backing.runs_on_gpu and not setting.model.is_rough
+    return (
+        f"Expect {seconds(step_s * backing.low)} to {seconds(step_s * backing.high)} s, as for 80% "
+        f"of published runs {kind}. Of those, {backing.runs_of_trainer:,} are of "
+        f"{setting.trainer}, {backing.runs_on_gpu:,} on {setting.profile.name}, and "
+        f"{backing.runs:,} both{'.' if is_backed else '. This job may well be further off.'}"
+    )
 
 
 def _remarks(plan: Plan) -> Iterator[str]:

@@ -7,6 +7,7 @@ import typer
 
 from tuner.cli.display.console import console, printable, table
 from tuner.cost.cases import Case, case_of_row, profile_of_row
+from tuner.cost.engines import has_engine
 from tuner.errors import InputError
 from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.files import read_runs
@@ -74,4 +75,7 @@ def read_cases(
         typer.echo(
             f"There is no profile for {gpu!r}; starting from {FALLBACK_PROFILE}'s rates.", err=True
         )
+    for name in dict.fromkeys(row.framework for row in rows):
+        if name and not has_engine(name.lower()):
+            typer.echo(f"The trainer {name!r} is not known; using the general constants.", err=True)
     return rows, [case_of_row(row, profile) for row in rows]
