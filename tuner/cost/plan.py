@@ -11,7 +11,7 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, Setting
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
-from tuner.space.enumeration import enumerate_layouts
+from tuner.space.enumeration import enumerate_layouts, is_listed
 from tuner.space.rules import Problem
 from tuner.space.shortening import short_counts
 from tuner.space.switching import Switches
@@ -67,7 +67,7 @@ class Plan:
             variant = layout
             for _ in range(_ROUNDS):  # it keeps its place in a tie, as the sort is stable
                 variant = cls.of(problem, setting, [variant, *switches.neighbours(variant)])._first
-            found += [variant] * (variant not in known)
+            found += [variant] * (variant not in known and is_listed(variant, problem))
             known.add(variant)
         if not found:
             return plan

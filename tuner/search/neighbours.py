@@ -20,6 +20,7 @@ class Neighbours:
 
     switches: Switches
     likeliest: Sequence[Layout]  # the space, as the cost models rank it
+    outside: Layout | None = None  # a baseline whose structure the spec's knobs leave out
 
     def __call__(self, trials: Sequence[Trial]) -> list[Layout]:
         """The layouts to offer beside the space's own. Some may have been tried."""
@@ -36,7 +37,9 @@ class Neighbours:
         structures = (*anchors, *crashed, *self.likeliest[:_LIKELY])
         for bundle in self._bundles(anchors[:1], searched):
             found += filter(None, (self.switches.with_bundle(x, bundle) for x in structures))
-        return list(dict.fromkeys(found))
+        structure = self.switches.structure
+        barred = self.outside and structure(self.outside)
+        return [x for x in dict.fromkeys(found) if not barred or structure(x) != barred]
 
     def _bundles(self, best: Sequence[Layout], trials: Sequence[Trial]) -> Iterator[Bundle]:
         """The best bundle so far and the starting one, whole and without what may be broken."""

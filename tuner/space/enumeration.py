@@ -86,7 +86,7 @@ def is_in_space(layout: Layout, problem: Problem) -> bool:
     """Whether a search may try this layout, or one that does the same work."""
     baseline = baseline_of(problem)
     is_baseline = baseline is not None and baseline.effective() == layout.effective()
-    return is_baseline or _is_listed(layout, problem)
+    return is_baseline or is_listed(layout, problem)
 
 
 def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
@@ -108,7 +108,7 @@ def _listed(problem: Problem) -> list[Layout]:
     return list({layout.effective(): layout for layout in layouts}.values())
 
 
-def _is_listed(layout: Layout, problem: Problem) -> bool:
+def is_listed(layout: Layout, problem: Problem) -> bool:
     """True if the spec's `layouts`, or else its knob values and the rules, admit the layout."""
     if listed := problem.spec.layouts:
         return any(completed(named, problem).effective() == layout.effective() for named in listed)

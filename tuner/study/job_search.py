@@ -25,7 +25,7 @@ from tuner.search.running import Listener, Notice
 from tuner.search.samplers import make_sampler
 from tuner.search.warm_start import layout_in, result_of
 from tuner.space.dominance import Dominance
-from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space
+from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space, is_listed
 from tuner.space.rules import Problem
 from tuner.space.switching import Switches
 from tuner.spec.job import Job
@@ -58,16 +58,12 @@ def search_of(
         emit(Notice("The cost models do not know this model, so the search learns it from trials"))
     setting = setting or guessed_setting(job)
     sampler = make_sampler(job.sampler, space, job.seed, sampler_inputs(job, setting, usable, emit))
-    switches = Switches(problem)
-    has_neighbours = switches.are_free and not job.spec.layouts
     pool = CandidatePool(
         space,
         Dominance(job.spec.layers, problem.own_knobs),
         _to_try_first(problem, space, usable),
         is_live=True,
-        neighbours=Neighbours(switches, Plan.of(problem, setting, space).layouts)
-        if has_neighbours
-        else None,
+        neighbours=_neighbours(problem, setting, space),
     )
     return Search(
         study,
@@ -79,6 +75,17 @@ def search_of(
         at_once=job.parallel or sampler.at_once,
         first_failures=_FIRST_FAILURES,
     )
+
+
+def _neighbours(problem: Problem, setting: Setting, space: list[Layout]) -> Neighbours | None:
+    """What offers other switches than the space's own; None if there are none to try."""
+    switches, baseline = Switches(problem), baseline_of(problem)
+    if problem.spec.layouts or not switches.are_free:
+        return None
+    started = baseline and switches.with_bundle(baseline, switches.start)
+    is_inside = started and is_listed(started, problem)
+    ranked = Plan.of(problem, setting, space).layouts
+    return Neighbours(switches, ranked, outside=None if is_inside else baseline)
 
 
 def _to_try_first(

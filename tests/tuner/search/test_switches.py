@@ -64,6 +64,13 @@ def test_no_switches_keeps_the_users_own_and_tries_no_other():
     assert {trial.layout.own for trial in search(job)[1]} == {(("fused_loss", True),)}
 
 
+def test_a_baseline_outside_the_knobs_gets_no_neighbours():
+    job = job_with("knobs: {mp: 8, pp: 1, mbs: 2, recompute: full}\nbudget: {min_gain: 0}")
+    _, (baseline, *others) = search(job)
+    assert baseline.layout.mp == 2
+    assert {trial.layout.mp for trial in others} == {8}
+
+
 def test_a_switch_that_slows_this_cluster_is_turned_off():
     ranking, _ = search(job_with(), factor=lambda x: 1.08 if x[FUSED_LOSS] else 1)
     assert not ranking.best.layout[FUSED_LOSS]
