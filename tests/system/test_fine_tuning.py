@@ -121,9 +121,9 @@ def test_the_trainer_under_fsdp2_from_accelerates_default_file(user):
     (default := user.root / "cache/accelerate/default_config.yaml").parent.mkdir(parents=True)
     default.write_text(FSDP2)
     command = f"accelerate launch {SCRIPT} {BATCH}".split()
-    trials, _ = user.study("{mbs: 8, recompute: none}", "--", *command)
+    trials, _ = user.study("{mbs: 8, zero: 2, recompute: none}", "--", *command)
     layouts = [(t["layout"]["gbs"], t["layout"]["zero"], t["layout"]["recompute"]) for t in trials]
-    assert layouts[:2] == [(16, 3, "full"), (16, 3, "none")]
+    assert layouts[:2] == [(16, 3, "full"), (16, 2, "none")]
     assert "weights are DTensor" in user.log(1)
     assert "weights are DTensor" in user.export()
     assert (user.folder / "mine/model.safetensors").exists()
@@ -147,7 +147,13 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     (user.folder / "job.sbatch").write_text(SBATCH)
     (user.folder / "train.log").write_text("the last run")
     user.env.pop("PATH")
-    words = ("{mbs: 8, recompute: none}", "--capture", "--", "bash", "job.sbatch")
+    words = (
+        "{mbs: 8, recompute: none, skip_unused_search: true}",
+        "--capture",
+        "--",
+        "bash",
+        "job.sbatch",
+    )
     trials, _ = user.study(*words)
     assert [(t["layout"]["gbs"], t["layout"]["mbs"]) for t in trials[:2]] == [(16, 2), (16, 8)]
     switched = next(t["number"] for t in trials if t["layout"].get("skip_unused_search"))
@@ -155,10 +161,7 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     assert "--ddp_find_unused_parameters false" in flags
     assert "find_unused_parameters=True" in user.log(0)
     assert "find_unused_parameters=True" not in user.log(switched)
-    assert (
-        "The script is not run again"
-        in user.tune("{mbs: 8, recompute: none}", "--no-ask", *words[1:]).stderr
-    )
+    assert "The script is not run again" in user.tune(words[0], "--no-ask", *words[1:]).stderr
     user.export()
     assert (user.folder / "mine/model.safetensors").exists()
 
@@ -166,6 +169,6 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
 @pytest.mark.extended
 def test_without_the_hook_the_flags_suffice_with_a_notice(user):
     command = f"{user.bin}/python -E {SCRIPT} {BATCH}".split()
-    _, said = user.study("{mbs: 8, recompute: none}", "--", *command)
+    _, said = user.study("{mbs: 8, recompute: none}", "--no-switches", "--", *command)
     assert "hook does not load" in said
     assert "[tune]" not in user.log(0)

@@ -225,13 +225,15 @@ class TrainerJob:
     @cached_property
     def model(self) -> dict[str, Any] | None:
         """The keys of a spec's `model`; None if the cost models do not cover it."""
-        settings, answer = self.settings, self.line.answer
         stated = self.stated.only(*_LENGTHS)
-        lengths = stated if stated.words else settings
+        lengths = stated if stated.words else self.settings
         is_a_number = (lengths.value(*_LENGTHS) or "").isdecimal()
         seq = lengths.count(*_LENGTHS) if is_a_number else None
-        if not seq or self.is_quantized:
-            return None
+        return self.model_at(seq) if seq and not self.is_quantized else None
+
+    def model_at(self, seq: int | None) -> dict[str, Any] | None:
+        """The same at this length, or else at its config's; None if the config is not known."""
+        settings, answer = self.settings, self.line.answer
         name = settings.value("config_name") or settings.value("model_name_or_path")
         with suppress(InputError):
             if answer.get("config"):

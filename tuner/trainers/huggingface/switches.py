@@ -52,7 +52,7 @@ def read(job: TrainerJob) -> dict[str, Value]:
 
 def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
     """The switches that this installation has, and that go with the job's other settings."""
-    env, answer, model = job.line.env, job.line.answer, job.model or {}
+    env, answer, model = job.line.env, job.line.answer, job.model_at(None) or {}
     packages, options = answer.get("packages"), _checkpointing_options(job)
     is_ddp = not (job.deepspeed_json or job.named_stage is not None or job.fsdp_config)
     is_plain = bool(model) and not model.get("rough")  # a text model of a known family
