@@ -20,7 +20,7 @@ print(" ".join(["inside", os.getcwd(), *map(os.getenv, names)]))"""
 PYTHON = os.path.realpath(sys.executable)
 COMMAND = [
     *("NCCL_DEBUG=mine", "srun", "--container-image", "a#b:1", "--container-workdir=/mnt/code"),
-    *(PYTHON, "train.py", "{mbs}", "2", "0.01"),
+    *(PYTHON, "train.py", "{mbs}", "4", "0.01"),
 ]
 
 
