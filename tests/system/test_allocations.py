@@ -67,7 +67,11 @@ JOIN = "import ray, sys; ray._raylet.GcsClient(address=sys.argv[1]).get_all_node
 
 @pytest.mark.parametrize(
     ("fault", "count"),
-    [pytest.param("killed", 3, marks=pytest.mark.extended), ("cut", 3), ("killed", 2)],
+    [
+        pytest.param("killed", 3, marks=pytest.mark.extended),
+        pytest.param("cut", 3, marks=pytest.mark.extended),
+        ("killed", 2),
+    ],
 )
 def test_a_lost_node_is_noticed_and_the_study_goes_on_or_stops_resumably(fault, count, tmp_path):
     arguments = [*write_sleeping_spec(tmp_path), *ONE_A_NODE, "--parallel", "1"]

@@ -30,7 +30,7 @@ SHAPES = {  # sbatch's options: the GPUs to tune for, and the nodes that they ar
     "-N1 --ntasks=2 --gpus-per-task=1 --gpu-bind=single:1": (2, 1),
     "-N1 --exclusive": (2, 1),
 }
-IN_CI = [x for x in SHAPES if re.search("gpus-per-task|N2 --exclusive|gpus=3|mem=", x)]
+IN_CI = [x for x in SHAPES if re.search("gpus-per-task|N2 --exclusive|mem=", x)]
 HAD = {"-N1 --gres=gpu:2 --cpus-per-task=4 --mem=6000": "cpu=4,mem=6000M"}
 
 

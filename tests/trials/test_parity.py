@@ -76,7 +76,9 @@ def test_recorded_calls_keep_nccls_rules(layout, observe):
     ("arch", "layout", "graphs"),
     [
         # A recomputed layer first runs without gradients, which is a graph of its own.
-        ("gpt", FULL | {"mp": 2, "pp": 2, "recompute_block": 1}, 2),
+        pytest.param(
+            "gpt", FULL | {"mp": 2, "pp": 2, "recompute_block": 1}, 2, marks=pytest.mark.extended
+        ),
         ("llama", {"dp": 2, "zero": 3, "recompute": "selective"}, 1),
     ],
     ids=["mp-pp-block", "zero3-selective"],

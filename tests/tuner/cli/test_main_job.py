@@ -144,6 +144,7 @@ def test_when_nothing_fits_it_says_what_would_help(tmp_path):
     assert not (tmp_path / "runs/heavy-2gpu/launch.sh").exists()
 
 
+@pytest.mark.slow
 def test_kill_9_and_ctrl_c_leave_no_process_and_lose_no_trial(tmp_path):
     (tmp_path / "slow.yaml").write_text(f"extends: gpt-tiny\ntrial: {{steps: 10}}\n{BRIEF_FINAL}")
     study, watch = tmp_path / "study", ProcessWatch()
