@@ -3,6 +3,7 @@
 import shutil
 
 import pytest
+import torch
 
 from tests.support.nccl_rules import Batch, Collective, play
 
@@ -71,6 +72,7 @@ def test_recorded_calls_keep_nccls_rules(layout, observe):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="--compile on CPU needs a recent torch")
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on CPU")
 @pytest.mark.parametrize(
     ("arch", "layout", "graphs"),
