@@ -35,6 +35,8 @@ class LaunchContext:
     job: Job
     layout: Layout
     is_trial: bool
+    # The micro-batches of a shortened trial's steps, as (few, many). They alternate, from many.
+    short_counts: tuple[int, int] | None = None
 
     @property
     def command(self) -> Command:
@@ -64,7 +66,8 @@ class LaunchContext:
     def steps(self) -> int:
         """The most steps that a trial runs. The tuner ends it sooner if it can."""
         limits, skipped = self.job.spec.trial, (self.job.precision == "fp16") * _SKIPPED_STEPS
-        return warmup_steps(self.job.spec, self.layout) + limits.most_steps + skipped
+        timed = limits.most_steps * (2 if self.short_counts else 1)
+        return warmup_steps(self.job.spec, self.layout) + timed + skipped
 
     @cached_property
     def is_baseline(self) -> bool:

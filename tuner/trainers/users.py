@@ -10,6 +10,7 @@ from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import DP, GBS, Layout
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule
+from tuner.space.shortening import short_counts
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
@@ -139,6 +140,10 @@ class UsersTrainer(ABC):
         """True if trials send every expert the same number of tokens."""
         return False
 
+    def shortens(self, job: Job, layout: Layout) -> bool:
+        """True if it can run steps of two lengths in one launch, by `context.short_counts`."""
+        return False
+
     def probe(self, request: Request) -> Launch:
         """A launch in which each rank reports its device, in the user's Python if one is named."""
         command, script = command_of(request.spec), _PROBE.read_text()
@@ -158,7 +163,9 @@ class UsersTrainer(ABC):
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         """The user's command with the layout in it, as their launcher would have started it."""
-        context = LaunchContext(job, layout, is_trial=purpose != "export")
+        is_short = purpose == "search" and job.spec.trial.shorten and self.shortens(job, layout)
+        counts = short_counts(layout) if is_short else None
+        context = LaunchContext(job, layout, purpose != "export", counts)
         arguments = self.arguments(context)
         first, *head = split_command(context.command.command)[0]
         program: Word = Python() if is_python(first) else first
