@@ -16,9 +16,11 @@ from functools import cached_property
 from tuner.knobs.layout import Layout
 from tuner.records import LATE_WARMUP, Measurement, Trial
 from tuner.results.layout_results import LayoutResult
+from tuner.results.race import Entry, is_beaten, second_round
 from tuner.results.screening import ScreenedRuns, screen
 from tuner.spec.schema import FinalSettings
 
+USUAL_ROUNDS = 2  # the most in a race that nothing disturbs
 _WITHIN_REACH = 0.05  # of the leader's speed, beyond the errors of both
 _OTHER_NODES = 0.25  # how much faster some nodes may be, short of being named as slow
 _UNEVEN = 0.04  # the least scatter of a trial's steps that suggests a neighbour
@@ -34,13 +36,18 @@ class Finalist:
     runs: tuple[Trial, ...]  # complete, from this final, and all under the same conditions
     can_win: bool  # False for a baseline that is here only to be compared with
 
+    @property
+    def entry(self) -> Entry:
+        """What the race goes by. It must have run."""
+        return Entry(self.layout_result.trial, self.runs[0], self.can_win)
+
 
 @dataclass(frozen=True)
 class Final:
     """The state of the final: its finalists, their runs so far, and which run is next."""
 
-    finalists: tuple[Finalist, ...]
-    rounds: int
+    finalists: tuple[Finalist, ...]  # in the order of their first runs
+    rounds: int | None  # None is a race, in which a finalist runs only while that may matter
     extra_rounds: int  # the most that a disturbance adds
     restarts: int = 0  # times that it began again, on another day or on other nodes
 
@@ -57,32 +64,41 @@ class Final:
         chosen += [
             e for e in layout_results if e.is_baseline and not e.has_failed and e not in chosen
         ]
-        if settings.finalists > 1 and allowed:
-            underrated = _underrated(allowed, warms_up_late)
+        underrated = _underrated(allowed, warms_up_late) if allowed else []
+        if settings.finalists > 1:
             chosen += [each for each in underrated if each not in chosen][: settings.finalists]
         # A new finalist starts the final again, as do other conditions.
         start = max((each.trial.number for each in chosen), default=0)
         runs = [[t for t in e.repeats if t.measurement and t.number > start] for e in chosen]
         in_order = sorted((t for own in runs for t in own), key=lambda trial: trial.number)
         conditions = [trial.conditions for trial in in_order]
-        finalists = (
+        finalists = [
             Finalist(each, tuple(t for t in own if t.conditions == conditions[-1]), each in allowed)
             for each, own in zip(chosen, runs, strict=True)
-        )
+        ]
+        if settings.rounds is None and finalists and finalists[0].can_win and finalists[0].runs:
+            finalists = [
+                each
+                for each in finalists
+                if each.runs or each.layout_result.is_baseline or each.layout_result in underrated
+                or not is_beaten(each.layout_result.trial, finalists[0].entry)
+            ]  # fmt: skip
         restarts = max(0, len(set(conditions)) - 1)
         return cls(tuple(finalists), settings.rounds, settings.extra_rounds, restarts)
 
     @property
     def is_decided(self) -> bool:
-        """True once every finalist has run enough rounds for a verdict."""
-        least = 1 if self.restarts >= _RESTARTS else self.rounds
-        return bool(self.finalists) and self._rounds_run >= least
+        """True once every finalist has run often enough for a verdict."""
+        if self.restarts >= _RESTARTS:
+            return bool(self.finalists) and all(each.runs for each in self.finalists)
+        needed = zip(self.finalists, self._regular_runs, strict=True)
+        return bool(self.finalists) and all(len(each.runs) >= count for each, count in needed)
 
     @cached_property
     def screened(self) -> list[ScreenedRuns]:
         """The runs that count, for each finalist. Every finalist must have run."""
         searched = [each.layout_result.trial for each in self.finalists]
-        return screen([each.runs for each in self.finalists], searched, min(2, self.rounds))
+        return screen([each.runs for each in self.finalists], searched, min(2, self.rounds or 2))
 
     @property
     def is_disturbed(self) -> bool:
@@ -94,13 +110,14 @@ class Final:
 
     @property
     def planned(self) -> int:
-        """The number of runs that the final needs, with any extra rounds."""
-        return self._rounds_planned * len(self.finalists)
+        """The number of runs that the final needs, as far as its runs so far show."""
+        return sum(self._planned_runs)
 
     @property
     def done(self) -> int:
         """The number of planned runs that are complete."""
-        return sum(min(self._rounds_planned, len(each.runs)) for each in self.finalists)
+        planned = zip(self.finalists, self._planned_runs, strict=True)
+        return sum(min(count, len(each.runs)) for each, count in planned)
 
     @property
     def due(self) -> Layout | None:
@@ -108,27 +125,39 @@ class Final:
 
         Each round reverses the order of the one before, so that a steady drift favours none.
         """
-        if self.done == self.planned:
-            return None
-        waiting = [each for each in self.finalists if len(each.runs) == self._rounds_run]
-        latest = max(waiting, key=lambda each: each.runs[-1].number if each.runs else 0)
-        return latest.layout_result.layout
-
-    @property
-    def _rounds_run(self) -> int:
-        return min((len(each.runs) for each in self.finalists), default=0)
+        planned = zip(self.finalists, self._planned_runs, strict=True)
+        waiting = [each for each, count in planned if len(each.runs) < count]
+        first = min(
+            waiting,
+            key=lambda each: (len(each.runs), -each.runs[-1].number if each.runs else 0),
+            default=None,
+        )
+        return first.layout_result.layout if first else None
 
     @cached_property
-    def _rounds_planned(self) -> int:
-        """The number of rounds to run.
+    def _regular_runs(self) -> list[int]:
+        """The number of runs for each finalist, without those that a disturbance adds."""
+        finalists = self.finalists
+        has_first_round = all(each.runs for each in finalists)
+        if self.rounds or not (has_first_round and any(each.can_win for each in finalists)):
+            return [self.rounds or 1] * len(finalists)
+        return [1 + again for again in second_round([each.entry for each in finalists])]
+
+    @cached_property
+    def _planned_runs(self) -> list[int]:
+        """The number of runs for each finalist.
 
         A disturbance adds whole rounds: once it is over, every finalist must run without it.
         """
-        run, most = self._rounds_run, self.rounds + self.extra_rounds
-        if run < self.rounds or run >= most or self.finalists[0].runs[0].conditions[0] is None:
-            return self.rounds
-        has_begun = any(len(each.runs) > run for each in self.finalists)
-        return run + 1 if has_begun or self.is_disturbed else run
+        regular, run = self._regular_runs, [len(each.runs) for each in self.finalists]
+        extra = [count - least for count, least in zip(run, regular, strict=True)]
+        if min(extra, default=-1) < 0 or self.finalists[0].runs[0].conditions[0] is None:
+            return regular
+        if self.rounds is None and len(set(run)) == 1 and not self.is_disturbed:
+            return run  # whole rounds, as when `final.rounds` was stated before
+        most = self.extra_rounds + (self.rounds or USUAL_ROUNDS) - max(regular)
+        goes_on = max(extra) > min(extra) or self.is_disturbed
+        return [least + min(most, min(extra) + goes_on) for least in regular]
 
 
 def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:

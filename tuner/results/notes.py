@@ -45,7 +45,7 @@ def warnings(ranking: Ranking) -> list[str]:
         close = "; ".join(str(each.layout_result.layout) for each in verdict.too_close)
         found.append(
             f"The final cannot tell which layout is fastest: the lead over {close} is within the "
-            "noise. Raise final.rounds to be sure."
+            "noise. Set a higher final.rounds to be sure."
         )
     for each in verdict.results if verdict else ():
         if not any(measured(run).is_steady for run in each.runs):

@@ -18,6 +18,7 @@ from tuner.records import Measurement, Trial
 _AGREEMENT = 0.05  # the least that two undisturbed runs may differ by
 _SEARCH_AGREEMENT = 1.5  # times that, as the fastest in a search were partly lucky
 _OUTVOTES_SEARCH = 3  # runs that all agree
+_MORE_UNEVEN = 1.5  # times the search trial's error, which suggests a neighbour in them all
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,8 @@ def _screened(
     near = [place for place, log in enumerate(logs) if fastest - log <= tolerance]
     counted = tuple(runs[place] for place in near), tuple(logs[place] for place in near)
     if lag and lag > _SEARCH_AGREEMENT * max(tolerance, 4 * measured(searched).error):
-        if len(near) == len(runs) >= _OUTVOTES_SEARCH:
+        is_as_even = measured(quickest).error <= _MORE_UNEVEN * measured(searched).error
+        if len(near) == len(runs) >= _OUTVOTES_SEARCH and is_as_even:
             return ScreenedRuns(*counted)
         return ScreenedRuns(*counted, lag, faster_by=lag if len(near) < len(runs) else 0)
     # The search trial can confirm the fastest run, where every repeat was disturbed.

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tuner.knobs.layout import Layout
 from tuner.records import Phase, Trial
+from tuner.results.final import USUAL_ROUNDS
 from tuner.results.layout_results import LayoutResult
 from tuner.results.ranking import Ranking
 from tuner.spec.job import Request
@@ -114,7 +115,8 @@ class TimeBudget:
         """The expected seconds of the final, with the next trial as one more finalist."""
         final, most = ranking.final, self.job.spec.final.finalists
         runs_s = [self._confirm_s(each.layout_result) for each in final.finalists]
-        return final.rounds * (sum(runs_s) + (len(runs_s) < most) * max(runs_s, default=0))
+        rounds = final.rounds or USUAL_ROUNDS
+        return rounds * (sum(runs_s) + (len(runs_s) < most) * max(runs_s, default=0))
 
 
 class LimitReachedError(Exception):

@@ -14,7 +14,8 @@ from tuner.results.ranking import Ranking
 from tuner.store.study import Study
 
 TRUE_S = {1: 1.101, 2: 1.001, 4: 2.001}  # the baseline is mbs 1
-JOB = template_job(sizes=(1, 2))
+JOB = template_job(sizes=(1, 2), final={"rounds": 2})
+RACE = template_job(sizes=(1, 2))
 CRASH = Result(Outcome.UNKNOWN, cause="rank 0 on n1: ConnectionError: HTTP 503")
 
 
@@ -86,7 +87,9 @@ def test_a_steady_drift_favours_none_and_widens_the_interval():
 
 @pytest.mark.parametrize(("logged_s", "least", "most"), [(0.2, 1.5, 2), (0.2001, 1.005, 1.02)])
 def test_an_interval_allows_for_the_logs_rounding_and_is_never_a_point(logged_s, least, most):
-    ranking = study_of(template_job(sizes=(1,)), lambda _: repeat({"step_s": logged_s}))
+    ranking = study_of(
+        template_job((1,), final={"rounds": 2}), lambda _: repeat({"step_s": logged_s})
+    )
     interval = ranking.verdict.winner.tokens_per_s
     assert least < interval.high / interval.low < most
 
@@ -146,6 +149,20 @@ def test_one_chance_failure_decides_nothing(number, failure):
     ranking = study_of(JOB, lambda trial: failure if trial.number == number else steps(trial))
     assert (ranking.best.layout.mbs, len(ranking.trials)) == (2, 7)
     assert ranking.verdict.speedup.value == pytest.approx(1.1, abs=0.001)
+
+
+@pytest.mark.parametrize("number", range(4))
+@pytest.mark.parametrize("trouble", [CRASH, 1.3, 15], ids=["crash", "slowed", "much slowed"])
+def test_one_unlucky_trial_does_not_decide_a_race(number, trouble):
+    def lines(trial):
+        if trial.number != number:
+            return steps(trial)
+        return trouble if trouble is CRASH else steps(trial, trouble)
+
+    ranking = study_of(RACE, lines)
+    if (number, trouble is CRASH) != (1, False):  # an evenly slowed search trial is a known limit
+        assert ranking.verdict.speedup.value == pytest.approx(1.1, abs=0.001)
+    assert warnings(ranking) == []
 
 
 def test_a_cause_that_met_one_layout_twice_is_not_tried_again_on_others():
