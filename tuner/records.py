@@ -107,6 +107,7 @@ class Measurement:
     is_steady: bool = True  # False if the steps were still getting faster when it ended
     is_memory_climbing: bool = False
     real_tokens_per_s: float | None = None  # without padding, where the hook counts them
+    slope_error: float = 0  # as a share, where the cost models scaled a short step to a whole one
 
     @property
     def step_s(self) -> float:
@@ -137,7 +138,7 @@ class Measurement:
     def error(self) -> float:
         """The standard error of `sustained_s`, as a share of it."""
         if self.mean_error is None:
-            return standard_error(self.steps_s)
+            return math.hypot(standard_error(self.steps_s), self.slope_error)
         return max(_LEAST_ERROR, self.mean_error)
 
     def __str__(self) -> str:
@@ -173,6 +174,7 @@ class Result:
     blamed: str | None = None  # the host at fault, where a node may be the cause
     steps: tuple[StepRecord, ...] = ()
     invocation: str | None = None  # the `tune run` or `resume` that ran it; None in older studies
+    blames_short_steps: bool = False  # so the study's later trials run whole ones
 
     @property
     def retry(self) -> str:
@@ -224,9 +226,16 @@ class Trial:
         return self.result.invocation, frozenset(self.result.hosts)
 
 
+def needs_whole_steps(trials: Sequence[Trial]) -> bool:
+    """True if one of a study's trials has shown that its trainer fails on short steps."""
+    return any(trial.result and trial.result.blames_short_steps for trial in trials)
+
+
 @dataclass(frozen=True)
 class StopHints:
     """What earlier trials tell the next one about when to stop. This is not stored."""
 
     to_beat: float | None = None  # the leader's tokens a second; a trial far below may end early
     may_warm_up_late: bool = False  # a trial did, or none has run long enough to show it
+    has_run: bool = False  # some trial has
+    needs_whole_steps: bool = False  # the trainer has failed on short ones

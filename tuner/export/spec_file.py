@@ -10,7 +10,7 @@ from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CORE
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
-from tuner.trainers.registry import problem_of
+from tuner.trainers.registry import problem_of, trainer_named
 
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
@@ -21,7 +21,9 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     """The spec as YAML, with the knobs that are pinned or that vary on `gpus` GPUs."""
     leave_out: dict[str, Any] = {}
     if spec.trainer:
-        leave_out = {"trainer": _READ_AGAIN, "trial": {"shorten"}}
+        leave_out = {"trainer": _READ_AGAIN}
+        if not trainer_named(spec.trainer.kind).can_shorten:
+            leave_out["trial"] = {"shorten"}
         if spec.baseline == spec.trainer.present:
             leave_out["baseline"] = True
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)

@@ -143,6 +143,10 @@ class Layout:
             return Layout(*values)
         return self.with_own((*self.own, (knob.name, value))) if knob.has_effect(self) else self
 
+    def with_micro_batches(self, count: int) -> "Layout":
+        """A copy whose global batch is `count` micro-batches on each replica."""
+        return self.with_value(GBS, count * self.dp * self.mbs)
+
     def with_own(self, own: tuple[tuple[str, Value], ...]) -> "Layout":
         """A copy with these own knobs in place of its own."""
         return Layout(*_CORE_VALUES(self), own)  # type: ignore[call-arg]

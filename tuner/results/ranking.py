@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.knobs.layout import Layout
-from tuner.records import Outcome, Phase, Result, StopHints, Trial
+from tuner.records import Outcome, Phase, Result, StopHints, Trial, needs_whole_steps
 from tuner.results.final import Final, contenders
 from tuner.results.layout_results import LayoutResult, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
@@ -71,7 +71,8 @@ class Ranking:
         leader = self.leader if phase == "search" else None
         to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
         has_run = any(trial.measurement for trial in self.trials)
-        return StopHints(to_beat, may_warm_up_late=not has_run or self._has_warmed_up_late)
+        may_warm_up_late = not has_run or self._has_warmed_up_late
+        return StopHints(to_beat, may_warm_up_late, has_run, needs_whole_steps(self.trials))
 
     @cached_property
     def _has_warmed_up_late(self) -> bool:

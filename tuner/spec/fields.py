@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 from annotated_types import Interval
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
 
-from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_size_mib
+from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_share, parse_size_mib
 
 VERSION = 1
 MAX_GPUS = 2**20
@@ -58,6 +58,7 @@ Version = Annotated[int, AfterValidator(_known_version)]
 Count = Annotated[int, Interval(ge=1, le=2**24)]
 Seconds = Annotated[float, from_text(parse_duration_s), Interval(gt=0, le=LONGEST_S)]
 Mebibytes = Annotated[float, from_text(parse_size_mib), Interval(gt=0)]
+Amount = Annotated[float, from_text(parse_amount), Interval(gt=0, le=1e30)]
 Share = Annotated[float, from_text(parse_share), Interval(ge=0, lt=1)]
 Text = Annotated[str, StringConstraints(pattern=r"^[^\x00]*$")]
 Arch = Literal["gpt", "neox", "llama", "vit"]

@@ -16,6 +16,7 @@ from pydantic import (
 
 from tuner.spec.fields import (
     VERSION,
+    Amount,
     Count,
     Frozen,
     Mebibytes,
@@ -64,6 +65,7 @@ NO_MASTER = "no-master"  # a feature: the optimizer updates the half-precision w
 CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_HOOK = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
+RUN_SAMPLES = "run_samples"  # one of a command's `sizes`: all that its run trains on
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     *("MASTER_ADDR", "MASTER_PORT", "CUDA_VISIBLE_DEVICES"),
@@ -150,13 +152,16 @@ class Budget(Frozen):
     time: Seconds | None = None
     gpu_hours: Annotated[float, Field(gt=0, le=1e9)] | None = None
     min_gain: Share = 0.0005  # that the next trial must promise; 0 spends the whole budget
+    # The length of the run that is being tuned for. None leaves it to the command.
+    tokens: Amount | None = None
+    samples: Amount | None = None
 
 
 class FinalSettings(Frozen):
     """A spec's `final`: how the fastest layouts are measured again."""
 
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
-    rounds: Annotated[int, Field(ge=1, le=100)] = 2
+    rounds: Annotated[int, Field(ge=1, le=100)] | None = None  # None is a race
     extra_rounds: Annotated[int, Field(ge=0, le=100)] = 3
     check_loss: bool = True
 
@@ -233,6 +238,17 @@ class Spec(Frozen):
         return self.trainer is not None and UNEVEN_LENGTHS in self.trainer.features
 
     @property
+    def run_samples(self) -> float | None:
+        """The samples that the run will train on, by `budget` or else by its command; or None."""
+        if self.budget.tokens and self.unit == "tokens":
+            return self.budget.tokens / self.tokens_per_sample
+        if self.budget.samples:
+            return self.budget.samples
+        if self.trainer:
+            return self.trainer.sizes.get(RUN_SAMPLES)
+        return self.training.steps and self.training.steps * self.gbs[0]
+
+    @property
     def layers(self) -> int:
         """The model's number of layers. For an unknown model, enough for any pipeline."""
         return self.model.layers if self.model else MOST_LAYERS
@@ -240,4 +256,5 @@ class Spec(Frozen):
     def overridden(self, **budget: float | None) -> "Spec":
         """Returns a copy with the parts of the budget that the command line gave."""
         given = {name: value for name, value in budget.items() if value is not None}
-        return self.model_copy(update={"budget": self.budget.model_copy(update=given)})
+        length = dict.fromkeys(("tokens", "samples") if {"tokens", "samples"} & {*given} else ())
+        return self.model_copy(update={"budget": self.budget.model_copy(update=length | given)})

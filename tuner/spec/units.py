@@ -52,6 +52,15 @@ def parse_share(text: str) -> float:
     return share
 
 
+def span(hours: float) -> str:
+    """Formats hours as days, hours, minutes or seconds, whichever suits."""
+    if hours >= 48:
+        return f"{hours / 24:,.1f} days"
+    if hours >= 1:
+        return f"{hours:.1f} hours"
+    return f"{hours * 60:.0f} minutes" if hours > 1 / 30 else f"{hours * 3600:.0f} seconds"
+
+
 def parse_amount(text: str) -> float:
     """Parses a positive number such as `300B`, `1.4T` or `3e11`."""
     match = re.fullmatch(rf"{_NUMBER}(e\d{{1,2}})?\s*([kmbt]?)", text.strip().lower()[:100])

@@ -35,7 +35,7 @@ class LaunchContext:
     job: Job
     layout: Layout
     is_trial: bool
-    # The micro-batches of a shortened trial's steps, as (few, many). They alternate, from many.
+    # The micro-batches of a shortened trial's steps, as (few, many).
     short_counts: tuple[int, int] | None = None
 
     @property
@@ -121,6 +121,17 @@ def is_users_own(layout: Layout, spec: Spec) -> bool:
     return has_as_many and not own and present.effective() == layout.with_own(()).effective()
 
 
+def captures_graphs(spec: Spec) -> bool:
+    """True if the user's command captures CUDA graphs."""
+    return bool(_GRAPHS.search(_settings_text(spec)))
+
+
+def _settings_text(spec: Spec) -> str:
+    """The command's words, its resolved settings and its variables, as one text to search."""
+    variables = (f"{name}={value}" for name, value in spec.env.items())
+    return " ".join([*command_of(spec).command, *command_of(spec).resolved, *variables])
+
+
 def warmup_steps(spec: Spec, layout: Layout) -> int:
     """The number of applied steps that are never timed, with compilation and graph capture.
 
@@ -128,8 +139,7 @@ def warmup_steps(spec: Spec, layout: Layout) -> int:
     """
     found = [spec.trial.warmup_steps, _COMPILE_STEPS * (layout[COMPILE] is True)]
     if spec.trainer:
-        variables = (f"{name}={value}" for name, value in spec.env.items())
-        text = " ".join([*spec.trainer.command, *spec.trainer.resolved, *variables])
+        text = _settings_text(spec)
         if COMPILES in spec.trainer.features or _COMPILE.search(text):
             found.append(_COMPILE_STEPS)
         if (eager := _EAGER_STEPS.search(text)) or _GRAPHS.search(text):

@@ -57,6 +57,8 @@ class Launch:
     rank_argument: RankArgument | None = None
     hook: Mapping[str, str] = field(default_factory=dict)  # files for the front of PYTHONPATH
     container: tuple[str, ...] = ()  # srun's options for Pyxis
+    # Of each short step, where the flags fix them and the log does not say. The last repeats.
+    micro_batches: tuple[int, ...] = ()
 
     @property
     def chosen_env(self) -> dict[str, str]:

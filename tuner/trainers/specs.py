@@ -16,7 +16,15 @@ from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.model import COST_ONLY, Model
-from tuner.spec.schema import BUILT_IN, SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
+from tuner.spec.schema import (
+    BUILT_IN,
+    RUN_SAMPLES,
+    SET_FOR_EACH_RANK,
+    STATES_MODEL,
+    Launcher,
+    Spec,
+    Training,
+)
 from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json
 from tuner.trainers.asking import LIMIT_S, ask, why_not_asked
@@ -133,6 +141,9 @@ def spec_of(
     is_bare = line.launcher.model_copy(update={"container": ()}) == Launcher()
     features = {ASKED: line.answer, STATES_MODEL: "layers" in (found.model or ())}
     job_sizes = {"gbs": found.gbs, "ranks": line.ranks or gpus} if found.gbs else {}
+    job_sizes |= (
+        {RUN_SAMPLES: found.run_samples} if found.run_samples and found.run_samples > 0 else {}
+    )
     config = found.deepspeed_json
     if path := section.pop("deepspeed_config", None):
         config = deepspeed_json.read_deepspeed_json(directory / str(path))
@@ -154,6 +165,8 @@ def spec_of(
         "notices": tuple(found.notices),
     }
     content = merged(_defaults(found, line, content, offer), content)
+    if not trainer.can_shorten:
+        content = merged({"trial": {"shorten": False}}, content)
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
     spec = validated_spec(content, documents, own_knobs)
@@ -249,7 +262,6 @@ def _defaults(found: Description, line: CommandLine, content: Content, offer: Of
         "precision": found.precision,
         "knobs": {**offer.values, **found.knobs},
         "mp_across_nodes": present.get("mp", 1) > USUAL_NODE,
-        "trial": {"shorten": False},  # only the built-in trainer can change its batch in a run
     }
     return {key: value for key, value in defaults.items() if value is not None}
 

@@ -30,6 +30,7 @@ class Template(UsersTrainer):
     """The trainer for a command with placeholders. `known` trainers lend it their guards."""
 
     kind = "template"
+    can_shorten = False
 
     def __init__(self, known: Sequence[UsersTrainer]) -> None:
         self._known = known

@@ -44,6 +44,7 @@ class Description:
     deepspeed_json: str | None = None
     features: tuple[str, ...] = ()
     sizes: Mapping[str, int] = field(default_factory=dict)
+    run_samples: int | None = None  # that its whole run trains on
     fsdp_json: str | None = None
     resolved: Flags = field(default_factory=lambda: Flags(()))  # what `arguments` needs of a file
     config_digest: str | None = None
@@ -61,6 +62,7 @@ class Arguments:
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
     hook: Mapping[str, str] = field(default_factory=dict)
+    micro_batches: tuple[int, ...] = ()  # as in `Launch`
 
     def with_deepspeed_json(self, context: LaunchContext, **sections: dict[str, Any]) -> Self:
         """A copy whose files include the command's DeepSpeed JSON, if any, set to the layout."""
@@ -74,6 +76,7 @@ class UsersTrainer(ABC):
     """A trainer that tune launches through the user's own command."""
 
     kind: ClassVar[str]
+    can_shorten: ClassVar[bool] = True  # False if `shortens` never holds
     bindings: Sequence[Binding] = ()  # a knob with no binding is not searched
     switches: Sequence[Knob] = ()  # but for these, which `arguments` writes in a way of its own
 
@@ -141,7 +144,7 @@ class UsersTrainer(ABC):
         return False
 
     def shortens(self, job: Job, layout: Layout) -> bool:
-        """True if it can run steps of two lengths in one launch, by `context.short_counts`."""
+        """True if its search trials can run short steps, by `context.short_counts`."""
         return False
 
     def probe(self, request: Request) -> Launch:
@@ -182,6 +185,7 @@ class UsersTrainer(ABC):
             container=job.spec.container,
             secrets=job.spec.secrets,
             samples_memory=True,
+            micro_batches=arguments.micro_batches,
         )
         offloads = deepspeed_json.offloads(context.command.deepspeed_json or "{}")
         offloads |= context.flags.has("optimizer-cpu-offload", "cpu-optimizer")

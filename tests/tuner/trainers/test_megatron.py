@@ -133,14 +133,14 @@ def test_a_trial_lacks_what_writes_or_needs_a_save(flag):
 
 @pytest.mark.parametrize("flag", ["--dataloader-fast-cache-load", "--data-cache-path cache"])
 def test_a_trial_keeps_the_key_of_the_data_cache_and_ends_before_an_evaluation(flag):
-    trial = Reading.of(f"{GPT.replace('--mock-data', '--data-path d')} {flag}").flags("search")
+    trial = Reading.of(f"{GPT.replace('--mock-data', '--data-path d')} {flag}").flags("confirm")
     assert [trial.count(name) for name in ("eval-iters", "eval-interval")] == [10, 100]
     assert trial.count("exit-interval") < 100
 
 
 def test_a_batch_schedule_is_tuned_at_its_last_batch_and_valid_for_all():
     job = Reading.of(f"{NO_BATCH} --step-batch-size-schedule '0:16 1B:256 2B:1024'")
-    trial, export = (job.flags(purpose, mp=2) for purpose in ("search", "export"))
+    trial, export = (job.flags(purpose, mp=2) for purpose in ("confirm", "export"))
     assert (trial.count(batch.GLOBAL), trial.has(batch.SCHEDULE)) == (1024, False)
     assert (export.has(batch.GLOBAL), export.value(batch.SCHEDULE)) == (
         False,

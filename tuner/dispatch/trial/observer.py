@@ -29,6 +29,9 @@ class Observer:
         for knob in ("mp", "pp"):  # at 1 it may not be searched, and a template may fix its size
             if (size := getattr(stopwatch.layout, knob)) > 1:
                 self._expected[knob] = size
+        each = stopwatch.layout.dp * stopwatch.layout.mbs
+        self._short_batches = {count * each for count in stopwatch.counts}
+        self._logged_batch: dict[int, object] = {}  # by rank, in a trial with `counts`
         self._last: Step | None = None
         self._seen: set[tuple[int, float, str, bool]] = set()
         self._losses: dict[int, float] = {}  # by step, from the other ranks
@@ -45,6 +48,8 @@ class Observer:
         match reading:
             case Peak():
                 self._stopwatch.add_peak(reading)
+            case Fact("gbs", value) if value in self._short_batches:
+                self._logged_batch[rank] = value
             case Fact(column, value) if self._expected.get(column, value) != value:
                 cause = f"it ran with {column} {value}, and {self._expected[column]} was asked for"
                 self._fail(Outcome.INVALID_CONFIG, cause, rank)
@@ -82,6 +87,9 @@ class Observer:
         if self._is_repeat(step):
             self.repeats += 1
             return
+        if counts := self._stopwatch.counts:
+            step = replace(step, micro_batches=counts[min(max(step.number, 1), len(counts)) - 1])
+            self._check_batch(rank, step)
         self.skipped = [] if step.is_applied else [*self.skipped, step]
         bad = sum(not math.isfinite(each.loss or 0) for each in self.skipped[-_MOST_BAD_LOSSES:])
         if bad == _MOST_BAD_LOSSES:
@@ -91,6 +99,13 @@ class Observer:
         has_loss = step.loss is not None
         self._stopwatch.add(step if has_loss else replace(step, loss=self._losses.get(step.number)))
         self._on_step(step)
+
+    def _check_batch(self, rank: int, step: Step) -> None:
+        """Fails the trial if a short step's batch in the log is not the one that was asked for."""
+        asked = self._stopwatch.layout.with_micro_batches(step.micro_batches or 1).gbs
+        if (logged := self._logged_batch.pop(rank, asked)) != asked:
+            cause = f"step {step.number} ran with gbs {logged}, and {asked} was asked for"
+            self._fail(Outcome.INVALID_CONFIG, cause, rank)
 
     @property
     def skips_cause(self) -> str:

@@ -16,6 +16,7 @@ from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
 
+_MAY_BE_OUR_FLAGS = (Outcome.INVALID_CONFIG, Outcome.USER_ERROR, Outcome.UNKNOWN)
 _PAUSE_TICK_S = 0.5
 _PAUSE_S = 5.0  # no load delays a sleeping thread this long
 
@@ -32,7 +33,9 @@ class TrialRunner:
     def run(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
         """Launches a trial, stops it once enough steps are timed, and returns its result."""
         spec = self.job.spec
-        stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints)
+        job = self.job.with_whole_steps() if hints.needs_whole_steps else self.job
+        launch = self.trainer.launch(job, trial.layout, trial.phase)
+        stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints, launch.micro_batches)
         observer = Observer(stopwatch, on_step)
         folder = self.study.trial(trial.number)
         folder.mkdir(parents=True, exist_ok=True)
@@ -41,8 +44,7 @@ class TrialRunner:
         supervisor = Supervisor(self.gang, new_reader, spec.trial, logs, observer.take)
         with PauseWatch() as watch:
             failure = supervisor.run(
-                self.trainer.launch(self.job, trial.layout, trial.phase),
-                until=lambda: observer.failure is not None or stopwatch.has_enough,
+                launch, until=lambda: observer.failure is not None or stopwatch.has_enough
             )
             paused_s = watch.paused_s
         failure = observer.failure or failure
@@ -54,6 +56,11 @@ class TrialRunner:
         elif paused_s and failure.outcome in (Outcome.INFRA, Outcome.HANG_TIMEOUT):
             cause = f"tune was paused for {paused_s:.0f} s during this trial"
             result = Result(Outcome.INTERRUPTED, cause=cause)
+        elif launch.micro_batches and not hints.has_run and failure.outcome in _MAY_BE_OUR_FLAGS:
+            # A fork, or a checkout that could not be read, may not take the flags for short steps.
+            cause = f"{failure.cause}. Short steps may be why, so trials now run whole ones"
+            log = log_name(failure.rank)
+            result = Result(Outcome.INTERRUPTED, cause=cause, log=log, blames_short_steps=True)
         else:
             result = self._failed(failure)
         logs.close(cited_rank=failure.rank if failure else 0)

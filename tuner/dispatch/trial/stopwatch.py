@@ -2,21 +2,23 @@
 
 A step is "applied" unless the optimizer skipped it. The fixed warm-up is the first applied steps,
 which are never timed; a late warm-up is slow steps after it. A short step runs only some of its
-micro-batches, and a pair of them is extrapolated to one whole step. The leader is the fastest
-layout so far, and the final (the `confirm` phase) measures the best layouts again.
+micro-batches, and is extrapolated to a whole step. The leader is the fastest layout so far, and
+the final (the `confirm` phase) measures the best layouts again.
 """
 
 import math
 import statistics
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from tuner.dispatch.trial.short_steps import ShortSteps, Slope
 from tuner.dispatch.trial.steady_state import SteadyState, steady_state
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import Peak, SampledPeak, Step
 from tuner.records import LATE_WARMUP, Measurement, Phase, StepRecord, StopHints, standard_error
-from tuner.space.shortening import ShortStepPairs, most_pairs
+from tuner.space.shortening import most_pairs
 from tuner.spec.job import Job
 from tuner.spec.schema import FINAL_STEPS
 from tuner.trainers.context import warmup_steps
@@ -45,6 +47,7 @@ class Stopwatch:
     job: Job
     phase: Phase = "search"
     hints: StopHints = field(default_factory=StopHints)
+    counts: tuple[int, ...] = ()  # each short step's micro-batches, where the launch fixes them
     launch_s: float = 0  # from the launch to the end of the first step
     peak: Peak = field(default_factory=Peak)
     has_enough: bool = False  # from then on it takes no more steps
@@ -52,12 +55,14 @@ class Stopwatch:
     _steps: list[Step] = field(default_factory=list)
     _applied: list[Step] = field(default_factory=list)
     _times: list[float] = field(default_factory=list)  # of whole steps, after the fixed warm-up
-    _pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
     _reported: Peak = field(default_factory=Peak)
     _peaks: list[tuple[float | None, ...]] = field(default_factory=list)  # at each applied step
 
     def __post_init__(self) -> None:
         self._warmup, self._limits = warmup_steps(self.job.spec, self.layout), self.job.spec.trial
+        slope = Slope.of(self.job, self.layout, *self.counts) if len(self.counts) == 1 else None
+        is_users = self.job.spec.trainer is not None
+        self._short = ShortSteps(self.layout.micro_batches, is_users, len(self.counts) > 1, slope)
 
     def add_peak(self, peak: Peak) -> None:
         """Records a memory peak, whether the trainer reported it or tune sampled it."""
@@ -75,10 +80,17 @@ class Stopwatch:
         self._applied.append(step)
         reported = self._reported
         self._peaks.append((reported.alloc_mib, reported.reserved_mib, self.peak.reserved_mib))
-        if len(self._applied) > self._warmup:
-            whole = self.layout.micro_batches
-            self._times += self._pairing.whole_s(step.micro_batches, step.step_s, whole)
-            self.has_enough = bool(self._times) and self._may_end()
+        if len(self._applied) <= self._warmup:
+            return
+        if step.micro_batches and self._is_short:
+            self._short.add(step.micro_batches, step.step_s)
+            self._times = self._short.whole_s
+        elif self._applied[-2].micro_batches not in (None, self.layout.micro_batches):
+            # The short steps left a doubt, so the whole ones decide.
+            self._warmup, self._times = len(self._applied) - 1, [step.step_s]
+        else:
+            self._times.append(step.step_s)
+        self.has_enough = bool(self._times) and self._may_end()
 
     def add_loss(self, other_step: Step) -> None:
         """Fills in a recorded step's missing loss from the same step of another rank.
@@ -99,12 +111,16 @@ class Stopwatch:
     def records(self) -> tuple[StepRecord, ...]:
         """Every step so far, as the study stores it."""
         untimed, applied, found = self._warmup + self._steady_start, 0, []
+        seen: Counter[int] = Counter()  # short steps after the fixed warm-up, by their count
         for step in self._steps:
             applied += step.is_applied
             loss, norm = (
                 x if x is None or math.isfinite(x) else None for x in (step.loss, step.grad_norm)
             )
             is_timed = step.is_applied and applied > untimed
+            if is_timed and self._is_short and (count := step.micro_batches):
+                seen[count] += 1
+                is_timed = seen[count] > self._short.warmup_of(count)
             found.append(StepRecord(step.step_s, loss, norm, step.is_applied, is_timed))
         return tuple(found)
 
@@ -130,7 +146,14 @@ class Stopwatch:
             real_tokens_per_s=sum(counted.values()) / counted_s if counted else None,
         )
         if self._is_short:
-            return measured
+            short = self._short
+            return replace(
+                measured,
+                mean_s=measured.step_s + short.stalled_s if short.stalled_s else None,
+                slope_error=short.slope.error if short.slope else 0,
+                has_warmed_up_late=short.has_warmed_up_late(_LATE_WARMUP_RATIO),
+                is_steady=not short.is_falling,
+            )
         state = steady_state(self._times)
         return replace(
             measured,
@@ -166,10 +189,18 @@ class Stopwatch:
         timed_s = sum(step.step_s for step in self._applied[self._warmup :])
         is_quick = self.phase == "search" and self.job.spec.trainer is None
         most = limits.most_quick_steps if is_quick else limits.most_steps
-        if count >= (most_pairs(self.layout, most) if self._is_short else most):
+        if self._is_short and is_quick:
+            most = most_pairs(self.layout, most)
+        pairs = (len(self._applied) - self._warmup) // 2  # with those that were warm-up
+        if max(count, pairs) >= most:
             return True
+        if self._is_short and not is_quick and self._needs_more_short_steps(timed_s):
+            return False
         if self._is_short:
-            is_stable = count >= limits.steps and standard_error(self._times) <= _STABLE_ERROR
+            # Two dear steps that agree need no third.
+            is_dear = count > 1 and not is_quick and timed_s >= limits.timed_for / 2
+            has_enough = count >= limits.steps or is_dear
+            is_stable = has_enough and standard_error(self._times) <= _STABLE_ERROR
             return is_stable or timed_s >= limits.timed_for or self._is_hopeless()
         state = steady_state(self._times)
         if self._is_moving(state) and timed_s < _TREND_BUDGET * limits.timed_for:
@@ -177,7 +208,8 @@ class Stopwatch:
         all_s = sum(step.step_s for step in self._steps)
         if self._is_in_doubt(state) and all_s < _DOUBT_BUDGET * limits.timed_for:
             return False
-        if count < LATE_WARMUP + limits.steps and self._can_wait_out_warmup() and not is_quick:
+        may_be_warming = count < LATE_WARMUP + limits.steps and not is_quick
+        if may_be_warming and self._can_wait_out_warmup(min(self._times)):
             return False
         if sum(self._times[state.start :]) >= limits.timed_for:
             return True
@@ -189,7 +221,27 @@ class Stopwatch:
         is_stable = steady >= limits.steps and state.error <= _STABLE_ERROR
         return is_stable or self._is_hopeless() or steady >= max(limits.steps, FINAL_STEPS)
 
-    def _can_wait_out_warmup(self) -> bool:
+    def _needs_more_short_steps(self, timed_s: float) -> bool:
+        """Returns True if a user's trainer may still be warming up, or may stall again.
+
+        Steps in blocks then go on until they are whole. `timed_s` is the seconds of those so far.
+        """
+        short, limits = self._short, self._limits
+        taken = self._applied[self._warmup :]
+        may_be_warming = len(taken) <= LATE_WARMUP and self._is_below(_HOPELESS_AT_ONCE)
+        is_in_doubt = short.is_in_doubt or may_be_warming
+        if short.in_blocks:
+            is_early = self.hints.may_warm_up_late and short.first_block <= LATE_WARMUP
+            is_noisy = standard_error(self._times) > _STABLE_ERROR and not self._is_hopeless()
+            return is_in_doubt or is_early or is_noisy
+        if short.is_falling and timed_s < _TREND_BUDGET * limits.timed_for:
+            return True
+        if is_in_doubt and timed_s < _DOUBT_BUDGET * limits.timed_for:
+            return True
+        mean_s = timed_s / len(taken)
+        return len(taken) < LATE_WARMUP + limits.steps and self._can_wait_out_warmup(mean_s)
+
+    def _can_wait_out_warmup(self, step_s: float) -> bool:
         """Returns True if the steps are fast enough to run past any late warm-up.
 
         Steps that are all equally slow may be warm-up too. Only running past it shows that.
@@ -198,7 +250,7 @@ class Stopwatch:
         most_s = 2 * max(limits.timed_for, self.launch_s)
         if self.hints.may_warm_up_late and self.job.spec.trainer:
             most_s = max(most_s, _TREND_BUDGET * limits.timed_for)
-        return (LATE_WARMUP + limits.steps) * min(self._times) < most_s
+        return (LATE_WARMUP + limits.steps) * step_s < most_s
 
     def _is_moving(self, state: SteadyState) -> bool:
         """Returns True if step times are still falling or, in the final, memory is climbing."""

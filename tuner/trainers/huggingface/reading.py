@@ -73,6 +73,12 @@ class TrainerJob:
         return self.settings.count(MBS) or _DEFAULT_MBS
 
     @property
+    def max_steps(self) -> int:
+        """The steps of the whole run; 0 where it is counted in epochs."""
+        text = str(self._asked.get("max_steps", self.stated.value("max_steps")))
+        return int(text) if text.isdecimal() else 0
+
+    @property
     def accumulation(self) -> int:
         """The micro-batches in a step."""
         if stated := self.settings.count(ACCUMULATION):

@@ -138,6 +138,7 @@ class HuggingFace(UsersTrainer):
             fsdp_json=json.dumps(fsdp_config) if has_file and job.fsdp_config else None,
             resolved=guards.names_set_by(Flags.of(job.config), job.dialect),
             config_digest=digest_of(job.config) if job.config else None,
+            run_samples=job.max_steps * gbs,
             switches=switches.read(job),
             offered=switches.offered(job),
             notices=list(job.notices()),

@@ -36,6 +36,12 @@ def read_batch(settings: Settings) -> dict[str, Any]:
     return {"gbs": gbs} if (gbs := batches[-1] if batches else stated) is not None else {}
 
 
+def run_samples(flags: Flags, gbs: int | None) -> int | None:
+    """The samples that the command trains on, if it says. A schedule counts at its last batch."""
+    iterations = flags.count("train-iters")
+    return flags.count("train-samples") or (iterations and gbs and iterations * gbs)
+
+
 def write_batch(flags: Flags, context: LaunchContext) -> Flags:
     """Writes the global batch, unless a schedule gives it."""
     return flags if flags.has(SCHEDULE) else flags.setting([(GLOBAL, context.layout.gbs)])

@@ -174,6 +174,9 @@ class MegatronDeepSpeed(MegatronLM):
         if not context.flags.has("deepspeed-config") and context.job.precision != "fp32":
             sections[context.job.precision] = {"enabled": True}
         flags = found.flags.setting([("deepspeed_config", deepspeed_json.FILE)])
+        if found.micro_batches:
+            short = context.layout.with_micro_batches(found.micro_batches[0])
+            context = replace(context, layout=short)
         return replace(found, flags=flags).with_deepspeed_json(context, **sections)
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:

@@ -5,11 +5,21 @@ from collections.abc import Mapping, Sequence
 
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob, Value
-from tuner.knobs.layout import EP, INTERLEAVE, MP, PP, SCATTER_GATHER, SEQUENCE_PARALLEL, ZERO
+from tuner.knobs.layout import (
+    EP,
+    INTERLEAVE,
+    MP,
+    PP,
+    SCATTER_GATHER,
+    SEQUENCE_PARALLEL,
+    ZERO,
+    Layout,
+)
 from tuner.knobs.switches import EP_OVERLAP, ETP, RECOMPUTE_MODULES
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective, switched_off
+from tuner.spec.job import Job
 from tuner.spec.model import MOST_LAYERS, Model
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 from tuner.trainers.asking import Question
@@ -19,6 +29,7 @@ from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import batch, guards, optimisations, reading, rules, stages, switches
 from tuner.trainers.megatron.bindings import BINDINGS
+from tuner.trainers.megatron.shortening import HAS_SCHEDULE, shortened
 from tuner.trainers.megatron.vocabulary import vocabulary_of
 from tuner.trainers.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 
@@ -62,6 +73,9 @@ class MegatronLM(UsersTrainer):
             features.append(stages.ANY_STAGES)
         elif has_layouts and not flags.has(*stages.PATTERN, "standalone-embedding-stage"):
             features.append(stages.ANY_PP)
+        known = reading.known_flags(line)
+        if batch.SCHEDULE.replace("-", "_") in known or not known:
+            features.append(HAS_SCHEDULE)
         if not self._has_flash(flags, features):
             features.append(PLAIN_ATTENTION)
         settings = self._settings(Settings(flags, line.ranks or gpus, features=(*features,)), line)
@@ -96,6 +110,7 @@ class MegatronLM(UsersTrainer):
             settings.deepspeed_json,
             settings.features,
             sizes={"end_chunks": end_chunks} if is_uneven and end_chunks > 0 else {},
+            run_samples=batch.run_samples(flags, gbs),
             switches=found,
             offered=offered,
             notices=list(reading.notices(flags, vocab)),
@@ -127,7 +142,11 @@ class MegatronLM(UsersTrainer):
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("moe-router-force-load-balancing", True)])
             flags = guards.for_a_trial(flags, context, is_current=_is_current(context.job.spec))
-        return Arguments(flags, self._environment(flags, context))
+        flags, counts = shortened(flags, context)
+        return Arguments(flags, self._environment(flags, context), micro_batches=counts)
+
+    def shortens(self, job: Job, layout: Layout) -> bool:
+        return self.can_shorten
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         flags, sizes = flags_of(spec), (MP, PP, EP, INTERLEAVE, ETP)

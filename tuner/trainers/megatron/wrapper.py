@@ -54,6 +54,7 @@ def _as_megatron(spec: Spec) -> Spec:
 class Wrapper(MegatronLM):
     """A tool whose job is read and searched as the Megatron-LM command that it amounts to."""
 
+    can_shorten = False
     _usual_flags: tuple[str, ...] = ()  # of its recipes, as Megatron-LM's
 
     @abstractmethod

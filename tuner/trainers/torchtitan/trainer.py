@@ -93,6 +93,7 @@ class Torchtitan(UsersTrainer):
                 "sequence_parallel": [layout.sequence_parallel],
             },
             features=(*settings.features, *[CHUNKS_LOSS] * (COUNTS_TOKENS in settings.features)),
+            run_samples=size_of(settings, "training.steps", 0) * layout.gbs,
             switches=present,
             # What a config that was not read has on is not known.
             offered=switches.offered(settings, line.answer.get("packages")) if is_known else {},
