@@ -8,7 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from tuner.errors import InputError
-from tuner.spec.units import LONGEST_S, parse_duration_s, parse_size_mib
+from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
 _COMMAND = "tune.command"
 StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
@@ -26,6 +26,11 @@ Time = Annotated[
 GpuHours = Annotated[
     float | None, typer.Option(metavar="N", help="The study's total of GPU-hours.")
 ]
+Tokens = Annotated[
+    str | None,
+    typer.Option(metavar="N", help="The run's length, as in 300B. A trial must pay within it."),
+]
+Samples = Annotated[str | None, typer.Option(metavar="N", help="The run's length in samples.")]
 Parallel = Annotated[
     int | None,
     typer.Option(
@@ -121,6 +126,12 @@ def budget(
         raise InputError(f"--gpu-hours: must be a number above 0, not {gpu_hours:g}.")
     limits = {"trials": trials, "time": duration_s(time, "--time"), "gpu_hours": gpu_hours}
     return limits | {"min_gain": 0.0 if keep_going else None}
+
+
+def run_length(tokens: str | None, samples: str | None) -> dict[str, float | None]:
+    """Parses --tokens and --samples, as arguments for `Spec.overridden`."""
+    given = {"tokens": tokens, "samples": samples}
+    return {name: parse_flag(f"--{name}", text, parse_amount) for name, text in given.items()}
 
 
 class TakesCommand(TyperCommand):

@@ -32,6 +32,18 @@ class Cost:
     trials: int
     search_s: float
     final_s: float
+    gpus: int
+
+    @property
+    def gpu_hours(self) -> float:
+        """Of the search and the final together."""
+        return (self.search_s + self.final_s) / 3600 * self.gpus
+
+    def __str__(self) -> str:
+        return (
+            f"{self.trials} trial{'s' * (self.trials != 1)} in {self.search_s / 60:,.0f} min and a final of "
+            f"{self.final_s / 60:,.0f} min: {self.gpu_hours:,.1f} GPU-hours"
+        )
 
 
 @dataclass(frozen=True)
@@ -98,21 +110,24 @@ class Plan:
         """The number of layouts that are predicted to fit."""
         return int(self.forecast.fits.sum())
 
-    def cost(self, trials: int) -> Cost:
+    def cost(self, trials: int, cold_start_s: float = 0) -> Cost:
         """Estimates a study that tries the best-ranked layouts, if they run as predicted.
 
         It tries at most `trials` of them, and then measures the best few again in the final. At
-        least one layout must be predicted to fit.
+        least one layout must be predicted to fit. `cold_start_s` is the trainer's, if measured.
         """
         spec, start_s = self.problem.spec, START_S[self.setting.profile.kind]
         tried = self.layouts[: min(trials, spec.budget.trials, self.fitting)]
         steps_s = self.forecast.step_s[: len(tried)]
         finalists = min(spec.final.finalists, len(tried)) + (spec.baseline is not None)
-        run_s = start_s + spec.trial.steps_in_final(steps_s[0]) * steps_s[0]
+        cold_s = max(start_s, cold_start_s)
+        start_s = cold_s if spec.trainer else start_s  # the built-in trainer's trials start warm
+        run_s = cold_s + spec.trial.steps_in_final(steps_s[0]) * steps_s[0]
         return Cost(
             trials=len(tried),
             search_s=float((start_s + whole_steps(tried, spec.trial) * steps_s).sum()),
-            final_s=float(spec.final.rounds * finalists * run_s),
+            final_s=float((spec.final.rounds or 1) * finalists * run_s),
+            gpus=self.problem.gpus,
         )
 
 

@@ -10,6 +10,7 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.records import Measurement, Trial
+from tuner.results.payback import Payback, study_gpu_hours
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import Interval
 from tuner.store.ledger import Ledger
@@ -66,16 +67,14 @@ class Facts:
 
     @property
     def search_gpu_hours(self) -> float:
-        """The study's GPU-hours: the ledger's total, or its trials' sum if that is more."""
-        in_trials_s = sum((t.result and t.result.wall_s) or 0 for t in self.ranking.trials)
-        return max(self.spent.gpu_hours, in_trials_s * self.ranking.job.gpus / 3600)
+        """The study's GPU-hours."""
+        return study_gpu_hours(self.ranking, self.spent)
 
     @property
     def payback_hours(self) -> float | None:
         """Hours of training until the winner has saved the search's cost; None if never."""
-        if self.speedup is None or self.speedup.value <= 1:
-            return None
-        return self.search_gpu_hours / self.ranking.job.gpus / (self.speedup.value - 1)
+        payback = Payback.of(self.ranking, self.spent)
+        return payback.hours if payback else None
 
 
 def forecast_of(ranking: Ranking, trials: list[Trial]) -> Forecast | None:

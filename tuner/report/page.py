@@ -11,6 +11,7 @@ from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.ranking import read_ranking
+from tuner.spec.units import span
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
@@ -22,11 +23,13 @@ _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 def report_of(folder: StudyFolder, amount: float | None) -> str:
     """Renders a study as HTML.
 
-    Training time is estimated for `amount` tokens (or samples); None means `_USUAL_AMOUNT`.
+    Training time is estimated for `amount` tokens (or samples); None means the run's length, or
+    else `_USUAL_AMOUNT`.
     """
     ranking = read_ranking(folder)
     job, best, facts = ranking.job, ranking.best, None
     if best and best.measurement:
+        amount = amount or (job.spec.run_samples or 0) * job.spec.tokens_per_sample
         amount = amount or _USUAL_AMOUNT[job.spec.unit]
         facts = Facts(ranking, best, best.measurement, read_ledger(folder), amount)
     pages = jinja2.Environment(
@@ -36,7 +39,7 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"rate": rate, "figure": figure, "span": _span, "amount": _amount}
+    pages.filters |= {"rate": rate, "figure": figure, "span": span, "amount": _amount}
     charts = list(charts_of(ranking))
     return pages.get_template("page.html.jinja").render(
         job=job,
@@ -51,15 +54,6 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
         script=best and launch_script(ranking, best),
         plotly=get_plotlyjs() if charts else "",
     )
-
-
-def _span(hours: float) -> str:
-    """Formats hours as days, hours, minutes or seconds, whichever suits."""
-    if hours >= 48:
-        return f"{hours / 24:,.1f} days"
-    if hours >= 1:
-        return f"{hours:.1f} hours"
-    return f"{hours * 60:.0f} minutes" if hours > 1 / 30 else f"{hours * 3600:.0f} seconds"
 
 
 def _amount(count: float) -> str:

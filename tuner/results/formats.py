@@ -12,6 +12,7 @@ from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
 from tuner.records import Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
+from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import Verdict
 from tuner.store.folder import StudyFolder
@@ -49,6 +50,8 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "software": dict(result.software) if result else {},
         }
 
+    spent = read_ledger(folder)
+    payback = Payback.of(ranking, spent)
     return json.dumps(
         {
             "trials": [*map(describe, ranking.trials), *_imported(folder)],
@@ -58,7 +61,8 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "notes": notes(ranking),
             "warnings": warnings(ranking),
             "loss_check": _describe_losses(ranking),
-            "spent": read_ledger(folder).model_dump(include={"wall_s", "gpu_hours"}),
+            "spent": spent.model_dump(include={"wall_s", "gpu_hours"}),
+            "payback": payback and asdict(payback),
         }
     )
 

@@ -32,12 +32,15 @@ from tuner.search.observations import Observations
 from tuner.search.recompute_variants import RecomputeVariants
 from tuner.search.step_time_posterior import Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
+from tuner.spec.units import clock, span
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
 _WARM_START_ERROR = 0.05  # another study's times are from another day, size or model
 _HOPELESS = 0.01  # a chance to run below this is not worth a trial
 _CAUTION = 3  # the exponent on the chance to run, until some layout has run
 _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
+_LONG_SEARCH = 8  # timed trials; where the cost models fit, a search has ended before
+_HIGHEST_BAR = 0.01  # an expected gain that is worth a trial, however many have gained nothing
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
 _MOST_SCORED = 6000  # layouts that get the whole posterior, which is 30 times dearer
 _CHANCE_WEIGHT = 0.1  # in choosing those, a tenth of the chance counts as a fifth less speed
@@ -52,6 +55,8 @@ class SamplerInputs:
     limits: TrialLimits
     min_gain: float
     own_knobs: tuple[Knob, ...] = ()  # the cost models do not know these
+    run_samples: float | None = None  # of the training that the study is for
+    is_length_stated: bool = False  # else it is the command's, which may be only a test's
     headroom: float = 0
     has_headroom: Callable[[Measurement], bool] = lambda _: True
     is_allowed: Callable[[Layout], bool] = lambda _: False  # for one that the space does not list
@@ -145,23 +150,64 @@ class Guided(LayoutSampler):
         return float(scores.trial_s[scores.best_index]) - self._start_s if is_known else 0
 
     def reason_to_stop(self) -> str | None:
-        """Says why to stop, if no candidate is likely to fit or expected to gain `min_gain`.
+        """Says why to stop, if no candidate is likely to fit, to pay, or to gain `min_gain`.
 
-        Noisy step times raise that bar. It never stops in the first trials, or if `min_gain` is 0.
+        Noise and trials without a gain raise that bar. It never stops if `min_gain` is 0.
         """
         scores, min_gain = self._cached_scores(), self._inputs.min_gain
         if not min_gain:
             return None
         if scores.tried >= _LEAST_TRIALS and scores.chance.max() < _HOPELESS:
             return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
+        if scores.timed >= (1 if self._inputs.is_length_stated else _LEAST_TRIALS) and (
+            reason := self._costs_more_than_it_saves(scores)
+        ):
+            return reason
         least = max(min_gain, _SHARE_OF_NOISE * self._usual_error())
+        bar = "budget.min_gain" if least == min_gain else "the least that this noise can show"
+        # Promises that keep failing show a posterior that is too wide, so it takes a larger one.
+        fruitless = self._fruitless() if scores.timed >= _LONG_SEARCH else 0
+        if (raised := min(least * 2**fruitless, _HIGHEST_BAR)) > least:
+            least, bar = raised, f"the least after {fruitless} trials without a gain"
         if scores.timed >= _LEAST_TRIALS and scores.gain.max() < least:
-            bar = "budget.min_gain" if least == min_gain else "the least that this noise can show"
             return (
                 f"more trials are unlikely to pay: the most promising is expected to gain "
                 f"{scores.gain.max():.2%}, and {bar} is {least:.2%}"
             )
         return None
+
+    def _costs_more_than_it_saves(self, scores: _Scores) -> str | None:
+        """Says so if no trial should save the run as much time as it takes. One must have run."""
+        if not (samples := self._inputs.run_samples):
+            return None
+        run_s = samples / max(self._samples_per_s())
+        results = [t.result for t in self._trials if t.phase == "search" and t.result]
+        starts_s = [
+            r.wall_s - sum(s.step_s for s in r.steps) for r in results if r.wall_s and r.steps
+        ]
+        trial_s = scores.trial_s + max(0, float(np.median(starts_s or [0])) - self._start_s)
+        saved_s = run_s * -np.expm1(-scores.gain)
+        best = int(np.argmax(saved_s - trial_s))
+        if saved_s[best] > trial_s[best]:
+            return None
+        return (
+            f"no trial is worth its cost: the best would take {clock(trial_s[best])}, and is "
+            f"expected to save {clock(saved_s[best])} of a run of {span(run_s / 3600)}. For a "
+            "longer run, give --tokens or --samples"
+        )
+
+    def _fruitless(self) -> int:
+        """The number of search trials that were timed after the fastest. One must have been."""
+        speeds = self._samples_per_s()
+        return len(speeds) - 1 - int(np.argmax(speeds))
+
+    def _samples_per_s(self) -> list[float]:
+        """The speed of each timed search trial, in their order; 0 for one that cannot win."""
+        return [
+            t.layout.gbs / t.measurement.sustained_s * self._can_win(t.layout, t.result)
+            for t in self._trials
+            if t.phase == "search" and t.result and t.measurement
+        ]
 
     def _usual_error(self) -> float:
         """The median relative standard error of the trials' step times."""

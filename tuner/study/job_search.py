@@ -10,7 +10,7 @@ from functools import cache, partial
 from pathlib import Path
 
 from tuner.cost.cases import Case, Setting, guessed_setting, setting_of_job
-from tuner.cost.plan import Plan
+from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Result
@@ -77,6 +77,22 @@ def search_of(
     )
 
 
+def expected_cost(job: Job, search: Search) -> str:
+    """Says what the whole study should cost, the final included."""
+    setting, final, most = setting_of_job(job), job.spec.final, job.spec.budget.trials
+    plan = setting and Plan.of(problem_of_job(job), setting, list(search.pool.space))
+    if not (plan and plan.fitting):
+        runs = (final.rounds or 1) * (final.finalists + (job.spec.baseline is not None))
+        return f"The study's cost cannot be predicted. Its final adds about {runs} runs"
+    cold_start_s = search.time_budget.cold_start_s if search.time_budget else 0
+    stops_early = job.sampler == "guided" and job.spec.budget.min_gain
+    usual, whole = (
+        plan.cost(n, cold_start_s) for n in (USUAL_TRIALS if stops_early else most, most)
+    )
+    at_most = f". With the whole budget, {whole.gpu_hours:,.1f}" * (whole.trials > usual.trials)
+    return f"The study should take about {usual}{at_most}"
+
+
 def _neighbours(problem: Problem, setting: Setting, space: list[Layout]) -> Neighbours | None:
     """What offers other switches than the space's own; None if there are none to try."""
     switches, baseline = Switches(problem), baseline_of(problem)
@@ -121,6 +137,8 @@ def sampler_inputs(
         own_knobs=problem.own_knobs,
         limits=job.spec.trial,
         min_gain=job.spec.budget.min_gain,
+        run_samples=job.spec.run_samples,
+        is_length_stated=bool(job.spec.budget.tokens or job.spec.budget.samples),
         headroom=job.spec.headroom,
         has_headroom=lambda measurement: has_headroom(job, measurement),
         warm_start=tuple(warm_start),

@@ -18,6 +18,7 @@ from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
+from tuner.records import needs_whole_steps
 from tuner.results.ranking import Ranking
 from tuner.search.budget import LimitReachedError, TimeBudget, until
 from tuner.search.loop import Search, SearchEnd
@@ -32,7 +33,7 @@ from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.study import Study
-from tuner.study.job_search import search_of
+from tuner.study.job_search import expected_cost, search_of
 from tuner.trainers.hiding import referenced_secrets
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, trainer_of
 from tuner.trainers.specs import cautions
@@ -107,7 +108,7 @@ def run_study(
             search = search_of(job, study, emit, time_budget, read_imported(folder))
             _announce(search, job, folder, emit)
             watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
-            ending = search.run(dispatcher, _around_trials(job, folder, watch, emit))
+            ending = search.run(dispatcher, _around_trials(job, study, folder, watch, emit))
             watch.check("the last trial")  # one that was cut has had no event
         return _conclude(search, folder, ending, emit)
 
@@ -120,6 +121,10 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
     check_sampler(request.sampler)
     gpus, each = request.gpus, node_size(request.gpus, request.gpus_per_node, request.gpus)
     enumerate_layouts(problem_of(request.spec, gpus, each))
+    if request.spec.budget.tokens and request.spec.budget.samples:
+        raise InputError("--tokens and --samples both give the run's length. Remove one.")
+    if request.spec.budget.tokens and request.spec.unit != "tokens":
+        raise InputError("--tokens: the tokens in this job's samples are not known. Use --samples.")
     if request.memory_mib and request.spec.trainer:
         raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
     launcher = request.spec.trainer and request.spec.trainer.launcher
@@ -238,15 +243,20 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
         )
     )
     emit(Notice(str(search.time_budget)))
+    if not search.study.trials():
+        emit(Notice(expected_cost(job, search)))
 
 
-def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
+def _around_trials(
+    job: Job, study: Study, folder: StudyFolder, watch: OutputWatch, emit: Listener
+) -> Listener:
     """Wraps `emit` to write each trial's script before it, and check what it wrote after it."""
 
     def listen(event: Event) -> None:
         if isinstance(event, TrialStarted):
             folder.keep_reserve()
-            script = trial_script(job, event.trial)
+            as_run = job.with_whole_steps() if needs_whole_steps(study.trials()) else job
+            script = trial_script(as_run, event.trial)
             folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
             watch.before(event.trial)

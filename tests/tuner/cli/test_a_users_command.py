@@ -52,7 +52,7 @@ def test_a_template_is_tuned_and_a_run_with_another_batch_does_not_count(run, tm
     stored = [path.read_text() for path in (tmp_path / "runs").rglob("*") if path.is_file()]
     assert "very-secret" not in "".join(stored)
     assert tune("export", "runs/t-2gpu", "--launcher", "flags", cwd=tmp_path).stdout == "2 8\n"
-    assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 6
+    assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 5
     assert "torch" in study["best"]["software"]
     timed = StudyFolder(tmp_path / "runs/t-2gpu").read_job().profile
     assert timed.link_gb_s not in [known.link_gb_s for known in profiles().values()]
@@ -106,3 +106,30 @@ def test_a_specs_own_knobs_are_searched_and_run_again_in_another_environment(ray
     compared = json.loads(tune("compare", "b", "a", "--json", **there).stdout)
     assert sorted(each["ratio"] for each in compared["ratios"]) == pytest.approx([0.375, 0.5])
     assert (len(compared["ratios"]), len(compared["only_in"]["a"])) == (2, 2)
+
+
+NO_SCHEDULES = """
+import argparse
+parser = argparse.ArgumentParser()
+for name in "num-layers hidden-size num-attention-heads seq-length train-iters".split():
+    parser.add_argument(f"--{name}")
+parser.add_argument("--global-batch-size", required=True)
+gbs = parser.parse_known_args()[0].global_batch_size
+for n in range(1, 30):
+    print(f" iteration {n}/ 99 | elapsed time per iteration (ms): 900.0 | global batch size: {gbs}")
+"""
+
+
+def test_a_megatron_that_fails_on_short_steps_is_tuned_with_whole_ones(ray_cluster, tmp_path):
+    (tmp_path / "pretrain_gpt.py").write_text(NO_SCHEDULES)
+    own = f"--gpus 1 --device cpu --address {ray_cluster.address} --trials 1 --no-ask --study s"
+    shape = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64"
+    batch = "--micro-batch-size 1 --global-batch-size 64 --train-iters 9999"
+    command = [sys.executable, "pretrain_gpt.py", *shape.split(), *batch.split()]
+    done = tune("run", *own.split(), "--json", "--", *command, cwd=tmp_path, env=ray_cluster.env)
+    refused, *others = json.loads(done.stdout)["trials"]
+    assert "trials now run whole ones" in refused["cause"]
+    assert {(trial["source"], trial["step_s"]) for trial in others} == {("measured", 0.9)}
+    scripts = [path.read_text() for path in sorted(tmp_path.glob("s/trials/*/trial.sh"))]
+    assert ["batch-size-schedule" in script for script in scripts] == [True, False, False]
+    assert "The study should take about 1 trial in" in done.stderr

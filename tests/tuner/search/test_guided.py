@@ -197,3 +197,23 @@ def test_a_warm_start_knows_the_cluster_from_the_first_trial(tmp_path):
     search_of(elsewhere, Study.in_memory(), events.append)
     assert events[0] == Notice(f"Not learning from {tmp_path}: it ran on another device, A100")
     assert "gone is not a study" in events[1].text
+
+
+def test_a_trial_runs_only_if_it_should_save_the_run_more_than_it_takes():
+    def search_for(tokens, **budget):
+        job = JOB.model_copy(update={"spec": SPEC.overridden(tokens=tokens, **budget)})
+        ranking, ending = run_search(job, Cluster(network_gb_s=3))
+        return len(searched(ranking)), ending.reason
+
+    (few, reason), (usual, _) = search_for(1e7), search_for(None)
+    assert few == 1 < usual == search_for(1e13)[0]
+    assert reason.startswith("no trial is worth its cost")
+    assert search_for(1e7, min_gain=0, trials=4)[0] == 4
+
+
+def test_a_commands_own_length_leaves_a_few_trials_as_it_may_be_a_tests():
+    spec = make_spec("gpt13b", gbs=256, knobs={"mbs": [1, 2]}, training={"steps": 5})
+    job = gpu_job(spec, 64)
+    ranking, ending = run_search(job, Cluster(job, network_gb_s=3))
+    assert sum(trial.measurement is not None for trial in searched(ranking)) == 3
+    assert "give --tokens" in ending.reason

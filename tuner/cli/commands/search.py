@@ -30,6 +30,8 @@ def run(
     trials: options.Trials = None,
     time: options.Time = None,
     gpu_hours: options.GpuHours = None,
+    tokens: options.Tokens = None,
+    samples: options.Samples = None,
     keep_going: options.KeepGoing = False,
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Default: runs/<spec>-<N>gpu.")
@@ -68,8 +70,9 @@ def run(
     how = capture, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
     loaded = arguments.spec(study, may_resume=True)
+    budget = options.budget(trials, time, gpu_hours, keep_going)
     request = Request(
-        spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
+        spec=loaded.overridden(**budget, **options.run_length(tokens, samples)),
         gpus=gpus,
         device=device,
         memory_mib=options.memory_mib(memory),
@@ -94,6 +97,8 @@ def resume(
     trials: options.Trials = None,
     time: options.Time = None,
     gpu_hours: options.GpuHours = None,
+    tokens: options.Tokens = None,
+    samples: options.Samples = None,
     keep_going: options.KeepGoing = False,
     address: options.Address = None,
     parallel: options.Parallel = None,
@@ -107,8 +112,9 @@ def resume(
     job = folder.read_job()
     if address is None and "RAY_ADDRESS" not in os.environ:
         address = job.address
+    budget = options.budget(trials, time, gpu_hours, keep_going)
     changes = {
-        "spec": job.spec.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
+        "spec": job.spec.overridden(**budget, **options.run_length(tokens, samples)),
         "address": address,
         "parallel": parallel or job.parallel,
         "gpus_per_node": job.hardware.gpus_per_node,

@@ -96,7 +96,7 @@ def report(
             "--tokens",
             "--samples",
             metavar="N",
-            help="To train on. Default: 300B, or 100M samples.",
+            help="To train on. Default: the run's length, else 300B, or 100M samples.",
         ),
     ] = None,
 ) -> None:

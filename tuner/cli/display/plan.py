@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 
 from tuner.cli.display.console import console, seconds, table
 from tuner.cost.memory import context_mib
-from tuner.cost.plan import USUAL_TRIALS, Cost, Plan
+from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.knobs.layout import Layout
 from tuner.records import rate
 from tuner.space.enumeration import broken_rules, completed
@@ -81,9 +81,9 @@ def show_plan(plan: Plan, top: int) -> None:
     for remark in _remarks(plan):
         out.print(remark)
     usual, most = plan.cost(USUAL_TRIALS), plan.cost(problem.spec.budget.trials)
-    out.print(f"A search should take about {_describe_cost(usual, problem.gpus)}.")
+    out.print(f"A search should take about {usual}.")
     if most.trials > usual.trials:
-        out.print(f"With the whole budget, {_describe_cost(most, problem.gpus)}.")
+        out.print(f"With the whole budget, {most}.")
 
 
 def show_layout(plan: Plan, place: int = 0) -> None:
@@ -175,15 +175,6 @@ def _on_the_users_layout(plan: Plan) -> Iterator[str]:
             f"{start} Rank 1 has {speeds[0] / speeds[1]:.2f}x its speed, mostly as it spends "
             f"{seconds(max(0, losses[worst]))} s less on {worst.replace('_', ' ')}."
         )
-
-
-def _describe_cost(cost: Cost, gpus: int) -> str:
-    """Formats the cost of a search in trials, minutes and GPU-hours."""
-    hours = (cost.search_s + cost.final_s) / 3600
-    return (
-        f"{cost.trials} trials in {cost.search_s / 60:,.0f} min and a final of "
-        f"{cost.final_s / 60:,.0f} min: {hours * gpus:,.1f} GPU-hours"
-    )
 
 
 def scaling_to_json(plans: Plans) -> str:

@@ -15,6 +15,7 @@ from tuner.records import Trial, rate
 from tuner.results.formats import to_json
 from tuner.results.layout_results import LayoutResult
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
+from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.spec.units import clock
@@ -79,6 +80,8 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         out.print(f"It also has {len(imported)} imported runs, which --markdown lists.")
     if (spent := read_ledger(folder)).wall_s:
         out.print(f"Spent: {clock(spent.wall_s)} and {spent.gpu_hours:,.3g} GPU-hours")
+        if payback := Payback.of(ranking, spent):
+            out.print(str(payback))
 
 
 def _changes_table(changes: Sequence[Change]) -> Table:
