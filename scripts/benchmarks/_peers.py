@@ -37,6 +37,15 @@ def paddle(rows: Sequence[Row], layouts: Sequence[Layout], forecast: Forecast) -
 
 
 def flagscale(rows: Sequence[Row], layouts: Sequence[Layout], forecast: Forecast) -> list[int]:
+    """FlagScale's order, and then the rows that it leaves out."""
+    order = flagscale_alone(rows, layouts, forecast)
+    share = forecast.tensors.total / forecast.limit_mib
+    return order + [n for n in np.argsort(-share).tolist() if n not in order]
+
+
+def flagscale_alone(
+    rows: Sequence[Row], layouts: Sequence[Layout], forecast: Forecast, with_skipped: bool = True
+) -> list[int]:
     """FlagScale's auto_tuner, given our memory model in place of its own."""
     share = forecast.tensors.total / forecast.limit_mib
     kept = [n for n in np.argsort(-share).tolist() if 0.2 <= share[n] <= 0.8]
@@ -53,19 +62,25 @@ def flagscale(rows: Sequence[Row], layouts: Sequence[Layout], forecast: Forecast
             >= 0
         )
 
-    order = _in_order(kept, rows, layouts, skips)
-    return order + [n for n in np.argsort(-share).tolist() if n not in order]
+    return (_in_order if with_skipped else _unskipped)(kept, rows, layouts, skips)
 
 
 def _in_order(
     places: list[int], rows: Sequence[Row], layouts: Sequence[Layout], skips: Skips
 ) -> list[int]:
     """Rows that the rules skip come last, so that a longer budget is not wasted."""
+    order = _unskipped(places, rows, layouts, skips)
+    return order + [n for n in places if n not in order]
+
+
+def _unskipped(
+    places: list[int], rows: Sequence[Row], layouts: Sequence[Layout], skips: Skips
+) -> list[int]:
     order: list[int] = []
     for n in places:
         if not any(skips(layouts[n], layouts[m], rows[m].rate > 0) for m in order):
             order.append(n)
-    return order + [n for n in places if n not in order]
+    return order
 
 
 def _sizes(x: Layout) -> tuple[int, ...]:
