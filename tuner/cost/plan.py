@@ -41,8 +41,8 @@ class Cost:
 
     def __str__(self) -> str:
         return (
-            f"{self.trials} trial{'s' * (self.trials != 1)} in {self.search_s / 60:,.0f} min and a final of "
-            f"{self.final_s / 60:,.0f} min: {self.gpu_hours:,.1f} GPU-hours"
+            f"{self.trials} trial{'s' * (self.trials != 1)} in {self.search_s / 60:,.0f} min and a "
+            f"final of {self.final_s / 60:,.0f} min: {self.gpu_hours:,.1f} GPU-hours"
         )
 
 

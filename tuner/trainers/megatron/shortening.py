@@ -17,6 +17,7 @@ HAS_SCHEDULE = "batch-schedule"  # a feature of the checkout
 _NEED_WHOLE_STEPS = (
     *("perform-rl-step", "phase-transition-iterations", "start-eval-at-iter", "iterations-to-skip"),
     *("microbatch-group-size-per-v*", "skip-train-iteration-range", "train-tokens", "curriculum*"),
+    "eval-micro-batch-size",
 )
 _SPARE_STEPS = 3  # for fp16's skips, or for steps that scatter
 _MOST_REACH = 16  # a whole step's micro-batches over the gap of the counts; it multiplies the noise
