@@ -44,6 +44,7 @@ def assumed_job(request: Request) -> Job:
         python=sys.executable,
         software={},
         shell=speed_variables(os.environ),
+        has_hook=True,
     )
     return Job.of(request, assumed)
 

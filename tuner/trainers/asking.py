@@ -61,13 +61,14 @@ class Answer:
 def hook_files(settings: Mapping[str, object]) -> dict[str, str]:
     """The files that load the hook with these settings, from a folder on PYTHONPATH."""
     start = f"import json, tune_hook\ntune_hook.start(json.loads({json.dumps(settings)!r}))\n"
-    sources = {f"tune_hook/{name}.py": _source(name) for name in ("__init__", settings["family"])}
-    return {"sitecustomize.py": start, **sources}
+    return {"sitecustomize.py": start, **_sources(settings["family"])}
 
 
 @cache
-def _source(module: str) -> str:
-    return (Path(__file__).with_name("hook") / f"{module}.py").read_text()
+def _sources(family: str) -> dict[str, str]:
+    folder = Path(__file__).with_name("hook")
+    paths = [folder / "__init__.py", *sorted(folder.glob(f"{family}*.py"))]
+    return {f"tune_hook/{path.name}": path.read_text() for path in paths}
 
 
 def why_not_asked(line: CommandLine) -> str | None:

@@ -133,6 +133,8 @@ class Stopwatch:
         waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
         counted = {s: n for s in timed if (n := self.real_tokens.get(s.number))}
         counted_s = sum(step.step_s for step in counted)
+        if self._is_short:  # a short step reports the tokens of the whole one
+            counted_s = len(counted) * statistics.median(self._times)
         measured = Measurement(
             steps_s=tuple(self._times[self._steady_start :]),
             tokens_per_step=self._tokens,

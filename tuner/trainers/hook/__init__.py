@@ -62,6 +62,26 @@ def leave(status: int = 0) -> NoReturn:
     os._exit(status)
 
 
+def say(**record: Any) -> None:
+    """Prints a `[tune]` line, in one write and on a line of its own."""
+    os.write(1, f"\n[tune] {json.dumps(record)}\n".encode())
+
+
+def say_whole_steps(why: str) -> None:
+    """Says in the trial's log why its steps are not shortened."""
+    os.write(1, f"\ntune runs whole steps, as {why}\n".encode())
+
+
+def source_of(code: Any) -> str:
+    """The source of a function or a class; empty if it has none, as after a patch by `exec`."""
+    import inspect
+
+    try:
+        return inspect.getsource(code)
+    except (OSError, TypeError):
+        return ""
+
+
 def plain_fields(holder: Any) -> dict[str, Any]:
     """An object's public attributes that are numbers, switches or text."""
     names = getattr(holder, "__dataclass_fields__", None) or vars(holder)

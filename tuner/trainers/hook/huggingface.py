@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import functools
 import inspect
-import json
 import os
 import sys
 import time
 from pathlib import Path
 from typing import Any
 
-from . import after_import, answer, is_asking, leave, plain_fields, settings
+from . import after_import, answer, is_asking, leave, plain_fields, say, settings
+from .huggingface_short import ShortSteps
 
 _OFF = {
     "push_to_hub": False,
@@ -103,7 +103,7 @@ def _patch_trainer(module: Any) -> None:
             _describe(given.get("model"), given.get("args"))
             leave()
         original(trainer, *positional, **named)
-        _Stopwatch(trainer)
+        _Stopwatch(trainer, module.Trainer)
 
     module.Trainer.__init__ = init
 
@@ -131,6 +131,14 @@ def _describe(model: Any, args: Any) -> None:
         )
 
 
+def _real_tokens(inputs: Any) -> Any:
+    """A micro-batch's tokens without padding, left on the device; 0 if it has no text."""
+    if not (hasattr(inputs, "get") and hasattr(inputs.get("input_ids"), "numel")):
+        return 0
+    mask = inputs.get("attention_mask")
+    return mask.count_nonzero() if getattr(mask, "ndim", 0) == 2 else inputs["input_ids"].numel()
+
+
 class _Stopwatch:
     """Prints each step of a Trainer as a `[tune]` line, and ends the process after the last.
 
@@ -138,7 +146,9 @@ class _Stopwatch:
     rank's alone: tune combines them, and the step gains no collective.
     """
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, base: type) -> None:
+        self._base = base
+        self._short: ShortSteps | None = None
         self._trainer, self._torch = trainer, sys.modules["torch"]
         self._train, self._training_step = trainer.train, trainer.training_step
         self._end_step = trainer._maybe_log_save_evaluate
@@ -158,6 +168,8 @@ class _Stopwatch:
         if not settings["counts_tokens"]:  # the flag is for trials without the hook
             is_switch = isinstance(getattr(args, "include_num_input_tokens_seen", False), bool)
             args.include_num_input_tokens_seen = False if is_switch else "no"
+        if settings.get("short_counts"):
+            self._short = ShortSteps(self._trainer, self._base, self._split() > 1)
         self._train(None, *positional, **named)
         self._leave()
 
@@ -165,12 +177,9 @@ class _Stopwatch:
         """Runs a micro-batch, and keeps its loss and its count of tokens on the device."""
         if self._ended_at is None:
             self._check_layout()
-            self._say(event="start")
+            say(event="start", layout=self._sizes() if self._short else {})
             self._ended_at = time.perf_counter()
-        if hasattr(inputs, "get") and hasattr(inputs.get("input_ids"), "numel"):
-            mask = inputs.get("attention_mask")
-            is_padded = getattr(mask, "ndim", 0) == 2
-            self._tokens.append(mask.count_nonzero() if is_padded else inputs["input_ids"].numel())
+        self._tokens.append(_real_tokens(inputs))
         loss = self._training_step(model, inputs, *positional, **named)
         self._losses.append(loss.detach())
         return loss
@@ -186,18 +195,23 @@ class _Stopwatch:
 
     def _report(self, began: float, grad_norm: Any) -> None:
         trainer, cuda, memory = self._trainer, self._torch.cuda, {}
+        is_skipped = bool(getattr(trainer.accelerator, "optimizer_step_was_skipped", False))
+        if self._short:  # the tokens are the whole step's, as its time is extrapolated to that
+            self._tokens += map(_real_tokens, self._short.left_out)
+            self._short.end_step(is_applied=not is_skipped)
         if trainer.args.device.type == "cuda":
             cuda.synchronize()
             memory["mem_alloc_mib"] = cuda.max_memory_allocated() / 2**20
             memory["mem_reserved_mib"] = cuda.max_memory_reserved() / 2**20
         self._ended_at = time.perf_counter()
-        self._say(
+        say(
             step=trainer.state.global_step,
             step_s=self._ended_at - began,
             rank_loss=float(sum(self._losses)),
             rank_tokens=int(sum(self._tokens)),
             grad_norm=None if grad_norm is None else float(grad_norm),
-            skipped=bool(getattr(trainer.accelerator, "optimizer_step_was_skipped", False)),
+            skipped=is_skipped,
+            micro_batches=len(self._losses) if self._short else None,
             gbs=self._global_batch(),
             gpus=trainer.args.world_size,
             **memory,
@@ -205,12 +219,21 @@ class _Stopwatch:
         self._losses, self._tokens = [], []
 
     def _global_batch(self) -> int:
-        """The samples in a step. A wrapper may split each over ranks, unknown to the Trainer."""
-        trainer, args = self._trainer, self._trainer.args
-        sizes = [getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp")]
-        split = max(sizes[0] * sizes[1] * sizes[2], settings["split_by_wrapper"])
+        """The samples in a whole step."""
+        args = self._trainer.args
         each = args.train_batch_size * args.gradient_accumulation_steps
-        return int(each * args.world_size // split)
+        return int(each * args.world_size // self._split())
+
+    def _sizes(self) -> dict[str, int]:
+        """dp and mbs, from which a reader of the log knows a whole step's micro-batches."""
+        args = self._trainer.args
+        return {"dp": args.world_size // self._split(), "mbs": args.train_batch_size}
+
+    def _split(self) -> int:
+        """The ranks that share a sample. A wrapper may split it, unknown to the Trainer."""
+        trainer = self._trainer
+        sizes = [getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp")]
+        return int(max(sizes[0] * sizes[1] * sizes[2], settings["split_by_wrapper"]))
 
     def _check_layout(self) -> None:
         """Ends the process if it is about to train in another way than its layout says."""
@@ -234,7 +257,3 @@ class _Stopwatch:
         if distributed.is_available() and distributed.is_initialized():
             distributed.barrier()  # after the last timed step, so that no rank loses its peer
         leave()
-
-    @staticmethod
-    def _say(**record: Any) -> None:
-        os.write(1, f"\n[tune] {json.dumps(record)}\n".encode())

@@ -9,10 +9,11 @@ from dataclasses import replace
 
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
+from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO, Layout
 from tuner.logs.huggingface import HookedLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective
+from tuner.spec.job import Job
 from tuner.spec.model import Model
 from tuner.spec.schema import (
     ADAPTERS,
@@ -28,7 +29,7 @@ from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.bindings import checked_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.config_files import digest_of
-from tuner.trainers.context import COMPILES, LaunchContext, command_of
+from tuner.trainers.context import COMPILES, LaunchContext, command_of, warmup_steps
 from tuner.trainers.flags import Flags
 from tuner.trainers.huggingface import guards, reading, switches
 from tuner.trainers.huggingface.dialects import (
@@ -197,6 +198,9 @@ class HuggingFace(UsersTrainer):
         is_older = command_of(spec).notices is None  # its trials were timed without the hook
         return {} if is_older else hook_files({"family": "huggingface"})
 
+    def shortens(self, job: Job, layout: Layout) -> bool:
+        return job.hardware.has_hook and bool(self.probe_hook(job.spec))
+
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         command, found = command_of(spec), {}
         if command.deepspeed_json or _NAMED_STAGE in command.features:
@@ -321,6 +325,8 @@ def _hook_settings(context: LaunchContext) -> dict[str, object]:
     return {
         "family": "huggingface",
         "steps": context.steps,
+        "short_counts": context.short_counts,
+        "warmup_steps": warmup_steps(context.job.spec, x),
         "expected": expected,
         "counts_tokens": _COUNTS_TOKENS in command.features,
         "split_by_wrapper": x.mp * x.cp if _dialect(command) in (SWIFT, AXOLOTL) else 1,
