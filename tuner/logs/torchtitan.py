@@ -26,6 +26,10 @@ _TOKENS = re.compile(rf"({WHOLE}) tokens per train step,.*context length ([1-9]\
 _OLD_MESH = re.compile(
     r"Building \d-D device mesh with \[([\w', ]*)\], \[(\d{1,6}(?:, \d{1,6})*)\]"
 )
+# The hook prints it before each step of a short trial.
+_SHORT = re.compile(
+    rf'"short_step", "step": ({WHOLE}), "micro_batches": ({WHOLE}), "mbs": ({WHOLE})'
+)
 _DEGREES = ("dp_replicate", "dp_shard", "tp", "pp", "cp")
 
 
@@ -34,9 +38,13 @@ class TorchtitanLog(Reader):
 
     def __init__(self) -> None:
         self._last: tuple[int, float] | None = None  # the last step, and its time stamp in seconds
+        self._micro_batches: dict[int, int] = {}  # by step, in a short trial
 
     def read(self, line: str) -> Iterator[Reading]:
         if "step" in line:
+            if short := _SHORT.search(line):
+                self._micro_batches[int(short[1])] = int(short[2])
+                yield Fact("mbs", int(short[3]))
             start = 0
             for match in _STEP.finditer(line):
                 yield Peak(reserved_mib=float(match[3]) * 1024)
@@ -71,7 +79,8 @@ class TorchtitanLog(Reader):
         if last and at_s > last[1]:
             step_s = round((at_s - last[1]) / (number - last[0]), 6)
             # Only the last stage has a loss.
-            yield Step(number, step_s, None if loss < 0 else loss, grad_norm=norm)
+            own, count = None if loss < 0 else loss, self._micro_batches.get(number)
+            yield Step(number, step_s, own, micro_batches=count, grad_norm=norm)
 
 
 def _sizes(replicas: int, shards: int, mp: int, pp: int, cp: int) -> Iterator[Fact]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from . import after_import, answer, judge, plain_fields
+from . import after_import, answer, is_asking, judge, plain_fields, settings
+from .torchtitan_short import patch_checkpoints
 
 _SECTIONS = ("training", "parallelism", "compile")
 _POLICIES = {"FullAC": "full", "MemoryBudgetAC": "memory-budget", "NoneType": "none"}
@@ -13,7 +14,10 @@ _POLICIES = {"FullAC": "full", "MemoryBudgetAC": "memory-budget", "NoneType": "n
 
 def install() -> None:
     """Registers the patches."""
-    after_import("torchtitan.config.manager", _patch_manager)
+    if is_asking():
+        after_import("torchtitan.config.manager", _patch_manager)
+    elif settings.get("short_counts"):
+        after_import("torchtitan.components.checkpoint", patch_checkpoints)
 
 
 def _patch_manager(module: Any) -> None:

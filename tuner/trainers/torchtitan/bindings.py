@@ -16,10 +16,12 @@ from tuner.knobs.layout import (
     RECOMPUTE,
     SEQUENCE_PARALLEL,
     ZERO,
+    Layout,
 )
 from tuner.knobs.switches import SCHEDULE
+from tuner.spec.schema import Spec
 from tuner.trainers.bindings import Binding, Custom, Option, Settings, Switch
-from tuner.trainers.context import LaunchContext
+from tuner.trainers.context import LaunchContext, command_of, is_as_present
 from tuner.trainers.flags import Flags
 from tuner.trainers.torchtitan import switches
 from tuner.trainers.torchtitan.reading import COUNTS_TOKENS, seq_of, size_of
@@ -111,17 +113,23 @@ def _write_batch(flags: Flags, context: LaunchContext) -> Flags:
     return (_with_batch_in_tokens if counts_tokens else _with_batch_in_sequences)(flags, context)
 
 
+def local_batch(x: Layout, spec: Spec) -> int:
+    """The sequences that a rank of 0.2 takes in each turn of its accumulation loop."""
+    own = command_of(spec).sizes["local_batch"]
+    # A pipeline's local batch is a rank's whole share of the step, unless the user's still fits.
+    is_own = is_as_present(x, spec, MP, PP, MBS) and x.gbs % (x.dp * own) == 0
+    return own if is_own else x.gbs // x.dp if x.pp > 1 else x.mbs
+
+
 def _with_batch_in_sequences(flags: Flags, context: LaunchContext) -> Flags:
     """Writes the batch and recomputation for 0.2, which counts sequences."""
-    x, own = context.layout, context.command.sizes["local_batch"]
-    # A pipeline's local batch is a rank's whole share of the step, unless the user's still fits.
-    is_own = context.keeps(MP, PP, MBS) and x.gbs % (x.dp * own) == 0
+    x = context.layout
     if not context.keeps(RECOMPUTE):
         flags = flags.setting([("activation_checkpoint.mode", x.recompute)])
     return flags.setting(
         [
             ("training.global_batch_size", x.gbs),
-            ("training.local_batch_size", own if is_own else x.gbs // x.dp if x.pp > 1 else x.mbs),
+            ("training.local_batch_size", local_batch(x, context.job.spec)),
             ("parallelism.pipeline_parallel_microbatch_size", x.mbs),
         ]
     )

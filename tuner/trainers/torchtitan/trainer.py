@@ -3,20 +3,22 @@
 from collections.abc import Mapping, Sequence
 
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import DP, RECOMPUTE
+from tuner.knobs.layout import DP, RECOMPUTE, Layout
+from tuner.knobs.switches import SCHEDULE
 from tuner.logs.readings import Reader
 from tuner.logs.torchtitan import TorchtitanLog
 from tuner.space.rules import Rule
+from tuner.spec.job import Job
 from tuner.spec.model import Model
 from tuner.spec.schema import CHUNKS_LOSS, Spec
-from tuner.trainers.asking import Question
+from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.bindings import checked_layout, read_values, write_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File
 from tuner.trainers.torchtitan import switches
-from tuner.trainers.torchtitan.bindings import BINDINGS
+from tuner.trainers.torchtitan.bindings import BINDINGS, local_batch
 from tuner.trainers.torchtitan.reading import (
     ANY_MODEL,
     COUNTS_TOKENS,
@@ -118,7 +120,23 @@ class Torchtitan(UsersTrainer):
             flags = flags.setting([("training.steps", context.steps), ("metrics.log_freq", 1)])
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("debug.moe_force_load_balance", True)])
-        return Arguments(Flags((*flags.words, *recompute_words)))
+        counts = context.short_counts
+        settings = {"family": "torchtitan", "short_counts": counts, "mbs": context.layout.mbs}
+        hook = hook_files(settings) if counts else {}
+        return Arguments(Flags((*flags.words, *recompute_words)), hook=hook)
+
+    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
+        # Later releases capture a whole step as one CUDA graph, whose length cannot change.
+        is_used = spec.trial.shorten and COUNTS_TOKENS not in command_of(spec).features
+        return hook_files({"family": "torchtitan"}) if is_used else {}
+
+    def shortens(self, job: Job, layout: Layout) -> bool:
+        if not (job.hardware.has_hook and self.probe_hook(job.spec)):
+            return False
+        # A line through two steps needs one bubble a step, of a size that they share with it.
+        fills_once = local_batch(layout, job.spec) * layout.dp == layout.gbs
+        is_linear = layout.interleave == 1 or layout[SCHEDULE] == "1f1b"
+        return layout.pp == 1 or (fills_once and is_linear)
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         why = (

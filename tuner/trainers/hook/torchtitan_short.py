@@ -1,0 +1,89 @@
+"""Short steps in torchtitan 0.2: each runs only some of the micro-batches that it fetches.
+
+Without a pipeline, a micro-batch is a turn of the accumulation loop. With one, the loop has a
+single turn, whose batch the schedule splits; a short step then takes a schedule of its own.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from typing import Any
+
+from . import say, say_whole_steps, settings, source_of
+
+# Earlier releases divide the loss by a count that is fixed at the start.
+_LOOP = ("range(self.gradient_accumulation_steps)", "global_valid_tokens")
+_LINEAR = ("Schedule1F1B", "ScheduleGPipe", "ScheduleInterleaved1F1B")  # from pp micro-batches on
+_WHOLE_STEP = 2  # the first that has optimizer state, and never a timed one
+
+
+def patch_checkpoints(module: Any) -> None:
+    """Finds the Trainer among the states to be saved, as its own module runs as `__main__`."""
+    original = module.CheckpointManager.__init__
+
+    def init(manager: Any, *positional: Any, **named: Any) -> None:
+        original(manager, *positional, **named)
+        trainer = named.get("states", {}).get("train_state")
+        if why := _why_whole(trainer):
+            say_whole_steps(why)
+        else:
+            trainer.train_step = _ShortSteps(trainer).train_step
+
+    module.CheckpointManager.__init__ = init
+
+
+def _why_whole(trainer: Any) -> str | None:
+    """The reason that a short step might not be a true part of a whole one, if there is any."""
+    text = source_of(getattr(trainer, "train_step", None))
+    if not all(each in text for each in _LOOP):
+        return "this torchtitan has another training loop"
+    if trainer.parallel_dims.pp_enabled:
+        if (name := type(trainer.pp_schedule).__name__) not in _LINEAR:
+            return f"the time of {name} is not linear in a few micro-batches"
+        if trainer.gradient_accumulation_steps > 1:
+            return "a step fills and drains the pipeline more than once"
+        if not _initialised(trainer.pp_schedule):
+            return "this torch has other pipeline schedules"
+    return None
+
+
+def _initialised(schedule: Any) -> dict[str, bool]:
+    """The flags by which a schedule knows that its stages have their receive buffers."""
+    return {name: is_so for name, is_so in vars(schedule).items() if name.endswith("_initialized")}
+
+
+class _ShortSteps:
+    """Runs a Trainer's steps at two counts in turn, and says each step's count before it."""
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer, self._train_step = trainer, trainer.train_step
+        self._turns, self._steps = trainer.gradient_accumulation_steps, 0
+        self._whole = trainer.pp_schedule if trainer.parallel_dims.pp_enabled else None
+        self._schedules = {}
+        if whole := self._whole:
+            stages = whole._stages if hasattr(whole, "_stages") else whole._stage
+            options = {"loss_fn": whole._loss_fn, "scale_grads": whole.scale_grads}
+            self._schedules = {
+                count: type(whole)(stages, n_microbatches=count, **options)
+                for count in settings["short_counts"]
+            }
+
+    def train_step(self, data: Iterator[Any]) -> Any:
+        """Fetches a whole step, so that loading takes its true time, and trains on a part."""
+        self._steps += 1
+        trainer, count = self._trainer, settings["short_counts"][self._steps % 2]
+        batches = [next(data) for _ in range(self._turns)]
+        if self._whole is None:
+            trainer.gradient_accumulation_steps = count
+        elif self._steps == _WHOLE_STEP:
+            # torch keeps a buffer for each micro-batch, so only a whole step shows the peak.
+            trainer.pp_schedule, count = self._whole, self._whole._n_microbatches
+        else:
+            trainer.pp_schedule = self._schedules[count]
+            if self._steps > _WHOLE_STEP:  # or it would shrink the whole step's buffers to its own
+                vars(trainer.pp_schedule).update(_initialised(self._whole))
+            ((inputs, labels),) = batches
+            rows = len(labels) * count // self._whole._n_microbatches
+            batches = [({name: each[:rows] for name, each in inputs.items()}, labels[:rows])]
+        say(event="short_step", step=trainer.step, micro_batches=count, mbs=settings["mbs"])
+        return self._train_step(iter(batches))
