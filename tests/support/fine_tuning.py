@@ -50,6 +50,20 @@ def write_model_and_data(folder, hidden=64, longest=60):
     (folder / "data/train.jsonl").write_text("\n".join(json.dumps({"text": t}) for t in texts))
 
 
+def write_titan_data(folder):
+    """A tokenizer in `words` and texts in `corpus`, for torchtitan."""
+    import tokenizers
+
+    words = {f"w{n}": n for n in range(200)}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    for name in ("words", "corpus"):
+        (folder / name).mkdir()
+    tokenizer.save(str(folder / "words/tokenizer.json"))
+    texts = (" ".join(random.Random(n).choices(list(words), k=99)) for n in range(200))
+    (folder / "corpus/train.json").write_text("\n".join(json.dumps({"text": t}) for t in texts))
+
+
 def contents(folder):
     """Every path below the folder, with a file's bytes."""
     return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}

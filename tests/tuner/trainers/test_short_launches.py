@@ -1,0 +1,77 @@
+"""Which launches the hook shortens, and what it picks. tests/system runs the real trainers."""
+
+import random
+import statistics
+
+import pytest
+
+from tests.support.commands import Reading, write
+from tuner.logs.readings import Step
+from tuner.logs.torchtitan import TorchtitanLog
+from tuner.trainers.hook.huggingface_short import typical
+
+pytestmark = pytest.mark.usefixtures("own_folder")
+RUN = "torchrun --nproc-per-node 8"
+TRAINER = f"{RUN} t.py --per_device_train_batch_size 1 --gradient_accumulation_steps 64"
+TITAN = f"{RUN} -m torchtitan.train --training.local_batch_size 1 --training.global_batch_size 512"
+
+
+def hooked(command, has_hook=True, source=None):
+    job = Reading.of(command, source=source).job
+    hardware = job.hardware.model_copy(update={"has_hook": has_hook})
+    return Reading(job.model_copy(update={"hardware": hardware}))
+
+
+def is_short(launch):
+    return '"short_counts": [' in launch.hook.get("sitecustomize.py", "")
+
+
+@pytest.mark.parametrize("command", [TRAINER, TITAN])
+def test_only_search_trials_with_the_hook_are_short(command):
+    job = hooked(command)
+    assert is_short(job.launch("search"))
+    assert not is_short(job.launch("confirm"))
+    assert not job.launch("export").hook
+    assert not is_short(hooked(command, has_hook=False).launch("search"))
+    write({"whole.yaml": "trial: {shorten: false}"})
+    assert not is_short(hooked(command, source="whole.yaml").launch("search"))
+
+
+def test_a_torchtitan_pipeline_is_short_only_if_a_step_fills_it_once():
+    job = hooked(
+        f"{TITAN.replace('size 1', 'size 8')} --parallelism.pipeline_parallel_degree 2",
+    )
+    assert not is_short(job.launch("search"))
+    assert is_short(job.launch("search", pp=2, mbs=2))
+
+
+def test_a_torchtitan_with_config_functions_runs_whole_steps():
+    batch = "--training.num_tokens_per_train_step 4194304"
+    job = hooked(f"{RUN} -m torchtitan.train --module llama3 --config llama3_8b {batch}")
+    assert job.baseline.micro_batches == 64
+    assert not job.launch("search").hook
+
+
+def test_a_few_typical_micro_batches_have_the_steps_mean_size():
+    draw = random.Random(0)
+    sizes = [int(draw.lognormvariate(5, 0.7)) for _ in range(64)]
+    for count in (1, 4):
+        chosen = typical(sizes, count, with_largest=False)
+        assert len(set(chosen)) == count
+        mean = statistics.mean(sizes[place] for place in chosen)
+        assert mean == pytest.approx(statistics.mean(sizes), rel=0.03)
+    assert sizes[typical(sizes, 4, with_largest=True)[-1]] == max(sizes)
+    assert typical([], 0, with_largest=True) == []
+
+
+def test_a_torchtitan_step_has_the_count_that_the_hook_gave_for_it():
+    step = "[titan] 2026-01-01 00:00:0{0},000 - step: {0} loss: 7.0 memory: 1.00GiB"
+    lines = [
+        step.format(1),
+        '[tune] {"event": "short_step", "step": 2, "micro_batches": 4, "mbs": 1}',
+        step.format(2),
+        step.format(3),
+    ]
+    reader = TorchtitanLog()
+    steps = [each for line in lines for each in reader.read(line) if isinstance(each, Step)]
+    assert [(each.number, each.micro_batches) for each in steps] == [(2, 4), (3, None)]
