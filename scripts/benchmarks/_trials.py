@@ -13,7 +13,7 @@ from tuner.records import Measurement, StopHints, Trial
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
-from tuner.trainers.base import Purpose
+from tuner.trainers.base import Purpose, Trainer
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.launch import Launch
 from tuner.trainers.specs import load_spec
@@ -38,8 +38,9 @@ def tiny_spec(**changes: object) -> Spec:
 
 
 @contextmanager
-def cpu_ranks(ranks: int, trainer: BuiltinTrainer) -> Iterator[Measure]:
-    request, numbers = Request(spec=tiny_spec(), gpus=ranks, device="cpu", address="local"), count()
+def cpu_ranks(ranks: int, trainer: Trainer, probed: Spec | None = None) -> Iterator[Measure]:
+    request = Request(spec=probed or tiny_spec(), gpus=ranks, device="cpu", address="local")
+    numbers = count()
     with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
         from tuner.dispatch.ray.gang import Gang
         from tuner.dispatch.ray.survey import survey
