@@ -12,6 +12,8 @@ from statistics import NormalDist
 from tuner.records import Trial
 from tuner.results.screening import log_speed, measured
 
+NEVER_TIED = 0.03
+LONE_RUN_ERROR = 0.01  # the least standard error that a verdict gives one run
 _RUN_ERROR = 0.005  # between two launches of one layout, beyond the error of their steps
 _EXTRAPOLATION_ERROR = 0.01
 _AGREEMENT, _WIDEST_AGREEMENT = 2, 0.04  # in standard errors, and as a share
@@ -59,12 +61,16 @@ def second_round(entries: Sequence[Entry]) -> list[bool]:
     is_near = [not _is_far_behind(each, leader) for each in entries]
     if not all(each.is_confirmed for each, near in zip(entries, is_near, strict=True) if near):
         return is_near
-    rivals = [
-        each
-        for each in racing
-        if each is not leader and _expected_lead(each.speed, leader.speed) > _WORTH_A_RUN
-    ]
+    rivals = [each for each in racing if each is not leader and _is_open(each, leader)]
     return [bool(rivals) and (each is leader or each in rivals) for each in entries]
+
+
+def _is_open(rival: Entry, leader: Entry) -> bool:
+    """True if the rival may be faster, or if a gap too wide for a tie is within the runs' noise."""
+    gap = log_speed(leader.run) - log_speed(rival.run)
+    errors = (measured(rival.run).error, measured(leader.run).error, LONE_RUN_ERROR, LONE_RUN_ERROR)
+    is_unsure = NEVER_TIED < gap <= _AGREEMENT * math.hypot(*errors)
+    return is_unsure or _expected_lead(rival.speed, leader.speed) > _WORTH_A_RUN
 
 
 def _is_far_behind(entry: Entry, leader: Entry) -> bool:

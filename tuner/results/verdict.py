@@ -16,16 +16,15 @@ from scipy.special import ndtri, stdtrit
 from tuner.records import Trial, rate
 from tuner.results.final import Final, Finalist
 from tuner.results.layout_results import LayoutResult
+from tuner.results.race import LONE_RUN_ERROR, NEVER_TIED
 from tuner.results.screening import ScreenedRuns, log_speed, measured
 
 CONFIDENCE = 0.95
 _Z_SCORE = float(ndtri((1 + CONFIDENCE) / 2))
 _ALWAYS_TIED = 0.005
-_NEVER_TIED = 0.03
 _FOR_MEMORY = 0.01  # the most speed that a tie gives up for a lower peak
 _UNSURE = 0.05  # a rival that may be faster by this leaves the final without a sure winner
-# The least standard error of a mean of runs, and of a lone run, however well they agree.
-_LEAST_ERROR, _LONE_RUN_ERROR = 0.0025, 0.01
+_LEAST_ERROR = 0.0025  # of a mean of runs, however well they agree
 
 
 class Interval(NamedTuple):
@@ -102,7 +101,7 @@ class _Margins:
         """
         runs = [measured(run) for run in each.counted]
         errors = [run.error if run.mean_error is None else run.mean_error for run in runs]
-        least = _LEAST_ERROR if len(runs) > 1 else _LONE_RUN_ERROR
+        least = _LEAST_ERROR if len(runs) > 1 else LONE_RUN_ERROR
         within = _Z_SCORE * math.hypot(math.hypot(*errors) / len(runs), least)
         rounding = _Z_SCORE * self._resolution_s / math.sqrt(12) / runs[0].step_s
         between = one_run / math.sqrt(len(runs))
@@ -145,13 +144,13 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     gap_margins = {each: margins.of_ratio(screened[each], screened[fastest]) for each in gaps}
     close = [each for each, gap in gaps.items() if gap <= max(gap_margins[each], _ALWAYS_TIED)]
     is_older = fastest.runs[0].conditions[0] is None  # such a study keeps the winner that it had
-    widest_gap = _NEVER_TIED if is_older else _FOR_MEMORY
+    widest_gap = NEVER_TIED if is_older else _FOR_MEMORY
     for_memory = (each for each in close if gaps[each] <= widest_gap)
     winner = min(for_memory, key=lambda each: each.layout_result.peak_mib)
     unsure = [
         e
         for e in close
-        if e is not winner and (gaps[e] > _NEVER_TIED or gap_margins[e] - gaps[e] > _UNSURE)
+        if e is not winner and (gaps[e] > NEVER_TIED or gap_margins[e] - gaps[e] > _UNSURE)
     ]
     tied = [each for each in close if each not in unsure]
     results = {}
