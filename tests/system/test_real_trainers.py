@@ -1,7 +1,6 @@
 """Studies over trainers that are not ours, on CPU ranks. Each exported script then trains."""
 
 import json
-import random
 import re
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.fine_tuning import write_titan_data
 from tests.support.program import shellcheck, tune
 from tests.support.ranks import ROOT
 from tuner.importers.logged_run import read_run
@@ -39,6 +39,10 @@ def study_of(folder, ranks, knobs, *command):
     return study
 
 
+def shortened(study):
+    return [trial["number"] for trial in study["trials"] if trial["source"] == "extrapolated"]
+
+
 def trained_by_the_export(folder, *arguments):
     shellcheck(folder / "s/launch.sh")
     command = ["bash", folder / "s/launch.sh", *arguments]
@@ -62,6 +66,7 @@ def test_a_hugging_face_script_with_deepspeed(tmp_path):
     first, *others = (t["layout"] for t in study["trials"] if t["phase"] == "search")
     assert (first["mbs"], first["zero"], first["recompute"], first["gbs"]) == (1, 1, "full", 16)
     assert sorted(layout["zero"] for layout in others) == [2, 3]
+    assert shortened(study) == [0]
     assert study["final"]["speedup"]["value"] > 0
     assert study["loss_check"]["failed"] == []
     assert trained_by_the_export(tmp_path, "--log_level", "info").facts["gbs"] == 16
@@ -76,7 +81,8 @@ hf_assets_path = "words"
 [training]
 dataset_path = "corpus"
 seq_len = 32
-local_batch_size = 4
+local_batch_size = 1
+global_batch_size = 16
 steps = 3
 mixed_precision_param = "float32"
 [activation_checkpoint]
@@ -90,28 +96,20 @@ enable = true
 
 
 def test_torchtitan_over_dp_mp_and_pp(tmp_path):
-    import tokenizers
-
-    words = {f"w{n}": n for n in range(200)}
-    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "w0"))
-    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
-    for name in ("words", "corpus"):
-        (tmp_path / name).mkdir()
-    tokenizer.save(str(tmp_path / "words/tokenizer.json"))
-    texts = (" ".join(random.Random(n).choices(list(words), k=99)) for n in range(200))
-    (tmp_path / "corpus/train.json").write_text("\n".join(json.dumps({"text": t}) for t in texts))
+    write_titan_data(tmp_path)
     (tmp_path / "titan.toml").write_text(TITAN)
     study = study_of(
-        *(tmp_path, 2, "{dp: 1, mbs: 4, zero: 3, recompute: none, interleave: 1}"),
+        *(tmp_path, 2, "{dp: 1, mbs: 8, zero: 3, recompute: none, interleave: 1}"),
         *(sys.executable, TRAINERS / "titan_on_cpu.py", "--job.config_file", "titan.toml"),
     )
     sizes = {tuple(t["layout"][knob] for knob in ("dp", "mp", "pp")) for t in study["trials"]}
     assert sizes == {(2, 1, 1), (1, 2, 1), (1, 1, 2)}
-    # This release's pipelines do not divide the gradient by the step's 256 tokens.
+    assert shortened(study) == [0]
+    # This release's pipelines do not divide the gradient by the step's 512 tokens.
     (failed,) = study["loss_check"]["failed"]
     assert failed["layout"]["pp"] == 2
-    assert re.search(r"gradient norm is 2[4-7]\d times", failed["why"])
+    assert re.search(r"gradient norm is (4[89]|5[0-4])\d times", failed["why"])
     run = trained_by_the_export(tmp_path)
-    assert (len(run.steps_s), run.facts["gbs"]) == (3, 8)
+    assert (len(run.steps_s), run.facts["gbs"]) == (3, 16)
     assert run.facts["mp"] == study["best"]["layout"]["mp"]
     assert (tmp_path / "mine/checkpoint").exists()
