@@ -39,6 +39,8 @@ def parse(argv: Sequence[str], world_size: int) -> Config:
         raise ConfigError(
             "--compile on CPU takes no --memory-mib, which would cap the compiler too"
         )
+    if args.fake_process_group and args.save:
+        raise ConfigError("--fake-process-group learns nothing, so it takes no --save")
     for count in args.short_steps:
         if count > layout.micro_batches:
             raise ConfigError(f"--short-steps {count} is more than a whole step's micro-batches")
@@ -60,6 +62,7 @@ def parse(argv: Sequence[str], world_size: int) -> Config:
         memory_mib=args.memory_mib,
         timeout_s=args.timeout_s,
         local_store=args.local_store,
+        is_rehearsal=args.fake_process_group,
         seed=args.seed,
     )
 
@@ -143,6 +146,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add("--balanced-routing", action="store_true", help="for timing only: experts take turns")
     add("--rehearse-save", action="store_true", help="for trials: one save, to nowhere")
+    add("--fake-process-group", action="store_true", help="rehearse $RANK of $WORLD_SIZE, alone")
     add("--memory-mib", type=_positive, help="cap on each rank's memory")
     add("--timeout-s", type=_positive, default=1800.0, help="longest wait for another rank")
     add("--deepspeed-config", type=_json_object, default={}, metavar="FILE")

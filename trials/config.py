@@ -86,6 +86,7 @@ class Config:
     memory_mib: float | None
     timeout_s: float
     local_store: Path | None
+    is_rehearsal: bool  # no other rank exists
     seed: int
 
 

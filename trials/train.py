@@ -11,7 +11,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from trials import rendezvous, report
+from trials import rehearsal, rendezvous, report
 from trials.checkpoints import Checkpoints
 from trials.config import Config
 from trials.data.batches import Batches
@@ -56,6 +56,7 @@ class Trainer:
             (layout.mbs, length, shape.hidden),
             DTYPES[self.precision],
             where,
+            is_rehearsal=config.is_rehearsal,
         )
         self._counts = config.short_steps or (layout.micro_batches,)
         schedules = (Schedule(layout.pp, layout.interleave, count) for count in self._counts)
@@ -116,7 +117,10 @@ class Trainer:
 def connect(config: Config, place: rendezvous.Place) -> tuple[Grid, Device]:
     device = open_device(config.device, place.local_rank)
     timeout = timedelta(seconds=config.timeout_s)
-    rendezvous.join(place, device.backend, timeout, config.local_store)
+    if config.is_rehearsal:
+        rehearsal.join_alone(place, device.torch_device)
+    else:
+        rendezvous.join(place, device.backend, timeout, config.local_store)
     return build_grid(
         config.layout, config.shape.tied_embeddings, device.torch_device, timeout
     ), device
@@ -133,7 +137,7 @@ def run(config: Config, place: rendezvous.Place) -> None:
 
 def _train(config: Config, grid: Grid, device: Device) -> None:
     def emit(event: str, **fields: object) -> None:
-        if grid.world.index == 0:
+        if grid.world.index == 0 or config.is_rehearsal:
             report.emit(event, **fields)
 
     saving, timed_s = config.saving, list[float]()

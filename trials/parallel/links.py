@@ -14,6 +14,7 @@ from trials.parallel.schedule import Tick, Work
 # Waiting for a send at once would tie a stage to its slower neighbour. Waiting this much later
 # costs no time, and still bounds the buffers in flight.
 SETTLE_TICKS = 4
+_NOISE = 0.02
 
 
 class _Posted:
@@ -38,8 +39,10 @@ class Links:
         shape: tuple[int, ...],
         dtype: torch.dtype,
         device: torch.device,
+        *,
+        is_rehearsal: bool = False,
     ) -> None:
-        self._pp, self._scatter_over = pp, scatter_over
+        self._pp, self._scatter_over, self._is_rehearsal = pp, scatter_over, is_rehearsal
         self._shape, self._dtype, self._device = shape, dtype, device
         self._outbox: dict[Work, Tensor] = {}
         self._inbox: dict[Work, tuple[Tensor, _Posted]] = {}
@@ -76,7 +79,9 @@ class Links:
                 posted.wait()
 
     def _buffer(self, size: int) -> Tensor:
-        return torch.empty(size, dtype=self._dtype, device=self._device)
+        buffer = torch.empty(size, dtype=self._dtype, device=self._device)
+        # A fake receive writes nothing. Zeros would cost fp16 a skipped step, and noise does not.
+        return buffer.normal_(std=_NOISE) if self._is_rehearsal else buffer
 
     def _post(
         self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[tuple[int, Tensor]]
