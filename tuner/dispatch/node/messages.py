@@ -26,6 +26,9 @@ class NodeTask:
     master_port: int
     working_folder: str  # used if the launch names no directory and the node has this one
     secrets: Mapping[str, str] = field(default_factory=dict, repr=False)
+    # Launches that each run alone, one a device, in place of `launch`. That then gives only the
+    # environment and the preload that they share.
+    solos: tuple[Launch, ...] | None = None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Sequence
+from dataclasses import replace
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -53,11 +54,20 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
     running = {}
     if task.launch.container:
         running[start_step(task, folder, logs[0].descriptor)] = first_rank
-    for local_rank, log in enumerate([] if running else logs):
+    count = task.ranks_per_node if task.solos is None else len(task.solos)
+    for local_rank, log in enumerate([] if running else logs[:count]):
+        own, own_folder = task, folder
+        if task.solos:
+            own, own_folder = replace(task, launch=task.solos[local_rank]), folder / str(local_rank)
+            own_folder.mkdir()
+            own.launch.write_files(own_folder, env)
         pid = os.fork()
         if pid == 0:
             channel.close()
-            become_rank(task, local_rank, folder, log.descriptor, warm)
+            # Libraries read their variables as they load, so one with more of them starts cold.
+            more = dict(own.launch.env.items() - task.launch.env.items())
+            os.environ.update(more)
+            become_rank(own, local_rank, own_folder, log.descriptor, warm and not more)
         running[pid] = log.rank
 
     if lock := old_lock(task.launch.directory):

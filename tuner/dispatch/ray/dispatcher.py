@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, wait
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.ray.cluster import Cluster
@@ -49,7 +49,7 @@ class RayDispatcher:
         self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
         self._allocator = GangAllocator(request, cluster, trainer, notify)
         self._idle: list[Gang] = []
-        self._running: dict[Gang, Future[Result]] = {}
+        self._running: dict[Gang, Future[Any]] = {}
         self._placing: dict[Gang, Future[bool]] = {}
         self._next_grow_at = 0.0
         self._has_trained = False  # a mistake in the command should cost one gang, not all
@@ -91,6 +91,12 @@ class RayDispatcher:
         gang = self._idle[0]
         self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
         return self._running[self._idle.pop(0)]
+
+    def lend(self, work: Callable[[Gang], T]) -> Future[T]:
+        """Starts work that is no trial on an idle gang. `has_room` must have returned True."""
+        gang = self._idle.pop(0)
+        self._running[gang] = lent = in_background(partial(work, gang))
+        return lent
 
     def interrupt(self) -> None:
         """Tells every running trial and every pending placement to end soon."""

@@ -144,10 +144,11 @@ class Gang:
                 return NodeError(node, problem, is_transient=answer.may_leave)
         return None
 
-    def start(self, launch: Launch) -> list[NodeMessage]:
+    def start(self, launch: Launch, solos: Sequence[Launch] = ()) -> list[NodeMessage]:
         """Starts the ranks on every node. The gang must be placed.
 
         Returns an empty list, or else a `Lost` for each lost node, and then releases the gang.
+        `solos` are as in `NodeTask`, and go to the devices in rank order.
         """
         self._busy = set(range(len(self._agents)))
         master = self.nodes[0].address if len(self.nodes) > 1 else "127.0.0.1"
@@ -155,12 +156,14 @@ class Gang:
         if not (lost := _lost(answers)):
             secrets = {k: os.environ[k] for k in launch.needed_secrets if k in os.environ}
             port, each, gpus = answers[0], self.ranks_per_node, self._request.gpus
-            answers = self._ask(
-                sorted(self._busy),
-                lambda agent, node: agent.start.remote(
-                    NodeTask(launch, node, each, gpus, master, port, str(Path.cwd()), secrets)
-                ),
-            )
+
+            def task(node: int) -> NodeTask:
+                own = tuple(solos[node * each : (node + 1) * each]) if solos else None
+                return NodeTask(
+                    launch, node, each, gpus, master, port, str(Path.cwd()), secrets, own
+                )
+
+            answers = self._ask(sorted(self._busy), lambda agent, n: agent.start.remote(task(n)))
             lost = _lost(answers)
         if lost:
             self.release()
