@@ -1,7 +1,7 @@
 """Every valid layout ranked with no device, and what trials of them would cost."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -17,6 +17,7 @@ from tuner.space.shortening import short_counts
 from tuner.space.switching import Switches
 from tuner.spec.profile import DeviceKind
 from tuner.spec.schema import TrialLimits
+from tuner.store.rehearsals import Rehearsal
 
 USUAL_TRIALS = 5  # before the guided search stops by itself; see docs/benchmarks.md
 _SWITCHED, _ROUNDS = 10, 2  # the layouts whose switches a plan changes, and how often
@@ -42,6 +43,7 @@ class Plan:
     setting: Setting
     layouts: list[Layout]
     forecast: Forecast
+    rehearsals: Mapping[Layout, Rehearsal] = field(default_factory=dict)
 
     @classmethod
     def of(cls, problem: Problem, setting: Setting, layouts: list[Layout] | None = None) -> "Plan":
@@ -75,6 +77,10 @@ class Plan:
         return cls._ranked(
             problem, setting, plan.layouts + found, Forecast.joined([forecast, more])
         )
+
+    def with_forecast(self, forecast: Forecast) -> "Plan":
+        """Ranks the same layouts by another forecast, which has them in the present order."""
+        return self._ranked(self.problem, self.setting, self.layouts, forecast)
 
     @property
     def _first(self) -> Layout:

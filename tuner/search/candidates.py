@@ -57,6 +57,7 @@ class CandidatePool:
         self._effective, self._places = list[Layout](), dict[Layout, int]()
         self._families: defaultdict[Hashable, list[int]] = defaultdict(list)
         self._larger: dict[Layout, list[int]] = {}
+        self.too_large: Sequence[Layout] = ()  # as rehearsals have shown
         self._add(space)
         self._listed, self._neighbours = len(self.space), neighbours
         self._first = [self._places[layout.effective()] for layout in first]
@@ -110,6 +111,9 @@ class CandidatePool:
             and place not in history
             and any(has_all(layout, values) for values in causes)
         ]
+        shown = {n for x in self.too_large for n in self._needing_at_least(x.effective())}
+        if history or not shown.issuperset(range(self._listed)):  # only a trial can end a study
+            too_big |= shown - {*self._first}
         too_big = {place for place in too_big if is_open[place]}
         for place in (*history, *too_big, *rejected):
             is_open[place] = False

@@ -30,8 +30,10 @@ from tuner.search.culprits import BROKEN, OwnValue, chances_broken
 from tuner.search.memory_posterior import MemoryPosterior
 from tuner.search.observations import Observations
 from tuner.search.recompute_variants import RecomputeVariants
-from tuner.search.step_time_posterior import Normal, StepTimePosterior
+from tuner.search.rehearsed import Rehearsed
+from tuner.search.step_time_posterior import Hint, Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
+from tuner.store.rehearsals import Rehearsal
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
 _WARM_START_ERROR = 0.05  # another study's times are from another day, size or model
@@ -41,6 +43,7 @@ _SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would n
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
 _MOST_SCORED = 6000  # layouts that get the whole posterior, which is 30 times dearer
 _CHANCE_WEIGHT = 0.1  # in choosing those, a tenth of the chance counts as a fifth less speed
+_WORTH_REHEARSING = 0.05  # the least chance to fit
 _EXPLAINED = 0.5  # a crash is a switch's doing if the chance that all of them work is below this
 
 
@@ -73,6 +76,8 @@ class _Scores:
     trial_s: Array
     timed: int  # trials with a step time; 0 while no trial can win
     tried: int
+    fit: Array  # the chance to fit, with headroom
+    promise: Array  # the gain for each second, if it were sure to run
 
     @property
     def best_index(self) -> int:
@@ -103,6 +108,22 @@ class Guided(LayoutSampler):
         self._trials: Sequence[Trial] = ()
         self._scores: _Scores | None = None
         self._offered_places = np.arange(len(space))
+        self._rehearsed: Rehearsed | None = None
+        self._hint: Hint | None = None
+
+    def learn_from(self, rehearsals: Sequence[Rehearsal]) -> list[Layout]:
+        """Takes in all rehearsals so far, and returns the layouts that they show to be too big."""
+        self._rehearsed, self._scores = Rehearsed.of(rehearsals, self._forecast_of), None
+        self._hint = self._rehearsed.time_hint() if self._rehearsed else None
+        return self._rehearsed.too_large if self._rehearsed else []
+
+    def prospects(self) -> list[tuple[Layout, float]]:
+        """The next pick, then the offer's most promising layouts, each with its chance to fit."""
+        scores = self._cached_scores()
+        order = np.argsort(-scores.promise, kind="stable")
+        is_worthy = (scores.fit > _WORTH_REHEARSING) & (scores.promise > 0)
+        others = order[is_worthy[order] & (order != scores.best_index)]
+        return [(self._offered[n], float(scores.fit[n])) for n in (scores.best_index, *others)]
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
         """Sets the candidates and trials, and drops the cached scores if either has changed."""
@@ -177,7 +198,7 @@ class Guided(LayoutSampler):
     def step_time_posterior(self, trials: Sequence[Trial]) -> StepTimePosterior:
         """What these trials of the search say about any layout's step time."""
         own = self._observed(_teaching(trials))
-        return StepTimePosterior.after(Observations.joined([own, *self._warm_start]))
+        return StepTimePosterior.after(Observations.joined([own, *self._warm_start]), self._hint)
 
     def _observed(self, ended: Sequence[tuple[Layout, Result]]) -> Observations:
         forecast = self._forecast_of([layout for layout, _ in ended])
@@ -197,8 +218,8 @@ class Guided(LayoutSampler):
         awaited = self._forecast_of([trial.layout for trial in searched if trial.result is None])
         own = self._observed(ended)
         observations = Observations.joined([own, *self._warm_start])
-        step_time = StepTimePosterior.after(observations)
-        memory = MemoryPosterior.after(observations, self._forecast.doubt[0])
+        step_time = StepTimePosterior.after(observations, self._hint)
+        memory = MemoryPosterior.after(observations, self._forecast.doubt[0], self._rehearsed)
 
         timed = int(own.ran.sum())
         can_win = np.array([self._can_win(*each) for each in ended], dtype=bool)
@@ -212,7 +233,7 @@ class Guided(LayoutSampler):
         chance = np.zeros(len(self._forecast))
         chance[[self._places[x] for x, _ in compress(ended, can_win) if x in self._places]] = 1
         offered = self._forecast.take(places)
-        chance[places] = memory.chance_to_fit(offered, self._inputs.headroom)
+        chance[places] = fit = self._chance_to_fit(memory, offered, places)
         variant_weight = 1 - _TRUST_IN_VARIANTS * self._variants.chance_of_faster(chance)[places]
         chance = chance[places] * (1 - memory.chance_to_crash(offered))
         chance *= self._owns.chance_to_work(broken)[places]
@@ -227,7 +248,20 @@ class Guided(LayoutSampler):
         else:  # any layout that runs is a gain, and teaches more than one that fails
             gain[kept] = odds**_CAUTION * np.exp(log_speed.mean - log_speed.mean.max())
         trial_s[kept] += self._whole_steps[places[kept]] * np.exp(step.mean)
-        return _Scores(gain, chance, trial_s, timed if best else 0, len(ended))
+        promise = np.zeros(len(places))
+        promise[kept] = gain[kept] / np.maximum(odds ** (1 if best else _CAUTION), 1e-300)
+        return _Scores(
+            gain, chance, trial_s, timed if best else 0, len(ended), fit, promise / trial_s
+        )
+
+    def _chance_to_fit(self, memory: MemoryPosterior, offered: Forecast, places: Indices) -> Array:
+        """The chance that each layout at `places` fits. One that was rehearsed has its own peak."""
+        chance = memory.chance_to_fit(offered, self._inputs.headroom)
+        if self._rehearsed:
+            known = memory.chance_of_rehearsed(self._rehearsed, self._inputs.headroom)
+            for each, own in zip(self._rehearsed.rehearsals, known, strict=True):
+                chance[places == self._places.get(each.layout, -1)] = own
+        return chance
 
     def _can_win(self, layout: Layout, result: Result) -> bool:
         """True if the layout is in the space, and ran with enough headroom."""

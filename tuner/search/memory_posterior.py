@@ -17,6 +17,7 @@ from scipy.special import ndtr
 from tuner.cost.arrays import Array
 from tuner.cost.forecast import Forecast
 from tuner.search.observations import Observations, features, kernel
+from tuner.search.rehearsed import Rehearsed
 
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
 # Standard deviations in `_shares`' order: slack and context, state, activations, logits, buffers.
@@ -44,8 +45,16 @@ class MemoryPosterior:
     crashed: Array  # the chance that it did, and failed all the same
 
     @classmethod
-    def after(cls, observations: Observations, doubt: float = 0) -> "MemoryPosterior":
-        """Updates the prior with the trials' peaks, reserved memory and outcomes."""
+    def after(
+        cls, observations: Observations, doubt: float = 0, rehearsed: Rehearsed | None = None
+    ) -> "MemoryPosterior":
+        """Updates the prior with the peaks, reserved memory and outcomes of trials and rehearsals.
+
+        A rehearsal that ran is no proof of a fit, as it lacks NCCL's buffers. Only its peak counts.
+        """
+        trials = slice(len(observations.forecast))
+        if rehearsed:
+            observations = Observations.joined([observations, rehearsed.memory])
         forecast = observations.forecast
         shares, margins = _shares(forecast), _margins(forecast)
         sds = np.append(_PRIOR_SDS + doubt * _DOUBTED, np.ones(shares.shape[1] - len(_PRIOR_SDS)))
@@ -82,7 +91,23 @@ class MemoryPosterior:
             mean, covariance, fitted[n] = _after_bound(
                 mean, covariance, shares[n], margins[n], _OWN_ERROR, if_fits[n], if_not[n]
             )
-        return cls(mean, covariance, features(forecast), fitted, fitted * ~observations.ran)
+        crashed = fitted * ~observations.ran
+        return cls(mean, covariance, features(forecast)[trials], fitted[trials], crashed[trials])
+
+    def expected_mib(self, forecast: Forecast) -> tuple[Array, Array]:
+        """Each layout's corrected peak, and what it needs with the allocator's slack."""
+        factor = np.exp(_shares(forecast)[:, 1:] @ self.mean[1:])
+        peak_mib = factor * forecast.tensors.total
+        return peak_mib, np.maximum(peak_mib, factor * forecast.needed_mib * np.exp(self.mean[0]))
+
+    def chance_of_rehearsed(self, rehearsed: Rehearsed, headroom: float = 0) -> Array:
+        """`chance_to_fit` for layouts whose own peak is known, so that only slack is in doubt."""
+        forecast, peak_mib = rehearsed.forecast, rehearsed.memory.peak_mib
+        margins = _margins(forecast) + np.log1p(-headroom) - self.mean[0]
+        margins -= np.log(peak_mib / forecast.tensors.total)
+        spread = np.sqrt(self.covariance[0, 0] + _SLACK_ERROR**2)
+        chance = np.nan_to_num(ndtr(margins / spread))  # none, if it ran out of memory
+        return np.where(rehearsed.is_trusted, chance, self.chance_to_fit(forecast, headroom))
 
     def chance_to_fit(self, forecast: Forecast, headroom: float = 0) -> Array:
         """The chance that each layout fits, with the share `headroom` of its limit to spare."""

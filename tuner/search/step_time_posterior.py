@@ -8,6 +8,7 @@ Machine Learning", section 2.7).
 what the time model's formulas miss. An own knob is one that the cost models do not know.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,7 +32,11 @@ _MISFIT_CHANCES = np.array([0.03, 0.3, 0.45, 0.15, 0.05, 0.02])
 _SLOW_OUTLIER, _FAST_OUTLIER, _OUTLIER_SIZE = 0.05, 0.005, 1.0
 _ROUNDS, _DAMPING = 6, 0.8  # of the Gauss-Newton fit
 _SLOPE_STEP = 0.5  # in standard deviations: wide enough to feel a cost that is just hidden
+_HINT_WEIGHT, _HINT_SD = 0.5, 0.5  # how much of a hint is true, before any trial
 _BLOCK = 1024  # layouts at a time, which keeps the arrays in the cache
+
+# What rehearsals suggest adding to each layout's log step time. Trials fit its weight.
+Hint = Callable[[Forecast], Array]
 
 
 @dataclass(frozen=True)
@@ -51,15 +56,16 @@ class StepTimePosterior:
     seen: "_Points"
     noise: Array  # a variance for each point seen
     weights: Array  # the Gaussian process's weights, K^-1 y
+    hint: Hint | None = None
 
     @classmethod
-    def after(cls, observations: Observations) -> "StepTimePosterior":
+    def after(cls, observations: Observations, hint: Hint | None = None) -> "StepTimePosterior":
         """Refits the constants and the Gaussian process to the measured step times."""
         ran = observations.take(observations.ran)
         measured, own_noise = np.log(ran.step_s), ran.step_error**2
         shifts, outlier_noise = np.zeros_like(_SPREADS), np.zeros_like(measured)
         for round_ in range(_ROUNDS):
-            seen, noise = _Points.of(ran.forecast, shifts), own_noise + outlier_noise
+            seen, noise = _Points.of(ran.forecast, shifts, hint), own_noise + outlier_noise
             residuals = measured - seen.modelled + seen.slopes @ shifts
             misfit = _likely_misfit(seen, noise, residuals)
             precision = np.linalg.inv(seen.own_covariance(misfit, noise))
@@ -67,7 +73,7 @@ class StepTimePosterior:
             if round_ < _ROUNDS - 1:
                 outlier_noise = _outlier_variances(weights, np.diag(precision), outlier_noise)
                 shifts = shifts + np.clip(seen.slopes.T @ weights - shifts, -1, 1) * _DAMPING
-        return cls(shifts, misfit, seen, noise, weights)
+        return cls(shifts, misfit, seen, noise, weights, hint)
 
     @property
     def scales(self) -> Scales:
@@ -81,12 +87,13 @@ class StepTimePosterior:
         """
         known, noise, count = self.seen, self.noise, len(self.noise)
         if awaited is not None and len(awaited):
-            known = known.plus(_Points.of(awaited, self.shifts))
+            known = known.plus(_Points.of(awaited, self.shifts, self.hint))
             noise = np.append(noise, np.zeros(len(awaited)))
         whiten = np.linalg.inv(np.linalg.cholesky(known.own_covariance(self.misfit, noise)))
         means, variances = [], []
         for start in range(0, len(forecast), _BLOCK):
-            points = _Points.of(forecast.take(slice(start, start + _BLOCK)), self.shifts)
+            block = forecast.take(slice(start, start + _BLOCK))
+            points = _Points.of(block, self.shifts, self.hint)
             shared = points.covariance(known, self.misfit)
             unshifted = points.modelled - points.slopes @ self.shifts
             means.append(unshifted + shared[:, :count] @ self.weights)
@@ -111,7 +118,7 @@ class _Points:
     structure: Array
 
     @classmethod
-    def of(cls, forecast: Forecast, shifts: Array) -> "_Points":
+    def of(cls, forecast: Forecast, shifts: Array, hint: Hint | None) -> "_Points":
         """Evaluates the time model and its slopes, with the constants moved by `shifts`."""
         scales = forecast.scales * np.exp(shifts * _SPREADS)[:, None]
         # The first row of each scale is as it stands, and each later row has one scale raised.
@@ -123,6 +130,10 @@ class _Points:
         effects = np.hstack(
             [_LEVEL + _DOUBTED_LEVEL * doubt, _DOUBTED_SLOPES * doubt * slopes, forecast.own.time.T]
         )
+        if hint:
+            hinted = hint(forecast)
+            logs[0] += _HINT_WEIGHT * hinted
+            effects = np.hstack([effects, _HINT_SD * hinted[:, None]])
         return cls(logs[0], slopes, features(forecast), effects, forecast.own.structure)
 
     def plus(self, more: "_Points") -> "_Points":

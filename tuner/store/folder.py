@@ -62,6 +62,11 @@ class StudyFolder:
         return self.path / "imported.json"
 
     @property
+    def rehearsals(self) -> Path:
+        """The file that holds what rehearsals have shown."""
+        return self.path / "rehearsals.json"
+
+    @property
     def jobs(self) -> Path:
         """The folder for the scripts and logs of submitted jobs."""
         return self.path / "jobs"
@@ -83,6 +88,10 @@ class StudyFolder:
     def trial(self, number: int) -> Path:
         """The folder for one trial's script and logs."""
         return self.path / "trials" / f"{number:04}"
+
+    def rehearsal(self, number: int) -> Path:
+        """The folder for one rehearsal's logs."""
+        return self.path / "rehearsals" / f"{number:04}"
 
     def log_of(self, trial: Trial) -> Path | None:
         """The log file that the trial's result names, if any."""
@@ -163,7 +172,7 @@ class StudyFolder:
     def is_own_record(self, path: Path) -> bool:
         """True if `path` is one of the study's own records, which no output may replace."""
         own = (self.journal, self.settings, self.ledger, self.imported, self._digests, self._lock)
-        return path.resolve() in map(Path.resolve, own)
+        return path.resolve() in map(Path.resolve, (*own, self.rehearsals))
 
     @contextmanager
     def locked(self) -> Iterator[None]:
