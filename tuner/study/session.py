@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.ray.allocation import allocation_end
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
+from tuner.rehearsal.launches import why_not
+from tuner.rehearsal.rounds import RehearsingDispatcher, recall
 from tuner.results.ranking import Ranking
 from tuner.search.budget import LimitReachedError, TimeBudget, until
 from tuner.search.loop import Search, SearchEnd
@@ -31,6 +32,7 @@ from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import CostMeter, refuse_a_remote_writer
+from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.trainers.hiding import referenced_secrets
@@ -38,6 +40,7 @@ from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, t
 from tuner.trainers.specs import cautions
 
 if TYPE_CHECKING:
+    from tuner.dispatch.ray.dispatcher import RayDispatcher
     from tuner.dispatch.ray.survey import Survey
 
 _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
@@ -101,13 +104,18 @@ def run_study(
             _check_hook(job, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
+            drop_if_stale(folder, job)
             folder.write_job(job)
             time_budget = TimeBudget(job, meter, ends_at, found.took_s)
             study = study or Study.open(folder)
             search = search_of(job, study, emit, time_budget, read_imported(folder))
+            recall(search, read_rehearsals(folder))
             _announce(search, job, folder, emit)
             watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
-            ending = search.run(dispatcher, _around_trials(job, folder, watch, emit))
+            rehearsing = RehearsingDispatcher(
+                dispatcher, search, job, folder, watch, lambda text: emit(Notice(text))
+            )
+            ending = search.run(rehearsing, _around_trials(job, folder, watch, emit))
             watch.check("the last trial")  # one that was cut has had no event
         return _conclude(search, folder, ending, emit)
 
@@ -122,6 +130,8 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
     enumerate_layouts(problem_of(request.spec, gpus, each))
     if request.memory_mib and request.spec.trainer:
         raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
+    if request.spec.trial.rehearse is True and (reason := why_not(request.spec)):
+        raise InputError(f"{reason}. Run it without --rehearse and trial.rehearse.")
     launcher = request.spec.trainer and request.spec.trainer.launcher
     if launcher and launcher.gpus_differ and request.device == "cuda":
         raise InputError(
@@ -179,6 +189,7 @@ def _search_as_stored(
     refuse_changes(folder, stored, job)
     time_budget = TimeBudget(job, meter, allocation_end())
     search = search_of(job, study, lambda _: None, time_budget, read_imported(folder))
+    recall(search, read_rehearsals(folder))
     folder.write_job(job)
     return search
 
@@ -186,7 +197,7 @@ def _search_as_stored(
 @contextmanager
 def _on_cluster(
     request: Request, folder: StudyFolder, meter: CostMeter, emit: Listener
-) -> Iterator[tuple["Survey", Dispatcher]]:
+) -> Iterator[tuple["Survey", "RayDispatcher"]]:
     """Connects to Ray, reserves one trial's devices, and has the meter count those held.
 
     Yields the survey, which is what a probe found on them, and the dispatcher for the trials.

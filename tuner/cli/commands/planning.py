@@ -48,6 +48,10 @@ def plan(
         typer.Option(metavar="NAME", help="Plan for this trainer's rules, with no command."),
     ] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
+    rehearse: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="Run lone ranks of the N likeliest on this machine."),
+    ] = None,
     capture: options.Capture = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
@@ -78,6 +82,10 @@ def plan(
     loaded = arguments.pinned(sketch) if sketch else arguments.spec()
     if sketch and not kind:
         notify("The built-in trainer cannot train this model, so this plans for megatron-lm")
+    if rehearse and sketch:
+        raise InputError("--rehearse: this plan has no command to run. Give yours after `--`.")
+    if rehearse and len(counts) > 1:
+        raise InputError("--rehearse: give --gpus one count.")
     cap_mib = options.memory_mib(memory)
     named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
     if loaded.model is None:
@@ -98,9 +106,14 @@ def plan(
         chosen = named and as_planned(named, problem)
         if chosen and (broken := broken_rules(chosen, problem)):
             raise TuneError("\n  ".join([f"{chosen} is not valid on {count} GPUs:", *broken]))
-        return (
+        ranked = (
             Plan.of(problem, setting, [chosen]) if chosen else Plan.with_switches(problem, setting)
         )
+        if not rehearse:
+            return ranked
+        from tuner.rehearsal.planning import rehearsed_plan
+
+        return rehearsed_plan(ranked, rehearse, notify)
 
     if len(counts) > 1:
         loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()

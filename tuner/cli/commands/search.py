@@ -45,6 +45,10 @@ def run(
         list[Path] | None,
         typer.Option(metavar="DIR", help="Another study to learn from. May be repeated."),
     ] = None,
+    rehearse: Annotated[
+        bool | None,
+        typer.Option(help="Check memory with lone ranks first. Default: where that should pay."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Show what trials would run, and start none.")
     ] = False,
@@ -68,6 +72,9 @@ def run(
     how = capture, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
     loaded = arguments.spec(study, may_resume=True)
+    if rehearse is not None:
+        limits = loaded.trial.model_copy(update={"rehearse": rehearse})
+        loaded = loaded.model_copy(update={"trial": limits})
     request = Request(
         spec=loaded.overridden(**options.budget(trials, time, gpu_hours, keep_going)),
         gpus=gpus,

@@ -44,7 +44,12 @@ def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
         "mem_alloc_mib": forecast.tensors.total.tolist(),
         "fits": forecast.fits.tolist(),
     }
-    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+    for layout, row in zip(plan.layouts if plan.rehearsals else (), rows, strict=False):
+        row["source"] = "predicted"
+        if found := plan.rehearsals.get(layout):
+            row |= {"source": "rehearsed", "mem_alloc_mib": found.mem_alloc_mib}
+    return rows
 
 
 def show_plan(plan: Plan, top: int) -> None:
@@ -72,6 +77,8 @@ def show_plan(plan: Plan, top: int) -> None:
         step_s = forecast.step_s[place]
         speed = f"{forecast.tokens[place] / step_s:,.0f}"
         peak = f"{forecast.tensors.total[place]:,.0f}"
+        if (found := plan.rehearsals.get(whole)) and found.mem_alloc_mib:
+            peak = f"{found.mem_alloc_mib:,.0f} rehearsed"
         listed.add_row(str(place + 1), str(layout), seconds(step_s), speed, peak)
     out.print(listed, soft_wrap=False)
     if shared:
@@ -104,6 +111,8 @@ def show_layout(plan: Plan, place: int = 0) -> None:
         parts.add_row(*time or [""] * 3, "", *size or [])
     out.print(parts, soft_wrap=False)
     out.print(_on_the_range(plan, step_s))
+    if found := plan.rehearsals.get(plan.layouts[place]):
+        out.print(f"Rehearsed: {found}. Its parts, and its time, are predicted.")
     if not held["activations"]:
         out.print("The peak comes as gradients are reduced or applied, when no activation is left.")
     if np.isinf(limit_mib):

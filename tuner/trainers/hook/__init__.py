@@ -31,7 +31,8 @@ def start(given: dict[str, Any]) -> None:
     if is_asking():
         signal.alarm(settings["limit_s"])  # in case tune itself is killed
         after_import("torch.distributed", _end_at_a_rendezvous)
-    importlib.import_module(f"{__name__}.{settings['family']}").install()
+    if "family" in settings:
+        importlib.import_module(f"{__name__}.{settings['family']}").install()
     here = Path(__file__).resolve().parents[1]
     others = [folder for folder in sys.path if Path(folder).resolve() != here]
     theirs = machinery.PathFinder.find_spec("sitecustomize", others)

@@ -1,0 +1,1 @@
+"""Rehearsals: one process as one rank of a large job, with collectives that send nothing."""

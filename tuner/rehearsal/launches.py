@@ -1,0 +1,128 @@
+"""Which jobs and layouts can be rehearsed, and how a trial's launch becomes a rehearsal's."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from string import Template
+
+from tuner.cost.arrays import LayoutColumns
+from tuner.cost.cases import setting_of_job
+from tuner.cost.engines import engine_of
+from tuner.cost.stages import Stages
+from tuner.knobs.layout import Layout
+from tuner.knobs.switches import DISPATCHER
+from tuner.spec.job import Job
+from tuner.spec.schema import BUILT_IN, Spec
+from tuner.trainers import hook
+from tuner.trainers.context import flags_of, warmup_steps
+from tuner.trainers.flags import Flags
+from tuner.trainers.launch import Launch
+from tuner.trainers.megatron.reading import OLD_CHECKOUT
+from tuner.trainers.registry import trainer_of
+
+MEGATRON, _TRAINER, _TITAN = "megatron-lm", "hf-trainer", "torchtitan"
+_TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened
+_MEGATRONS_DATA = ("*data-path", "*data-args-path", "data-cache-path", "dataloader-fast-cache-load")
+_NO_PORT = "-1"  # should the hook not load, a real rendezvous fails at once and opens nothing
+
+
+def why_not(spec: Spec) -> str | None:
+    """The reason that no layout of this spec can be rehearsed, if there is one."""
+    kind = spec.trainer_kind
+    if kind not in (BUILT_IN, _TRAINER, _TITAN, MEGATRON):
+        return (
+            "tune rehearses its built-in trainer, Hugging Face's, torchtitan and Megatron-LM, "
+            f"and this job's is {kind}"
+        )
+    if spec.container:
+        return "a Pyxis container's ranks start only together, as one job step"
+    if spec.trainer and kind == MEGATRON:
+        if OLD_CHECKOUT in spec.trainer.features:
+            return "this Megatron is too old to have --fake-process-group"
+        if flags_of(spec).has("fp16"):
+            return "Megatron's fake receives hold garbage, so in fp16 it would skip every step"
+    return None
+
+
+def why_not_layout(spec: Spec, layout: Layout) -> str | None:
+    """The reason that this layout cannot be rehearsed although others can, if there is one."""
+    if spec.trainer_kind == _TITAN and layout.pp > 1:
+        return "torchtitan's stages send one another their shapes, which a fake group loses"
+    if spec.trainer_kind == MEGATRON and layout[DISPATCHER] == "flex":
+        return "Megatron's flex dispatcher refuses a fake group"
+    return None
+
+
+def is_trusted(spec: Spec) -> bool:
+    """False for Megatron-LM, whose rehearsals need a GPU and have not been checked on one."""
+    return spec.trainer_kind != MEGATRON
+
+
+def fullest_ranks(job: Job, layout: Layout) -> list[int]:
+    """The first rank of each stage that may be the fullest: both ends, and the one of most layers.
+
+    Every trainer here numbers its ranks with the stage varying slowest.
+    """
+    stages = {0, layout.pp - 1}
+    if layout.pp > 2 and (setting := setting_of_job(job)):
+        found = Stages.of(setting.model, engine_of(setting), LayoutColumns.of([layout]))
+        stages |= {int(stage) for stage in found.index[:, 0]}
+    return [stage * job.gpus // layout.pp for stage in sorted(stages)]
+
+
+def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:
+    """A search trial's launch, guards and all, cut to a few steps and run alone as `rank`."""
+    limits = job.spec.trial.model_copy(update={"steps": _TIMED_STEPS, "max_steps": _TIMED_STEPS})
+    brief = job.model_copy(update={"spec": job.spec.model_copy(update={"trial": limits})})
+    launch, kind = trainer_of(job.spec).launch(brief, layout, "search"), job.spec.trainer_kind
+    if kind == BUILT_IN:
+        steps = warmup_steps(job.spec, layout) + _TIMED_STEPS
+        command = (*launch.command, "--steps", str(steps), "--fake-process-group")
+        return _as_rank(replace(launch, command=command), job, rank)
+    calls = {"peaks": repr(job.device)}
+    if kind == MEGATRON:
+        # Only rank 0 builds a dataset's index, and another would not find it.
+        flags = Flags(launch.command[1:]).without(*_MEGATRONS_DATA)
+        flags = flags.setting([("mock-data", True), ("fake-process-group", True)])
+        launch = replace(launch, command=(launch.command[0], *flags.words))
+    else:
+        calls["fake_group"] = ""
+    return _as_rank(with_hooks(launch, calls), job, rank)
+
+
+def with_hooks(launch: Launch, calls: dict[str, str]) -> Launch:
+    """The launch with more modules of the hook. `calls` has the arguments of each `install`."""
+    folder = Path(hook.__file__).parent
+    files = {f"tune_hook/{n}.py": (folder / f"{n}.py").read_text() for n in ("__init__", *calls)}
+    # They go first, as the user's own sitecustomize, which `start` runs, may import torch.
+    first = "".join(f"from tune_hook import {n}\n{n}.install({calls[n]})\n" for n in calls)
+    rest = launch.hook.get("sitecustomize.py", "import tune_hook\ntune_hook.start({})\n")
+    return replace(launch, hook={**launch.hook, **files, "sitecustomize.py": first + rest})
+
+
+def shared_part(launches: Sequence[Launch]) -> Launch:
+    """What a rank server needs before it forks these launches: their environment and preload."""
+    first = launches[0]
+    env = {k: v for k, v in first.env.items() if all(x.env.get(k) == v for x in launches)}
+    secrets = tuple(dict.fromkeys(name for x in launches for name in x.needed_secrets))
+    return Launch((), env, preload=first.preload, secrets=secrets, defaults=first.defaults)
+
+
+def _as_rank(launch: Launch, job: Job, rank: int) -> Launch:
+    """The launch with the variables of `rank` in the whole job, whichever device it gets."""
+    each = job.hardware.gpus_per_node
+    place = {
+        "RANK": rank,
+        "GROUP_RANK": rank // each,
+        "WORLD_SIZE": job.gpus,
+        "GROUP_WORLD_SIZE": job.nodes,
+        "LOCAL_WORLD_SIZE": each,
+        "LOCAL_SIZE": each,
+        "MASTER_PORT": _NO_PORT,
+    }
+    own_device = {}
+    if job.spec.trainer:  # it must be its node's main process, or it would wait for that one
+        place["LOCAL_RANK"], own_device = 0, {"CUDA_VISIBLE_DEVICES": "$own_gpu"}
+    rank_env = {k: Template(text).safe_substitute(place) for k, text in launch.rank_env.items()}
+    rank_env |= {name: str(value) for name, value in place.items()} | own_device
+    return replace(launch, command=tuple(launch.words("0")), rank_argument=None, rank_env=rank_env)

@@ -1,0 +1,95 @@
+"""This machine's devices, for rehearsals outside a study. No Ray is started."""
+
+import os
+import threading
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+from tuner.dispatch.node.keeper import SupervisedProcess
+from tuner.dispatch.node.messages import Exited, Finished, Lost, NodeMessage, NodeTask, Output, Stop
+from tuner.errors import InputError
+from tuner.logs.failures import Classifier
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import DeviceReport
+from tuner.rehearsal.launches import shared_part
+from tuner.spec.job import Request
+from tuner.trainers.launch import Launch
+from tuner.trainers.registry import trainer_of
+from tuner.trainers.shell import without_job_step
+
+_POLL_S = 0.2
+_STOPPING_S = 10.0
+
+
+class LocalDevices:
+    """Runs launches through a rank server, as a gang's node does. `gpus` is empty on CPU."""
+
+    def __init__(self, gpus: Sequence[str]) -> None:
+        self._env = without_job_step(os.environ) | {"PYTHONUNBUFFERED": "1"}
+        self._env["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
+        self._server: SupervisedProcess | None = None
+        self._server_env: Mapping[str, str] = {}
+        self.interrupted = threading.Event()
+        self.is_running = False
+
+    def start(self, launch: Launch, solos: Sequence[Launch]) -> list[NodeMessage]:
+        """Starts each of `solos` on a device of its own. `launch` is what they share."""
+        env = {**launch.defaults, **self._env, **launch.env}
+        if self._server is None or env != self._server_env:
+            self.close()
+            self._server_env = env
+            self._server = SupervisedProcess("tuner.dispatch.node.rank_server", env)
+        count, folder = len(solos), str(Path.cwd())
+        task = NodeTask(launch, 0, count, count, "127.0.0.1", 0, folder, solos=tuple(solos))
+        self._server.channel.send(task)
+        self.is_running = True
+        return []
+
+    def poll(self) -> list[NodeMessage]:
+        """Waits briefly, and returns the next message if there is one."""
+        assert self._server is not None
+        try:
+            if not self._server.channel.poll(_POLL_S):
+                return []
+            message: NodeMessage = self._server.channel.recv()
+        except (EOFError, OSError):
+            message = Lost(f"the rank server ended. {self._server.last_words()}".strip())
+            self.close()
+        self.is_running &= not isinstance(message, Finished)
+        return [message]
+
+    def stop(self) -> Iterator[NodeMessage]:
+        """Ends what still runs, and yields its last messages."""
+        if self._server and self.is_running:
+            self._server.channel.send(Stop())
+        deadline = time.monotonic() + _STOPPING_S
+        while self.is_running and time.monotonic() < deadline:
+            yield from self.poll()
+        if self.is_running:
+            self.close()
+
+    def close(self) -> None:
+        """Ends the rank server and all that it started."""
+        if self._server:
+            self._server.close()
+        self._server, self.is_running = None, False
+
+    def probe(self, request: Request) -> DeviceReport:
+        """Runs the trainer's probe on the first device. Raises `InputError` if it cannot start."""
+        launch, classifier = trainer_of(request.spec).probe(request), Classifier()
+        messages = self.start(shared_part([launch]), [launch])
+        deadline = time.monotonic() + request.spec.trial.startup_timeout
+        while self.is_running and time.monotonic() < deadline:
+            messages += self.poll()
+        messages += self.stop()
+        output = b"".join(each.data for each in messages if isinstance(each, Output))
+        for line in output.decode(errors="replace").splitlines():
+            classifier.feed(0, line)
+            for reading in OwnLog().read(line):
+                if isinstance(reading, DeviceReport) and Exited(0, 0) in messages:
+                    return reading
+        cause = classifier.root_cause.line if classifier.root_cause else "it described no device"
+        if "No module named" in cause and request.spec.trainer is None:
+            cause += "\nInstall the `train` extra of parallelism-tuner."
+        raise InputError(f"--rehearse: the trainer cannot start here: {cause}")

@@ -1,0 +1,112 @@
+"""What one rehearsed rank's output says: its peak, its compute time, or why it has neither."""
+
+import re
+import statistics
+import time
+
+from tuner.knobs.layout import Layout
+from tuner.logs.failures import Classifier
+from tuner.logs.lines import Lines
+from tuner.logs.readings import Fact, Peak, Started, Step
+from tuner.records import Outcome
+from tuner.rehearsal.launches import MEGATRON, is_trusted
+from tuner.space.shortening import ShortStepPairs
+from tuner.spec.job import Job
+from tuner.store.rehearsals import Rehearsal
+from tuner.trainers.context import warmup_steps
+from tuner.trainers.hook.peaks import MARK
+from tuner.trainers.registry import trainer_of
+
+_HOOKS_PEAK = re.compile(re.escape(MARK) + r"\[([\d.]+), ([\d.]+)\]")
+_REQUEST = re.compile(r"[Tt]ried to allocate (\d+(?:\.\d+)?) ?(bytes|[KMGTP]iB)")
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
+_GARBAGE_BYTES = 2**40  # a size read from a buffer that no peer has filled
+
+
+class RankReader:
+    """Follows one rehearsed rank. Set `status` when it exits."""
+
+    def __init__(self, job: Job, layout: Layout) -> None:
+        self._job, self._layout = job, layout
+        self._reader, self._lines = trainer_of(job.spec).reader(job.spec), Lines()
+        self._classifier, self._peak = Classifier(), Peak()
+        self._steps: list[Step] = []  # those that were applied
+        self._ranks = job.gpus  # as the trainer reports them
+        self._due_at = time.monotonic() + job.spec.trial.startup_timeout
+        self.status: int | None = None
+
+    @property
+    def is_awaited(self) -> bool:
+        """True until it has exited, or has run over a trial's timeouts."""
+        return self.status is None and time.monotonic() < self._due_at
+
+    def feed(self, data: bytes) -> None:
+        """Takes the next chunk of its output."""
+        for line in self._lines.feed(data):
+            self._classifier.feed(0, line)
+            if found := _HOOKS_PEAK.search(line):
+                self._peak = self._peak.highest(Peak(float(found[1]), float(found[2])))
+            for reading in self._reader.read(line):
+                if isinstance(reading, Started | Step):
+                    self._due_at = time.monotonic() + self._job.spec.trial.step_timeout
+                match reading:
+                    case Peak() if not self._job.spec.trainer:
+                        self._peak = self._peak.highest(reading)
+                    case Step(is_applied=True):
+                        self._steps.append(reading)
+                    case Fact("gpus", int(ranks)):
+                        self._ranks = ranks
+
+    def result(self) -> Rehearsal:
+        """What the rank has shown, once all of its output is in."""
+        self.feed(b"\n")
+        is_sure, cause = is_trusted(self._job.spec), self._problem()
+        if cause is None:
+            return Rehearsal(
+                layout=self._layout,
+                outcome="ok",
+                mem_alloc_mib=self._peak.alloc_mib,
+                mem_reserved_mib=self._peak.reserved_mib,
+                compute_s=self._compute_s(),
+                is_trusted=is_sure,
+            )
+        if self.status and self._ran_out():
+            return Rehearsal(layout=self._layout, outcome="oom", cause=cause, is_trusted=is_sure)
+        return Rehearsal(layout=self._layout, outcome="failed", cause=cause, is_trusted=is_sure)
+
+    def _problem(self) -> str | None:
+        """Why its peak is missing or cannot be believed, if that is so."""
+        if self.status is None:
+            return "it ran over trial.startup_timeout or trial.step_timeout"
+        if self.status:
+            found = self._classifier.root_cause
+            return found.line if found else f"it ended with status {self.status}"
+        if self._ranks != self._job.gpus:
+            return f"it trained as one of {self._ranks} ranks, not of {self._job.gpus}"
+        # Optimizer state appears with the first step. Only Megatron's last rank prints its steps.
+        if len(self._steps) < 2 and self._job.spec.trainer_kind != MEGATRON:
+            return "it ended before its second step"
+        return None if self._peak.alloc_mib else "it reported no peak"
+
+    def _ran_out(self) -> bool:
+        """True if an allocator said that the device was full, and the request was a sane one."""
+        found, job = self._classifier.root_cause, self._job
+        if found is None or found.pattern.is_suspected:
+            return False
+        is_capped = job.device == "cpu" and job.memory_mib  # the cap is then the device's memory
+        asked = _REQUEST.search(found.line)
+        size = float(asked[1]) * 1024 ** _UNITS.index(asked[2]) if asked else 0
+        full = Outcome.OOM_HOST if is_capped else Outcome.OOM_DEVICE
+        return found.pattern.outcome is full and size < _GARBAGE_BYTES
+
+    def _compute_s(self) -> float | None:
+        """A whole step's seconds. There are none where the hook counts tensors, which is slow."""
+        spec, layout, pairs = self._job.spec, self._layout, ShortStepPairs()
+        if not is_trusted(spec) or (spec.trainer and self._job.device == "cpu"):
+            return None
+        times = [
+            whole_s
+            for step in self._steps[warmup_steps(spec, layout) :]
+            for whole_s in pairs.whole_s(step.micro_batches, step.step_s, layout.micro_batches)
+        ]
+        return statistics.median(times) if times else None
