@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, Output
-from tuner.dispatch.trial.supervise import TrialLogs
+from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.errors import TuneError
 from tuner.knobs.layout import Layout
 from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, shared_part

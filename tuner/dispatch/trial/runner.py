@@ -10,7 +10,8 @@ from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
-from tuner.dispatch.trial.supervise import Supervisor, TrialLogs, log_name
+from tuner.dispatch.trial.supervise import Supervisor
+from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
 from tuner.records import Outcome, Result, StopHints, Trial
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder

@@ -6,14 +6,13 @@ one rank's log lines into readings: records such as a step or a memory peak.
 
 import signal
 import time
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Callable, Iterable
-from contextlib import suppress
-from pathlib import Path
 
 from tuner.dispatch.base import Failure
 from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, OldLock, Output, Sampled
 from tuner.dispatch.ray.gang import Gang
+from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
@@ -23,39 +22,6 @@ from tuner.trainers.launch import Launch
 
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)
-_HEAD_BYTES = 8 * 2**20
-_TAIL_BYTES = 2**18
-
-
-class TrialLogs:
-    """A trial's log files, one for each rank. A long log keeps only its head and its tail."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        self._sizes: Counter[int] = Counter()
-        self._tails: defaultdict[int, bytes] = defaultdict(bytes)
-        self._append(0, b"")
-
-    def write(self, rank: int, data: bytes) -> None:
-        """Appends a rank's output to its file. Past the head's limit, buffers only the tail."""
-        room = max(0, _HEAD_BYTES - self._sizes[rank])
-        self._sizes[rank] += len(data)
-        if room:
-            self._append(rank, data[:room])
-        if len(data) > room:
-            self._tails[rank] = (self._tails[rank] + data[room:])[-_TAIL_BYTES:]
-
-    def close(self, cited_rank: int) -> None:
-        """Writes the buffered tails. `cited_rank` gets a file even if it printed nothing."""
-        self._append(cited_rank, b"")
-        for rank, tail in self._tails.items():
-            gap = self._sizes[rank] - _HEAD_BYTES - len(tail)
-            self._append(rank, (f"\n[{gap} bytes left out]\n".encode() if gap else b"") + tail)
-
-    def _append(self, rank: int, data: bytes) -> None:
-        # A full disk must not cost the trial. It stops the study before the next one.
-        with suppress(OSError), (self._folder / log_name(rank)).open("ab") as log:
-            log.write(data)
 
 
 class Supervisor:
@@ -195,8 +161,3 @@ class Supervisor:
         """Builds a failure whose cause is `what`, after the rank and its host."""
         cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
         return Failure(outcome, cause, rank, is_suspected)
-
-
-def log_name(rank: int) -> str:
-    """Returns the name of a rank's log file in the trial's folder."""
-    return f"rank{rank}.log"
