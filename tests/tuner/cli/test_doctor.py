@@ -106,6 +106,8 @@ def test_deep_runs_what_applies_on_cpu_without_ray(tmp_path):
     assert found["bf16"]["figures"]["loss_difference"] > 0, "it is not the reference again"
     figures = found["predicted GPT"]["figures"]
     assert figures["predicted_mib"] == pytest.approx(figures["measured_mib"], rel=0.1)
+    figures = found["rehearsal"]["figures"]
+    assert figures["predicted_mib"] == pytest.approx(figures["rehearsed_mib"], rel=0.1)
     assert not watch.alive()
 
 

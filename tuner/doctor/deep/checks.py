@@ -10,6 +10,7 @@ from tuner.doctor.deep.losses import PAIRS, Reference, check_link
 from tuner.doctor.deep.memory import check_cap, check_out_of_memory
 from tuner.doctor.deep.predictions import check_prediction, shapes
 from tuner.doctor.deep.ranks import RunError
+from tuner.doctor.deep.rehearsal import check_rehearsal
 from tuner.doctor.deep.testbed import Testbed, open_testbed
 from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import local_gpus
@@ -60,6 +61,7 @@ def _run_checks(testbed: Testbed) -> Iterator[Finding]:
     for name, model in shapes(testbed).items():
         check = f"predicted {name}"
         checks[check] = partial(check_prediction, check, testbed, model)
+    checks["rehearsal"] = partial(check_rehearsal, testbed)
     backend = "NCCL" if testbed.gpus else "gloo"
     if len(testbed.gpus) == 1:
         checks[backend] = partial(Finding, backend, "skipped", "it takes two GPUs")

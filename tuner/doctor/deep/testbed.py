@@ -80,6 +80,21 @@ class Testbed:
         assert setting is not None
         return Forecast.of([Case(setting, layout)], fitted())
 
+    def hardware(self, gpus_per_node: int) -> Hardware:
+        """Nodes of this device, with the rates that were measured on it."""
+        device = self.device
+        hardware = Hardware(
+            name=device.name,
+            memory_mib=device.memory_mib,
+            gpus_per_node=gpus_per_node,
+            default_precision=device.default_precision,
+            python=sys.executable,
+            software=dict(device.software),
+            context_mib=device.context_mib,
+        )
+        profile = Job.of(self.request, hardware).profile.model_copy(update=device.rates)
+        return hardware.model_copy(update={"profile": profile})
+
     def _job(
         self,
         model: Model,
@@ -87,23 +102,13 @@ class Testbed:
         precision: Precision | None = None,
         cap_mib: float | None = None,
     ) -> Job:
-        """Builds the job for one run, with the rates that were measured on this device."""
-        device, count = self.device, layout.dp * layout.mp * layout.pp
+        """Builds the job for one run, on as many devices as the layout has ranks."""
+        count = layout.dp * layout.mp * layout.pp
         changes = {"model": model, "gbs": (layout.gbs,), "precision": precision or "auto"}
         changes["trial"] = self.request.spec.trial.model_copy(update={"shorten": False})
         spec = self.request.spec.model_copy(update=changes)
-        hardware = Hardware(
-            name=device.name,
-            memory_mib=device.memory_mib,
-            gpus_per_node=count,
-            default_precision=device.default_precision,
-            python=sys.executable,
-            software=dict(device.software),
-            context_mib=device.context_mib,
-        )
         request = Request(spec=spec, gpus=count, device=self.request.device, memory_mib=cap_mib)
-        profile = Job.of(request, hardware).profile.model_copy(update=device.rates)
-        return Job.of(request, hardware.model_copy(update={"profile": profile}))
+        return Job.of(request, self.hardware(count))
 
 
 @contextmanager
