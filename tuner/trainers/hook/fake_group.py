@@ -14,6 +14,7 @@ from . import after_import, leave
 def install() -> None:
     """Registers the patches. `torch.distributed` takes its functions from the patched module."""
     after_import("torch.distributed.distributed_c10d", _patch_groups)
+    after_import("torch.nn.parallel.distributed", _patch_ddp)
 
 
 def _patch_groups(c10d: Any) -> None:
@@ -33,6 +34,24 @@ def _patch_groups(c10d: Any) -> None:
         return new_group(given.get("ranks"))  # one that names NCCL or gloo would wait for peers
 
     c10d.init_process_group, c10d.new_group = init_alone, new_fake_group
+
+
+def _patch_ddp(module: Any) -> None:
+    """DDP reads each bucket back from its all-reduce's future, which a fake group leaves empty."""
+    wrapper = module.DistributedDataParallel
+    original, register = wrapper.__init__, wrapper.register_comm_hook
+
+    def unreduced(state, bucket):  # type: ignore[no-untyped-def]  # DDP refuses textual types
+        future = sys.modules["torch"].futures.Future()
+        future.set_result(bucket.buffer())
+        return future
+
+    @functools.wraps(original)
+    def init(model: Any, *positional: Any, **named: Any) -> None:
+        original(model, *positional, **named)
+        register(model, None, unreduced)
+
+    wrapper.__init__, wrapper.register_comm_hook = init, lambda *_, **__: None
 
 
 def _check_outputs(c10d: Any, size: int) -> None:
