@@ -1,0 +1,129 @@
+"""Rehearsed peaks beside those of real runs on four CPU ranks, over layouts drawn at random.
+
+A real run takes whole steps, and its peak is the fullest rank's. Targets, at worst: 2% for the
+built-in trainer and 5% for Hugging Face's Trainer.
+"""
+
+import argparse
+import json
+import os
+import random
+import statistics
+import sys
+import tempfile
+from collections.abc import Iterator
+from contextlib import closing
+from dataclasses import replace
+from itertools import cycle, islice
+from pathlib import Path
+
+from memory import FAMILIES, RANKS, draw
+
+from tuner.doctor.deep.ranks import LocalRanks
+from tuner.knobs.layout import Layout
+from tuner.logs.own import OwnLog
+from tuner.logs.readings import Peak
+from tuner.rehearsal.local import LocalDevices
+from tuner.rehearsal.running import rehearse
+from tuner.space.enumeration import enumerate_layouts
+from tuner.spec.job import Job, Request
+from tuner.spec.schema import Spec
+from tuner.study.judging import assumed_job
+from tuner.trainers.hook.peaks import MARK
+from tuner.trainers.registry import problem_of, trainer_of
+from tuner.trainers.specs import load_spec
+
+TARGETS = {"built-in": 0.02, "trainer": 0.05}
+ENV = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}
+FSDP = (
+    "FSDP_CPU_RAM_EFFICIENT_LOADING=false",
+    "ACCELERATE_USE_FSDP=true",
+    "FSDP_VERSION=2",
+    "FSDP_AUTO_WRAP_POLICY=TRANSFORMER_BASED_WRAP",
+)
+Case = tuple[Spec, Layout, str]
+
+
+def built_in_cases(rng: random.Random, folder: Path) -> Iterator[Case]:
+    for family in cycle(FAMILIES):
+        spec, layout = draw(rng, family)
+        yield spec, layout, f"{family} {spec.precision}"
+
+
+def trainer_cases(rng: random.Random, folder: Path) -> Iterator[Case]:
+    for engine in cycle(("ddp", "zero1", "zero2", "zero3", "fsdp")):
+        family, hidden = rng.choice(["llama", "gpt2"]), rng.choice([64, 128, 256])
+        config = {"model_type": family, "hidden_size": hidden, "intermediate_size": 3 * hidden}
+        config |= {"num_hidden_layers": rng.choice([2, 4]), "num_attention_heads": 4}
+        config |= {"vocab_size": rng.choice([256, 2048]), "bos_token_id": 0, "eos_token_id": 0}
+        if family == "gpt2":
+            config |= {"n_embd": hidden, "n_layer": config["num_hidden_layers"], "n_head": 4}
+        (folder / "config.json").write_text(json.dumps(config))
+        words = [*FSDP] * (engine == "fsdp") + [sys.executable, "-m", "_causal_trainer"]
+        words += ["--config_name", str(folder), "--block_size", str(rng.choice([32, 128]))]
+        words += ["--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "4"]
+        words += ["--output_dir", str(folder / "out"), "--save_strategy", "no", "--max_steps", "3"]
+        words += ["--report_to", "none", *["--bf16"] * (rng.random() < 0.3)]
+        if engine.startswith("zero"):
+            buckets = dict.fromkeys(("reduce_bucket_size", "allgather_bucket_size"), 10**5)
+            settings = {"zero_optimization": {"stage": int(engine[-1]), **buckets}}
+            (folder / "ds.json").write_text(json.dumps(settings | {"bf16": {"enabled": "auto"}}))
+            words += ["--deepspeed", str(folder / "ds.json")]
+        spec = load_spec(None, words, RANKS, None, None, None, "none")
+        layouts = enumerate_layouts(problem_of(spec, RANKS, RANKS))
+        layouts = [x for x in layouts if not engine.startswith("zero") or x.zero == int(engine[-1])]
+        yield spec, rng.choice(layouts), f"{family} {spec.precision} {engine}"
+
+
+def job_of(spec: Spec, *, shorten: bool) -> Job:
+    limits = spec.trial.model_copy(update={"shorten": shorten})
+    request = Request(spec=spec.model_copy(update={"trial": limits}), gpus=RANKS, device="cpu")
+    return assumed_job(request)
+
+
+def real_peak_mib(spec: Spec, layout: Layout, ranks: LocalRanks) -> float:
+    job = job_of(spec, shorten=False)
+    if spec.trainer is None:
+        logs = ranks.run(trainer_of(spec).launch(job, layout, "search"), RANKS)
+        readings = (each for line in logs[0] for each in OwnLog().read(line))
+        return max(each.alloc_mib or 0 for each in readings if isinstance(each, Peak))
+    launch = trainer_of(spec).launch(job, layout, "export")
+    launch = replace(launch, preload="_counted_ranks", rank_env={**launch.env, **launch.rank_env})
+    peaks = [
+        max(json.loads(line.removeprefix(MARK))[0] for line in log if line.startswith(MARK))
+        for log in ranks.run(launch, RANKS).values()
+    ]
+    if min(peaks) < 0.995 * max(peaks):
+        print("the real ranks differ:", *(f"{peak:.2f}" for peak in peaks))
+    return max(peaks)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trainer", choices=TARGETS)
+    parser.add_argument("--layouts", type=int, default=30)
+    parser.add_argument("--seed", type=int, default=0)
+    args = parser.parse_args()
+    paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    os.environ.update(ENV, PYTHONPATH=os.pathsep.join(paths), HF_HUB_OFFLINE="1")
+    cases, errors = built_in_cases if args.trainer == "built-in" else trainer_cases, []
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        closing(LocalRanks(dict(os.environ), 600)) as ranks,
+        closing(LocalDevices([])) as devices,
+    ):
+        drawn = cases(random.Random(args.seed), Path(scratch))
+        for spec, layout, about in islice(drawn, args.layouts):
+            (found,) = rehearse(job_of(spec, shorten=True), [layout], devices, 2)
+            if found.mem_alloc_mib is None:
+                raise SystemExit(f"{layout}; {about}: {found}")
+            peak_mib = real_peak_mib(spec, layout, ranks)
+            errors.append(abs(error := found.mem_alloc_mib / peak_mib - 1))
+            print(f"{error:+7.2%} of {peak_mib:6.2f} MiB  {layout}; {about}", flush=True)
+    target = TARGETS[args.trainer]
+    print(f"median {statistics.median(errors):.2%}, worst {max(errors):.2%}; target {target:.0%}")
+    return int(max(errors) > target)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
