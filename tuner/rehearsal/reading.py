@@ -3,6 +3,7 @@
 import re
 import statistics
 import time
+from collections import defaultdict
 
 from tuner.knobs.layout import Layout
 from tuner.logs.failures import Classifier
@@ -10,7 +11,7 @@ from tuner.logs.lines import Lines
 from tuner.logs.readings import Fact, Peak, Started, Step
 from tuner.records import Outcome
 from tuner.rehearsal.launches import MEGATRON, is_trusted
-from tuner.space.shortening import ShortStepPairs
+from tuner.space.shortening import extrapolated_s
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
 from tuner.trainers.context import warmup_steps
@@ -101,12 +102,13 @@ class RankReader:
 
     def _compute_s(self) -> float | None:
         """A whole step's seconds. There are none where the hook counts tensors, which is slow."""
-        spec, layout, pairs = self._job.spec, self._layout, ShortStepPairs()
+        spec, whole = self._job.spec, self._layout.micro_batches
         if not is_trusted(spec) or (spec.trainer and self._job.device == "cpu"):
             return None
-        times = [
-            whole_s
-            for step in self._steps[warmup_steps(spec, layout) :]
-            for whole_s in pairs.whole_s(step.micro_batches, step.step_s, layout.micro_batches)
-        ]
-        return statistics.median(times) if times else None
+        times = defaultdict(list)
+        for step in self._steps[warmup_steps(spec, self._layout) :]:
+            times[step.micro_batches or whole].append(step.step_s)
+        by_count = sorted((count, statistics.median(each)) for count, each in times.items())
+        if len(by_count) > 1:
+            return extrapolated_s(by_count[0], by_count[-1], whole)
+        return statistics.median(times[whole]) if whole in times else None

@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 # After the opening, a pick that is this likely to fit gets its trial at once.
 _SURE, _SURE_IF_ASKED = 0.9, 0.99
+_HOPELESS = 0.01  # where the best pick has less, only trials can end the search
 
 
 def recall(search: Search, rehearsals: Sequence[Rehearsal]) -> None:
@@ -112,8 +113,8 @@ class RehearsingDispatcher:
             return layout not in seen and not why_not_layout(job.spec, layout)
 
         pick, chance = prospects[0]
-        is_sure = chance >= (_SURE_IF_ASKED if self._is_asked else _SURE)
-        if not is_opening and (is_sure or not is_open(pick)):
+        is_in_doubt = _HOPELESS < chance < (_SURE_IF_ASKED if self._is_asked else _SURE)
+        if not (is_opening or (is_in_doubt and is_open(pick))):
             return []
         chosen, free, failures = list[Layout](), job.gpus, 0.0
         for layout, chance in prospects:

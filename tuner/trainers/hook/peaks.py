@@ -65,6 +65,15 @@ class _CpuPeaks:
         base: Any = torch.utils._python_dispatch.TorchDispatchMode
         count, resize = self._count, torch.UntypedStorage.resize_
 
+        plain = (torch.Tensor, torch.nn.Parameter)
+
+        def count_among(values: Any) -> None:
+            for each in values:
+                if type(each) in plain and each.is_cpu and each.layout == torch.strided:
+                    count(each.untyped_storage())
+                elif isinstance(each, (tuple, list)):
+                    count_among(each)
+
         class Counter(base):  # type: ignore[misc]
             supports_higher_order_operators = True
 
@@ -74,10 +83,7 @@ class _CpuPeaks:
                 if any(kind.__name__ in ("DTensor", "AsyncCollectiveTensor") for kind in types):
                     return NotImplemented  # it comes again, with this rank's own tensors
                 result = func(*args, **(kwargs or {}))
-                for each in torch.utils._pytree.tree_leaves((args, kwargs, result)):
-                    is_plain = type(each) in (torch.Tensor, torch.nn.Parameter)
-                    if is_plain and each.is_cpu and each.layout == torch.strided:
-                        count(each.untyped_storage())
+                count_among((args, result))
                 return result
 
         def counted_resize(storage: Any, size: int) -> Any:
