@@ -41,6 +41,16 @@ def test_gpt13b_on_32_gpus_from_placement_to_export(ray_cluster, study):
     assert not any(token in path.read_bytes() for path in study.rglob("*") if path.is_file())
 
 
+def test_the_study_opened_with_a_rehearsed_rank_on_every_gpu(study):
+    seen, found = [], json.loads((study / "rehearsals.json").read_text())["rehearsals"]
+    for number, each in enumerate(found):
+        if len(seen) < 32:
+            seen += (ranks := ranks_of(study / f"rehearsals/{number:04}"))
+            assert ranks[-1]["rank"] == 32 - 32 // each["layout"].get("pp", 1), "the last stage"
+    assert len({(rank["node"], *rank["gpu"]) for rank in seen}) == 32
+    assert "failed" not in {each["outcome"] for each in found}
+
+
 @pytest.mark.slow
 def test_every_rank_has_the_gpu_that_the_exported_script_gives_it(study, tmp_path):
     meeting = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}

@@ -11,11 +11,11 @@ from pathlib import Path
 
 
 def flag(name):
-    return sys.argv[sys.argv.index(f"--{name}") + 1]
+    return sys.argv[-sys.argv[::-1].index(f"--{name}")]  # its last value
 
 
 def emit(event, **fields):
-    if rank == 0:
+    if rank == 0 or is_alone:
         print("[trials]", json.dumps({"event": event, **fields}))
 
 
@@ -31,6 +31,7 @@ def meet():
 
 
 rank, last = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]) - 1
+is_alone = "--fake-process-group" in sys.argv
 mp, pp, mbs, gbs = (int(flag(name)) for name in ("mp", "pp", "mbs", "gbs"))
 fault = json.loads(os.environ.get("FAULTS", "{}")).get(str(mbs))
 seen = {
@@ -53,7 +54,8 @@ if "--only-say" in sys.argv:  # srun splits longer lines
 os.write(1, f"seen {json.dumps(seen)}\n".encode())  # in one piece, as ranks may share a stream
 if "--only-say" in sys.argv:
     sys.exit(0)
-meet()
+if not is_alone:
+    meet()
 
 if fault == "compiling":
     build = Path(os.environ["TORCH_EXTENSIONS_DIR"], "ours")
