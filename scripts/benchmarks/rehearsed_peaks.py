@@ -12,6 +12,7 @@ import statistics
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
@@ -111,13 +112,15 @@ def main() -> int:
         tempfile.TemporaryDirectory() as scratch,
         closing(LocalRanks(dict(os.environ), 600)) as ranks,
         closing(LocalDevices([])) as devices,
+        ThreadPoolExecutor(1) as beside,
     ):
         drawn = cases(random.Random(args.seed), Path(scratch))
         for spec, layout, about in islice(drawn, args.layouts):
-            (found,) = rehearse(job_of(spec, shorten=True), [layout], devices, 2)
+            real = beside.submit(real_peak_mib, spec, layout, ranks)
+            (found,) = rehearse(job_of(spec, shorten=True), [layout], devices, RANKS)
             if found.mem_alloc_mib is None:
                 raise SystemExit(f"{layout}; {about}: {found}")
-            peak_mib = real_peak_mib(spec, layout, ranks)
+            peak_mib = real.result()
             errors.append(abs(error := found.mem_alloc_mib / peak_mib - 1))
             print(f"{error:+7.2%} of {peak_mib:6.2f} MiB  {layout}; {about}", flush=True)
     target = TARGETS[args.trainer]

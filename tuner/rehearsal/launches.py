@@ -22,6 +22,7 @@ from tuner.trainers.registry import trainer_of
 
 MEGATRON, _TRAINER, _TITAN = "megatron-lm", "hf-trainer", "torchtitan"
 _TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened
+_FEW_SHARDS = 4  # with more, a shard of the gradients is a small part of the peak
 _MEGATRONS_DATA = ("*data-path", "*data-args-path", "data-cache-path", "dataloader-fast-cache-load")
 _NO_PORT = "-1"  # should the hook not load, a real rendezvous fails at once and opens nothing
 
@@ -59,15 +60,20 @@ def is_trusted(spec: Spec) -> bool:
 
 
 def fullest_ranks(job: Job, layout: Layout) -> list[int]:
-    """The first rank of each stage that may be the fullest: both ends, and the one of most layers.
+    """The ranks that may be the fullest: those of both end stages, and of the one of most layers.
 
-    Every trainer here numbers its ranks with the stage varying slowest.
+    Every trainer here numbers its ranks with mp varying fastest, and the stage slowest.
     """
     stages = {0, layout.pp - 1}
     if layout.pp > 2 and (setting := setting_of_job(job)):
         found = Stages.of(setting.model, engine_of(setting), LayoutColumns.of([layout]))
         stages |= {int(stage) for stage in found.index[:, 0]}
-    return [stage * job.gpus // layout.pp for stage in sorted(stages)]
+    count, replicas = layout.dp * layout.cp, [0]
+    is_deepspeed = not job.spec.trainer or trainer_of(job.spec).engine(job.spec) == "deepspeed"
+    if layout.zero == 2 and is_deepspeed:
+        # A rank keeps gradients from when the backward pass reaches its shard, so ranks differ.
+        replicas = list(range(count)) if count <= _FEW_SHARDS else [0, count - 1]
+    return [(stage * count + each) * layout.mp for stage in sorted(stages) for each in replicas]
 
 
 def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:

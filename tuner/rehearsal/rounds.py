@@ -66,7 +66,7 @@ class RehearsingDispatcher:
             return False
         if phase == "search" and self._rounds_left and (layouts := self._due()):
             self._rounds_left -= 1
-            self._notify(f"Rehearsing {len(layouts)} of the layouts, each stage on one device")
+            self._notify(f"Rehearsing {len(layouts)} of the layouts, with one rank on each device")
             for layout in layouts:
                 self._watch.before(Trial(0, layout, None))
             self._round = self._dispatcher.lend(partial(self._run, layouts))

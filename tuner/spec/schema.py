@@ -120,7 +120,8 @@ class TrialLimits(Frozen):
     max_steps: Count | None = None  # after `warmup_steps`; None leaves it to what the steps show
     timed_for: Seconds = 60  # steady steps that add up to this need no more beside them
     shorten: bool = True
-    rehearse: Literal["auto"] | bool = "auto"  # auto: where rehearsals are expected to pay
+    # Auto is where rehearsals are expected to pay.
+    rehearse: Annotated[Literal["auto", True, False], BeforeValidator(lower)] = "auto"
     real_data: bool = False  # `training.data`, in place of synthetic samples
     # Optimizer state appears with the first step, so only the second shows the true peak.
     warmup_steps: Annotated[int, Field(ge=2, le=1000)] = 2

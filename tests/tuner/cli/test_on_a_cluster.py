@@ -46,7 +46,7 @@ def test_the_study_opened_with_a_rehearsed_rank_on_every_gpu(study):
     for number, each in enumerate(found):
         if len(seen) < 32:
             seen += (ranks := ranks_of(study / f"rehearsals/{number:04}"))
-            assert ranks[-1]["rank"] == 32 - 32 // each["layout"].get("pp", 1), "the last stage"
+            assert ranks[-1]["rank"] >= 32 - 32 // each["layout"].get("pp", 1), "the last stage"
     assert len({(rank["node"], *rank["gpu"]) for rank in seen}) == 32
     assert "failed" not in {each["outcome"] for each in found}
 

@@ -73,6 +73,7 @@ def test_both_ends_are_rehearsed_and_a_fuller_stage_between_them():
     job = gpu_job(make_spec("gpt13b"), 96)
     assert fullest_ranks(job, Layout(dp=96)) == [0]
     assert fullest_ranks(job, Layout(dp=48, pp=2)) == [0, 48]
+    assert fullest_ranks(job, Layout(dp=48, mp=2, zero=2)) == [0, 94], "and its shards differ"
     uneven = gpu_job(make_spec(model={"layers": 5}), 8)
     first, between, last = fullest_ranks(uneven, Layout(dp=2, pp=4))
     assert (first, last) == (0, 6)
@@ -127,6 +128,7 @@ def test_a_rank_that_hangs_is_ended_and_spoils_no_other(monkeypatch):
     "layout",
     [
         Layout(dp=2, pp=2, gbs=8, zero=1),
+        pytest.param(Layout(dp=4, gbs=16, mbs=2, zero=2), marks=pytest.mark.extended),
         pytest.param(Layout(dp=2, mp=2, gbs=8, zero=3), marks=pytest.mark.extended),
     ],
     ids=str,
@@ -138,7 +140,7 @@ def test_a_rehearsed_peak_is_that_of_real_ranks(layout, ranks):
     for rank in fullest_ranks(job, layout):
         alone = ranks.run(1, rehearsal_launch(job, layout, rank))
         peaks.append(read(job, alone.logs[0], alone.statuses[0]).mem_alloc_mib)
-    assert len(set(peaks)) == layout.pp, "each stage is its own"
+    assert len(set(peaks)) >= layout.pp, "each stage is its own"
     assert max(peaks) == pytest.approx(trainer_lines(real.logs[0])[-1]["mem_alloc_mib"], rel=0.01)
 
 

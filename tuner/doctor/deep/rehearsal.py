@@ -26,8 +26,8 @@ def check_rehearsal(testbed: Testbed) -> Finding:
     job, name = _job(testbed), "gpt13b" if testbed.gpus else "a small gpt13b"
     problem, setting = problem_of_job(job), setting_of_job(job)
     assert setting is not None
-    # With no pipeline, any rank is the fullest.
-    plan = Plan.of(problem, setting, [x for x in enumerate_layouts(problem) if x.pp == 1])
+    alike = [x for x in enumerate_layouts(problem) if x.pp == 1 and x.zero != 2]  # in every rank
+    plan = Plan.of(problem, setting, alike)
     has_room = plan.forecast.needed_mib <= _MOST_USED * plan.forecast.limit_mib
     if not has_room.any():
         return Finding(CHECK, "skipped", f"{name} on {_GPUS} should not fit this device")
