@@ -6,7 +6,15 @@ from collections.abc import Callable
 from typing import Annotated, Literal
 
 from annotated_types import Interval
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, StringConstraints
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    TypeAdapter,
+    ValidationError,
+)
 
 from tuner.spec.units import LONGEST_S, parse_duration_s, parse_share, parse_size_mib
 
@@ -53,6 +61,16 @@ def _known_version(version: int) -> int:
     return version
 
 
+def _auto_or_switch(value: object) -> object:
+    if lower(value) == "auto":
+        return "auto"
+    try:
+        return TypeAdapter(bool).validate_python(value)
+    except ValidationError:
+        raise ValueError(f"must be auto, true or false, not {value!r}") from None
+
+
+AutoOrSwitch = Annotated[Literal["auto"] | bool, BeforeValidator(_auto_or_switch)]
 Version = Annotated[int, AfterValidator(_known_version)]
 # No `Field` in a shared type: before 2.12, pydantic leaks one field's default through it.
 Count = Annotated[int, Interval(ge=1, le=2**24)]

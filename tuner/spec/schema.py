@@ -16,6 +16,7 @@ from pydantic import (
 
 from tuner.spec.fields import (
     VERSION,
+    AutoOrSwitch,
     Count,
     Frozen,
     Mebibytes,
@@ -120,8 +121,7 @@ class TrialLimits(Frozen):
     max_steps: Count | None = None  # after `warmup_steps`; None leaves it to what the steps show
     timed_for: Seconds = 60  # steady steps that add up to this need no more beside them
     shorten: bool = True
-    # Auto is where rehearsals are expected to pay.
-    rehearse: Annotated[Literal["auto", True, False], BeforeValidator(lower)] = "auto"
+    rehearse: AutoOrSwitch = "auto"  # auto is where rehearsals are expected to pay
     real_data: bool = False  # `training.data`, in place of synthetic samples
     # Optimizer state appears with the first step, so only the second shows the true peak.
     warmup_steps: Annotated[int, Field(ge=2, le=1000)] = 2

@@ -28,6 +28,7 @@ from tuner.store.rehearsals import Rehearsal, drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.trainers.registry import problem_of_job
+from tuner.trainers.specs import load_spec
 
 KNOBS = {"interleave": 1, "mbs": [1, 2, 4], "scatter_gather": False, "zero": [0, 1]}
 BRIEF = {"budget": {"trials": 4}, "final": {"finalists": 1, "rounds": 1}}
@@ -102,6 +103,18 @@ def test_with_no_limit_on_memory_they_run_only_if_asked(rehearse, count, cluster
     unlimited = cluster(make_job(make_spec(trial={"rehearse": rehearse}, **BRIEF)))
     unlimited.search()
     assert len(unlimited.rounds) == count
+
+
+def test_a_spec_says_whether_to_rehearse(tmp_path):
+    def setting(word):
+        (path := tmp_path / "spec.yaml").write_text(
+            f"extends: gpt-tiny\ntrial: {{rehearse: {word}}}"
+        )
+        return load_spec(str(path)).trial.rehearse
+
+    assert [setting(word) for word in ("true", "off", "Auto")] == [True, False, "auto"]
+    with pytest.raises(InputError, match="rehearse: must be auto, true or false"):
+        setting("sometimes")
 
 
 def test_rehearsals_that_fail_oddly_change_nothing_and_end(cluster, monkeypatch):
