@@ -113,7 +113,9 @@ class RehearsingDispatcher:
             return layout not in seen and not why_not_layout(job.spec, layout)
 
         pick, chance = prospects[0]
-        is_in_doubt = _HOPELESS < chance < (_SURE_IF_ASKED if self._is_asked else _SURE)
+        if chance < _HOPELESS and not (is_opening and self._is_asked):
+            return []
+        is_in_doubt = chance < (_SURE_IF_ASKED if self._is_asked else _SURE)
         if not (is_opening or (is_in_doubt and is_open(pick))):
             return []
         chosen, free, failures = list[Layout](), job.gpus, 0.0
