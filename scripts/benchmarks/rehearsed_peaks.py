@@ -104,6 +104,7 @@ def main() -> int:
     parser.add_argument("trainer", choices=TARGETS)
     parser.add_argument("--layouts", type=int, default=30)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--skip", type=int, default=0, help="the first few, to go on with a run")
     args = parser.parse_args()
     paths = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
     os.environ.update(ENV, PYTHONPATH=os.pathsep.join(paths), HF_HUB_OFFLINE="1")
@@ -115,7 +116,7 @@ def main() -> int:
         ThreadPoolExecutor(1) as beside,
     ):
         drawn = cases(random.Random(args.seed), Path(scratch))
-        for spec, layout, about in islice(drawn, args.layouts):
+        for spec, layout, about in islice(drawn, args.skip, args.layouts):
             real = beside.submit(real_peak_mib, spec, layout, ranks)
             (found,) = rehearse(job_of(spec, shorten=True), [layout], devices, RANKS)
             if found.mem_alloc_mib is None:

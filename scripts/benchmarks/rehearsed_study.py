@@ -1,10 +1,9 @@
-"""Studies on four CPU ranks, under a cap that half the layouts exceed. The memory model is 30% low.
+"""Studies on two CPU ranks, under a cap that half the layouts exceed. The memory model is 30% low.
 
 Each runs with `trial.rehearse` false, auto and true. Target: a trial runs out of memory without
 rehearsals, and none does with them.
 """
 
-import argparse
 import multiprocessing
 import sys
 import tempfile
@@ -27,20 +26,17 @@ from tuner.store.rehearsals import read_rehearsals
 from tuner.study.session import run_study
 from tuner.trainers.registry import problem_of
 
-RANKS, LOW = 4, 0.7
-MODELS = {
-    "gpt": {"seq": 128},
-    "llama": {"arch": "llama", "kv_heads": 2, "dropout": 0, "seq": 128, "vocab": 2048},
-}
+RANKS, LOW = 2, 0.7
 
 
-def spec_of(model: str, rehearse: bool | str) -> Spec:
+def spec_of(rehearse: bool | str) -> Spec:
+    """A space in which the faster layouts need more memory, so that a search nears the limit."""
+    sizes = [3, 4, 5, 6, 10, 12, 15, 20, 30, 60]
     return tiny_spec(
-        model=MODELS[model],
-        gbs=32,
-        knobs={"mbs": [2, 4, 8, 16], "recompute": ["none", "selective"]},
-        budget={"trials": 6},
-        trial={"rehearse": rehearse},
+        gbs=120,
+        knobs={"dp": RANKS, "mbs": sizes, "zero": [0, 1], "recompute": "none"},
+        budget={"trials": 4},
+        trial={"rehearse": rehearse, "steps": 2, "max_steps": 2},
         final={"finalists": 1, "rounds": 1, "extra_rounds": 0},
     )
 
@@ -70,16 +66,13 @@ def study(spec: Spec, cap_mib: float) -> tuple[int, str]:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=MODELS, nargs="+", default=list(MODELS))
     is_met, context = True, multiprocessing.get_context("spawn")
-    for model in parser.parse_args().model:
-        cap_mib = round(median_need_mib(spec_of(model, False)))
-        for rehearse in (False, "auto", True):
-            with ProcessPoolExecutor(1, context) as own:  # a process can start Ray only once
-                failures, summary = own.submit(study, spec_of(model, rehearse), cap_mib).result()
-            print(f"{model} under {cap_mib} MiB, rehearse {rehearse}: {summary}", flush=True)
-            is_met &= bool(failures) == (rehearse is False)
+    cap_mib = round(median_need_mib(spec_of(False)))
+    for rehearse in (False, "auto", True):
+        with ProcessPoolExecutor(1, context) as own:  # a process can start Ray only once
+            failures, summary = own.submit(study, spec_of(rehearse), cap_mib).result()
+        print(f"under {cap_mib} MiB, rehearse {rehearse}: {summary}", flush=True)
+        is_met &= bool(failures) == (rehearse is False)
     return int(not is_met)
 
 
