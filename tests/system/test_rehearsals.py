@@ -35,8 +35,8 @@ def test_a_trainer_under_ddp_holds_its_whole_state_and_saves_nothing(tmp_path):
     write_model_and_data(tmp_path, hidden=256, longest=8)
     weights_mib = (tmp_path / "model/model.safetensors").stat().st_size / 2**20
     (row,), _ = rehearsed(
-        *(tmp_path, 1, "--seq", 8, "--", sys.executable, TRAINERS / "hf_causal.py"),
-        *("--model_name_or_path", "model", "--output_dir", "mine"),
+        *(tmp_path, 1, "--", sys.executable, TRAINERS / "hf_causal.py"),
+        *("--model_name_or_path", "model", "--max_length", 8, "--output_dir", "mine"),
         *("--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 2),
     )
     # Weights, gradients, DDP's buckets and Adam's two moments.

@@ -145,7 +145,7 @@ def test_a_rehearsed_peak_is_that_of_real_ranks(layout, ranks):
 
 
 @needs_fake_group
-@pytest.mark.slow
+@pytest.mark.extended
 def test_plan_rehearses_the_likeliest_layouts_of_a_large_job(tmp_path):
     words = ("plan", "gpt-tiny", "--gpus", 64, "--gbs", 64, "--hardware", "cpu", "--json")
     watch, done = ProcessWatch(), tune(*words, "--rehearse", 2, cwd=tmp_path)
