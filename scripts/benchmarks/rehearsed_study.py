@@ -1,6 +1,6 @@
 """Studies on two CPU ranks, under a cap that half the layouts exceed. The memory model is 30% low.
 
-Each runs with `trial.rehearse` false, auto and true. Target: a trial runs out of memory without
+Each runs with `trial.rehearse` false, true and auto. Target: a trial runs out of memory without
 rehearsals, and none does with them.
 """
 
@@ -30,13 +30,13 @@ RANKS, LOW = 2, 0.7
 
 
 def spec_of(rehearse: bool | str) -> Spec:
-    """A space in which the faster layouts need more memory, so that a search nears the limit."""
-    sizes = [3, 4, 5, 6, 10, 12, 15, 20, 30, 60]
+    """Whole trials of a model that is mostly state, which the search trusts the models on."""
     return tiny_spec(
-        gbs=120,
-        knobs={"dp": RANKS, "mbs": sizes, "zero": [0, 1], "recompute": "none"},
-        budget={"trials": 4},
-        trial={"rehearse": rehearse, "steps": 2, "max_steps": 2},
+        model={"hidden": 256, "seq": 32},
+        gbs=24,
+        knobs={"dp": RANKS, "mbs": [1, 2, 3, 4, 6, 12], "recompute": "none"},
+        budget={"trials": 3},
+        trial={"rehearse": rehearse, "shorten": False, "steps": 2, "max_steps": 2},
         final={"finalists": 1, "rounds": 1, "extra_rounds": 0},
     )
 
@@ -68,7 +68,7 @@ def study(spec: Spec, cap_mib: float) -> tuple[int, str]:
 def main() -> int:
     is_met, context = True, multiprocessing.get_context("spawn")
     cap_mib = round(median_need_mib(spec_of(False)))
-    for rehearse in (False, "auto", True):
+    for rehearse in (False, True, "auto"):
         with ProcessPoolExecutor(1, context) as own:  # a process can start Ray only once
             failures, summary = own.submit(study, spec_of(rehearse), cap_mib).result()
         print(f"under {cap_mib} MiB, rehearse {rehearse}: {summary}", flush=True)
