@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.knobs.layout import Layout
-from tuner.records import Phase, Result, StopHints, Trial
+from tuner.records import Outcome, Phase, Result, StopHints, Trial
 from tuner.rehearsal.launches import fullest_ranks, is_trusted, why_not, why_not_layout
 from tuner.rehearsal.running import DevicesLostError, rehearse
 from tuner.search.guided import Guided
@@ -115,7 +115,9 @@ class RehearsingDispatcher:
         pick, chance = prospects[0]
         if chance < _HOPELESS and not (is_opening and self._is_asked):
             return []
-        is_in_doubt = chance < (_SURE_IF_ASKED if self._is_asked else _SURE)
+        # If a trial ran out of memory in spite of rehearsals, the chances are not to be trusted.
+        was_wrong = bool(self._done) and any(t.outcome is Outcome.OOM_DEVICE for t in trials)
+        is_in_doubt = was_wrong or chance < (_SURE_IF_ASKED if self._is_asked else _SURE)
         if not (is_opening or (is_in_doubt and is_open(pick))):
             return []
         chosen, free, failures = list[Layout](), job.gpus, 0.0
@@ -123,7 +125,7 @@ class RehearsingDispatcher:
             if free and is_open(layout) and (ranks := len(fullest_ranks(job, layout))) <= free:
                 chosen.append(layout)
                 free, failures = free - ranks, failures + 1 - chance
-        return chosen if self._is_asked or failures >= 1 else []
+        return chosen if self._is_asked or was_wrong or failures >= 1 else []
 
     def _run(self, layouts: Sequence[Layout], gang: "Gang") -> list[Rehearsal]:
         """Runs a round, in the gang's thread."""

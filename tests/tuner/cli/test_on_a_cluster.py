@@ -49,6 +49,7 @@ def test_the_study_opened_with_a_rehearsed_rank_on_every_gpu(study):
             assert ranks[-1]["rank"] >= 32 - 32 // each["layout"].get("pp", 1), "the last stage"
     assert len({(rank["node"], *rank["gpu"]) for rank in seen}) == 32
     assert "failed" not in {each["outcome"] for each in found}
+    assert sum(trial["state"] == "pruned" for trial in status_of(study)["trials"]) <= 1
 
 
 @pytest.mark.slow
