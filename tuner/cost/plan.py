@@ -40,11 +40,15 @@ class Cost:
         """Of the search and the final together."""
         return (self.search_s + self.final_s) / 3600 * self.gpus
 
+    @property
+    def total(self) -> str:
+        """The GPU-hours as text."""
+        return f"{self.gpu_hours:{',.1f' if self.gpu_hours >= 1 else '.2g'}} GPU-hours"
+
     def __str__(self) -> str:
-        return (
-            f"{self.trials} trial{'s' * (self.trials != 1)} in {self.search_s / 60:,.0f} min and a "
-            f"final of {self.final_s / 60:,.0f} min: {self.gpu_hours:,.1f} GPU-hours"
-        )
+        search, final = (max(1, round(each / 60)) for each in (self.search_s, self.final_s))
+        trials = f"{self.trials} trial{'s' * (self.trials != 1)}"
+        return f"{trials} in {search:,} min and a final of {final:,} min: {self.total}"
 
 
 @dataclass(frozen=True)

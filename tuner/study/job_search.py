@@ -89,7 +89,7 @@ def expected_cost(job: Job, search: Search) -> str:
     usual, whole = (
         plan.cost(n, cold_start_s) for n in (USUAL_TRIALS if stops_early else most, most)
     )
-    at_most = f". With the whole budget, {whole.gpu_hours:,.1f}" * (whole.trials > usual.trials)
+    at_most = f". With the whole budget, {whole.total}" * (whole.trials > usual.trials)
     return f"The study should take about {usual}{at_most}"
 
 
