@@ -17,7 +17,9 @@ LONE_RUN_ERROR = 0.01  # the least standard error that a verdict gives one run
 _RUN_ERROR = 0.005  # between two launches of one layout, beyond the error of their steps
 _EXTRAPOLATION_ERROR = 0.01
 _AGREEMENT, _WIDEST_AGREEMENT = 2, 0.04  # in standard errors, and as a share
-_WORTH_A_RUN = 0.0015  # the expected loss, as a share of the speed, from crowning the wrong one
+# The expected loss from crowning the wrong layout, as a share of the speed, that is worth a run.
+# A second round takes two runs, and between layouts this close the verdict is a tie anyway.
+_WORTH_A_FIRST_RUN, _WORTH_A_SECOND_ROUND = 0.0005, 0.004
 _FAR_BEHIND = 0.1
 _NORMAL = NormalDist()
 
@@ -51,7 +53,7 @@ def is_beaten(searched: Trial, leader: Entry) -> bool:
     if not leader.is_confirmed or searched.conditions != leader.run.conditions:
         return False
     own = NormalDist(log_speed(searched), 2 * _error(searched))  # one trial may be far off
-    return _expected_lead(own, leader.speed) < _WORTH_A_RUN / 3
+    return _expected_lead(own, leader.speed) < _WORTH_A_FIRST_RUN
 
 
 def second_round(entries: Sequence[Entry]) -> list[bool]:
@@ -70,7 +72,7 @@ def _is_open(rival: Entry, leader: Entry) -> bool:
     gap = log_speed(leader.run) - log_speed(rival.run)
     errors = (measured(rival.run).error, measured(leader.run).error, LONE_RUN_ERROR, LONE_RUN_ERROR)
     is_unsure = NEVER_TIED < gap <= _AGREEMENT * math.hypot(*errors)
-    return is_unsure or _expected_lead(rival.speed, leader.speed) > _WORTH_A_RUN
+    return is_unsure or _expected_lead(rival.speed, leader.speed) > _WORTH_A_SECOND_ROUND
 
 
 def _is_far_behind(entry: Entry, leader: Entry) -> bool:

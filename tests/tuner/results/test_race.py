@@ -40,7 +40,7 @@ def test_a_stated_number_of_rounds_is_run_whatever_the_gaps():
 
 
 def test_only_those_that_may_win_run_again():
-    ranking, runs = raced({1: 2, 2: 1, 4: 1.001, 8: 1.025})
+    ranking, runs = raced({1: 2, 2: 1, 4: 1.0001, 8: 1.025})
     assert (runs, ranking.best.layout.mbs in (2, 4)) == ({1: 1, 2: 2, 4: 2, 8: 1}, True)
 
 
