@@ -53,10 +53,13 @@ class ShortSteps:
     in_blocks: bool = False  # all steps of the lower count come first; else the two alternate
     slope: Slope | None = None  # where there is only one count
     _times: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
+    _states: dict[int, SteadyState] = field(default_factory=dict)  # empty unless it may warm up
 
     def add(self, count: int, step_s: float) -> None:
         """Records one step."""
         self._times[count].append(step_s)
+        if self.may_warm_up:
+            self._states[count] = steady_state(self._times[count])
 
     @property
     def whole_s(self) -> list[float]:
@@ -111,10 +114,5 @@ class ShortSteps:
         """The number of this count's steps that came before its steady state."""
         return self._states[count].start if count in self._states else 0
 
-    @property
-    def _states(self) -> dict[int, SteadyState]:
-        return {n: steady_state(times) for n, times in self._times.items() if self.may_warm_up}
-
     def _steady(self, count: int) -> list[float]:
-        times = self._times[count]
-        return times[steady_state(times).start if self.may_warm_up else 0 :]
+        return self._times[count][self.warmup_of(count) :]
