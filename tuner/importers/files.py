@@ -4,7 +4,7 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from pydantic import ValidationError
@@ -32,16 +32,27 @@ _NOTHING = (
 )
 
 
-def read_runs(path: Path) -> list[ImportedRun | Skipped]:
+@dataclass(frozen=True)
+class Hints:
+    """What the user says about files that tune cannot read unaided."""
+
+    step_time: str | None = None  # a pattern for the log's step times
+
+
+NO_HINTS = Hints()
+
+
+def read_runs(path: Path, hints: Hints = NO_HINTS) -> list[ImportedRun | Skipped]:
     """Reads a file, a folder, a study or stdin (`-`). Raises if `path` as a whole is unusable."""
     if str(path) == "-":
         with tempfile.NamedTemporaryFile() as copy:
             shutil.copyfileobj(sys.stdin.buffer, copy)
             copy.flush()
-            return [replace(each, file="-") for each in _read_file(Path(copy.name), "the input")]
+            read = _read_file(Path(copy.name), "the input", hints)
+            return [replace(each, file="-") for each in read]
     if not path.is_dir():
-        return _read_file(path, str(path))
-    if found := list(_read_folder(path)):
+        return _read_file(path, str(path), hints)
+    if found := list(_read_folder(path, hints)):
         return found
     raise InputError(f"{path} is an empty folder. Name one with logs or tables, or a study.")
 
@@ -54,7 +65,7 @@ def runs_of_study(folder: StudyFolder) -> list[Run]:
     return [*to_runs(read_ranking(folder)), *imported]
 
 
-def _read_folder(path: Path) -> Iterator[ImportedRun | Skipped]:
+def _read_folder(path: Path, hints: Hints) -> Iterator[ImportedRun | Skipped]:
     """Reads a study, or else all files under a folder but the hidden ones."""
     study = StudyFolder(path)
     if study.holds_a_study() or study.imported.exists():
@@ -62,20 +73,20 @@ def _read_folder(path: Path) -> Iterator[ImportedRun | Skipped]:
         return
     for entry in sorted(each for each in path.iterdir() if not each.name.startswith(".")):
         if entry.is_dir() and not entry.is_symlink():
-            yield from _read_folder(entry)
+            yield from _read_folder(entry, hints)
         elif entry.is_file():
             try:
-                yield from _read_file(entry, "it")
+                yield from _read_file(entry, "it", hints)
             except (InputError, OSError) as error:
                 yield Skipped(str(entry), None, str(error).partition(". ")[0])
 
 
-def _read_file(path: Path, name: str) -> list[ImportedRun | Skipped]:
+def _read_file(path: Path, name: str, hints: Hints) -> list[ImportedRun | Skipped]:
     """Reads a file as a table and as a log, as a pasted bug report may hold both.
 
     An error message calls the file `name`.
     """
-    logged, refusal, rows = read_run(lines_of(path)), None, []
+    logged, refusal, rows = read_run(lines_of(path), hints.step_time), None, []
     is_a_long_log = logged.steps_s and path.stat().st_size > _LONGEST_PASTE
     if path.suffix != ".gz" and path.is_file() and not is_a_long_log:
         try:

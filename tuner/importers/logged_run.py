@@ -8,9 +8,11 @@ import statistics
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 
 from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.formats import FORMATS
+from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.space.shortening import ShortStepPairs
 
@@ -84,12 +86,14 @@ class _Tally:
         return (self.last and self.last.micro_batches) or 1
 
 
-def read_run(lines: Iterable[str]) -> LoggedRun:
+def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     """Reads a log in every known format, and keeps the first with steps, or else with settings.
 
     DeepSpeed's own lines supply any settings and peak memory that the chosen format lacks.
+    A pattern `step_time` comes before the known formats.
     """
-    readers = {name: (make(), _Tally()) for name, make in FORMATS.items()}
+    stated = {"": partial(PatternLog, step_time)} if step_time else {}
+    readers = {name: (make(), _Tally()) for name, make in (stated | FORMATS).items()}
     classifier, has_deepspeed = Classifier(), False
     for line in lines:
         classifier.feed(0, line)
@@ -101,9 +105,9 @@ def read_run(lines: Iterable[str]) -> LoggedRun:
     tallies = {name: tally for name, (_, tally) in readers.items()}
     stepping = [name for name, tally in tallies.items() if tally.steps_s]
     name = next(iter(stepping or [name for name in tallies if tallies[name].facts]), None)
-    chosen, deepspeed = tallies[name] if name else _Tally(), tallies["deepspeed"]
+    chosen, deepspeed = tallies[name] if name is not None else _Tally(), tallies["deepspeed"]
     return LoggedRun(
-        framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name,
+        framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name or None,
         facts=deepspeed.facts | chosen.facts,
         steps_s=chosen.steps_s.tolist(),
         steady_s=chosen.steady_s.tolist(),

@@ -29,17 +29,22 @@ def import_(
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Add the runs to this study, old or new.")
     ] = None,
+    step_time: Annotated[
+        str | None,
+        typer.Option(metavar="REGEX", help="Read any other log: its group is a step's seconds."),
+    ] = None,
     as_csv: options.Csv = False,
     as_markdown: options.Markdown = False,
     as_json: options.Json = False,
 ) -> None:
     """Read old results: training logs, and tables as they were pasted."""
     from tuner.cli.display.runs import chosen_format, read_and_report_skips, show_runs
+    from tuner.importers.files import Hints
     from tuner.store.folder import StudyFolder
     from tuner.store.imported import add_imported
 
     form = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json)
-    imported = [each for path in files for each in read_and_report_skips(path)]
+    imported = [each for path in files for each in read_and_report_skips(path, Hints(step_time))]
     if study:
         new = add_imported(StudyFolder(study), [each.run for each in imported])
         known = f" It had the other {len(imported) - new} already." * (new < len(imported))

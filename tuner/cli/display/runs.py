@@ -10,16 +10,16 @@ from tuner.cost.cases import Case, case_of_row, profile_of_row
 from tuner.cost.engines import has_engine
 from tuner.errors import InputError
 from tuner.importers.checking import ImportedRun, Skipped
-from tuner.importers.files import read_runs
+from tuner.importers.files import NO_HINTS, Hints, read_runs
 from tuner.spec.profile import FALLBACK_PROFILE, load_profile, profiles
 from tuner.tables.reading import read_table
 from tuner.tables.rows import Row, Run
 from tuner.tables.writing import markdown_table, to_cells, to_csv
 
 
-def read_and_report_skips(path: Path) -> list[ImportedRun]:
+def read_and_report_skips(path: Path, hints: Hints = NO_HINTS) -> list[ImportedRun]:
     """Reads the runs at `path`, and reports each skipped row and its reason on stderr."""
-    read = read_runs(path)
+    read = read_runs(path, hints)
     for skipped in (each for each in read if isinstance(each, Skipped)):
         verb = "In" if skipped.is_a_column else "Skipped"
         typer.echo(printable(f"{verb} {skipped}."), err=True)
