@@ -4,6 +4,7 @@ import gc
 import io
 import signal
 import sys
+from collections.abc import Callable
 from types import FrameType
 from typing import Annotated, NoReturn
 
@@ -13,12 +14,23 @@ import tuner
 from tuner.cli.commands.doctor import doctor
 from tuner.cli.commands.imports import compare, diagnose, import_
 from tuner.cli.commands.planning import plan, predict, replay
-from tuner.cli.commands.search import SUBMIT_SETTINGS, init, rerun, resume, run, submit
+from tuner.cli.commands.search import Submit, init, rerun, resume, run, submit
 from tuner.cli.commands.study import export, report, status
+from tuner.cli.help import GroupedCommands
 from tuner.cli.options import TakesCommand
 from tuner.errors import TuneError
 
+_COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
+    "Tune a job": (run, submit, resume, init),
+    "Use the result": (status, export, report),
+    "Predict, with no GPU": (plan, predict, replay),
+    "Read and compare other runs": (import_, compare, rerun),
+    "Find a fault": (doctor, diagnose),
+}
+
 app = typer.Typer(
+    cls=GroupedCommands,
+    epilog="`tune COMMAND --help` describes a command and its options.",
     help="Find the fastest way to train a large model on a given set of GPUs.",
     add_completion=False,
     no_args_is_help=True,
@@ -26,14 +38,13 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _command in (
-    *(run, submit, init, resume, status, export),
-    *(report, import_, compare, rerun),
-    *(plan, predict, replay, diagnose, doctor),
-):
-    _settings = SUBMIT_SETTINGS if _command is submit else None
-    _name = _command.__name__.rstrip("_")
-    app.command(_name, cls=TakesCommand, context_settings=_settings)(_command)
+for _purpose, _commands in _COMMANDS.items():
+    for _command in _commands:
+        _name, _class = (
+            _command.__name__.rstrip("_"),
+            Submit if _command is submit else TakesCommand,
+        )
+        app.command(_name, cls=_class, rich_help_panel=_purpose)(_command)
 
 
 def _show_version(asked: bool) -> None:

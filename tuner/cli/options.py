@@ -5,95 +5,202 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from typer.core import TyperCommand
 
+from tuner.cli.help import GroupedOptions
 from tuner.errors import InputError
 from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
 _COMMAND = "tune.command"
-StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study folder.")]
-Json = Annotated[bool, typer.Option("--json", help="Write JSON alone to stdout.")]
-Csv = Annotated[bool, typer.Option("--csv", help="Write a row a run, as CSV.")]
-Markdown = Annotated[bool, typer.Option("--markdown", help="Write a table to paste.")]
-Trials = Annotated[
-    int | None,
-    typer.Option(min=1, max=2**24, metavar="N", help="The study's total of search trials."),
-]
-Time = Annotated[
-    str | None,
-    typer.Option(metavar="DURATION", help="The study's total of wall time, as in 2h or 1:30:00."),
-]
-GpuHours = Annotated[
-    float | None, typer.Option(metavar="N", help="The study's total of GPU-hours.")
-]
-Tokens = Annotated[
-    str | None,
-    typer.Option(metavar="N", help="The run's length, as in 300B. A trial must pay within it."),
-]
-Samples = Annotated[str | None, typer.Option(metavar="N", help="The run's length in samples.")]
-Parallel = Annotated[
-    int | None,
-    typer.Option(
-        min=1, max=2**20, metavar="N", help="The most trials at once. Default: what fits."
-    ),
-]
-Device = Annotated[
-    Literal["cuda", "cpu"], typer.Option(case_sensitive=False, help="What each rank runs on.")
-]
-OutputFile = Annotated[
-    Path | None, typer.Option("--output", "-o", metavar="FILE", help="Default: stdout.")
-]
-Address = Annotated[
-    str | None,
-    typer.Option(
-        metavar="HOST:PORT",
-        help="A running Ray cluster; `local` for a private one. Default: RAY_ADDRESS, "
-        "else the job's nodes, else local.",
-    ),
+# The headings of options in `--help`.
+JOB, CLUSTER, BUDGET, SEARCH = "The job", "Devices", "Budget", "The search"
+TRAINER, SCHEDULER, OUTPUT = "Your own trainer", "The scheduler", "Output"
+
+
+def option(heading: str, metavar: str | None, text: str, *names: str, **limits: Any) -> Any:
+    """Declares an option under a heading of `--help`. `text` must state any default."""
+    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=heading, **limits)
+
+
+def count(heading: str, text: str, most: int | None = None) -> Any:
+    """Declares an option that takes a whole number from 1 up."""
+    return option(heading, "N", text, min=1, max=most)
+
+
+StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
+TableArgument = Annotated[
+    Path, typer.Argument(metavar="TABLE.csv", help="A table with a row for each run.")
 ]
 OptionalSpec = Annotated[
     str | None,
     typer.Argument(
-        metavar="[SPEC] [-- COMMAND]", help="A preset, a file or a hub id; your command."
+        metavar="[SPEC] [-- COMMAND]",
+        help="SPEC is a preset such as gpt13b, a YAML file, or a Hugging Face model's config or "
+        "id. COMMAND is your own training command. Give either, or both.",
     ),
 ]
-TableArgument = Annotated[Path, typer.Argument(metavar="TABLE.csv", help="A row for each run.")]
-Gpus = Annotated[int, typer.Option(min=1, max=2**20, metavar="N", help="Devices to train on.")]
+
+Gpus = Annotated[int, count(JOB, "Train on this many devices.", 2**20)]
 Gbs = Annotated[
-    int | None,
-    typer.Option(min=1, max=2**24, metavar="N", help="The global batch, over the spec's."),
+    int | None, count(JOB, "Set the global batch, in samples. Default: the spec's.", 2**24)
 ]
 Seq = Annotated[
-    int | None,
-    typer.Option(min=1, max=2**24, metavar="N", help="The sequence's length, over the spec's."),
+    int | None, count(JOB, "Set the sequence length, in tokens. Default: the spec's.", 2**24)
+]
+
+Device = Annotated[
+    Literal["cuda", "cpu"],
+    option(
+        CLUSTER,
+        "cuda|cpu",
+        "Run each rank on a GPU, or on CPU over gloo. Default: cuda.",
+        case_sensitive=False,
+    ),
 ]
 Memory = Annotated[
-    str | None, typer.Option(metavar="SIZE", help="Cap each rank's memory, as in 16GiB.")
+    str | None,
+    option(
+        CLUSTER,
+        "SIZE",
+        "Cap each rank of the built-in trainer, as in 16GiB or 16GB, which are the same. On CUDA "
+        "this caps torch's allocator, so the context and NCCL's buffers come on top. On CPU it "
+        "caps the growth of the process. Default: no cap.",
+    ),
 ]
-Sampler = Annotated[str, typer.Option(metavar="NAME", help="guided, tpe, random or grid.")]
-Seed = Annotated[int, typer.Option(metavar="N", help="For the random and tpe samplers.")]
+USE_RAY = "Use a running Ray cluster, or `local` for a private one on loopback."
+Address = Annotated[
+    str | None,
+    option(
+        CLUSTER,
+        "HOST:PORT",
+        f"{USE_RAY} Default: RAY_ADDRESS, else the allocation's nodes, else local.",
+    ),
+]
+Parallel = Annotated[
+    int | None,
+    count(
+        CLUSTER,
+        "Run at most this many trials at once. Default: what fits, and at most 4 with the guided "
+        "sampler.",
+        2**20,
+    ),
+]
+
+Trials = Annotated[
+    int | None,
+    count(
+        BUDGET,
+        "Limit the study's search trials. Interrupted trials and the final do not count. "
+        "Default: the spec's, else 20.",
+        2**24,
+    ),
+]
+Time = Annotated[
+    str | None,
+    option(
+        BUDGET,
+        "DURATION",
+        "Limit the wall time of all runs of the study, as in 2h or 1:30:00. Default: the spec's, "
+        "else no limit.",
+    ),
+]
+GpuHours = Annotated[
+    float | None,
+    option(
+        BUDGET,
+        "N",
+        "Limit the GPU-hours of all runs of the study. Default: the spec's, else no limit.",
+    ),
+]
+Tokens = Annotated[
+    str | None,
+    option(
+        BUDGET,
+        "N",
+        "Give the length of your training run, as in 300B. A trial starts only if it should pay "
+        "within that. Default: the spec's or the command's.",
+    ),
+]
+Samples = Annotated[
+    str | None, option(BUDGET, "N", "Give that length in samples, in place of --tokens.")
+]
 KeepGoing = Annotated[
-    bool, typer.Option("--keep-going", help="Spend the whole budget, however little it promises.")
+    bool,
+    option(
+        BUDGET,
+        None,
+        "Spend the whole budget, however little more trials promise. The study keeps this setting.",
+        "--keep-going",
+    ),
 ]
-Capture = Annotated[
-    bool, typer.Option("--capture", help="Take the command out of the shell script after `--`.")
+
+Sampler = Annotated[
+    str,
+    option(
+        SEARCH,
+        "NAME",
+        "Choose layouts by `guided`, or by a sampler that ignores the cost models: `tpe`, `random` "
+        "or `grid`. Default: guided.",
+    ),
 ]
-NoAsk = Annotated[
-    bool, typer.Option("--no-ask", help="Read the flags alone, and do not run the trainer to ask.")
+Seed = Annotated[
+    int,
+    option(SEARCH, "N", "Seed the tpe and random samplers; guided draws no numbers. Default: 0."),
 ]
 Only = Annotated[
     str | None,
-    typer.Option(metavar="KNOBS", help="Search only these, as in mbs,recompute. Pins the rest."),
+    option(
+        SEARCH,
+        "KNOBS",
+        "Search only these knobs, as in mbs,recompute, and hold the others at your layout's "
+        "values. Default: all.",
+    ),
 ]
 NoSwitches = Annotated[
-    bool, typer.Option("--no-switches", help="Leave overlaps, fusions and the like as they are.")
+    bool,
+    option(
+        SEARCH,
+        None,
+        "Keep your own switches, such as overlaps and fused kernels, and try no others.",
+        "--no-switches",
+    ),
 ]
 KeepCheckpoints = Annotated[
-    bool, typer.Option("--keep-checkpoints", help="Only layouts that can load your checkpoint.")
+    bool,
+    option(
+        SEARCH, None, "Search only layouts that can load your checkpoint.", "--keep-checkpoints"
+    ),
+]
+
+Capture = Annotated[
+    bool,
+    option(
+        TRAINER, None, "Take the training command out of the shell script after `--`.", "--capture"
+    ),
+]
+NoAsk = Annotated[
+    bool,
+    option(
+        TRAINER,
+        None,
+        "Read the command's flags alone, and do not run the trainer to ask for its settings.",
+        "--no-ask",
+    ),
+]
+
+Json = Annotated[bool, option(OUTPUT, None, "Write only JSON to stdout.", "--json")]
+Csv = Annotated[bool, option(OUTPUT, None, "Write CSV, with a row for each run.", "--csv")]
+Markdown = Annotated[bool, option(OUTPUT, None, "Write a Markdown table to paste.", "--markdown")]
+OutputFile = Annotated[
+    Path | None, option(OUTPUT, "FILE", "Write to this file. Default: stdout.", "--output", "-o")
 ]
 OtherHardware = Annotated[
     str | None,
-    typer.Option("--hardware", metavar="NAME", help="A profile or a file, over the gpu column."),
+    option(
+        CLUSTER,
+        "NAME",
+        "Use this profile, such as a100-80g, or a profile's file. Default: each row's `gpu`.",
+        "--hardware",
+    ),
 ]
 
 
@@ -134,7 +241,7 @@ def run_length(tokens: str | None, samples: str | None) -> dict[str, float | Non
     return {name: parse_flag(f"--{name}", text, parse_amount) for name, text in given.items()}
 
 
-class TakesCommand(TyperCommand):
+class TakesCommand(GroupedOptions):
     """A command that keeps the words after `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:

@@ -10,36 +10,51 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tuner.cli import options
+from tuner.cli.options import CLUSTER, option
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.doctor.finding import Finding
 
 _STARTUP_TIMEOUT_S = 120.0
+_CHECKS = "What to check"
 
 
 def doctor(
     study: Annotated[
         Path | None,
-        typer.Option(metavar="DIR", help="A study, or where one would go. Default: runs."),
-    ] = None,
-    address: options.Address = None,
-    device: Annotated[
-        Literal["cuda", "cpu"] | None,
-        typer.Option(
-            case_sensitive=False,
-            help="What each rank runs on. Default: cuda; with --deep and no GPU, cpu.",
-        ),
+        option(_CHECKS, "DIR", "Check this study, or where one would go. Default: runs."),
     ] = None,
     python: Annotated[
-        str | None, typer.Option(metavar="PATH", help="Check the torch of your trainer's Python.")
+        str | None,
+        option(_CHECKS, "PATH", "Check the torch of your trainer's Python. Default: tune's own."),
     ] = None,
     deep: Annotated[
-        bool, typer.Option("--deep", help="Prove this machine with real runs. It takes minutes.")
+        bool,
+        option(
+            _CHECKS,
+            None,
+            "Prove this machine with real training runs, which take minutes, and print a Markdown "
+            "table. It takes no --study, --python or --address.",
+            "--deep",
+        ),
     ] = False,
+    device: Annotated[
+        Literal["cuda", "cpu"] | None,
+        option(
+            CLUSTER,
+            "cuda|cpu",
+            "Check ranks on GPUs, or on CPU. Default: cuda; with --deep and no GPU, cpu.",
+            case_sensitive=False,
+        ),
+    ] = None,
+    address: options.Address = None,
     as_json: options.Json = False,
 ) -> None:
-    """Check the installation, the devices, the study folder and the cluster."""
+    """Check the installation, the devices, the study folder and the cluster.
+
+    It exits with 1 if it finds an error.
+    """
     from tuner.spec.job import Request
     from tuner.spec.schema import Spec, TrialLimits
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options
+from tuner.cli.options import CLUSTER, JOB, OUTPUT, SEARCH, TRAINER, count, option
 from tuner.errors import InputError, TuneError
 from tuner.spec.fields import MAX_GPUS
 
@@ -27,39 +28,67 @@ def plan(
     context: typer.Context,
     gpus: Annotated[
         str,
-        typer.Option(metavar="N", help="Devices; or several, as 8,16,24, or 8-256 by doubling."),
+        option(
+            JOB,
+            "N",
+            "Plan for this many devices. Several counts, as in 8,24, or 8-256 by doubling, show "
+            "how few will do and what more would buy.",
+        ),
     ],
     hardware: Annotated[
-        str, typer.Option(metavar="NAME", help="A profile such as a100-80g, or a file.")
+        str, option(CLUSTER, "NAME", "Use this profile, such as a100-80g, or a profile's file.")
     ],
     spec: options.OptionalSpec = None,
-    gpus_per_node: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Default: the profile's.")
-    ] = None,
     gbs: options.Gbs = None,
     seq: options.Seq = None,
-    memory: options.Memory = None,
-    layout: Annotated[
+    gpus_per_node: Annotated[
+        int | None, count(CLUSTER, "Put this many ranks on every node. Default: the profile's.")
+    ] = None,
+    memory: Annotated[
         str | None,
-        typer.Option(metavar="WORDS", help='Explain one, as in "mp4 pp8 mbs2 recompute=full".'),
+        option(CLUSTER, "SIZE", "Cap each rank's memory, as in 16GiB. Default: no cap."),
     ] = None,
     trainer: Annotated[
         str | None,
-        typer.Option(metavar="NAME", help="Plan for this trainer's rules, with no command."),
-    ] = None,
-    top: Annotated[int, typer.Option(min=1, metavar="N", help="Layouts to list.")] = 10,
-    rehearse: Annotated[
-        int | None,
-        typer.Option(min=1, metavar="N", help="Run lone ranks of the N likeliest on this machine."),
+        option(
+            TRAINER,
+            "NAME",
+            "Plan by this trainer's rules and costs, such as megatron-lm's, with no command. "
+            "Default: the built-in trainer, or megatron-lm for a model that it cannot train.",
+        ),
     ] = None,
     capture: options.Capture = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
     no_switches: options.NoSwitches = False,
+    rehearse: Annotated[
+        int | None,
+        count(
+            SEARCH,
+            "Check the memory of the N likeliest layouts with lone ranks on this machine, and rank "
+            "again. It takes one count of --gpus.",
+        ),
+    ] = None,
+    layout: Annotated[
+        str | None,
+        option(
+            OUTPUT,
+            "WORDS",
+            "Explain one layout: the rules that it breaks, or its time and memory. Write it as "
+            "tune prints it, or as tp=4,pp=8,recompute=full.",
+        ),
+    ] = None,
+    top: Annotated[int, count(OUTPUT, "List this many layouts. Default: 10.")] = 10,
     as_json: options.Json = False,
 ) -> None:
-    """Rank layouts by the cost models, with no device."""
+    """Rank layouts by the cost models, and say what a search would cost.
+
+    It shows where the first layout's time and memory go. For example:
+
+    \b
+      tune plan llama3-70b --gpus 16-256 --hardware h100-80g
+    """
     from tuner.cli.display import plan as display
     from tuner.cli.loading import JobArguments, notify, with_verdicts
     from tuner.cost.cases import setting_of_spec
@@ -96,16 +125,16 @@ def plan(
         per_node = gpus_per_node and min(gpus_per_node, counts[0])
         loaded = with_verdicts(Request(spec=loaded, gpus=counts[0], gpus_per_node=per_node)).spec
 
-    def plan_on(count: int) -> "Plan":
-        asked = gpus_per_node and min(gpus_per_node, count)
-        per_node = node_size(count, asked, profile.gpus_per_node)
-        problem = problem_of(loaded, count, per_node)
+    def plan_on(size: int) -> "Plan":
+        asked = gpus_per_node and min(gpus_per_node, size)
+        per_node = node_size(size, asked, profile.gpus_per_node)
+        problem = problem_of(loaded, size, per_node)
         setting = setting_of_spec(loaded, profile, per_node, cap_mib)
         assert setting is not None
         setting = replace(setting, trainer=kind or setting.trainer)
         chosen = named and as_planned(named, problem)
         if chosen and (broken := broken_rules(chosen, problem)):
-            raise TuneError("\n  ".join([f"{chosen} is not valid on {count} GPUs:", *broken]))
+            raise TuneError("\n  ".join([f"{chosen} is not valid on {size} GPUs:", *broken]))
         ranked = (
             Plan.of(problem, setting, [chosen]) if chosen else Plan.with_switches(problem, setting)
         )
@@ -117,12 +146,12 @@ def plan(
 
     if len(counts) > 1:
         loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()
-        for count in counts:
+        for size in counts:
             try:
-                plans[count] = plan_on(count)
+                plans[size] = plan_on(size)
             except TuneError as error:
                 typer.echo(str(error), err=True)
-                plans[count] = None
+                plans[size] = None
         if as_json:
             typer.echo(display.scaling_to_json(plans))
         else:
@@ -199,7 +228,11 @@ def replay(
     table: options.TableArgument,
     trials: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Rows to try in each sweep, even past the stop."),
+        count(
+            SEARCH,
+            "Try this many rows of each sweep, even past the search's own stop. Default: until it "
+            "stops.",
+        ),
     ] = None,
     sampler: options.Sampler = "guided",
     seed: options.Seed = 0,

@@ -9,59 +9,101 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from tuner.cli import options
+from tuner.cli.options import CLUSTER, JOB, OUTPUT, SCHEDULER, SEARCH, USE_RAY, count, option
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.spec.job import Request
     from tuner.store.folder import StudyFolder
 
-# `submit` hands the arguments that it does not know to `run`.
-SUBMIT_SETTINGS = {"allow_extra_args": True, "ignore_unknown_options": True}
+
+class Submit(options.TakesCommand):
+    """`submit`, which hands the arguments that it does not know to `run`."""
+
+    allow_extra_args = ignore_unknown_options = True
+
+    def listed_params(self, ctx: Any) -> list[Any]:
+        """Its own options, and those of `run` that a job can have."""
+        of_run = ctx.find_root().command.commands["run"].params
+        handed_on = [each for each in of_run if each.name not in ("address", "dry_run")]
+        *own, help_option = self.get_params(ctx)
+        return [*own, *handed_on, help_option]
 
 
 def run(
     context: typer.Context,
     gpus: options.Gpus,
     spec: options.OptionalSpec = None,
-    device: options.Device = "cuda",
-    memory: options.Memory = None,
     gbs: options.Gbs = None,
     seq: options.Seq = None,
+    study: Annotated[
+        Path | None,
+        option(
+            JOB,
+            "DIR",
+            "Keep the study in this folder: a new or empty one, or a study to continue. "
+            "Default: runs/<spec>-<N>gpu.",
+        ),
+    ] = None,
+    capture: options.Capture = False,
+    no_ask: options.NoAsk = False,
+    device: options.Device = "cuda",
+    gpus_per_node: Annotated[
+        int | None,
+        count(
+            CLUSTER,
+            "Run this many ranks on every node. Default: as many as fit; for `submit`, up to 8.",
+        ),
+    ] = None,
+    memory: options.Memory = None,
+    address: options.Address = None,
+    parallel: options.Parallel = None,
     trials: options.Trials = None,
     time: options.Time = None,
     gpu_hours: options.GpuHours = None,
     tokens: options.Tokens = None,
     samples: options.Samples = None,
     keep_going: options.KeepGoing = False,
-    study: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Default: runs/<spec>-<N>gpu.")
-    ] = None,
-    address: options.Address = None,
-    gpus_per_node: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Default: as many as the nodes allow.")
-    ] = None,
-    parallel: options.Parallel = None,
-    sampler: options.Sampler = "guided",
-    seed: options.Seed = 0,
-    warm_start: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="DIR", help="Another study to learn from. May be repeated."),
-    ] = None,
-    rehearse: Annotated[
-        bool | None,
-        typer.Option(help="Check memory with lone ranks first. Default: where that should pay."),
-    ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Show what trials would run, and start none.")
-    ] = False,
-    capture: options.Capture = False,
-    no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
     no_switches: options.NoSwitches = False,
+    warm_start: Annotated[
+        list[Path] | None,
+        option(
+            SEARCH, "DIR", "Learn from another study on the same kind of device. May be repeated."
+        ),
+    ] = None,
+    rehearse: Annotated[
+        bool | None,
+        option(
+            SEARCH,
+            None,
+            "Always or never check memory with lone ranks before trials. The study keeps this "
+            "setting. Default: the spec's, else where it should pay.",
+        ),
+    ] = None,
+    sampler: options.Sampler = "guided",
+    seed: options.Seed = 0,
+    dry_run: Annotated[
+        bool,
+        option(
+            OUTPUT,
+            None,
+            "Start no trial. Print the first one's command, and the likeliest few as differences "
+            "from it. With --json, print every layout's whole command.",
+            "--dry-run",
+        ),
+    ] = False,
     as_json: options.Json = False,
 ) -> None:
-    """Search for the fastest layout. Continues the study if it exists."""
+    """Search for the fastest layout, and write its launch script.
+
+    It tunes your own trainer if there is a COMMAND, and else the built-in one. Run it again to
+    continue the study. To try it with no GPU:
+
+    \b
+      tune run gpt-tiny --gpus 2 --device cpu
+    """
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
     from tuner.cli.loading import JobArguments, with_verdicts
@@ -107,11 +149,17 @@ def resume(
     tokens: options.Tokens = None,
     samples: options.Samples = None,
     keep_going: options.KeepGoing = False,
-    address: options.Address = None,
+    address: Annotated[
+        str | None,
+        option(CLUSTER, "HOST:PORT", f"{USE_RAY} Default: RAY_ADDRESS, else the study's."),
+    ] = None,
     parallel: options.Parallel = None,
     as_json: options.Json = False,
 ) -> None:
-    """Continue a study with its stored settings."""
+    """Continue a study with its stored settings.
+
+    An option that you leave out keeps the value that the study has.
+    """
     from tuner.cli.display.progress import search
     from tuner.store.folder import StudyFolder
 
@@ -132,19 +180,25 @@ def resume(
 def rerun(
     context: typer.Context,
     source: options.StudyArgument,
-    study: Annotated[Path, typer.Option(metavar="DIR", help="The new study.")],
+    study: Annotated[Path, option(JOB, "DIR", "Keep the new study in this folder.")],
     env: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME=VALUE", help="For every rank. May be repeated."),
+        option(JOB, "NAME=VALUE", "Set this variable for every rank. May be repeated."),
     ] = None,
     top: Annotated[
         int | None,
-        typer.Option(min=1, metavar="N", help="Only the fastest. Default: all that ran."),
+        count(JOB, "Run only the N fastest, from the winner down. Default: all that ran."),
     ] = None,
-    address: options.Address = None,
+    address: Annotated[
+        str | None,
+        option(CLUSTER, "HOST:PORT", f"{USE_RAY} Default: the study's, else as for `run`."),
+    ] = None,
     as_json: options.Json = False,
 ) -> None:
-    """Run a study's layouts again: in this installation, with --env, or by a COMMAND after `--`."""
+    """Run a study's layouts again as a new study, to compare with.
+
+    What differs may be this installation, --env, or another command after `--`.
+    """
     from tuner.cli.display.progress import search
     from tuner.export.transfer import request_to_rerun
     from tuner.results.ranking import read_ranking
@@ -170,32 +224,60 @@ def submit(
     context: typer.Context,
     scheduler: Annotated[
         Literal["slurm", "pbs", "sge"],
-        typer.Option(case_sensitive=False, help="Jobs for PBS and SGE are only printed."),
+        option(
+            SCHEDULER,
+            "NAME",
+            "Write the job for `slurm`, `pbs` or `sge`. Only Slurm's is submitted; the others are "
+            "printed. Default: slurm.",
+            case_sensitive=False,
+        ),
     ] = "slurm",
     nodes: Annotated[
-        int | None, typer.Option(min=1, max=2**20, metavar="N", help="Default: what a trial needs.")
+        int | None,
+        count(
+            SCHEDULER,
+            "Ask for this many nodes. Without --gpus-per-node, one trial is spread over them. "
+            "Default: what one trial needs, times --parallel.",
+            2**20,
+        ),
     ] = None,
     walltime: Annotated[
-        str | None, typer.Option(metavar="DURATION", help="The job's time limit.")
+        str | None,
+        option(
+            SCHEDULER,
+            "DURATION",
+            "Limit the job's time, as in 2h or 1:30:00. Default: the study's time budget and five "
+            "minutes, else the scheduler's.",
+        ),
     ] = None,
     partition: Annotated[
-        str | None, typer.Option("--partition", "--queue", metavar="NAME", help="Or the queue.")
+        str | None,
+        option(SCHEDULER, "NAME", "Submit to this partition or queue.", "--partition", "--queue"),
     ] = None,
-    account: Annotated[str | None, typer.Option(metavar="NAME", help="Or the project.")] = None,
+    account: Annotated[
+        str | None, option(SCHEDULER, "NAME", "Charge this account or project.")
+    ] = None,
     directive: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="TEXT", help="One more, as in --directive=--qos=high. May be repeated."
+        option(
+            SCHEDULER, "TEXT", "Add a directive, as in --directive=--qos=high. May be repeated."
         ),
     ] = None,
     only_print: Annotated[
-        bool, typer.Option("--print", "--dry-run", help="Print the job, and submit nothing.")
+        bool,
+        option(SCHEDULER, None, "Print the job, and submit nothing.", "--print", "--dry-run"),
     ] = False,
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="FILE", help="Print it to a new file.")
+        Path | None,
+        option(
+            SCHEDULER, "FILE", "Write the job to a new file, and submit nothing.", "--output", "-o"
+        ),
     ] = None,
 ) -> None:
-    """Run a study as a batch job. It takes the SPEC, the options and the COMMAND of `run`."""
+    """Run a study as a batch job.
+
+    The job calls `tune run` with your arguments. Its script and its log go to jobs/ in the study.
+    """
     from tuner.cli.display.console import write_new
     from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request
@@ -254,14 +336,17 @@ def init(
     spec: options.OptionalSpec = None,
     gbs: options.Gbs = None,
     seq: options.Seq = None,
-    output: options.OutputFile = None,
     capture: options.Capture = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
     no_switches: options.NoSwitches = False,
+    output: options.OutputFile = None,
 ) -> None:
-    """Write the spec that `run` would use with these arguments, for you to edit."""
+    """Write the spec that `run` would use, for you to edit.
+
+    It never overwrites a file.
+    """
     from tuner.cli.display.console import write_new
     from tuner.cli.loading import JobArguments, notify
     from tuner.export.spec_file import to_yaml
