@@ -14,8 +14,9 @@ import tuner
 from tuner.cli.commands.doctor import doctor
 from tuner.cli.commands.imports import compare, diagnose, import_
 from tuner.cli.commands.planning import plan, predict, replay
-from tuner.cli.commands.search import Submit, init, rerun, resume, run, submit
+from tuner.cli.commands.search import init, rerun, resume, run
 from tuner.cli.commands.study import export, report, status
+from tuner.cli.commands.submit import Submit, submit
 from tuner.cli.help import GroupedCommands
 from tuner.cli.options import TakesCommand
 from tuner.errors import TuneError
