@@ -21,7 +21,8 @@ from pathlib import Path
 from _trials import cpu_ranks
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
-from tests.support.fine_tuning import write_model_and_data, write_titan_data
+from docs.examples.fine_tuning.prepare import write_model_and_data
+from tests.support.fine_tuning import write_titan_data
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.shortening import short_counts

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 
 import pytest
 
-from tests.support.fine_tuning import contents, write_model_and_data
+from docs.examples.fine_tuning.prepare import write_model_and_data
+from tests.support.fine_tuning import contents
 from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tests.system.test_real_trainers import TITAN

@@ -16,8 +16,9 @@ from pathlib import Path
 
 import pytest
 
+from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.commands import Reading, write
-from tests.support.fine_tuning import write_model_and_data, write_titan_data
+from tests.support.fine_tuning import write_titan_data
 from tests.support.ranks import ROOT
 from tuner.importers.logged_run import read_run
 from tuner.logs.lines import Lines
