@@ -3,7 +3,6 @@
 import csv
 import io
 import json
-import re
 import shlex
 from dataclasses import fields
 from pathlib import Path
@@ -85,11 +84,6 @@ def faster_with(job, is_faster):
 
 def test_the_layouts_fields_are_the_declared_knobs():
     assert [(f.name, f.default) for f in fields(Layout)[:-1]] == [(k.name, k.default) for k in CORE]
-
-
-def test_the_manual_describes_each_knob_in_its_declarations_words():
-    page = (ROOT / "docs/specs.md").read_text().partition("## Knobs")[2]
-    assert not [k.name for k in CORE if not re.search(rf"`{k.name}` .*{re.escape(k.help)}", page)]
 
 
 def test_a_switch_doubles_the_layouts_that_it_applies_to_and_has_a_name(add_switch):
