@@ -105,10 +105,9 @@ class Testbed:
         """Builds the job for one run, on as many devices as the layout has ranks."""
         count = layout.dp * layout.mp * layout.pp
         changes = {"model": model, "gbs": (layout.gbs,), "precision": precision or "auto"}
-        changes["trial"] = self.request.spec.trial.model_copy(update={"shorten": False})
         spec = self.request.spec.model_copy(update=changes)
         request = Request(spec=spec, gpus=count, device=self.request.device, memory_mib=cap_mib)
-        return Job.of(request, self.hardware(count))
+        return Job.of(request, self.hardware(count)).with_whole_steps()
 
 
 @contextmanager
