@@ -1,187 +1,222 @@
-"""Patterns of the libraries' own error messages. The most conclusive come first."""
+"""Patterns of the libraries' own error messages, ranked. The most conclusive come first.
 
-from dataclasses import dataclass
+Case is ignored. `error_keywords` picks the lines to try by a word outside any group, so each
+alternative of a message, or of its context if it has one, needs a word that step lines lack.
+Repeats have a bound wherever a long line could make them slow.
+"""
 
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tuner.logs import refusals, site_faults
 from tuner.records import Outcome
 
 
 @dataclass(frozen=True)
 class ErrorPattern:
-    """A regular expression for an error message, and the outcome that it indicates."""
+    """Regular expressions for error messages, and the outcome that any of them indicates."""
 
     outcome: Outcome
-    pattern: str
+    messages: tuple[str, ...] = ()
+    fix: str | None = None  # advice, if the message itself gives none
+    context: str | None = None  # the line must match this too
+    unless: str | None = None  # and must not match this
     is_suspected: bool = False  # the message often means this outcome, but has other causes too
     is_secondary: bool = False  # a rank may print this because another rank failed
-    fix: str | None = None  # advice, if the message itself gives none
+    is_ending: bool = False  # a launcher or a scheduler says that the run is over
+    is_logged_as_warning: bool = False
+
+    def with_fixes(self, messages: Mapping[str, tuple[str, ...]]) -> Iterator["ErrorPattern"]:
+        """Yields a copy for each fix and its messages."""
+        return (replace(self, fix=fix, messages=each) for fix, each in messages.items())
 
 
-def _any(*patterns: str) -> str:
-    return "|".join(patterns)
-
-
-_PEER_LOST = _any(
-    r"Connection (closed|reset) by (remote )?peer|Broken pipe|BrokenPipeError",
-    r"ncclRemoteError|remote process exited|Failed to recv, got 0 bytes",
+# An exception's last line, a C++ one's, or a fatal line of glog, which OneFlow and Paddle use.
+_RAISED = (
+    r"Error(?-i:(?<=\wError))(:|$)|Exception(?-i:(?<=Exception))(:|$)|what\(\):|check failed"
+    r"|Error:(?-i:(?<=Error:)) +[^\d\s]|OutOfResources: |EnforceNotMet: "
+    r"|(?-i:\bF)\d{4,8} [\d:. ]{8,30}\w+\.cpp:"
 )
-_TIMED_OUT = _any(
+_GARBAGE = "more than 1EB"  # after a collective has failed, sizes read from its buffers are garbage
+_DEVICE_FULL = (
+    r"(CUDA|HIP|[GXNH]PU|MLU|MUSA|MPS backend|device) out of memory|out of (GPU|device) memory",
+    r"(cuda|hip|musa).{0,60}\W out of memory|(CUDA|HIP) (error|failure)\W.{0,12}out of memory",
+    r"check failed.{0,200}out of memory|ErrorMemoryAllocation|ErrorOutOfMemory",
+    r"(CUDA|CUBLAS|CURAND|NVSHMEM|HIP)_ERROR_OUT_OF_MEMORY|_OUT_OF_DEVICE_MEMORY",
+    r"(CU|HIP|ROC)[a-z]{2,8}_(STATUS_)?ALLOC_FAILED|DEVICE_ALLOCATION_FAILED",
+    r"miopenStatusAllocFailed|rocblas_status_memory_error|HSA_STATUS_ERROR_OUT_OF_RESOURCES",
+    r"failed to (CUDA|HIP) c?m?alloc|(cuda|hip|rt)Malloc\w{0,8}(\(\))? fail|cuMem\w{0,12} failed",
+    r"(torch|cuda|cupy|oneflow)\b[\w.]{0,30}\.OutOfMemoryError|OutOfMemoryError: Out of memory",
+    # XLA, TensorFlow and Paddle
+    r"RESOURCE.EXHAUSTED.{0,200}(memory|allocat|\bhbm|\bOOM)|OOM when allocating tensor",
+    r"ResourceExhaustedError|out of memory in memory space|exceeded hbm capacity",
+    r"out of memory while trying to allocate|at the bottom of memory|Dst tensor is not initialized",
+    r"out of memory error on [GXND][PC]U|ErrorProto\.out_of_memory_error|allocating <= available",
+    # Gaudi, Ascend, Intel and Apple
+    r"PT_DEVMEM.{0,20}Allocation failed|workspace allocation of size|synOutOfDeviceMemory",
+    r"\bEL0004\b.{0,80}failed to allocate|ACL_ERROR_RT_MEMORY_ALLOCATION",
+    r"allocation is out of device memory|CL_MEM_OBJECT_ALLOCATION_FAILURE|error code is 207001",
+    r"CommandBufferCallbackErrorOutOfMemory|not enough GPU video memory",
+    r"no executable batch size found|no available memory for the cache blocks",
+)
+# Any other allocator's exception.
+_ALLOCATION_FAILED = (
+    r"out.of.memory|\bOOM\b|(not enough|insufficient) (\w{1,10} )?memory|memory (is )?(not enough"
+    r"|insufficient|exhausted)",
+    r"(fail\w{0,3} to|unable to|cannot|could not|n't) alloc|alloc\w{0,6} (fail|error)",
+)
+_HOST_FULL = (
+    r"DefaultCPUAllocator: (can't allocate|not enough) memory|CPU can't allocate memory",
+    r"(?<![^\s:])([\w.]{0,60}_Array)?MemoryError\b|std::bad_alloc|cannot allocate memory",
+    r"out of memory error on CPU|_OUT_OF_HOST_MEMORY|HOST_ALLOCATION_FAILED",
+    r"ArrowMemoryError|memory allocation of \d+ bytes failed|paging file is too small",
+    r"ray\.exceptions\.OutOfMemoryError|node running low on memory|killed due to memory",
+    # The kernel and its cgroups, then Slurm, PBS, LSF, SGE and Kubernetes
+    r"oom[-_]kill(ed|er)?\b(?![-_]|['\"]?[:=]? *(0|false)\b)|OOM ?Killed(?!\W+false)",
+    r"out of memory: Kill|memory cgroup out of memory|cgroup out-of-memory handler",
+    r"tasks? \d[\d,-]{0,60}: Out Of Memory|(?<!\w)OUT_OF_ME(MORY\b|\+)(?-i:(?<![a-z]))",
+    r"exceeded (job |step |its |virtual |real |a )?memory (resource )?limit|MEMLIMIT: ",
+    r"job killed: p?v?mem|cgroup mem(sw|ory)? limit exceeded|due to exceeding memory",
+    r"gone over (cgroup )?memory limit|out.of.memory (handler|killer)",
+    r"exceeds job (master )?hard limit .h_(vmem|rss)|low on resource: memory|\[MemoryPressure",
+)
+_LOADER_SHM = (r"insufficient shared memory|out of shared memory|unable to write to file </torch_",)
+_NOT_FINITE = (
+    r"FloatingPointError|loss scale (is )?already at minimum|Minimum loss scale reached",
+    r"probability tensor contains either|returned nan values|NanLossDuringTraining",
+    r"model diverged with loss|non-finite loss, ending",
+)
+_NOT_FINITE_RAISED = (
+    r"(found|detected|contains?|encountered|has|had|got|result|is|are|became) (an? )?.?nans?\b",
+    r"(found|detected|contains?|encountered|result|is|became) inf(inite)?\b|non-finite|not finite",
+    r"\bnans?\b.{0,12} (loss|grad|detected|found|encountered|values?|in )",
+)
+_PEER_LOST = (
+    r"connection (closed|reset) by (remote )?peer|broken ?pipe|Machine \d+ lost",
+    r"ncclRemoteError|remote process exited|Failed to recv, got 0 bytes|RendezvousClosedError",
+)
+_TIMED_OUT = (
     r"Watchdog caught collective operation timeout|watchdog got stuck|Socket Timeout",
-    r"[Tt]imed out (after|waiting|initializing)|wait timeout after|RendezvousTimeoutError",
+    r"timed out (after|waiting|initializing)|wait timeout after|RendezvousTimeoutError",
     r"failed to pass monitoredBarrier|Application timeout caused pair closure",
-    r"ran for \d+ milliseconds before timing out",
+    r"milliseconds before timing out|DeepEP.{0,20}timeout|barrier timed out",
+    r"observed flight recorder dump signal|received a dump signal|Stalled ranks:",
 )
-_NETWORK = _any(
-    r"NCCL error|NCCL communicator was aborted|Dist(Backend|Network|Store)Error",
-    r"nccl(UnhandledCuda|Internal)Error|RendezvousConnectionError|Connection refused",
+_NETWORK = (
+    r"[NRH]CCL error|NCCL communicator was aborted|DistBackendError|DistNetworkError",
+    r"DistStoreError|nccl(System|UnhandledCuda|Internal)Error|unhandled system error",
+    r"RendezvousConnectionError|Connection refused|connectFullMesh failed",
+    r"NCCL WARN.{0,60}connect to.{0,80} failed|test NCCL failure",
 )
-_LAUNCHER = r"ChildFailedError|CalledProcessError|ProcessExitedException|SignalException"
-_ENDED = r"Exited with exit code|exits with return code|core dumped|terminate called"
-_ERROR = r"(?:^|[\s:])[\w.]*(?:Error|Exception)(?::|$)"
+_LAUNCHER = (
+    r"ChildFailedError|CalledProcessError|ProcessExitedException|SignalException",
+    r"failed \(exitcode|by signal|exited on signal|exited with exit code [1-9]|core dumped",
+    r"exits with return code|terminate called|MPI_ABORT was invoked|KeyboardInterrupt$",
+)
+_AFTERMATH = "|".join((*_PEER_LOST, *_TIMED_OUT, *_NETWORK, *_LAUNCHER, _GARBAGE))
+
+REFUSED = ErrorPattern(Outcome.INVALID_CONFIG, refusals.INVALID_LAYOUT)
+DIVERGED = ErrorPattern(Outcome.NUMERIC, is_secondary=True)  # `divergence` finds it
+NETWORK_FAILED = ErrorPattern(Outcome.INFRA, _NETWORK, is_secondary=True)
 
 ERROR_PATTERNS = (
-    # These two name memory, or come with errors that do, but no layout would fix them.
-    ErrorPattern(
-        Outcome.INFRA,
-        _any(
-            r"\b(ibv|fi|mlx5dv)_\w+.{0,120}[Cc]annot allocate memory|RLIMIT_MEMLOCK",
-            r"Unable to register memory.{0,80}[Cc]annot allocate memory",
-        ),
-        fix="InfiniBand could not lock memory: `ulimit -l` must be unlimited on every node",
-    ),
+    # These may name memory, or come with errors that do, but no layout would fix them.
+    *ErrorPattern(Outcome.INFRA).with_fixes(site_faults.LIMITS),
     ErrorPattern(
         Outcome.USER_ERROR,
-        _any(
-            r"driver on your system is too old|CUDA driver version is insufficient",
-            r"cudaErrorInsufficientDriver|compiled with an unsupported toolchain",
-        ),
-        fix="Update the NVIDIA driver, or install a torch built for an older CUDA",
+        refusals.OLD_DRIVER,
+        "Update the NVIDIA driver, or install a torch built for an older CUDA",
     ),
-    ErrorPattern(
-        Outcome.OOM_DEVICE,
-        _any(
-            # After a collective has failed, sizes read from its buffers are garbage.
-            r"(CUDA|HIP|XPU|NPU|MPS backend) out of memory(?!.*more than 1EB)",
-            r"(CUDA|HIP|Cuda|cuda) ([Ee]rror|failure|runtime error|driver error)\W[^:]{0,12}"
-            r"\W{0,3}out of memory",
-            r"Triton Error \[CUDA\]: out of memory|(cuda|hip)Error(MemoryAllocation|OutOfMemory)",
-            r"CUDA_ERROR_OUT_OF_MEMORY|CU(BLAS|DNN|SOLVER|SPARSE|FFT)_(STATUS_)?ALLOC_FAILED",
-            r"CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED|Failed to CUDA c?m?alloc",
-            r"RESOURCE_EXHAUSTED: Out of memory|OOM when allocating tensor",
-            r"torch\.(cuda\.)?OutOfMemoryError(?!.*more than 1EB)|cupy\S+OutOfMemoryError",
-            r"CUDA Error: out of memory|UR_RESULT_ERROR_OUT_OF_DEVICE_MEMORY",
-        ),
-    ),
-    ErrorPattern(
-        Outcome.OOM_HOST,
-        _any(
-            r"DefaultCPUAllocator: (can't allocate|not enough) memory|CPU can't allocate memory",
-            r"(?:^|[\s:])(\S*_Array)?MemoryError\b|std::bad_alloc|[Cc]annot allocate memory",
-            r"oom[-_]kill|OOM ?Killed|task \d\S*: Out Of Memory|[Oo]ut of memory: Kill",
-            r"[Ee]xceeded (job|step) memory limit|job killed: v?mem|TERM_MEMLIMIT",
-            r"insufficient shared memory|out of shared memory|unable to write to file </torch_",
-            r"ray\.exceptions\.OutOfMemoryError|node running low on memory",
-        ),
-    ),
-    ErrorPattern(
-        Outcome.INFRA,
-        _any(
-            r"uncorrectable (ECC|NVLink) error|\bXid\b.{0,30}\d|fallen off the bus|GPU is lost",
-            r"CUDA(.{0,20}error:?| unknown) ?(unknown )?error\b|unspecified launch failure",
-            r"busy or unavailable|system not yet initialized|Driver/library version mismatch",
-            r"EADDRINUSE|[Aa]ddress already in use|No route to host|Network is unreachable",
-            r"No space left on device|Disk quota exceeded|Stale file handle|Input/output error",
-            r"CANCELLED AT .* DUE TO|[Nn]ode failure on|job killed: walltime",
-            r"NET/IB ?: Got (completion|async)|ibv_\w+ failed|IBV_WC_RETRY_EXC_ERR",
-        ),
-    ),
-    ErrorPattern(
-        Outcome.NUMERIC,
-        _any(
-            r"FloatingPointError|[Ll]oss scale (is )?already at minimum|Minimum loss scale reached",
-            r"(Error|Exception)\b.*\b(found (NaN|Inf)|Unexpected result (nan|inf)|non-finite)",
-            r"(Error|Exception)\b.*\b([Ll]oss (is|became) (NaN|nan|inf|not finite)|returned nan)",
-            r"(Error|Exception)\b.*\b(NaN|[Nn]an) (loss|detected|in )",
-        ),
-    ),
+    ErrorPattern(Outcome.NUMERIC, _NOT_FINITE),
     ErrorPattern(
         Outcome.USER_ERROR,
-        _any(
-            r"ModuleNotFoundError|ImportError: |: No module named |(Syntax|Indentation)Error: ",
-            r"\S: error: (unrecognized|argument|the following|ambiguous)|Unrecognized options",
-            r"not used by the HfArgumentParser|is no longer valid, use|command not found",
-            r"execve\(\): |\.bin files cannot be found|Unable to allocate resources",
-            r"(FileNotFound|NotADirectory|IsADirectory|Permission)Error|can't open file",
-            r"setting the environment variable|requires CUDA_DEVICE_MAX_CONNECTIONS",
-            r"Type (fp|bf)16 is not supported on your device|doesn't support bf16|^cannot run ",
-            r"(GatedRepo|RepositoryNotFound|HFValidation)Error|is not a local folder",
-            r"invalid device ordinal|Duplicate GPU detected|no kernel image is available",
-            r"(Error|Exception): \w+ argument is None|tune does not support AMD",
-            r"environment variable \w+ expected, but not set",
-        ),
+        refusals.DEVICE_ASSERTS,
+        "Look for a token, label or position beyond the model's size. CUDA_LAUNCH_BLOCKING=1 "
+        "shows the line",
     ),
+    ErrorPattern(Outcome.OOM_DEVICE, _DEVICE_FULL, unless=_GARBAGE),
+    ErrorPattern(Outcome.OOM_HOST, _LOADER_SHM, "Enlarge /dev/shm, or use fewer loader workers"),
+    ErrorPattern(Outcome.OOM_HOST, _HOST_FULL),
+    *ErrorPattern(Outcome.INFRA).with_fixes(site_faults.FAULTS),
+    ErrorPattern(Outcome.NUMERIC, _NOT_FINITE_RAISED, context=_RAISED),
+    ErrorPattern(
+        Outcome.USER_ERROR,
+        refusals.WRONG_BUILD,
+        "Install builds of torch and its extensions that match each other and this device",
+    ),
+    ErrorPattern(Outcome.USER_ERROR, refusals.WRONG_COMMAND),
+    ErrorPattern(Outcome.USER_ERROR, refusals.WRONG_SETTING, context=_RAISED),
+    REFUSED,
+    ErrorPattern(Outcome.INVALID_CONFIG, refusals.LAYOUT_RULES, context=_RAISED),
     ErrorPattern(
         Outcome.INVALID_CONFIG,
-        _any(
-            r"invalid layout: |Invalid parallel dims|Check batch related parameters",
-            r"(Error|Exception)\b.*\b(divisible|(must|should) be (a )?multiple|must divide)",
-            r"(Error|Exception)\b.*\b([Nn]umber of micro-?batches|The remainder of M|interleaved)",
-            r"(Error|Exception)\b.*(incompatible with pipeline|sequence.parallel|range in \[PP=)",
-            r"(Error|Exception)\b.*(pipeline.{0,20}(size|stages?|degree))",
-            r"(Error|Exception)\b.*recomputed?[ _](activations|method)",
-            r"(Error|Exception)\b.*(is not supported with|do not match TrainingArguments)",
-            r"(Error|Exception)\b.*(overlap_moe_expert_parallel_comm|delay_wgrad_compute)",
-            r"(Error|Exception)\b.*(Cannot specify both --|not tested with megatron|ETP ?(==|>))",
-            r"(Error|Exception)\b.*(CPU offloading does not work|with CPU offloading|TPxEP > 1)",
-            r"(Error|Exception)\b.*(only supported with full iteration CUDA|graphed \w+ recomput)",
-            r"(Error|Exception)\b.*(--hybrid-layer-pattern|MoE not supported with Stage 3)",
-        ),
+        refusals.LAYOUT_TERMS,
+        context=refusals.RULE_WORDS,
+        unless=refusals.NOT_A_RULE,
     ),
     ErrorPattern(
         Outcome.OOM_DEVICE,
-        _any(
-            r"CU(BLAS|DNN)_STATUS_NOT_INITIALIZED|CUSOLVER_STATUS_INTERNAL_ERROR",
+        (
+            r"(BLAS|DNN)_STATUS_NOT_INITIALIZED|CUSOLVER_STATUS_INTERNAL_ERROR",
             r"Unable to find a valid cuDNN algorithm|unable to find an engine to execute",
+            r"could not create cudnn handle|failed to get convolution algorithm",
+            r"NVML_SUCCESS == r INTERNAL ASSERT|_ERROR_OUT_OF_RESOURCES",
+            r"allocator.{0,30} ran out of memory trying",
         ),
         is_suspected=True,
     ),
+    ErrorPattern(
+        Outcome.OOM_DEVICE,
+        _ALLOCATION_FAILED,
+        context=_RAISED,
+        unless=_AFTERMATH,
+        is_suspected=True,
+    ),
+    ErrorPattern(
+        Outcome.USER_ERROR,
+        refusals.WRONG_SETUP,
+        context=_RAISED,
+        unless=_AFTERMATH,
+        is_suspected=True,
+    ),
+    ErrorPattern(Outcome.UNKNOWN, (_RAISED,), unless=_AFTERMATH),
     ErrorPattern(
         Outcome.UNKNOWN,
-        _any(
-            rf"^(?!.*({_PEER_LOST}|{_TIMED_OUT}|{_NETWORK}|{_LAUNCHER}|1EB|nccl\w+Error|by signal))"
-            rf".*?({_ERROR}|\bwhat\(\):)",
-            "Segmentation fault|Fatal Python error",
+        (
+            r"Segmentation fault|Fatal Python error|illegal memory access|illegal instruction",
+            r"Memory access fault by GPU|HSA_STATUS_ERROR|double free or|\(\): invalid pointer",
         ),
     ),
+    DIVERGED,
+    *ErrorPattern(Outcome.INFRA, is_ending=True).with_fixes(site_faults.ENDINGS),
     ErrorPattern(
         Outcome.OOM_HOST,
-        _any(
-            r"(exit ?code|return ?code|status)\s*[:=]?\s*(-9|137)\b|\bSIGKILL: 9|[Ss]ignal 9\b",
-            r"signal SIGKILL|killed by signal: Killed|(^|\d+:? )Killed(\s\s|\s*$)",
+        (
+            r"(exit|return).?code\W{0,4}(-9|137)\b|status\W{0,4}(-9|137)\b|\bSIGKILL: 9",
+            r"signal 9\b|signal SIGKILL|killed by signal: Killed",
+            r"(^|\d:? |\] ?)Killed(\s\s|\s*$)",
         ),
         is_suspected=True,
+        is_ending=True,
     ),
     # The first rank to give up takes the others with it, so its time-out may be their only cause.
     ErrorPattern(Outcome.HANG_TIMEOUT, _TIMED_OUT, is_secondary=True),
-    ErrorPattern(
-        Outcome.INFRA, _any(r"ncclSystemError|unhandled system error", _NETWORK), is_secondary=True
-    ),
-    ErrorPattern(Outcome.NUMERIC, r"(?i)\b(total_|lm[ _-])?loss'?[:=] *'?nan\b", is_secondary=True),
-    ErrorPattern(Outcome.INFRA, _any(_PEER_LOST, "CANCELLED AT"), is_secondary=True),
-    ErrorPattern(
-        Outcome.UNKNOWN,
-        _any(_LAUNCHER, r"failed \(exitcode", "by signal", _ENDED),
-        is_secondary=True,
-    ),
+    NETWORK_FAILED,
+    *ErrorPattern(
+        Outcome.INFRA, is_secondary=True, is_ending=True, is_logged_as_warning=True
+    ).with_fixes(site_faults.SIGNALS),
+    ErrorPattern(Outcome.INFRA, _PEER_LOST, is_secondary=True),
+    ErrorPattern(Outcome.UNKNOWN, _LAUNCHER, is_secondary=True, is_ending=True),
+    ErrorPattern(Outcome.UNKNOWN, (r"Traceback \(most recent call last\)",), is_secondary=True),
 )
-# Lines that only mention a failure: warnings, advice, source code in a traceback, settings.
-HARMLESS = _any(
-    r"\[W\d{0,4} |(?<![\w-])W\d{4} |\bWARNING\b|\w*Warning: |\[WARN\]|\b[Ww]arning:",
-    r"\bNCCL INFO\b|(^|:) {2,}(raise|assert|except|if|return|File) |\w \.{4,} ",
-    r"[Rr]etrying|[Ff]alling back|Sample \d+ of the |['\"](text|content|prompt)['\"]: ",
+WARNINGS = (
+    r"\[W\d{0,8} |(?<![\w-])W\d{4,8} |: W \w+/|\bWARNING\b|Warning: |\[WARN\]|\bwarning:",
+    r"\bNCCL INFO\b|[Rr]etrying|[Ff]alling back|[Ff]ailed call to cuInit",
 )
-# A traceback's frame in a trainer's own checks of its settings. Whatever fails there is invalid.
-CHECKING_FRAME = _any(
-    r'megatron/(\w+/)?arguments\.py", line \d+, in validate_args',
-    r'(transformer|model_parallel|optimizer)_config\.py", line \d+, in __post_init__',
-    r'megatron/core/parallel_state\.py", line \d+, in initialize_model_parallel',
+# Lines that only quote a failure: source code in a traceback, settings, scripts and samples.
+QUOTATIONS = (
+    r"(^|[:\])]) {2,}+((raise|assert|except|if|elif|return|File) |f?[\"'])|\braise \w{1,60}\(",
+    r"│ [ ❱]{0,8}\d{1,6} ",
+    r"\w \.{4,}+ |^\++ |^#(SBATCH|PBS|BSUB)|Sample \d+ of the ",
+    r"['\"](text|content|prompt)['\"]: ",
 )

@@ -5,20 +5,38 @@ ranked, and the earliest line that matches the highest-ranked pattern is the cau
 """
 
 import re
+from collections import Counter, defaultdict
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
+from typing import NamedTuple
 
-from tuner.logs.error_patterns import CHECKING_FRAME, ERROR_PATTERNS, HARMLESS, ErrorPattern
+from tuner.logs.divergence import Divergence, may_diverge, may_have_figure
+from tuner.logs.error_keywords import KeywordIndex, shape_of
+from tuner.logs.error_patterns import (
+    DIVERGED,
+    ERROR_PATTERNS,
+    NETWORK_FAILED,
+    QUOTATIONS,
+    REFUSED,
+    WARNINGS,
+    ErrorPattern,
+)
+from tuner.logs.refusals import CHECKING_FRAMES
 from tuner.records import Outcome
 
 _LONGEST_EVIDENCE = 400
 _LONGEST_READ = 2000  # characters read at each end of a long line
-_PATTERNS = [re.compile(error.pattern) for error in ERROR_PATTERNS]
-_HARMLESS = re.compile(HARMLESS)
-_CHECKING_FRAME = re.compile(CHECKING_FRAME)
+_STEPS_TO_SURVIVE = 3
+_MESSAGES = [(n, text) for n, error in enumerate(ERROR_PATTERNS) for text in error.messages]
+_WARNING, _QUOTATION, _CHECKING_FRAME = (
+    re.compile("|".join(each)) for each in (WARNINGS, QUOTATIONS, CHECKING_FRAMES)
+)
+_TRACEBACK = re.compile(rb'file "|exception ignored|logging error|during handling of')
 _REJECTION = re.compile(r"\b(Assertion|Value|NotImplemented|Runtime)Error\b")
-_INVALID = [error.outcome for error in ERROR_PATTERNS].index(Outcome.INVALID_CONFIG)
-_NUMBER = re.compile(r"(?<!\d)(?!(?:9|137|1EB)\b)\d+")  # except those that a pattern names
+_REFUSED, _DIVERGED, _NETWORK_FAILED = map(
+    ERROR_PATTERNS.index, (REFUSED, DIVERGED, NETWORK_FAILED)
+)
+_FINDINGS = (Outcome.OOM_DEVICE, Outcome.OOM_HOST)  # they stand, whatever the run did next
 
 
 @dataclass(frozen=True)
@@ -30,54 +48,173 @@ class RootCause:
     line: str
 
 
+class _Evidence(NamedTuple):
+    """A line that matched. The least is the strongest."""
+
+    position: int  # of its pattern in `ERROR_PATTERNS`
+    order: int  # in which the lines came
+    rank: int
+    line: str
+
+
+class _Signs(NamedTuple):
+    """What a line may be, to judge by its shape."""
+
+    messages: list[int]  # positions in `_MESSAGES`
+    is_traceback: bool
+    may_diverge: bool
+    may_have_figure: bool
+    is_ordinary: bool  # it matters only as a sign that a rank has recovered
+
+
 class Classifier:
-    """Takes log lines as they come, and keeps the likeliest cause of failure in `root_cause`."""
+    """Takes log lines as they come, and gives the likeliest cause of failure as `root_cause`."""
 
     def __init__(self) -> None:
-        self.root_cause: RootCause | None = None
-        self.witnesses: set[int] = set()  # the ranks that printed any known error
-        self._best_index = len(ERROR_PATTERNS)  # the index of the best match; lower is stronger
-        self._ignoring: set[int] = set()  # ranks whose next error is one that Python ignored
-        self._checking: set[int] = set()  # ranks whose last frame was a check of the settings
+        self._ranks = defaultdict[int, _RankLog](_RankLog)
+        self._watched: set[int] = set()  # the ranks whose next steps may clear them
+        self._order = 0
 
     def feed(self, rank: int, line: str) -> None:
-        """Takes one line of a rank's output, and keeps it if it is the best evidence so far."""
+        """Takes one line of a rank's output."""
         if len(line) > 2 * _LONGEST_READ:
             line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
-        if "Exception ignored" in line:
-            self._ignoring.add(rank)
+        signs = _signs(shape_of(line))
+        if signs.is_ordinary and not (rank in self._watched and signs.may_have_figure):
             return
-        if "During handling of the above exception" in line:
-            self._forget_handled(rank)
-        if 'File "' in line:
-            (self._checking.add if _CHECKING_FRAME.search(line) else self._checking.discard)(rank)
-        index = _first_match(_NUMBER.sub("0", line))
-        if index is None or _HARMLESS.search(line):
-            return
-        if rank in self._ignoring and "Error" in line:
-            self._ignoring.remove(rank)
-            return
-        self.witnesses.add(rank)
-        if rank in self._checking and _REJECTION.search(line):
-            index = min(index, _INVALID)
-        if index < self._best_index:
-            match = _PATTERNS[index].search(line)
-            start = max(0, match.end() - _LONGEST_EVIDENCE) if match else 0
-            excerpt = line[start:].strip()[: 2 * _LONGEST_EVIDENCE]
-            self.root_cause = RootCause(ERROR_PATTERNS[index], rank, excerpt)
-            self._best_index = index
+        log = self._ranks[rank]
+        self._order += 1
+        if signs.is_traceback:
+            log.read_traceback(line)
+        if signs.messages:
+            log.read_error(rank, self._order, line, signs.messages)
+        if signs.may_diverge or (rank in self._watched and signs.may_have_figure):
+            log.read_step(line)
+        (self._watched.add if log.may_recover else self._watched.discard)(rank)
 
-    def _forget_handled(self, rank: int) -> None:
-        """Lets the next error replace an unknown one that the rank caught and handled."""
-        cause = self.root_cause
-        if cause and cause.rank == rank and cause.pattern.outcome is Outcome.UNKNOWN:
-            self._best_index += 1
+    @property
+    def root_cause(self) -> RootCause | None:
+        """The best evidence of a failure so far, if there is any."""
+        found = min(
+            (e for rank, log in self._ranks.items() for e in log.evidence(rank)), default=None
+        )
+        if found is None:
+            return None
+        if found.position >= _NETWORK_FAILED:
+            # Those explain nothing. Steps may follow a fatal error if they waited in a buffer.
+            found = min([found, *(log.survived for log in self._ranks.values() if log.survived)])
+        return RootCause(ERROR_PATTERNS[found.position], found.rank, found.line)
+
+    @property
+    def witnesses(self) -> set[int]:
+        """The ranks that show a failure."""
+        return {rank for rank, log in self._ranks.items() if log.evidence(rank)}
+
+
+class _RankLog:
+    """The evidence in one rank's lines."""
+
+    def __init__(self) -> None:
+        self.survived: _Evidence | None = None  # the last error after which it went on training
+        self._is_checking = False  # its last frame was a check of the settings
+        self._best: _Evidence | None = None
+        self._divergence = Divergence()
+        self._steps = Counter[bytes]()  # the lines with a loss since its last error, by shape
+        self._is_ignoring = False  # its next error is one that Python ignored
+        self._is_handled = False  # its unknown error was caught, and another raised in its place
+        self._has_ended = False
+        self._was_ended = False  # by its scheduler
+
+    def evidence(self, rank: int) -> list[_Evidence]:
+        """Returns its strongest error and its divergence, as far as it has them."""
+        line = self._divergence.evidence
+        diverged = [_Evidence(_DIVERGED, 0, rank, _excerpt(line, 0))] if line else []
+        return [self._best, *diverged] if self._best else diverged
+
+    @property
+    def may_recover(self) -> bool:
+        """True if good steps would change its evidence."""
+        return self._divergence.is_pending or self._may_survive
+
+    @property
+    def _may_survive(self) -> bool:
+        best = self._best
+        return bool(best and not self._has_ended and _outcome(best) not in _FINDINGS)
+
+    def read_step(self, line: str) -> None:
+        """Takes a line that may report a step. An error that training outlives is no cause."""
+        if _QUOTATION.search(line) or not (self._divergence.feed(line) and self._may_survive):
+            return
+        # A tracker's summary after a crash has losses too, but its lines are not alike.
+        shape = shape_of(line).replace(b" ", b"")
+        self._steps[shape] += 1
+        if self._steps[shape] >= _STEPS_TO_SURVIVE:
+            self.survived, self._best = self._best, None
+
+    def read_traceback(self, line: str) -> None:
+        """Takes a line that may say where the next error is raised, or what became of it."""
+        if 'File "' in line:
+            self._is_checking = bool(_CHECKING_FRAME.search(line))
+        elif "Exception ignored" in line or "--- Logging error ---" in line:
+            self._is_ignoring = True
+        elif "During handling of the above exception" in line:
+            self._is_handled = bool(self._best and _outcome(self._best) is Outcome.UNKNOWN)
+
+    def read_error(self, rank: int, order: int, line: str, messages: list[int]) -> None:
+        """Takes a line that may match those messages, and keeps it if it is the strongest yet."""
+        if not (found := _first_match(line, messages)):
+            return
+        position, end = found
+        pattern = ERROR_PATTERNS[position]
+        if self._is_ignoring and ("Error" in line or "Traceback" in line):
+            self._is_ignoring = "Traceback" in line
+            return
+        if self._was_ended and pattern.outcome not in (*_FINDINGS, Outcome.INFRA):
+            return
+        self._steps.clear()
+        self._has_ended |= pattern.is_ending
+        self._was_ended |= pattern.is_ending and not (pattern.is_secondary or pattern.is_suspected)
+        if self._is_checking and _REJECTION.search(line):
+            position = min(position, _REFUSED)
+        if self._best is None or position < self._best.position + self._is_handled:
+            self._best = _Evidence(position, order, rank, _excerpt(line, end))
+            self._is_handled = False
+
+
+def _outcome(evidence: _Evidence) -> Outcome:
+    return ERROR_PATTERNS[evidence.position].outcome
+
+
+def _excerpt(line: str, end: int) -> str:
+    """Returns the part of a line around `end`."""
+    return line[max(0, end - _LONGEST_EVIDENCE) :].strip()[: 2 * _LONGEST_EVIDENCE]
 
 
 @lru_cache(maxsize=4096)
-def _first_match(line: str) -> int | None:
-    """Returns the index of the first error pattern that matches the line, if any.
+def _signs(shape: bytes) -> _Signs:
+    """Returns what a line of this shape may be. Most lines of a log share a few shapes."""
+    found = _index().candidates(shape), bool(_TRACEBACK.search(shape)), may_diverge(shape)
+    return _Signs(*found, may_have_figure(shape), is_ordinary=not any(found))
 
-    The cache works because most lines of a log repeat once their numbers are masked.
-    """
-    return next((n for n, pattern in enumerate(_PATTERNS) if pattern.search(line)), None)
+
+def _first_match(line: str, messages: list[int]) -> tuple[int, int] | None:
+    """Returns the position of the first pattern that the line matches, and the end of the match."""
+    for position, text in map(_MESSAGES.__getitem__, messages):
+        pattern = ERROR_PATTERNS[position]
+        if pattern.context and not _compiled(pattern.context).search(line):
+            continue
+        match = _compiled(text).search(line)
+        if match and not (pattern.unless and _compiled(pattern.unless).search(line)):
+            is_warning = not pattern.is_logged_as_warning and _WARNING.search(line)
+            return None if is_warning or _QUOTATION.search(line) else (position, match.end())
+    return None
+
+
+@cache
+def _index() -> KeywordIndex:
+    return KeywordIndex([ERROR_PATTERNS[n].context or text for n, text in _MESSAGES])
+
+
+@cache
+def _compiled(pattern: str) -> re.Pattern[str]:
+    return re.compile(pattern, re.IGNORECASE | re.ASCII)
