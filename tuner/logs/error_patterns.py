@@ -65,6 +65,7 @@ _ALLOCATION_FAILED = (
     r"|insufficient|exhausted)",
     r"(fail\w{0,3} to|unable to|cannot|could not|n't) alloc|alloc\w{0,6} (fail|error)",
 )
+_HOST_ALLOCATION_FAILED = (r"(to allocate|out of|insufficient) (CPU|host|pinned|system) mem",)
 _HOST_FULL = (
     r"DefaultCPUAllocator: (can't allocate|not enough) memory|CPU can't allocate memory",
     r"(?<![^\s:])([\w.]{0,60}_Array)?MemoryError\b|std::bad_alloc|cannot allocate memory",
@@ -88,7 +89,7 @@ _NOT_FINITE = (
 )
 _NOT_FINITE_RAISED = (
     r"(found|detected|contains?|encountered|has|had|got|result|is|are|became) (an? )?.?nans?\b",
-    r"(found|detected|contains?|encountered|result|is|became) inf(inite)?\b|non-finite|not finite",
+    r"(found|detected|contains?|encountered|result|is|became) inf(inite)?\b|non.?finite|not finite",
     r"\bnans?\b.{0,12} (loss|grad|detected|found|encountered|values?|in )",
 )
 _PEER_LOST = (
@@ -106,12 +107,14 @@ _NETWORK = (
     r"[NRH]CCL error|NCCL communicator was aborted|DistBackendError|DistNetworkError",
     r"DistStoreError|nccl(System|UnhandledCuda|Internal)Error|unhandled system error",
     r"RendezvousConnectionError|Connection refused|connectFullMesh failed",
-    r"NCCL WARN.{0,60}connect to.{0,80} failed|test NCCL failure",
+    r"NCCL WARN.{0,60}connect to.{0,80} failed|NCCL WARN (CUDA|HIP) failure|test NCCL failure",
+    r"connect\(\) timed out|name or service not known|failure in name resolution",
 )
 _LAUNCHER = (
     r"ChildFailedError|CalledProcessError|ProcessExitedException|SignalException",
     r"failed \(exitcode|by signal|exited on signal|exited with exit code [1-9]|core dumped",
     r"exits with return code|terminate called|MPI_ABORT was invoked|KeyboardInterrupt$",
+    r"TerminatedWorkerError|ActorDiedError|RayActorError|WorkerCrashedError",
 )
 _AFTERMATH = "|".join((*_PEER_LOST, *_TIMED_OUT, *_NETWORK, *_LAUNCHER, _GARBAGE))
 
@@ -165,6 +168,7 @@ ERROR_PATTERNS = (
         ),
         is_suspected=True,
     ),
+    ErrorPattern(Outcome.OOM_HOST, _HOST_ALLOCATION_FAILED, context=_RAISED, is_suspected=True),
     ErrorPattern(
         Outcome.OOM_DEVICE,
         _ALLOCATION_FAILED,
@@ -183,9 +187,14 @@ ERROR_PATTERNS = (
     ErrorPattern(
         Outcome.UNKNOWN,
         (
-            r"Segmentation fault|Fatal Python error|illegal memory access|illegal instruction",
+            r"(?-i:S)egmentation fault|Fatal Python error|illegal memory access|illegal instruction",
             r"Memory access fault by GPU|HSA_STATUS_ERROR|double free or|\(\): invalid pointer",
         ),
+    ),
+    ErrorPattern(
+        Outcome.OOM_DEVICE,
+        (r"failed to allocate.{0,30} memory|memory allocation fail",),
+        is_suspected=True,
     ),
     DIVERGED,
     *ErrorPattern(Outcome.INFRA, is_ending=True).with_fixes(site_faults.ENDINGS),
@@ -193,7 +202,7 @@ ERROR_PATTERNS = (
         Outcome.OOM_HOST,
         (
             r"(exit|return).?code\W{0,4}(-9|137)\b|status\W{0,4}(-9|137)\b|\bSIGKILL: 9",
-            r"signal 9\b|signal SIGKILL|killed by signal: Killed",
+            r"signal 9\b|SIGKILL\(-9\)|signal SIGKILL|killed by signal: Killed",
             r"(^|\d:? |\] ?)Killed(\s\s|\s*$)",
         ),
         is_suspected=True,
@@ -207,7 +216,11 @@ ERROR_PATTERNS = (
     ).with_fixes(site_faults.SIGNALS),
     ErrorPattern(Outcome.INFRA, _PEER_LOST, is_secondary=True),
     ErrorPattern(Outcome.UNKNOWN, _LAUNCHER, is_secondary=True, is_ending=True),
-    ErrorPattern(Outcome.UNKNOWN, (r"Traceback \(most recent call last\)",), is_secondary=True),
+    ErrorPattern(
+        Outcome.UNKNOWN,
+        (r"Traceback \(most recent call last\)|\bFATAL\b(?-i:(?<=FATAL))",),
+        is_secondary=True,
+    ),
 )
 WARNINGS = (
     r"\[W\d{0,8} |(?<![\w-])W\d{4,8} |: W \w+/|\bWARNING\b|Warning: |\[WARN\]|\bwarning:",

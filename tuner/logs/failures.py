@@ -139,7 +139,9 @@ class _RankLog:
     @property
     def _may_survive(self) -> bool:
         best = self._best
-        return bool(best and not self._has_ended and _outcome(best) not in _FINDINGS)
+        if best is None or self._has_ended:
+            return False
+        return _outcome(best) not in _FINDINGS or ERROR_PATTERNS[best.position].is_suspected
 
     def read_step(self, line: str) -> None:
         """Takes a line that may report a step. An error that training outlives is no cause."""

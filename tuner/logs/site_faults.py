@@ -32,7 +32,7 @@ FAULTS = {
         r"over nvlink or a hardware error|uncorrectable hardware error|ErrorContained",
         r"HW Exception by GPU|amdgpu.{0,40}GPU reset|\bHBM.{0,20}ECC error|UCE ERROR",
         r"(CUDA|HIP)(.{0,20}error:?| unknown) ?(unknown )?error\b|ErrorUnknown\b",
-        r"cuda runtime error \((30|999)\)|CUDA_ERROR_UNKNOWN|cuda failure (999 )?'unknown error",
+        r"cuda runtime error \((30|999)\)|CUDA_ERROR_UNKNOWN|cuda failure.{0,30}'unknown error",
         r"unspecified launch failure|CUDA_ERROR_LAUNCH_FAILED|the launch timed out",
     ),
     "The driver's parts do not match or are not loaded. Have the node rebooted, or leave it out": (
@@ -72,6 +72,11 @@ FAULTS = {
     ),
     "A node failed. Run it again, without that node": (
         r"DUE TO NODE FAILURE|node failure on|\bNODE_FAIL\b|ORTE has lost communication",
+        r"task launch for.{0,30} failed|job credential expired|prolog (failed|failure)",
+        r"node has crashed|has been marked dead|\bNodeDiedError",
+    ),
+    "The container did not start. Check the image, and the node's container toolkit": (
+        r"nvidia-container-cli: \w{1,20} error|pyxis: container start failed",
     ),
 }
 # The scheduler ended the job. What the ranks print after that follows from it.
@@ -97,7 +102,7 @@ SIGNALS = {
         r"Received (15|Signals\.SIGTERM) death signal|got signal: 15\b|failed \(exitcode: -15\)",
         r"CANCELLED AT|job step aborted|force terminated job|job deleted at request",
         r"\bTERM_(FORCE_)?OWNER|aborted by PBS server|^(\S+: task \S+ )?Terminated$",
-        r"user defined signal [12]|return code = -15\b",
+        r"user defined signal [12]|return code = -15\b|receiv(ed|ing) (signal 15|SIGTERM)\b",
     ),
     "A bus error usually means that /dev/shm is full. Enlarge it": (
         r"\bSIGBUS\b|exitcode *: -7\b|return code = -7\b|\bbus error\b(?!: sev)",

@@ -171,6 +171,8 @@ def test_a_line_that_only_mentions_a_failure_is_none(line):
         ("TERM_RUNLIMIT: job killed after reaching LSF run time limit.", "time"),
         ("job 7.1 exceeded hard wallclock time - initiate terminate method", "time"),
         ("Reason:  Evicted", "resume"),
+        ("srun: error: Task launch for 7.0 failed on node n1: Communication failure", "that node"),
+        ("slurmstepd: error: pyxis: container start failed with error code: 1", "image"),
         ("W0102 03:04:05 api.py:7] Received 1 death signal, shutting down workers", "tmux"),
     ],
 )
@@ -204,6 +206,9 @@ SUMMARY = ["wandb: train/loss 2.1", "wandb: train/aux_loss 0.1", "wandb: train/z
         ([OPTIONAL, *STEPS, LAUNCHER], "user_error"),  # the steps had waited in a buffer
         ([OPTIONAL, LAUNCHER, *STEPS], "user_error"),
         (["torch.OutOfMemoryError: CUDA out of memory.", *STEPS], "oom_device"),
+        (["pool.h:6: Memory allocation failed.", *STEPS], "none"),
+        (["pool.h:6: Memory allocation failed."], "oom_device"),
+        (["RuntimeError: Failed to allocate CPU memory"], "oom_host"),
         (["Traceback (most recent call last):", "our.Refusal: no"], "unknown"),
         (["Exception ignored in: <f>", "Traceback (most recent call last):", "OSError: a"], "none"),
     ],
