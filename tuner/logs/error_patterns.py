@@ -32,6 +32,7 @@ class ErrorPattern:
 
 
 # An exception's last line, a C++ one's, or a fatal line of glog, which OneFlow and Paddle use.
+# Each look-behind checks the case of a keyword, which must itself stay outside any group.
 _RAISED = (
     r"Error(?-i:(?<=\wError))(:|$)|Exception(?-i:(?<=Exception))(:|$)|what\(\):|check failed"
     r"|Error:(?-i:(?<=Error:)) +[^\d\s]|OutOfResources: |EnforceNotMet: "
@@ -121,6 +122,11 @@ _AFTERMATH = "|".join((*_PEER_LOST, *_TIMED_OUT, *_NETWORK, *_LAUNCHER, _GARBAGE
 REFUSED = ErrorPattern(Outcome.INVALID_CONFIG, refusals.INVALID_LAYOUT)
 DIVERGED = ErrorPattern(Outcome.NUMERIC, is_secondary=True)  # `divergence` finds it
 NETWORK_FAILED = ErrorPattern(Outcome.INFRA, _NETWORK, is_secondary=True)
+UNEXPLAINED = ErrorPattern(
+    Outcome.UNKNOWN,
+    (r"Traceback \(most recent call last\)|\bFATAL\b(?-i:(?<=FATAL))",),
+    is_secondary=True,
+)
 
 ERROR_PATTERNS = (
     # These may name memory, or come with errors that do, but no layout would fix them.
@@ -187,7 +193,8 @@ ERROR_PATTERNS = (
     ErrorPattern(
         Outcome.UNKNOWN,
         (
-            r"(?-i:S)egmentation fault|Fatal Python error|illegal memory access|illegal instruction",
+            r"(?-i:S)egmentation fault|Fatal Python error",
+            r"illegal memory access|illegal instruction",
             r"Memory access fault by GPU|HSA_STATUS_ERROR|double free or|\(\): invalid pointer",
         ),
     ),
@@ -216,11 +223,7 @@ ERROR_PATTERNS = (
     ).with_fixes(site_faults.SIGNALS),
     ErrorPattern(Outcome.INFRA, _PEER_LOST, is_secondary=True),
     ErrorPattern(Outcome.UNKNOWN, _LAUNCHER, is_secondary=True, is_ending=True),
-    ErrorPattern(
-        Outcome.UNKNOWN,
-        (r"Traceback \(most recent call last\)|\bFATAL\b(?-i:(?<=FATAL))",),
-        is_secondary=True,
-    ),
+    UNEXPLAINED,
 )
 WARNINGS = (
     r"\[W\d{0,8} |(?<![\w-])W\d{4,8} |: W \w+/|\bWARNING\b|Warning: |\[WARN\]|\bwarning:",

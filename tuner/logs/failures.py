@@ -18,6 +18,7 @@ from tuner.logs.error_patterns import (
     NETWORK_FAILED,
     QUOTATIONS,
     REFUSED,
+    UNEXPLAINED,
     WARNINGS,
     ErrorPattern,
 )
@@ -33,8 +34,8 @@ _WARNING, _QUOTATION, _CHECKING_FRAME = (
 )
 _TRACEBACK = re.compile(rb'file "|exception ignored|logging error|during handling of')
 _REJECTION = re.compile(r"\b(Assertion|Value|NotImplemented|Runtime)Error\b")
-_REFUSED, _DIVERGED, _NETWORK_FAILED = map(
-    ERROR_PATTERNS.index, (REFUSED, DIVERGED, NETWORK_FAILED)
+_REFUSED, _DIVERGED, _NETWORK_FAILED, _UNEXPLAINED = map(
+    ERROR_PATTERNS.index, (REFUSED, DIVERGED, NETWORK_FAILED, UNEXPLAINED)
 )
 _FINDINGS = (Outcome.OOM_DEVICE, Outcome.OOM_HOST)  # they stand, whatever the run did next
 
@@ -95,9 +96,7 @@ class Classifier:
     @property
     def root_cause(self) -> RootCause | None:
         """The best evidence of a failure so far, if there is any."""
-        found = min(
-            (e for rank, log in self._ranks.items() for e in log.evidence(rank)), default=None
-        )
+        found = min(self._evidence(), default=None)
         if found is None:
             return None
         if found.position >= _NETWORK_FAILED:
@@ -107,8 +106,11 @@ class Classifier:
 
     @property
     def witnesses(self) -> set[int]:
-        """The ranks that show a failure."""
-        return {rank for rank, log in self._ranks.items() if log.evidence(rank)}
+        """The ranks that have said why they failed."""
+        return {found.rank for found in self._evidence() if found.position != _UNEXPLAINED}
+
+    def _evidence(self) -> list[_Evidence]:
+        return [found for rank, log in self._ranks.items() for found in log.evidence(rank)]
 
 
 class _RankLog:
@@ -122,8 +124,8 @@ class _RankLog:
         self._steps = Counter[bytes]()  # the lines with a loss since its last error, by shape
         self._is_ignoring = False  # its next error is one that Python ignored
         self._is_handled = False  # its unknown error was caught, and another raised in its place
-        self._has_ended = False
-        self._was_ended = False  # by its scheduler
+        self._is_over = False  # a launcher or a scheduler has said so
+        self._is_killed = False  # by its scheduler
 
     def evidence(self, rank: int) -> list[_Evidence]:
         """Returns its strongest error and its divergence, as far as it has them."""
@@ -139,7 +141,7 @@ class _RankLog:
     @property
     def _may_survive(self) -> bool:
         best = self._best
-        if best is None or self._has_ended:
+        if best is None or self._is_over:
             return False
         return _outcome(best) not in _FINDINGS or ERROR_PATTERNS[best.position].is_suspected
 
@@ -171,11 +173,11 @@ class _RankLog:
         if self._is_ignoring and ("Error" in line or "Traceback" in line):
             self._is_ignoring = "Traceback" in line
             return
-        if self._was_ended and pattern.outcome not in (*_FINDINGS, Outcome.INFRA):
+        if self._is_killed and pattern.outcome not in (*_FINDINGS, Outcome.INFRA):
             return
         self._steps.clear()
-        self._has_ended |= pattern.is_ending
-        self._was_ended |= pattern.is_ending and not (pattern.is_secondary or pattern.is_suspected)
+        self._is_over |= pattern.is_ending
+        self._is_killed |= pattern.is_ending and not (pattern.is_secondary or pattern.is_suspected)
         if self._is_checking and _REJECTION.search(line):
             position = min(position, _REFUSED)
         if self._best is None or position < self._best.position + self._is_handled:

@@ -63,7 +63,7 @@ LAYOUT_RULES = (
 # Any other rule on a layout has one of its terms, and words of a rule.
 LAYOUT_TERMS = (
     r"(tensor|pipe|sequence|context|expert|data|model)[ _-]parallel|parallelism|interleav",
-    r"pipeline.{0,20}(parallel|size|stage|degree|schedule|layout)|pipelining|device.?mesh",
+    r"pipeline.{0,20}(parallel|size|stage|degree|schedule|layout|enabled)|pipelining|device.?mesh",
     r"number of (virtual )?stages|num_stages|layers.per.(virtual.)?stage|\b(tp|pp|cp|ep)\b",
     r"world.size|num_processes|micro.?batch|global.batch|gradient.accumulation|mp_size",
     r"\bzero[ _-]?(stage|[123]\b)|recomput|activation.checkpoint|distributed.optimizer",
@@ -72,8 +72,9 @@ LAYOUT_TERMS = (
 RULE_WORDS = (
     r"(Assertion|Value|NotImplemented|Runtime)Error: .{0,400}?"
     r"(\b(must|should|require[sd]?|needs?|can ?not|can't|only|exceeds?|at (least|most)|without)\b"
-    r"|(not|n't) (\w{1,20} )?(support|compatible|work|match|equal|allowed|implemented|enough|set)"
-    r"|incompatible|unsupported|mutually exclusive|conflict|mismatch|no more than|please|!=)"
+    r"|(not|n't) (\w{1,20} )?(support|compatible|work|match|equal|allowed|implemented|enough|tested)"
+    r"|incompatible|unsupported|mutually exclusive|conflict|mismatch|no more than|please|!="
+    r"|do not set|has no dimension)"
 )
 NOT_A_RULE = r"initialized|NCCL error|CUDA error|state.dict"
 # A traceback's frame in a trainer's own checks of its settings. Whatever fails there is invalid.

@@ -209,7 +209,6 @@ SUMMARY = ["wandb: train/loss 2.1", "wandb: train/aux_loss 0.1", "wandb: train/z
         (["pool.h:6: Memory allocation failed.", *STEPS], "none"),
         (["pool.h:6: Memory allocation failed."], "oom_device"),
         (["RuntimeError: Failed to allocate CPU memory"], "oom_host"),
-        (["Traceback (most recent call last):", "our.Refusal: no"], "unknown"),
         (["Exception ignored in: <f>", "Traceback (most recent call last):", "OSError: a"], "none"),
     ],
 )
@@ -220,6 +219,13 @@ def test_the_order_of_a_log_decides_between_its_signs(lines, kind):
     found = classifier.root_cause
     assert (found.pattern.outcome if found else "none") == kind
     assert classifier.witnesses == ({0} if found else set())
+
+
+def test_a_traceback_with_no_known_error_is_a_failure_but_no_explanation():
+    classifier = Classifier()
+    for line in ("Traceback (most recent call last):", "our.Refusal: no"):
+        classifier.feed(0, line)
+    assert (classifier.root_cause.pattern.outcome, classifier.witnesses) == ("unknown", set())
 
 
 def test_one_ranks_steps_do_not_clear_anothers_error():
