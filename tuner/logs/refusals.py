@@ -63,16 +63,17 @@ LAYOUT_RULES = (
 # Any other rule on a layout has one of its terms, and words of a rule.
 LAYOUT_TERMS = (
     r"(tensor|pipe|sequence|context|expert|data|model)[ _-]parallel|parallelism|interleav",
-    r"pipeline.{0,20}(parallel|size|stage|degree|schedule|layout|enabled)|pipelining|device.?mesh",
+    r"pipeline.{0,20}(parallel|size|stage|degree|schedule|layout|enabled)|pipelining",
     r"number of (virtual )?stages|num_stages|layers.per.(virtual.)?stage|\b(tp|pp|cp|ep)\b",
-    r"world.size|num_processes|micro.?batch|global.batch|gradient.accumulation|mp_size",
+    r"world.size|num_processes|micro.?batch|global.batch|gradient.accumulation|mp_size|device.?mesh",
     r"\bzero[ _-]?(stage|[123]\b)|recomput|activation.checkpoint|distributed.optimizer",
     r"(?<![a-z])(tp|pp|cp|ep|dp|sp|vpp)[ _-](size|degree|shard|replicate|comm.overlap)",
 )
 RULE_WORDS = (
     r"(Assertion|Value|NotImplemented|Runtime)Error: .{0,400}?"
     r"(\b(must|should|require[sd]?|needs?|can ?not|can't|only|exceeds?|at (least|most)|without)\b"
-    r"|(not|n't) (\w{1,20} )?(support|compatible|work|match|equal|allowed|implemented|enough|tested)"
+    r"|(not|n't) (\w{1,20} )?(support|compatible|work|match|equal|allowed"
+    r"|implemented|enough|tested)"
     r"|incompatible|unsupported|mutually exclusive|conflict|mismatch|no more than|please|!="
     r"|do not set|has no dimension)"
 )
