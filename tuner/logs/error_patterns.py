@@ -26,6 +26,13 @@ class ErrorPattern:
     is_ending: bool = False  # a launcher or a scheduler says that the run is over
     is_logged_as_warning: bool = False
 
+    @property
+    def in_a_trial(self) -> "ErrorPattern":
+        """What it means for a study, which a user's error stops: that needs more than suspicion."""
+        if self.outcome is Outcome.USER_ERROR and self.is_suspected:
+            return replace(self, outcome=Outcome.UNKNOWN, is_suspected=False)
+        return self
+
     def with_fixes(self, messages: Mapping[str, tuple[str, ...]]) -> Iterator["ErrorPattern"]:
         """Yields a copy for each fix and its messages."""
         return (replace(self, fix=fix, messages=each) for fix, each in messages.items())
@@ -142,6 +149,7 @@ ERROR_PATTERNS = (
         refusals.DEVICE_ASSERTS,
         "Look for a token, label or position beyond the model's size. CUDA_LAUNCH_BLOCKING=1 "
         "shows the line",
+        is_suspected=True,  # a kernel that only some layouts use may assert too
     ),
     ErrorPattern(Outcome.OOM_DEVICE, _DEVICE_FULL, unless=_GARBAGE),
     ErrorPattern(Outcome.OOM_HOST, _LOADER_SHM, "Enlarge /dev/shm, or use fewer loader workers"),

@@ -282,3 +282,17 @@ def test_whatever_fails_in_the_trainers_own_checks_is_an_invalid_layout(frame, o
     for line in (f'[rank0]:   File "/code/{frame}', "[rank0]: AssertionError: not with that"):
         classifier.feed(0, line)
     assert classifier.root_cause.pattern.outcome == outcome
+
+
+@pytest.mark.parametrize(
+    ("line", "in_a_trial"),
+    [
+        ("RuntimeError: CUDA error: device-side assert triggered", "unknown"),
+        ("TypeError: fused() got an unexpected keyword argument 'group'", "unknown"),
+        ("ModuleNotFoundError: No module named 'apex'", "user_error"),
+    ],
+)
+def test_only_an_error_that_every_layout_would_meet_stops_a_study(line, in_a_trial):
+    (classifier := Classifier()).feed(0, line)
+    pattern = classifier.root_cause.pattern
+    assert (pattern.outcome, pattern.in_a_trial.outcome) == ("user_error", in_a_trial)

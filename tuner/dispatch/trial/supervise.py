@@ -153,7 +153,7 @@ class Supervisor:
 
     def failure_from(self, evidence: RootCause) -> Failure:
         """Builds the failure that a log line shows, with the fix if one is known."""
-        sign = evidence.pattern
+        sign = evidence.pattern.in_a_trial
         what = f"{evidence.line.rstrip('.')}. {sign.fix}" if sign.fix else evidence.line
         return self._blame(sign.outcome, evidence.rank, what, sign.is_suspected)
 
