@@ -6,96 +6,100 @@ if its numbers do not show one.
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
+from typing import get_args
 
-from tuner.importers import headings
-from tuner.importers.headings import Heading
+from pydantic import ValidationError
+
+from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures
+from tuner.importers.headings import Heading, heading_of
 from tuner.importers.numbers import (
     NUMBER,
-    OTHER_UNIT,
-    PER_GPU,
     UNIT,
     DecimalMark,
     UnreadableError,
+    count_of,
     number_of,
-    unit_of,
 )
+from tuner.importers.vocabulary import FIGURES, IGNORED, OOM
+from tuner.knobs.layout import Recompute
+from tuner.spec.fields import Arch
+from tuner.spec.validation import problem_with
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import Run
 
-CellValues = dict[str, bool | int | float | str]
-UNKNOWN = "unknown"  # the key for cells under an unknown heading, which are added to the note
+UNKNOWN = "unknown"  # the key for cells that were not read, which are added to the note
+NAMED_GPUS = "named gpus"  # the 8 of `8xH100`, which may be one node's
+A_GPU = re.compile(r"(?i)nvidia|geforce|tesla|rtx|(?<![a-z])(?:g?[abhlv]|mi)\d{2,3}(?!\d)")
 
-_MISSING = re.compile(rf"(?i)(?:[-\u2013\u2014?]*|n/?a|null|nan|#n/a)\s*(?:{UNIT})?")
-_OOM = re.compile(
-    r"(?i)(?<!\bno )(?<!\bnot )(?<!\bwithout )(?<![a-z])(?:OOM|out.of.memory)(?![a-z])"
-)
+_MISSING = re.compile(rf"(?i)|(?:[-\u2013\u2014?/]+|\.\.\.|#?n/?a|<na>|null|nan|tbd)\s*(?:{UNIT})?")
 # OOM in a remark marks the row only if it opens a clause and no condition follows.
 _PLAIN_OOM = re.compile(
     r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
     r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
 )
-_FAILED = re.compile(r"(?i)\b(?:fail(?:ed|ure)?|error|crash(?:ed)?|hang|hung|timeout)\b")
-_FIGURE = re.compile(rf"(?i)(?<![\w.,-])({NUMBER})\s*({UNIT})?")
-# All that may touch a number that has no unit: a separator, a bracket, an error or a footnote.
-_ENDS_A_NUMBER = re.compile(
-    r"$|[\s(\[;!?*\u2020\u2021\xb1\u2190-\u21ff\u2600-\u27bf\U0001f300-\U0001faff]|\+/?-|/"
-)
-# After a gap: the rest of a sum, a product, a power, a fraction or a clock's time.
-_NUMBER_CONTINUES = re.compile(r"(?i)[x*:^+.\xb7\xd7\xf7]\s*\d|e[+-]?\d|[\d\xbc-\xbe\u2150-\u215e]")
-_RANGE = re.compile(r"(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d")
-_SWITCH = dict.fromkeys(("yes", "y", "true", "on", "1", *"\u2713\u2714\u2705"), True)
-_SWITCH |= dict.fromkeys(("no", "n", "false", "off", "none", "0", *"\u2717\u274c"), False)
+_COUNTED_GPUS = re.compile(r"(?i)(\d{1,6})(?: ?[x*\xd7] ?| )(.+)|(.+?) ?(?: x|[*\xd7]) ?(\d{1,6})")
+_YES = ("yes", "y", "true", "on", "enabled", "1", *"\u2713\u2714\u2705\u221a是开")
+_NO = ("no", "n", "false", "off", "disabled", "none", "0", *"\u2717\u2718\u274c\xd7否关")
+_SWITCH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _SWITCHES = {name for name, field in Run.model_fields.items() if field.annotation == bool | None}
 _TEXTS = {name for name, field in Run.model_fields.items() if field.annotation is str}
+_BATCH_OF_TOKENS = 2**17  # no global batch has so many sequences
 _FRACTIONS = {"gpu_mem_gib", "dropout", "step_error", "tflops"}
-_WORDS = {"arch", "precision"}
-_STATUS = dict.fromkeys(("ok", "pass", "passed", "success", "complete", "done", "\u2705"), "ok")
+_WORDS = {  # a cell may say more, as in `FP8 (delayed)`
+    "arch": "|".join(get_args(Arch)),
+    "precision": "fp32|bf16|fp16|fp8",
+    "recompute": "|".join(get_args(Recompute)),
+}
+_OK = re.compile(r"(?i)\W*(?:ok|pass(?:ed)?|succe(?:ss|eded)|completed?|finished|done)\W*|\u2705")
 
 
 def is_a_value(cell: str) -> bool:
     """True if the cell looks like data, and not like a heading or a sentence."""
     return bool(
-        re.match(r"[\d.,]*\d", cell)
-        or (cell and _MISSING.fullmatch(cell) and not re.fullmatch(f"(?i){UNIT}", cell))
+        re.match(r"[~*`]*[\d.,]*\d", cell)
+        or (cell.strip(".") and _MISSING.fullmatch(cell))
         or cell.lower() in _SWITCH
-        or _OOM.match(cell)
+        or OUT_OF_MEMORY.match(cell)
+        or FAILURE.fullmatch(cell)
         or columns_in_name(cell)
     )
 
 
-def has_a_unit(cell: str) -> bool:
-    """True if the cell starts with a number and a known unit, as in `120 ms`."""
-    found = _FIGURE.match(cell)
-    return bool(found and found[2])
+def is_a_mark(cell: str) -> bool:
+    """True for a yes or a no, under which a blank may mean the opposite."""
+    return cell.lower() in _SWITCH and not cell.isdigit()
 
 
 def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
-    field, text = heading.field, cell.strip("*` ")
-    if _MISSING.fullmatch(text) or field == headings.DERIVED:
+    values = _read(heading, cell, mark)
+    try:
+        Run.model_validate(values)
+    except ValidationError as error:
+        problem = problem_with(error.errors()[0]).rstrip(".")
+        raise UnreadableError(f"{error.errors()[0]['loc'][0]} {problem}") from None
+    return values
+
+
+def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
+    """Reads a cell by its column's kind, without checking the values' ranges."""
+    field, text = heading.field or "", cell.strip("*` ")
+    if _MISSING.fullmatch(text) or field == IGNORED:
         return {}
-    if field is None:
-        return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, _OOM.match)
-    if field == headings.OOM and text.lower() in _SWITCH:
-        return {"status": "oom"} if _SWITCH[text.lower()] else {}
-    if field in headings.FIGURES:
-        return _figures(heading, text, mark)
-    if field in ("status", headings.OOM):
-        if found := _oom_status(text) or (text.lower() in _STATUS and {"status": "ok"}):
-            return found
-        if _FAILED.search(text):
-            return {"status": "failed"}
-        raise UnreadableError(f"{text!r} is not ok, OOM or failed")
+    if heading.is_a_note:
+        return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, OUT_OF_MEMORY.match)
+    if "+" in field:
+        return _several(heading, text, mark)
+    if field in FIGURES:
+        return read_figures(heading, text, mark)
+    if field in ("status", OOM):
+        return _status(field, text)
+    if field in ("gpu", "gpus") and (gpus := _gpus(text)):
+        return gpus
     if field in _TEXTS:
-        cell = re.sub(r"^'(?=\s*[=+@-])", "", cell)  # `to_csv` quotes formulas for spreadsheets
-        layers = re.fullmatch(r"(.*?)\s*\((\d+) layers\)", cell) if field == "model" else None
-        return {"model": layers[1], "layers": int(layers[2])} if layers else {field: cell}
+        return _names(heading, re.sub(r"^'(?=\s*[=+@-])", "", cell))  # `to_csv` quotes formulas
     return _oom_status(text) or _setting(field, text.lower(), mark)
-
-
-def says_oom(text: str) -> bool:
-    """True if the text mentions running out of memory, other than as in `no OOM`."""
-    return _OOM.search(text) is not None
 
 
 def plainly_says_oom(remark: str) -> bool:
@@ -103,88 +107,87 @@ def plainly_says_oom(remark: str) -> bool:
     return _PLAIN_OOM.search(remark) is not None
 
 
-def _oom_status(text: str, find: Callable[[str], object] = _OOM.search) -> CellValues:
+def _oom_status(text: str, find: Callable[[str], object] = OUT_OF_MEMORY.search) -> CellValues:
     """Returns the status `oom` if `find` matches the text, and else no values."""
     return {"status": "oom"} if find(text) else {}
+
+
+def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
+    """Reads a cell such as `4/2/8` under `TP/PP/DP`. One yes or no holds for all."""
+    fields = str(heading.field).split("+")
+    parts = (
+        [text] * len(fields) if is_a_mark(text) else re.split(r"[/,x*\xd7-]", text.strip("()[]"))
+    )
+    if len(parts) != len(fields):
+        raise UnreadableError(f"{text!r} is not {len(fields)} values")
+    values: CellValues = {}
+    for field, part in zip(fields, parts, strict=True):
+        values |= _read(replace(heading, field=field), part.strip(), mark)
+    return values
+
+
+def _status(field: str, text: str) -> CellValues:
+    """Reads whether a run ran. A `Result` column often holds a remark instead."""
+    if field == OOM and text.lower() in _SWITCH:
+        return {"status": "oom"} if _SWITCH[text.lower()] else {}
+    if found := _oom_status(text) or (FAILURE.search(text) and {"status": "failed"}):
+        return found
+    if _OK.fullmatch(text):
+        return {"status": "ok"}
+    raise UnreadableError(f"{text!r} is not ok, OOM or failed")
+
+
+def _gpus(text: str) -> CellValues:
+    """Reads a count of GPUs, their name, or both, as in `8xH100`; empty if it is none of them."""
+    if count := re.fullmatch(r"(?i)(\d{1,3}|\d+(?= ?[g(]))(?: ?gpus?)?(?: ?\(\d+ nodes?\))?", text):
+        return {"gpus": int(count[1])}
+    both = _COUNTED_GPUS.fullmatch(text)
+    if both and A_GPU.match(name := both[2] or both[3]):
+        return {NAMED_GPUS: int(both[1] or both[4]), "gpu": name}
+    return {"gpu": text} if A_GPU.match(text) else {}
+
+
+def _names(heading: Heading, cell: str) -> CellValues:
+    """Reads a cell of text, with any settings that a model's or a case's name states."""
+    if heading.field == "model" and (named := re.fullmatch(r"(.*?)\s*\((\d{1,9}) layers\)", cell)):
+        return {"model": named[1], "layers": int(named[2])}
+    if heading.field != "case":
+        return {str(heading.field): cell}
+    if heading_of(cell).field == IGNORED:  # a row of speed-ups
+        return {IGNORED: cell}
+    is_bare = cell.isdigit() and heading.text != "case"
+    return {"case": f"{heading.text} {cell}" if is_bare else cell} | columns_in_name(cell, least=1)
 
 
 def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
     """Reads a cell that holds a setting: a word, a yes or no, or a number."""
     switch = _SWITCH.get(text)
-    if field in _WORDS or (field == "recompute" and switch is None):
-        return {field: text}
-    if field in ("recompute", headings.SPLIT_RECOMPUTE) and switch is not None:
-        return {
-            **dict.fromkeys(field.split("+"), switch),
-            "recompute": "full" if switch else "none",
-        }
-    if field in _SWITCHES or field == headings.SPLIT_RECOMPUTE:
+    if field == "recompute" and switch is not None:
+        return {field: "full" if switch else "none"}
+    if field in _SWITCHES:
         if switch is None:
             raise UnreadableError(f"{text!r} is not yes or no")
         return {field: switch}
     if switch is False and field in ("zero", "interleave"):
         return {field: int(field == "interleave")}
+    if text == "none":
+        return {}
+    if field in _WORDS:
+        named = set(re.findall(_WORDS[field], text.replace("bfloat", "bf").replace("float", "fp")))
+        if len(named) != 1:
+            raise UnreadableError(f"{text!r} is not one of {_WORDS[field].replace('|', ', ')}")
+        return {field: min(named)} | ({} if text in named else {UNKNOWN: f"{field}: {text}"})
     if field == "zero":
         text = re.sub(r"^(?:zero|stage|z)[ _-]*", "", text)
     if field == "seq" and re.fullmatch(r"\d{1,4}k", text):
         return {field: int(text[:-1]) * 1024}
     if not re.fullmatch(NUMBER, text):
         raise UnreadableError(f"{text!r} is not a number")
-    number = number_of(text, mark, is_whole=field not in _FRACTIONS)
-    return {field: int(number) if number.is_integer() and field not in _FRACTIONS else number}
-
-
-def _figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
-    """Reads a cell that holds one measurement, or several with units, and perhaps a remark."""
-    if says_oom(text):  # the figures of a failed run are kept only as a note
-        return {"status": "oom", "note": text} if _FIGURE.search(text) else {"status": "oom"}
-    columns: CellValues = {}
-    rest, is_per_gpu = PER_GPU.subn("", text.removeprefix("~"))
-    while found := _FIGURE.match(rest):
-        unit = unit_of(found[2]) if found[2] else heading.unit
-        if unit is None:
-            raise UnreadableError(f"{found[1]!r} has no unit, here or in its heading")
-        name, value = _in_our_units(heading.field, unit, number_of(found[1], mark))
-        if name in ("samples_per_s", headings.TOKENS_PER_S):
-            value *= 1 if found[2] else heading.scale
-            name += headings.EACH * bool(is_per_gpu or heading.is_per_gpu)
-        if name in columns:
-            raise UnreadableError(f"{text!r} has two values for one figure")
-        if _is_cut_off(found):
-            raise UnreadableError(f"{text!r} is not one plain number; write it as in 90 or 1.5e3")
-        columns[name], rest = value, rest[found.end() :].lstrip(" /,;")
-    if not columns:
-        if _FAILED.search(text):
-            return {"status": "failed", "note": text}
-        raise UnreadableError(f"{text!r} is not a figure")
-    if _RANGE.match(rest):
-        raise UnreadableError(f"{text!r} is a range")
-    if re.match(rf"(?i)\(?(?:{OTHER_UNIT})(?:\)|$)|{OTHER_UNIT}", rest):
-        raise UnreadableError(f"{text!r} has a unit that is not known")
-    return columns | ({"note": rest} if rest else {})
-
-
-def _is_cut_off(figure: re.Match[str]) -> bool:
-    """True if the matched number is only part of one, as in `1:30`, `1m30s` or `2 x 10^3`."""
-    after = figure.string[figure.end() :]
-    if _RANGE.match(after):  # a range gets its own error message
-        return False
-    is_touched = not (figure[2] or figure[0][-1].isspace() or _ENDS_A_NUMBER.match(after))
-    if _FIGURE.match(after.lstrip(" /,;")):  # the next figure
-        return is_touched
-    return is_touched or _NUMBER_CONTINUES.match(after.lstrip()) is not None
-
-
-def _in_our_units(field: str | None, unit: str, value: float) -> tuple[str, float]:
-    """Returns a measurement's column, and its value in MiB, seconds or items per second.
-
-    The unit decides the column. `field`, the heading's, only tells allocated from reserved memory.
-    """
-    if unit in ("mib", "gib"):
-        name = "mem_alloc_mib" if field == "mem_alloc_mib" else "mem_reserved_mib"
-        return name, value * (1024 if unit == "gib" else 1)
-    if unit in ("s", "ms"):
-        return "step_s", round(value / 1000, 12) if unit == "ms" else value
-    if unit == "steps/s":
-        return "step_s", value and 1 / value
-    return ("samples_per_s" if unit == "samples/s" else headings.TOKENS_PER_S), value
+    if field in _FRACTIONS:
+        return {field: number_of(text, mark)}
+    count = count_of(text, mark)
+    if field == "gbs" and count >= _BATCH_OF_TOKENS:
+        raise UnreadableError(f"{text!r} seems to count tokens, not sequences")
+    if not (count.is_integer() and count >= (field != "zero")):
+        raise UnreadableError(f"{text!r} is not a count")
+    return {field: int(count)}

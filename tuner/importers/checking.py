@@ -6,14 +6,16 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from tuner.importers.cells import UNKNOWN, CellValues, plainly_says_oom, says_oom
-from tuner.importers.headings import EACH, TOKENS_PER_S
+from tuner.importers.cells import NAMED_GPUS, UNKNOWN, plainly_says_oom
+from tuner.importers.figures import CellValues, says_oom
 from tuner.importers.numbers import UnreadableError
+from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
 from tuner.spec.validation import problem_with
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
 _ROUNDING = 0.1  # the relative mismatch allowed between a rounded step time and a rounded rate
+_JOINED_BY = {"note": "; ", UNKNOWN: "; "} | dict.fromkeys(("case", "model", "build"), " ")
 
 
 @dataclass(frozen=True)
@@ -24,16 +26,18 @@ class ImportedRun:
     file: str
     line: int | None = None
     steps_s: tuple[float, ...] | None = None  # every step's time, if the run came from a log
+    headings: tuple[str, ...] = ()  # its table's, if it came from one
 
 
 @dataclass(frozen=True)
 class Skipped:
-    """A file, row or column that could not be read, and the reason."""
+    """A file, table, row or column that could not be read, and the reason."""
 
     file: str
     line: int | None
     reason: str
-    is_a_column: bool = False  # True if a column was not understood, and no row was skipped
+    is_a_notice: bool = False  # True if it is about a column, and no row was skipped
+    headings: tuple[str, ...] = ()  # those of its table
 
     def __str__(self) -> str:
         return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.reason}"
@@ -42,21 +46,19 @@ class Skipped:
 def run_of(parts: Iterable[CellValues]) -> Run:
     """Merges the values of a row's cells into a checked run, or raises `UnreadableError`."""
     stated = _merged(parts)
+    if IGNORED in stated:
+        raise UnreadableError(f"{stated[IGNORED]!r} compares other rows")
     remark = str(stated.get("note", ""))
     if plainly_says_oom(remark):
         stated.setdefault("status", "oom")
     if unread := stated.pop(UNKNOWN, None):
         stated["note"] = "; ".join(filter(None, [remark, str(unread)]))
+    stated = _with_gpus(stated)
     figures = {name: float(v) for name, v in stated.items() if isinstance(v, int | float)}
-    if nodes := figures.get(NODES):
-        if "gpus_per_node" in figures:
-            gpus = int(nodes * figures["gpus_per_node"])
-            stated = _merged([stated, {"gpus": gpus}])
-        elif "gpus" in figures and figures["gpus"] % nodes == 0:
-            stated["gpus_per_node"] = int(figures["gpus"] // nodes)
+    gpus = _gpus(figures)
     for rate in ("samples_per_s", TOKENS_PER_S):
-        if figures.get(rate + EACH):
-            figures[rate] = float(stated.setdefault(rate, figures[rate + EACH] * _gpus(stated)))
+        if gpus and figures.get(rate + EACH):
+            figures[rate] = float(stated.setdefault(rate, figures[rate + EACH] * gpus))
     if figures.get(TOKENS_PER_S) and figures.get("seq"):
         stated.setdefault("samples_per_s", figures[TOKENS_PER_S] / figures["seq"])
     try:
@@ -70,18 +72,26 @@ def run_of(parts: Iterable[CellValues]) -> Run:
             raise UnreadableError(f"it has a speed, and its remark speaks of OOM: {remark!r}")
         run = run.model_copy(update={"status": "oom"})
     if not (run.status or run.has_run):
-        lack = "tokens a second, and no sequence length" if TOKENS_PER_S in stated else None
-        raise UnreadableError(f"it has {lack or 'no time, no throughput and no mark of failure'}")
+        raise UnreadableError(_lack(stated, gpus))
     return _with_rates(run)
 
 
+def _lack(stated: CellValues, gpus: float | None) -> str:
+    """Says why a row gives no speed."""
+    if not gpus and any(name.endswith(EACH) for name in stated):
+        return "its rate is for one GPU, and it gives no count of GPUs. Add a column gpus"
+    if TOKENS_PER_S in stated:
+        return "it has tokens a second, and no sequence length. Add a column seq"
+    return "it has no time, no throughput and no mark of failure"
+
+
 def _merged(parts: Iterable[CellValues]) -> CellValues:
-    """Merges cells' values. Notes are joined, the worst status wins, and other conflicts raise."""
+    """Merges cells' values. Texts are joined, the worst status wins, and other conflicts raise."""
     whole: CellValues = {}
     for name, value in (item for part in parts for item in part.items()):
         before = whole.setdefault(name, value)
-        if name in ("note", UNKNOWN) and before != value:
-            whole[name] = f"{before}; {value}"
+        if name in _JOINED_BY and before != value:
+            whole[name] = f"{before}{_JOINED_BY[name]}{value}"
         elif name == "status":
             whole[name] = min(str(before), str(value), key=("oom", "failed", "ok").index)
         elif before != value:
@@ -89,13 +99,23 @@ def _merged(parts: Iterable[CellValues]) -> CellValues:
     return whole
 
 
-def _gpus(stated: CellValues) -> float:
+def _with_gpus(stated: CellValues) -> CellValues:
+    """Adds the count of GPUs, or of those in a node, where the row's other counts give it."""
+    nodes, gpus = int(stated.get(NODES, 0)), int(stated.get("gpus", 0))
+    if nodes and "gpus_per_node" in stated:
+        return _merged([stated, {"gpus": nodes * int(stated["gpus_per_node"])}])
+    if nodes and gpus and gpus % nodes == 0:
+        return stated | {"gpus_per_node": gpus // nodes}
+    if NAMED_GPUS in stated and nodes <= 1:
+        return {"gpus": stated[NAMED_GPUS]} | stated
+    return stated
+
+
+def _gpus(counts: dict[str, float]) -> float | None:
     """Returns the row's count of GPUs: the stated one, or the product of its parallel sizes."""
-    if "gpus" in stated:
-        return float(stated["gpus"])
-    if not stated.keys() >= {"dp", "mp", "pp"}:
-        raise UnreadableError("its rate is for one GPU, and it gives no count of GPUs")
-    return math.prod(float(stated.get(name, 1)) for name in ("dp", "mp", "pp", "cp"))
+    if "gpus" in counts or not counts.keys() >= {"dp", "mp", "pp"}:
+        return counts.get("gpus")
+    return math.prod(counts.get(name, 1) for name in ("dp", "mp", "pp", "cp"))
 
 
 def _check_sizes(run: Run, accumulation: float | None) -> None:
@@ -109,6 +129,8 @@ def _check_sizes(run: Run, accumulation: float | None) -> None:
     if run.gpus and (product != run.gpus if is_whole else run.gpus % product):
         factors = " x ".join(f"{name} {size}" for name, size in sizes.items())
         raise UnreadableError(f"{factors} is {product}, and it has {run.gpus} GPUs")
+    if run.gbs and run.mbs and not run.dp and run.gbs % run.mbs:
+        raise UnreadableError(f"gbs {run.gbs} is not a multiple of mbs {run.mbs}")
     if run.gbs and run.mbs and run.dp:
         batch = f"dp {run.dp} x mbs {run.mbs}"
         if run.gbs % (run.dp * run.mbs):

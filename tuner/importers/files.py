@@ -3,14 +3,16 @@
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Self
 
-from pydantic import ValidationError
+from pydantic import TypeAdapter, ValidationError
 
 from tuner.errors import InputError
 from tuner.importers.checking import ImportedRun, Skipped
+from tuner.importers.headings import Glossary
 from tuner.importers.logged_run import LoggedRun, read_run
 from tuner.importers.pasted import read_pasted
 from tuner.logs.formats import FORMATS
@@ -19,16 +21,20 @@ from tuner.records import standard_error
 from tuner.results.formats import to_runs
 from tuner.results.ranking import read_ranking
 from tuner.spec.document import read_text
+from tuner.spec.schema import Command
+from tuner.spec.validation import problem_with
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.tables.rows import Run
 
 MAX_TABLE_MIB = 16
 _LONGEST_PASTE = 2**16
+_STEP_TIME = Command.model_fields["step_time"].rebuild_annotation()  # as a spec checks it
 _NOTHING = (
-    "has no step time, no failure and no table. Give a table whose header names a case or a layout "
-    "and a time or a throughput; or a log that reaches its first steps, from one of: "
-    + ", ".join(FORMATS)
+    "has no step time, no failure and no table. A log must reach its first steps. If it is not "
+    f"from one of {', '.join(FORMATS)}, say where its step times are, as in "
+    r"--step-time 'took ([\d.]+) s'. If it is a table, say what its headings mean, as in "
+    "--column 'Micro Bsz=mbs'"
 )
 
 
@@ -37,6 +43,16 @@ class Hints:
     """What the user says about files that tune cannot read unaided."""
 
     step_time: str | None = None  # a pattern for the log's step times
+    glossary: Glossary = field(default_factory=Glossary)  # the meanings of a table's headings
+
+    @classmethod
+    def parse(cls, step_time: str | None, columns: Iterable[str]) -> Self:
+        """Reads `--step-time` and each `--column`, or raises `InputError`."""
+        try:
+            TypeAdapter(_STEP_TIME).validate_python(step_time)
+        except ValidationError as error:
+            raise InputError(f"--step-time: {problem_with(error.errors()[0])}") from None
+        return cls(step_time, Glossary.parse(columns))
 
 
 NO_HINTS = Hints()
@@ -90,7 +106,7 @@ def _read_file(path: Path, name: str, hints: Hints) -> list[ImportedRun | Skippe
     is_a_long_log = logged.steps_s and path.stat().st_size > _LONGEST_PASTE
     if path.suffix != ".gz" and path.is_file() and not is_a_long_log:
         try:
-            rows = read_pasted(read_text(path, MAX_TABLE_MIB, "table"), str(path))
+            rows = read_pasted(read_text(path, MAX_TABLE_MIB, "table"), str(path), hints.glossary)
         except InputError as error:  # a log may be of any size, and hold any bytes
             refusal = error
     from_log = [_run_of_log(logged, path)] if logged.steps_s else []

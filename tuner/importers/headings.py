@@ -1,86 +1,61 @@
-"""What a column's heading means, as people write it.
+"""What a column's heading means: as people write it, or as `--column` says.
 
 A figure is a measured time, throughput or memory peak. A build is a software variant that a table
 compares side by side, such as `nightly`.
 """
 
-import difflib
 import re
-from dataclasses import dataclass, replace
+import shlex
+import unicodedata
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
+from itertools import combinations
+from typing import Self
 
-from tuner.importers.numbers import PER_GPU, UNIT, unit_of
-from tuner.knobs.layout import SYNONYMS
+from tuner.errors import InputError, suggest
+from tuner.importers.numbers import PER_GPU, SCALES, UNIT, unit_of
+from tuner.importers.vocabulary import (
+    BATCH,
+    FIGURES,
+    IGNORED,
+    MEMORY,
+    RATES,
+    SIZES,
+    SPEED,
+    TIMES,
+    TOKENS_PER_S,
+    figure_named,
+    setting_named,
+    words_of,
+)
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
-# Fields that a table may have, but that are not columns of a `Run`.
-TOKENS_PER_S = "tokens_per_s"
-SPEED = "speed"  # its unit tells which figure it is
-SPLIT_RECOMPUTE = "recompute+partition_activations"  # one yes or no for both
-OOM = "oom"  # yes or no
-EACH = " of each GPU"  # the suffix of a per-GPU rate's name
-DERIVED = "derived"  # follows from the other columns
-
-_NAMES = {
-    "case": "case casename name test testcase config experiment run benchmark",
-    "model": "size modelsize modelname params parameters",
-    "build": "version commit branch",
-    "gpu": "gpuname gputype device hardware",
-    "gpus": "ngpus numgpus gpucount worldsize devices",
-    NODES: "nodes nnodes numnodes",
-    "layers": "numlayers nlayers",
-    "hidden": "hiddensize hs dmodel",
-    "heads": "numheads attentionheads nah",
-    "seq": "sl seqlen seqlength sequencelength sequence",
-    "vocab": "vocabsize vocabulary",
-    "precision": "dtype",
-    "dp": "dataparallel dpsize",
-    "mp": "tensorparallel modelparallel tpsize mpsize",
-    "pp": "pipelineparallel ppsize",
-    "cp": "contextparallel",
-    "ep": "expertparallel",
-    "mbs": "microbatch microbatchsize",
-    "gbs": "globalbatch globalbatchsize",
-    ACCUMULATION: "gas acc accumulation gradacc gradaccum gradientaccumulation microbatches",
-    "interleave": "interleaved vp vpp",
-    "scatter_gather": "scattered",
-    "sequence_parallel": "sp",
-    "zero": "zerostage",
-    "recompute": "ac checkpointing activationcheckpointing recomputation",
-    "recompute_layers": "acchunk acchunks",
-    "partition_activations": "dac partitioned",
-    SPLIT_RECOMPUTE: "acdac",
-    "mem_alloc_mib": "maxmemallocated memallocated memoryallocated allocated maxallocated",
-    "mem_reserved_mib": "maxmemreserved memreserved memoryreserved reserved maxreserved "
-    "memory mem maxmem peakmemory gpumemory maxmemory peakmem",
-    "step_s": "latency time steptime itertime iterationtime timeperiteration timeperstep",
-    SPEED: "throughput speed",
-    "tflops": "tflop tflopsgpu tflopspergpu",
-    "status": "result state",
-    OOM: "oom outofmemory",
-    "note": "notes comment comments remark remarks",
-    DERIVED: "btokens btokensday estaggrpetaflops mfu",
-}
-_FIELDS = {name: field for field, names in _NAMES.items() for name in names.split()}
-_FIELDS |= {name.replace("_", ""): name for name in Run.model_fields} | SYNONYMS
-_UNITS_IN_NAMES = {"memallocmib": "mib", "memreservedmib": "mib"}
-_FIELDS.pop("steps")  # a count of steps, unless it is spelt step_s
-_IMPLIED = {"step_s": "s", "samples_per_s": "samples/s", TOKENS_PER_S: "tokens/s"}
-_WITH_UNIT = re.compile(rf"(?i)(?P<name>.*?)(?:^|[\s(\[,_]+)(?:in )?(?P<unit>{UNIT})[)\]]?")
-FIGURES = {  # the measured fields, each with its possible units
-    "mem_alloc_mib": ("mib", "gib"),
-    "mem_reserved_mib": ("mib", "gib"),
-    "step_s": ("s", "ms"),
-    SPEED: ("samples/s", "tokens/s", "steps/s"),
-}
-_THOUSANDS = re.compile(r"(?i)(?<![a-z])k ?(?=tok|sample|im)")
-# A figure with one of these words measures something other than a training step on a GPU.
-_OTHER_FIGURE = re.compile(
-    r"(?i)(?<![a-z])(?:per|epochs?|total|wall|fwd|forward|bwd|backward|optimizer|comm\w*|data"
-    r"|load\w*|wait\w*|start\w*|eval\w*|cpu|host|std\w*|min)(?![a-z0-9])"
+_UNIT = re.compile(rf"(?<!\S){UNIT}")
+_SCALE = re.compile(r"(?i)(?<![a-z0-9])[km](?= ?(?:tok|sample|im))|(?<=\()[km](?=\))")
+_REWORDINGS = (
+    (re.compile(r"(?i)\b(?:tgs|tps(?= ?(?:/|per) ?gpu)|tokens/s/p)\b"), "tokens/s/gpu"),
+    (re.compile(r"(?i)\b(tok|tokens|samples) (?=s(?:ec)?\b)"), r"\1/"),  # as in `tok_s`
+    # A remark on where a figure was taken, or on how to read it.
+    (re.compile(r"(?i)\b(?:(?:over|of|last) )+\d+ (?:steps|iters|iterations|runs)\b(?=\))"), ""),
+    (re.compile(r"(?i)\b(?:rank ?0|steps \d+\W\d+|(?:lower|higher) is better)\b"), ""),
 )
-_LONGEST = 200
+# A name that ends in one of these is a part of a step, another job or a statistic, and no build.
+_OTHER_FIGURE = re.compile(
+    r"(?:^| )(?:per(?: \d+)? \w+|epochs?|steps|total|train|wall|elapsed|init|start(?:up)?|warmup"
+    r"|fwd|forward|bwd|backward|pass|optimizer|attention|attn|mlp|comm|communication|compute"
+    r"|compile|data|(?:data)?load(?:er|ing)?|wait|save|ckpt|cpu|host|cuda"
+    r"|eval|val|inference|prefill|decode|input|output"
+    r"|std|stddev|min|max|peak|p\d\d|pct|saved|delta|\u03b4|diff|change)(?: time)?$"
+)
+_A_BUILD = re.compile(
+    r"(?i)(?<![a-z])(?:baseline|before|after|old|new|ours|main|master|nightly|pr|commit|v\d)"
+    r"(?![a-z])"
+)
+_LONGEST, _MOST_WORDS = 200, 12
+_TARGETS = (*Run.model_fields, "step_ms", TOKENS_PER_S, NODES, ACCUMULATION, IGNORED)
+_STATED, _BEST, _PLAIN, _DERIVED, VAGUE = range(5)  # ranks
 
 
 @dataclass(frozen=True)
@@ -88,70 +63,134 @@ class Heading:
     """A column's heading as it was written, and the field and unit that it stands for."""
 
     text: str
-    field: str | None  # None if it is not known
+    field: str | None  # None if it is not known; `mp+pp` for `TP/PP`
     unit: str | None = None
     build: str = ""  # the column's build, if each build has columns of its own
     is_per_gpu: bool = False
     scale: int = 1  # 1000 for a rate in thousands, as in `k tokens/s`
+    rank: int = _PLAIN  # of several columns for one figure, the lowest is read
+
+    @property
+    def is_a_note(self) -> bool:
+        """True if the column's cells can only be kept as notes."""
+        return self.field in (None, BATCH)
+
+    def option(self, target: str = "COLUMN") -> str:
+        """Returns the option that says what this column is, quoted for a shell."""
+        return f"--column {shlex.quote(f'{self.text}={target}')}"
 
 
 @lru_cache(maxsize=4096)
 def heading_of(text: str) -> Heading:
-    """Interprets a heading, allowing for synonyms, misspellings, units and per-GPU rates."""
-    name = text[:_LONGEST].strip("*` ")
-    name, per_gpu = PER_GPU.subn("", "tokens/s/GPU" if name.lower() == "tgs" else name)
-    name, thousands = _THOUSANDS.subn("", name)
-    found = _plain_heading(text, name.removesuffix("()").strip())
-    return replace(found, is_per_gpu=bool(per_gpu), scale=1000 if thousands else 1)
+    """Interprets a heading by its words. One that is not known still has its unit."""
+    name = " ".join(text[:_LONGEST].replace("_", " ").split())
+    if setting := "gpu_mem_gib" if text == "gpu_mem_gib" else _settings_in(name):
+        return Heading(text, setting)
+    for wording, plain in _REWORDINGS:
+        name = wording.sub(plain, name)
+    scale = _SCALE.search(name)
+    name, per_gpu = PER_GPU.subn("", " ".join(words_of(_SCALE.sub("", name))))
+    units = _UNIT.findall(name)
+    unit = unit_of(units[0]) if len(set(map(unit_of, units))) == 1 else None
+    words = (_UNIT.sub("", name) if unit else name).split()
+    figure = figure_named(words, unit, is_per_step=any(" per " in each for each in units))
+    if scale and unit not in (None, *RATES):
+        figure = None
+    times = SCALES[scale[0].lower()] if scale else 1
+    return Heading(text, figure, unit, "", bool(per_gpu), times, _rank(words, unit))
 
 
-def _plain_heading(text: str, name: str) -> Heading:
-    """Interprets `name`: the heading `text` without its per-GPU and thousands marks."""
-    unit = None
-    if implied := _IMPLIED.get(name.lower()):
-        return Heading(text, SPEED, implied)
-    if field := _field_of(name, may_guess=False):
-        return Heading(text, field, _UNITS_IN_NAMES.get(_key(name)))
-    if match := _WITH_UNIT.fullmatch(name):
-        name, unit = match["name"], unit_of(match["unit"])
-        if not name and unit not in ("mib", "gib") and "/" in match["unit"]:
-            return Heading(text, SPEED, unit)
-    field = _field_of(name, may_guess=True)
-    if field and unit and unit not in FIGURES.get(field, ()):  # two headings, as in `TFLOPs Sec/it`
-        return Heading(text, None)
-    return Heading(text, field, unit)
+def _settings_in(name: str) -> str | None:
+    """Returns the setting that a name stands for, or several joined by `+`, as for `TP/PP/DP`."""
+    if setting := setting_named(words_of(name)):
+        return setting
+    listed = re.sub(r"(?i)^parallel\w*", "", name)
+    parts = [setting_named(words_of(part)) for part in re.split(r"[/,\xd7-]| x ", listed)]
+    return "+".join(filter(None, parts)) if all(parts) else None
 
 
-def is_spelt_right(text: str) -> bool:
-    """True if the heading, with or without its unit, is a known name and needs no guess."""
-    match = _WITH_UNIT.fullmatch(text[:_LONGEST])
-    return _key(text) in _FIELDS or bool(match and _key(match["name"]) in _FIELDS)
+def _rank(words: list[str], unit: str | None) -> int:
+    """Puts a median and a peak first, and last a `time` in seconds, which may be a whole run's."""
+    if words == ["time"] and unit != "ms":
+        return VAGUE
+    if {"median", "peak", "max"} & set(words):
+        return _BEST
+    return _DERIVED if unit == "steps/s" else _PLAIN
 
 
-def as_build_heading(heading: Heading) -> Heading:
-    """Reads an unknown heading as a build's name, as in `nightly` or `nightly memory (MiB)`.
+def as_build_heading(heading: Heading, *, is_measured: bool = False) -> Heading:
+    """Reads an unknown heading as a build's figure, as in `nightly memory (MiB)`, if it is one.
 
-    A heading that measures something other than a training step stays unknown.
+    A bare name is a build if `is_measured`, which says that its cells have units; or if it has a
+    unit of time and a word such as `baseline`.
     """
-    match = _WITH_UNIT.fullmatch(heading.text[:_LONGEST])
-    name = match["name"] if match else heading.text
-    if _OTHER_FIGURE.search(name) and re.search("(?i)time|latency|mem|throughput|speed", name):
-        return Heading(heading.text, None)
-    build, _, last = name.rpartition(" ")
-    if build and (field := _field_of(last, may_guess=True)) in FIGURES:
-        return replace(heading, field=field, build=build)
-    return replace(heading, field=SPEED, build=name)
+    text = heading.text[:_LONGEST]
+    edges = [0, *(gap.end() for gap in re.finditer(r"[\s_]+", text)), len(text)][:_MOST_WORDS]
+    found, name = heading, re.sub(rf"(?i)[\s_(\[]+{UNIT}[)\]]?$", "", text)
+    for start, end in sorted(combinations(edges, 2), key=lambda span: span[1] - span[0]):
+        rest = heading_of(f"{text[:start]} {text[end:]}")
+        if rest.field in FIGURES:
+            found, name = rest, text[start:end].strip("_ :,-")
+            break
+    else:
+        if is_measured or (heading.unit in TIMES and names_a_build(name)):
+            found = replace(heading, field=SPEED)
+    if not (found.field and name) or _OTHER_FIGURE.search(" ".join(words_of(name))):
+        return heading
+    return replace(found, text=heading.text, build=re.sub(r"^\((.*)\)$", r"\1", name))
 
 
-def _key(name: str) -> str:
-    """Returns a name as `_FIELDS` spells it: in lower case, with only its letters and digits."""
-    return re.sub(r"[\W_]", "", name.lower())
+def names_a_build(name: str) -> bool:
+    """True if a name has a word that only a build has, such as `baseline` or `commit`."""
+    return _A_BUILD.search(name) is not None
 
 
-def _field_of(name: str, *, may_guess: bool) -> str | None:
-    """Looks up a name's field. With `may_guess`, a slightly misspelt long name matches too."""
-    key = _key(name)
-    if key in _FIELDS or not may_guess or len(key) < 6:
-        return _FIELDS.get(key)
-    alike = [known for known in _FIELDS if abs(len(known) - len(key)) <= 1 and known[0] == key[0]]
-    return next((_FIELDS[known] for known in difflib.get_close_matches(key, alike, 1, 0.84)), None)
+@dataclass(frozen=True)
+class Glossary:
+    """The meanings that `--column` gives to headings. They come before tune's own reading."""
+
+    stated: Mapping[str, Heading] = field(default_factory=dict)  # by `_key`
+
+    @classmethod
+    def parse(cls, options: Iterable[str]) -> Self:
+        """Reads options of the form `HEADING=COLUMN` or `HEADING=COLUMN@BUILD`."""
+        stated: dict[str, Heading] = {}
+        for heading in map(_stated_heading, options):
+            if stated.setdefault(_key(heading.text), heading) != heading:
+                raise InputError(f"--column: {heading.text!r} is given twice. Keep one.")
+        return cls(stated)
+
+    def heading(self, text: str) -> Heading:
+        """Interprets a heading."""
+        stated = self.stated.get(_key(text))
+        return replace(stated, text=text) if stated else heading_of(text)
+
+    def refuse_unused(self, headings: Iterable[str]) -> None:
+        """Raises `InputError` if a stated heading is none of the `headings` that tables had."""
+        seen = {_key(text): repr(text) for text in headings if text}
+        for key, stated in self.stated.items():
+            if key not in seen:
+                hint = suggest(repr(stated.text), seen.values()) if seen else "No table was found."
+                raise InputError(f"--column: no table has the heading {stated.text!r}. {hint}")
+
+
+def _key(text: str) -> str:
+    """Returns a heading without what a user need not type exactly: case, spaces and emphasis."""
+    return re.sub(r"[\s*`]", "", unicodedata.normalize("NFKC", text).casefold())
+
+
+def _stated_heading(option: str) -> Heading:
+    """Reads one `--column`. The heading's own unit holds, unless the option spells one out."""
+    text, _, target = (part.strip() for part in option.rpartition("="))
+    target, _, build = (part.strip() for part in target.partition("@"))
+    if not (text and target):
+        raise InputError(f"--column: {option!r} must be HEADING=COLUMN, as in 'Micro Bsz=mbs'.")
+    meant = Heading(target, IGNORED) if target == IGNORED else heading_of(target)
+    if meant.is_a_note:
+        raise InputError(f"--column: {target!r} is not a column. {suggest(target, _TARGETS)}")
+    own, unit = heading_of(text), meant.unit
+    alike = SIZES if meant.field in MEMORY else TIMES if unit in TIMES else (*TIMES, *RATES)
+    if own.unit in alike and (unit is None or target in ("step_s", *MEMORY)):
+        unit = own.unit
+    is_per_gpu, scale = meant.is_per_gpu or own.is_per_gpu, max(meant.scale, own.scale)
+    return Heading(text, meant.field, unit, build, is_per_gpu, scale, _STATED)

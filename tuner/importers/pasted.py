@@ -6,25 +6,18 @@ is a software variant that is compared side by side, such as `nightly`.
 
 import re
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
 
-from tuner.importers.cells import CellValues, is_a_value
+from tuner.importers.body import read_body
+from tuner.importers.cells import is_a_value
 from tuner.importers.checking import ImportedRun, Skipped, run_of
-from tuner.importers.header import SEPARATORS, SPACE, Header, split
-from tuner.importers.headings import FIGURES
+from tuner.importers.figures import CellValues
+from tuner.importers.header import Header
+from tuner.importers.headings import Glossary
+from tuner.importers.html_tables import with_html_rewritten
 from tuner.importers.numbers import NUMBER, DecimalMark, UnreadableError, decimal_mark, number_of
+from tuner.importers.shapes import reshaped
+from tuner.importers.splitting import SEPARATORS, SPACE, Line, lines_in, split
 
-_BLANK = re.compile(r"[\s|:;,+=\"`\u2500-\u257f-]*")  # a blank line, a rule or an empty row
-_OPEN_QUOTE = re.compile(r'(?:^|[,;\t])"(?:[^"]|"")*$')
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\ufeff\u200b]")
-# Full-width digits, letters and signs as ASCII. The comma and the semicolon stay, or they would
-# split cells; and NFKC would turn a power into one more digit.
-_TO_ASCII = {
-    code: code - 0xFEE0 for code in range(0xFF01, 0xFF5C) if chr(code - 0xFEE0) not in ',;"'
-}
-_TO_ASCII |= str.maketrans("\xa0\u3000\u066b", "  .")
-_LONGEST_LINE = 20_000
-_LINES_IN_A_CELL = 50
 _LOOK_AHEAD = 5
 _LINES_BEFORE_A_TABLE = 300
 _GAP = r"[\s,;\"]+"  # a spreadsheet may have put separators between the words
@@ -37,69 +30,45 @@ _TIMING = re.compile(
 )
 
 
-class _Line(NamedTuple):
-    number: int
-    text: str
-
-
-def read_pasted(text: str, file: str) -> list[ImportedRun | Skipped]:
+def read_pasted(
+    text: str, file: str, glossary: Glossary | None = None
+) -> list[ImportedRun | Skipped]:
     """Reads the tables and timing lines in a text. The result is empty if it has neither.
 
     `file` is only the name that each result gives as its origin.
     """
-    lines = list(_lines(text))
+    lines, glossary = list(with_html_rewritten(list(lines_in(text)))), glossary or Glossary()
     read = list(_timings(lines, file)) if any(_is_a_timing(line.text) for line in lines) else []
     lines = [line for line in lines if not re.search("input_shape|Relative.speed:", line.text)]
-    tables = [(header, rows) for header, rows in _tables(lines) if rows]  # no rows: only a title
-    if any(header for header, _ in tables):
-        for header, rows in tables:
-            read += _rows(header, rows, file)
+    tables = _tables(lines[:_LINES_BEFORE_A_TABLE], glossary)  # scanning a whole log is slow
+    has_one = any(header and not header.lack for header, _ in tables)
+    if has_one and len(lines) > _LINES_BEFORE_A_TABLE:
+        tables = _tables(lines, glossary)
+    for header, rows in tables:
+        if header:
+            read += read_body(header, rows, file)
+        elif has_one:
+            read += [Skipped(file, line.number, "it has no header above it") for line in rows]
     return sorted(read, key=lambda each: each.line or 0)
 
 
-def _lines(text: str) -> Iterator[_Line]:
-    """Yields the lines that have content, cleaned up. A quoted cell may join several."""
-    raw = [line[:_LONGEST_LINE] for line in re.split(r"\r\r\n|\r\n|\r|\n", text)]
-    place = 0
-    while place < len(raw):
-        length = 1
-        if raw[place].count('"') % 2 and _OPEN_QUOTE.search(raw[place]):
-            later = enumerate(raw[place + 1 : place + _LINES_IN_A_CELL], 2)
-            length = next((n for n, line in later if line.count('"') % 2), 1)
-        line = " ".join(raw[place : place + length])
-        line = _CONTROL.sub("", line).translate(_TO_ASCII)
-        if not _BLANK.fullmatch(line):
-            yield _Line(place + 1, re.sub(r"^(> ?)+", "", line))
-        place += length
-
-
-def _tables(lines: Sequence[_Line]) -> list[tuple[Header | None, list[_Line]]]:
-    """Groups the lines into tables, each with its header, or None if it has no known one."""
-    tables: list[tuple[Header | None, list[_Line]]] = [(None, [])]
+def _tables(lines: Sequence[Line], glossary: Glossary) -> list[tuple[Header | None, list[Line]]]:
+    """Groups the rows into tables, each with its header, or None if it has none."""
+    lines = reshaped(lines, glossary)
+    tables: list[tuple[Header | None, list[Line]]] = [(None, [])]
     for place, line in enumerate(lines):
         header, rows = tables[-1]
-        if len(tables) == 1 and place > _LINES_BEFORE_A_TABLE:  # a log; scanning it is slow
-            break
         below = [each.text for each in lines[place + 1 : place + 1 + _LOOK_AHEAD]]
-        if header and header.is_a_row(line.text):
+        is_a_row = header is not None and not line.opens_a_table and header.is_a_row(line.text)
+        if header and is_a_row and not header.lack:
             rows.append(line)
-        elif found := Header.find(line.text, line.number, below):
+        elif (found := Header.find(line, below, glossary, header)) and not (
+            is_a_row and found.lack
+        ):
             tables.append((found, []))
-        elif header and below and _heads_another_table(line.text, below[0], header):
-            tables.append((None, []))
         elif _looks_like_a_row(line.text) or (header and _is_amid_rows(lines, place, header, rows)):
             rows.append(line)
-    return tables
-
-
-def _heads_another_table(text: str, below: str, header: Header) -> bool:
-    """True if `text` heads a table of unknown columns, so `header` no longer applies.
-
-    `below` is the line after `text`.
-    """
-    cells, next_cells = (list(filter(None, split(t, header.separator))) for t in (text, below))
-    is_words = len(cells) > 1 and not any(map(is_a_value, cells))
-    return is_words and len(cells) == len(next_cells) and header.is_a_row(below)
+    return [(header, rows) for header, rows in tables if rows]  # one with no rows is a title
 
 
 def _looks_like_a_row(text: str) -> bool:
@@ -108,7 +77,7 @@ def _looks_like_a_row(text: str) -> bool:
     return any(2 < sum(map(is_a_value, cells)) >= len(cells) / 2 for cells in splits)
 
 
-def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list[_Line]) -> bool:
+def _is_amid_rows(lines: Sequence[Line], place: int, header: Header, rows: list[Line]) -> bool:
     """True if `lines[place]` fills the table's columns, or lies between two of its rows.
 
     `rows` holds the table's rows so far.
@@ -118,46 +87,14 @@ def _is_amid_rows(lines: Sequence[_Line], place: int, header: Header, rows: list
     if header.separator != SPACE and len(cells) == len(header.headings):
         return sum(map(bool, cells)) > 1
     follows_a_row = bool(rows) and rows[-1].number == number - 1
-    return follows_a_row and any(n == number + 1 and header.is_a_row(text) for n, text in after)
+    return follows_a_row and any(n == number + 1 and header.is_a_row(text) for n, text, _ in after)
 
 
-def _rows(
-    header: Header | None, rows: Sequence[_Line], file: str
-) -> Iterator[ImportedRun | Skipped]:
-    """Yields a run, or the reason for skipping it, for each row and each build of a table."""
-    if header is None:
-        reason = "no header above it names a case or a layout, and a time or a throughput"
-        yield from (Skipped(file, line.number, reason) for line in rows)
-        return
-    if unknown := [repr(each.text) for each in header.headings if each.text and not each.field]:
-        reason = f"no column is known as {', '.join(unknown)}; its cells are kept only as notes"
-        yield Skipped(file, header.line, reason, is_a_column=True)
-    is_figure = [heading.field in (*FIGURES, "tflops") for heading in header.headings]
-    cells_of_figures = (
-        cell
-        for line in rows
-        for cell, counts in zip(split(line.text, header.separator), is_figure, strict=False)
-        if counts
-    )
-    mark = decimal_mark(cells_of_figures)
-    for line in rows:
-        try:
-            cells = header.cells(line.text)
-        except UnreadableError as error:
-            yield Skipped(file, line.number, str(error))
-            continue
-        for build in header.build_names:
-            try:
-                yield ImportedRun(run_of(header.columns(cells, build, mark)), file, line.number)
-            except UnreadableError as error:
-                yield Skipped(file, line.number, f"for {build}, {error}" if build else str(error))
-
-
-def _timings(lines: Sequence[_Line], file: str) -> Iterator[ImportedRun | Skipped]:
+def _timings(lines: Sequence[Line], file: str) -> Iterator[ImportedRun | Skipped]:
     """Yields a run for each timing line, on the GPU that was last named above it."""
     times = (found for line in lines for found in re.findall(r"([\d.,]+) ?ms", line.text))
     gpu, mark = "", decimal_mark(times)
-    for number, text in lines:
+    for number, text, _ in lines:
         gpu = _gpu_in(text) or gpu
         if _is_a_timing(text):
             try:

@@ -5,7 +5,7 @@ A case is one model and layout in a benchmark's table.
 
 import re
 
-from tuner.knobs.layout import CORE, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
+from tuner.knobs.layout import CORE, CORE_BY_NAME, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
 from tuner.tables.rows import Run
 
 NODES, ACCUMULATION = "nodes", "accumulation"  # read from names, but not columns of a `Run`
@@ -24,13 +24,21 @@ _WORDS: dict[str, tuple[str, bool | str]] = {
     **{RECOMPUTE.word(mode): ("recompute", str(mode)) for mode in RECOMPUTE.values},
     **{knob.word(True): (knob.name, True) for knob in CORE if knob.is_switch},
 }
-_LEAST_SIZES = 2
+# Knobs also count where they are run together or spaced out, as in `TP2PP4` or `TP 2, PP 4`.
+_KNOBS = "|".join(name for name in _SIZES if name in CORE_BY_NAME | SYNONYMS)
+_KNOB = re.compile(rf"(?<![a-z])({_KNOBS})(?![a-z])(?: ?[=:-]? ?(\d{{1,9}})(?![\d.]|[kmb]\b))?")
 
 
-def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
-    """Returns the settings in a case's name, by column; empty if it states under two sizes."""
-    words = re.split(r"[_\s,]+", name[:1000].strip("*` ").lower())
-    columns: dict[str, bool | int | float | str] = {}
+def columns_in_name(name: str, least: int = 2) -> dict[str, bool | int | float | str]:
+    """Returns the settings in a case's name, by column; empty if it states under `least` sizes."""
+    name = name[:1000].strip("*` ").lower()
+    words = re.split(r"[_\s,]+", name)
+    knobs = {(_SIZES[word], size) for word, size in _KNOB.findall(name)}
+    if len(dict(knobs)) < len(knobs):  # as in `tp2 vs tp4`
+        return {}
+    is_plain = all(size for _, size in knobs)  # in `2tp4pp`, the 4 is not tp's
+    columns: dict[str, bool | int | float | str] = {k: int(n) for k, n in sorted(knobs) if is_plain}
+    is_clear = columns.keys() - {"ep", "cp"}  # alone, those may be an epoch or a checkpoint
     for word in words:
         if size := re.fullmatch(r"([a-z]+)[=:]?(\d{1,9})", word):
             if size[1] in _SIZES:
@@ -39,7 +47,7 @@ def columns_in_name(name: str) -> dict[str, bool | int | float | str]:
             columns |= {NODES: int(nodes[1]), "gpus_per_node": int(nodes[2])}
         elif span := re.fullmatch(r"recompute=full/(\d{1,9})", word):
             columns |= {"recompute": "full", "recompute_layers": int(span[1])}
-    if len(columns) < _LEAST_SIZES:
+    if len(columns) < (least if is_clear else 2):
         return {}
     if "zerofalse" in words:  # LiBai names a stage even when ZeRO is off
         columns["zero"] = 0

@@ -7,6 +7,9 @@ from tests.support.jobs import make_job, make_spec, ran
 from tests.support.program import status_of, tune
 from tests.support.searches import Scripted
 from tests.tuner.tables.test_pasted import shared
+from tuner.cli.display.runs import read_and_report_skips
+from tuner.errors import InputError
+from tuner.importers.files import Hints
 from tuner.results.comparison import Comparison
 from tuner.results.sides import cases_of, sides_of
 from tuner.store.study import Study
@@ -92,3 +95,26 @@ def test_the_speed_stats_give_their_own_ratios():
     path, pattern = shared("speed_stats_run1.txt"), r"Relative speed: .*"
     stated = [line.replace("ms", " ms") for line in re.findall(pattern, path.read_text())]
     assert re.findall(pattern, tune("compare", path).stdout) == stated
+
+
+def test_compare_takes_what_the_user_says_of_a_table_and_a_log(tmp_path):
+    (tmp_path / "new.log").write_text("lap took 2.0 s\n" * 5)
+    (tmp_path / "old.csv").write_text("gpus,Lap\n8,3000\n")
+    hints = "--column", "Lap=step_ms", "--step-time", r"took ([\d.]+) s"
+    text = tune("compare", "new.log", "old.csv", *hints, cwd=tmp_path).stdout
+    assert "Relative speed: 1.50" in text
+
+
+@pytest.mark.parametrize(
+    ("text", "step_time", "columns", "message"),
+    [
+        ("mbs,Lap\n1,2\n", None, ["Lip=step_s"], "no table has the heading 'Lip'.*'Lap'"),
+        ("a lap was done\n", None, [], "--step-time .* --column "),
+        ("a lap was done\n", "lap", [], "--step-time: needs a group"),
+        ("a lap was done\n", "(", [], "--step-time: is no regular expression"),
+    ],
+)
+def test_what_cannot_be_read_names_the_option(tmp_path, text, step_time, columns, message):
+    (tmp_path / "t").write_text(text)
+    with pytest.raises(InputError, match=message):
+        read_and_report_skips([tmp_path / "t"], Hints.parse(step_time, columns))

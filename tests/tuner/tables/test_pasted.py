@@ -90,6 +90,7 @@ def test_however_it_was_saved(separator, has_commas, has_title, has_gaps, is_win
         ("8 2 4 1 3 64 Yes 1MiB 800", "gbs 64 is not a multiple"),
         ("8 2 4 1 2 64 Yes 1MiB 1,250", "decimal comma or a thousands comma"),
         ("8 2 4 1 2 64 Yes 1000 800", "has no unit"),
+        ("8 2 4 1 2 64 2048 Yes 1MiB 800", "under 'AC'"),
         ("8 2 4 1 2 64 Yes 60 / 90 MiB 800", "has no unit"),
         ("8 2 4 1 2 64 Yes 1MiB 800-900", "is a range"),
         ("8 2 4 1 2 64 Yes - -", "no time"),
@@ -144,6 +145,7 @@ PIECES = [
     "/",
     "(",
     ".",
+    *("   ", "\\\n", "|---|", "<table>", "<tr>", "<td rowspan=2>", "</table>", "TP/PP", "8xH100"),
 ]
 
 
@@ -189,7 +191,7 @@ def test_every_row_of_the_abci_sweeps_is_read_or_reported():
 def one_row(headings, cells):
     """The run or the reason, under the settings of eight GPUs and 65,536 tokens a step."""
     text = f"| GPUs | gbs | seq | {headings} |\n| 8 | 64 | 1k | {cells} |"
-    *_, last = read_pasted(text, "t") or [Skipped("t", None, "no table")]
+    *_, last = (each for each in read_pasted(text, "t") if not getattr(each, "is_a_notice", False))
     return last.run if isinstance(last, ImportedRun) else last.reason
 
 
@@ -205,6 +207,19 @@ def one_row(headings, cells):
         ("time (s) | near OOM", "2 | no"),
         ("time (s) | notes", "2 | no OOM"),
         ("time (s) | CPU memory (GB) | ZeRO", "2 | 400 | ZeRO-1"),
+        ("step time (s)", "2000 \xb1 30 ms"),
+        ("step time (ms)", "2 s +/- 30 ms"),
+        ("step time (s)", "~~3~~ **2**"),
+        ("Iter time (avg over 20 steps)", "2 s"),
+        ("mean step (s) | median step (s) | p99 step (s)", "2.5 | 2 | 9"),
+        ("it/s | s/it", "0.51 | 2"),
+        ("Step | Peak", "2000 ms | 80%"),
+        ("step_time_s | token_mb | elapsed_s", "2 | 8192 | 60"),
+        ("step time (s) | memory", "2 | 5 s"),
+        ("tok_per_sec", "32,768"),
+        ("tokens/s (K)", "32.768"),
+        ("tokens/s/p", "4.096k"),
+        ("每卡吞吐 (样本/秒)", "4"),
     ],
 )
 def test_each_of_these_is_a_step_of_two_seconds(headings, cells):
@@ -227,8 +242,18 @@ def test_each_of_these_ran_out_of_memory(headings, cells):
 @pytest.mark.parametrize(
     ("headings", "cells", "reason"),
     [
-        ("time per epoch (s)", "3600", "no table"),
-        ("fwd time (ms) | bwd time (ms)", "1 | 2", "no table"),
+        ("time per epoch (s)", "3600", "--column 'time per epoch (s)=COLUMN'"),
+        ("fwd time (ms) | bwd time (ms)", "1 | 2", "no column"),
+        ("Training time (s)", "3600", "no column"),
+        ("setup time (s)", "30", "no column"),
+        ("elapsed_s | token_mb", "30 | 8192", "no column"),
+        ("gather (ms) | scatter (ms)", "3 | 4", "no column"),
+        ("p90 step time (s) | p99 step time (s)", "3 | 4", "no column"),
+        ("time (100 steps)", "200 s", "no column"),
+        ("tokens/s per node", "32768", "no column"),
+        ("step time (min)", "2", "no column"),
+        ("step time", "2", "--column 'step time=step_ms'"),
+        ("step time (s) | step time (s)", "2 | 2.1", "twice"),
         ("time (s) | notes", "2 | fixed the OOM", "speaks of OOM"),
         ("time (s) | notes", "2 | OOM with mbs 2", "speaks of OOM"),
         ("time (ms)", "1600 -> 1500", "is a range"),
@@ -240,8 +265,7 @@ def test_none_of_these_is_guessed_at(headings, cells, reason):
 
 def step_time_in(cell, separator="|"):
     rows = [["case", "mbs", "step_s", "notes"], ["a", "1", "2", "x"], ["b", "2", cell, "x"]]
-    last = read_pasted(saved(rows, separator), "t")[-1]
-    assert last.line == 3
+    last = next(each for each in read_pasted(saved(rows, separator), "t") if each.line == 3)
     return last.run.step_s if isinstance(last, ImportedRun) else None
 
 
@@ -280,7 +304,13 @@ def test_part_of_a_number_is_never_read(cell, separator):
     assert step_time_in(cell, separator) is None
 
 
-@pytest.mark.parametrize("cell", ["1.2 x 10^3", "1 2345", "1 : 30", "1 \xbd", "1 to 2", "1 s 30"])
+@pytest.mark.parametrize(
+    "cell",
+    [
+        *("1.2 x 10^3", "1 2345", "1 : 30", "1 \xbd", "1 to 2", "1 s 30", "12...", "12\u2026"),
+        *("10<sup>3</sup>", "1<br>500", "2**10", "2 $\\times$ 4", "5 per epoch", "5 (ms)"),
+    ],
+)
 def test_nor_is_the_part_before_a_gap(cell):
     assert step_time_in(cell) is None
 

@@ -20,6 +20,19 @@ _MEANINGS = {
     "unknown": "It failed, in a way that tune does not know.",
     "none": "No failure shows in this log.",
 }
+_Columns = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--column",
+        metavar="HEADING=COLUMN",
+        help="Say what a table's heading means, as in 'Micro Bsz=mbs', 'Iter=step_ms' or "
+        "'Loss=ignore'. May be repeated.",
+    ),
+]
+_StepTime = Annotated[
+    str | None,
+    typer.Option(metavar="REGEX", help="Read any other log: its group is a step's seconds."),
+]
 
 
 def import_(
@@ -29,10 +42,8 @@ def import_(
     study: Annotated[
         Path | None, typer.Option(metavar="DIR", help="Add the runs to this study, old or new.")
     ] = None,
-    step_time: Annotated[
-        str | None,
-        typer.Option(metavar="REGEX", help="Read any other log: its group is a step's seconds."),
-    ] = None,
+    columns: _Columns = None,
+    step_time: _StepTime = None,
     as_csv: options.Csv = False,
     as_markdown: options.Markdown = False,
     as_json: options.Json = False,
@@ -44,7 +55,8 @@ def import_(
     from tuner.store.imported import add_imported
 
     form = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json)
-    imported = [each for path in files for each in read_and_report_skips(path, Hints(step_time))]
+    read = read_and_report_skips(files, Hints.parse(step_time, columns or ()))
+    imported = [each for own in read for each in own]
     if study:
         new = add_imported(StudyFolder(study), [each.run for each in imported])
         known = f" It had the other {len(imported) - new} already." * (new < len(imported))
@@ -78,12 +90,15 @@ def compare(
         float | None,
         typer.Option(metavar="R", help="Exit with 1 if A is below this share of another's speed."),
     ] = None,
+    columns: _Columns = None,
+    step_time: _StepTime = None,
     as_markdown: options.Markdown = False,
     as_json: options.Json = False,
 ) -> None:
     """Set studies, tables or builds side by side, case by case."""
     from tuner.cli.display.comparison import show_comparison, to_json
     from tuner.cli.display.runs import chosen_format, read_and_report_skips
+    from tuner.importers.files import Hints
     from tuner.results.comparison import Comparison
     from tuner.results.sides import cases_of, sides_of
     from tuner.tables.rows import Run
@@ -92,8 +107,9 @@ def compare(
     if min_ratio is not None and not 0 < min_ratio < 1e6:
         raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
     by_source: dict[str, list[Run]] = {}
-    for path in sources:
-        runs = [each.run for each in read_and_report_skips(path)]
+    read = read_and_report_skips(sources, Hints.parse(step_time, columns or ()))
+    for path, imported in zip(sources, read, strict=True):
+        runs = [each.run for each in imported]
         name = str(path)
         while name in by_source:
             name += " again"

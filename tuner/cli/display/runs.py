@@ -10,22 +10,29 @@ from tuner.cost.cases import Case, case_of_row, profile_of_row
 from tuner.cost.engines import has_engine
 from tuner.errors import InputError
 from tuner.importers.checking import ImportedRun, Skipped
-from tuner.importers.files import NO_HINTS, Hints, read_runs
+from tuner.importers.files import Hints, read_runs
 from tuner.spec.profile import FALLBACK_PROFILE, load_profile, profiles
 from tuner.tables.reading import read_table
 from tuner.tables.rows import Row, Run
 from tuner.tables.writing import markdown_table, to_cells, to_csv
 
 
-def read_and_report_skips(path: Path, hints: Hints = NO_HINTS) -> list[ImportedRun]:
-    """Reads the runs at `path`, and reports each skipped row and its reason on stderr."""
-    read = read_runs(path, hints)
-    for skipped in (each for each in read if isinstance(each, Skipped)):
-        verb = "In" if skipped.is_a_column else "Skipped"
+def read_and_report_skips(paths: Sequence[Path], hints: Hints) -> list[list[ImportedRun]]:
+    """Reads the runs at each path, and reports each skipped row and its reason on stderr."""
+    read = [read_runs(path, hints) for path in paths]
+    everything = [each for own in read for each in own]
+    hints.glossary.refuse_unused(name for each in everything for name in each.headings)
+    for skipped in (each for each in everything if isinstance(each, Skipped)):
+        verb = "In" if skipped.is_a_notice else "Skipped"
         typer.echo(printable(f"{verb} {skipped}."), err=True)
-    if found := [each for each in read if isinstance(each, ImportedRun)]:
-        return found
-    raise InputError(f"{path} has no run that can be read. Fix what was skipped.")
+    found = [[each for each in own if isinstance(each, ImportedRun)] for own in read]
+    for path, runs in zip(paths, found, strict=True):
+        if not runs:
+            raise InputError(
+                f"{path} has no run that can be read. Fix what was skipped; "
+                "or if it is a log, give a pattern for its step times with --step-time."
+            )
+    return found
 
 
 def chosen_format(**asked: bool) -> str | None:

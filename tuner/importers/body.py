@@ -1,0 +1,163 @@
+"""Reads the rows under a header into runs, and says what was left out or assumed.
+
+A figure is a measured time, throughput or memory peak. An odd cell is one that cannot be read. It
+becomes a note, and costs its row only if that leaves the row no speed.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+
+from tuner.importers.cells import UNKNOWN, is_a_mark, read_cell
+from tuner.importers.checking import ImportedRun, Skipped, run_of
+from tuner.importers.figures import CellValues
+from tuner.importers.header import Header
+from tuner.importers.headings import VAGUE, Heading
+from tuner.importers.numbers import DecimalMark, UnreadableError, decimal_mark
+from tuner.importers.splitting import Line, split
+from tuner.importers.vocabulary import FIGURES, OOM, SPEED
+from tuner.knobs.layout import CORE_BY_NAME
+from tuner.tables.rows import Run
+
+_RESULTS = (*FIGURES, "tflops", "status", OOM, "note")
+_DITTO = re.compile(r"(?i)same(?: as above)?|ditto|\u3003|同上")
+
+
+def read_body(header: Header, rows: Sequence[Line], file: str) -> list[ImportedRun | Skipped]:
+    """Returns a run, or the reason for skipping it, for each row and build; and any notices."""
+    names = tuple(heading.text for heading in header.headings)
+    notes = [heading for heading in header.headings if heading.text and heading.is_a_note]
+    listed = ", ".join(repr(heading.text) for heading in notes)
+    if header.lack:
+        reason = f"no column of this table is known as {header.lack}"
+        if notes:
+            reason += f". If one of {listed} is, say so, as in {notes[-1].option()}"
+        return [Skipped(file, header.line, reason, headings=names)]
+    body = _Body(header, rows)
+    read: list[ImportedRun | Skipped] = []
+    if notes:
+        reason = f"kept only as notes: {listed}. To read one, give {notes[0].option()}"
+        body.notices[reason, ""] = reason, [header.line]
+    for line in rows:
+        for run in body.runs(line):
+            if isinstance(run, Run):
+                read.append(ImportedRun(run, file, line.number, headings=names))
+            else:
+                read.append(Skipped(file, line.number, run, headings=names))
+    for reason, (first, *others) in body.notices.values():
+        more = f" ({len(others)} more like it)" * bool(others)
+        read.append(Skipped(file, first, reason + more, is_a_notice=True))
+    return read
+
+
+class _Body:
+    """Reads a table's rows in order, and gathers one notice of each kind for each column."""
+
+    def __init__(self, header: Header, rows: Sequence[Line]) -> None:
+        self.notices: dict[tuple[str, str], tuple[str, list[int]]] = {}  # a reason, and its lines
+        self._header, self._mark = header, _decimal_mark(header, rows)
+        self._above = [""] * len(header.headings)
+        self._line = header.line
+        for heading in header.headings:
+            if heading.field == SPEED and heading.rank == VAGUE:
+                fix = heading.option("ignore")
+                self._say(heading, "vague", f"a time is read as one step's. If not, give {fix}")
+
+    def runs(self, line: Line) -> Iterator[Run | str]:
+        """Yields the row's run for each build, or the reason why it has none."""
+        self._line = line.number
+        try:
+            cells = self._above = self._filled(self._header.cells(line.text))
+        except UnreadableError as error:
+            yield str(error)
+            return
+        for build in self._header.build_names:
+            try:
+                yield self._run(cells, build)
+            except UnreadableError as error:
+                yield f"for {build}, {error}" if build else str(error)
+
+    def _say(self, heading: Heading, kind: str, reason: str) -> None:
+        """Records a notice about a column on this line."""
+        first = f"under {heading.text!r}, {reason}", list[int]()
+        lines = self.notices.setdefault((heading.text, kind), first)[1]
+        lines += [self._line] * (lines[-1:] != [self._line])
+
+    def _filled(self, cells: list[str]) -> list[str]:
+        """Repeats the settings above for a ditto, and for the blanks that open a grouped row."""
+        if any(heading.field == "sweep" for heading in self._header.headings):
+            return cells  # in tune's own CSV, a blank is a value that is not known
+        filled = list(cells)
+        for place, heading in enumerate(self._header.headings):
+            cell, above = cells[place], self._above[place]
+            if heading.field in _RESULTS or not above:
+                continue
+            if _DITTO.fullmatch(cell):
+                filled[place] = above
+            elif not any(cells[: place + 1]) and not is_a_mark(above):
+                filled[place] = above
+                self._say(heading, "above", f"a blank is read as {above!r}, the same as above")
+            elif not cell and heading.field in CORE_BY_NAME:
+                fix = "Fill it in if it means the same as above"
+                self._say(heading, "blank", f"a blank is not known{_if_a_knob(heading)}. {fix}")
+        return filled
+
+    def _run(self, cells: Sequence[str], build: str) -> Run:
+        """Returns the row's run for `build`. Columns of no build count for every one."""
+        header = self._header
+        own = [
+            (h, c) for h, c in zip(header.headings, cells, strict=True) if h.build in ("", build)
+        ]
+        counts = Counter(heading.text for heading, _ in own if heading.field in FIGURES)
+        if twice := [text for text, count in counts.items() if count > 1]:
+            raise UnreadableError(f"the header on line {header.line} has {twice[0]!r} twice")
+        parts: list[CellValues] = []
+        odd: list[tuple[Heading, UnreadableError]] = []
+        for heading, cell in own:
+            try:
+                parts.append(read_cell(heading, cell, self._mark))
+            except UnreadableError as error:
+                parts.append({UNKNOWN: f"{heading.text}: {cell}"})
+                odd.append((heading, error))
+        parts.append({name: text for name, text in (("build", build), ("gpu", header.gpu)) if text})
+        costly = [each for each in odd if each[0].field == SPEED or header.has_loose_notes]
+        try:
+            run = run_of(parts)
+        except UnreadableError as error:
+            raise _cause(costly or odd, error) from None
+        if run.status in ("oom", "failed"):  # its figures, as in `>80`, do not matter
+            odd = [each for each in odd if each[0].field not in FIGURES]
+        elif costly and not run.has_run:
+            raise _cause(costly)
+        if odd and header.has_loose_notes:
+            raise _cause(odd)
+        for heading, problem in odd:
+            self._say(heading, "odd", f"{problem}. It is kept as a note{_if_a_knob(heading)}")
+        return run
+
+
+def _cause(
+    odd: Sequence[tuple[Heading, UnreadableError]], error: UnreadableError | None = None
+) -> UnreadableError:
+    """Returns a row's error, which starts with its first odd cell if it has one."""
+    causes = [f"under {heading.text!r}, {problem}" for heading, problem in odd[:1]]
+    is_the_cause = odd and odd[0][0].field == SPEED
+    return UnreadableError("; ".join(causes + [str(error)] * bool(error and not is_the_cause)))
+
+
+def _if_a_knob(heading: Heading) -> str:
+    """Returns a warning for a column that the search reads, and else nothing."""
+    is_optional = heading.field in CORE_BY_NAME.keys() - {"dp", "mbs", "gbs"}
+    return f", so a search takes {heading.field} as off" * is_optional
+
+
+def _decimal_mark(header: Header, rows: Sequence[Line]) -> DecimalMark:
+    """Infers the decimal mark from the table's figures, or else from its other plain numbers."""
+    figures, others = [], []
+    for line in rows:
+        for heading, cell in zip(header.headings, split(line.text, header.separator), strict=False):
+            if heading.field in (*FIGURES, "tflops"):
+                figures.append(cell)
+            elif heading.field not in ("model", "build") and re.fullmatch(r"[\d.,]+ ?[%x]?", cell):
+                others.append(cell)
+    return decimal_mark(figures) or decimal_mark(figures + others)
