@@ -7,10 +7,10 @@ becomes a note, and costs its row only if that leaves the row no speed.
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import starmap
 
-from tuner.importers.cells import UNKNOWN, is_a_mark, read_cell
+from tuner.importers.cells import UNKNOWN, Stated, is_a_mark, read_cell
 from tuner.importers.checking import ImportedRun, Skipped, run_of
-from tuner.importers.figures import CellValues
 from tuner.importers.header import Header
 from tuner.importers.headings import VAGUE, Heading
 from tuner.importers.numbers import DecimalMark, UnreadableError, decimal_mark
@@ -37,7 +37,7 @@ def read_body(header: Header, rows: Sequence[Line], file: str) -> list[ImportedR
     read: list[ImportedRun | Skipped] = []
     if notes:
         reason = f"kept only as notes: {listed}. To read one, give {notes[0].option()}"
-        body.notices[reason, ""] = reason, [header.line]
+        read.append(Skipped(file, header.line, reason, is_a_notice=True))
     for line in rows:
         for run in body.runs(line):
             if isinstance(run, Run):
@@ -79,7 +79,7 @@ class _Body:
 
     def _say(self, heading: Heading, kind: str, reason: str) -> None:
         """Records a notice about a column on this line."""
-        first = f"under {heading.text!r}, {reason}", list[int]()
+        first = _cause(heading, reason), list[int]()
         lines = self.notices.setdefault((heading.text, kind), first)[1]
         lines += [self._line] * (lines[-1:] != [self._line])
 
@@ -111,7 +111,7 @@ class _Body:
         counts = Counter(heading.text for heading, _ in own if heading.field in FIGURES)
         if twice := [text for text, count in counts.items() if count > 1]:
             raise UnreadableError(f"the header on line {header.line} has {twice[0]!r} twice")
-        parts: list[CellValues] = []
+        parts: list[Stated] = []
         odd: list[tuple[Heading, UnreadableError]] = []
         for heading, cell in own:
             try:
@@ -120,29 +120,26 @@ class _Body:
                 parts.append({UNKNOWN: f"{heading.text}: {cell}"})
                 odd.append((heading, error))
         parts.append({name: text for name, text in (("build", build), ("gpu", header.gpu)) if text})
-        costly = [each for each in odd if each[0].field == SPEED or header.has_loose_notes]
+        untimed = [each for each in odd if each[0].field == SPEED]
         try:
             run = run_of(parts)
         except UnreadableError as error:
-            raise _cause(costly or odd, error) from None
+            causes = [_cause(*untimed[0])] if untimed else [*starmap(_cause, odd[:1]), str(error)]
+            raise UnreadableError("; ".join(causes)) from None
         if run.status in ("oom", "failed"):  # its figures, as in `>80`, do not matter
             odd = [each for each in odd if each[0].field not in FIGURES]
-        elif costly and not run.has_run:
-            raise _cause(costly)
-        if odd and header.has_loose_notes:
-            raise _cause(odd)
+        elif untimed and not run.has_run:
+            raise UnreadableError(_cause(*untimed[0]))
+        if odd and header.has_loose_notes:  # an odd cell is the only sign of a shifted row
+            raise UnreadableError(_cause(*odd[0]))
         for heading, problem in odd:
             self._say(heading, "odd", f"{problem}. It is kept as a note{_if_a_knob(heading)}")
         return run
 
 
-def _cause(
-    odd: Sequence[tuple[Heading, UnreadableError]], error: UnreadableError | None = None
-) -> UnreadableError:
-    """Returns a row's error, which starts with its first odd cell if it has one."""
-    causes = [f"under {heading.text!r}, {problem}" for heading, problem in odd[:1]]
-    is_the_cause = odd and odd[0][0].field == SPEED
-    return UnreadableError("; ".join(causes + [str(error)] * bool(error and not is_the_cause)))
+def _cause(heading: Heading, problem: object) -> str:
+    """Words a problem with a cell."""
+    return f"under {heading.text!r}, {problem}"
 
 
 def _if_a_knob(heading: Heading) -> str:

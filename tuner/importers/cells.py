@@ -5,8 +5,9 @@ if its numbers do not show one.
 """
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import lru_cache
 from typing import get_args
 
 from pydantic import ValidationError
@@ -28,6 +29,7 @@ from tuner.spec.validation import problem_with
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.rows import Run
 
+Stated = Mapping[str, bool | int | float | str]  # `CellValues` that may be shared
 UNKNOWN = "unknown"  # the key for cells that were not read, which are added to the note
 NAMED_GPUS = "named gpus"  # the 8 of `8xH100`, which may be one node's
 A_GPU = re.compile(r"(?i)nvidia|geforce|tesla|rtx|(?<![a-z])(?:g?[abhlv]|mi)\d{2,3}(?!\d)")
@@ -44,6 +46,7 @@ _NO = ("no", "n", "false", "off", "disabled", "none", "0", *"\u2717\u2718\u274c\
 _SWITCH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _SWITCHES = {name for name, field in Run.model_fields.items() if field.annotation == bool | None}
 _TEXTS = {name for name, field in Run.model_fields.items() if field.annotation is str}
+_USUAL_COUNTS = {*range(1, 8), *range(8, 2049, 8)}  # under `GPU`, 910 and 4090 are names
 _BATCH_OF_TOKENS = 2**17  # no global batch has so many sequences
 _FRACTIONS = {"gpu_mem_gib", "dropout", "step_error", "tflops"}
 _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
@@ -54,10 +57,11 @@ _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
 _OK = re.compile(r"(?i)\W*(?:ok|pass(?:ed)?|succe(?:ss|eded)|completed?|finished|done)\W*|\u2705")
 
 
+@lru_cache(maxsize=4096)
 def is_a_value(cell: str) -> bool:
     """True if the cell looks like data, and not like a heading or a sentence."""
     return bool(
-        re.match(r"[~*`]*[\d.,]*\d", cell)
+        re.match(r"[~*`<>\u2248]*[\d.,]*\d", cell)
         or (cell.strip(".") and _MISSING.fullmatch(cell))
         or cell.lower() in _SWITCH
         or OUT_OF_MEMORY.match(cell)
@@ -71,7 +75,8 @@ def is_a_mark(cell: str) -> bool:
     return cell.lower() in _SWITCH and not cell.isdigit()
 
 
-def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
+@lru_cache(maxsize=4096)
+def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> Stated:
     """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
     values = _read(heading, cell, mark)
     try:
@@ -139,7 +144,8 @@ def _status(field: str, text: str) -> CellValues:
 
 def _gpus(text: str) -> CellValues:
     """Reads a count of GPUs, their name, or both, as in `8xH100`; empty if it is none of them."""
-    if count := re.fullmatch(r"(?i)(\d{1,3}|\d+(?= ?[g(]))(?: ?gpus?)?(?: ?\(\d+ nodes?\))?", text):
+    count = re.fullmatch(r"(?i)(\d{1,6})( ?gpus?| ?\(\d+ nodes?\))?", text)
+    if count and (count[2] or int(count[1]) in _USUAL_COUNTS):
         return {"gpus": int(count[1])}
     both = _COUNTED_GPUS.fullmatch(text)
     if both and A_GPU.match(name := both[2] or both[3]):
@@ -153,7 +159,7 @@ def _names(heading: Heading, cell: str) -> CellValues:
         return {"model": named[1], "layers": int(named[2])}
     if heading.field != "case":
         return {str(heading.field): cell}
-    if heading_of(cell).field == IGNORED:  # a row of speed-ups
+    if heading_of(cell).field == IGNORED:  # a row of speed-ups or deviations
         return {IGNORED: cell}
     is_bare = cell.isdigit() and heading.text != "case"
     return {"case": f"{heading.text} {cell}" if is_bare else cell} | columns_in_name(cell, least=1)

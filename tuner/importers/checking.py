@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from pydantic import ValidationError
 
-from tuner.importers.cells import NAMED_GPUS, UNKNOWN, plainly_says_oom
+from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated, plainly_says_oom
 from tuner.importers.figures import CellValues, says_oom
 from tuner.importers.numbers import UnreadableError
 from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
@@ -43,11 +43,11 @@ class Skipped:
         return f"{self.file}{f', line {self.line}' if self.line else ''}: {self.reason}"
 
 
-def run_of(parts: Iterable[CellValues]) -> Run:
+def run_of(parts: Iterable[Stated]) -> Run:
     """Merges the values of a row's cells into a checked run, or raises `UnreadableError`."""
     stated = _merged(parts)
     if IGNORED in stated:
-        raise UnreadableError(f"{stated[IGNORED]!r} compares other rows")
+        raise UnreadableError(f"{stated[IGNORED]!r} is about other rows, and is no run")
     remark = str(stated.get("note", ""))
     if plainly_says_oom(remark):
         stated.setdefault("status", "oom")
@@ -85,7 +85,7 @@ def _lack(stated: CellValues, gpus: float | None) -> str:
     return "it has no time, no throughput and no mark of failure"
 
 
-def _merged(parts: Iterable[CellValues]) -> CellValues:
+def _merged(parts: Iterable[Stated]) -> CellValues:
     """Merges cells' values. Texts are joined, the worst status wins, and other conflicts raise."""
     whole: CellValues = {}
     for name, value in (item for part in parts for item in part.items()):

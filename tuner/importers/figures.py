@@ -17,7 +17,7 @@ from tuner.importers.numbers import (
     number_of,
     unit_of,
 )
-from tuner.importers.vocabulary import EACH, MEMORY, SIZES, TOKENS_PER_S
+from tuner.importers.vocabulary import EACH, MEMORY, SIZES, TOKENS_PER_S, words_of
 
 CellValues = dict[str, bool | int | float | str]
 
@@ -40,6 +40,8 @@ _ENDS_A_NUMBER = re.compile(
 _NUMBER_CONTINUES = re.compile(
     r"(?i)[x*:^+.\xb7\xd7\xf7]+\s*\d|e[+-]?\d|[$\\\d\xbc-\xbe\u2150-\u215e]"
 )
+# As in `3 s/sample`, `200 s for 100 steps` or `1 fwd + 2 bwd`.
+_OF_SOMETHING_ELSE = re.compile(r"(?i)\s*(?:[a-z]*\s*/\s*[a-z]|(?:per|for|vs|total)\b|\w+ \+ \d)")
 _RANGE = re.compile(r"(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d")
 
 
@@ -72,6 +74,8 @@ def read_figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
             name += EACH * bool(is_per_gpu or heading.is_per_gpu)
         if name in columns:
             raise UnreadableError(f"{text!r} has two values for one figure")
+        if _OF_SOMETHING_ELSE.match(rest, found.end()):
+            raise UnreadableError(f"{text!r} is not one figure for a step")
         if _is_cut_off(found) or (scale and not name.startswith(("samples", "tokens"))):
             raise UnreadableError(f"{text!r} is not one plain number; write it as in 90 or 1.5e3")
         columns[name], rest, scale = value, rest[found.end() :].lstrip(" /,;"), None
@@ -81,7 +85,7 @@ def read_figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
         raise UnreadableError(f"{text!r} is not a figure")
     if _RANGE.match(rest):
         raise UnreadableError(f"{text!r} is a range")
-    if re.match(rf"(?i)\(?(?:{OTHER_UNIT}|{UNIT})(?:\)|$)|{OTHER_UNIT}|per\b", rest):
+    if re.match(rf"(?i)\(?(?:{OTHER_UNIT}|{UNIT})(?:\)|$)|{OTHER_UNIT}", rest):
         raise UnreadableError(f"{text!r} has a unit that is not known")
     return ({"note": rest} if rest else {}) | columns
 
@@ -101,8 +105,9 @@ def _figure(
     unit = unit_of(found[2]) if found[2] else heading.unit
     is_memory = heading.field in MEMORY
     if unit is None:
-        fix = heading.option("memory GiB" if is_memory else "step_ms")
-        raise UnreadableError(f"{found[1]!r} has no unit. Give the column one, as in {fix}")
+        likely = "samples/s" if "throughput" in words_of(heading.text) else "step_ms"
+        fix = heading.option("memory GiB" if is_memory else likely)
+        raise UnreadableError(f"{found.string!r} has no unit that is known. Name it, as in {fix}")
     if is_memory and unit not in SIZES:
         raise UnreadableError(f"{found[0]!r} is not an amount of memory")
     scale = scale or (1 if found[2] else heading.scale)

@@ -15,7 +15,7 @@ from tuner.importers.figures import says_oom, unit_in
 from tuner.importers.headings import Glossary, Heading, as_build_heading, heading_of, names_a_build
 from tuner.importers.numbers import UnreadableError, unit_of
 from tuner.importers.splitting import SEPARATORS, SPACE, Line, split
-from tuner.importers.vocabulary import BATCH, FIGURES, IGNORED, OOM, SIZES, SPEED, TIMES
+from tuner.importers.vocabulary import BATCH, FIGURES, IGNORED, OOM, SIZES, SPEED, TIMES, words_of
 from tuner.knobs.layout import CORE_BY_NAME
 from tuner.tables.case_names import NODES, columns_in_name
 from tuner.tables.rows import MODEL_COLUMNS
@@ -23,6 +23,7 @@ from tuner.tables.rows import MODEL_COLUMNS
 _LONGEST_HEADING = 5  # in words
 _IDENTIFYING = {"case", "build", "framework", "gpu", "gpus", NODES, *MODEL_COLUMNS, *CORE_BY_NAME}
 _MOST_COLUMNS = 200
+_LOGGED = re.compile(r"\d:\d\d|: +-?\d|\.\.\.\.")  # a clock, `loss: 2.5`, or a listed argument
 Columns = Sequence[Sequence[str]]  # the first few cells under each heading
 
 
@@ -44,13 +45,15 @@ class Header:
         is the header of the table before.
         """
         lacking = None
+        if not below or (_LOGGED.search(line.text) and not line.opens_a_table):
+            return None
         for separator in (each for each in SEPARATORS if each in line.text):
             if separator != "|" and line.text.lstrip().startswith("|"):
                 break
             names = split(line.text, separator)
             while names and not names[-1]:
                 names.pop()
-            if not 1 < len(names) <= _MOST_COLUMNS or not below:
+            if not 1 < len(names) <= _MOST_COLUMNS:
                 continue
             if not line.opens_a_table and _is_mostly_values(names):
                 continue
@@ -124,7 +127,7 @@ def _headings(
     """Interprets a header's names, with the help of the `rows` below it."""
     if separator == SPACE:
         names = _phrases(names, len(rows[0]), glossary)
-    columns = [[row[n] for row in rows if n < len(row)] for n in range(len(names))]
+    columns = [[row[n] for row in rows if max(n, 1) < len(row)] for n in range(len(names))]
     headings = list(map(_by_its_cells, map(glossary.heading, names), columns))
     headings = _with_a_case(_with_builds(headings, columns), columns)
     return tuple(Heading(h.text, None) if _is_outranked(h, headings) else h for h in headings)
@@ -190,7 +193,8 @@ def _with_a_case(headings: list[Heading], columns: Columns) -> list[Heading]:
     """Takes an unknown column for the cases' names: the first column, or any if it is needed."""
     if any(heading.field == "case" for heading in headings):
         return headings
-    is_needed = not _identify(headings)
+    is_a_log = any(words_of(heading.text) in (["step"], ["epoch"]) for heading in headings)
+    is_needed = not (_identify(headings) or is_a_log)
     for place, (heading, cells) in enumerate(zip(headings, columns, strict=True)):
         is_first = all(each.field == IGNORED for each in headings[:place])
         has_names = any(columns_in_name(cell) or (cell and not is_a_value(cell)) for cell in cells)
@@ -218,9 +222,8 @@ def _is_outranked(heading: Heading, headings: Sequence[Heading]) -> bool:
 
 def _is_mostly_values(cells: Sequence[str]) -> bool:
     """True if the cells look like a data row, and so cannot be a header."""
-    return (
-        bool(columns_in_name(cells[0])) or any(map(unit_in, cells)) or all(map(is_a_value, cells))
-    )
+    values = sum(map(is_a_value, cells))
+    return bool(columns_in_name(cells[0])) or any(map(unit_in, cells)) or values == len(cells)
 
 
 def _is_a_figure(cell: str) -> bool:

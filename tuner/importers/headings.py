@@ -106,12 +106,12 @@ def _settings_in(name: str) -> str | None:
         return setting
     listed = re.sub(r"(?i)^parallel\w*", "", name)
     parts = [setting_named(words_of(part)) for part in re.split(r"[/,\xd7-]| x ", listed)]
-    return "+".join(filter(None, parts)) if all(parts) else None
+    return "+".join(filter(None, parts)) if all(parts) and not PER_GPU.search(name) else None
 
 
 def _rank(words: list[str], unit: str | None) -> int:
     """Puts a median and a peak first, and last a `time` in seconds, which may be a whole run's."""
-    if words == ["time"] and unit != "ms":
+    if set(words) - {"mean", "median"} == {"time"} and unit != "ms":
         return VAGUE
     if {"median", "peak", "max"} & set(words):
         return _BEST

@@ -6,6 +6,7 @@ is a software variant that is compared side by side, such as `nightly`.
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import takewhile
 
 from tuner.importers.body import read_body
 from tuner.importers.cells import is_a_value
@@ -18,7 +19,7 @@ from tuner.importers.numbers import NUMBER, DecimalMark, UnreadableError, decima
 from tuner.importers.shapes import reshaped
 from tuner.importers.splitting import SEPARATORS, SPACE, Line, lines_in, split
 
-_LOOK_AHEAD = 5
+_LOOK_AHEAD = 6
 _LINES_BEFORE_A_TABLE = 300
 _GAP = r"[\s,;\"]+"  # a spreadsheet may have put separators between the words
 _GPU = re.compile(rf"GPU{_GAP}Name:{_GAP}(.+)")
@@ -58,17 +59,27 @@ def _tables(lines: Sequence[Line], glossary: Glossary) -> list[tuple[Header | No
     tables: list[tuple[Header | None, list[Line]]] = [(None, [])]
     for place, line in enumerate(lines):
         header, rows = tables[-1]
-        below = [each.text for each in lines[place + 1 : place + 1 + _LOOK_AHEAD]]
+        later = takewhile(
+            lambda each: not each.opens_a_table, lines[place + 1 : place + _LOOK_AHEAD]
+        )
         is_a_row = header is not None and not line.opens_a_table and header.is_a_row(line.text)
-        if header and is_a_row and not header.lack:
+        if header and is_a_row and (rows or not header.lack):
             rows.append(line)
-        elif (found := Header.find(line, below, glossary, header)) and not (
-            is_a_row and found.lack
-        ):
+            continue
+        found = Header.find(line, [each.text for each in later], glossary, header)
+        # Inside a table, a line of words is a row, unless it names the columns plainly.
+        is_inside = is_a_row or _continues_markdown(line, rows)
+        if found and not (is_inside and (found.lack or found.build_names != [""])):
             tables.append((found, []))
         elif _looks_like_a_row(line.text) or (header and _is_amid_rows(lines, place, header, rows)):
             rows.append(line)
     return [(header, rows) for header, rows in tables if rows]  # one with no rows is a title
+
+
+def _continues_markdown(line: Line, rows: Sequence[Line]) -> bool:
+    """True if the line has bars, and follows the table's `rows` so far with no break."""
+    follows = bool(rows) and line.number <= rows[-1].number + 1
+    return follows and "|" in line.text and not line.opens_a_table
 
 
 def _looks_like_a_row(text: str) -> bool:

@@ -7,7 +7,7 @@ transposed tables, which have a column for each run.
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import groupby
+from itertools import accumulate, groupby
 
 from tuner.importers.cells import is_a_value
 from tuner.importers.headings import Glossary, as_build_heading
@@ -17,6 +17,7 @@ from tuner.tables.case_names import columns_in_name
 
 Grid = list[list[str]]
 _MOST_HEADINGS = 200
+_NO_CELL = re.compile(r"\s\s|\d \d|(?:^|\s)=|:$")  # two cells, or a log's `name = value`
 
 
 def reshaped(lines: Sequence[Line], glossary: Glossary) -> list[Line]:
@@ -93,8 +94,7 @@ def _columns(block: Sequence[Line]) -> Grid:
         return []
     if len({len(row) for row in grid}) > 1:  # some cells are blank, or only a space apart
         grid = _cut_at_gutters(texts)
-    is_cut = not any(GAP.search(c) or re.search(r"\d \d", c) for row in grid for c in row)
-    return grid if is_cut else []
+    return [] if any(_NO_CELL.search(cell) for row in grid for cell in row) else grid
 
 
 def _cut_at_gutters(texts: Sequence[str]) -> Grid:
@@ -141,12 +141,14 @@ def _transposed(block: Sequence[Line], separator: str, glossary: Glossary) -> li
     grid = [row for line in block if any((row := split(line.text, separator))[1:])]  # no titles
     down = [glossary.heading(row[0]).field for row in grid]
     across = [glossary.heading(cell).field for cell in grid[0]] if grid else []
-    if SPEED not in down or SPEED in across[1:] or (SPEED not in down[1:] and not grid[1:]):
+    if SPEED not in down or SPEED in across[1:] or len(grid) < 2:
         return []
     header, *rows = map(list, zip(*grid, strict=True))
+    if rows[0][0].lower() in ("unit", "units"):
+        header[1:] = map("{} {}".format, header[1:], rows.pop(0)[1:])
     rows = [row for row in rows if glossary.heading(row[0]).field not in (IGNORED, "note")]
     if not down[0]:  # the corner is blank, or says `Metric`
-        header[0] = "case" if any(columns_in_name(row[0]) for row in rows) else "build"
+        header[0] = "case" if all(columns_in_name(row[0], least=1) for row in rows) else "build"
     return _rows([block[0].number] * (len(rows) + 1), [header, *rows])
 
 
@@ -156,7 +158,7 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
     for line in block:
         cells = split(line.text, "|")
         is_a_title = len(set(cells[1:]) - {cells[0], ""}) == 0
-        if any(map(is_a_value, cells)) or (is_a_title and (not top or top[-1][0])):
+        if any(map(is_a_value, cells)) or (is_a_title and (not top or any(row[0] for row in top))):
             break
         top.append(cells)
     if not 1 < len(top) < len(block):
@@ -166,6 +168,8 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
         headings = map(glossary.heading, names)
         return sum(bool(each.field or as_build_heading(each).field) for each in headings)
 
+    if len(set(top[-1])) < len(top[-1]) and all(top[-1][1:]):  # Markdown has no spanning cell
+        top[0] = list(accumulate(top[0], lambda left, cell: cell or left))
     names = []
     for parts in zip(*top, strict=True):
         whole = " ".join(dict.fromkeys(filter(None, parts)))

@@ -5,6 +5,7 @@ A figure is a measured time, throughput or memory peak. A setting is any other c
 
 import difflib
 import re
+from functools import lru_cache
 
 from tuner.knobs.layout import SYNONYMS
 from tuner.tables.case_names import ACCUMULATION, NODES
@@ -73,6 +74,7 @@ _SPELLINGS = {
     "peak": "峰值",
     "mean": "avg average 平均",
     "median": "p50 中位数",
+    "per": "/",
     "per gpu": "单卡 每卡",
     "s": "秒",
     "ms": "毫秒",
@@ -102,7 +104,7 @@ _SETTINGS = {
     "layers": "(num|n)(hidden)?layers|layernum",
     "hidden": "hidden(size|dim)|hs|dmodel",
     "heads": "(num|n)?(attention)?heads|nah",
-    "seq": "sl|(max)?(seq|context|cutoff)(len|length)|maxlen",
+    "seq": "sl|(max)?(seq|context|cutoff)(len|length)(t|tokens)?|maxlen",
     "vocab": "vocabsize|vocabulary",
     "precision": "(mixed)?precision(mode)?",
     "dp": f"dpsize|data{_PARALLEL}",
@@ -110,7 +112,7 @@ _SETTINGS = {
     "pp": f"ppsize|pipeline{_PARALLEL}",
     "cp": f"cpsize|context{_PARALLEL}",
     "ep": f"epsize|expert{_PARALLEL}",
-    "mbs": f"(train)?(micro|local|device){_BATCH}(pergpu)?|pergpu{_BATCH}|{_BATCH}pergpu",
+    "mbs": f"(train)?(micro|local|device){_BATCH}(pergpu)?|pergpu{_BATCH}|({_BATCH}|mbs)pergpu",
     "gbs": f"(global|total|effective){_BATCH}",
     BATCH: _BATCH,
     ACCUMULATION: "gas?|acc|(grad)?acc(steps?)?|(num)?microbatches|nummicrobatch|micronum",
@@ -125,24 +127,28 @@ _SETTINGS = {
     "status": "result|state|outcome",
     OOM: "oom|outmem",
     # These follow from the other columns.
-    IGNORED: "btokens(perday)?|estaggrpetaflops|[mh]fu(pct)?|unnamed0"
+    IGNORED: "btokens(perday)?|estaggrpetaflops|[mh]fu(pct)?|unnamed0|num|std(dev)?"
     "|(speedup|delta|\u03b4|diff|difference|change|ratio|gain|improvement|加速比)(pct|x)?",
 }
+_SETTING = re.compile("|".join(f"(?P<{name}>{pattern})" for name, pattern in _SETTINGS.items()))
 
-_STATISTICS = {"mean", "median", "steady", "state"}
+_STATISTICS = {"mean", "median", "steady", "state", "warm"}
 _OF_MEMORY = {"mem", "alloc", "reserved", "peak", "max", "used", "gpu", "cuda", "nvidia", "smi"}
 _OF_A_STEP = {"time", "latency", "duration", "elapsed", "wall", "per", "step", "batch"}
 _OF_A_RUN = {"train", "total", "global", "overall", "e2e"}
 
 
+@lru_cache(maxsize=4096)
+def _usual(word: str) -> str:
+    """Returns a word's usual spelling, which may be several words or none."""
+    alike = [w for w in _OFTEN_MISSPELT if w[0] == word[0] and abs(len(w) - len(word)) <= 1]
+    word = next(iter(difflib.get_close_matches(word, alike, 1, 0.8)), word)
+    return _WORDS.get(word, word)
+
+
 def words_of(name: str) -> list[str]:
     """Splits a name into words in their usual spelling. A long word may have a letter wrong."""
-    words: list[str] = []
-    for word in _WORD.findall(name.lower()):
-        alike = [w for w in _OFTEN_MISSPELT if w[0] == word[0] and abs(len(w) - len(word)) <= 1]
-        word = next(iter(difflib.get_close_matches(word, alike, 1, 0.8)), word)
-        words += _WORDS.get(word, word).replace("/", "per").split()
-    return words
+    return " ".join(map(_usual, _WORD.findall(name.lower()))).split()
 
 
 # Figures are read with their units: `GPU mem (GiB)` is a peak, and `steps` is a count.
@@ -153,8 +159,8 @@ _NAMED = {"".join(words_of(name)): name for name in _COLUMNS} | SYNONYMS
 def setting_named(words: list[str]) -> str | None:
     """Returns the field that is no figure and has this name, if there is one."""
     key = re.sub("per(device|rank)", "pergpu", "".join(words))
-    named = (field for field, pattern in _SETTINGS.items() if re.fullmatch(pattern, key))
-    return _NAMED.get(key) or next(named, None)
+    found = _SETTING.fullmatch(key)
+    return _NAMED.get(key) or (found and found.lastgroup)
 
 
 def figure_named(words: list[str], unit: str | None, *, is_per_step: bool) -> str | None:

@@ -309,6 +309,7 @@ def test_part_of_a_number_is_never_read(cell, separator):
     [
         *("1.2 x 10^3", "1 2345", "1 : 30", "1 \xbd", "1 to 2", "1 s 30", "12...", "12\u2026"),
         *("10<sup>3</sup>", "1<br>500", "2**10", "2 $\\times$ 4", "5 per epoch", "5 (ms)"),
+        *("3 s/sample", "3 s / token", "9 for 100 steps", "1 fwd + 2 bwd", "1.5 vs 1.2"),
     ],
 )
 def test_nor_is_the_part_before_a_gap(cell):

@@ -147,3 +147,29 @@ def test_a_column_may_be_a_builds_and_have_spaces_in_a_table_of_words():
 def test_a_wrong_column_is_refused(options, message):
     with pytest.raises(InputError, match=message):
         Glossary.parse(options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "| run | step (ms) |\n| a | 10 |\n| b | pending |\n| c | 8 |",
+        "||old||new||\n| run | step ms | mem GB | step ms | mem GB |\n| a | 10 | 2 | 8 | 1 |",
+        "| run | step time |\n|-|-|\n| | (ms) |\n| **Dense** | |\n| a | 10 |\n| b | 8 |",
+        "| Metric | Unit | a | b |\n|-|-|-|-|\n| Step time | ms | 10 | 8 |",
+        "    tp  step_ms\n0    1     10.0\n..  ..      ...\n99   2      8.0\n\n[100 rows]",
+    ],
+)
+def test_lines_that_are_no_runs_cost_none(text):
+    assert [run.step_s for run in read(text)[0]] == [0.01, 0.008]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "  epoch                    =   1.0\n  train_steps_per_second   =   0.4\n",
+        "gpus:        8\nstep time:   2 s\n",
+        "epoch,batch,loss,batch time (s)\n0,1,2.5,0.3\n0,2,2.4,0.3\n",
+    ],
+)
+def test_a_logs_own_lines_are_no_table_of_runs(text):
+    assert read(text)[0] == []
