@@ -19,7 +19,7 @@ def with_html_rewritten(lines: Sequence[Line]) -> Iterator[Line]:
             continue
         table = table or _Table()
         table.number = line.number
-        table.feed(f"{line.text} ")
+        table.feed(line.text.replace("<![", "<!") + " ")  # html.parser asserts on a stray `<![`
         if "</table" in line.text.lower() or line is lines[-1]:
             yield from table.lines()
             table = None
@@ -45,7 +45,7 @@ class _Table(HTMLParser):
             taken = self._rows.setdefault(top, {})
             left = next(place for place in range(len(taken) + 1) if place not in taken)
             for row in range(top, top + down):
-                places = dict.fromkeys(range(left, left + across), self._cell)
+                places = dict.fromkeys(range(left, min(left + across, _LONGEST_SPAN)), self._cell)
                 self._rows.setdefault(row, {}).update(places)
         else:
             self._cell.append(_STAND_INS.get(tag, ""))

@@ -7,7 +7,7 @@ transposed tables, which have a column for each run.
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import accumulate, groupby
+from itertools import groupby
 
 from tuner.importers.cells import is_a_value
 from tuner.importers.headings import Glossary, as_build_heading
@@ -41,12 +41,12 @@ def _with_columns_delimited(lines: Sequence[Line], glossary: Glossary) -> Iterat
     blocks = list(_aligned_blocks(lines))[::-1]
     while blocks:
         block = blocks.pop()
-        grid = _columns(block)
-        is_wrapped = any(line.text.rstrip().endswith(" \\") for line in block)
-        while grid and is_wrapped and blocks and len(blocks[-1]) == len(block):
-            part = blocks.pop()
-            is_wrapped = any(line.text.rstrip().endswith(" \\") for line in part)
-            grid = _side_by_side(grid, _columns(part))
+        grid, part = _columns(block), block
+        while grid and blocks and any(line.text.rstrip().endswith(" \\") for line in part):
+            more = _columns(blocks[-1])
+            if len(more) != len(grid):
+                break
+            grid, part = _side_by_side(grid, more), blocks.pop()
         names = [*grid[0], *(row[0] for row in grid[:_MOST_HEADINGS])] if grid else []
         is_a_table = any(glossary.heading(name).field for name in names)
         yield from _rows((line.number for line in block), grid) if is_a_table else block
@@ -169,7 +169,8 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
         return sum(bool(each.field or as_build_heading(each).field) for each in headings)
 
     if len(set(top[-1])) < len(top[-1]) and all(top[-1][1:]):  # Markdown has no spanning cell
-        top[0] = list(accumulate(top[0], lambda left, cell: cell or left))
+        for place in range(1, len(top[0])):
+            top[0][place] = top[0][place] or top[0][place - 1]
     names = []
     for parts in zip(*top, strict=True):
         whole = " ".join(dict.fromkeys(filter(None, parts)))
