@@ -55,7 +55,8 @@ def _row(param: Any, ctx: Any) -> tuple[str, str, str]:
     if not _is_option(param):
         return "Arguments", param.metavar, param.help
     text = param.help + " Required." * param.required
-    return param.rich_help_panel or _OTHER, param.get_help_record(ctx)[0], text
+    heading = getattr(param, "rich_help_panel", None)  # --help is Click's own, and may have none
+    return heading or _OTHER, param.get_help_record(ctx)[0], text
 
 
 def _write_sections(formatter: Any, rows: Iterable[tuple[str, str, str]]) -> None:
