@@ -16,7 +16,7 @@ from tuner.spec.model import Model
 from tuner.spec.schema import Spec
 from tuner.trainers.base import EXPORT_STEPS, Purpose
 from tuner.trainers.launch import File, Launch, Python
-from tuner.trainers.launchers import as_launched
+from tuner.trainers.launchers import TORCHRUN_DEFAULTS, as_launched
 from tuner.trainers.placeholders import fixed_env, with_own_values
 
 LARGEST_BUCKET = 100_000_000  # elements
@@ -93,7 +93,9 @@ class BuiltinTrainer:
     def probe(self, request: Request) -> Launch:
         command = (Python(), "-m", "trials.probe", request.device, File(_STORE))
         env = _environment(request) | fixed_env(request.spec)
-        return Launch(command, env, {_STORE: ""}, preload=_PRELOAD, defaults=_defaults(request))
+        # With a trial's variables, the probe's rank server and its imports serve the trials too.
+        defaults = TORCHRUN_DEFAULTS | _defaults(request)
+        return Launch(command, env, {_STORE: ""}, preload=_PRELOAD, defaults=defaults)
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
         model, limits = _model_of(job.spec), job.spec.trial

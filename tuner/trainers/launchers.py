@@ -14,7 +14,7 @@ from tuner.trainers.flags import Flags
 from tuner.trainers.launch import Launch, RankArgument
 
 # What torchrun gives every rank. These two sets are also for a command that names no launcher.
-_TORCHRUN_DEFAULTS = {
+TORCHRUN_DEFAULTS = {
     "ROLE_NAME": "default",
     "TORCHELASTIC_RUN_ID": "none",
     "TORCHELASTIC_RESTART_COUNT": "0",
@@ -141,7 +141,7 @@ def as_launched(launch: Launch, job: Job, head: int, *, offloads: bool = False) 
     if launcher is None:  # the study is older than this record, and all its trials ran this way
         return replace(launch, env={"OMP_NUM_THREADS": "1", **launch.env})
     is_like_torchrun = launcher.name not in _RANK_VARIABLES
-    defaults = dict(_TORCHRUN_DEFAULTS if is_like_torchrun else {})
+    defaults = dict(TORCHRUN_DEFAULTS if is_like_torchrun else {})
     if threads := _threads(launcher, job, offloads):
         defaults["OMP_NUM_THREADS"] = str(threads)
     per_rank = dict(_RANK_VARIABLES.get(launcher.name, _TORCHRUN_RANK))

@@ -28,6 +28,13 @@ def test_each_rank_describes_and_times_its_device(ranks):
     assert first.rates.keys() >= {"matmul_tflops", "memory_gb_s", "link_gb_s"}
 
 
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_the_probe_and_the_trials_can_share_a_rank_server(device):
+    job = make_job(make_spec(env={"A": "b"}), device=device)
+    probe, trial = trainer.probe(job), trainer.launch(job, Layout(dp=4), "search")
+    assert (probe.env, probe.defaults, probe.preload) == (trial.env, trial.defaults, trial.preload)
+
+
 def test_short_steps_reach_the_whole_steps_peak(ranks):
     job, layout = make_job(make_spec(trial={"steps": 1, "max_steps": 1})), Layout(pp=2, gbs=16)
     warm = replace(trainer.launch(job, layout, "confirm"), preload="trials.preload")
