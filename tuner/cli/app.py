@@ -1,7 +1,6 @@
 """The `tune` program. Commands import what they need as they run, so that help is instant."""
 
 import gc
-import io
 import signal
 import sys
 from collections.abc import Callable
@@ -19,6 +18,7 @@ from tuner.cli.commands.study import export, report, status
 from tuner.cli.commands.submit import Submit, submit
 from tuner.cli.help import GroupedCommands
 from tuner.cli.options import TakesCommand
+from tuner.cli.streams import outlast_readers
 from tuner.errors import TuneError
 
 _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
@@ -76,8 +76,7 @@ def _interrupt(number: int, frame: FrameType | None) -> NoReturn:
 
 def main() -> None:
     """Runs the command line, and turns expected errors into a message and an exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding == "ascii":
-        sys.stdout.reconfigure(encoding="utf-8")  # as a batch job's locale may have it
+    outlast_readers()
     for number in _STOP_SIGNALS:
         if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
             signal.signal(number, _interrupt)
