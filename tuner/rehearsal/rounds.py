@@ -4,7 +4,7 @@ A round holds one trial's devices for about one trial's time, and checks a layou
 expected to pay if at least one of its layouts should turn out too large.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import TYPE_CHECKING
@@ -17,6 +17,7 @@ from tuner.rehearsal.launches import fullest_ranks, is_trusted, why_not, why_not
 from tuner.rehearsal.running import DevicesLostError, rehearse
 from tuner.search.guided import Guided
 from tuner.search.loop import Search
+from tuner.search.running import BETWEEN_TRIALS, Listener, Notice, Stage
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.rehearsals import Rehearsal, read_rehearsals, write_rehearsals
@@ -46,10 +47,10 @@ class RehearsingDispatcher:
         job: Job,
         folder: StudyFolder,
         watch: OutputWatch,
-        notify: Callable[[str], None],
+        emit: Listener,
     ) -> None:
         self._dispatcher, self._search, self._job = dispatcher, search, job
-        self._folder, self._watch, self._notify = folder, watch, notify
+        self._folder, self._watch, self._emit = folder, watch, emit
         self._done = list(read_rehearsals(folder))
         self._round: Future[list[Rehearsal]] | None = None
         self._is_asked = job.spec.trial.rehearse is True
@@ -61,12 +62,14 @@ class RehearsingDispatcher:
             if self._round.done():
                 ended, self._round = self._round, None
                 self._record(ended)
+                self._emit(BETWEEN_TRIALS)
             return False
         if not self._dispatcher.has_room(phase, wanted):
             return False
         if phase == "search" and self._rounds_left and (layouts := self._due()):
             self._rounds_left -= 1
             self._notify(f"Rehearsing {len(layouts)} of the layouts, with one rank on each device")
+            self._emit(Stage("rehearsing"))
             for layout in layouts:
                 self._watch.before(Trial(0, layout, None))
             self._round = self._dispatcher.lend(partial(self._run, layouts))
@@ -79,6 +82,9 @@ class RehearsingDispatcher:
     def interrupt(self) -> None:
         """Makes every running trial and round end soon."""
         self._dispatcher.interrupt()
+
+    def _notify(self, text: str) -> None:
+        self._emit(Notice(text))
 
     def _may_rehearse(self) -> bool:
         """False if no round can be due. A user who asked for them is told why."""

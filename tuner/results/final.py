@@ -109,9 +109,9 @@ class Final:
         return any(each.doubt > min(lead, _GROSS) for each in self.screened)
 
     @property
-    def planned(self) -> int:
-        """The number of runs that the final needs, as far as its runs so far show."""
-        return sum(self._planned_runs)
+    def most(self) -> int:
+        """The most runs that these finalists can take, if every round is disturbed."""
+        return len(self.finalists) * ((self.rounds or USUAL_ROUNDS) + self.extra_rounds)
 
     @property
     def done(self) -> int:

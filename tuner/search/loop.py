@@ -123,8 +123,11 @@ class Search:
         ranking = self.ranking_of and self.ranking_of(earlier)
         self.sampler.offer(proposal.layouts, ranking.for_the_sampler() if ranking else earlier)
         trial = self.study.begin(self.sampler, self.sampler.coding, proposal.phase)
-        if ranking and proposal.phase == "confirm":
-            started = TrialStarted(trial, ranking.final.done + 1, ranking.final.planned)
+        if self.ranking_of and ranking and proposal.phase == "confirm":
+            # A race drops finalists, so the total is that of the final as it opened.
+            opening = self.ranking_of([each for each in earlier if each.phase == "search"]).final
+            most = max(opening.most, ranking.final.most)
+            started = TrialStarted(trial, ranking.final.done + 1, most)
         else:
             started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
         running.start(started, ranking.hints(proposal.phase) if ranking else StopHints())

@@ -23,11 +23,21 @@ class Notice:
 
 
 @dataclass(frozen=True)
+class Stage:
+    """What the study is doing from now on, whenever no trial runs."""
+
+    name: str
+
+
+BETWEEN_TRIALS = Stage("getting the next trial and its devices ready")
+
+
+@dataclass(frozen=True)
 class TrialStarted:
-    """A trial has started, as number `place` of the `budget` that its phase plans."""
+    """A trial has started, as number `place` in its phase, which takes at most `budget`."""
 
     trial: Trial
-    place: int  # in its phase, from 1
+    place: int  # from 1
     budget: int
 
 
@@ -46,7 +56,7 @@ class TrialEnded:
     trial: Trial
 
 
-Event = Notice | TrialStarted | Stepped | TrialEnded
+Event = Notice | Stage | TrialStarted | Stepped | TrialEnded
 Listener = Callable[[Event], None]  # `Notice` and `Stepped` may come from any thread
 
 

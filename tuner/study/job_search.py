@@ -14,6 +14,7 @@ from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Result
+from tuner.results.final import USUAL_ROUNDS
 from tuner.results.layout_results import has_headroom
 from tuner.results.ranking import Ranking
 from tuner.search.budget import TimeBudget
@@ -29,6 +30,7 @@ from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space,
 from tuner.space.rules import Problem
 from tuner.space.switching import Switches
 from tuner.spec.job import Job
+from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
 from tuner.tables.rows import Run
@@ -77,13 +79,21 @@ def search_of(
     )
 
 
+def on_the_final(spec: Spec, layouts: int) -> str:
+    """Says how many runs the final adds to the trials of a search among this many layouts."""
+    searched = min(spec.budget.trials, layouts)
+    finalists = min(spec.final.finalists + (spec.baseline is not None), searched)
+    runs = finalists * (spec.final.rounds or USUAL_ROUNDS)
+    unless = ", or more if they are disturbed" * (spec.final.extra_rounds > 0)
+    return f"A final then measures the fastest again, in up to {runs} run{'s' * (runs > 1)}{unless}"
+
+
 def expected_cost(job: Job, search: Search) -> str:
     """Says what the whole study should cost, the final included."""
-    setting, final, most = setting_of_job(job), job.spec.final, job.spec.budget.trials
+    setting, most = setting_of_job(job), job.spec.budget.trials
     plan = setting and Plan.of(problem_of_job(job), setting, list(search.pool.space))
     if not (plan and plan.fitting):
-        runs = (final.rounds or 1) * (final.finalists + (job.spec.baseline is not None))
-        return f"The study's cost cannot be predicted. Its final adds about {runs} runs"
+        return "The study's cost cannot be predicted"
     cold_start_s = search.time_budget.cold_start_s if search.time_budget else 0
     stops_early = job.sampler == "guided" and job.spec.budget.min_gain
     usual, whole = (

@@ -23,7 +23,15 @@ from tuner.rehearsal.rounds import RehearsingDispatcher, recall
 from tuner.results.ranking import Ranking
 from tuner.search.budget import LimitReachedError, TimeBudget, until
 from tuner.search.loop import Search, SearchEnd
-from tuner.search.running import Event, Listener, Notice, TrialEnded, TrialStarted
+from tuner.search.running import (
+    BETWEEN_TRIALS,
+    Event,
+    Listener,
+    Notice,
+    Stage,
+    TrialEnded,
+    TrialStarted,
+)
 from tuner.search.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
@@ -35,7 +43,7 @@ from tuner.store.imported import read_imported
 from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
-from tuner.study.job_search import expected_cost, search_of
+from tuner.study.job_search import expected_cost, on_the_final, search_of
 from tuner.trainers.hiding import referenced_secrets
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, trainer_of
 from tuner.trainers.specs import cautions
@@ -113,11 +121,11 @@ def run_study(
             recall(search, read_rehearsals(folder))
             _announce(search, job, folder, emit)
             watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
-            rehearsing = RehearsingDispatcher(
-                dispatcher, search, job, folder, watch, lambda text: emit(Notice(text))
-            )
+            rehearsing = RehearsingDispatcher(dispatcher, search, job, folder, watch, emit)
+            emit(BETWEEN_TRIALS)
             ending = search.run(rehearsing, _around_trials(job, study, folder, watch, emit))
             watch.check("the last trial")  # one that was cut has had no event
+            emit(Stage("giving the devices back"))
         return _conclude(search, folder, ending, emit)
 
 
@@ -214,6 +222,7 @@ def _on_cluster(
     if allocation := allocation_of(request):  # its devices are paid for while Ray starts
         held = sum(share.gpus * len(share.hosts) for share in allocation.shares)
         meter.devices = lambda: max(held * (request.device == "cuda"), request.gpus)
+    emit(Stage("waiting for Ray"))
     with connect(request, notify) as cluster:
         # This imports Ray, which must see the settings that `connect` made.
         from tuner.dispatch.ray.dispatcher import RayDispatcher
@@ -223,6 +232,7 @@ def _on_cluster(
             paid_for = sum(cluster.devices) if cluster.is_allocation else 0
             meter.devices = lambda: max(paid_for, dispatcher.devices())
             notify("Reserving the devices, checking their installation and timing them")
+            emit(Stage("reserving and checking the devices"))
             yield dispatcher.survey(), dispatcher
             meter.read()  # while the devices are still held
 
@@ -254,6 +264,7 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
         )
     )
     emit(Notice(str(search.time_budget)))
+    emit(Notice(on_the_final(job.spec, len(search.pool.space))))
     if not search.study.trials():
         emit(Notice(expected_cost(job, search)))
 

@@ -140,9 +140,12 @@ def plan(
         )
         if not rehearse:
             return ranked
+        from tuner.cli.display.activity import showing
+        from tuner.cli.display.console import console
         from tuner.rehearsal.planning import rehearsed_plan
 
-        return rehearsed_plan(ranked, rehearse, notify)
+        with showing(console(stderr=True), "rehearsing") as activity:
+            return rehearsed_plan(ranked, rehearse, activity.say)
 
     if len(counts) > 1:
         loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()

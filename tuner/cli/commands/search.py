@@ -2,16 +2,13 @@
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tuner.cli import options
 from tuner.cli.options import CLUSTER, JOB, OUTPUT, SEARCH, USE_RAY, count, option
 from tuner.errors import InputError
-
-if TYPE_CHECKING:
-    pass
 
 
 def run(

@@ -12,6 +12,7 @@ import typer
 from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
+from tuner.study.job_search import on_the_final
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
 from tuner.trainers.launch import Launch
@@ -34,7 +35,7 @@ def show_commands(request: Request, as_json: bool) -> None:
         f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
         err=True,
     )
-    for notice in cautions(job.spec, job.gpus):
+    for notice in (on_the_final(job.spec, len(layouts)), *cautions(job.spec, job.gpus)):
         typer.echo(notice, err=True)
     shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
     first: Launch | None = None

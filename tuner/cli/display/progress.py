@@ -1,19 +1,17 @@
 """A search with live progress, and then its result."""
 
 import shlex
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
 
 import typer
-from rich.console import Console
-from rich.text import Text
 
 from tuner.cli import STARTED
-from tuner.cli.display.console import console
+from tuner.cli.display.activity import Activity, Task, showing
+from tuner.cli.display.console import console, seconds
 from tuner.cli.display.ranking import show_ranking, verdict
 from tuner.errors import TuneError
+from tuner.records import Phase
 from tuner.results.notes import advice
-from tuner.search.running import Event, Listener, Notice, Stepped, TrialEnded, TrialStarted
+from tuner.search.running import Event, Notice, Stage, Stepped, TrialEnded, TrialStarted
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 from tuner.study.session import Summary, run_study
@@ -21,22 +19,17 @@ from tuner.study.session import Summary, run_study
 
 def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
     """Runs a study with live progress and prints its ranking. Raises if it has no best layout."""
-    notices, has_begun = console(stderr=True), False
+    notices, progress = console(stderr=True), None
     resume = f"tune resume {shlex.quote(str(folder.path))}"
     try:
-        with live_progress(notices, folder) as listener:
-
-            def listen(event: Event) -> None:
-                nonlocal has_begun
-                has_begun = has_begun or isinstance(event, TrialStarted)
-                listener(event)
-
-            summary = run_study(request, folder, listen, STARTED)
+        with showing(notices, "opening the study") as activity:
+            progress = Progress(activity, folder)
+            summary = run_study(request, folder, progress, STARTED)
     except KeyboardInterrupt:
         notices.print("Interrupted." + f" Continue with: {resume}" * folder.holds_a_study())
         raise typer.Exit(130) from None
     except (TuneError, OSError):
-        if has_begun:
+        if progress and progress.phase:
             notices.print(f"Stopped. Every finished trial is saved. Continue with: {resume}")
         raise
     ruled_out = len(summary.ending.candidates.ruled_out)
@@ -67,41 +60,39 @@ def _no_result(summary: Summary) -> str:
     return "\n".join([f"{verdict} What would help:", *(f"  {step}" for step in steps)])
 
 
-@contextmanager
-def live_progress(console: Console, folder: StudyFolder) -> Iterator[Listener]:
-    """Yields a listener that prints the search's events, with a spinner on a terminal.
+class Progress:
+    """Shows a search's events. `folder` is the study's, so that a failure can name its log."""
 
-    `folder` is the study's, so that a failed trial's line can name its log.
-    """
-    spinner = console.status("", refresh_per_second=4)
-    headings: dict[int, str] = {}
-    doing: dict[int, str] = {}
+    def __init__(self, activity: Activity, folder: StudyFolder) -> None:
+        self._activity, self._folder = activity, folder
+        self.phase: Phase | None = None  # of the latest trial
 
-    def say(text: str, style: str | None = None) -> None:
-        with suppress(OSError):  # a job log on a full disk must not cost a trial
-            console.print(text, style=style)
-
-    def show(event: Event) -> None:
+    def __call__(self, event: Event) -> None:
+        activity = self._activity
         match event:
             case Notice(text):
-                say(text)
-            case TrialStarted(trial, place, budget):
-                stage = "final " if trial.phase == "confirm" else ""
-                heading = f"[{stage}{place}/{budget}] trial {trial.number}: {trial.layout}"
-                headings[trial.number], doing[trial.number] = heading, f"{heading}: starting"
-                if not console.is_terminal:
-                    say(heading)
-            case Stepped(trial, step):
-                took = f"step {step.number} took {step.step_s:.3g} s"
-                doing[trial.number] = f"{headings[trial.number]}: {took}"
+                activity.say(text)
+            case Stage(name):
+                activity.stage = Task(name)
+            case TrialStarted():
+                self._start(event)
+            case Stepped(trial, step) if task := activity.tasks.get(trial.number):
+                task.state = f"step {step.number} took {seconds(step.step_s)} s"
             case TrialEnded(trial):
-                del doing[trial.number]
-                heading = headings.pop(trial.number)
-                if console.is_terminal:
-                    say(heading)
-                label = "" if console.is_terminal else f"trial {trial.number}: "
-                say(f"    {label}{verdict(trial, folder)}", style="dim")
-        spinner.update(Text("\n".join(tuple(doing.values()))))
+                task = activity.tasks.pop(trial.number)
+                activity.stage = Task(activity.stage.name)
+                if activity.is_live:
+                    activity.say(task.heading)
+                label = "" if activity.is_live else f"{task.name}: "
+                activity.say(f"    {label}{verdict(trial, self._folder)}", style="dim")
 
-    with spinner if console.is_terminal else nullcontext():
-        yield show
+    def _start(self, started: TrialStarted) -> None:
+        trial, activity = started.trial, self._activity
+        is_final = trial.phase == "confirm"
+        if is_final and self.phase != "confirm":
+            activity.say(f"The final ends once its result is clear, by run {started.budget}")
+        self.phase, name = trial.phase, f"trial {trial.number}"
+        heading = f"[{'final ' * is_final}{started.place}/{started.budget}] {name}: {trial.layout}"
+        activity.tasks[trial.number] = Task(name, "still starting", heading)
+        if not activity.is_live:
+            activity.say(heading)
