@@ -16,6 +16,7 @@ from tuner.cli.commands.planning import plan, predict, replay
 from tuner.cli.commands.search import init, rerun, resume, run
 from tuner.cli.commands.study import export, report, status
 from tuner.cli.commands.submit import Submit, submit
+from tuner.cli.display.prose import notify
 from tuner.cli.help import GroupedCommands
 from tuner.cli.options import TakesCommand
 from tuner.cli.streams import outlast_readers
@@ -91,5 +92,5 @@ def main() -> None:
 
 
 def _fail(message: str, exit_status: int) -> NoReturn:
-    typer.echo(f"tune: {message}", err=True)
+    notify(f"tune: {message}")
     sys.exit(exit_status)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import typer
 
+from tuner.cli.display.prose import notify
 from tuner.spec.job import Request
 from tuner.spec.load import read_spec
 from tuner.spec.schema import Spec
@@ -78,11 +79,6 @@ class JobArguments:
             )
             return stored.trainer.captured
         return captured(self.command, self.gpus, notify, _confirm)
-
-
-def notify(text: str) -> None:
-    """Prints a notice, apart from a command's result."""
-    typer.echo(text, err=True)
 
 
 def _confirm(question: str) -> bool:

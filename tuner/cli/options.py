@@ -1,5 +1,6 @@
 """Arguments that several commands share."""
 
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -11,6 +12,8 @@ from tuner.errors import InputError
 from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
 _COMMAND = "tune.command"
+_UsageError: Any = typer.BadParameter.__base__  # which typer does not export
+_SCRIPTS = (".py", ".sh", ".sbatch", ".slurm")
 # The headings of options in `--help`.
 JOB, CLUSTER, BUDGET, SEARCH = "The job", "Devices", "Budget", "The search"
 TRAINER, SCHEDULER, OUTPUT = "Your own trainer", "The scheduler", "Output"
@@ -39,7 +42,7 @@ OptionalSpec = Annotated[
     ),
 ]
 
-Gpus = Annotated[int, count(JOB, "Train on this many devices.", 2**20)]
+Gpus = Annotated[int, count(JOB, "Give the number of devices to train on.", 2**20)]
 Gbs = Annotated[
     int | None, count(JOB, "Set the global batch, in samples. Default: the spec's.", 2**24)
 ]
@@ -245,11 +248,29 @@ class TakesCommand(GroupedOptions):
     """A command that keeps the words after `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Stores the words after `--` for `trainers_command`, and parses the rest."""
-        if "--" in args and self.name in ("run", "init", "export", "submit", "rerun", "plan"):
+        """Stores the words after `--` for `trainers_command`, and parses the rest.
+
+        An error gains a hint: what a missing option is, or that a command lacks its `--`.
+        """
+        takes_one = self.name in ("run", "init", "export", "submit", "rerun", "plan")
+        if "--" in args and takes_one:
             place = args.index("--")
             args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
-        return super().parse_args(ctx, args)
+        try:
+            return super().parse_args(ctx, list(args))
+        except _UsageError as error:
+            if param := getattr(error, "param", None):
+                error.message = error.message or param.help  # it is empty if the value is missing
+            elif takes_one and _COMMAND not in ctx.meta and (word := _program_among(args)):
+                error.message = (
+                    f"If {word} starts your command, put `--` before it. {error.message}"
+                )
+            raise
+
+
+def _program_among(words: list[str]) -> str | None:
+    """The first word that looks like a program or a script."""
+    return next((word for word in words if word.endswith(_SCRIPTS) or shutil.which(word)), None)
 
 
 def trainers_command(context: typer.Context) -> list[str]:

@@ -61,3 +61,20 @@ def test_submit_lists_the_options_that_it_hands_on_to_run():
     assert text.startswith("Usage: tune submit --gpus N [OPTIONS] [SPEC] [-- COMMAND]\n")
     assert sections_of(text)["Budget"] == sections_of(help_of("run"))["Budget"]
     assert "--address" not in text
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("run gpt-tiny", "'--gpus'. Give the number of devices"),
+        ("plan gpt-tiny --gpus 8", "'--hardware'. Name the devices' profile, such as a100-80g"),
+        ("run --gpus 8 train.py --lr 3", "If train.py starts your command, put `--` before it."),
+        ("submit --print --gpus 8 sh train.sh", "If sh starts your command"),
+        ("run gpt-tiny --gpus 8 --trails 3", "Error: No such option"),
+        ("run --gpus 8 --trails 3 -- sh train.sh", "Error: No such option"),
+    ],
+)
+def test_a_mistake_in_the_line_gets_its_own_hint(line, hint):
+    done = CliRunner().invoke(app, line.split())
+    assert done.exit_code == 2
+    assert hint in done.output

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from tuner.cli import options
+from tuner.cli.display.prose import echo
 from tuner.cli.options import CLUSTER, option
 from tuner.errors import InputError
 
@@ -81,8 +82,10 @@ def doctor(
     findings = []
     for finding in checks:
         findings.append(finding)
-        if not as_json:
-            typer.echo(_as_row(finding) if deep else _as_lines(finding))
+        if deep and not as_json:
+            typer.echo(_as_row(finding))
+        elif not as_json:
+            echo(_as_lines(finding))
     if as_json:
         typer.echo(json.dumps({"findings": [asdict(finding) for finding in findings]}))
     if any(finding.level == "error" for finding in findings):

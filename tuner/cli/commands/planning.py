@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from tuner.cli import options
+from tuner.cli.display.prose import notify
 from tuner.cli.options import CLUSTER, JOB, OUTPUT, SEARCH, TRAINER, count, option
 from tuner.errors import InputError, TuneError
 from tuner.spec.fields import MAX_GPUS
@@ -31,12 +32,15 @@ def plan(
         option(
             JOB,
             "N",
-            "Plan for this many devices. Several counts, as in 8,24, or 8-256 by doubling, show "
+            "Give the number of devices. Several counts, as in 8,24, or 8-256 by doubling, show "
             "how few will do and what more would buy.",
         ),
     ],
     hardware: Annotated[
-        str, option(CLUSTER, "NAME", "Use this profile, such as a100-80g, or a profile's file.")
+        str,
+        option(
+            CLUSTER, "NAME", "Name the devices' profile, such as a100-80g or h100-80g, or its file."
+        ),
     ],
     spec: options.OptionalSpec = None,
     gbs: options.Gbs = None,
@@ -90,7 +94,7 @@ def plan(
       tune plan llama3-70b --gpus 16-256 --hardware h100-80g
     """
     from tuner.cli.display import plan as display
-    from tuner.cli.loading import JobArguments, notify, with_verdicts
+    from tuner.cli.loading import JobArguments, with_verdicts
     from tuner.cost.cases import setting_of_spec
     from tuner.cost.plan import Plan
     from tuner.space.enumeration import as_planned, broken_rules
@@ -153,7 +157,7 @@ def plan(
             try:
                 plans[size] = plan_on(size)
             except TuneError as error:
-                typer.echo(str(error), err=True)
+                notify(str(error))
                 plans[size] = None
         if as_json:
             typer.echo(display.scaling_to_json(plans))

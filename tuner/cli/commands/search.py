@@ -1,12 +1,14 @@
 """The commands that start or continue a search."""
 
 import os
+import shlex
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from tuner.cli import options
+from tuner.cli.display.prose import notify
 from tuner.cli.options import CLUSTER, JOB, OUTPUT, SEARCH, USE_RAY, count, option
 from tuner.errors import InputError
 
@@ -219,7 +221,7 @@ def init(
     It never overwrites a file.
     """
     from tuner.cli.display.console import write_new
-    from tuner.cli.loading import JobArguments, notify
+    from tuner.cli.loading import JobArguments
     from tuner.export.spec_file import to_yaml
     from tuner.trainers.specs import cautions
 
@@ -233,4 +235,4 @@ def init(
         typer.echo(text, nl=False)
         return
     write_new(output, text)
-    typer.echo(f"Wrote {output}. Next: tune run {output} --gpus {gpus}", err=True)
+    notify(f"Wrote {output}. Next: tune run {shlex.quote(str(output))} --gpus {gpus}")

@@ -1,18 +1,30 @@
 """Helpers with which the commands print text and write files."""
 
 from pathlib import Path
+from typing import Any
 
 from rich import box
 from rich.console import Console, JustifyMethod
 from rich.table import Table
 
+from tuner.cli.display.prose import wrapped
 from tuner.errors import InputError
+from tuner.spec.schema import BUILT_IN
 from tuner.store.folder import StudyFolder
+
+
+class _Console(Console):
+    """Wraps sentences on a terminal. Rich's own wrapping would break paths and commands."""
+
+    def print(self, *objects: Any, **style: Any) -> None:
+        if self.file.isatty():
+            objects = tuple(wrapped(x, self.width) if isinstance(x, str) else x for x in objects)
+        super().print(*objects, **style)
 
 
 def console(*, stderr: bool = False) -> Console:
     """Returns a console that prints text as it is: no markup, no breaks in paths or commands."""
-    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    made = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = 200
     return made
@@ -22,7 +34,7 @@ def table(*headings: str, title: str | None = None) -> Table:
     """Returns an empty table, with the text columns aligned left and all others right."""
     made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
     for heading in headings:
-        is_text = heading in ("layout", "sweep", "case", "build")
+        is_text = heading in ("layout", "sweep", "case", "build", "change")
         justify: JustifyMethod = "left" if is_text else "right"
         made.add_column(heading, justify=justify, no_wrap=not is_text, overflow="fold")
     return made
@@ -31,6 +43,11 @@ def table(*headings: str, title: str | None = None) -> Table:
 def printable(text: str) -> str:
     """Replaces unprintable characters, so that a file's text cannot control the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)
+
+
+def trainer_name(kind: str) -> str:
+    """Names a trainer in a sentence, where the built-in one's `trials` would be misread."""
+    return "the built-in trainer" if kind == BUILT_IN else kind
 
 
 def seconds(value: float) -> str:

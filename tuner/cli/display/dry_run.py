@@ -9,6 +9,8 @@ from pathlib import PurePath
 
 import typer
 
+from tuner.cli.display.console import trainer_name
+from tuner.cli.display.prose import notify
 from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
@@ -30,13 +32,13 @@ def show_commands(request: Request, as_json: bool) -> None:
     baseline = baseline_of(problem)
     baseline = baseline and baseline.effective()
     layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != baseline)
-    typer.echo(
-        f"{job.spec.trainer_kind}: {len(layouts)} layouts, with {problem.gpus_per_node} devices to "
-        f"a node. A search would run {job.spec.budget.trials} at most, each once for every rank.",
-        err=True,
+    notify(
+        f"{len(layouts):,} layouts for {trainer_name(job.spec.trainer_kind)}, with "
+        f"{problem.gpus_per_node} devices to a node. A search would run {job.spec.budget.trials} "
+        "at most, each once for every rank."
     )
     for notice in (on_the_final(job.spec, len(layouts)), *cautions(job.spec, job.gpus)):
-        typer.echo(notice, err=True)
+        notify(notice)
     shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
     first: Launch | None = None
     warned: set[str] = set()
@@ -46,7 +48,7 @@ def show_commands(request: Request, as_json: bool) -> None:
         for output in unguarded_outputs(job, launch):
             if output.name not in warned:
                 warned.add(output.name)
-                typer.echo(output.warning, err=True)
+                notify(output.warning)
         if as_json:
             line = {"layout": layout.as_dict(), "baseline": is_baseline, "command": _words(launch)}
             line |= {"env": launch.chosen_env, "files": dict(launch.files)}

@@ -7,7 +7,7 @@ from itertools import zip_longest
 import numpy as np
 from pydantic import TypeAdapter
 
-from tuner.cli.display.console import console, seconds, table
+from tuner.cli.display.console import console, seconds, table, trainer_name
 from tuner.cost.memory import context_mib
 from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.knobs.layout import Layout
@@ -136,7 +136,7 @@ def _on_the_range(plan: Plan, step_s: float) -> str:
     return (
         f"Expect {seconds(step_s * backing.low)} to {seconds(step_s * backing.high)} s, as for 80% "
         f"of published runs {kind}. Of those, {backing.runs_of_trainer:,} are of "
-        f"{setting.trainer}, {backing.runs_on_gpu:,} on {setting.profile.name}, and "
+        f"{trainer_name(setting.trainer)}, {backing.runs_on_gpu:,} on {setting.profile.name}, and "
         f"{backing.runs:,} both{'.' if is_backed else '. This job may well be further off.'}"
     )
 

@@ -90,7 +90,7 @@ class Progress:
         trial, activity = started.trial, self._activity
         is_final = trial.phase == "confirm"
         if is_final and self.phase != "confirm":
-            activity.say(f"The final ends once its result is clear, by run {started.budget}")
+            activity.say(f"The final ends once its result is clear: {started.budget} runs at most")
         self.phase, name = trial.phase, f"trial {trial.number}"
         heading = f"[{'final ' * is_final}{started.place}/{started.budget}] {name}: {trial.layout}"
         activity.tasks[trial.number] = Task(name, "still starting", heading)

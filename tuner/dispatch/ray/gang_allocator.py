@@ -240,5 +240,5 @@ def _shortage_message(request: Request, cluster: Cluster) -> str:
     elif total:
         fixes.insert(0, f"ask for fewer: --gpus {total}")
     if request.device == "cuda":
-        fixes.append("try the search with no GPU: tune run gpt-tiny --gpus 4 --device cpu")
+        fixes.append("try the search with no GPU: tune run gpt-tiny --gpus 2 --device cpu")
     return "\n".join([f"{wanted} cannot be placed: {found}. You can:", *(f"  {f}" for f in fixes)])
