@@ -89,7 +89,7 @@ class Progress:
     def _start(self, started: TrialStarted) -> None:
         trial, activity = started.trial, self._activity
         is_final = trial.phase == "confirm"
-        if is_final and self.phase != "confirm":
+        if is_final and self.phase != "confirm" and started.budget > 1:
             activity.say(f"The final ends once its result is clear: {started.budget} runs at most")
         self.phase, name = trial.phase, f"trial {trial.number}"
         heading = f"[{'final ' * is_final}{started.place}/{started.budget}] {name}: {trial.layout}"

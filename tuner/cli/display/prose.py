@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import typer
 
-_COMMAND = re.compile(r"`[^`]*`|(?<=: )tune .*")  # stays on one line, to be copied
+_COMMAND = re.compile(r"`[^`]*`|(?<=: )tune [a-z].*")  # stays on one line, to be copied
 _HELD_SPACE = "\0"
 
 
