@@ -1,7 +1,8 @@
 """Reads the rows under a header into runs, and says what was left out or assumed.
 
 A figure is a measured time, throughput or memory peak. An odd cell is one that cannot be read. It
-becomes a note, and costs its row only if that leaves the row no speed.
+becomes a note, and costs its row only if that leaves the row no speed. Under a status, it
+leaves the run with none.
 """
 
 import re
@@ -17,6 +18,7 @@ from tuner.importers.numbers import DecimalMark, UnreadableError, decimal_mark
 from tuner.importers.splitting import Line, split
 from tuner.importers.vocabulary import FIGURES, OOM, SPEED
 from tuner.knobs.layout import CORE_BY_NAME
+from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
 _RESULTS = (*FIGURES, "tflops", "status", OOM, "note")
@@ -130,11 +132,16 @@ class _Body:
             odd = [each for each in odd if each[0].field not in FIGURES]
         elif untimed and not run.has_run:
             raise UnreadableError(_cause(*untimed[0]))
+        elif any(heading.field in ("status", OOM) for heading, _ in odd):
+            run = run.model_copy(update={"status": None})
         if odd and header.has_loose_notes:  # an odd cell is the only sign of a shifted row
             raise UnreadableError(_cause(*odd[0]))
         for heading, problem in odd:
             self._say(heading, "odd", f"{problem}. It is kept as a note{_if_a_knob(heading)}")
-        return run
+        # A run has no column for these, so without what they multiply to, only a note keeps them.
+        products: dict[str | None, int | None] = {ACCUMULATION: run.gbs, NODES: run.gpus}
+        lost = [f"{h.text}: {c}" for h, c in own if c.isdigit() and not products.get(h.field, 1)]
+        return run.model_copy(update={"note": "; ".join(filter(None, [run.note, *lost]))})
 
 
 def _cause(heading: Heading, problem: object) -> str:

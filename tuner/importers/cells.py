@@ -54,7 +54,11 @@ _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
     "precision": "fp32|bf16|fp16|fp8",
     "recompute": "|".join(get_args(Recompute)),
 }
-_OK = re.compile(r"(?i)\W*(?:ok|pass(?:ed)?|succe(?:ss|eded)|completed?|finished|done)\W*|\u2705")
+_OK = re.compile(
+    r"(?i)\W*(?:ok(?:ay)?|pass(?:e[sd])?|succe(?:ss(?:ful)?|eded)|completed?|finished|done|works"
+    r"|fits|ran|stable|成功|通过|正常|[\u2705\u2713\u2714])\W*"
+)
+_SUMMARY = re.compile(r"(?i)\W*(?:average|avg|(?:geo)?mean|median|total|平均)\W*")
 
 
 @lru_cache(maxsize=4096)
@@ -90,7 +94,8 @@ def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> Stated:
 def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     """Reads a cell by its column's kind, without checking the values' ranges."""
     field, text = heading.field or "", cell.strip("*` ")
-    if _MISSING.fullmatch(text) or field == IGNORED:
+    may_be_the_loss = field == "status" and text.lower() == "nan"
+    if field == IGNORED or (_MISSING.fullmatch(text) and not may_be_the_loss):
         return {}
     if heading.is_a_note:
         return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, OUT_OF_MEMORY.match)
@@ -99,7 +104,7 @@ def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     if field in FIGURES:
         return read_figures(heading, text, mark)
     if field in ("status", OOM):
-        return _status(field, text)
+        return _status(heading, text)
     if field in ("gpu", "gpus") and (gpus := _gpus(text)):
         return gpus
     if field in _TEXTS:
@@ -131,15 +136,18 @@ def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
     return values
 
 
-def _status(field: str, text: str) -> CellValues:
-    """Reads whether a run ran. A `Result` column often holds a remark instead."""
-    if field == OOM and text.lower() in _SWITCH:
+def _status(heading: Heading, text: str) -> CellValues:
+    """Reads whether a run ran. Only a word that is known to be good says that it did."""
+    if heading.field == OOM and text.lower() in _SWITCH:
         return {"status": "oom"} if _SWITCH[text.lower()] else {}
     if found := _oom_status(text) or (FAILURE.search(text) and {"status": "failed"}):
         return found
     if _OK.fullmatch(text):
         return {"status": "ok"}
-    raise UnreadableError(f"{text!r} is not ok, OOM or failed")
+    raise UnreadableError(
+        f"{text!r} is not ok, OOM or failed, so the run has no status. "
+        f"If it is only a remark, give {heading.option('note')}"
+    )
 
 
 def _gpus(text: str) -> CellValues:
@@ -157,6 +165,8 @@ def _names(heading: Heading, cell: str) -> CellValues:
     """Reads a cell of text, with any settings that a model's or a case's name states."""
     if heading.field == "model" and (named := re.fullmatch(r"(.*?)\s*\((\d{1,9}) layers\)", cell)):
         return {"model": named[1], "layers": int(named[2])}
+    if heading.field in ("case", "model") and _SUMMARY.fullmatch(cell):
+        return {IGNORED: cell}
     if heading.field != "case":
         return {str(heading.field): cell}
     if heading_of(cell).field == IGNORED:  # a row of speed-ups or deviations

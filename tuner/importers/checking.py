@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pydantic import ValidationError
 
 from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated, plainly_says_oom
-from tuner.importers.figures import CellValues, says_oom
+from tuner.importers.figures import FAILURE, CellValues, says_oom
 from tuner.importers.numbers import UnreadableError
 from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
 from tuner.spec.validation import problem_with
@@ -67,10 +67,14 @@ def run_of(parts: Iterable[Stated]) -> Run:
         detail = error.errors()[0]
         raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail)[:-1]}") from None
     _check_sizes(run, figures.get(ACCUMULATION))
-    if not run.status and says_oom(remark):
+    if not run.status and (says_oom(remark) or FAILURE.search(remark)):
+        status, trouble = ("oom", "OOM") if says_oom(remark) else ("failed", "a failure")
         if run.has_run:
-            raise UnreadableError(f"it has a speed, and its remark speaks of OOM: {remark!r}")
-        run = run.model_copy(update={"status": "oom"})
+            raise UnreadableError(
+                f"it has a speed, and its remark speaks of {trouble}: {remark!r}. "
+                "Say which holds in a column status"
+            )
+        run = run.model_copy(update={"status": status})
     if not (run.status or run.has_run):
         raise UnreadableError(_lack(stated, gpus))
     return _with_rates(run)

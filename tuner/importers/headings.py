@@ -37,6 +37,7 @@ _SCALE = re.compile(r"(?i)(?<![a-z0-9])[km](?= ?(?:tok|sample|im))|(?<=\()[km](?
 _REWORDINGS = (
     (re.compile(r"(?i)\b(?:tgs|tps(?= ?(?:/|per) ?gpu)|tokens/s/p)\b"), "tokens/s/gpu"),
     (re.compile(r"(?i)\b(tok|tokens|samples) (?=s(?:ec)?\b)"), r"\1/"),  # as in `tok_s`
+    (re.compile(r"(?i)^(?:train|perf|throughput)/(?=\w+ )"), ""),  # a metric logger's group
     # A remark on where a figure was taken, or on how to read it.
     (re.compile(r"(?i)\b(?:(?:over|of|last) )+\d+ (?:steps|iters|iterations|runs)\b(?=\))"), ""),
     (re.compile(r"(?i)\b(?:rank ?0|steps \d+\W\d+|(?:lower|higher) is better)\b"), ""),

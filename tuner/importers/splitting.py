@@ -33,6 +33,7 @@ _MARKUP = [
     for pattern, text in (
         (r"\[([^\[\]]*)\]\([^()]*\)", r"\1"),
         (r"(?<!\d)(\*\*|`)(.{1,200}?)\1(?!\d)", r"\2"),
+        (r"^\s*~~[^~]*~~\s*$", "-"),  # a blank would repeat the row above
         (r"~~[^~]*~~", ""),
         (r"<br ?/?>", "  "),  # one space could join two numbers as thousands
         (r"<sup>([^<]*)</sup>", r"^\1"),

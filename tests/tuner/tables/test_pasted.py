@@ -217,6 +217,7 @@ def one_row(headings, cells):
         ("Step | Peak", "2000 ms | 80%"),
         ("step_time_s | token_mb | elapsed_s", "2 | 8192 | 60"),
         ("step time (s) | memory", "2 | 5 s"),
+        ("train/train_samples_per_second | eval/samples_per_second", "32 | 90"),
         ("tok_per_sec", "32,768"),
         ("tokens/s (K)", "32.768"),
         ("tokens/s/p", "4.096k"),
@@ -257,11 +258,26 @@ def test_each_of_these_ran_out_of_memory(headings, cells):
         ("step time (s) | step time (s)", "2 | 2.1", "twice"),
         ("time (s) | notes", "2 | fixed the OOM", "speaks of OOM"),
         ("time (s) | notes", "2 | OOM with mbs 2", "speaks of OOM"),
+        ("time (s) | notes", "2 | hangs after step 40", "speaks of a failure"),
+        ("time (s)", "2 (diverged)", "speaks of a failure"),
         ("time (ms)", "1600 -> 1500", "is a range"),
     ],
 )
 def test_none_of_these_is_guessed_at(headings, cells, reason):
     assert reason in one_row(headings, cells)
+
+
+@pytest.mark.parametrize("heading", ["Status", "Result"])
+@pytest.mark.parametrize(
+    ("cell", "status"),
+    [
+        *((cell, "ok") for cell in ("", "-", "OK", "passed", "\u2705 works", "\u2713")),
+        *((cell, "failed") for cell in ("NaN loss", "diverging", "hang", "crashed", "ok, hung")),
+        *((cell, None) for cell in ("NaN", "running", "not ok", "ok but wrong loss", "segfault")),
+    ],
+)
+def test_only_a_good_word_or_a_blank_is_ok(heading, cell, status):
+    assert one_row(f"step_s | {heading}", f"2 | {cell}").status == status
 
 
 def step_time_in(cell, separator="|"):

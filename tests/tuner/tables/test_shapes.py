@@ -98,6 +98,16 @@ def test_a_bare_time_is_reported_and_a_row_of_ratios_is_no_run():
     assert "is read as one step's" in said
 
 
+def test_an_average_is_no_run_and_a_struck_name_is_not_the_one_above():
+    runs, _ = read("| model | step_s |\n| a | 4 |\n| ~~b~~ | 2 |\n| **Average** | 3 |")
+    assert [(run.model, run.step_s) for run in runs] == [("a", 4), ("", 2)]
+
+
+def test_counts_that_no_column_keeps_are_notes():
+    runs, _ = read("nodes,grad accum,gpus,gbs,step_s\n2,4,-,-,1\n2,4,16,64,1\n")
+    assert [run.note for run in runs] == ["nodes: 2; grad accum: 4", ""]
+
+
 @pytest.mark.parametrize(
     ("name", "columns"),
     [
