@@ -5,6 +5,7 @@ such as `nightly`). A case is one model and layout, which several sides may have
 """
 
 import math
+import shlex
 import statistics
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -15,6 +16,9 @@ from tuner.knobs.layout import CORE
 from tuner.records import standard_error
 from tuner.tables.case_names import name_of
 from tuner.tables.rows import MODEL_COLUMNS, SIZE_COLUMNS, Run
+
+_OUTCOME = ("status", "step_s", "step_error", "samples_per_s", "tflops", "source", "note", "sweep")
+_SETTINGS = [name for name in Run.model_fields if name not in _OUTCOME and name[:4] != "mem_"]
 
 
 @dataclass(frozen=True)
@@ -86,20 +90,55 @@ def sides_of(sources: Mapping[str, Sequence[Run]], builds: Sequence[str]) -> dic
 
 
 def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[ComparedCase]:
-    """Matches the sides' runs into cases, in order of first appearance."""
+    """Matches the sides' runs into cases, in order of first appearance.
+
+    Raises `InputError` if it is not clear that a side's runs of one case are repeats.
+    """
     key = _key_for(sides)
-    found: defaultdict[Hashable, defaultdict[str, list[Run]]] = defaultdict(
-        lambda: defaultdict(list)
-    )
-    for side, runs in sides.items():
-        for run in runs:
-            found[key(run)][side].append(run)
+    alike = [runs for by_side in _grouped(sides, key) for runs in by_side.values()]
+    apart = [name for name in _SETTINGS if any(_differ_in(name, runs) for runs in alike)]
     cases = []
-    for by_side in found.values():
+    for by_side in _grouped(sides, lambda run: (key(run), *(getattr(run, n) for n in apart))):
         first = next(iter(by_side.values()))[0]
-        name = name_of(first) + f" [{first.build}]" * bool(first.build)
+        labels = [first.build, *(f"{n}={v}" for n in apart if (v := getattr(first, n)) is not None)]
+        name = name_of(first) + "".join(f" [{label}]" for label in labels if label)
+        for side, runs in by_side.items():
+            _refuse_unless_repeats(runs, f"{side}: the rows for {name}")
         cases.append(ComparedCase(name, {side: Cell.of(runs) for side, runs in by_side.items()}))
     return cases
+
+
+def _grouped(
+    sides: Mapping[str, Sequence[Run]], key: Callable[[Run], Hashable]
+) -> list[dict[str, list[Run]]]:
+    """Returns the runs of each key, by side."""
+    found: defaultdict[Hashable, dict[str, list[Run]]] = defaultdict(dict)
+    for side, runs in sides.items():
+        for run in runs:
+            found[key(run)].setdefault(side, []).append(run)
+    return list(found.values())
+
+
+def _differ_in(column: str, runs: Sequence[Run]) -> bool:
+    """True if the runs state several values of a column, as of `gpu` or `flash`."""
+    return len({getattr(run, column) for run in runs} - {None, ""}) > 1
+
+
+def _refuse_unless_repeats(runs: Sequence[Run], subject: str) -> None:
+    """Raises if rows differ in a column that was not read, which may be a setting or a result.
+
+    A note has such a cell as `heading: cell`. A run with a `step_error` was no pasted row.
+    """
+    rows = [run for run in runs if not run.step_error and run.source in ("", "imported")]
+    notes = [dict(p.rsplit(": ", 1) for p in run.note.split("; ") if ": " in p) for run in rows]
+    timed = (note for note, run in zip(notes, rows, strict=True) if run.has_run)
+    for heading in dict.fromkeys(heading for note in timed for heading in note):
+        if len({note.get(heading) for note in notes}) > 1:
+            apart, ignored = (shlex.quote(f"{heading}={to}") for to in ("case", "ignore"))
+            raise InputError(
+                f"{subject} differ in {heading!r}, which was not read. Give --column {apart} to "
+                f"keep them apart, or --column {ignored} if they are repeats."
+            )
 
 
 def _build_named(name: str, known: Sequence[str]) -> str:

@@ -9,9 +9,14 @@ from tests.support.searches import Scripted
 from tests.tuner.tables.test_pasted import shared
 from tuner.cli.display.runs import read_and_report_skips
 from tuner.errors import InputError
+from tuner.importers.checking import ImportedRun
 from tuner.importers.files import Hints
+from tuner.importers.headings import Glossary
+from tuner.importers.pasted import read_pasted
 from tuner.results.comparison import Comparison
 from tuner.results.sides import cases_of, sides_of
+from tuner.store.folder import StudyFolder
+from tuner.store.imported import add_imported, read_imported
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.tables.rows import Run
@@ -82,6 +87,51 @@ def test_noise_excuses_a_small_loss_and_running_out_of_memory_is_none():
     noisy = compared(timed(1.0, 1.1, 1.3), timed(0.9, 1.0, 1.2))
     assert (noisy.ratios[0].is_within_noise, noisy.below(0.95), noisy.outliers) == (True, [], [])
     assert compared([Run(mbs=1, status="oom")], timed(1.0)).below(0.1)
+
+
+def pasted(text, *columns):
+    read = read_pasted(text, "t", Glossary.parse(columns))
+    return [each.run for each in read if isinstance(each, ImportedRun)]
+
+
+def test_rows_that_differ_in_an_unread_column_are_not_taken_for_repeats():
+    def ratios(*columns):
+        new, old = (pasted(f"model,bs,step_s\nx,4,{t}\nx,8,3\n", *columns) for t in (1, 2))
+        return [ratio.value for ratio in compared(new, old).ratios]
+
+    with pytest.raises(InputError, match=r"differ in 'bs'.* --column bs=case"):
+        ratios()
+    assert ratios("bs=case") == ratios("bs=mbs") == [2, 1]
+    assert ratios("bs=ignore") == [1.25]
+
+
+def test_rows_that_differ_in_any_setting_are_kept_apart():
+    new, old = (pasted(f"model,gpu,step_s\nx,A100,{t}\nx,H100,3\n") for t in (1, 2))
+    found = {ratio.case: ratio.value for ratio in compared(new, old).ratios}
+    assert found == {"x [gpu=A100]": 2, "x [gpu=H100]": 1}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "is_the_same"),
+    [
+        ({"mbs": 1, "status": "oom", "note": ": 0"}, {"mbs": 1, "status": "oom"}, True),
+        ({"step_s": 2, "note": "bs: 4"}, {"step_s": 2, "mbs": 4}, True),
+        ({"samples_per_s": 4, "note": "B: 8"}, {"samples_per_s": 4, "gbs": 8, "step_s": 2}, True),
+        ({"step_s": 2, "case": "**TP2**"}, {"step_s": 2, "case": "TP2", "mp": 2}, True),
+        ({"step_s": 2, "build": "Step"}, {"step_s": 2, "mem_alloc_mib": 9}, True),
+        ({"step_s": 2, "note": "a"}, {"step_s": 2.1, "note": "a"}, False),
+        ({"step_s": 2, "mbs": 1}, {"step_s": 2, "mbs": 1, "zero": 1}, False),
+        ({"step_s": 2, "build": "main"}, {"step_s": 2, "build": "nightly"}, False),
+        ({"status": "oom", "case": "a"}, {"status": "oom", "case": "a + b"}, False),
+    ],
+)
+def test_a_row_that_is_read_better_takes_its_own_place(tmp_path, old, new, is_the_same):
+    folder = StudyFolder(tmp_path / "s")
+    old, new = Run(**old, source="imported"), Run(**new, source="imported")
+    added = [add_imported(folder, [run]) for run in (old, new, new)]
+    assert (added, read_imported(folder)) == (
+        ([1, 0, 0], (new,)) if is_the_same else ([1, 1, 0], (old, new))
+    )
 
 
 def test_the_cells_that_libais_author_marked_are_outliers():
