@@ -6,7 +6,6 @@ leaves the run with none.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 
@@ -46,9 +45,9 @@ def read_body(header: Header, rows: Sequence[Line], file: str) -> list[ImportedR
                 read.append(ImportedRun(run, file, line.number, headings=names))
             else:
                 read.append(Skipped(file, line.number, run, headings=names))
-    for reason, (first, *others) in body.notices.values():
-        more = f" ({len(others)} more like it)" * bool(others)
-        read.append(Skipped(file, first, reason + more, is_a_notice=True))
+    for reason, lines in body.notices.values():
+        more = f" ({len(lines) - 1} more like it)" * (len(lines) > 1)
+        read.append(Skipped(file, min(lines), reason + more, is_a_notice=True))
     return read
 
 
@@ -56,7 +55,7 @@ class _Body:
     """Reads a table's rows in order, and gathers one notice of each kind for each column."""
 
     def __init__(self, header: Header, rows: Sequence[Line]) -> None:
-        self.notices: dict[tuple[str, str], tuple[str, list[int]]] = {}  # a reason, and its lines
+        self.notices: dict[tuple[str, str], tuple[str, set[int]]] = {}  # a reason, and its lines
         self._header, self._mark = header, _decimal_mark(header, rows)
         self._above = [""] * len(header.headings)
         self._line = header.line
@@ -81,9 +80,8 @@ class _Body:
 
     def _say(self, heading: Heading, kind: str, reason: str) -> None:
         """Records a notice about a column on this line."""
-        first = _cause(heading, reason), list[int]()
-        lines = self.notices.setdefault((heading.text, kind), first)[1]
-        lines += [self._line] * (lines[-1:] != [self._line])
+        first = _cause(heading, reason), set[int]()
+        self.notices.setdefault((heading.text, kind), first)[1].add(self._line)
 
     def _filled(self, cells: list[str]) -> list[str]:
         """Repeats the settings above for a ditto, and for the blanks that open a grouped row."""
@@ -110,8 +108,8 @@ class _Body:
         own = [
             (h, c) for h, c in zip(header.headings, cells, strict=True) if h.build in ("", build)
         ]
-        counts = Counter(heading.text for heading, _ in own if heading.field in FIGURES)
-        if twice := [text for text, count in counts.items() if count > 1]:
+        figures = [heading.text for heading, _ in own if heading.field in FIGURES]
+        if twice := [text for text in figures if figures.count(text) > 1]:
             raise UnreadableError(f"the header on line {header.line} has {twice[0]!r} twice")
         parts: list[Stated] = []
         odd: list[tuple[Heading, UnreadableError]] = []
@@ -138,10 +136,14 @@ class _Body:
             raise UnreadableError(_cause(*odd[0]))
         for heading, problem in odd:
             self._say(heading, "odd", f"{problem}. It is kept as a note{_if_a_knob(heading)}")
-        # A run has no column for these, so without what they multiply to, only a note keeps them.
-        products: dict[str | None, int | None] = {ACCUMULATION: run.gbs, NODES: run.gpus}
-        lost = [f"{h.text}: {c}" for h, c in own if c.isdigit() and not products.get(h.field, 1)]
-        return run.model_copy(update={"note": "; ".join(filter(None, [run.note, *lost]))})
+        return _with_lone_factors_noted(run, own)
+
+
+def _with_lone_factors_noted(run: Run, cells: Sequence[tuple[Heading, str]]) -> Run:
+    """Notes the nodes and micro-batches, which a run keeps only as part of its gpus and gbs."""
+    products: dict[str | None, int | None] = {ACCUMULATION: run.gbs, NODES: run.gpus}
+    lone = [f"{h.text}: {c}" for h, c in cells if c.isdigit() and not products.get(h.field, 1)]
+    return run.model_copy(update={"note": "; ".join(filter(None, [run.note, *lone]))})
 
 
 def _cause(heading: Heading, problem: object) -> str:

@@ -5,14 +5,14 @@ if its numbers do not show one.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import get_args
 
 from pydantic import ValidationError
 
-from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures
+from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures, says_oom
 from tuner.importers.headings import Heading, heading_of
 from tuner.importers.numbers import (
     NUMBER,
@@ -34,12 +34,8 @@ UNKNOWN = "unknown"  # the key for cells that were not read, which are added to 
 NAMED_GPUS = "named gpus"  # the 8 of `8xH100`, which may be one node's
 A_GPU = re.compile(r"(?i)nvidia|geforce|tesla|rtx|(?<![a-z])(?:g?[abhlv]|mi)\d{2,3}(?!\d)")
 
+_OOM: CellValues = {"status": "oom"}
 _MISSING = re.compile(rf"(?i)|(?:[-\u2013\u2014?/]+|\.\.\.|#?n/?a|<na>|null|nan|tbd)\s*(?:{UNIT})?")
-# OOM in a remark marks the row only if it opens a clause and no condition follows.
-_PLAIN_OOM = re.compile(
-    r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
-    r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
-)
 _COUNTED_GPUS = re.compile(r"(?i)(\d{1,6})(?: ?[x*\xd7] ?| )(.+)|(.+?) ?(?: x|[*\xd7]) ?(\d{1,6})")
 _YES = ("yes", "y", "true", "on", "enabled", "1", *"\u2713\u2714\u2705\u221a是开")
 _NO = ("no", "n", "false", "off", "disabled", "none", "0", *"\u2717\u2718\u274c\xd7否关")
@@ -83,12 +79,17 @@ def is_a_mark(cell: str) -> bool:
 def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> Stated:
     """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
     values = _read(heading, cell, mark)
-    try:
-        Run.model_validate(values)
-    except ValidationError as error:
-        problem = problem_with(error.errors()[0]).rstrip(".")
-        raise UnreadableError(f"{error.errors()[0]['loc'][0]} {problem}") from None
+    validated(values)
     return values
+
+
+def validated(values: Stated) -> Run:
+    """Returns the run with these values, or raises `UnreadableError` if one is out of range."""
+    try:
+        return Run.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail).rstrip('.')}") from None
 
 
 def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
@@ -98,7 +99,7 @@ def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     if field == IGNORED or (_MISSING.fullmatch(text) and not may_be_the_loss):
         return {}
     if heading.is_a_note:
-        return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, OUT_OF_MEMORY.match)
+        return {UNKNOWN: f"{heading.text}: {cell}"} | (_OOM if OUT_OF_MEMORY.match(text) else {})
     if "+" in field:
         return _several(heading, text, mark)
     if field in FIGURES:
@@ -109,17 +110,7 @@ def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
         return gpus
     if field in _TEXTS:
         return _names(heading, re.sub(r"^'(?=\s*[=+@-])", "", cell))  # `to_csv` quotes formulas
-    return _oom_status(text) or _setting(field, text.lower(), mark)
-
-
-def plainly_says_oom(remark: str) -> bool:
-    """True if a clause of the remark opens with OOM and attaches no condition to it."""
-    return _PLAIN_OOM.search(remark) is not None
-
-
-def _oom_status(text: str, find: Callable[[str], object] = OUT_OF_MEMORY.search) -> CellValues:
-    """Returns the status `oom` if `find` matches the text, and else no values."""
-    return {"status": "oom"} if find(text) else {}
+    return _OOM if says_oom(text) else _setting(field, text.lower(), mark)
 
 
 def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
@@ -139,9 +130,11 @@ def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
 def _status(heading: Heading, text: str) -> CellValues:
     """Reads whether a run ran. Only a word that is known to be good says that it did."""
     if heading.field == OOM and text.lower() in _SWITCH:
-        return {"status": "oom"} if _SWITCH[text.lower()] else {}
-    if found := _oom_status(text) or (FAILURE.search(text) and {"status": "failed"}):
-        return found
+        return _OOM if _SWITCH[text.lower()] else {}
+    if says_oom(text):
+        return _OOM
+    if FAILURE.search(text):
+        return {"status": "failed"}
     if _OK.fullmatch(text):
         return {"status": "ok"}
     raise UnreadableError(

@@ -1,20 +1,23 @@
 """Builds a run from the values that a row states, and refuses a row that contradicts itself."""
 
 import math
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from pydantic import ValidationError
-
-from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated, plainly_says_oom
+from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated, validated
 from tuner.importers.figures import FAILURE, CellValues, says_oom
 from tuner.importers.numbers import UnreadableError
 from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
-from tuner.spec.validation import problem_with
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
 _ROUNDING = 0.1  # the relative mismatch allowed between a rounded step time and a rounded rate
+# OOM in a remark marks the row only if it opens a clause and no condition follows.
+_PLAIN_OOM = re.compile(
+    r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
+    r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
+)
 _JOINED_BY = {"note": "; ", UNKNOWN: "; "} | dict.fromkeys(("case", "model", "build"), " ")
 
 
@@ -49,35 +52,37 @@ def run_of(parts: Iterable[Stated]) -> Run:
     if IGNORED in stated:
         raise UnreadableError(f"{stated[IGNORED]!r} is about other rows, and is no run")
     remark = str(stated.get("note", ""))
-    if plainly_says_oom(remark):
-        stated.setdefault("status", "oom")
-    if unread := stated.pop(UNKNOWN, None):
-        stated["note"] = "; ".join(filter(None, [remark, str(unread)]))
+    stated["note"] = "; ".join(filter(None, [remark, str(stated.get(UNKNOWN, ""))]))
     stated = _with_gpus(stated)
-    figures = {name: float(v) for name, v in stated.items() if isinstance(v, int | float)}
-    gpus = _gpus(figures)
+    counts = {name: float(v) for name, v in stated.items() if isinstance(v, int | float)}
+    gpus = _gpus(counts)
     for rate in ("samples_per_s", TOKENS_PER_S):
-        if gpus and figures.get(rate + EACH):
-            figures[rate] = float(stated.setdefault(rate, figures[rate + EACH] * gpus))
-    if figures.get(TOKENS_PER_S) and figures.get("seq"):
-        stated.setdefault("samples_per_s", figures[TOKENS_PER_S] / figures["seq"])
-    try:
-        run = Run.model_validate(stated)
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail)[:-1]}") from None
-    _check_sizes(run, figures.get(ACCUMULATION))
-    if not run.status and (says_oom(remark) or FAILURE.search(remark)):
-        status, trouble = ("oom", "OOM") if says_oom(remark) else ("failed", "a failure")
-        if run.has_run:
-            raise UnreadableError(
-                f"it has a speed, and its remark speaks of {trouble}: {remark!r}. "
-                "Say which holds in a column status"
-            )
-        run = run.model_copy(update={"status": status})
-    if not (run.status or run.has_run):
+        if gpus and counts.get(rate + EACH):
+            counts[rate] = float(stated.setdefault(rate, counts[rate + EACH] * gpus))
+    if counts.get(TOKENS_PER_S) and counts.get("seq"):
+        stated.setdefault("samples_per_s", counts[TOKENS_PER_S] / counts["seq"])
+    run = validated(stated)
+    _check_sizes(run, counts.get(ACCUMULATION))
+    status = run.status or _status_in(remark, has_a_speed=run.has_run)
+    if not (status or run.has_run):
         raise UnreadableError(_lack(stated, gpus))
-    return _with_rates(run)
+    run = run.model_copy(update={"status": status or "ok"})
+    if run.has_run:
+        return _with_rates(run)
+    return run.model_copy(update=dict.fromkeys(("step_s", "samples_per_s", "tflops")))
+
+
+def _status_in(remark: str, *, has_a_speed: bool) -> str | None:
+    """Returns the failure that a remark states. Raises if the row's speed leaves that in doubt."""
+    if _PLAIN_OOM.search(remark):
+        return "oom"
+    status = "oom" if says_oom(remark) else "failed" if FAILURE.search(remark) else None
+    if status and has_a_speed:
+        raise UnreadableError(
+            f"it has a speed, and its remark speaks of {'OOM' if status == 'oom' else 'a failure'}"
+            f": {remark!r}. Say which holds in a column status"
+        )
+    return status
 
 
 def _lack(stated: CellValues, gpus: float | None) -> str:
@@ -133,23 +138,17 @@ def _check_sizes(run: Run, accumulation: float | None) -> None:
     if run.gpus and (product != run.gpus if is_whole else run.gpus % product):
         factors = " x ".join(f"{name} {size}" for name, size in sizes.items())
         raise UnreadableError(f"{factors} is {product}, and it has {run.gpus} GPUs")
-    if run.gbs and run.mbs and not run.dp and run.gbs % run.mbs:
-        raise UnreadableError(f"gbs {run.gbs} is not a multiple of mbs {run.mbs}")
-    if run.gbs and run.mbs and run.dp:
-        batch = f"dp {run.dp} x mbs {run.mbs}"
-        if run.gbs % (run.dp * run.mbs):
-            raise UnreadableError(f"gbs {run.gbs} is not a multiple of {batch}")
-        if accumulation and run.gbs != run.dp * run.mbs * accumulation:
-            raise UnreadableError(f"gbs {run.gbs} is not {batch} x {accumulation:g} micro-batches")
+    if not (run.gbs and run.mbs):
+        return
+    batch = f"dp {run.dp} x mbs {run.mbs}" if run.dp else f"mbs {run.mbs}"
+    if run.gbs % ((run.dp or 1) * run.mbs):
+        raise UnreadableError(f"gbs {run.gbs} is not a multiple of {batch}")
+    if run.dp and accumulation and run.gbs != run.dp * run.mbs * accumulation:
+        raise UnreadableError(f"gbs {run.gbs} is not {batch} x {accumulation:g} micro-batches")
 
 
 def _with_rates(run: Run) -> Run:
-    """Derives step time and throughput from each other by gbs, and checks that they agree.
-
-    A failed run loses its speed figures.
-    """
-    if not run.has_run:
-        return run.model_copy(update={"step_s": None, "samples_per_s": None, "tflops": None})
+    """Derives step time and throughput from each other by gbs, and checks that they agree."""
     step_s, rate = run.step_s, run.samples_per_s
     if run.gbs and step_s and rate and abs(rate * step_s / run.gbs - 1) > _ROUNDING:
         raise UnreadableError(
@@ -157,4 +156,4 @@ def _with_rates(run: Run) -> Run:
         )
     if run.gbs:
         step_s, rate = step_s or (rate and run.gbs / rate), rate or (step_s and run.gbs / step_s)
-    return run.model_copy(update={"status": "ok", "step_s": step_s, "samples_per_s": rate})
+    return run.model_copy(update={"step_s": step_s, "samples_per_s": rate})

@@ -140,7 +140,8 @@ def _phrases(words: list[str], cells: int, glossary: Glossary) -> list[str]:
         spaced = list(takewhile(lambda word: "_" not in word, words[:_LONGEST_HEADING]))
         lengths = range(len(spaced), 1, -1)
         length = next((n for n in lengths if glossary.heading(" ".join(words[:n])).field), 1)
-        joined, words = [*joined, " ".join(words[:length])], words[length:]
+        joined.append(" ".join(words[:length]))
+        words = words[length:]
     if len(joined) <= cells:
         return joined
     stretches = groupby(joined, lambda name: glossary.heading(name).field is not None)

@@ -85,7 +85,9 @@ class Heading:
 def heading_of(text: str) -> Heading:
     """Interprets a heading by its words. One that is not known still has its unit."""
     name = " ".join(text[:_LONGEST].replace("_", " ").split())
-    if setting := "gpu_mem_gib" if text == "gpu_mem_gib" else _settings_in(name):
+    if text == "gpu_mem_gib":  # tune's own column is the capacity, but its words say a peak
+        return Heading(text, text)
+    if setting := _settings_in(name):
         return Heading(text, setting)
     for wording, plain in _REWORDINGS:
         name = wording.sub(plain, name)

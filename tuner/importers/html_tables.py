@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from html.parser import HTMLParser
 
-from tuner.importers.splitting import Line
+from tuner.importers.splitting import Line, as_markdown
 
 _LONGEST_SPAN = 200
 _STAND_INS = {"br": "  ", "p": "  ", "sup": "^"}  # so that no two numbers run together
@@ -57,8 +57,7 @@ class _Table(HTMLParser):
     def handle_data(self, data: str) -> None:
         self._cell.append(re.sub(r"\s+", " ", data))
 
-    def lines(self) -> Iterator[Line]:
-        """Yields the table's rows."""
-        for row, number in enumerate(self._numbers, 1):
-            cells = ("".join(texts) for _, texts in sorted(self._rows.get(row, {}).items()))
-            yield Line.of_cells(number, cells, opens_a_table=row == 1)
+    def lines(self) -> list[Line]:
+        """Returns the table's rows."""
+        rows = (sorted(self._rows.get(n + 1, {}).items()) for n in range(len(self._numbers)))
+        return as_markdown(self._numbers, (["".join(texts) for _, texts in row] for row in rows))

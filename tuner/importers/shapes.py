@@ -11,7 +11,15 @@ from itertools import groupby
 
 from tuner.importers.cells import is_a_value
 from tuner.importers.headings import Glossary, as_build_heading
-from tuner.importers.splitting import AFTER_A_NUMBER, GAP, SEPARATORS, SPACE, Line, split
+from tuner.importers.splitting import (
+    AFTER_A_NUMBER,
+    GAP,
+    SEPARATORS,
+    SPACE,
+    Line,
+    as_markdown,
+    split,
+)
 from tuner.importers.vocabulary import FIGURES, IGNORED, SPEED
 from tuner.tables.case_names import columns_in_name
 
@@ -30,12 +38,6 @@ def reshaped(lines: Sequence[Line], glossary: Glossary) -> list[Line]:
     return result
 
 
-def _rows(numbers: Iterable[int], grid: Iterable[Sequence[str]]) -> list[Line]:
-    """Returns a table's lines from its cells, of which the first row is the header."""
-    rows = enumerate(zip(numbers, grid, strict=True))
-    return [Line.of_cells(number, cells, opens_a_table=n == 0) for n, (number, cells) in rows]
-
-
 def _with_columns_delimited(lines: Sequence[Line], glossary: Glossary) -> Iterator[Line]:
     """Puts bars between aligned columns, and joins the parts of a frame that pandas wrapped."""
     blocks = list(_aligned_blocks(lines))[::-1]
@@ -49,7 +51,7 @@ def _with_columns_delimited(lines: Sequence[Line], glossary: Glossary) -> Iterat
             grid, part = _side_by_side(grid, more), blocks.pop()
         names = [*grid[0], *(row[0] for row in grid[:_MOST_HEADINGS])] if grid else []
         is_a_table = any(glossary.heading(name).field for name in names)
-        yield from _rows((line.number for line in block), grid) if is_a_table else block
+        yield from as_markdown((line.number for line in block), grid) if is_a_table else block
 
 
 def _side_by_side(left: Grid, right: Grid) -> Grid:
@@ -149,7 +151,7 @@ def _transposed(block: Sequence[Line], separator: str, glossary: Glossary) -> li
     rows = [row for row in rows if glossary.heading(row[0]).field not in (IGNORED, "note")]
     if not down[0]:  # the corner is blank, or says `Metric`
         header[0] = "case" if all(columns_in_name(row[0], least=1) for row in rows) else "build"
-    return _rows([block[0].number] * (len(rows) + 1), [header, *rows])
+    return as_markdown([block[0].number] * (len(rows) + 1), [header, *rows])
 
 
 def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
@@ -157,7 +159,7 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
     top: Grid = []
     for line in block:
         cells = split(line.text, "|")
-        is_a_title = len(set(cells[1:]) - {cells[0], ""}) == 0
+        is_a_title = set(cells) <= {cells[0], ""}
         if any(map(is_a_value, cells)) or (is_a_title and (not top or any(row[0] for row in top))):
             break
         top.append(cells)
@@ -179,4 +181,4 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
         names.append(parts[-1] if stands_alone and not glossary.heading(whole).field else whole)
     if known(names) < max(map(known, top)):
         return block
-    return [*_rows([block[0].number], [names]), *block[len(top) :]]
+    return [*as_markdown([block[0].number], [names]), *block[len(top) :]]

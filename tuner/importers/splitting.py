@@ -50,11 +50,12 @@ class Line(NamedTuple):
     text: str
     opens_a_table: bool = False  # True if its form shows that it is a header, whatever it says
 
-    @classmethod
-    def of_cells(cls, number: int, cells: Iterable[str], *, opens_a_table: bool = False) -> "Line":
-        """Returns the Markdown row that `split` gives these cells for."""
-        escaped = (re.sub(r"[^\w\s]", r"\\\g<0>", cell) for cell in cells)
-        return cls(number, f"| {' | '.join(escaped)} |", opens_a_table)
+
+def as_markdown(numbers: Iterable[int], grid: Iterable[Iterable[str]]) -> list[Line]:
+    """Returns the lines of a table that `split` gives these cells for. The first is its header."""
+    rows = (" | ".join(re.sub(r"[^\w\s]", r"\\\g<0>", cell) for cell in row) for row in grid)
+    numbered = enumerate(zip(numbers, rows, strict=True))
+    return [Line(number, f"| {row} |", place == 0) for place, (number, row) in numbered]
 
 
 def lines_in(text: str) -> Iterator[Line]:
@@ -83,7 +84,7 @@ def split(line: str, separator: str) -> list[str]:
         cells = GAP.split(line.strip())
     elif separator == "|" and '"' not in line.lstrip("| ")[:1]:
         inner = re.sub(r"^\s*\||(?<!\\)\|\s*$", "", line)
-        cells = [without_markup(cell) for cell in re.split(r"(?<!\\)\|", inner)]
+        cells = [_without_markup(cell) for cell in re.split(r"(?<!\\)\|", inner)]
     else:
         try:
             cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
@@ -92,13 +93,12 @@ def split(line: str, separator: str) -> list[str]:
     return [cell.strip() for cell in cells]
 
 
-def without_markup(cell: str) -> str:
+def _without_markup(cell: str) -> str:
     """Returns the text that a cell of Markdown shows."""
     for markup, text in _MARKUP:
         cell = markup.sub(text, cell)
-    return _ESCAPED.sub(lambda found: found[1] or html.unescape(found[0]), cell).replace(
-        "\xa0", " "
-    )
+    cell = _ESCAPED.sub(lambda found: found[1] or html.unescape(found[0]), cell)
+    return cell.replace("\xa0", " ")
 
 
 def _words(line: str) -> list[str]:
