@@ -52,9 +52,10 @@ _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
 }
 _OK = re.compile(
     r"(?i)\W*(?:ok(?:ay)?|pass(?:e[sd])?|succe(?:ss(?:ful)?|eded)|completed?|finished|done|works"
-    r"|fits|ran|stable|成功|通过|正常|[\u2705\u2713\u2714])\W*"
+    r"|fits|ran|yes|true|stable|成功|通过|正常|[\u2705\u2713\u2714])\W*"
 )
 _SUMMARY = re.compile(r"(?i)\W*(?:average|avg|(?:geo)?mean|median|total|平均)\W*")
+_QUALIFIER = re.compile(r"(?i) vs\b| over |[(\xb1]")
 
 
 @lru_cache(maxsize=4096)
@@ -99,7 +100,9 @@ def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     if field == IGNORED or (_MISSING.fullmatch(text) and not may_be_the_loss):
         return {}
     if heading.is_a_note:
-        return {UNKNOWN: f"{heading.text}: {cell}"} | (_OOM if OUT_OF_MEMORY.match(text) else {})
+        is_a_remark = FAILURE.fullmatch(text) and not is_a_mark(text)
+        noted: CellValues = {"note" if is_a_remark else UNKNOWN: f"{heading.text}: {cell}"}
+        return noted | (_OOM if OUT_OF_MEMORY.match(text) else {})
     if "+" in field:
         return _several(heading, text, mark)
     if field in FIGURES:
@@ -158,14 +161,18 @@ def _names(heading: Heading, cell: str) -> CellValues:
     """Reads a cell of text, with any settings that a model's or a case's name states."""
     if heading.field == "model" and (named := re.fullmatch(r"(.*?)\s*\((\d{1,9}) layers\)", cell)):
         return {"model": named[1], "layers": int(named[2])}
-    if heading.field in ("case", "model") and _SUMMARY.fullmatch(cell):
+    if heading.field in ("case", "model") and _is_a_summary(cell):
         return {IGNORED: cell}
     if heading.field != "case":
         return {str(heading.field): cell}
-    if heading_of(cell).field == IGNORED:  # a row of speed-ups or deviations
-        return {IGNORED: cell}
     is_bare = cell.isdigit() and heading.text != "case"
     return {"case": f"{heading.text} {cell}" if is_bare else cell} | columns_in_name(cell, least=1)
+
+
+def _is_a_summary(name: str) -> bool:
+    """True for the name of a row about other rows, such as `Mean` or `Speedup vs main`."""
+    subject = _QUALIFIER.split(name)[0]
+    return bool(_SUMMARY.fullmatch(subject)) or heading_of(subject).field == IGNORED
 
 
 def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:

@@ -26,7 +26,7 @@ OUT_OF_MEMORY = re.compile(
 )
 FAILURE = re.compile(
     r"(?i)(?<!\bno )\b(?:fail(?:s|ed|ure)?|error|crash(?:e[sd])?|hangs?|hung|time(?:d )?out|killed"
-    r"|diverg\w+|nan loss|loss (?:is |went )?nan)\b|\u274c|失败"
+    r"|diverg\w+|(?!^nan$)nan)\b|\u274c|失败"  # alone, NaN may be a blank
 )
 _FIGURE = re.compile(rf"(?i)(?<![\w.,-])({NUMBER})\s*({UNIT})?")
 _SPREAD = re.compile(rf"(?i)\s*(?:\xb1|\+/?-)\s*{NUMBER}(?: ?%|(?P<unit> ?{UNIT}))?")

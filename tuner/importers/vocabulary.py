@@ -124,7 +124,8 @@ _SETTINGS = {
     "recompute_layers": "acchunks?",
     "partition_activations": "dac|partitioned",
     "tflops": "(throughput)?(pergpu)?(model|achieved)?tflops?(per)?(s|sec)?(pergpu)?",
-    "status": "result|state|outcome",
+    "status": "result|state|outcome|success|passed|converged",
+    "note": "error(message)?|failure",
     OOM: "oom|outmem",
     # These follow from the other columns.
     IGNORED: "btokens(perday)?|estaggrpetaflops|[mh]fu(pct)?|unnamed0|num|std(dev)?"

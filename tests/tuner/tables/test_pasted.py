@@ -218,6 +218,7 @@ def one_row(headings, cells):
         ("step_time_s | token_mb | elapsed_s", "2 | 8192 | 60"),
         ("step time (s) | memory", "2 | 5 s"),
         ("train/train_samples_per_second | eval/samples_per_second", "32 | 90"),
+        ("time (s) | Fused RoPE | notes", "2 | \u274c | no NaN"),
         ("tok_per_sec", "32,768"),
         ("tokens/s (K)", "32.768"),
         ("tokens/s/p", "4.096k"),
@@ -260,6 +261,8 @@ def test_each_of_these_ran_out_of_memory(headings, cells):
         ("time (s) | notes", "2 | OOM with mbs 2", "speaks of OOM"),
         ("time (s) | notes", "2 | hangs after step 40", "speaks of a failure"),
         ("time (s)", "2 (diverged)", "speaks of a failure"),
+        ("time (s) | loss", "2 | diverged", "speaks of a failure"),
+        ("time (s) | Error", "2 | the loss is NaN", "speaks of a failure"),
         ("time (ms)", "1600 -> 1500", "is a range"),
     ],
 )
@@ -267,13 +270,13 @@ def test_none_of_these_is_guessed_at(headings, cells, reason):
     assert reason in one_row(headings, cells)
 
 
-@pytest.mark.parametrize("heading", ["Status", "Result"])
+@pytest.mark.parametrize("heading", ["Status", "Result", "Success"])
 @pytest.mark.parametrize(
     ("cell", "status"),
     [
-        *((cell, "ok") for cell in ("", "-", "OK", "passed", "\u2705 works", "\u2713")),
+        *((cell, "ok") for cell in ("", "-", "OK", "True", "\u2705 works", "\u2713")),
         *((cell, "failed") for cell in ("NaN loss", "diverging", "hang", "crashed", "ok, hung")),
-        *((cell, None) for cell in ("NaN", "running", "not ok", "ok but wrong loss", "segfault")),
+        *((cell, None) for cell in ("NaN", "False", "not ok", "ok but wrong loss", "segfault")),
     ],
 )
 def test_only_a_good_word_or_a_blank_is_ok(heading, cell, status):

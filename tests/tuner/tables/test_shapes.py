@@ -99,7 +99,8 @@ def test_a_bare_time_is_reported_and_a_row_of_ratios_is_no_run():
 
 
 def test_an_average_is_no_run_and_a_struck_name_is_not_the_one_above():
-    runs, _ = read("| model | step_s |\n| a | 4 |\n| ~~b~~ | 2 |\n| **Average** | 3 |")
+    rows = [("a", "4"), ("~~b~~", "2"), ("**Average**", "3"), ("Speedup vs. a", "2")]
+    runs, _ = read(markdown([("model", "step_s"), *rows]))
     assert [(run.model, run.step_s) for run in runs] == [("a", 4), ("", 2)]
 
 
