@@ -32,6 +32,7 @@ from tuner.importers.vocabulary import (
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
+_JOINT = re.compile(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])")  # in snake_case or camelCase
 _UNIT = re.compile(rf"(?<!\S){UNIT}")
 _SCALE = re.compile(r"(?i)(?<![a-z0-9])[km](?= ?(?:tok|sample|im))|(?<=\()[km](?=\))")
 _REWORDINGS = (
@@ -84,7 +85,7 @@ class Heading:
 @lru_cache(maxsize=4096)
 def heading_of(text: str) -> Heading:
     """Interprets a heading by its words. One that is not known still has its unit."""
-    name = " ".join(text[:_LONGEST].replace("_", " ").split())
+    name = " ".join(_JOINT.sub(" ", text[:_LONGEST]).split())
     if text == "gpu_mem_gib":  # tune's own column is the capacity, but its words say a peak
         return Heading(text, text)
     if setting := _settings_in(name):
@@ -108,7 +109,7 @@ def _settings_in(name: str) -> str | None:
     if setting := setting_named(words_of(name)):
         return setting
     listed = re.sub(r"(?i)^parallel\w*", "", name)
-    parts = [setting_named(words_of(part)) for part in re.split(r"[/,\xd7-]| x ", listed)]
+    parts = [setting_named(words_of(part)) for part in re.split(r"[/,+\xd7-]| x ", listed)]
     return "+".join(filter(None, parts)) if all(parts) and not PER_GPU.search(name) else None
 
 

@@ -63,6 +63,7 @@ _SPELLINGS = {
     "note": "notes comment comments remark remarks 备注 说明",
     "step": "it iter iteration 步 单步 每步 迭代",
     "time": "timing 时间 耗时 用时",
+    "step time": "steptime itertime",
     "latency": "延迟 时延",
     "throughput": "speed performance perf 吞吐 吞吐量 速度 性能",
     "train": "training 训练",

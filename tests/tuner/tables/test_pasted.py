@@ -219,6 +219,8 @@ def one_row(headings, cells):
         ("step time (s) | memory", "2 | 5 s"),
         ("train/train_samples_per_second | eval/samples_per_second", "32 | 90"),
         ("time (s) | Fused RoPE | notes", "2 | \u274c | no NaN"),
+        ("stepTimeMs", "2000"),
+        ("steptime (s)", "2"),
         ("tok_per_sec", "32,768"),
         ("tokens/s (K)", "32.768"),
         ("tokens/s/p", "4.096k"),
