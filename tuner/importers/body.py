@@ -1,11 +1,11 @@
 """Reads the rows under a header into runs, and says what was left out or assumed.
 
 A figure is a measured time, throughput or memory peak. An odd cell is one that cannot be read. It
-becomes a note, and costs its row only if that leaves the row no speed.
+becomes a note, and costs its row only if that leaves the row no speed. Under a status, it
+leaves the run with none.
 """
 
 import re
-from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import starmap
 
@@ -17,6 +17,7 @@ from tuner.importers.numbers import DecimalMark, UnreadableError, decimal_mark
 from tuner.importers.splitting import Line, split
 from tuner.importers.vocabulary import FIGURES, OOM, SPEED
 from tuner.knobs.layout import CORE_BY_NAME
+from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run
 
 _RESULTS = (*FIGURES, "tflops", "status", OOM, "note")
@@ -44,9 +45,9 @@ def read_body(header: Header, rows: Sequence[Line], file: str) -> list[ImportedR
                 read.append(ImportedRun(run, file, line.number, headings=names))
             else:
                 read.append(Skipped(file, line.number, run, headings=names))
-    for reason, (first, *others) in body.notices.values():
-        more = f" ({len(others)} more like it)" * bool(others)
-        read.append(Skipped(file, first, reason + more, is_a_notice=True))
+    for reason, lines in body.notices.values():
+        more = f" ({len(lines) - 1} more like it)" * (len(lines) > 1)
+        read.append(Skipped(file, min(lines), reason + more, is_a_notice=True))
     return read
 
 
@@ -54,7 +55,7 @@ class _Body:
     """Reads a table's rows in order, and gathers one notice of each kind for each column."""
 
     def __init__(self, header: Header, rows: Sequence[Line]) -> None:
-        self.notices: dict[tuple[str, str], tuple[str, list[int]]] = {}  # a reason, and its lines
+        self.notices: dict[tuple[str, str], tuple[str, set[int]]] = {}  # a reason, and its lines
         self._header, self._mark = header, _decimal_mark(header, rows)
         self._above = [""] * len(header.headings)
         self._line = header.line
@@ -79,9 +80,8 @@ class _Body:
 
     def _say(self, heading: Heading, kind: str, reason: str) -> None:
         """Records a notice about a column on this line."""
-        first = _cause(heading, reason), list[int]()
-        lines = self.notices.setdefault((heading.text, kind), first)[1]
-        lines += [self._line] * (lines[-1:] != [self._line])
+        first = _cause(heading, reason), set[int]()
+        self.notices.setdefault((heading.text, kind), first)[1].add(self._line)
 
     def _filled(self, cells: list[str]) -> list[str]:
         """Repeats the settings above for a ditto, and for the blanks that open a grouped row."""
@@ -108,8 +108,8 @@ class _Body:
         own = [
             (h, c) for h, c in zip(header.headings, cells, strict=True) if h.build in ("", build)
         ]
-        counts = Counter(heading.text for heading, _ in own if heading.field in FIGURES)
-        if twice := [text for text, count in counts.items() if count > 1]:
+        figures = [heading.text for heading, _ in own if heading.field in FIGURES]
+        if twice := [text for text in figures if figures.count(text) > 1]:
             raise UnreadableError(f"the header on line {header.line} has {twice[0]!r} twice")
         parts: list[Stated] = []
         odd: list[tuple[Heading, UnreadableError]] = []
@@ -130,11 +130,20 @@ class _Body:
             odd = [each for each in odd if each[0].field not in FIGURES]
         elif untimed and not run.has_run:
             raise UnreadableError(_cause(*untimed[0]))
+        elif any(heading.field in ("status", OOM) for heading, _ in odd):
+            run = run.model_copy(update={"status": None})
         if odd and header.has_loose_notes:  # an odd cell is the only sign of a shifted row
             raise UnreadableError(_cause(*odd[0]))
         for heading, problem in odd:
             self._say(heading, "odd", f"{problem}. It is kept as a note{_if_a_knob(heading)}")
-        return run
+        return _with_lone_factors_noted(run, own)
+
+
+def _with_lone_factors_noted(run: Run, cells: Sequence[tuple[Heading, str]]) -> Run:
+    """Notes the nodes and micro-batches, which a run keeps only as part of its gpus and gbs."""
+    products: dict[str | None, int | None] = {ACCUMULATION: run.gbs, NODES: run.gpus}
+    lone = [f"{h.text}: {c}" for h, c in cells if c.isdigit() and not products.get(h.field, 1)]
+    return run.model_copy(update={"note": "; ".join(filter(None, [run.note, *lone]))})
 
 
 def _cause(heading: Heading, problem: object) -> str:

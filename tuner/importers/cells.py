@@ -5,14 +5,14 @@ if its numbers do not show one.
 """
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import get_args
 
 from pydantic import ValidationError
 
-from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures
+from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures, says_oom
 from tuner.importers.headings import Heading, heading_of
 from tuner.importers.numbers import (
     NUMBER,
@@ -34,12 +34,8 @@ UNKNOWN = "unknown"  # the key for cells that were not read, which are added to 
 NAMED_GPUS = "named gpus"  # the 8 of `8xH100`, which may be one node's
 A_GPU = re.compile(r"(?i)nvidia|geforce|tesla|rtx|(?<![a-z])(?:g?[abhlv]|mi)\d{2,3}(?!\d)")
 
+_OOM: CellValues = {"status": "oom"}
 _MISSING = re.compile(rf"(?i)|(?:[-\u2013\u2014?/]+|\.\.\.|#?n/?a|<na>|null|nan|tbd)\s*(?:{UNIT})?")
-# OOM in a remark marks the row only if it opens a clause and no condition follows.
-_PLAIN_OOM = re.compile(
-    r"(?i)(?:^|; )[\W\d]*(?:(?:cuda|gpu|went|ran|got|hit|then) )*(?:OOM|out.of.memory)"
-    r"(?![a-z]| (?:with|without|if|when|unless|fixed)\b)"
-)
 _COUNTED_GPUS = re.compile(r"(?i)(\d{1,6})(?: ?[x*\xd7] ?| )(.+)|(.+?) ?(?: x|[*\xd7]) ?(\d{1,6})")
 _YES = ("yes", "y", "true", "on", "enabled", "1", *"\u2713\u2714\u2705\u221a是开")
 _NO = ("no", "n", "false", "off", "disabled", "none", "0", *"\u2717\u2718\u274c\xd7否关")
@@ -54,7 +50,12 @@ _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
     "precision": "fp32|bf16|fp16|fp8",
     "recompute": "|".join(get_args(Recompute)),
 }
-_OK = re.compile(r"(?i)\W*(?:ok|pass(?:ed)?|succe(?:ss|eded)|completed?|finished|done)\W*|\u2705")
+_OK = re.compile(
+    r"(?i)\W*(?:ok(?:ay)?|pass(?:e[sd])?|succe(?:ss(?:ful)?|eded)|completed?|finished|done|works"
+    r"|fits|ran|yes|true|stable|成功|通过|正常|[\u2705\u2713\u2714])\W*"
+)
+_SUMMARY = re.compile(r"(?i)\W*(?:average|avg|(?:geo)?mean|median|total|平均)\W*")
+_QUALIFIER = re.compile(r"(?i) vs\b| over |[(\xb1]")
 
 
 @lru_cache(maxsize=4096)
@@ -79,42 +80,40 @@ def is_a_mark(cell: str) -> bool:
 def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> Stated:
     """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
     values = _read(heading, cell, mark)
-    try:
-        Run.model_validate(values)
-    except ValidationError as error:
-        problem = problem_with(error.errors()[0]).rstrip(".")
-        raise UnreadableError(f"{error.errors()[0]['loc'][0]} {problem}") from None
+    validated(values)
     return values
+
+
+def validated(values: Stated) -> Run:
+    """Returns the run with these values, or raises `UnreadableError` if one is out of range."""
+    try:
+        return Run.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail).rstrip('.')}") from None
 
 
 def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
     """Reads a cell by its column's kind, without checking the values' ranges."""
     field, text = heading.field or "", cell.strip("*` ")
-    if _MISSING.fullmatch(text) or field == IGNORED:
+    may_be_the_loss = field == "status" and text.lower() == "nan"
+    if field == IGNORED or (_MISSING.fullmatch(text) and not may_be_the_loss):
         return {}
     if heading.is_a_note:
-        return {UNKNOWN: f"{heading.text}: {cell}"} | _oom_status(text, OUT_OF_MEMORY.match)
+        is_a_remark = FAILURE.fullmatch(text) and not is_a_mark(text)
+        noted: CellValues = {"note" if is_a_remark else UNKNOWN: f"{heading.text}: {cell}"}
+        return noted | (_OOM if OUT_OF_MEMORY.match(text) else {})
     if "+" in field:
         return _several(heading, text, mark)
     if field in FIGURES:
         return read_figures(heading, text, mark)
     if field in ("status", OOM):
-        return _status(field, text)
+        return _status(heading, text)
     if field in ("gpu", "gpus") and (gpus := _gpus(text)):
         return gpus
     if field in _TEXTS:
         return _names(heading, re.sub(r"^'(?=\s*[=+@-])", "", cell))  # `to_csv` quotes formulas
-    return _oom_status(text) or _setting(field, text.lower(), mark)
-
-
-def plainly_says_oom(remark: str) -> bool:
-    """True if a clause of the remark opens with OOM and attaches no condition to it."""
-    return _PLAIN_OOM.search(remark) is not None
-
-
-def _oom_status(text: str, find: Callable[[str], object] = OUT_OF_MEMORY.search) -> CellValues:
-    """Returns the status `oom` if `find` matches the text, and else no values."""
-    return {"status": "oom"} if find(text) else {}
+    return _OOM if says_oom(text) else _setting(field, text.lower(), mark)
 
 
 def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
@@ -131,15 +130,20 @@ def _several(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
     return values
 
 
-def _status(field: str, text: str) -> CellValues:
-    """Reads whether a run ran. A `Result` column often holds a remark instead."""
-    if field == OOM and text.lower() in _SWITCH:
-        return {"status": "oom"} if _SWITCH[text.lower()] else {}
-    if found := _oom_status(text) or (FAILURE.search(text) and {"status": "failed"}):
-        return found
+def _status(heading: Heading, text: str) -> CellValues:
+    """Reads whether a run ran. Only a word that is known to be good says that it did."""
+    if heading.field == OOM and text.lower() in _SWITCH:
+        return _OOM if _SWITCH[text.lower()] else {}
+    if says_oom(text):
+        return _OOM
+    if FAILURE.search(text):
+        return {"status": "failed"}
     if _OK.fullmatch(text):
         return {"status": "ok"}
-    raise UnreadableError(f"{text!r} is not ok, OOM or failed")
+    raise UnreadableError(
+        f"{text!r} is not ok, OOM or failed, so the run has no status. "
+        f"If it is only a remark, give {heading.option('note')}"
+    )
 
 
 def _gpus(text: str) -> CellValues:
@@ -157,12 +161,18 @@ def _names(heading: Heading, cell: str) -> CellValues:
     """Reads a cell of text, with any settings that a model's or a case's name states."""
     if heading.field == "model" and (named := re.fullmatch(r"(.*?)\s*\((\d{1,9}) layers\)", cell)):
         return {"model": named[1], "layers": int(named[2])}
+    if heading.field in ("case", "model") and _is_a_summary(cell):
+        return {IGNORED: cell}
     if heading.field != "case":
         return {str(heading.field): cell}
-    if heading_of(cell).field == IGNORED:  # a row of speed-ups or deviations
-        return {IGNORED: cell}
     is_bare = cell.isdigit() and heading.text != "case"
     return {"case": f"{heading.text} {cell}" if is_bare else cell} | columns_in_name(cell, least=1)
+
+
+def _is_a_summary(name: str) -> bool:
+    """True for the name of a row about other rows, such as `Mean` or `Speedup vs main`."""
+    subject = _QUALIFIER.split(name)[0]
+    return bool(_SUMMARY.fullmatch(subject)) or heading_of(subject).field == IGNORED
 
 
 def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
