@@ -1,6 +1,5 @@
 """Bytes as lines of plain text, in bounded memory."""
 
-import codecs
 import gzip
 import re
 import sys
@@ -11,48 +10,51 @@ from functools import partial
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.spec.document import decoder
 
 _LONGEST = 2**16
 _CHUNK_BYTES = 2**16
-_BREAK = re.compile(r"[\r\n]+")  # a progress bar ends its lines with a return alone
-_CONTROL = re.compile(r"\x1b\[[0-9;]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f]")
+_ESCAPE = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
+_CONTROLS = [chr(code) for code in (*range(32), 127) if chr(code) not in "\t\n"]
 
 
 class Lines:
     """Decodes a stream of bytes into lines, dropping control codes and the start of huge lines."""
 
-    def __init__(self, encoding: str = "utf-8") -> None:
-        self._decoder = codecs.getincrementaldecoder(encoding)(errors="replace")
+    def __init__(self) -> None:
+        self._decode = decoder("replace")
         self._unfinished = ""
 
     def feed(self, data: bytes) -> list[str]:
         """Takes the next bytes, and returns the non-empty lines that they complete."""
-        *lines, rest = _BREAK.split(self._unfinished + self._decoder.decode(data))
+        # A progress bar ends its lines with a return alone.
+        text = self._unfinished + self._decode(data, False).replace("\r", "\n")
+        finished, _, rest = text.rpartition("\n")
         self._unfinished = rest[-_LONGEST:]
-        return [_plain(line[-_LONGEST:]) for line in lines if line]
+        return _plain_lines(finished)
 
     def finish(self) -> list[str]:
         """Returns the last line, if the stream ended without a line break."""
-        last, self._unfinished = _plain(self._unfinished), ""
-        return [last] if last else []
+        last, self._unfinished = self._unfinished + self._decode(b"", True), ""
+        return _plain_lines(last)
 
 
-def _plain(line: str) -> str:
-    """Removes colour and control codes, and turns no-break spaces into plain ones."""
-    return _CONTROL.sub("", line).replace("\N{NO-BREAK SPACE}", " ")  # from a web page
+def _plain_lines(text: str) -> list[str]:
+    """Splits text into lines, without colour and control codes, and with plain spaces."""
+    text = _ESCAPE.sub("", text).replace("\N{NO-BREAK SPACE}", " ")  # from a web page
+    for code in _CONTROLS:  # several times faster than a regular expression
+        if code in text:
+            text = text.replace(code, "")
+    return [line[-_LONGEST:] for line in text.split("\n") if line]
 
 
 def lines_of(path: Path) -> Iterator[str]:
     """Yields the lines of a log file. `-` is standard input, and a .gz file is unpacked."""
     if path.is_dir():
         raise InputError(f"{path} is a folder. Name the log files in it.")
-    opener = gzip.open if path.suffix == ".gz" else open
+    opener, lines = gzip.open if path.suffix == ".gz" else open, Lines()
     with nullcontext(sys.stdin.buffer) if str(path) == "-" else opener(path, "rb") as file:
         try:
-            start = file.read(_CHUNK_BYTES)
-            is_wide = start.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-            lines = Lines("utf-16" if is_wide else "utf-8-sig")
-            yield from lines.feed(start)
             for data in iter(partial(file.read, _CHUNK_BYTES), b""):
                 yield from lines.feed(data)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:

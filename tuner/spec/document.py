@@ -4,11 +4,12 @@ Scalars stay text for the schema to read: PyYAML would take `1:30:00` for 5400 a
 string, and would let a repeated key win in silence.
 """
 
-import codecs
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
+import webencodings
 import yaml
 
 from tuner.errors import InputError
@@ -58,6 +59,15 @@ def read_document(path: Path, example: str = "extends: gpt13b") -> Document:
     return document
 
 
+def decoder(errors: Literal["strict", "replace"]) -> Callable[[bytes, bool], str]:
+    """Returns a function from a stream's next bytes, and whether they are its last, to text.
+
+    The stream is UTF-8, unless a byte-order mark says that it is UTF-16.
+    """
+    decode: Callable[[bytes, bool], str] = webencodings.IncrementalDecoder("utf-8", errors).decode
+    return decode
+
+
 def read_text(path: Path, max_mib: int, kind: str) -> str:
     """Reads a user's file of at most `max_mib`, in UTF-8 or UTF-16. `kind` names it in errors."""
     try:
@@ -69,11 +79,10 @@ def read_text(path: Path, max_mib: int, kind: str) -> str:
         raise InputError(
             f"{path}: is over {max_mib} MiB, the limit for a {kind}. Is it the right file?"
         )
-    is_utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if is_utf16 else "utf-8-sig")
+        return decoder("strict")(raw, True)
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
+        line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: is not UTF-8. Save it as UTF-8.") from None
 
 
