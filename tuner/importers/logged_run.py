@@ -8,16 +8,28 @@ import statistics
 from array import array
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from itertools import chain, islice
 
+from pydantic import TypeAdapter, ValidationError
+
+from tuner.errors import InputError
 from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.formats import FORMATS
 from tuner.logs.pattern import PatternLog
-from tuner.logs.readings import Fact, Peak, Reading, Step
+from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
 from tuner.space.shortening import ShortStepPairs
+from tuner.spec.schema import Command
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
-_DEEPSPEED_MARKERS = ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs")
+_BLOCK_LINES = 256
+# Words that show which of its relatives printed Megatron-LM's lines. The first that matches wins.
+_MEGATRON_RELATIVES = {
+    "megatron-swift": ("[INFO:swift]", "| memory(GiB)"),
+    "megatron-bridge": ("s GPU utilization: ", "mem-max-reserved-gigabytes"),
+    "megatron-deepspeed": ("DeepSpeed", "[deepspeed]", "actual seqlen", "actual_seqlen", "TFLOPs"),
+}
+# Formats that are printed beside others, and may have the settings or the peak that those lack.
+_SUPPLEMENTS = ("megatron-bridge", "hf-trainer", "deepspeed")
 
 
 @dataclass(frozen=True)
@@ -59,7 +71,10 @@ class _Tally:
                 if self.last and self.last.number == reading.number:  # printed twice
                     continue
                 self.steps_s.append(reading.step_s)
-                if reading.is_applied and self.last and reading.number > _WARM_UP:
+                is_steady = reading.is_applied and self.last and reading.number > _WARM_UP
+                if is_steady and reading.micro_batches is None:
+                    self.steady_s.append(reading.step_s)
+                elif is_steady:
                     timed = reading.micro_batches, reading.step_s
                     self.steady_s.extend(self.pairing.whole_s(*timed, self._micro_batches))
                 self.last = reading
@@ -89,30 +104,73 @@ class _Tally:
 def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     """Reads a log in every known format, and keeps the first with steps, or else with settings.
 
-    DeepSpeed's own lines supply any settings and peak memory that the chosen format lacks.
-    A pattern `step_time` comes before the known formats.
+    With the pattern `step_time`, the steps are its matches alone. Raises `InputError` if it is
+    invalid, or matches nothing in a log that shows no failure.
     """
-    stated = {"": partial(PatternLog, step_time)} if step_time else {}
-    readers = {name: (make(), _Tally()) for name, make in (stated | FORMATS).items()}
-    classifier, has_deepspeed = Classifier(), False
-    for line in lines:
-        classifier.feed(0, line)
-        has_deepspeed = has_deepspeed or any(marker in line for marker in _DEEPSPEED_MARKERS)
-        for reader, tally in readers.values():
-            tally.add(reader.read(line))
-    for reader, tally in readers.values():
-        tally.add(reader.finish())
-    tallies = {name: tally for name, (_, tally) in readers.items()}
-    stepping = [name for name, tally in tallies.items() if tally.steps_s]
-    name = next(iter(stepping or [name for name in tallies if tallies[name].facts]), None)
-    chosen, deepspeed = tallies[name] if name is not None else _Tally(), tallies["deepspeed"]
+    stated = {} if step_time is None else {"--step-time": _pattern_log(step_time)}
+    readers = stated | {name: make() for name, make in FORMATS.items()}
+    tallies = {name: _Tally() for name in readers}
+    classifier, relatives, remaining = Classifier(), set[str](), iter(lines)
+    while block := list(islice(remaining, _BLOCK_LINES)):
+        for line in block:
+            classifier.feed(0, line)
+        text = _distinct_text(block)
+        for name, reader in readers.items():
+            if any(cue in text for cue in reader.cues):
+                tallies[name].add(chain.from_iterable(map(reader.read, block)))
+        for name, words in _MEGATRON_RELATIVES.items():
+            if name not in relatives and any(word in text for word in words):
+                relatives.add(name)
+    for name, reader in readers.items():
+        tallies[name].add(reader.finish())
+
+    matched = tallies.pop("--step-time", None)
+    if matched and not matched.steps_s and not classifier.root_cause:
+        raise InputError(
+            f"--step-time: '{step_time}' finds no time in this log. It is tried on each line, and "
+            "its group must hold only a number above 0."
+        )
+    framework, known = _known_format(tallies)
+    if framework == "megatron-lm":
+        framework = next((name for name in _MEGATRON_RELATIVES if name in relatives), framework)
+    sources, timed = [known, *(tallies[name] for name in _SUPPLEMENTS)], matched or known
+    facts = {column: value for each in reversed(sources) for column, value in each.facts.items()}
+    facts.pop("framework", None)
     return LoggedRun(
-        framework="megatron-deepspeed" if name == "megatron-lm" and has_deepspeed else name or None,
-        facts=deepspeed.facts | chosen.facts,
-        steps_s=chosen.steps_s.tolist(),
-        steady_s=chosen.steady_s.tolist(),
-        step_s=chosen.step_s,
-        peak=deepspeed.peak if chosen.peak == Peak() else chosen.peak,
+        framework=framework,
+        facts=facts,
+        steps_s=timed.steps_s.tolist(),
+        steady_s=timed.steady_s.tolist(),
+        step_s=timed.step_s,
+        peak=next((each.peak for each in sources if each.peak != Peak()), Peak()),
         failure=classifier.root_cause,
-        is_extrapolated=chosen.is_short,
+        is_extrapolated=timed.is_short,
     )
+
+
+def _distinct_text(lines: list[str]) -> str:
+    """Returns the lines without digits and repeats, which leaves far less to search for words."""
+    text = "\n".join(lines).encode(errors="replace").translate(None, b"0123456789")
+    return b"\n".join(set(text.split(b"\n"))).decode()
+
+
+def _known_format(tallies: Mapping[str, _Tally]) -> tuple[str | None, _Tally]:
+    """Returns the trainer's name and the tally of the format that knows the most."""
+    bar = _Tally() if tallies["hf-trainer"].facts else tallies["hf-trainer"]  # with no trainer
+    named = {name: tally for name, tally in tallies.items() if tally is not bar}
+    stepping = [name for name, tally in named.items() if tally.steps_s]
+    name = next(iter(stepping or [name for name, tally in named.items() if tally.facts]), None)
+    # Beside a trainer that prints its steps itself and printed none, a bar is of something else.
+    if name is None or (bar.steps_s and not stepping and name == "deepspeed"):
+        return name, bar
+    return str(named[name].facts.get("framework", name)), named[name]
+
+
+def _pattern_log(pattern: str) -> Reader:
+    """Returns the reader for a pattern, which is checked as a spec's `trainer.step_time` is."""
+    try:
+        TypeAdapter(Command.model_fields["step_time"].rebuild_annotation()).validate_python(pattern)
+    except ValidationError as error:
+        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
+        raise InputError(f"--step-time: '{pattern}' {problem}.") from None
+    return PatternLog(pattern)

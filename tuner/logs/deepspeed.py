@@ -38,6 +38,8 @@ class _Rate(NamedTuple):
 class DeepSpeedLog(Reader):
     """Reads DeepSpeed's log. Its timer prints rates, so steps wait until the batch is known."""
 
+    cues = ("train_batch_size", "skipped=", "Max_MA", "iter time", "SamplesPerSec")
+
     def __init__(self) -> None:
         self._gbs: int | None = None
         self._held: list[_Rate] = []

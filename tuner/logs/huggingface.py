@@ -17,7 +17,7 @@ from tuner.logs.readings import (
 )
 
 _RECORD = re.compile(r"\{['\"](?:loss|train_runtime)['\"]: [^{}]*\}")
-_BATCH = re.compile(r"Total train batch size \(w\. parallel[^)]*\) = (\d[\d,]{0,12})")
+TOTAL_BATCH = re.compile(r"Total train batch size \(w\. parallel[^)]*\) = (\d[\d,]{0,12})")
 # Only the training bar has no title.
 _BAR = re.compile(
     rf"(?<![:\d ]) *\d+%\|[^|]*\| ({WHOLE})/(\d+) \[[\d:]+<[\d:]+, +(\d+\.\d+)(s/it|it/s)"
@@ -35,7 +35,7 @@ class HuggingFaceLog(Reader):
         self._overflowed = self._has_steps = False
 
     def read(self, line: str) -> Iterator[Reading]:
-        if "Total train" in line and (match := _BATCH.search(line)):
+        if "Total train" in line and (match := TOTAL_BATCH.search(line)):
             yield Fact("gbs", int(match[1].replace(",", "")))
         elif "***** Running training" in line:
             self._bar = self._bar_total = None

@@ -3,8 +3,10 @@
 import math
 import re
 from collections.abc import Iterator
+from functools import lru_cache
 
 from tuner.logs.readings import (
+    NUMBER,
     WHOLE,
     Fact,
     Peak,
@@ -12,13 +14,15 @@ from tuner.logs.readings import (
     Reading,
     Started,
     Step,
-    number_after,
     positive_after,
-    resolution_after,
+    resolution_of,
 )
 
-_ITERATION = re.compile(rf"\biteration[ =]\s*({WHOLE})\s*/\s*\d+\s*\|")
-_ARGUMENT = re.compile(r"(\w{1,60}) \.{2,} (\w{1,18})\s*$")
+_ITERATION = re.compile(rf"iteration(?<!\witeration)[ =]\s*({WHOLE})\s*/\s*\d+\s*\|")
+_FIELD = re.compile(rf"\| *+([A-Za-z][^|:=]*+)[:=] *+({NUMBER})", re.I)
+_ARGUMENT = re.compile(r"\b(\w{1,60}) \.{2,} (\w{1,18})\s*$")
+_BRIDGE_STEP = re.compile(r"Step Time ?: (\d{1,9}\.\d+)s GPU utilization")
+_PEAKS = ("allocated", "reserved")
 _COUNTS = {
     "num_layers": "layers",
     "hidden_size": "hidden",
@@ -40,6 +44,15 @@ _SIZES = {
 
 class MegatronLog(Reader):
     """Reads Megatron's iteration lines, its memory reports and its list of arguments."""
+
+    cues = (
+        "per iteration",
+        "per_iteration",
+        "memory (MB)",
+        "using world size",
+        "[before the",
+        " ..",
+    )
 
     def __init__(self) -> None:
         self._consumed: tuple[int, float] | None = None  # the last step, and samples up to it
@@ -66,29 +79,52 @@ class MegatronLog(Reader):
 
         A batch that is not printed comes from the rise in consumed samples since the last report.
         """
-        name = "elapsed time per iteration"
-        milliseconds = positive_after(rf"{name} \(?ms\)?", record)
-        step_s = milliseconds / 1000 if milliseconds else positive_after(rf"{name} \(?s\)?", record)
-        if step_s is None:
+        fields = {_plain(name): text for name, text in reversed(_FIELD.findall(f"|{record}"))}
+        per_second = 1000 if "elapsed time per iteration ms" in fields else 1
+        time = fields.get(f"elapsed time per iteration {'s' if per_second == 1 else 'ms'}", "0")
+        if not 0 < (step_s := float(time) / per_second) < math.inf:
             return
-        gbs = positive_after("global batch size", record)
-        consumed = positive_after("consumed samples", record)
-        if gbs is None and consumed and self._consumed and number > self._consumed[0]:
+        gbs = float(fields.get("global batch size", 0))
+        consumed = float(fields.get("consumed samples", 0))
+        if not gbs and consumed and self._consumed and number > self._consumed[0]:
             gbs = (consumed - self._consumed[1]) / (number - self._consumed[0])
         self._consumed = (number, consumed) if consumed else None
-        if gbs and gbs >= 1:
+        if 1 <= gbs < math.inf:
             yield Fact("gbs", round(gbs))
         # Megatron omits a loss that is not finite, and counts it as a NaN iteration.
-        has_nan = number_after("number of nan iterations", record)
+        loss = "nan" if float(fields.get("number of nan iterations", 0)) else fields.get("lm loss")
+        norm = fields.get("grad norm")
         yield Step(
             number,
             step_s,
-            math.nan if has_nan else number_after("lm loss", record),
-            is_applied=not number_after("number of skipped iterations", record),
-            grad_norm=number_after("grad norm", record),
-            resolution_s=resolution_after(rf"{name} \(?ms\)?", record) / 1000
-            or resolution_after(rf"{name} \(?s\)?", record),
+            float(loss) if loss else None,
+            is_applied=not float(fields.get("number of skipped iterations", 0)),
+            grad_norm=float(norm) if norm else None,
+            resolution_s=resolution_of(time) / per_second,
         )
+
+
+class BridgeLog(Reader):
+    """Reads what Megatron Bridge adds. Its first rank prints these, and its last the iterations."""
+
+    cues = ("Step Time", "-gigabytes")
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def read(self, line: str) -> Iterator[Reading]:
+        for seconds in filter(None, map(float, _BRIDGE_STEP.findall(line))):
+            self._steps += 1
+            yield Step(self._steps, seconds)
+        for record in line.split("memory (GB) |")[1:]:
+            peaks = (positive_after(f"mem max {kind} gigabytes", record) for kind in _PEAKS)
+            yield Peak(*(gigabytes and gigabytes * 1e9 / 2**20 for gigabytes in peaks))
+
+
+@lru_cache(maxsize=256)
+def _plain(name: str) -> str:
+    """Returns a field's words alone, as forks write both `iteration (ms)` and `iteration_ms`."""
+    return " ".join(re.findall("[a-z0-9]+", name.lower()))
 
 
 def _argument(name: str, value: str) -> Iterator[Fact]:

@@ -21,6 +21,8 @@ _MEMORY = re.compile(r"Peak allocated:? (\d+(?:\.\d+)?)MiB\. Peak reserved: (\d+
 class NanotronLog(Reader):
     """Reads nanotron's iteration lines and memory reports."""
 
+    cues = ("Peak allocated", "time_per_iteration_ms")
+
     def read(self, line: str) -> Iterator[Reading]:
         if "Peak allocated" in line:
             for allocated, reserved in _MEMORY.findall(line):

@@ -28,6 +28,8 @@ _DEVICE_MEMORY = re.compile(rf"\b\d+ %, ({WHOLE}) MiB")
 class LibaiLog(Reader):
     """Reads LiBai's iteration lines, which give the mean step time of the run so far."""
 
+    cues = ("iteration: ", " %, ")
+
     def __init__(self) -> None:
         self._last: tuple[int, float] | None = None  # timed steps, and their mean
 
@@ -60,6 +62,8 @@ class LibaiLog(Reader):
 class OneFlowLog(Reader):
     """Reads the steps of OneFlow-Benchmark's GPT, as table rows or as name=value pairs."""
 
+    cues: tuple[str, ...] = ("latency=", "| micro_batches", " %, ")
+
     def __init__(self) -> None:
         self._has_heading = False
 
@@ -68,7 +72,8 @@ class OneFlowLog(Reader):
         rows = _PAIRS.findall(line) if "latency=" in line else []
         if self._has_heading and "|" in line:
             rows += _ROW.findall(line)
-        self._has_heading |= "| micro_batches" in line
+        if "| micro_batches" in line:
+            self._has_heading, self.cues = True, Reader.cues
         for number, _, samples, _, latency_s, loss in rows:
             if int(number) and 0 < float(latency_s) < float("inf"):
                 yield Fact("gbs", max(1, int(samples) // int(number)))

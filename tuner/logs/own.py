@@ -100,6 +100,8 @@ class OwnLog(Reader):
     skipped.
     """
 
+    cues = ("[trials] {", "[tune] {")
+
     def __init__(self) -> None:
         self._steps = 0
 

@@ -28,7 +28,7 @@ class PatternLog(Reader):
     def __init__(self, pattern: str) -> None:
         self._pattern, self._steps = re.compile(pattern), 0
         others = {self._pattern.groupindex.get(name) for name in ("step", "loss", "grad_norm")}
-        self._time_group = min(set(range(1, self._pattern.groups + 1)) - others, default=1)
+        self._time_group = min(set(range(1, self._pattern.groups + 1)) - others, default=0)
         self._loss: float | None = None
         self._grad_norm: float | None = None
 
@@ -40,7 +40,12 @@ class PatternLog(Reader):
         matches = list(self._pattern.finditer(line))
         for match in matches:
             named = match.groupdict()
-            text = named.get("ms") or named.get("s") or match[self._time_group]
+            text = (
+                named.get("ms")
+                or named.get("s")
+                or (self._time_group and match[self._time_group])
+                or ""
+            )
             in_a_second = 1000 if named.get("ms") else 1
             if not 0 < (time := _number(text, 0) or 0) < math.inf:
                 continue

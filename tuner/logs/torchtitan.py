@@ -36,6 +36,8 @@ _DEGREES = ("dp_replicate", "dp_shard", "tp", "pp", "cp")
 class TorchtitanLog(Reader):
     """Reads torchtitan's step lines, batch size and device mesh."""
 
+    cues = ("memory: ", "short_step", "Training starts", "Trainer is initialized", "device mesh")
+
     def __init__(self) -> None:
         self._last: tuple[int, float] | None = None  # the last step, and its time stamp in seconds
         self._micro_batches: dict[int, int] = {}  # by step, in a short trial

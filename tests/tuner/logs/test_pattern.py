@@ -4,6 +4,8 @@ import math
 
 import pytest
 
+from tuner.errors import InputError
+from tuner.importers.logged_run import read_run
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Step
@@ -51,3 +53,39 @@ def test_megatron_counts_the_nan_that_it_leaves_out():
     (step,) = steps_of(MegatronLog(), line + "number of nan iterations:   1 |")
     assert (math.isnan(step.loss), math.isnan(step.grad_norm)) == (True, True)
     assert step.resolution_s == pytest.approx(1e-4)
+
+
+KNOWN = [
+    "[Rank 0] (after 1 iterations) memory (MB) | max allocated: 700 | max reserved: 900",
+    *(
+        f" iteration {n}/ 9 | elapsed time per iteration (ms): 50.0 | global batch size: 8 |"
+        for n in range(1, 6)
+    ),
+]
+
+
+def test_an_imports_pattern_gives_the_times_and_a_known_format_the_rest():
+    run = read_run([*KNOWN, *(f"took {ms} ms" for ms in (900, 300, 70, 80, 75))], TOOK)
+    assert (run.step_s, run.steps_s) == (0.075, [0.9, 0.3, 0.07, 0.08, 0.075])
+    assert (run.framework, run.facts, run.peak.reserved_mib) == ("megatron-lm", {"gbs": 8}, 900)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "problem"),
+    [
+        (r"took ([\d.]+ s", "is no regular expression"),
+        (r"took [\d.]+ s", "needs a group"),
+        ("", "needs a group"),
+        (TOOK, "finds no time"),
+        (r"(elapsed) time", "finds no time"),
+        (r"iteration (?P<step>\d+)", "finds no time"),
+    ],
+)
+def test_an_imports_pattern_never_falls_back_on_a_known_format(pattern, problem):
+    with pytest.raises(InputError, match=f"^--step-time: .* {problem}"):
+        read_run(KNOWN, pattern)
+
+
+def test_a_run_that_failed_before_its_first_match_is_still_imported():
+    run = read_run([*KNOWN, "torch.OutOfMemoryError: CUDA out of memory."], TOOK)
+    assert (run.step_s, run.failure.pattern.outcome) == (None, "oom_device")

@@ -7,9 +7,12 @@ from hypothesis import strategies as st
 
 from tests.support.program import tune
 from tests.support.ranks import ROOT
+from tuner.importers import logged_run
 from tuner.importers.logged_run import read_run
-from tuner.logs.formats import FORMATS
-from tuner.logs.lines import Lines
+from tuner.logs.formats import FORMATS, AnyLog
+from tuner.logs.lines import Lines, lines_of
+from tuner.logs.readings import Step
+from tuner.spec.document import read_text
 
 PUBLISHED = ROOT.parent / "shared/logs"
 # For each format, the line for step n, in a run whose steps take 2 s after a first of 10.
@@ -32,9 +35,13 @@ LINES = {
     ),
     "hf-trainer": lambda n: (
         "Total train batch size (w. parallel, distributed & accumulation) = 8 "
-        f"{{'loss': '2.5', 'grad_norm': '1', 'train_runtime': '{total(n)}'}}"
+        f"{{'loss': '2.5', 'grad_norm': '1', 'train_runtime': '{total(n):.2f}'}}"
     ),
     "deepspeed": lambda n: f"'train_batch_size=8 0/{n + 2}, SamplesPerSec={8 * n / total(n)}",
+    "nemo": lambda n: (
+        f"Training epoch 0, iteration {n - 1}/99 | lr: 3e-05 | global_batch_size: 8 | "
+        f"train_step_timing in s: {took(n)} | val_loss: 4.1"
+    ),
     "torchtitan": lambda n: (
         "[titan] 2026-01-01 10:00:00,000 - Training starts at step 1; Trainer is initialized with "
         "global batch size 8, sequence length 4\n"
@@ -59,7 +66,7 @@ def run_of(text, chunk=2**16):
     return read_run([*cut, *lines.finish()])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", LINES)
 @given(
     st.sampled_from(["", "[default7]:", "12: ", "[1,12]<stdout>:", "\x1b[36m(w pid=1)\x1b[0m "]),
     st.sampled_from(["\n", "\r\n", "\r"]),
@@ -75,6 +82,39 @@ def test_each_format_through_any_prefix_line_end_and_chunking(name, prefix, end,
 @pytest.mark.parametrize("name", ["trials", "megatron-lm", "nanotron", "hf-trainer", "torchtitan"])
 def test_glued_lines(name):
     assert run_of("".join(LINES[name](n) for n in range(1, 5))).steps_s == [10, 2, 2, 2]
+
+
+@pytest.mark.parametrize("name", LINES)
+def test_every_line_that_matters_has_a_cue(name, monkeypatch):
+    text = "\n".join(LINES[name](n) for n in range(1, 7))
+    whole = run_of(text)
+    monkeypatch.setattr(logged_run, "_BLOCK_LINES", 1)
+    assert run_of(text) == whole
+    assert not any(char.isdigit() for cue in FORMATS[name]().cues for char in cue)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
+def test_a_byte_order_mark_gives_the_encoding(encoding, tmp_path):
+    text = "50%|█▌ |\nlast"
+    (tmp_path / "f").write_text("\ufeff" * (encoding == "utf-16-be") + text, encoding=encoding)
+    assert list(lines_of(tmp_path / "f")) == text.split("\n")
+    assert read_text(tmp_path / "f", 1, "table") == text
+
+
+def test_a_log_may_hold_any_bytes(tmp_path):
+    (tmp_path / "f").write_bytes(b"\0\0\0\0caf\xe9\r\n\x1b[?25l\x1b[1;32mgo\x1b[0m\xc2\xa0on\n7")
+    assert list(lines_of(tmp_path / "f")) == ["caf\ufffd", "go on", "7"]
+
+
+def test_a_live_log_waits_for_a_trainers_own_line():
+    chatter = [
+        "iter 5: loss 2.1, time 70.00ms",
+        "Step Time : 0.07s GPU utilization: 3.0MODEL_TFLOP/s/GPU",
+        *(f"Epoch 0:  1%|  | {n}/900 [0{n}:00<20:00, 60.00s/it, loss=2.1]" for n in range(1, 6)),
+    ]
+    reader = AnyLog()
+    readings = [each for line in [*chatter, LINES["trials"](2)] for each in reader.read(line)]
+    assert [each.step_s for each in readings if isinstance(each, Step)] == [2]
 
 
 def test_skipped_steps_are_read_and_left_out_of_the_median():
