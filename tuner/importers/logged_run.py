@@ -19,9 +19,10 @@ from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
 from tuner.space.shortening import ShortStepPairs
 from tuner.spec.schema import Command
+from tuner.spec.validation import problem_with
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
-_BLOCK_LINES = 256
+_BLOCK_LINES = 512
 # Words that show which of its relatives printed Megatron-LM's lines. The first that matches wins.
 _MEGATRON_RELATIVES = {
     "megatron-swift": ("[INFO:swift]", "| memory(GiB)"),
@@ -114,13 +115,14 @@ def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     while block := list(islice(remaining, _BLOCK_LINES)):
         for line in block:
             classifier.feed(0, line)
-        text = _distinct_text(block)
+        text = "\n".join(block)
+        shapes = b"\n".join(set(_shape(text).split(b"\n")))  # far less to search than the text
         for name, reader in readers.items():
-            if any(cue in text for cue in reader.cues):
+            if _may_hold(shapes, reader.cues):
                 tallies[name].add(chain.from_iterable(map(reader.read, block)))
         for name, words in _MEGATRON_RELATIVES.items():
-            if name not in relatives and any(word in text for word in words):
-                relatives.add(name)
+            if name not in relatives and _may_hold(shapes, words):
+                relatives.update(name for word in words if word in text)
     for name, reader in readers.items():
         tallies[name].add(reader.finish())
 
@@ -148,10 +150,13 @@ def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     )
 
 
-def _distinct_text(lines: list[str]) -> str:
-    """Returns the lines without digits and repeats, which leaves far less to search for words."""
-    text = "\n".join(lines).encode(errors="replace").translate(None, b"0123456789")
-    return b"\n".join(set(text.split(b"\n"))).decode()
+def _shape(text: str) -> bytes:
+    """Returns text without its digits, decimal or hexadecimal. Most lines of a log then repeat."""
+    return text.encode(errors="replace").translate(None, b"0123456789abcdef")
+
+
+def _may_hold(shapes: bytes, words: Iterable[str]) -> bool:
+    return any(_shape(word) in shapes for word in words)
 
 
 def _known_format(tallies: Mapping[str, _Tally]) -> tuple[str | None, _Tally]:
@@ -171,6 +176,5 @@ def _pattern_log(pattern: str) -> Reader:
     try:
         TypeAdapter(Command.model_fields["step_time"].rebuild_annotation()).validate_python(pattern)
     except ValidationError as error:
-        problem = error.errors()[0]["msg"].removeprefix("Value error, ")
-        raise InputError(f"--step-time: '{pattern}' {problem}.") from None
+        raise InputError(f"--step-time: {problem_with(error.errors()[0])}") from None
     return PatternLog(pattern)

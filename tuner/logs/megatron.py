@@ -62,9 +62,10 @@ class MegatronLog(Reader):
             _, *parts = _ITERATION.split(line)
             for number, record in zip(parts[::2], parts[1::2], strict=True):
                 yield from self._step(int(number), record)
-        for record in line.split("memory (MB) |")[1:]:
-            allocated = positive_after("max allocated", record)
-            yield Peak(allocated, positive_after("max reserved", record))
+        if "memory (MB) |" in line:
+            for record in line.split("memory (MB) |")[1:]:
+                allocated = positive_after("max allocated", record)
+                yield Peak(allocated, positive_after("max reserved", record))
         if "using world size:" in line:
             for name, column in _SIZES.items():
                 if size := positive_after(name, line):

@@ -87,7 +87,6 @@ class Reader:
     """Reads one stream of lines. A line may have any prefix, and may hold several records."""
 
     # Each line that matters to it has one of these, so a long log's other parts can be skipped.
-    # They hold no digits.
     cues: tuple[str, ...] = ("",)
 
     def read(self, line: str) -> Iterable[Reading]:

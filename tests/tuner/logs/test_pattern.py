@@ -82,7 +82,7 @@ def test_an_imports_pattern_gives_the_times_and_a_known_format_the_rest():
     ],
 )
 def test_an_imports_pattern_never_falls_back_on_a_known_format(pattern, problem):
-    with pytest.raises(InputError, match=f"^--step-time: .* {problem}"):
+    with pytest.raises(InputError, match=f"^--step-time: .*{problem}"):
         read_run(KNOWN, pattern)
 
 

@@ -9,7 +9,7 @@ from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.importers import logged_run
 from tuner.importers.logged_run import read_run
-from tuner.logs.formats import FORMATS, AnyLog
+from tuner.logs.formats import AnyLog
 from tuner.logs.lines import Lines, lines_of
 from tuner.logs.readings import Step
 from tuner.spec.document import read_text
@@ -90,7 +90,6 @@ def test_every_line_that_matters_has_a_cue(name, monkeypatch):
     whole = run_of(text)
     monkeypatch.setattr(logged_run, "_BLOCK_LINES", 1)
     assert run_of(text) == whole
-    assert not any(char.isdigit() for cue in FORMATS[name]().cues for char in cue)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be"])
