@@ -38,17 +38,19 @@ class _Rate(NamedTuple):
 class DeepSpeedLog(Reader):
     """Reads DeepSpeed's log. Its timer prints rates, so steps wait until the batch is known."""
 
-    cues = ("train_batch_size", "skipped=", "Max_MA", "iter time", "SamplesPerSec")
+    cues = ("train_batch_size", "log_history", "skipped=", "Max_MA", "iter time", "SamplesPerSec")
 
     def __init__(self) -> None:
         self._gbs: int | None = None
         self._held: list[_Rate] = []
         self._skipped = 0.0
-        self._has_skipped = False
+        self._has_skipped = self._is_trainer_state = False
         self._total: tuple[int, float] = (0, 0.0)  # timed steps, and their seconds for each sample
 
     def read(self, line: str) -> Iterator[Reading]:
-        if "train_batch_size" in line and (match := _BATCH.search(line)) and int(match[1]):
+        self._is_trainer_state |= '"log_history":' in line  # its batch is that of one process
+        has_batch = "train_batch_size" in line and not self._is_trainer_state
+        if has_batch and (match := _BATCH.search(line)) and int(match[1]):
             self._gbs = int(match[1])
             yield Fact("gbs", self._gbs)
         if "skipped=" in line and (skipped := number_after("skipped", line)) is not None:

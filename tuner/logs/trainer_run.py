@@ -67,7 +67,7 @@ class TrainerRunLog(Reader):
         self._gib = {_ALLOCATED: 0.0, _RESERVED: 0.0}
         self._indented: list[str] = []  # the lines of a record of trainer_state.json, so far
         self._logging_steps, self._total_steps = 1, 0
-        self._losses, self._loss_sum = 0, 0.0
+        self._losses, self._loss_sum, self._evaluations_s = 0, 0.0, 0.0
         self._mean_s: float | None = None  # from the closing summary
         self._is_resumed = False
 
@@ -160,6 +160,7 @@ class TrainerRunLog(Reader):
         """Drops the evaluation's bar, which has no title either."""
         seconds = number_after("eval_runtime", record) or 0
         steps = seconds * (number_after("eval_steps_per_second", record) or 0)
+        self._evaluations_s += seconds
         self._bars.takes_new_untitled = True
         self._bars.forget_untitled(
             lambda bar: (
@@ -189,10 +190,13 @@ class TrainerRunLog(Reader):
         self._facts.setdefault("framework", "hf-trainer")
         self._bars.takes_new_untitled = False
         self._bars.forget_untitled(lambda bar: bar.is_finished and bar.longest_s < seconds / 2)
-        self._mean_s = 1 / rate if rate else None
-        if rate and seconds and (step := _STEP.search(record)):
-            if abs(int(step[1]) / seconds - rate) <= _RATE_ROUNDING:
-                self._mean_s = seconds / max(int(step[1]), 1)
-            # A resumed Trainer divides its own steps' losses, as its time, by all of the steps.
-            mean_loss = number_after("train_loss", record) or 0
-            self._is_resumed |= mean_loss * self._losses < 0.9 * self._loss_sum
+        if not (step := _STEP.search(record)):
+            self._mean_s = 1 / rate if rate else None
+            return
+        # trainer_state.json has the whole history, also of a resumed run. That shows in its rate,
+        # or in old releases in its loss, as they divide its own steps' losses by all of the steps.
+        steps, loss = int(step[1]), number_after("train_loss", record) or 0
+        is_whole = rate and seconds and abs(steps / seconds - rate) <= _RATE_ROUNDING
+        is_whole = is_whole and loss * self._losses >= 0.9 * self._loss_sum
+        training_s = seconds - self._evaluations_s
+        self._mean_s = training_s / steps if is_whole and steps and training_s > 0 else None

@@ -84,14 +84,19 @@ def test_the_closing_summary_is_the_last_resort():
 
 def test_trainer_state():
     def step_s(*history):
-        text = json.dumps({"log_history": history, "max_steps": 40}, indent=2, sort_keys=True)
-        return read_run(text.splitlines()).step_s
+        text = json.dumps({"log_history": history, "train_batch_size": 2}, indent=2, sort_keys=True)
+        run = read_run(text.splitlines())
+        assert "gbs" not in run.facts
+        return run.step_s
 
     logged = [{"loss": 2.0, "step": 10 * n} for n in range(1, 5)]
     summary = {"step": 40, "train_runtime": 9000.0, "train_steps_per_second": 0.004}
     assert step_s(*(each | {"train_runtime": 9.5 + 3 * each["step"]} for each in logged)) == 3
     assert step_s(*logged, summary | {"train_loss": 2.0}) == 225
     assert step_s(*logged, summary | {"train_loss": 0.5}) is None  # resumed at step 30
+    assert step_s(*logged, summary | {"train_loss": 2.0, "train_steps_per_second": 0.001}) is None
+    evaluation = {"eval_loss": 2.0, "eval_runtime": 1000.0, "step": 40}
+    assert step_s(*logged, evaluation, summary | {"train_loss": 2.0}) == 200
     assert step_s(*logged) is None
 
 
