@@ -37,9 +37,9 @@ class Progress:
     def add(self, steps: int, elapsed_s: float, printed_s: float | None, tick_s: float = 1) -> None:
         """Takes the count and the clock, with any printed seconds a step and the clock's unit."""
         last = self._last
-        has_restarted = steps < last.steps or elapsed_s < last.elapsed_s
-        if not has_restarted and (steps == last.steps or elapsed_s == last.elapsed_s):
-            return  # only a point's first drawing says when it was reached
+        has_restarted = steps < last.steps / 2 or elapsed_s < last.elapsed_s * 0.9
+        if not has_restarted and (steps <= last.steps or elapsed_s <= last.elapsed_s):
+            return  # it was drawn again, or by a rank that lags
         self._last = _Point(steps, elapsed_s, printed_s or elapsed_s / max(steps, 1))
         if steps and elapsed_s:
             self._latest, self._tick_s = self._last, max(self._tick_s, tick_s)

@@ -77,6 +77,11 @@ def test_pauses_and_new_epochs_are_left_out():
     assert step_s([*epoch(0), *epoch(1)]) == 2
 
 
+def test_ranks_that_each_draw_a_bar_and_drift_apart():
+    drawn = sorted((3 * count + lag_s, count) for count in range(40, 60) for lag_s in (0, 2, 4, 5))
+    assert step_s(frame(count, 900, at_s, "Epoch 1") for at_s, count in drawn) == 3
+
+
 def test_one_frame_gives_the_mean_unless_the_run_was_resumed():
     assert step_s([frame(200, 900, 1000, shown_s=4.8)]) == 5
     assert step_s([frame(200, 900, 100, shown_s=4.8)]) is None
