@@ -33,9 +33,10 @@ class PatternLog(Reader):
         self._grad_norm: float | None = None
 
     def read(self, line: str) -> Iterator[Reading]:
-        if (loss := _training_loss(line)) is not None:
+        lower = line.lower()  # looking for a word first is many times faster
+        if "loss" in lower and (loss := _training_loss(line)) is not None:
             self._loss = loss
-        if norm := _GRAD_NORM.search(line):
+        if "norm" in lower and (norm := _GRAD_NORM.search(line)):
             self._grad_norm = float(norm["value"])
         matches = list(self._pattern.finditer(line))
         for match in matches:

@@ -135,10 +135,8 @@ def test_a_bar_with_no_title_that_ended_before_training_prepared_for_it():
 
 def test_a_bar_alone_names_no_trainer():
     training = frames(range(1, 30), 500, 2)
-    assert (read_run(training).framework, read_run([*training, LOSS]).framework) == (
-        None,
-        "hf-trainer",
-    )
+    assert read_run(training).framework is None
+    assert read_run([*training, LOSS]).framework == "hf-trainer"
 
 
 def test_skipping_frames_in_a_long_log_changes_no_time(monkeypatch):
