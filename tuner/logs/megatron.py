@@ -19,7 +19,9 @@ from tuner.logs.readings import (
 )
 
 _ITERATION = re.compile(rf"iteration(?<!\witeration)[ =]\s*({WHOLE})\s*/\s*\d+\s*\|")
-_FIELD = re.compile(rf"\| *+([A-Za-z][^|:=]*+)[:=] *+({NUMBER})", re.I)
+_FIELD = re.compile(
+    rf"\| *+((?:elapsed|global|consumed|number|lm|grad)[^|:=]*+)[:=] *+({NUMBER})", re.I
+)
 _ARGUMENT = re.compile(r"\b(\w{1,60}) \.{2,} (\w{1,18})\s*$")
 _BRIDGE_STEP = re.compile(r"Step Time ?: (\d{1,9}\.\d+)s GPU utilization")
 _PEAKS = ("allocated", "reserved")

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
-from functools import cache
+from functools import cache, lru_cache
 
 from tuner.spec.fields import Precision
 
@@ -130,6 +130,7 @@ def resolution_after(name: str, text: str) -> float:
     return resolution_of(match[1]) if match else 0
 
 
+@lru_cache(maxsize=4096)
 def resolution_of(number: str) -> float:
     """Returns the place value of a number's last digit: 0.01 for `1.20`, 1 for `120`."""
     exponent = Decimal(number).as_tuple().exponent
