@@ -7,6 +7,7 @@ itself. Both are compared by their shape, which the step lines of a log share.
 import re
 import string
 from collections.abc import Iterable, Sequence
+from functools import cache
 from itertools import groupby
 
 _LOWER = bytes(range(256)).lower()
@@ -42,12 +43,17 @@ class KeywordIndex:
             (n, word) for n, each in enumerate(patterns) for word in keywords_of(each)
         ]
         self._any = re.compile(_trie(word for _, word in self._keywords))
+        self._beginning_with = cache(
+            lambda start: [(n, word) for n, word in self._keywords if word.startswith(start)]
+        )
 
     def candidates(self, shape: bytes) -> list[int]:
         """Returns the positions, in order, of the patterns that may match a line of this shape."""
-        if not self._any.search(shape):
-            return []
-        return sorted({n for n, word in self._keywords if word in shape})
+        found, at = set[int](), 0
+        while at <= len(shape) and (start := self._any.search(shape, at)):  # the shortest there
+            found.update(n for n, word in self._beginning_with(start[0]) if word in shape)
+            at = start.start() + 1
+        return sorted(found)
 
 
 def _trie(words: Iterable[bytes]) -> bytes:
