@@ -20,12 +20,13 @@ _SAME_SIZE = 0.15  # "13B" is rounded, and may leave out the embeddings
 def layout_in(run: Run, job: Job, own_knobs: Sequence[Knob]) -> Layout | None:
     """Returns an imported run's layout, if the job can learn from that run.
 
-    It cannot if the run states too little, or another device, trainer, precision or model. The
-    sequence length and the number of devices may differ. A knob that the run leaves out is off.
+    It cannot if the run's status is in doubt, or it states too little, or another device, trainer,
+    precision or model. The sequence length and the number of devices may differ. A knob that the
+    run leaves out is off.
     """
     others = (run.mp or 1) * (run.pp or 1) * (run.cp or 1)
     dp = run.dp or (run.gpus or 0) // others
-    if not (run.mbs and run.gbs and dp and _is_alike(run, job)):
+    if not (run.status and run.mbs and run.gbs and dp and _is_alike(run, job)):
         return None
     layout, words = Layout.of(run.knob_values() | {"dp": dp}).effective(), run.own.split()
     for knob in own_knobs:

@@ -44,11 +44,12 @@ def test_a_folder_joins_a_study_once_and_the_rest_is_reported(tmp_path):
 def test_the_fastest_import_is_measured_first_and_wins_only_if_it_is_fast_here(sampler):
     claim = Run(dp=1, mp=2, pp=2, mbs=2, gbs=16, status="ok", step_s=0.01, samples_per_s=1600)
     other_model = claim.model_copy(update={"hidden": 64, "mbs": 1, "samples_per_s": 9999})
+    in_doubt = claim.model_copy(update={"status": None, "mbs": 4, "samples_per_s": 9999})
     job, study = (
         make_job(make_spec(budget={"trials": 6, "min_gain": 0}), sampler=sampler),
         Study.in_memory(),
     )
-    search = search_of(job, study, print, imported=[other_model, claim])
+    search = search_of(job, study, print, imported=[other_model, in_doubt, claim])
     search.run(Scripted(lambda trial: ran(9 if trial.number == 0 else 1)), print)
     assert str(study.trials()[0].layout) == "dp1 mp2 pp2 mbs2 gbs16"
     assert search.ranking_of(study.trials()).best.layout != study.trials()[0].layout
