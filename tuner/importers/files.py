@@ -116,6 +116,11 @@ def _read_file(path: Path, name: str, hints: Hints) -> list[ImportedRun | Skippe
         return [_run_of_log(logged, path)]
     if from_log or rows:
         return from_log or rows
+    if hints.step_time is not None:
+        raise InputError(
+            f"--step-time: '{hints.step_time}' finds no time in {name}. It is tried on each line, "
+            "and its group must hold only a number above 0."
+        )
     raise refusal or InputError(f"{name} {_NOTHING}.")
 
 

@@ -10,16 +10,11 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from pydantic import TypeAdapter, ValidationError
-
-from tuner.errors import InputError
 from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.formats import FORMATS
 from tuner.logs.pattern import PatternLog
-from tuner.logs.readings import Fact, Peak, Reader, Reading, Step
+from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.space.shortening import ShortStepPairs
-from tuner.spec.schema import Command
-from tuner.spec.validation import problem_with
 
 _WARM_UP = 2  # steps; Megatron-LM's second line has the first step's time in it too
 _BLOCK_LINES = 512
@@ -105,10 +100,9 @@ class _Tally:
 def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     """Reads a log in every known format, and keeps the first with steps, or else with settings.
 
-    With the pattern `step_time`, the steps are its matches alone. Raises `InputError` if it is
-    invalid, or matches nothing in a log that shows no failure.
+    With the pattern `step_time`, the steps are its matches alone.
     """
-    stated = {} if step_time is None else {"--step-time": _pattern_log(step_time)}
+    stated = {} if step_time is None else {"--step-time": PatternLog(step_time)}
     readers = stated | {name: make() for name, make in FORMATS.items()}
     tallies = {name: _Tally() for name in readers}
     classifier, relatives, remaining = Classifier(), set[str](), iter(lines)
@@ -127,11 +121,6 @@ def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
         tallies[name].add(reader.finish())
 
     matched = tallies.pop("--step-time", None)
-    if matched and not matched.steps_s and not classifier.root_cause:
-        raise InputError(
-            f"--step-time: '{step_time}' finds no time in this log. It is tried on each line, and "
-            "its group must hold only a number above 0."
-        )
     framework, known = _known_format(tallies)
     if framework == "megatron-lm":
         framework = next((name for name in _MEGATRON_RELATIVES if name in relatives), framework)
@@ -169,12 +158,3 @@ def _known_format(tallies: Mapping[str, _Tally]) -> tuple[str | None, _Tally]:
     if name is None or (bar.steps_s and not stepping and name == "deepspeed"):
         return name, bar
     return str(named[name].facts.get("framework", name)), named[name]
-
-
-def _pattern_log(pattern: str) -> Reader:
-    """Returns the reader for a pattern, which is checked as a spec's `trainer.step_time` is."""
-    try:
-        TypeAdapter(Command.model_fields["step_time"].rebuild_annotation()).validate_python(pattern)
-    except ValidationError as error:
-        raise InputError(f"--step-time: {problem_with(error.errors()[0])}") from None
-    return PatternLog(pattern)

@@ -5,6 +5,7 @@ import math
 import pytest
 
 from tuner.errors import InputError
+from tuner.importers.files import Hints, read_runs
 from tuner.importers.logged_run import read_run
 from tuner.logs.megatron import MegatronLog
 from tuner.logs.pattern import PatternLog
@@ -81,9 +82,15 @@ def test_an_imports_pattern_gives_the_times_and_a_known_format_the_rest():
         (r"iteration (?P<step>\d+)", "finds no time"),
     ],
 )
-def test_an_imports_pattern_never_falls_back_on_a_known_format(pattern, problem):
+def test_an_imports_pattern_never_falls_back_on_a_known_format(pattern, problem, tmp_path):
+    (log := tmp_path / "train.log").write_text("\n".join(KNOWN))
     with pytest.raises(InputError, match=f"^--step-time: .*{problem}"):
-        read_run(KNOWN, pattern)
+        read_runs(log, Hints.parse(pattern, ()))
+
+
+def test_a_table_is_still_read_beside_a_pattern(tmp_path):
+    (table := tmp_path / "runs.csv").write_text("tp,step_s\n2,1.5\n")
+    assert [each.run.step_s for each in read_runs(table, Hints.parse(TOOK, ()))] == [1.5]
 
 
 def test_a_run_that_failed_before_its_first_match_is_still_imported():
