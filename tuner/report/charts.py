@@ -1,67 +1,49 @@
-"""The report's charts. Measured figures are filled, and extrapolated or predicted ones are open.
+"""The charts of the search. Measured figures are filled, and all others are open.
 
 `ran` is always the trials that have a measurement. The final is the phase after the search, which
 measures the fastest layouts again.
 """
 
-import html
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import plotly.graph_objects as go
 
 from tuner.knobs.layout import CORE
-from tuner.records import Trial
+from tuner.records import Measurement, Trial
 from tuner.report.facts import forecast_of
+from tuner.report.figures import BLUE, GOLD, GREY, RED, VIOLET, Chart, figure_of, label, plain
 from tuner.results.ranking import Ranking
+from tuner.results.screening import measured
+from tuner.store.rehearsals import Rehearsal
 from tuner.trainers.registry import problem_of_job
 
-_BLUE, _GOLD, _RED, _GREY = "#2563eb", "#d97706", "#dc2626", "#64748b"
+_MARKERS = {  # each role's symbol, colour and size, in the order of drawing
+    "": ("circle", BLUE, 9),
+    "yours": ("square", GREY, 10),
+    "failed the loss check": ("triangle-down", RED, 10),
+    "best": ("star", GOLD, 15),
+}
+_FILLS = {"extrapolated": "-open", "measured": ""}
+_FEW_TRIALS = 25
 
 
-@dataclass(frozen=True)
-class Chart:
-    """A Plotly figure with its title and caption."""
-
-    title: str
-    caption: str
-    figure: Any
-
-
-def charts_of(ranking: Ranking) -> Iterator[Chart]:
+def charts_of(ranking: Ranking, rehearsals: Sequence[Rehearsal]) -> Iterator[Chart]:
     """Yields each chart for which the study has data; none if no trial was measured."""
     ran = [trial for trial in ranking.trials if trial.measurement]
     if not ran:
         return
-    yield _memory_chart(ranking, ran)
     yield _progress_chart(ranking, ran)
-    if effects := _effects_chart(ranking):
-        yield effects
-    if accuracy := _accuracy_chart(ranking, ran):
-        yield accuracy
+    found = (
+        _memory_chart(ranking, ran, rehearsals),
+        _effects_chart(ranking),
+        _accuracy_chart(ranking, ran),
+    )
+    yield from filter(None, found)
     if ranking.best:
         yield from _breakdown_charts(ranking, ranking.best)
-
-
-def _figure(x: str, y: str, *traces: Any) -> Any:
-    """Returns a figure in the report's style, with the axis titles `x` and `y`."""
-    layout = go.Layout(
-        template="simple_white",
-        height=310,
-        margin={"l": 10, "r": 10, "t": 10, "b": 10},
-        font={"family": "system-ui, sans-serif", "size": 12},
-        legend={"orientation": "h", "y": 1.02, "yanchor": "bottom"},
-        xaxis={"title": x},
-        yaxis={"title": y},
-    )
-    return go.Figure(list(traces), layout)
-
-
-def _label(trial: Trial) -> str:
-    return html.escape(f"trial {trial.number}: {trial.layout}")  # plotly reads tags in its text
 
 
 def _speed(trial: Trial) -> float:
@@ -69,126 +51,161 @@ def _speed(trial: Trial) -> float:
     return trial.measurement.sustained_per_s if trial.measurement else 0
 
 
+def _needed_mib(found: Measurement | Rehearsal | None) -> float:
+    """The reserved peak, which is what meets the limit, or else the allocated one; or 0."""
+    return (found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0
+
+
+def _role(ranking: Ranking, trial: Trial) -> str:
+    """The trial's key in `_MARKERS`."""
+    layout = trial.layout.effective()
+    if trial == ranking.best:
+        return "best"
+    if layout in ranking.losses.faults:
+        return "failed the loss check"
+    return "yours" if layout == ranking.baseline else ""
+
+
 def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
     """Yields scatter traces of the trials' throughput, one for each kind of marker.
 
     `x` holds each trial's position on the horizontal axis.
     """
-    groups: defaultdict[str, list[tuple[float, Trial]]] = defaultdict(list)
-    best = ranking.best  # read once, as it scans every trial
+    groups: defaultdict[tuple[str, str], list[tuple[float, Trial]]] = defaultdict(list)
     for place, trial in zip(x, trials, strict=True):
-        source = trial.measurement.source if trial.measurement else ""
-        groups["winner" if trial == best else source].append((place, trial))
-    markers = {"winner": ("star", _GOLD, 15), "extrapolated": ("circle-open", _BLUE, 9)}
-    for name, points in groups.items():
-        symbol, color, size = markers.get(name, ("circle", _BLUE, 9))
-        yield go.Scatter(
-            x=[place for place, _ in points],
-            y=[_speed(trial) for _, trial in points],
-            text=[_label(trial) for _, trial in points],
-            name=name,
-            mode="markers",
-            marker={"symbol": symbol, "color": color, "size": size},
-        )
-
-
-def _memory_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
-    """Charts throughput against peak memory, with failed trials at zero throughput."""
-    job, peaks = ranking.job, []
-    for trial in ran:
-        found = trial.measurement
-        peaks.append((found and (found.mem_reserved_mib or found.mem_alloc_mib)) or 0)
-    figure = _figure("peak MiB", f"{job.spec.unit}/s", *_points(ranking, ran, peaks))
-    failed = [t for t in ranking.trials if t.result and not (t.measurement or t.is_void)]
-    forecast, limit_mib = forecast_of(ranking, failed), job.usable_mib()
-    needs = forecast.needed_mib.tolist() if forecast else [limit_mib or max(peaks)] * len(failed)
-    for state, name, color in (("pruned", "out of memory", _RED), ("failed", "failed", _GREY)):
-        if own := [(need, t) for need, t in zip(needs, failed, strict=True) if t.state == state]:
-            figure.add_scatter(
-                x=[need for need, _ in own],
-                y=[0] * len(own),
-                text=[_label(trial) for _, trial in own],
-                name=name,
+        groups[_role(ranking, trial), measured(trial).source].append((place, trial))
+    for (role, (symbol, color, size)), (source, fill) in product(_MARKERS.items(), _FILLS.items()):
+        if points := groups[role, source]:
+            yield go.Scatter(
+                x=[place for place, _ in points],
+                y=[_speed(trial) for _, trial in points],
+                text=[label(trial) for _, trial in points],
+                name=f"{role}, {source}" if role and fill else role or source,
                 mode="markers",
-                marker={"symbol": "x-thin-open", "color": color, "size": 10, "line_width": 2},
+                marker={"symbol": symbol + fill, "color": color, "size": size},
             )
-    if limit_mib:
-        figure.add_vline(limit_mib, line_dash="dash", line_color=_RED, line_width=2, opacity=1)
-    figure.update_layout(xaxis_rangemode="tozero", yaxis_rangemode="tozero")
+
+
+def _on_the_axis(name: str, symbol: str, color: str, points: Sequence[tuple[float, str]]) -> Any:
+    """A trace of layouts that have a memory but no speed. A point is its MiB and its label."""
+    return go.Scatter(
+        x=[mib for mib, _ in points],
+        y=[0] * len(points),
+        text=[text for _, text in points],
+        hovertemplate="%{text}",
+        name=name,
+        mode="markers",
+        marker={"symbol": symbol, "color": color, "size": 10, "line_width": 2},
+        cliponaxis=False,
+    )
+
+
+def _memory_chart(
+    ranking: Ranking, ran: Sequence[Trial], rehearsals: Sequence[Rehearsal]
+) -> Chart | None:
+    """Charts throughput against peak memory, if the trainer reported any."""
+    job, ran = ranking.job, [trial for trial in ran if _needed_mib(trial.measurement)]
+    if not ran:
+        return None
+    peaks = [_needed_mib(trial.measurement) for trial in ran]
+    figure = figure_of("peak MiB, reserved", f"{job.spec.unit}/s", *_points(ranking, ran, peaks))
+    limit_mib = job.usable_mib()
     caption = "The dashed line is the limit." if limit_mib else "This device has no limit."
-    where = "their predicted memory" if forecast else "the right, as their memory is not known"
-    caption += f" Failures lie at {where}." * bool(failed)
+    if rehearsed := [(mib, plain(e.layout)) for e in rehearsals if (mib := _needed_mib(e))]:
+        figure.add_trace(_on_the_axis("rehearsed", "diamond-open", VIOLET, rehearsed))
+        caption += " A rehearsal has no speed."
+    failed = [t for t in ranking.trials if t.result and not (t.measurement or t.is_void)]
+    if forecast := forecast_of(job, [trial.layout for trial in failed]):
+        needs = list(zip(forecast.needed_mib.tolist(), failed, strict=True))
+        for state, name, color in (("pruned", "out of memory", RED), ("failed", "failed", GREY)):
+            if own := [(need, label(trial)) for need, trial in needs if trial.state == state]:
+                figure.add_trace(_on_the_axis(f"{name} (predicted MiB)", "x-thin-open", color, own))
+    elif failed:
+        caption += " Failed trials are left out, as their memory is not known."
+    if limit_mib:
+        figure.add_vline(limit_mib, line_dash="dash", line_color=RED, line_width=2, opacity=1)
+    figure.update_layout(xaxis_rangemode="tozero", yaxis_rangemode="tozero", showlegend=True)
     return Chart("Throughput against memory", caption, figure)
 
 
 def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
-    """Charts each trial's throughput, and the best so far, by trial number."""
-    searched = [trial for trial in ranking.trials if trial.phase == "search"]
+    """Charts each trial's throughput, and the search's best so far, by trial number."""
+    searched, faults = [t for t in ranking.trials if t.phase == "search"], ranking.losses.faults
+    speeds = (0 if trial.layout.effective() in faults else _speed(trial) for trial in searched)
     line = go.Scatter(
         x=[trial.number for trial in searched],
-        y=[speed or None for speed in accumulate(map(_speed, searched), max)],
-        name="best so far",
+        y=[speed or None for speed in accumulate(speeds, max)],
         mode="lines",
-        line={"shape": "hv", "color": _GREY},
+        line={"shape": "hv", "color": GREY, "width": 1.5},
+        showlegend=False,
+        hoverinfo="skip",
     )
     points = _points(ranking, ran, [trial.number for trial in ran])
-    figure = _figure("trial", f"{ranking.job.spec.unit}/s", line, *points)
-    figure.update_xaxes(dtick=1 if len(ranking.trials) <= 25 else None)
-    caption = "The line is the search. Points after it are the final."
-    return Chart("The best so far", caption, figure)
+    figure = figure_of("trial", f"{ranking.job.spec.unit}/s", line, *points)
+    figure.update_layout(yaxis_rangemode="tozero", showlegend=True)
+    figure.update_xaxes(dtick=1 if len(ranking.trials) <= _FEW_TRIALS else None, tickangle=0)
+    caption = "The line is the fastest of the search so far."
+    caption += " Points after it are the final." * (ran[-1].phase == "confirm")
+    return Chart("Throughput by trial", caption, figure)
 
 
 def _effects_chart(ranking: Ranking) -> Chart | None:
     """Charts the best throughput for each value of each knob that varied, if any did."""
-    speeds: defaultdict[str, defaultdict[Any, list[float]]] = defaultdict(lambda: defaultdict(list))
+    sound = [each for each in ranking.ranked if not each.fault]
+    fastest: defaultdict[str, dict[Any, Measurement]] = defaultdict(dict)
     knobs = (*CORE, *problem_of_job(ranking.job).own_knobs)
-    for layout_result in ranking.ranked:
-        layout = layout_result.layout.effective()
-        for each in (each for each in knobs if layout[each] is not None):
-            speeds[each.name][layout[each]].append(layout_result.measurement.sustained_per_s)
+    for each in sound:
+        layout = each.layout.effective()
+        for knob in (knob for knob in knobs if layout[knob] is not None):
+            fastest[knob.name].setdefault(layout[knob], each.measurement)
     varied = [
-        (knob, value, own[value])
-        for knob, own in speeds.items()
-        for value in sorted(own, key=lambda value: (isinstance(value, str), value))
-        if len(own) > 1
+        (name, *pair) for name, own in fastest.items() if len(own) > 1 for pair in own.items()
     ]
     if not varied:
         return None
-    top = ranking.ranked[0].measurement.sustained_per_s
+    top = sound[0].measurement
     dots = go.Scatter(
-        x=[max(found) / top for _, _, found in varied],
-        y=[knob.replace("_", " ") for knob, _, _ in varied],
-        text=[html.escape(str(value).lower()) for _, value, _ in varied],
-        hovertext=[f"{len(found)} layouts" for _, _, found in varied],
+        x=[found.sustained_per_s / top.sustained_per_s for _, _, found in varied],
+        y=[plain(name) for name, _, _ in varied],
+        text=[plain(value).lower() for _, value, _ in varied],
+        hovertext=[found.source for _, _, found in varied],
         mode="markers+text",
-        textposition=["middle right" if max(f) == top else "top center" for _, _, f in varied],
-        marker={"size": 9, "color": [_GOLD if max(f) == top else _BLUE for _, _, f in varied]},
+        textposition=["middle right" if found is top else "top center" for _, _, found in varied],
+        marker={
+            "size": 9,
+            "color": BLUE,
+            "symbol": ["circle" + _FILLS[found.source] for _, _, found in varied],
+        },
         cliponaxis=False,
     )
-    figure = _figure("share of the fastest", "", dots).update_xaxes(tickformat=".0%")
-    figure.update_yaxes(showgrid=True, autorange="reversed").update_layout(margin_r=50)
-    caption = "The fastest layout of the search with each value. Other knobs differ too."
-    return Chart("Each knob's effect", caption, figure)
+    figure = figure_of("share of the fastest", "", dots).update_xaxes(tickformat=".0%")
+    figure.update_yaxes(range=[len({name for name, _, _ in varied}) - 0.5, -0.7])
+    caption = (
+        "The search's fastest layout with each value; other knobs differ too. "
+        "Open points are extrapolated."
+    )
+    return Chart("Each knob's values", caption, figure.update_layout(margin_r=50))
 
 
 def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:
-    """Charts measured against predicted throughput, if the cost models apply."""
-    forecast = forecast_of(ranking, ran)
+    """Charts the trials' throughput against the predicted one, if the cost models apply."""
+    forecast = forecast_of(ranking.job, [trial.layout for trial in ran])
     if forecast is None:
         return None
     predicted, unit = (forecast.tokens / forecast.step_s).tolist(), ranking.job.spec.unit
     ends = [0, 1.05 * max(*predicted, *map(_speed, ran))]
     line = go.Scatter(
-        x=ends, y=ends, mode="lines", name="equal", line={"dash": "dot", "color": _GREY}
+        x=ends, y=ends, mode="lines", showlegend=False, line={"dash": "dot", "color": GREY}
     )
     points = _points(ranking, ran, predicted)
-    figure = _figure(f"predicted {unit}/s", f"measured {unit}/s", line, *points)
-    return Chart("Predicted against measured", "As predicted before any trial had run.", figure)
+    figure = figure_of(f"predicted {unit}/s", f"{unit}/s in the trial", line, *points)
+    caption = "As predicted before any trial had run. On the dotted line the two are equal."
+    return Chart("Trials against the prediction", caption, figure.update_layout(showlegend=True))
 
 
 def _breakdown_charts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
-    """Yields the predicted breakdowns of the winner's step time and memory."""
-    forecast = forecast_of(ranking, [best])
+    """Yields the predicted breakdowns of the best layout's step time and memory."""
+    forecast = forecast_of(ranking.job, [best.layout])
     if forecast is None:
         return
     for title, unit, parts in (("time", "s", forecast.timing), ("memory", "MiB", forecast.tensors)):
@@ -199,8 +216,9 @@ def _breakdown_charts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
             y=[name for _, name in sizes],
             text=[f"{size / parts.total[0]:.0%}" for size, _ in sizes],
             orientation="h",
-            marker={"color": "#dbeafe", "line": {"color": _BLUE, "width": 1}},
+            textangle=0,
+            marker={"color": "rgba(59,130,246,0.2)", "line": {"color": BLUE, "width": 1}},
         )
-        caption = "From the cost model, not measured part by part."
-        figure = _figure(f"predicted {unit}", "", bars)
-        yield Chart(f"Where the winner's {title} goes", caption, figure)
+        caption = "Predicted by the cost models, and not measured."
+        figure = figure_of(f"predicted {unit}", "", bars)
+        yield Chart(f"Where the best layout's {title} goes", caption, figure)

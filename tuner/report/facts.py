@@ -4,15 +4,18 @@ The final is the phase after the search, which measures the fastest layouts agai
 the winner. The baseline is the user's present layout.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
+from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Trial
 from tuner.results.payback import Payback, study_gpu_hours
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import Interval
+from tuner.spec.job import Job
 from tuner.store.ledger import Ledger
 
 
@@ -44,6 +47,14 @@ class Facts:
         return self.ranking.verdict.speedup if self.ranking.verdict else None
 
     @property
+    def baseline(self) -> Measurement | None:
+        """The baseline's figures: from the final if it ran there, and else from the search."""
+        finalists = self.ranking.verdict.results if self.ranking.verdict else ()
+        found = [each.trial.measurement for each in finalists if each.layout_result.is_baseline]
+        found += [each.measurement for each in self.ranking.ranked if each.is_baseline]
+        return found[0] if found else None
+
+    @property
     def tflops(self) -> float | None:
         """Model TFLOP/s per device, without recomputation; None if a step's work is not known."""
         job = self.ranking.job
@@ -71,18 +82,17 @@ class Facts:
         return study_gpu_hours(self.ranking, self.spent)
 
     @property
-    def payback_hours(self) -> float | None:
-        """Hours of training until the winner has saved the search's cost; None if never."""
-        payback = Payback.of(self.ranking, self.spent)
-        return payback.hours if payback else None
+    def payback(self) -> Payback | None:
+        """When the winner has saved the study's cost; None if never."""
+        return Payback.of(self.ranking, self.spent)
 
 
-def forecast_of(ranking: Ranking, trials: list[Trial]) -> Forecast | None:
-    """Returns the cost models' prediction for the trials' layouts, uncorrected by any trial.
+def forecast_of(job: Job, layouts: Sequence[Layout]) -> Forecast | None:
+    """Returns the cost models' prediction for the layouts, uncorrected by any trial.
 
-    None if there are no trials, or the spec has no model.
+    None if there are none, or the spec has no model.
     """
-    setting = setting_of_job(ranking.job)
-    if setting is None or not trials:
+    setting = setting_of_job(job)
+    if setting is None or not layouts:
         return None
-    return Forecast.of([Case(setting, trial.layout) for trial in trials], fitted())
+    return Forecast.of([Case(setting, layout) for layout in layouts], fitted())

@@ -105,8 +105,9 @@ def report(
     from tuner.report.page import report_of
     from tuner.spec.units import parse_amount
     from tuner.store.folder import StudyFolder
+    from tuner.study.changes import changes_of
 
     amount = options.parse_flag("--tokens or --samples", tokens, parse_amount)
     folder, output = StudyFolder(study), output or study / "report.html"
-    write_over(output, report_of(folder, amount), folder)
+    write_over(output, report_of(folder, amount, changes_of), folder)
     typer.echo(f"Wrote {output}", err=True)
