@@ -47,6 +47,7 @@ def page(tmp_path_factory):
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=shutil.which("chromium"), args=QUIET)
         opened = browser.new_page()
+        opened.set_default_timeout(120_000)  # for a busy machine
         opened.seen = []
         opened.on("request", lambda request: opened.seen.append(request.url))
         opened.on("console", lambda message: opened.seen.append(message.text))

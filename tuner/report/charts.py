@@ -14,7 +14,18 @@ import plotly.graph_objects as go
 from tuner.knobs.layout import CORE
 from tuner.records import Measurement, Trial
 from tuner.report.facts import forecast_of
-from tuner.report.figures import BLUE, GOLD, GREY, RED, VIOLET, Chart, figure_of, label, plain
+from tuner.report.figures import (
+    BLUE,
+    GOLD,
+    GREY,
+    RED,
+    VIOLET,
+    Chart,
+    count_along_x,
+    figure_of,
+    label,
+    plain,
+)
 from tuner.results.ranking import Ranking
 from tuner.results.screening import measured
 from tuner.store.rehearsals import Rehearsal
@@ -27,7 +38,7 @@ _MARKERS = {  # each role's symbol, colour and size, in the order of drawing
     "best": ("star", GOLD, 15),
 }
 _FILLS = {"extrapolated": "-open", "measured": ""}
-_FEW_TRIALS = 25
+_LABEL_WIDTH = 0.12  # as a share of the axis
 
 
 def charts_of(ranking: Ranking, rehearsals: Sequence[Rehearsal]) -> Iterator[Chart]:
@@ -143,7 +154,7 @@ def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     points = _points(ranking, ran, [trial.number for trial in ran])
     figure = figure_of("trial", f"{ranking.job.spec.unit}/s", line, *points)
     figure.update_layout(yaxis_rangemode="tozero", showlegend=True)
-    figure.update_xaxes(dtick=1 if len(ranking.trials) <= _FEW_TRIALS else None, tickangle=0)
+    count_along_x(figure, 0, ranking.trials[-1].number)
     caption = "The line is the fastest of the search so far."
     caption += " Points after it are the final." * (ran[-1].phase == "confirm")
     return Chart("Throughput by trial", caption, figure)
@@ -158,33 +169,41 @@ def _effects_chart(ranking: Ranking) -> Chart | None:
         layout = each.layout.effective()
         for knob in (knob for knob in knobs if layout[knob] is not None):
             fastest[knob.name].setdefault(layout[knob], each.measurement)
-    varied = [
-        (name, *pair) for name, own in fastest.items() if len(own) > 1 for pair in own.items()
-    ]
+    varied = {name: own for name, own in fastest.items() if len(own) > 1}
     if not varied:
         return None
-    top = sound[0].measurement
-    dots = go.Scatter(
-        x=[found.sustained_per_s / top.sustained_per_s for _, _, found in varied],
-        y=[plain(name) for name, _, _ in varied],
-        text=[plain(value).lower() for _, value, _ in varied],
-        hovertext=[found.source for _, _, found in varied],
-        mode="markers+text",
-        textposition=["middle right" if found is top else "top center" for _, _, found in varied],
-        marker={
-            "size": 9,
-            "color": BLUE,
-            "symbol": ["circle" + _FILLS[found.source] for _, _, found in varied],
-        },
-        cliponaxis=False,
-    )
-    figure = figure_of("share of the fastest", "", dots).update_xaxes(tickformat=".0%")
-    figure.update_yaxes(range=[len({name for name, _, _ in varied}) - 0.5, -0.7])
-    caption = (
-        "The search's fastest layout with each value; other knobs differ too. "
-        "Open points are extrapolated."
-    )
-    return Chart("Each knob's values", caption, figure.update_layout(margin_r=50))
+    top = sound[0].measurement.sustained_per_s
+    lowest = min(found.sustained_per_s for own in varied.values() for found in own.values()) / top
+    figure = figure_of("share of the fastest", "")
+    for name, own in varied.items():
+        shares = [found.sustained_per_s / top for found in own.values()]
+        words = [plain(value).lower() for value in own]
+        figure.add_scatter(
+            x=shares,
+            y=[plain(name)] * len(own),
+            text=[words[0], *_merged(words[1:], shares[1:], _LABEL_WIDTH * (1 - lowest))],
+            hovertext=words,
+            hoverinfo="x+text",
+            mode="markers+text",
+            textposition=["middle right", *["top center"] * (len(own) - 1)],
+            marker_symbol=["circle" + _FILLS[found.source] for found in own.values()],
+        )
+    figure.update_traces(marker_size=9, marker_color=BLUE, cliponaxis=False, showlegend=False)
+    figure.update_xaxes(tickformat=".0%").update_yaxes(range=[len(varied) - 0.5, -0.7])
+    figure.update_layout(margin_r=60, height=max(290, 34 * len(varied) + 60))
+    caption = "The search's fastest layout with each value. Other knobs differ too."
+    return Chart("Each knob's values", caption, figure)
+
+
+def _merged(words: Sequence[str], places: Sequence[float], width: float) -> list[str]:
+    """Labels for points at falling places. One within `width` of an earlier label joins it."""
+    labels, first = list(words), 0
+    for n in range(1, len(labels)):
+        if places[first] - places[n] <= width:
+            labels[first], labels[n] = f"{labels[first]}, {words[n]}", ""
+        else:
+            first = n
+    return labels
 
 
 def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:

@@ -25,6 +25,7 @@ class Chart:
 def figure_of(x: str, y: str, *traces: Any) -> Any:
     """Returns a figure in the report's style, with the axis titles `x` and `y`."""
     axis = {"automargin": True, "gridcolor": _GRID, "zeroline": False, "fixedrange": True}
+    axis |= {"ticks": "outside", "ticklen": 3, "tickcolor": _CLEAR}  # a gap before the labels
     layout = go.Layout(
         template="none",
         height=290,
@@ -37,6 +38,12 @@ def figure_of(x: str, y: str, *traces: Any) -> Any:
         yaxis=axis | {"title": {"text": y, "standoff": 8}},
     )
     return go.Figure(list(traces), layout)
+
+
+def count_along_x(figure: Any, first: int, last: int) -> None:
+    """Makes the horizontal axis one of whole numbers, such as steps, from `first` to `last`."""
+    gap = max(0.5, (last - first) / 40)
+    figure.update_xaxes(range=[first - gap, last + gap], dtick=1 if last - first < 12 else None)
 
 
 def plain(text: object) -> str:

@@ -9,7 +9,7 @@ import plotly.graph_objects as go
 
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
-from tuner.report.figures import GOLD, GREY, RED, Chart, figure_of, label
+from tuner.report.figures import GOLD, GREY, RED, Chart, count_along_x, figure_of, label
 from tuner.results.loss_check import LossCheck
 from tuner.results.ranking import Ranking
 
@@ -28,9 +28,8 @@ def loss_result(losses: LossCheck, layout: Layout) -> str:
 
 def loss_chart(ranking: Ranking) -> Chart | None:
     """Charts the loss of the reference, the best layout and the fastest that failed the check."""
-    longest: dict[Layout, Trial] = {}
-    for trial in sorted((t for t in ranking.trials if t.measurement and _losses(t)), key=_worth):
-        longest[trial.layout.effective()] = trial
+    logged = sorted((t for t in ranking.trials if t.measurement and _losses(t)), key=_worth)
+    longest = {trial.layout.effective(): trial for trial in logged}
     lines, named = [], set()
     for layout, role, color, width in _shown(ranking):
         if trial := longest.pop(layout, None):
@@ -43,7 +42,8 @@ def loss_chart(ranking: Ranking) -> Chart | None:
     if not lines:
         return None
     figure = figure_of("applied step", "loss", *lines).update_layout(showlegend=True, height=240)
-    return Chart("The loss check", "It finds gross faults only, in the first steps.", figure)
+    count_along_x(figure, 1, max(len(line.y) for line in lines))
+    return Chart("The loss check", "So few steps show gross faults only.", figure)
 
 
 def _shown(ranking: Ranking) -> Iterator[tuple[Layout, str, str, float]]:

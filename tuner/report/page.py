@@ -40,7 +40,7 @@ def report_of(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) 
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    pages.filters |= {"rate": rate, "figure": figure, "span": span, "amount": _amount}
+    pages.filters |= {"rate": rate, "figure": _figure, "span": span, "amount": _amount}
     imported = to_cells(read_imported(folder))
     if folder.imported.exists() and not folder.holds_a_study():
         return pages.get_template("page.html.jinja").render(imported=imported)
@@ -77,6 +77,11 @@ def _parts(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> 
         "script": best and launch_script(ranking, best),
         "plotly": get_plotlyjs() if charts or steps else "",
     }
+
+
+def _figure(value: float | None) -> str:
+    """Formats a number as the pasted tables do, but with commas between its thousands."""
+    return rate(value) if value and value >= 1000 else figure(value)
 
 
 def _amount(count: float) -> str:

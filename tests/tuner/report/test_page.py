@@ -122,8 +122,8 @@ def test_predicted_rehearsed_extrapolated_and_measured_figures_are_apart(folder)
     write_rehearsals(folder, [fits, Rehearsal(layout=other, outcome="oom", is_trusted=False)])
     markup = report(folder)
     first, second = rows(markup, "rehearsals")
-    assert first[3:7] == ["49000", "50000", "8.000", "0: ok"]
-    assert float(first[2]) not in (49_000, 50_000)
+    assert first[3:7] == ["49,000", "50,000", "8.000", "0: ok"]
+    assert first[2] not in ("-", "49,000", "50,000")
     assert (second[1], second[7]) == ("out of memory", "rules nothing out with this trainer")
     points = traces(markup, "Throughput against memory")
     symbols = {name: trace["marker"]["symbol"] for name, trace in points.items()}
@@ -133,6 +133,13 @@ def test_predicted_rehearsed_extrapolated_and_measured_figures_are_apart(folder)
         "search": "extrapolated",
         "final": "measured",
     }
+
+
+def test_the_labels_of_values_that_are_equally_fast_are_joined(folder):
+    times_s = {1: 8.008, 2: 2.002, 4: 2.012, 8: 1.001}
+    folder.write_job(job := template_job(times_s))
+    study_of(job, lambda trial: ran(times_s[trial.layout.mbs], 32), Study.open(folder))
+    assert traces(report(folder), "Each knob")[None]["text"] == ["8", "2, 4", "", "1"]
 
 
 def test_a_study_in_which_everything_failed_gives_the_causes(folder):
