@@ -1,7 +1,7 @@
 """How `tune report` grows with a study's trials, before its final and after.
 
 Target: four times the trials take at most five times as long. Start-up is left out, as it would
-hide the growth.
+hide the growth. The study has a baseline, and each trial its steps and losses.
 """
 
 import random
@@ -11,16 +11,19 @@ import time
 from pathlib import Path
 
 from tuner.dispatch.base import SerialDispatcher
-from tuner.records import Measurement, Outcome, Result, Trial
+from tuner.records import Measurement, Outcome, Result, StepRecord, Trial
 from tuner.report.page import report_of
 from tuner.search.loop import Proposal, Search
 from tuner.spec.job import Hardware, Job
+from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
+from tuner.study.changes import changes_of
 from tuner.study.job_search import search_of
 from tuner.trainers.specs import load_spec
 
 FEW, MANY, TARGET = 800, 3200, 5
+STEPS = 12
 HARDWARE = Hardware(
     name="A100",
     memory_mib=81050,
@@ -39,27 +42,33 @@ class MadeUp(SerialDispatcher):
         if trial.phase == "search" and trial.number % 10 == 9:
             return Result(Outcome.OOM_DEVICE)
         step_s, peak_mib = draw.uniform(5, 20), draw.uniform(2e4, 7e4)
-        return Result(Outcome.OK, Measurement((step_s,) * 3, 2**21, 7.0, peak_mib, peak_mib))
+        steps = tuple(StepRecord(step_s, 7 - n / 50, 1.5, is_timed=n > 1) for n in range(STEPS))
+        figures = Measurement((step_s,) * (STEPS - 2), 2**21, 7.0, peak_mib, peak_mib)
+        return Result(Outcome.OK, figures, steps=steps)
 
 
 def report_s(folder: StudyFolder) -> float:
     taken = []
     for _ in range(3):
         start = time.process_time()
-        report_of(folder, None)
+        report_of(folder, None, changes_of)
         taken.append(time.process_time() - start)
     return min(taken)
 
 
 def times_of(folder: StudyFolder, trials: int) -> dict[str, float]:
     spec = load_spec("gpt13b").overridden(trials=trials)
+    spec = Spec.model_validate(spec.model_dump() | {"baseline": {"mp": 8}})
     job = Job(spec=spec, gpus=64, sampler="grid", hardware=HARDWARE)
     folder.path.mkdir()
     folder.write_job(job)
     study = Study.open(folder)
     search = search_of(job, study, lambda _: None)
     unranked = Search(study, search.pool, search.sampler, trials)  # ranking at each trial is slow
-    for layout in random.Random(0).sample(search.pool.space, trials):
+    baseline = search.ranking_of([]).baseline
+    others = [layout for layout in search.pool.space if layout.effective() != baseline]
+    own = [layout for layout in search.pool.space if layout.effective() == baseline]
+    for layout in (own[0], *random.Random(0).sample(others, trials - 1)):
         unranked.try_one(Proposal([layout], "search"), MadeUp(), lambda _: None)
     before_s = report_s(folder)
     search.run(MadeUp(), lambda _: None)

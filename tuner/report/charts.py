@@ -156,7 +156,7 @@ def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     figure.update_layout(yaxis_rangemode="tozero", showlegend=True)
     count_along_x(figure, 0, ranking.trials[-1].number)
     caption = "The line is the fastest of the search so far."
-    caption += " Points after it are the final." * (ran[-1].phase == "confirm")
+    caption += " The last points are the final." * (ran[-1].phase == "confirm")
     return Chart("Throughput by trial", caption, figure)
 
 
@@ -192,6 +192,8 @@ def _effects_chart(ranking: Ranking) -> Chart | None:
     figure.update_xaxes(tickformat=".0%").update_yaxes(range=[len(varied) - 0.5, -0.7])
     figure.update_layout(margin_r=60, height=max(290, 34 * len(varied) + 60))
     caption = "The search's fastest layout with each value. Other knobs differ too."
+    if any(each.measurement.source == "extrapolated" for each in sound):
+        caption += " Open points are extrapolated."
     return Chart("Each knob's values", caption, figure)
 
 

@@ -43,7 +43,7 @@ def loss_chart(ranking: Ranking) -> Chart | None:
         return None
     figure = figure_of("applied step", "loss", *lines).update_layout(showlegend=True, height=240)
     count_along_x(figure, 1, max(len(line.y) for line in lines))
-    return Chart("The loss check", "So few steps show gross faults only.", figure)
+    return Chart("The loss check", "A few steps show only gross faults.", figure)
 
 
 def _shown(ranking: Ranking) -> Iterator[tuple[Layout, str, str, float]]:

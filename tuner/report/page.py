@@ -1,5 +1,6 @@
 """The report's HTML page. It embeds its scripts and data, and its policy forbids any request."""
 
+import re
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def report_of(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) 
         lstrip_blocks=True,
     )
     pages.filters |= {"rate": rate, "figure": _figure, "span": span, "amount": _amount}
+    pages.filters["split_at_code"] = re.compile(r"`([a-z ._-]+)`").split
     imported = to_cells(read_imported(folder))
     if folder.imported.exists() and not folder.holds_a_study():
         return pages.get_template("page.html.jinja").render(imported=imported)
@@ -57,7 +59,10 @@ def _parts(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> 
         amount = amount or _USUAL_AMOUNT[job.spec.unit]
         facts = Facts(ranking, best, best.measurement, read_ledger(folder), amount)
     cautions, loss = warnings(ranking), best and on_the_loss(ranking, best)
-    rows, charts = list(trial_rows(ranking)), list(charts_of(ranking, rehearsals))
+    # On CPU, a trial of the user's trainer gives its process's size, and a rehearsal its tensors'.
+    peaks_compare = job.device != "cpu" or not job.spec.trainer
+    charts = list(charts_of(ranking, rehearsals if peaks_compare else ()))
+    rows = list(trial_rows(ranking))
     steps = {row.trial.number: row.steps.series for row in rows if row.steps.kinds}
     return {
         "job": job,
@@ -74,6 +79,7 @@ def _parts(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> 
         "steps": steps,
         "steps_chart": steps and steps_chart(),
         "rehearsals": rehearsal_rows(ranking, rehearsals),
+        "peaks_compare": peaks_compare,
         "script": best and launch_script(ranking, best),
         "plotly": get_plotlyjs() if charts or steps else "",
     }

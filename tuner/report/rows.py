@@ -37,7 +37,7 @@ def trial_rows(ranking: Ranking) -> Iterator[TrialRow]:
             trial.result and trial.result.cause,
             found and ranking.losses.faults.get(layout),
             found and layout in left_out and "outside the present space",
-            trial.number in set_aside and "disagrees with its repeats, so it does not count",
+            trial.number in set_aside and "set aside, as its repeats disagree",
             found and not found.is_steady and "still speeding up",
             found and found.is_memory_climbing and "memory still climbing",
         )

@@ -142,6 +142,21 @@ def test_the_labels_of_values_that_are_equally_fast_are_joined(folder):
     assert traces(report(folder), "Each knob")[None]["text"] == ["8", "2, 4", "", "1"]
 
 
+def test_peaks_of_tensors_are_not_charted_beside_those_of_a_cpu_ranks_process(folder):
+    folder.write_job(job := template_job((1,)))
+    layout = study_of(job, lambda _: ran(1, 32, 600), Study.open(folder)).baseline
+    write_rehearsals(folder, [Rehearsal(layout=layout, outcome="ok", mem_alloc_mib=60)])
+    markup = report(folder)
+    assert "rehearsed" not in traces(markup, "Throughput against memory")
+    assert "it counts tensors alone" in markup
+
+
+def test_a_warning_leads_the_page_with_its_command_as_code(folder, monkeypatch):
+    four_sizes(folder)
+    monkeypatch.setattr(page, "warnings", lambda _: ["<b> Use `tune rerun`."])
+    assert "&lt;b&gt; Use <code>tune rerun</code>." in report(folder).partition("Speed-up")[0]
+
+
 def test_a_study_in_which_everything_failed_gives_the_causes(folder):
     search(folder, lambda trial: Result(Outcome.INVALID_CONFIG, cause="<b>no</b>"))
     markup = report(folder)

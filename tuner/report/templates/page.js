@@ -31,7 +31,7 @@ for (const heading of document.querySelectorAll("th")) {
   heading.addEventListener("click", () => {
     const body = heading.closest("table").tBodies[0];
     const sign = heading.ariaSort === "ascending" ? -1 : 1;
-    const text = row => row.cells[heading.cellIndex].textContent.replaceAll(",", "");
+    const text = row => row.cells[heading.cellIndex].textContent.replace(/,(?=\d)/g, "");
     const rows = [...body.rows].map(row => ({row, text: text(row)}));
     const isEmpty = each => ["", "-"].includes(each.text);
     const order = (a, b) => a.text - b.text || words.compare(a.text, b.text);
