@@ -8,6 +8,7 @@ from tests.support.commands import Reading, flags_in, write
 from tuner.errors import InputError
 from tuner.spec.schema import NEEDS_HOOK
 from tuner.trainers import pinning
+from tuner.trainers.asking import Answer
 from tuner.trainers.context import warmup_steps
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -198,3 +199,25 @@ def test_a_knob_that_would_not_mean_what_it_says_is_held(flags, knob):
     job = Reading.of(f"NPROC_PER_NODE=8 swift rlhf --model m --{MBS} 1 --{STEPS} 4 {flags}")
     assert {getattr(x, knob) for x in job.layouts()} == {getattr(job.baseline, knob)}
     assert f"{knob} is not searched" in job.said
+
+
+@pytest.mark.parametrize(
+    ("stated", "in_code", "samples"),
+    [("--max_steps 500", None, 500 * 64), ("", None, None), ("--max_steps 500", 30, 30 * 64)],
+)
+def test_the_runs_length_is_not_that_with_which_it_was_asked(stated, in_code, samples, monkeypatch):
+    def answer(line, question):
+        return Answer({"arguments": {"max_steps": in_code or question.flags.count("max_steps")}})
+
+    monkeypatch.setattr("tuner.trainers.specs.why_not_asked", lambda _: None)
+    monkeypatch.setattr("tuner.trainers.specs.ask", answer)
+    job = Reading.of(f"{TORCHRUN} train.py {FLAGS} {stated}", asking=print)
+    assert job.spec.run_samples == samples
+
+
+@pytest.mark.parametrize("length", ["", "--max_length 64"])
+def test_a_known_model_with_no_length_says_what_is_missing(length):
+    sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 99}
+    write({"m/config.json": json.dumps({"model_type": "llama", "intermediate_size": 99, **sizes})})
+    job = Reading.of(f"{TORCHRUN} train.py {FLAGS} {length}")
+    assert ("--max_length" in job.said) == (job.spec.model is None) == (not length)

@@ -20,6 +20,7 @@ from tuner.trainers.flags import Flags
 from tuner.trainers.huggingface.dialects import AXOLOTL, LLAMA_FACTORY, SWIFT, TRAINER, Dialect
 
 MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+ASKED_STEPS = 1  # the `max_steps` with which the trainer is asked
 _DEFAULT_MBS = 8
 _SWIFT_BATCH = 16  # that ms-swift accumulates up to, unless it is told the steps
 _LENGTHS = (
@@ -75,7 +76,8 @@ class TrainerJob:
     @property
     def max_steps(self) -> int:
         """The steps of the whole run; 0 where it is counted in epochs."""
-        text = str(self._asked.get("max_steps", self.stated.value("max_steps")))
+        asked = self._asked.get("max_steps", ASKED_STEPS)  # any other was set by the script
+        text = str(self.stated.value("max_steps") if asked == ASKED_STEPS else asked)
         return int(text) if text.isdecimal() else 0
 
     @property
@@ -265,6 +267,8 @@ class TrainerJob:
             yield f"It trains {answer['trainable']:,} parameters; {answer['frozen']:,} are frozen"
         if self.config and self.dialect is TRAINER and not answer:
             yield "--config is read as TRL reads it: as defaults that the flags go over"
+        if self.model is None and not self.is_quantized and self.model_at(None):
+            yield "The cost models need the samples' length: state it, as with --max_length"
         if self.forces_recompute:
             yield "The script or its tool sets checkpointing itself, so recompute is not searched"
         if self.mbs_sets_rollouts:

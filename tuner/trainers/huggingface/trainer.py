@@ -77,7 +77,9 @@ class HuggingFace(UsersTrainer):
 
     def question(self, line: CommandLine) -> Question:
         job = TrainerJob(line, dialect_of(line), 1)
-        flags = guards.for_a_trial(line.flags, job.dialect, Flags.of(job.config), steps=1)
+        flags = guards.for_a_trial(
+            line.flags, job.dialect, Flags.of(job.config), reading.ASKED_STEPS
+        )
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
         return Question("huggingface", "transformers", flags, _NO_ENGINE | _NO_TELEMETRY)
