@@ -18,7 +18,6 @@ from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
-from tuner.study.changes import changes_of
 from tuner.study.job_search import search_of
 from tuner.trainers.specs import load_spec
 
@@ -51,7 +50,7 @@ def report_s(folder: StudyFolder) -> float:
     taken = []
     for _ in range(3):
         start = time.process_time()
-        report_of(folder, None, changes_of)
+        report_of(folder, None)
         taken.append(time.process_time() - start)
     return min(taken)
 

@@ -9,7 +9,7 @@ from plotly.offline import get_plotlyjs
 
 from tuner.export.script import launch_script
 from tuner.records import rate
-from tuner.report.changes import Changes, ChangesOf
+from tuner.report.changes import Changes
 from tuner.report.charts import charts_of
 from tuner.report.facts import Facts
 from tuner.report.losses import loss_chart
@@ -28,11 +28,11 @@ from tuner.tables.writing import figure, to_cells
 _USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
 
 
-def report_of(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> str:
+def report_of(folder: StudyFolder, amount: float | None) -> str:
     """Renders a study as HTML, or the imported runs of one that has not begun.
 
     Training time is estimated for `amount` tokens (or samples); None means the run's length, or
-    else `_USUAL_AMOUNT`. `changes_of` values the changes from the user's layout to the best.
+    else `_USUAL_AMOUNT`.
     """
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -46,11 +46,11 @@ def report_of(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) 
     imported = to_cells(read_imported(folder))
     if folder.imported.exists() and not folder.holds_a_study():
         return pages.get_template("page.html.jinja").render(imported=imported)
-    parts = _parts(folder, amount, changes_of)
+    parts = _parts(folder, amount)
     return pages.get_template("study.html.jinja").render(parts, imported=imported)
 
 
-def _parts(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> dict[str, Any]:
+def _parts(folder: StudyFolder, amount: float | None) -> dict[str, Any]:
     """All that a study's template shows, by its name there."""
     ranking, rehearsals = read_ranking(folder), read_rehearsals(folder)
     job, best, facts = ranking.job, ranking.best, None
@@ -71,7 +71,7 @@ def _parts(folder: StudyFolder, amount: float | None, changes_of: ChangesOf) -> 
         "interval": f"{CONFIDENCE:.0%} interval",
         "warnings": cautions,
         "notes": [note for note in notes(ranking) if note not in (*cautions, f"Loss: {loss}")],
-        "changes": Changes.of(ranking, changes_of),
+        "changes": Changes.of(ranking),
         "loss": loss,
         "loss_chart": loss_chart(ranking),
         "charts": charts,

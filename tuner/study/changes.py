@@ -14,6 +14,7 @@ from tuner.search.guided import Guided
 from tuner.study.job_search import sampler_inputs
 from tuner.trainers.registry import problem_of_job
 
+_MOST_FITTED = 200  # the fastest layouts, as fitting a Gaussian process is cubic in them
 _SIZES = (MP, PP, CP, DP, EP, GBS, INTERLEAVE, SEQUENCE_PARALLEL)  # none can change alone
 
 
@@ -40,7 +41,8 @@ def changes_of(ranking: Ranking) -> list[Change]:
         return []
     path = [baseline, *(layout for _, layout in steps)]
     inputs = sampler_inputs(job, setting_of_job(job) or guessed_setting(job), (), lambda _: None)
-    searched = [trial for trial in timed if trial.phase == "search"]
+    fitted = {baseline, *(each.layout.effective() for each in ranking.ranked[:_MOST_FITTED])}
+    searched = [t for t in timed if t.phase == "search" and t.layout.effective() in fitted]
     forecast = inputs.forecast([inputs.case_of(layout) for layout in path])
     log_step_s = Guided(path, 0, inputs).step_time_posterior(searched).log_step_s(forecast).mean
     inferred = [log(x.gbs) - each for x, each in zip(path, log_step_s, strict=True)]

@@ -12,12 +12,11 @@ from tests.support.ranks import ROOT
 from tests.support.searches import run_search
 from tests.support.simulated import study_of, template_job
 from tuner.records import Outcome, Result
-from tuner.report import changes, page
+from tuner.report import page
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import add_imported
 from tuner.store.rehearsals import Rehearsal, write_rehearsals
 from tuner.store.study import Study
-from tuner.study.changes import changes_of
 from tuner.tables.rows import Run
 
 
@@ -32,7 +31,7 @@ def folder(tmp_path):
 
 
 def report(folder):
-    return page.report_of(folder, None, changes_of)
+    return page.report_of(folder, None)
 
 
 def part(markup, name):
@@ -97,11 +96,10 @@ def test_the_intervals_are_named_after_the_finals_confidence(folder, monkeypatch
     assert set(re.findall(r"(\d+)% interval", report(folder))) == {"80"}
 
 
-def test_a_large_study_values_its_changes_from_few_layouts_and_says_so(folder, monkeypatch):
+def test_a_large_study_still_has_its_measured_changes(folder, monkeypatch):
     four_sizes(folder)
-    monkeypatch.setattr(changes, "_MOST_LAYOUTS", 2)
+    monkeypatch.setattr("tuner.study.changes._MOST_FITTED", 1)
     markup = report(folder)
-    assert "Only 3 layouts count" in markup
     assert rows(markup, "changes")[0][2] == "4.00x"
 
 

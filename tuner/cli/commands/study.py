@@ -37,10 +37,17 @@ def export(
     context: typer.Context,
     study: options.StudyArgument,
     output: options.OutputFile = None,
-    trial: Annotated[int | None, typer.Option(metavar="N", help="Default: the best.")] = None,
+    trial: Annotated[
+        int | None, typer.Option(metavar="N", help="Export this complete trial. Default: the best.")
+    ] = None,
     launcher: Annotated[
         Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"],
-        typer.Option(case_sensitive=False, help="What starts the ranks; or only flags, or JSON."),
+        typer.Option(
+            case_sensitive=False,
+            metavar="NAME",
+            help="Start the ranks with `torchrun`, `deepspeed`, `slurm`, `pbs` or `sge`; or write "
+            "only `flags`, or `json`. Default: torchrun.",
+        ),
     ] = "torchrun",
 ) -> None:
     """Write the best layout's launch script. A command after `--` names another trainer for it."""
@@ -88,7 +95,12 @@ def report(
     study: options.StudyArgument,
     output: Annotated[
         Path | None,
-        typer.Option("--output", "-o", metavar="FILE.html", help="Default: report.html in DIR."),
+        typer.Option(
+            "--output",
+            "-o",
+            metavar="FILE.html",
+            help="Write to this file. Default: report.html in DIR.",
+        ),
     ] = None,
     tokens: Annotated[
         str | None,
@@ -96,7 +108,8 @@ def report(
             "--tokens",
             "--samples",
             metavar="N",
-            help="To train on. Default: the run's length, else 300B, or 100M samples.",
+            help="Give the run's length, for its days and GPU-hours. Default: the study's, else "
+            "300B tokens or 100M samples.",
         ),
     ] = None,
 ) -> None:
@@ -105,9 +118,8 @@ def report(
     from tuner.report.page import report_of
     from tuner.spec.units import parse_amount
     from tuner.store.folder import StudyFolder
-    from tuner.study.changes import changes_of
 
     amount = options.parse_flag("--tokens or --samples", tokens, parse_amount)
     folder, output = StudyFolder(study), output or study / "report.html"
-    write_over(output, report_of(folder, amount, changes_of), folder)
+    write_over(output, report_of(folder, amount), folder)
     typer.echo(f"Wrote {output}", err=True)
