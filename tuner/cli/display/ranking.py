@@ -68,7 +68,9 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         out.print(f"No layout has run{' at the full batch' if ranking.ranked else ''}.")
     if ranking.verdict and (speedup := ranking.verdict.speedup):
         if ranking.verdict.winner.layout_result.is_baseline:
-            out.print("That is the baseline: nothing was found that beats it.")
+            is_alone = len(ranking.ranked) == 1
+            why = "no other layout has run" if is_alone else "nothing was found that beats it"
+            out.print(f"That is the baseline: {why}.")
         else:
             bounds = _bounds(speedup, "{:.2f}".format)
             out.print(f"Speed-up over the baseline: {speedup.value:.2f}x {bounds}")
@@ -118,7 +120,9 @@ def _final_table(decided: Verdict) -> Table:
     """Builds the table of the final: each layout's throughput, interval and spare memory."""
     interval = f"{CONFIDENCE:.0%} interval"
     speed = f"{decided.winner.layout_result.measurement.unit}/s"
-    made = table("layout", "runs", speed, interval, "spare", title="Final, at the full batch")
+    has_a_limit = any(each.layout_result.spare is not None for each in decided.results)
+    headings = ("layout", "runs", speed, interval, *["spare"] * has_a_limit)
+    made = table(*headings, title="Final, at the full batch")
     for each in decided.results:
         spare = each.layout_result.spare
         made.add_row(
@@ -126,7 +130,7 @@ def _final_table(decided: Verdict) -> Table:
             str(len(each.runs)),
             rate(each.tokens_per_s.value),
             _bounds(each.tokens_per_s, rate),
-            "" if spare is None else f"{spare:.0%}",
+            *["" if spare is None else f"{spare:.0%}"] * has_a_limit,
         )
     return made
 
