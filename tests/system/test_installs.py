@@ -7,14 +7,20 @@ import shutil
 import subprocess
 import sys
 from importlib.metadata import distribution, distributions
+from importlib.util import find_spec
 
 import pytest
 from packaging.requirements import Requirement
 
+from docs.examples.fine_tuning.prepare import write_model_and_data
+from tests.support.fine_tuning import own_environment
 from tests.support.ranks import ROOT
 
 pytestmark = pytest.mark.system
-RUN = ["run", "gpt-tiny.yaml", "--gpus", "2", "--device", "cpu", "--trials", "1", "--json"]
+RUN = ["--device", "cpu", "--trials", "1", "--json"]
+BRIEF = "final: {finalists: 1, rounds: 1, extra_rounds: 0}"
+TRAINERS = ROOT / "tests/support/trainers"
+TRAINERS_FLAGS = "--model_name_or_path model --output_dir out --per_device_train_batch_size 2"
 
 
 def call(*command, cwd=None, env=None, status=0):
@@ -83,25 +89,39 @@ def test_doctor_works_without_the_train_extra(clone, venv, ray_cluster, tmp_path
     assert "--deep needs torch and deepspeed" in call(*doctor, "--deep", cwd=tmp_path, status=1)
 
 
-@pytest.mark.parametrize(
-    ("source", "program"),
-    [("wheel", "tune"), pytest.param("git", "ptune", marks=pytest.mark.extended)],
-)
-def test_an_install_runs_the_main_job(source, program, clone, venv, tmp_path):
+@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.extended)])
+def program(request, clone, venv, tmp_path_factory):
+    """The command of an installation from a wheel or a git URL."""
     url = f"git+file://localhost{clone}"  # older pips need the host
-    if source == "wheel":
-        call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", tmp_path, cwd=clone)
-        url = next(tmp_path.glob("*.whl")).as_uri()
+    if request.param == "wheel":
+        wheels = tmp_path_factory.mktemp("wheels")
+        call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", wheels, cwd=clone)
+        url = next(wheels.glob("*.whl")).as_uri()
     call(venv / "python", "-m", "pip", "uninstall", "--yes", "parallelism-tuner")
     lend_dependencies(venv, "train")
     install(venv / "python", f"parallelism-tuner[train] @ {url}")
-    (tmp_path / "gpt-tiny.yaml").write_text(
-        "extends: gpt-tiny\nfinal: {finalists: 1, rounds: 1, extra_rounds: 0}"
-    )
-    study = json.loads(call(venv / program, *RUN, cwd=tmp_path))
+    return venv / ("tune" if request.param == "wheel" else "ptune")
+
+
+def test_an_install_runs_the_main_job(program, venv, tmp_path):
+    (tmp_path / "gpt-tiny.yaml").write_text(f"extends: gpt-tiny\n{BRIEF}")
+    study = json.loads(call(program, "run", "gpt-tiny.yaml", "--gpus", "2", *RUN, cwd=tmp_path))
     assert {trial["state"] for trial in study["trials"]} == {"complete"}
     assert study["best"]["phase"] == "confirm"
     assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-2gpu/launch.sh").read_text()
+
+
+@pytest.mark.skipif(not find_spec("transformers"), reason="needs the `system` extra")
+def test_an_install_hooks_a_trainer_in_another_environment(program, tmp_path):
+    write_model_and_data(tmp_path)
+    (tmp_path / "job.yaml").write_text(f"trial: {{max_steps: 3}}\n{BRIEF}")
+    python, script = own_environment(tmp_path / "theirs") / "python", TRAINERS / "hf_causal.py"
+    command = (python, script, *TRAINERS_FLAGS.split())
+    env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
+    own = ("run", "job.yaml", "--gpus", "1", *RUN)
+    best = json.loads(call(program, *own, "--", *command, cwd=tmp_path, env=env))["best"]
+    assert best["phase"] == "confirm"
+    assert best["real_tokens_per_s"] > 0, "only the hook counts them"
 
 
 @pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.11.0+cu130", "2.5.1"])
