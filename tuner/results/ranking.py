@@ -12,6 +12,7 @@ from tuner.records import Outcome, Phase, Result, StopHints, Trial, needs_whole_
 from tuner.results.final import Final, contenders
 from tuner.results.layout_results import LayoutResult, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
+from tuner.results.race import Entry
 from tuner.results.screening import log_speed
 from tuner.results.verdict import Verdict, verdict_of
 from tuner.space.enumeration import baseline_of
@@ -106,6 +107,20 @@ class Ranking:
             else trial
             for trial in self.trials
         ]
+
+    def for_the_stop(self) -> list[Trial]:
+        """The trials that decide whether the search goes on.
+
+        A run of the final that only confirms its search trial is no reason to reopen the search,
+        which would cost the final its runs so far.
+        """
+        no_news = {
+            run.number
+            for each in self.ranked
+            for run in each.repeats
+            if run.measurement and Entry(each.trial, run, can_win=True).is_confirmed
+        }
+        return [t for t in self.for_the_sampler() if not (t.measurement and t.number in no_news)]
 
     def figures_of(self, trial: Trial) -> str:
         """A trial's speed and memory as text. The winner's cover its counted runs in the final."""

@@ -85,7 +85,7 @@ class Search:
         left = self.pool.candidates(trials)
         ranking = self.ranking_of and self.ranking_of(trials)
         time_budget = self.time_budget if ranking else None
-        reason = self._reason_to_stop(left, ranking.for_the_sampler() if ranking else trials)
+        reason = self._reason_to_stop(left, ranking.for_the_stop() if ranking else trials)
         steps_s = 0.0
         if reason is None and time_budget and ranking:
             steps_s = self.sampler.expected_steps_s()
