@@ -14,6 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 STEP_S = 2.5
+TARGET_S = 10  # for 100 MB
 PLAIN = (
     "import sys\nfor line in open(sys.argv[1], encoding='utf-8', errors='replace'): line.split()"
 )
@@ -81,12 +82,13 @@ def run(*arguments: str | Path) -> tuple[float, float, str]:
     return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024, output
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, default=100)
     megabytes = parser.parse_args().megabytes
     print("| Log | Read and split, s | `tune import`, s | Ratio | Peak memory, MB |")
     print("|---|---|---|---|---|")
+    slowest_s = 0.0
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "train.log")
         for text_of in (megatron, trainer, bar, noise):
@@ -97,7 +99,9 @@ def main() -> None:
             assert abs(step_s / STEP_S - 1) < 0.02, f"{text_of.__name__} was read as {step_s} s"
             cells = f"{plain_s:.2f} | {import_s:.1f} | {import_s / plain_s:.0f} | {peak_mb:.0f}"
             print(f"| {text_of.__name__} | {cells} |", flush=True)
+            slowest_s = max(slowest_s, import_s)
+    return int(slowest_s > TARGET_S * megabytes / 100)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
