@@ -147,6 +147,9 @@ def verdict_of(final: Final, resolution_s: float = 0) -> Verdict | None:
     widest_gap = NEVER_TIED if is_older else _FOR_MEMORY
     for_memory = (each for each in close if gaps[each] <= widest_gap)
     winner = min(for_memory, key=lambda each: each.layout_result.peak_mib)
+    if not is_older:
+        near = (each for each in close if gaps[each] <= NEVER_TIED)
+        winner = next((each for each in near if _is_better_proven(each, winner, screened)), winner)
     unsure = [
         e
         for e in close
@@ -184,6 +187,19 @@ def _is_beaten_twice(finalist: Finalist, means: Mapping[Finalist, float]) -> boo
         and rival.layout_result.measurement.sustained_per_s > searched
         for rival, mean in means.items()
     )
+
+
+def _is_better_proven(
+    rival: Finalist, leader: Finalist, screened: Mapping[Finalist, ScreenedRuns]
+) -> bool:
+    """True if the lead rests on one run that nothing confirms, unlike the rival's speed.
+
+    The rival must have been faster in the search too. A lone fastest run may be luck.
+    """
+    leaders, rivals = screened[leader], screened[rival]
+    searched = [each.layout_result.measurement.sustained_per_s for each in (rival, leader)]
+    is_lone = len(leaders.counted) == 1 and leaders.doubt > 0
+    return is_lone and len(rivals.counted) > 1 and searched[0] > searched[1]
 
 
 def _interval(log: float, margin: float) -> Interval:

@@ -50,6 +50,13 @@ def test_a_layout_that_was_slower_in_the_search_and_in_the_final_does_not_win():
     assert notes(ranking)[0].startswith("The final cannot tell")
 
 
+@pytest.mark.parametrize(("lucky", "winner"), [(0.89, 2), (0.85, 1)])
+def test_one_lucky_run_does_not_win_narrowly_against_runs_that_agree(lucky, winner):
+    ranking = slowed({3: lucky})
+    assert ranking.best.layout.mbs == winner
+    assert notes(ranking)[0].startswith("The final cannot tell")
+
+
 def test_an_undisturbed_final_is_not_lengthened():
     assert len(slowed({}).trials) == 6
 
