@@ -115,9 +115,8 @@ class Final:
 
     @property
     def done(self) -> int:
-        """The number of planned runs that are complete."""
-        planned = zip(self.finalists, self._planned_runs, strict=True)
-        return sum(min(count, len(each.runs)) for each, count in planned)
+        """The number of runs that these finalists have completed."""
+        return sum(len(each.runs) for each in self.finalists)
 
     @property
     def due(self) -> Layout | None:

@@ -94,3 +94,15 @@ def test_the_finals_total_is_steady_and_never_passed(noise, tmp_path):
 )
 def test_the_opening_counts_the_finals_runs(changes, ending):
     assert on_the_final(template_job(**changes).spec, 6).endswith(ending)
+
+
+def test_a_final_that_grows_says_so(tmp_path):
+    log = io.StringIO()
+    progress = Progress(Activity(Console(file=log, markup=False), ""), StudyFolder(tmp_path))
+    trial = run_search(template_job(), lambda _: ran(1))[0].trials[-1]
+    for place, most in enumerate((10, 10, 20, 20), 1):
+        progress(TrialStarted(trial, place, most))
+    assert re.findall(r"(\w+) .*: (\d+) runs at most", log.getvalue()) == [
+        ("The", "10"),
+        ("More", "20"),
+    ]

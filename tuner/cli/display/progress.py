@@ -66,6 +66,7 @@ class Progress:
     def __init__(self, activity: Activity, folder: StudyFolder) -> None:
         self._activity, self._folder = activity, folder
         self.phase: Phase | None = None  # of the latest trial
+        self._most_runs = 0  # of the final, as last announced
 
     def __call__(self, event: Event) -> None:
         activity = self._activity
@@ -91,6 +92,9 @@ class Progress:
         is_final = trial.phase == "confirm"
         if is_final and self.phase != "confirm" and started.budget > 1:
             activity.say(f"The final ends once its result is clear: {started.budget} runs at most")
+        elif is_final and started.budget > self._most_runs > 0:
+            activity.say(f"More layouts join the final: {started.budget} runs at most")
+        self._most_runs = started.budget if is_final else 0
         self.phase, name = trial.phase, f"trial {trial.number}"
         heading = f"[{'final ' * is_final}{started.place}/{started.budget}] {name}: {trial.layout}"
         activity.tasks[trial.number] = Task(name, "still starting", heading)
