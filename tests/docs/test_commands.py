@@ -57,7 +57,9 @@ def test_the_commands_for_a_cluster_have_only_options_that_exist(page):
 def test_the_readme(tmp_path):
     said = follow("README.md", tmp_path, PYTEST_ADDOPTS="tests/test_floors.py")
     (study,) = (tmp_path / "runs").iterdir()
-    assert status_of(study)["best"]["phase"] == "confirm"
+    status = status_of(study)
+    assert status["best"]["outcome"] == "ok"
+    assert ("confirm", "ok") in {(trial["phase"], trial["outcome"]) for trial in status["trials"]}
     assert len([line for line in trainer_lines(said) if "loss" in line and "step" in line]) == 3
     assert (study / "report.html").exists()
     assert " passed in " in said
