@@ -90,6 +90,7 @@ resume_from_checkpoint: mine/checkpoint-100
 """
 
 
+@pytest.mark.extended  # the tutorial's test runs `trl sft` too
 def test_trl_sft_with_a_recipe_and_lora(user):
     (user.folder / "recipe.yaml").write_text(RECIPE)
     trials, said = user.study(
