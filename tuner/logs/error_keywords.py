@@ -49,11 +49,12 @@ class KeywordIndex:
 
     def candidates(self, shape: bytes) -> list[int]:
         """Returns the positions, in order, of the patterns that may match a line of this shape."""
-        found, at = set[int](), 0
+        starts, at = set[bytes](), 0
         while at <= len(shape) and (start := self._any.search(shape, at)):  # the shortest there
-            found.update(n for n, word in self._beginning_with(start[0]) if word in shape)
+            starts.add(start[0])
             at = start.start() + 1
-        return sorted(found)
+        keywords = (each for start in starts for each in self._beginning_with(start))
+        return sorted({n for n, word in keywords if word in shape})
 
 
 def _trie(words: Iterable[bytes]) -> bytes:
