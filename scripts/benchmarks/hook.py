@@ -60,7 +60,10 @@ def step_s(ranks: Ranks) -> float:
 
 
 def main() -> int:
-    job = assumed_job(Request(spec=load_spec(None, COMMAND, RANKS), gpus=RANKS, device="cpu"))
+    spec = load_spec(None, COMMAND, RANKS)
+    whole_steps = spec.trial.model_copy(update={"shorten": False})
+    spec = spec.model_copy(update={"trial": whole_steps})
+    job = assumed_job(Request(spec=spec, gpus=RANKS, device="cpu"))
     own, trial = (
         trainer_of(job.spec).launch(job, likeliest_first(job)[0], purpose)
         for purpose in ("export", "search")
