@@ -13,6 +13,7 @@ from tuner.records import Measurement, StopHints, Trial
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
+from tuner.study.judging import assumed_job
 from tuner.trainers.base import Purpose, Trainer
 from tuner.trainers.builtin import BuiltinTrainer
 from tuner.trainers.launch import Launch
@@ -35,6 +36,13 @@ def tiny_spec(**changes: object) -> Spec:
     for key, value in changes.items():
         content[key] = (content[key] or {}) | value if isinstance(value, dict) else value
     return Spec.model_validate(content)
+
+
+def cpu_job(spec: Spec, ranks: int, *, shorten: bool) -> Job:
+    """The spec's job on CPU ranks, with short or whole steps in its search trials."""
+    limits = spec.trial.model_copy(update={"shorten": shorten})
+    request = Request(spec=spec.model_copy(update={"trial": limits}), gpus=ranks, device="cpu")
+    return assumed_job(request)
 
 
 @contextmanager

@@ -14,8 +14,9 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.spec.job import Request
-from tuner.study.judging import assumed_job, likeliest_first
+from _trials import cpu_job
+
+from tuner.study.judging import likeliest_first
 from tuner.trainers.launch import Launch
 from tuner.trainers.registry import trainer_of
 from tuner.trainers.specs import load_spec
@@ -60,10 +61,7 @@ def step_s(ranks: Ranks) -> float:
 
 
 def main() -> int:
-    spec = load_spec(None, COMMAND, RANKS)
-    whole_steps = spec.trial.model_copy(update={"shorten": False})
-    spec = spec.model_copy(update={"trial": whole_steps})
-    job = assumed_job(Request(spec=spec, gpus=RANKS, device="cpu"))
+    job = cpu_job(load_spec(None, COMMAND, RANKS), RANKS, shorten=False)
     own, trial = (
         trainer_of(job.spec).launch(job, likeliest_first(job)[0], purpose)
         for purpose in ("export", "search")

@@ -18,6 +18,7 @@ from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
 
+from _trials import cpu_job
 from memory import FAMILIES, RANKS, draw
 
 from tuner.doctor.deep.ranks import LocalRanks
@@ -27,9 +28,7 @@ from tuner.logs.readings import Peak
 from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts
-from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
-from tuner.study.judging import assumed_job
 from tuner.trainers.hook.peaks import MARK
 from tuner.trainers.registry import problem_of, trainer_of
 from tuner.trainers.specs import load_spec
@@ -76,14 +75,8 @@ def trainer_cases(rng: random.Random, folder: Path) -> Iterator[Case]:
         yield spec, rng.choice(layouts), f"{family} {spec.precision} {engine}"
 
 
-def job_of(spec: Spec, *, shorten: bool) -> Job:
-    limits = spec.trial.model_copy(update={"shorten": shorten})
-    request = Request(spec=spec.model_copy(update={"trial": limits}), gpus=RANKS, device="cpu")
-    return assumed_job(request)
-
-
 def real_peak_mib(spec: Spec, layout: Layout, ranks: LocalRanks) -> float:
-    job = job_of(spec, shorten=False)
+    job = cpu_job(spec, RANKS, shorten=False)
     if spec.trainer is None:
         logs = ranks.run(trainer_of(spec).launch(job, layout, "search"), RANKS)
         readings = (each for line in logs[0] for each in OwnLog().read(line))
@@ -118,7 +111,7 @@ def main() -> int:
         drawn = cases(random.Random(args.seed), Path(scratch))
         for spec, layout, about in islice(drawn, args.skip, args.layouts):
             real = beside.submit(real_peak_mib, spec, layout, ranks)
-            (found,) = rehearse(job_of(spec, shorten=True), [layout], devices, RANKS)
+            (found,) = rehearse(cpu_job(spec, RANKS, shorten=True), [layout], devices, RANKS)
             if found.mem_alloc_mib is None:
                 raise SystemExit(f"{layout}; {about}: {found}")
             peak_mib = real.result()
