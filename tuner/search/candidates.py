@@ -1,6 +1,5 @@
 """Which layouts are still worth a trial."""
 
-import re
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from itertools import compress
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
 from tuner.search.culprits import has_crashed
-from tuner.search.rejections import has_all, suspects
+from tuner.search.rejections import far_half, is_within, kind_of, suspects
 from tuner.space.dominance import Dominance
 
 
@@ -18,9 +17,9 @@ class Candidates:
     """The layouts that have no result yet, by how soon they should be tried."""
 
     urgent: tuple[Layout, ...]  # one to try first, or those that were tried with no verdict
-    untried: tuple[Layout, ...]
+    untried: tuple[Layout, ...]  # but for those that wait while a failure's edge is bisected
     ruled_out: tuple[Layout, ...]  # untried, and sure to need more than one that ran out of memory
-    rejected: tuple[Layout, ...] = ()  # untried, and with the cause of one that was invalid
+    rejected: tuple[Layout, ...] = ()  # untried, and expected to repeat another's failure
 
     @property
     def next(self) -> tuple[Layout, ...]:
@@ -103,19 +102,14 @@ class CandidatePool:
         is_open = [True] * self._listed + [False] * (len(self.space) - self._listed)
         for place in offered:
             is_open[place] = True
-        causes = list(suspects(trials)) if self._is_live else []
-        rejected = [
-            place
-            for place, layout in enumerate(self._effective if causes else ())
-            if is_open[place]
-            and place not in history
-            and any(has_all(layout, values) for values in causes)
-        ]
         shown = {n for x in self.too_large for n in self._needing_at_least(x.effective())}
         if history or not shown.issuperset(range(self._listed)):  # only a trial can end a study
             too_big |= shown - {*self._first}
         too_big = {place for place in too_big if is_open[place]}
-        for place in (*history, *too_big, *rejected):
+        for place in (*history, *too_big):
+            is_open[place] = False
+        rejected, waiting = self._suspected(trials, is_open)
+        for place in (*rejected, *waiting):
             is_open[place] = False
         return Candidates(
             urgent=tuple(self.space[place] for place in urgent),
@@ -123,6 +117,22 @@ class CandidatePool:
             ruled_out=tuple(self.space[place] for place in sorted(too_big - history.keys())),
             rejected=tuple(self.space[place] for place in rejected),
         )
+
+    def _suspected(
+        self, trials: Sequence[Trial], is_open: Sequence[bool]
+    ) -> tuple[list[int], list[int]]:
+        """The open places that failures rule out, and those that wait for a bisection."""
+        regions = list(suspects(trials)) if self._is_live else []
+        left = dict(compress(enumerate(self._effective), is_open)) if regions else {}
+        rejected = [n for n, x in left.items() if any(is_within(x, each) for each in regions)]
+        for place in rejected:
+            del left[place]
+        waiting = []
+        for region in regions:
+            for place in far_half(left, region):
+                waiting.append(place)
+                del left[place]
+        return rejected, waiting
 
     def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:
         """The indices of the layouts that get another trial. `history` has each one's trials.
@@ -133,12 +143,14 @@ class CandidatePool:
             place: [t.result for t in seen if not t.is_void] for place, seen in history.items()
         }
         failed_twice = (both for both in ended.values() if len(both) > 1)
-        recurring = {_kind(a) for a, b, *_ in failed_twice if a and b and _kind(a) == _kind(b)}
+        recurring = {
+            kind_of(a) for a, b, *_ in failed_twice if a and b and kind_of(a) == kind_of(b)
+        }
 
         def deserves_retry(place: int, result: Result | None) -> bool:
             if result is None or result.retry != "if new":
                 return result is not None and result.retry == "always"
-            return self._is_live and (place in self._first or _kind(result) not in recurring)
+            return self._is_live and (place in self._first or kind_of(result) not in recurring)
 
         return sorted(
             place
@@ -155,8 +167,3 @@ class CandidatePool:
                 if self._dominance.needs_at_least(self._effective[place], failed)
             ]
         return self._larger[failed]
-
-
-def _kind(result: Result) -> tuple[Outcome, str]:
-    """A failure's outcome and cause, without its rank, its host and its numbers."""
-    return result.outcome, re.sub(r"^rank \d+ on \S+: |\d+", "", result.cause or "")
