@@ -24,6 +24,7 @@ from tuner.trainers.builtin import BuiltinTrainer
 FAULTS = ["oom", "crash", "killed", "silent", "stuck_starting", "stuck_in_step", "no_steps"]
 FAULTS += ["bad_import", "daemon", "endless", "flood", "terminated", "compiling"]
 MBS = {fault: mbs for mbs, fault in enumerate(FAULTS, 2)} | {None: 1}
+SMALL, LARGE, LARGER = (Layout(gbs=8, mbs=mbs) for mbs in (1, 4, 8))
 ENV = {"FAULTS": json.dumps({mbs: fault for fault, mbs in MBS.items()})}
 
 
@@ -236,3 +237,58 @@ def test_as_many_gangs_fit_as_can_be_placed_one_by_one(allocator, devices, each,
 def test_too_few_devices_says_what_was_found(allocator):
     with pytest.raises(InputError, match=r"has 16 GPUs \(nodes: 2 with 8\)(.|\n)*--gpus 16"):
         allocator.ranks_per_node(Request(spec=make_spec(), gpus=32), Cluster("a:1", (8, 8), {}))
+
+
+@pytest.fixture
+def site(allocator):
+    """The health of two nodes, what the user was told, and the nodes."""
+    said, nodes = [], [allocator.Node(name, name, "127.0.0.1", "python", "") for name in "ab"]
+    return allocator.NodeHealth(said.append), said, *nodes
+
+
+def test_crashes_that_follow_the_layout_are_not_the_nodes(site):
+    health, said, a, _ = site
+    health.note_success([a], SMALL)
+    for layout in (LARGER, LARGER, LARGE):
+        health.note_failure(a, layout)
+    assert (health.doubted, said) == (set(), [])
+
+
+@pytest.mark.parametrize("has_run", [False, True])
+def test_a_node_keeps_failing_if_nothing_has_run_on_it_or_the_layout_has(site, has_run):
+    health, said, a, _ = site
+    if has_run:
+        health.note_success([a], SMALL)
+    health.note_failure(a, SMALL)
+    assert not health.doubted
+    health.note_failure(a, SMALL)
+    health.note_failure(a, SMALL)
+    assert health.doubted == {"a"}
+    assert said == ["Node a keeps failing; it is avoided where others are free"]
+
+
+def test_crashes_count_once_their_layouts_run_elsewhere(site):
+    health, _, a, b = site
+    health.note_success([a], SMALL)
+    for layout in (LARGE, LARGER):
+        assert not health.doubted
+        health.note_failure(a, layout)
+        health.note_success([b], layout)
+    assert health.doubted == {"a"}
+
+
+def test_a_success_clears_the_count(site):
+    health, _, a, _ = site
+    for _ in range(2):
+        health.note_failure(a, SMALL)
+        health.note_success([a], SMALL)
+    assert not health.doubted
+
+
+def test_one_infrastructure_fault_moves_the_trial_and_two_name_the_node(site):
+    health, said, a, _ = site
+    health.note_success([a], SMALL)
+    health.note_failure(a)
+    assert (health.doubted, said) == ({"a"}, [])
+    health.note_failure(a)
+    assert len(said) == 1

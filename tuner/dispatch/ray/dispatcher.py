@@ -125,10 +125,13 @@ class RayDispatcher:
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)
         self._has_trained |= result.outcome.policy.state == "pruned"
-        blamed = gang.blamed if result.blamed else None
-        self._allocator.health.note_trial(gang.nodes, result.outcome, blamed)
-        if blamed and self._allocator.should_move(gang):
-            gang.release()
+        if result.outcome is Outcome.OK:
+            self._allocator.health.note_success(gang.nodes, trial.layout)
+        elif result.blamed and gang.blamed:
+            crashed = None if result.outcome is Outcome.INFRA else trial.layout
+            self._allocator.health.note_failure(gang.blamed, crashed)
+            if self._allocator.should_move(gang):
+                gang.release()
         return result
 
     def _collect(self) -> None:

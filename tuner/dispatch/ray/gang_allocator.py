@@ -9,7 +9,7 @@ import os
 import statistics
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from tuner.dispatch.ray.agent import Node
@@ -17,14 +17,14 @@ from tuner.dispatch.ray.cluster import RESOURCE, Cluster, live_devices
 from tuner.dispatch.ray.gang import Gang, NodeError
 from tuner.dispatch.ray.survey import Survey, survey
 from tuner.errors import InputError
-from tuner.records import Outcome
+from tuner.knobs.layout import Layout
 from tuner.spec.job import Request
 from tuner.trainers.base import Trainer
 
 _QUICK_PLACEMENT_S = 2.0  # long enough for Ray to place a group on devices that are free
 _MOST_FAILED_CHECKS = 3
 _SLOW_SHARE = 2 / 3  # a node is slow below this share of the other nodes' median TFLOP/s
-_KEEPS_FAILING = 2  # failures in a row after which a node is doubted
+_KEEPS_FAILING = 2  # faults since its last success after which a node is doubted
 
 
 class GangAllocator:
@@ -80,9 +80,9 @@ class GangAllocator:
 
     def note(self, error: NodeError) -> None:
         """Records a node's failed check, and bars the node unless a retry may succeed."""
-        if error.is_transient and self.health.failures[error.node.id] + 1 < _MOST_FAILED_CHECKS:
+        if error.is_transient and self.health.faults(error.node) + 1 < _MOST_FAILED_CHECKS:
             self._notify(f"Trying again: {error}")
-            self.health.note_trial((), Outcome.INFRA, error.node)
+            self.health.note_failure(error.node)
         else:
             self.health.bar(error.node, str(error))
 
@@ -145,10 +145,13 @@ class NodeHealth:
     """
 
     def __init__(self, notify: Callable[[str], None]) -> None:
-        self._notify, self._lock = notify, threading.Lock()
+        self._notify, self._lock = notify, threading.RLock()
         self.barred: Mapping[str, str] = {}  # the reason, by node id
         self.doubted: frozenset[str] = frozenset()
-        self.failures: Counter[str] = Counter()  # by node id, since its last successful trial
+        # Each node's failures since its last success: a crash's layout, or None for the site's.
+        self._failures = defaultdict[Node, list[Layout | None]](list)
+        self._good_nodes, self._good_layouts = set[Node](), set[Layout]()
+        self._named: set[Node] = set()
         self._tflops: dict[Node, float] = {}
         self._slow: set[Node] = set()
 
@@ -158,24 +161,40 @@ class NodeHealth:
             self.barred = {**self.barred, node.id: why}
         self._notify(f"Keeping away: {why}")
 
-    def note_trial(self, nodes: Sequence[Node], outcome: Outcome, blamed: Node | None) -> None:
-        """Counts a failure against the `blamed` node. A success resets the count of `nodes`.
+    def note_success(self, nodes: Sequence[Node], layout: Layout) -> None:
+        """Clears these nodes' failures. Other nodes' crashes on this layout were then their own."""
+        with self._lock:
+            self._good_nodes.update(nodes)
+            self._good_layouts.add(layout)
+            for node in nodes:
+                self._failures.pop(node, None)
+            self._doubt_the_failing()
 
-        The blamed node is doubted after an infrastructure fault, or if it keeps failing.
+    def note_failure(self, node: Node, crashed: Layout | None = None) -> None:
+        """Records an unexplained crash of a layout, or else an infrastructure fault."""
+        with self._lock:
+            self._failures[node].append(crashed)
+            if crashed is None:  # the layout gets one more try, which should go elsewhere
+                self.doubted |= {node.id}
+            self._doubt_the_failing()
+
+    def faults(self, node: Node) -> int:
+        """Counts the node's failures since its last success, but for those a layout explains.
+
+        A layout that has never run explains its crash on a node where others have.
         """
         with self._lock:
-            if outcome is Outcome.OK:
-                for node in nodes:
-                    del self.failures[node.id]
-            if blamed is None:
-                return
-            self.failures[blamed.id] += 1
-            failures = self.failures[blamed.id]
-            # The layout gets one more try after an infrastructure fault, so that goes elsewhere.
-            if outcome is Outcome.INFRA or failures >= _KEEPS_FAILING:
-                self.doubted |= {blamed.id}
-        if failures == _KEEPS_FAILING:
-            self._notify(f"Node {blamed.host} keeps failing; it is avoided where others are free")
+            return sum(
+                layout is None or layout in self._good_layouts or node not in self._good_nodes
+                for layout in self._failures.get(node, ())
+            )
+
+    def _doubt_the_failing(self) -> None:
+        for node in self._failures.keys() - self._named:
+            if self.faults(node) >= _KEEPS_FAILING:
+                self._named.add(node)
+                self.doubted |= {node.id}
+                self._notify(f"Node {node.host} keeps failing; it is avoided where others are free")
 
     def note_rates(self, tflops: Mapping[Node, float]) -> None:
         """Records nodes' matmul TFLOP/s, and doubts any node much slower than the others."""
