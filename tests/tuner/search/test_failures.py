@@ -34,10 +34,10 @@ def search(fails, sampler="guided", knobs=PINNED, outcome=Outcome.UNKNOWN):
     )
 
     def script(trial):
-        if not fails(trial.layout):
+        if not (why := fails(trial.layout)):
             return ran(trial.layout.pp + 1 / trial.layout.mbs)
         n, host = trial.number, "abc"[trial.number % 3] + "-node"
-        cause = f"rank {n} on {host}: ValueError: {host} got {n / 2:g} at {n + 9:#x}"
+        cause = f"rank {n} on {host}: ValueError: {why}: {host} got {n / 2:g} at {n + 9:#x}"
         return Result(outcome, cause=cause, hosts=(host,))
 
     study = Study.in_memory()
@@ -177,7 +177,9 @@ def test_a_limit_in_one_knob_costs_no_layout_that_runs_nor_does_a_chance_failure
         return getattr(layout, name) > most
 
     knobs = WIDE | {"mbs": list(SIZES[:5]), "pp": [1, 2]}
-    _, failed, left = search(lambda x: next(launches) == unlucky or is_beyond(x), sampler, knobs)
+    _, failed, left = search(
+        lambda x: "timed out" if next(launches) == unlucky else is_beyond(x), sampler, knobs
+    )
     assert not left.untried
     assert all(map(is_beyond, left.rejected))
     assert unlucky is not None or (left.rejected and len(failed) <= 7)
