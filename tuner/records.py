@@ -1,4 +1,4 @@
-"""What a trial did. These values are stored, so a field is never renamed or removed."""
+"""What a trial did. These values are stored, so a field never changes its name or meaning."""
 
 import math
 import statistics
@@ -15,8 +15,6 @@ Source = Literal["measured", "extrapolated", "imported"]
 
 _LEAST_ERROR = 0.005  # the steps of one run agree better than two runs do
 _LONE_STEP_ERROR = 0.01
-LATE_WARMUP = 8  # steps after the fixed warm-up that compiling or autotuning may still take
-_NOTABLE_STALLS = 0.05  # as a share of the median step
 
 
 class Outcome(StrEnum):
@@ -103,11 +101,12 @@ class Measurement:
     mean_s: float | None = None  # of a timed step, with recurring stalls and without a lone one
     mean_error: float | None = None  # its standard error, as a share of it
     resolution_s: float = 0  # the log rounds a step's time to this
-    has_warmed_up_late: bool = False  # steps after the fixed warm-up were still much slower
     is_steady: bool = True  # False if the steps were still getting faster when it ended
     is_memory_climbing: bool = False
     real_tokens_per_s: float | None = None  # without padding, where the hook counts them
     slope_error: float = 0  # as a share, where the cost models scaled a short step to a whole one
+    start_s: float | None = None  # from the launch to the end of its first step
+    is_whole: bool = False  # it ran whole steps, cold, as its export will
 
     @property
     def step_s(self) -> float:
@@ -142,20 +141,18 @@ class Measurement:
         return max(_LEAST_ERROR, self.mean_error)
 
     def __str__(self) -> str:
-        text = f"{self.step_s:#.4g} s a step, {rate(self.tokens_per_s)} {self.unit}/s"
+        text = f"{self.sustained_s:#.4g} s a step, {rate(self.sustained_per_s)} {self.unit}/s"
         if self.real_tokens_per_s and self.unit == "samples":
             text += f", {rate(self.real_tokens_per_s)} real tokens/s"
         if self.source != "measured":
             text += f" ({self.source})"
-        if self.sustained_s > (1 + _NOTABLE_STALLS) * self.step_s:
-            text += f", {rate(self.sustained_per_s)} with its stalls"
         if not self.is_steady:
             text += ", still speeding up"
         if self.peak_mib is not None:
             text += f", {self.peak_mib:,.1f} MiB at the peak"
             text += " and climbing" if self.is_memory_climbing else ""
         if self.data_wait_s is not None:
-            text += f", {self.data_wait_s / self.step_s:.0%} waiting for data"
+            text += f", {self.data_wait_s / self.sustained_s:.0%} waiting for data"
         return text
 
 
@@ -214,6 +211,12 @@ class Trial:
         return self.result.measurement if self.result else None
 
     @property
+    def is_whole(self) -> bool:
+        """True if it was timed as its export will run: in whole steps, from a cold start."""
+        found = self.measurement
+        return found is not None and (found.is_whole or self.phase == "confirm")
+
+    @property
     def is_void(self) -> bool:
         """True if it ended in a way that says nothing about the layout and costs no budget."""
         return self.outcome is not None and not self.outcome.policy.spends_budget
@@ -227,15 +230,16 @@ class Trial:
 
 
 def needs_whole_steps(trials: Sequence[Trial]) -> bool:
-    """True if one of a study's trials has shown that its trainer fails on short steps."""
-    return any(trial.result and trial.result.blames_short_steps for trial in trials)
+    """True if a layout failed on short steps, and has not failed on whole ones too."""
+    failed = {t.layout for t in trials if t.state == "failed" and not t.is_void}
+    return any(t.result and t.result.blames_short_steps and t.layout not in failed for t in trials)
 
 
 @dataclass(frozen=True)
-class StopHints:
-    """What earlier trials tell the next one about when to stop. This is not stored."""
+class Ending:
+    """Why a study stopped."""
 
-    to_beat: float | None = None  # the leader's tokens a second; a trial far below may end early
-    may_warm_up_late: bool = False  # a trial did, or none has run long enough to show it
-    has_run: bool = False  # some trial has
-    needs_whole_steps: bool = False  # the trainer has failed on short ones
+    reason: str
+    is_cut_short: bool = False  # by a limit in time
+    untried: int = 0  # the layouts that were left, if a budget ended the search
+    likeliest: tuple[Layout, ...] = ()  # the most promising of those

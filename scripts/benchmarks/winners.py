@@ -1,50 +1,50 @@
-"""How often a study crowns the right layout, in 1,000 simulated studies with known answers.
+"""How often a study crowns the right layout, and at what cost, on the step times of real runs.
 
-scripts/bench winners [FIRST_SEED]
+The scorer builds studies of six close layouts from a file of runs. Each goes through the real log
+reader, stopwatch, rule and loop, beside two plain rules. The last line is tune's figures as JSON.
 """
 
+import argparse
+import json
+import runpy
 import statistics
 import sys
-from concurrent.futures import ProcessPoolExecutor
-from functools import partial
 from pathlib import Path
 
-sys.path.insert(0, str(Path(__file__).parents[2]))
+ROOT = Path(__file__).parents[2]
+sys.path.insert(0, str(ROOT))
 
-from tests.support.simulated import TROUBLES, score
+from tests.support.logged import SIZES, study_of, template_job  # noqa: E402
+from tuner.results.notes import warnings  # noqa: E402
 
-EACH = 100
-SCENARIOS = {"none": (), **{trouble: (trouble,) for trouble in TROUBLES}, "all at once": TROUBLES}
-
-
-def row(name, scores):
-    """Prints it. Returns the shares of right winners, suspected layouts and covering intervals."""
-    right = statistics.fmean(each.regret <= 0.02 and not each.is_wrong for each in scores)
-    silent = sum(each.regret > 0.02 and not each.is_warned for each in scores)
-    suspected = sum(each.suspected for each in scores) / sum(each.honest for each in scores)
-    covered = statistics.fmean(hit for each in scores for hit in each.covered)
-    print(
-        f"{name:16}{right:10.1%}{silent:10}{sum(each.is_wrong for each in scores):12}"
-        f"{suspected:11.2%}{covered:9.1%}{statistics.fmean(x.is_warned for x in scores):8.0%}"
-        f"{statistics.fmean(each.launches for each in scores):10.1f}",
-        flush=True,
-    )
-    return right, suspected, covered
+LEAST = {"within_2pct": 0.88, "covered": 0.9}
+MOST = {"minutes": 18, "silently_off_5pct": 0.03, "warned": 0.3, "width": 0.12}
 
 
 def main():
-    first, everything, coverages = int(sys.argv[1]) if sys.argv[1:] else 0, [], []
-    print("trouble          within 2%  unwarned  wrong loss  suspected  covered  warned  launches")
-    with ProcessPoolExecutor() as pool:
-        for place, (name, troubles) in enumerate(SCENARIOS.items()):
-            seeds = range(first + place * EACH, first + (place + 1) * EACH)
-            scores = list(pool.map(partial(score, troubles=troubles), seeds, chunksize=10))
-            coverages.append(row(name, scores)[2])
-            everything += scores
-    right, suspected, _ = row("every study", everything)
-    is_sound = not any(each.is_wrong for each in everything) and suspected < 0.01
-    sys.exit(0 if right >= 0.98 and is_sound and min(coverages) >= 0.9 else 1)
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--series", required=True, help="a JSON line a run, with its `step_s`")
+    parser.add_argument("--scorer", default=ROOT.parent / "shared/checks/real_noise.py")
+    parser.add_argument("--studies", type=int, default=1000)
+    args = parser.parse_args()
+    scorer, job = runpy.run_path(str(args.scorer)), template_job()
+
+    def ours(study):
+        def launch(trial):
+            return study.launch(SIZES.index(trial.layout.mbs))
+
+        ranking = study_of(job, launch, launch_s=study.launch_s)
+        speedup, winner = ranking.verdict.speedup, SIZES.index(ranking.best.layout.mbs)
+        return scorer["Answer"](winner, (speedup.low, speedup.high), bool(warnings(ranking)))
+
+    for name, repeats in (("one long launch each", 0), ("and the closest once more", 1)):
+        rule = scorer["plain"](statistics.fmean, 61, 100, repeats)
+        print(f"{name}: {scorer['score'](rule, args.series, args.studies)}", flush=True)
+    figures = scorer["score"](ours, args.series, args.studies)
+    print(json.dumps(figures))
+    has_missed = any(figures[key] < least for key, least in LEAST.items())
+    return int(has_missed or any(figures[key] > most for key, most in MOST.items()))
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -15,17 +15,17 @@ class Scripted(SerialDispatcher):
         return self._script(trial)
 
 
-class ScriptedWithHints(Scripted):
-    """Its function gets the hints too."""
+class ScriptedWithTerms(Scripted):
+    """Its function gets the terms too."""
 
-    def start(self, trial, hints, on_step):
+    def start(self, trial, terms, on_step):
         ended = Future()
-        ended.set_result(self._script(trial, hints))
+        ended.set_result(self._script(trial, terms))
         return ended
 
 
-def run_search(job, script, study=None, emit=lambda event: None, with_hints=False):
+def run_search(job, script, study=None, emit=lambda event: None, with_terms=False):
     study = study or Study.in_memory()
     search = search_of(job, study, emit)
-    ending = search.run((ScriptedWithHints if with_hints else Scripted)(script), emit)
+    ending = search.run((ScriptedWithTerms if with_terms else Scripted)(script), emit)
     return search.ranking_of(study.trials()), ending

@@ -129,10 +129,12 @@ class Plan:
         spec, start_s = self.problem.spec, START_S[self.setting.profile.kind]
         tried = self.layouts[: min(trials, spec.budget.trials, self.fitting)]
         steps_s = self.forecast.step_s[: len(tried)]
-        finalists = min(spec.final.finalists, len(tried)) + (spec.baseline is not None)
+        # Unless rounds are stated, the final is about one launch more than the winner's.
+        finalists = min(spec.final.finalists if spec.final.rounds else 1, len(tried))
+        finalists += spec.baseline is not None or not spec.final.rounds
         cold_s = max(start_s, cold_start_s)
         start_s = cold_s if spec.trainer else start_s  # the built-in trainer's trials start warm
-        run_s = cold_s + spec.trial.steps_in_final(steps_s[0]) * steps_s[0]
+        run_s = cold_s + spec.trial.least_steps(steps_s[0]) * steps_s[0]
         return Cost(
             trials=len(tried),
             search_s=float((start_s + whole_steps(tried, spec.trial) * steps_s).sum()),

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tuner.logs.readings import Step
-from tuner.records import Outcome, Phase, Result, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import Outcome, Phase, Result, Trial
 
 OnStep = Callable[[Step], None]
 
@@ -31,7 +32,7 @@ class Dispatcher(Protocol):
         `wanted` is how many trials the caller would start now; it begins to reserve their devices.
         """
 
-    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, terms: Terms, on_step: OnStep) -> Future[Result]:
         """Starts a trial, once `has_room` has returned True.
 
         `on_step` is called for each training step, maybe from another thread. A trial that fails
@@ -53,7 +54,7 @@ class SerialDispatcher(ABC):
         """Returns True, as no trial is ever left running."""
         return True
 
-    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, terms: Terms, on_step: OnStep) -> Future[Result]:
         """Runs the trial and returns a future that is already done."""
         ended = Future[Result]()
         ended.set_result(self.run(trial))

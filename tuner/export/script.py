@@ -9,7 +9,7 @@ from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import quote, render
 from tuner.export.transfer import carried_over
-from tuner.records import Trial
+from tuner.records import Phase, Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
 from tuner.results.ranking import Ranking
 from tuner.spec.job import Job
@@ -22,9 +22,9 @@ from tuner.trainers.registry import trainer_of
 _LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fills it in
 
 
-def trial_script(job: Job, trial: Trial) -> str:
+def trial_script(job: Job, trial: Trial, purpose: Phase) -> str:
     """The torchrun script that repeats a trial as it ran."""
-    launch = trainer_of(job.spec).launch(job, trial.layout, trial.phase)
+    launch = trainer_of(job.spec).launch(job, trial.layout, purpose)
     return _script("torchrun", job, launch, _header(job, trial))
 
 
@@ -103,24 +103,14 @@ def _header(job: Job, trial: Trial) -> list[str]:
 
 
 def _remarks(ranking: Ranking, trial: Trial, other: Job | None) -> list[str]:
-    """The header lines on the speedup over the baseline, and on what was not measured."""
+    """The header lines on the speed-up over the baseline, and on what was not measured."""
     lines, verdict = [], ranking.verdict
-    baseline = next((each for each in ranking.ranked if each.is_baseline), None)
-    if baseline and baseline.layout == trial.layout:
+    if trial.layout.effective() == ranking.baseline:
         lines.append("Baseline: this is your own layout")
-    elif baseline and trial.measurement:
-        speedup = trial.measurement.sustained_per_s / baseline.measurement.sustained_per_s
-        is_comparable = trial.conditions == baseline.trial.conditions
-        if verdict and verdict.speedup and verdict.winner.layout_result.layout == trial.layout:
-            speedup, is_comparable = verdict.speedup.value, True
-        if is_comparable:
-            lines.append(
-                f"Baseline: {speedup:.2f}x the speed of your own layout, {baseline.layout}"
-            )
+    elif speedup := ranking.speedup_of(trial.layout):
+        lines.append(f"Baseline: {speedup:.2f}x the speed of your own layout, {ranking.baseline}")
     if verdict is None:
-        lines.append(
-            "NOT CONFIRMED: the study's final is not over, so another layout may be faster."
-        )
+        lines.append("NOT CONFIRMED: the study is not over, so another layout may be faster.")
     if other:
         kind = other.spec.trainer_kind
         lines.append(f"NOT MEASURED with this command ({kind}). The layout is valid there, but its")

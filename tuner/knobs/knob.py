@@ -39,6 +39,7 @@ class Knob:
     # Standard deviations of a value's effect on log time and log memory, beyond the cost models'.
     time_sd: float = 0.05
     memory_sd: float = 0.05
+    start_s: float = 0  # what turning it on is assumed to add to a launch
     words: str | None = None  # a regular expression for its names in a trainer's errors
 
     @property

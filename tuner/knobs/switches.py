@@ -6,6 +6,7 @@ Their standard deviations are assumed: wider where published gains differ more b
 from functools import partial
 
 from tuner.knobs.knob import SWITCH, Knob
+from tuner.knobs.layout import Layout
 
 _choice = partial(Knob, level="switch", distance=0.1, time_sd=0.02, memory_sd=0.02)
 _switch = partial(_choice, default=False, values=SWITCH, expert=True)
@@ -25,6 +26,8 @@ OVERLAP_PARAM_GATHER = _switch(
 COMPILE = _switch(
     "compile",
     "Compiles the model with `torch.compile`.",
+    expert=None,
+    start_s=120,  # on an H200: 32 s for GPT-2, 55 for ResNet-50, and over 180 for a 1.5B model
     needs_gpu=True,
     time_sd=0.1,
     memory_sd=0.06,
@@ -180,4 +183,10 @@ SWITCHES = (
     ),
 )
 SWITCHES_BY_NAME = {knob.name: knob for knob in SWITCHES}
+SLOW_TO_START = tuple(knob for knob in SWITCHES if knob.start_s)
 OF_EXPERTS = (ETP, DISPATCHER, GROUPED_GEMM, PERMUTE_FUSION, EP_OVERLAP)
+
+
+def added_start_s(layout: Layout, other: Layout | None) -> float:
+    """The seconds that the layout's switches add to a launch, beyond those of `other`."""
+    return sum(k.start_s for k in SLOW_TO_START if layout[k] and not (other and other[k]))

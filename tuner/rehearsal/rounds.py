@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.knobs.layout import Layout
-from tuner.records import Outcome, Phase, Result, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import Outcome, Phase, Result, Trial
 from tuner.rehearsal.launches import fullest_ranks, is_trusted, why_not, why_not_layout
 from tuner.rehearsal.running import DevicesLostError, rehearse
 from tuner.search.guided import Guided
@@ -75,9 +76,9 @@ class RehearsingDispatcher:
             self._round = self._dispatcher.lend(partial(self._run, layouts))
         return self._round is None
 
-    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, terms: Terms, on_step: OnStep) -> Future[Result]:
         """Starts a trial, once `has_room` has returned True."""
-        return self._dispatcher.start(trial, hints, on_step)
+        return self._dispatcher.start(trial, terms, on_step)
 
     def interrupt(self) -> None:
         """Makes every running trial and round end soon."""

@@ -1,7 +1,6 @@
 """The charts of the search. Measured figures are filled, and all others are open.
 
-`ran` is always the trials that have a measurement. The final is the phase after the search, which
-measures the fastest layouts again.
+`ran` is always the trials that have a measurement.
 """
 
 from collections import defaultdict
@@ -27,7 +26,6 @@ from tuner.report.figures import (
     plain,
 )
 from tuner.results.ranking import Ranking
-from tuner.results.screening import measured
 from tuner.store.rehearsals import Rehearsal
 from tuner.trainers.registry import problem_of_job
 
@@ -84,7 +82,8 @@ def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> It
     """
     groups: defaultdict[tuple[str, str], list[tuple[float, Trial]]] = defaultdict(list)
     for place, trial in zip(x, trials, strict=True):
-        groups[_role(ranking, trial), measured(trial).source].append((place, trial))
+        assert trial.measurement is not None
+        groups[_role(ranking, trial), trial.measurement.source].append((place, trial))
     for (role, (symbol, color, size)), (source, fill) in product(_MARKERS.items(), _FILLS.items()):
         if points := groups[role, source]:
             yield go.Scatter(
@@ -166,13 +165,13 @@ def _effects_chart(ranking: Ranking) -> Chart | None:
     fastest: defaultdict[str, dict[Any, Measurement]] = defaultdict(dict)
     knobs = (*CORE, *problem_of_job(ranking.job).own_knobs)
     for each in sound:
-        layout = each.layout.effective()
+        layout, found = each.key, ranking.figures_of((each.whole_runs or [each.trial])[0])
         for knob in (knob for knob in knobs if layout[knob] is not None):
-            fastest[knob.name].setdefault(layout[knob], each.measurement)
+            fastest[knob.name].setdefault(layout[knob], found)
     varied = {name: own for name, own in fastest.items() if len(own) > 1}
     if not varied:
         return None
-    top = sound[0].measurement.sustained_per_s
+    top = ranking.speed_of(sound[0].key)
     lowest = min(found.sustained_per_s for own in varied.values() for found in own.values()) / top
     figure = figure_of("share of the fastest", "")
     for name, own in varied.items():

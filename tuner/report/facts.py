@@ -1,8 +1,4 @@
-"""The figures that a report leads with.
-
-The final is the phase after the search, which measures the fastest layouts again; its verdict names
-the winner. The baseline is the user's present layout.
-"""
+"""The figures that a report leads with. The baseline is the user's present layout."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,10 +7,10 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
+from tuner.measure.speeds import Interval
 from tuner.records import Measurement, Trial
 from tuner.results.payback import Payback, study_gpu_hours
 from tuner.results.ranking import Ranking
-from tuner.results.verdict import Interval
 from tuner.spec.job import Job
 from tuner.store.ledger import Ledger
 
@@ -31,10 +27,8 @@ class Facts:
 
     @property
     def speed(self) -> Interval:
-        """The best layout's tokens (or samples) per second, from the final if it has a verdict."""
-        if verdict := self.ranking.verdict:
-            return verdict.winner.tokens_per_s
-        return Interval(self.measured.sustained_per_s, None, None)
+        """The best layout's tokens (or samples) per second."""
+        return self.ranking.speeds.interval(self.best.layout.effective())
 
     @property
     def step_s(self) -> float:
@@ -43,16 +37,13 @@ class Facts:
 
     @property
     def speedup(self) -> Interval | None:
-        """The winner's speed over the baseline's, if the final measured both."""
+        """The winner's speed over the baseline's, if both ran whole."""
         return self.ranking.verdict.speedup if self.ranking.verdict else None
 
     @property
     def baseline(self) -> Measurement | None:
-        """The baseline's figures: from the final if it ran there, and else from the search."""
-        finalists = self.ranking.verdict.results if self.ranking.verdict else ()
-        found = [each.trial.measurement for each in finalists if each.layout_result.is_baseline]
-        found += [each.measurement for each in self.ranking.ranked if each.is_baseline]
-        return found[0] if found else None
+        """The baseline's figures, if it ran."""
+        return next((each.measurement for each in self.ranking.ranked if each.is_baseline), None)
 
     @property
     def tflops(self) -> float | None:

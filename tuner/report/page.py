@@ -8,6 +8,7 @@ import jinja2
 from plotly.offline import get_plotlyjs
 
 from tuner.export.script import launch_script
+from tuner.measure.speeds import CONFIDENCE
 from tuner.records import rate
 from tuner.report.changes import Changes
 from tuner.report.charts import charts_of
@@ -17,7 +18,6 @@ from tuner.report.rows import rehearsal_rows, trial_rows
 from tuner.report.steps import steps_chart
 from tuner.results.notes import notes, on_the_loss, warnings
 from tuner.results.ranking import read_ranking
-from tuner.results.verdict import CONFIDENCE
 from tuner.spec.units import span
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported

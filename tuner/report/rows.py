@@ -1,6 +1,6 @@
 """The rows of the report's tables of trials and of rehearsals.
 
-The final measures the search's fastest layouts again. The baseline is the user's present layout.
+The baseline is the user's present layout.
 """
 
 from collections.abc import Iterator, Sequence
@@ -37,7 +37,7 @@ def trial_rows(ranking: Ranking) -> Iterator[TrialRow]:
             trial.result and trial.result.cause,
             found and ranking.losses.faults.get(layout),
             found and layout in left_out and "outside the present space",
-            trial.number in set_aside and "set aside, as its repeats disagree",
+            trial.number in set_aside and "set aside, as its repeats were far faster",
             found and not found.is_steady and "still speeding up",
             found and found.is_memory_climbing and "memory still climbing",
         )

@@ -1,7 +1,4 @@
-"""A study as JSON and as a table. Keys are public: add to them, never change them.
-
-The final measures the search's fastest layouts again, and its verdict names the winner.
-"""
+"""A study as JSON and as a table. Keys are public: add to them, never change them."""
 
 import json
 from collections.abc import Sequence
@@ -10,7 +7,7 @@ from typing import Any
 
 from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
-from tuner.records import Outcome, Trial
+from tuner.records import Ending, Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
@@ -57,6 +54,7 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "trials": [*map(describe, ranking.trials), *_imported(folder)],
             "best": ranking.best and describe(ranking.best),
             "final": ranking.verdict and _describe_verdict(ranking.verdict),
+            "ending": ranking.ending and _describe_ending(ranking.ending),
             "changes": list(changes),
             "notes": notes(ranking),
             "warnings": warnings(ranking),
@@ -114,7 +112,13 @@ def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
         }
         for each in verdict.results
     ]
-    return {"finalists": finalists, "speedup": verdict.speedup and verdict.speedup._asdict()}
+    speedup = verdict.speedup and verdict.speedup._asdict()
+    return {"finalists": finalists, "speedup": speedup, "sure": verdict.sure}
+
+
+def _describe_ending(ending: Ending) -> dict[str, Any]:
+    """The JSON's `ending`: why the study stopped, and what a budget left untried."""
+    return vars(ending) | {"likeliest": [layout.as_dict() for layout in ending.likeliest]}
 
 
 def to_runs(ranking: Ranking) -> list[Run]:

@@ -1,7 +1,7 @@
 """A study's trials, gathered by layout.
 
-The search tries many layouts. The final, whose trials have the phase `confirm`, then measures the
-fastest few again. The baseline is the user's present layout.
+A layout's first trial has the phase `search`, and its repeats, the final, have `confirm`. The
+baseline is the user's present layout.
 """
 
 from collections import defaultdict
@@ -23,6 +23,7 @@ _MOST_FAILURES = 3
 class LayoutResult:
     """A layout that ran in the search, with its runs in the final and what may bar it."""
 
+    key: Layout  # without the knobs that have no effect in it
     trial: Trial
     measurement: Measurement
     repeats: tuple[Trial, ...]  # its confirm trials
@@ -37,6 +38,11 @@ class LayoutResult:
     def layout(self) -> Layout:
         """The layout that its search trial ran."""
         return self.trial.layout
+
+    @property
+    def whole_runs(self) -> list[Trial]:
+        """Its trials that were timed as its export will run."""
+        return [trial for trial in (self.trial, *self.repeats) if trial.is_whole]
 
     @property
     def failures(self) -> list[Trial]:
@@ -59,15 +65,15 @@ class LayoutResult:
 
     @property
     def is_memory_climbing(self) -> bool:
-        """True if its memory still rose at the end of the longest of its runs in the final."""
-        runs = _measurements(*self.repeats)
+        """True if its memory still rose at the end of the longest of its whole runs."""
+        runs = _measurements(*self.whole_runs)
         return bool(runs) and max(runs, key=lambda run: len(run.steps_s)).is_memory_climbing
 
 
 def layout_results_of(
     job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
 ) -> list[LayoutResult]:
-    """Returns a result for each measured search trial, fastest first by tokens a second.
+    """Returns a result for each measured search trial.
 
     `baseline` must be in the form that `Layout.effective` gives.
     """
@@ -82,6 +88,7 @@ def layout_results_of(
         measured = _measurements(trial, *repeats[layout])
         fullest = max(measured, key=lambda each: each.mem_reserved_mib or 0)
         return LayoutResult(
+            layout,
             trial,
             measurement,
             tuple(repeats[layout]),
@@ -94,8 +101,22 @@ def layout_results_of(
         )
 
     searched = (trial for trial in trials if trial.phase == "search")
-    found = [layout_result(trial, trial.measurement) for trial in searched if trial.measurement]
-    return sorted(found, key=lambda each: -each.measurement.sustained_per_s)
+    return [layout_result(trial, trial.measurement) for trial in searched if trial.measurement]
+
+
+def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
+    """The layouts that may win, in the given order.
+
+    They are in the spec's space, passed the loss check and have not failed in the final. Steady
+    memory and headroom (enough memory to spare) are required only if some layout has them.
+    """
+    sound = [
+        each for each in layout_results if each.is_eligible and not (each.has_failed or each.fault)
+    ]
+    # If memory climbed in every search trial, the trainer is at fault and no layout is.
+    if not all(each.measurement.is_memory_climbing for each in layout_results):
+        sound = [each for each in sound if not each.is_memory_climbing] or sound
+    return [each for each in sound if each.has_headroom] or sound
 
 
 def has_headroom(job: Job, measurement: Measurement) -> bool:

@@ -1,17 +1,14 @@
 """What a study's results say in words: notes, warnings, and what would help if nothing ran.
 
-The final measures the search's fastest layouts again, and its verdict names the winner. The
-baseline is the user's present layout. Each `on_...` function returns the text on one topic.
+The baseline is the user's present layout. Each `on_...` function returns the text on one topic.
 """
 
 from collections import Counter
 
 from tuner.knobs.switches import SWITCHES
 from tuner.records import Outcome, Trial
-from tuner.results.final import contenders
 from tuner.results.ranking import Ranking
-from tuner.results.screening import measured
-from tuner.results.verdict import FinalistResult, Verdict
+from tuner.results.verdict import CLOSE, Verdict
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of_job, trainer_of
 
@@ -24,7 +21,7 @@ def notes(ranking: Ranking) -> list[str]:
     found = [*warnings(ranking), *_on_the_winner(ranking), *_on_barred_layouts(ranking)]
     if (best := ranking.best) and (costly := _costly_switches(ranking, best)):
         found.append(f"The best layout turns on {costly}, which your spec asked to search.")
-    found += [*_on_conditions(ranking), *_on_nodes(ranking)]
+    found += [*_on_the_untried(ranking), *_on_conditions(ranking), *_on_nodes(ranking)]
     if (best := ranking.best) and not is_loss_checked(ranking, best):
         found.append(f"Loss: {on_the_loss(ranking, best)}")
     if ranking.verdict and ranking.job.spec.trainer and not ranking.job.spec.baseline:
@@ -35,22 +32,17 @@ def notes(ranking: Ranking) -> list[str]:
 def warnings(ranking: Ranking) -> list[str]:
     """Why the result may be wrong. They lead every output, and the launch script has them too."""
     found, verdict = [], ranking.verdict
-    if verdict and verdict.is_disturbed:
-        found.append(
-            "The final cannot tell which layout is fastest, or how fast: something disturbed its "
-            f"runs, and repeats disagreed too ({_disagreement(verdict)}). Measure again on quiet "
-            "nodes, with `tune rerun`."
-        )
-    elif verdict and verdict.too_close:
-        close = "; ".join(str(each.layout_result.layout) for each in verdict.too_close)
-        found.append(
-            f"The final cannot tell which layout is fastest: the lead over {close} is within the "
-            "noise. Set a higher final.rounds to be sure."
-        )
+    if verdict and verdict.too_close:
+        close = " or ".join(str(each.layout) for each in verdict.too_close)
+        fix = "Resume with more time"
+        if not (ranking.ending and ranking.ending.is_cut_short):
+            fix = "Measure again on quiet nodes, with `tune rerun`, or set final.rounds"
+        found.append(f"The study cannot tell which layout is fastest: it may be {close}. {fix}.")
     for each in verdict.results if verdict else ():
-        if not any(measured(run).is_steady for run in each.runs):
+        is_compared = verdict and (each is verdict.winner or each.layout_result.is_baseline)
+        if is_compared and not any(x.measurement and x.measurement.is_steady for x in each.runs):
             found.append(
-                f"The final cannot tell how fast {each.layout_result.layout} is: it was still "
+                f"The study cannot tell how fast {each.layout_result.layout} is: it was still "
                 "speeding up when its runs ended. Raise trial.warmup_steps."
             )
     if verdict and verdict.winner.layout_result.is_memory_climbing:
@@ -103,16 +95,32 @@ def on_the_loss(ranking: Ranking, trial: Trial) -> str:
     return f"checked. It agrees with {other} over {steps} steps."
 
 
-def _disagreement(verdict: Verdict) -> str:
-    """Describes the finalist whose step times lie furthest apart."""
+def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
+    """Says how sure a verdict is, and what its intervals rest on where that is little."""
+    found, shown = (
+        [],
+        [e for e in verdict.results if e is verdict.winner or e.layout_result.is_baseline],
+    )
+    if len(ranking.allowed) > 1:
+        sure = f"{min(verdict.sure, 0.99):.0%} sure"
+        found.append(
+            f"tune is {sure} that it is within {CLOSE:.0%} of the fastest layout that ran."
+        )
+    if not any(len(each.runs) + len(each.set_aside) > 1 for each in verdict.results):
+        found.append("No layout ran whole twice, so intervals assume the noise between launches.")
+    for each in shown:
+        if all(run.measurement and len(run.measurement.steps_s) == 1 for run in each.runs):
+            found.append(f"The speed of {each.layout_result.layout} rests on one step a launch.")
+    return found
 
-    def times_s(finalist: FinalistResult) -> list[float]:
-        runs = (*finalist.runs, *finalist.set_aside, finalist.layout_result.trial)
-        return sorted(measured(run).sustained_s for run in runs)
 
-    worst = max(verdict.results, key=lambda each: times_s(each)[-1] / times_s(each)[0])
-    low, *_, high = times_s(worst)
-    return f"{worst.layout_result.layout} took {low:.3g} to {high:.3g} s a step"
+def _on_the_untried(ranking: Ranking) -> list[str]:
+    """Lists what a budget left no room for."""
+    if not ((ending := ranking.ending) and ending.untried):
+        return []
+    named = "; ".join(map(str, ending.likeliest))
+    more = f", and {rest:,} more" if (rest := ending.untried - len(ending.likeliest)) else ""
+    return [f"Not tried, as {ending.reason.split('. ')[0]}: {named}{more}."]
 
 
 def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
@@ -131,11 +139,12 @@ def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
 
 def _on_barred_layouts(ranking: Ranking) -> list[str]:
     """Names the layouts that cannot win because of the loss check or of climbing memory."""
-    allowed, found = contenders(ranking.ranked), []
+    allowed, found = ranking.allowed, []
+    faster = ranking.ranked[: ranking.ranked.index(allowed[0])] if allowed else []
     for each in ranking.ranked:
         if each.fault:
             found.append(f"{each.layout} cannot win, as it does not train the same: {each.fault}.")
-        elif each.is_memory_climbing and each not in allowed:
+        elif each in faster and each.is_memory_climbing:
             found.append(f"{each.layout} cannot win: its memory was still climbing when it ended.")
     if len(found) > _LISTED:
         found[_LISTED:] = [f"{len(found) - _LISTED} more layouts cannot win, for such reasons."]
@@ -148,14 +157,13 @@ def _on_conditions(ranking: Ranking) -> list[str]:
     """Notes a search that spanned several invocations, and final runs that do not count."""
     found, verdict = [], ranking.verdict
     if len({each.trial.conditions[0] for each in ranking.ranked}) > 1:
-        found.append(
-            "The search ran in several parts, whose times may not compare. "
-            "The final measures the fastest of them side by side."
-        )
+        found.append("The study ran in several parts. Layouts that ran in two link their times.")
     runs = [run for each in verdict.results for run in each.set_aside] if verdict else []
-    if verdict and runs and not verdict.is_disturbed:
+    if runs:
         numbers = ", ".join(str(number) for number in sorted(run.number for run in runs))
-        found.append(f"Trials that disagreed with their repeats, and do not count: {numbers}.")
+        found.append(
+            f"Trials that were far slower than their repeats, and do not count: {numbers}."
+        )
     return found
 
 
@@ -189,12 +197,12 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
     if verdict is None:
         if ranking.leader is None:
             return []
-        return [f"No winner is confirmed yet. In the search, {ranking.leader.layout} leads."]
+        return [f"No winner is confirmed yet. So far, {ranking.leader.layout} leads."]
     winner, found = verdict.winner.layout_result, []
-    if tied := [str(each.layout_result.layout) for each in verdict.results[1:] if each.is_tied]:
-        found.append(
-            f"It is tied with {'; '.join(tied)}. A close tie goes to the lower memory peak."
-        )
+    if tied := [each.layout_result for each in verdict.results[1:] if each.is_tied]:
+        is_slower = ranking.speed_of(winner.key) < ranking.speed_of(tied[0].key)
+        why = ", and has the lower memory peak" * is_slower
+        found.append(f"It is tied with {'; '.join(str(each.layout) for each in tied)}{why}.")
     if failures := winner.failures:
         numbers = ", ".join(str(trial.number) for trial in failures)
         found.append(
@@ -206,21 +214,23 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
             f"{headroom:.0%} of `headroom`. A long run may run out of memory."
         )
     for each in ranking.ranked[: ranking.ranked.index(winner)]:
-        lead = each.measurement.sustained_per_s / winner.measurement.sustained_per_s - 1
+        lead = ranking.speed_of(each.key) / ranking.speed_of(winner.key) - 1
         passed_over = f"{each.layout} was {lead:.1%} faster in the search, but"
         if each.is_eligible and each.has_failed:
             found.append(f"{passed_over} failed when it was measured again.")
+        elif each in ranking.allowed and not each.whole_runs:
+            found.append(f"{passed_over} has not run whole steps from a cold start.")
         elif each.is_eligible and winner.has_headroom and not each.has_headroom:
             found.append(
                 f"{passed_over} has {each.spare:.1%} of the device to spare, under the "
                 f"{headroom:.0%} of `headroom`."
             )
-    figures = measured(verdict.winner.trial)
-    if (share := (figures.data_wait_s or 0) / figures.step_s) > _STARVED:
+    figures = ranking.figures_of(verdict.winner.trial)
+    if (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
         )
-    return found + on_routing(ranking.job.spec)
+    return found + on_routing(ranking.job.spec) + on_the_evidence(ranking, verdict)
 
 
 def advice(ranking: Ranking, untried: int) -> list[str]:

@@ -23,7 +23,7 @@ class Payback:
 
     @classmethod
     def of(cls, ranking: Ranking, spent: Ledger) -> Self | None:
-        """None unless the final found the winner faster than the baseline."""
+        """None unless the study found the winner faster than the baseline."""
         verdict, job = ranking.verdict, ranking.job
         if not (verdict and verdict.speedup and verdict.speedup.value > 1):
             return None

@@ -1,33 +1,31 @@
-"""A study's trials, ranked.
+"""A study's trials, ranked. The baseline is the user's present layout."""
 
-The search tries many layouts. The final then measures the fastest few again at the full batch, and
-its verdict names the winner.
-"""
-
+import math
+import statistics
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tuner.knobs.layout import Layout
-from tuner.records import Outcome, Phase, Result, StopHints, Trial, needs_whole_steps
-from tuner.results.final import Final, contenders
-from tuner.results.layout_results import LayoutResult, layout_results_of
+from tuner.measure.rule import Price, Rule
+from tuner.measure.speeds import Run, Speeds
+from tuner.records import Ending, Measurement, Outcome, Result, Trial
+from tuner.results.layout_results import LayoutResult, contenders, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
-from tuner.results.race import Entry
-from tuner.results.screening import log_speed
 from tuner.results.verdict import Verdict, verdict_of
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
-from tuner.store.study import read_trials
+from tuner.store.study import read_study
 from tuner.trainers.registry import problem_of_job
 
 
 @dataclass(frozen=True)
 class Ranking:
-    """All that follows from a job's trials: the order of layouts, the final and the winner."""
+    """All that follows from a job's trials: each layout's speed, their order and the winner."""
 
     job: Job
     trials: tuple[Trial, ...]
+    ending: Ending | None = None  # None while the study is not over
 
     @cached_property
     def baseline(self) -> Layout | None:
@@ -43,64 +41,78 @@ class Ranking:
         return check_losses(self.trials, self.baseline)
 
     @cached_property
+    def runs(self) -> list[Run]:
+        """The trials that were timed."""
+        return [Run.of(trial) for trial in self.trials if trial.measurement]
+
+    @cached_property
+    def speeds(self) -> Speeds:
+        """The source of every layout's speed. A trial must have been timed."""
+        return Speeds(self.runs)
+
+    @cached_property
     def ranked(self) -> list[LayoutResult]:
-        """The layouts that ran in the search, fastest first."""
-        return layout_results_of(self.job, self.trials, self.baseline, self.losses)
+        """The layouts that ran, fastest first."""
+        found = layout_results_of(self.job, self.trials, self.baseline, self.losses)
+        return sorted(found, key=lambda each: -self.speeds.mean(each.key))
 
     @cached_property
-    def final(self) -> Final:
-        """The finalists and their runs so far."""
-        return Final.of(self.ranked, self.job.spec.final, self._has_warmed_up_late)
-
-    @cached_property
-    def verdict(self) -> Verdict | None:
-        """The result of the final, or None until it has a winner."""
-        # One log format serves all trials, and a time such as 0.10 may be printed as 0.1.
-        resolutions = (t.measurement.resolution_s for t in self.trials if t.measurement)
-        return verdict_of(self.final, min(resolutions, default=0))
+    def allowed(self) -> list[LayoutResult]:
+        """Those of them that may win."""
+        return contenders(self.ranked)
 
     @property
     def leader(self) -> LayoutResult | None:
-        """The fastest layout of the search that may win. Its speed may be extrapolated."""
-        return next(iter(contenders(self.ranked)), None)
-
-    def hints(self, phase: Phase) -> StopHints:
-        """What lets the next trial stop early: a speed to beat, and whether warm-up may run late.
-
-        Only a search trial gets a speed to beat, and only from a leader with memory to spare.
-        """
-        leader = self.leader if phase == "search" else None
-        to_beat = leader.measurement.sustained_per_s if leader and leader.has_headroom else None
-        has_run = any(trial.measurement for trial in self.trials)
-        may_warm_up_late = not has_run or self._has_warmed_up_late
-        return StopHints(to_beat, may_warm_up_late, has_run, needs_whole_steps(self.trials))
+        """The fastest layout that may win. Its speed may be extrapolated."""
+        return next(iter(self.allowed), None)
 
     @cached_property
-    def _has_warmed_up_late(self) -> bool:
-        """True if some trial's steps were still much slower after its fixed warm-up."""
-        return any(t.measurement and t.measurement.has_warmed_up_late for t in self.trials)
+    def standing(self) -> Verdict | None:
+        """The verdict as things stand; None until a layout that may win has run whole."""
+        if not self.allowed:
+            return None
+        return verdict_of(self.speeds, self.ranked, self.allowed, self.job.spec.final.finalists)
+
+    @property
+    def verdict(self) -> Verdict | None:
+        """The result of the study, once it is over."""
+        return self.standing if self.ending else None
 
     @cached_property
     def best(self) -> Trial | None:
-        """The winner; until there is one, the fastest trial that ran the full batch."""
-        if self.verdict:
-            return self.verdict.winner.trial
-        measured = [
-            trial
-            for layout_result in contenders(self.ranked)
-            for trial in (layout_result.trial, *layout_result.repeats)
-            if trial.measurement and trial.measurement.source == "measured"
-        ]
-        return max(measured, key=log_speed, default=None)
+        """The winner's trial; until there is one, that of the fastest at the full batch."""
+        for each in self.allowed if self.verdict is None else ():
+            if each.whole_runs:
+                break
+            if each.measurement.source == "measured":
+                return each.trial
+        return self.standing.winner.trial if self.standing else None
+
+    def rule(self, spent_s: float = 0, cold_start_s: float = 0) -> Rule:
+        """What is worth running next. `spent_s` is the study's wall time so far."""
+        spec, leader = self.job.spec, self.leader
+        baseline = next((e.key for e in self.ranked if e.is_baseline and not e.has_failed), None)
+        run_s = math.inf
+        if leader and spec.run_samples:
+            run_s = spec.run_samples * spec.tokens_per_sample / self.speed_of(leader.key)
+        least_s = [run.least_s(spec.trial) for run in self.runs]
+        price = Price(
+            launches=sum(not trial.is_void for trial in self.trials),
+            min_gain=spec.budget.min_gain,
+            usual_s=statistics.fmean(least_s) if least_s else None,
+            run_s=run_s,
+            spent_s=spent_s,
+        )
+        allowed = [each.key for each in self.allowed]
+        return Rule(self.runs, allowed, baseline, price, spec.trial, spec.final, cold_start_s)
 
     def for_the_sampler(self) -> list[Trial]:
         """The trials as the search's sampler should learn from them.
 
-        Those of a layout that cannot win, for its loss or its climbing memory, become failures.
+        Those of a layout that turned out unable to win become failures.
         """
-        allowed = {each.layout.effective() for each in contenders(self.ranked)}
-        suspect = (each for each in self.ranked if each.fault or each.is_memory_climbing)
-        barred = {each.layout.effective() for each in suspect} - allowed
+        suspect = (e for e in self.ranked if e.fault or e.is_memory_climbing or e.has_failed)
+        barred = {each.key for each in suspect} - {each.key for each in self.allowed}
         return [
             replace(trial, result=Result(Outcome.NUMERIC))
             if barred and trial.measurement and trial.layout.effective() in barred
@@ -108,26 +120,25 @@ class Ranking:
             for trial in self.trials
         ]
 
-    def for_the_stop(self) -> list[Trial]:
-        """The trials that decide whether the search goes on.
+    def speed_of(self, layout: Layout) -> float:
+        """The tokens (or samples) a second of a layout that was timed, over all of its runs."""
+        return math.exp(self.speeds.mean(layout.effective()))
 
-        A run of the final that only confirms its search trial is no reason to reopen the search,
-        which would cost the final its runs so far.
-        """
-        no_news = {
-            run.number
-            for each in self.ranked
-            for run in each.repeats
-            if run.measurement and Entry(each.trial, run, can_win=True).is_confirmed
-        }
-        return [t for t in self.for_the_sampler() if not (t.measurement and t.number in no_news)]
+    def figures_of(self, trial: Trial) -> Measurement:
+        """A timed trial's measurement, at the speed of its layout if it is one that gives that."""
+        found, layout = trial.measurement, trial.layout.effective()
+        assert found is not None
+        if not trial.is_whole and any(r.trial.is_whole for r in self.runs if r.layout == layout):
+            return found
+        return replace(found, mean_s=found.tokens_per_step / self.speed_of(layout))
 
-    def figures_of(self, trial: Trial) -> str:
-        """A trial's speed and memory as text. The winner's cover its counted runs in the final."""
-        winner = self.verdict and self.verdict.winner
-        return str(winner if winner and winner.trial == trial else trial.measurement)
+    def speedup_of(self, layout: Layout) -> float | None:
+        """The speed of a layout that was timed, over the baseline's; None if that was not."""
+        baseline = next((each for each in self.ranked if each.is_baseline), None)
+        return self.speed_of(layout) / self.speed_of(baseline.key) if baseline else None
 
 
 def read_ranking(folder: StudyFolder) -> Ranking:
     """Opens a stored study and ranks its trials."""
-    return Ranking(folder.read_job(), tuple(read_trials(folder)))
+    job, (trials, ending) = folder.read_job(), read_study(folder)
+    return Ranking(job, tuple(trials), ending)

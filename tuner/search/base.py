@@ -1,9 +1,10 @@
 """The interface that every sampler implements."""
 
+import math
 import random
 from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from optuna import Study
 from optuna.distributions import BaseDistribution
@@ -13,6 +14,14 @@ from optuna.trial import FrozenTrial
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.space.coding import Coding
+
+
+class Prospect(NamedTuple):
+    """A layout that has not been tried."""
+
+    layout: Layout
+    gain: float  # expected, as a share of the best speed so far
+    steps_s: float  # that its trial would spend in steps; 0 if that is not known
 
 
 class LayoutSampler(BaseSampler):
@@ -36,12 +45,16 @@ class LayoutSampler(BaseSampler):
         self._offered = candidates
 
     def reason_to_stop(self) -> str | None:
-        """Says why no layout on offer is worth a trial, or returns None if one is."""
+        """Says why no layout on offer can run, or returns None if one may."""
         return None
 
-    def expected_steps_s(self) -> float:
-        """The seconds that its next choice would spend in steps, or 0 if it cannot tell."""
-        return 0
+    def prospect(self) -> Prospect:
+        """What its next choice promises. A sampler that cannot tell promises everything."""
+        return Prospect(self._offered[0], math.inf, 0)
+
+    def likeliest(self) -> Sequence[Layout]:
+        """The layouts on offer, the most promising first."""
+        return self._offered
 
     @abstractmethod
     def choose(

@@ -25,7 +25,7 @@ from tuner.cost.timing import Scales, timing
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Result, Trial
-from tuner.search.base import LayoutSampler
+from tuner.search.base import LayoutSampler, Prospect
 from tuner.search.culprits import BROKEN, OwnValue, chances_broken
 from tuner.search.memory_posterior import MemoryPosterior
 from tuner.search.observations import Observations
@@ -33,16 +33,12 @@ from tuner.search.recompute_variants import RecomputeVariants
 from tuner.search.rehearsed import Rehearsed
 from tuner.search.step_time_posterior import Hint, Normal, StepTimePosterior
 from tuner.spec.schema import TrialLimits
-from tuner.spec.units import clock, span
 from tuner.store.rehearsals import Rehearsal
 
 _LEAST_TRIALS = 3  # before the models are trusted to stop
 _WARM_START_ERROR = 0.05  # another study's times are from another day, size or model
 _HOPELESS = 0.01  # a chance to run below this is not worth a trial
 _CAUTION = 3  # the exponent on the chance to run, until some layout has run
-_SHARE_OF_NOISE = 0.2  # a smaller gain would not be seen, so its layout would not win
-_LONG_SEARCH = 8  # timed trials; where the cost models fit, a search has ended before
-_HIGHEST_BAR = 0.01  # an expected gain that is worth a trial, however many have gained nothing
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
 _MOST_SCORED = 6000  # layouts that get the whole posterior, which is 30 times dearer
 _CHANCE_WEIGHT = 0.1  # in choosing those, a tenth of the chance counts as a fifth less speed
@@ -56,10 +52,8 @@ class SamplerInputs:
 
     case_of: Callable[[Layout], Case]
     limits: TrialLimits
-    min_gain: float
     own_knobs: tuple[Knob, ...] = ()  # the cost models do not know these
-    run_samples: float | None = None  # of the training that the study is for
-    is_length_stated: bool = False  # else it is the command's, which may be only a test's
+    is_length_stated: bool = False  # by the user, who may want the search to stop at once
     headroom: float = 0
     has_headroom: Callable[[Measurement], bool] = lambda _: True
     is_allowed: Callable[[Layout], bool] = lambda _: False  # for one that the space does not list
@@ -164,76 +158,29 @@ class Guided(LayoutSampler):
         """
         return candidates[self._cached_scores().best_index]
 
-    def expected_steps_s(self) -> float:
-        """The predicted seconds of the best candidate's trial, without its start-up."""
+    def prospect(self) -> Prospect:
+        """Its next choice, and the most that any layout on offer is expected to gain.
+
+        The models are trusted with that only after a few trials.
+        """
         scores = self._cached_scores()
+        is_trusted = scores.timed >= (1 if self._inputs.is_length_stated else _LEAST_TRIALS)
         is_known = scores.timed or not self._forecast.doubt[0]
-        return float(scores.trial_s[scores.best_index]) - self._start_s if is_known else 0
+        steps_s = float(scores.trial_s[scores.best_index]) - self._start_s if is_known else 0
+        gain = float(scores.gain.max()) if is_trusted else np.inf
+        return Prospect(self._offered[scores.best_index], gain, steps_s)
+
+    def likeliest(self) -> Sequence[Layout]:
+        """The layouts on offer, by their expected gain for each second."""
+        scores = self._cached_scores()
+        return [self._offered[n] for n in np.argsort(-scores.gain / scores.trial_s, kind="stable")]
 
     def reason_to_stop(self) -> str | None:
-        """Says why to stop, if no candidate is likely to fit, to pay, or to gain `min_gain`.
-
-        Noise and trials without a gain raise that bar. It never stops if `min_gain` is 0.
-        """
-        scores, min_gain = self._cached_scores(), self._inputs.min_gain
-        if not min_gain:
-            return None
+        """Says so if no layout on offer is likely to fit."""
+        scores = self._cached_scores()
         if scores.tried >= _LEAST_TRIALS and scores.chance.max() < _HOPELESS:
             return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
-        if scores.timed >= (1 if self._inputs.is_length_stated else _LEAST_TRIALS) and (
-            reason := self._costs_more_than_it_saves(scores)
-        ):
-            return reason
-        least = max(min_gain, _SHARE_OF_NOISE * self._usual_error())
-        bar = "budget.min_gain" if least == min_gain else "the least that this noise can show"
-        # Promises that keep failing show a posterior that is too wide, so it takes a larger one.
-        fruitless = self._fruitless() if scores.timed >= _LONG_SEARCH else 0
-        if (raised := min(least * 2**fruitless, _HIGHEST_BAR)) > least:
-            least, bar = raised, f"the least after {fruitless} trials without a gain"
-        if scores.timed >= _LEAST_TRIALS and scores.gain.max() < least:
-            return (
-                f"more trials are unlikely to pay: the most promising is expected to gain "
-                f"{scores.gain.max():.2%}, and {bar} is {least:.2%}"
-            )
         return None
-
-    def _costs_more_than_it_saves(self, scores: _Scores) -> str | None:
-        """Says so if no trial should save the run as much time as it takes. One must have run."""
-        if not (samples := self._inputs.run_samples):
-            return None
-        run_s = samples / max(self._samples_per_s())
-        results = [t.result for t in self._trials if t.phase == "search" and t.result]
-        starts_s = [
-            r.wall_s - sum(s.step_s for s in r.steps) for r in results if r.wall_s and r.steps
-        ]
-        trial_s = scores.trial_s + max(0, float(np.median(starts_s or [0])) - self._start_s)
-        saved_s = run_s * -np.expm1(-scores.gain)
-        best = int(np.argmax(saved_s - trial_s))
-        if saved_s[best] > trial_s[best]:
-            return None
-        return (
-            f"no trial is worth its cost: the best would take {clock(trial_s[best])}, and is "
-            f"expected to save {clock(saved_s[best])} of a run of {span(run_s / 3600)}. For a "
-            "longer run, give --tokens or --samples"
-        )
-
-    def _fruitless(self) -> int:
-        """The number of search trials that were timed after the fastest. One must have been."""
-        speeds = self._samples_per_s()
-        return len(speeds) - 1 - int(np.argmax(speeds))
-
-    def _samples_per_s(self) -> list[float]:
-        """The speed of each timed search trial, in their order; 0 for one that cannot win."""
-        return [
-            t.layout.gbs / t.measurement.sustained_s * self._can_win(t.layout, t.result)
-            for t in self._trials
-            if t.phase == "search" and t.result and t.measurement
-        ]
-
-    def _usual_error(self) -> float:
-        """The median relative standard error of the trials' step times."""
-        measured = (trial.measurement for trial in self._trials if trial.measurement)
-        return float(np.median([each.error for each in measured if len(each.steps_s) > 1] or [0]))
 
     def _cached_scores(self) -> _Scores:
         """The candidates' scores for the next trial, computed once until `offer` changes them."""

@@ -1,15 +1,17 @@
 """The search loop: propose a trial, dispatch it, record its result.
 
-The `search` phase tries new layouts. The final, or `confirm` phase, then measures the best few, the
-finalists, again.
+A trial of the `search` phase tries a new layout, and one of the final, `confirm`, repeats one.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from tuner.dispatch.base import Dispatcher
 from tuner.knobs.layout import Layout
-from tuner.records import Outcome, Phase, StopHints, Trial
+from tuner.knobs.switches import added_start_s
+from tuner.measure.rule import Option, Price, Rule, Terms
+from tuner.records import Ending, Outcome, Phase, Trial, needs_whole_steps
 from tuner.results.ranking import Ranking
 from tuner.search.base import LayoutSampler
 from tuner.search.budget import TimeBudget
@@ -18,6 +20,7 @@ from tuner.search.running import Listener, RunningTrials, TrialStarted
 from tuner.store.study import Study
 
 _TICK_S = 0.2
+_NAMED = 5  # of the layouts that a budget leaves untried
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Proposal:
     layouts: Sequence[Layout]  # the sampler picks one
     phase: Phase
     wanted: int = 1  # the trials that could start now, this one among them
+    terms: Terms = field(default_factory=Terms)
 
 
 @dataclass(frozen=True)
@@ -36,11 +40,13 @@ class SearchEnd:
     reason: str
     candidates: Candidates
     is_cut_short: bool = False  # by a limit in time
+    is_a_failure: bool = False  # so the study is not over
+    untried: Sequence[Layout] = ()  # for lack of budget, the most promising first
 
 
 @dataclass(frozen=True)
 class Search:
-    """The loop that runs a study's search and then its final.
+    """The loop that runs a study.
 
     `budget` is the most search trials in the study, and `at_once` the most that run together.
     """
@@ -49,9 +55,11 @@ class Search:
     pool: CandidatePool
     sampler: LayoutSampler
     budget: int
+    min_gain: float  # 0 tries new layouts until the budget is spent
     # None where a time cannot be measured again, as in a table.
     ranking_of: Callable[[Sequence[Trial]], Ranking] | None = None
     time_budget: TimeBudget | None = None
+    baseline: Layout | None = None  # without the knobs that have no effect in it
     at_once: int = 1
     first_failures: int | None = None  # it gives up after these, if no trial has run
 
@@ -61,13 +69,13 @@ class Search:
         with RunningTrials(self.study, dispatcher, emit) as running:
             while True:
                 reason = self._reason_to_give_up(ended)
-                action = self._ending(reason) if reason else self.next_proposal()
+                action = self._giving_up(reason) if reason else self.next_proposal()
                 if isinstance(action, SearchEnd) and not running:
-                    return action
+                    return self.record(action)
                 has_waited = False
                 while not (just_ended := running.collect(_TICK_S if has_waited else 0)):
                     if limit := self.time_budget and self.time_budget.used_up():
-                        return self._ending(limit, is_cut_short=True)
+                        return self.record(self.cut_short(limit))
                     if isinstance(action, Proposal) and self._has_room(action, running, dispatcher):
                         if not has_waited:  # else it is stale, and is made anew
                             self._start(action, running)
@@ -82,25 +90,38 @@ class Search:
         It follows from the trials and the time alone, so an interruption changes nothing.
         """
         trials = self.study.trials()
-        left = self.pool.candidates(trials)
-        ranking = self.ranking_of and self.ranking_of(trials)
-        time_budget = self.time_budget if ranking else None
-        reason = self._reason_to_stop(left, ranking.for_the_stop() if ranking else trials)
-        steps_s = 0.0
-        if reason is None and time_budget and ranking:
-            steps_s = self.sampler.expected_steps_s()
-            reason = time_budget.closes_search(ranking, steps_s)
-        if reason is None:
-            wanted = min(len(left.urgent) + len(left.untried), self.budget - budget_spent(trials))
-            proposal = Proposal(left.next, "search", wanted)
-        elif due := ranking and ranking.final.due:
-            proposal = Proposal((due,), "confirm")
+        left, ranking = self.pool.candidates(trials), self.ranking_of and self.ranking_of(trials)
+        rule = self._rule(trials, ranking)
+        new = self._new_layout(left, ranking.for_the_sampler() if ranking else trials, rule)
+        # A repeat runs alone, so it waits. A study that has ended stays so, but for new layouts.
+        ended, is_busy = self.study.ending, any(trial.result is None for trial in trials)
+        repeat = None if is_busy or (ended and not ended.is_cut_short) else rule.repeat()
+        if not isinstance(new, SearchEnd):
+            if not repeat or rule.final.rounds or new[1].rate >= repeat[1].rate:
+                return new[0]
+            new = SearchEnd("", left)
+            due: Layout | None = repeat[0]
         else:
-            return SearchEnd(reason, left)
-        if time_budget and ranking:
-            limit = time_budget.refuses(ranking, proposal.phase, proposal.layouts[0], steps_s)
-            return SearchEnd(limit, left, is_cut_short=True) if limit else proposal
-        return proposal
+            due = rule.owed[0] if rule.owed else repeat and repeat[0]
+        if due is None:
+            return new
+        if limit := self._lacks(rule.whole_s(due)):
+            return self.cut_short(limit)
+        assert ranking is not None
+        layout = next(each.layout for each in ranking.ranked if each.key == due)
+        return Proposal((layout,), "confirm", terms=Terms(rule, "confirm", self._left_s))
+
+    def cut_short(self, limit: str) -> SearchEnd:
+        """The end of a study that a limit in time has stopped."""
+        trials = self.study.trials()
+        left = self.pool.candidates(trials)
+        return SearchEnd(limit, left, is_cut_short=True, untried=self._likeliest(left, trials))
+
+    def record(self, end: SearchEnd) -> SearchEnd:
+        """Stores why the study has stopped, and returns that."""
+        ending = Ending(end.reason, end.is_cut_short, len(end.untried), (*end.untried[:_NAMED],))
+        self.study.end(None if end.is_a_failure else ending)
+        return end
 
     def try_one(self, proposal: Proposal, dispatcher: Dispatcher, emit: Listener) -> None:
         """Runs one trial of this proposal to its end, whatever the budget says.
@@ -123,17 +144,12 @@ class Search:
         ranking = self.ranking_of and self.ranking_of(earlier)
         self.sampler.offer(proposal.layouts, ranking.for_the_sampler() if ranking else earlier)
         trial = self.study.begin(self.sampler, self.sampler.coding, proposal.phase)
-        if self.ranking_of and ranking and proposal.phase == "confirm":
-            # A race drops finalists, so the total is that of the final as it opened.
-            opening = self.ranking_of([each for each in earlier if each.phase == "search"]).final
-            most = max(opening.most, ranking.final.most)
-            started = TrialStarted(trial, ranking.final.done + 1, most)
-        else:
-            started = TrialStarted(trial, budget_spent(earlier) + 1, self.budget)
-        running.start(started, ranking.hints(proposal.phase) if ranking else StopHints())
+        repeats = sum(each.phase == "confirm" for each in earlier)
+        place = 1 + (budget_spent(earlier) if proposal.phase == "search" else repeats)
+        running.start(TrialStarted(trial, place, self.budget, proposal.terms))
 
-    def _ending(self, reason: str, *, is_cut_short: bool = False) -> SearchEnd:
-        return SearchEnd(reason, self.pool.candidates(self.study.trials()), is_cut_short)
+    def _giving_up(self, reason: str) -> SearchEnd:
+        return SearchEnd(reason, self.pool.candidates(self.study.trials()), is_a_failure=True)
 
     def _reason_to_give_up(self, ended: Sequence[Trial]) -> str | None:
         """Says why failures end this run, if they do. The user may fix something and resume.
@@ -148,14 +164,56 @@ class Search:
             return f"{failures} trials have failed and none has run, so the fault may be in all"
         return None
 
-    def _reason_to_stop(self, left: Candidates, trials: Sequence[Trial]) -> str | None:
-        """Says why the search phase is over, if it is. If not, `left.next` is now on offer.
+    @property
+    def _left_s(self) -> float:
+        return self.time_budget.left_s if self.time_budget else math.inf
 
-        The sampler may not stop it while a layout is urgent: due to go first, or to be retried.
+    def _lacks(self, seconds: float) -> str | None:
+        return self.time_budget.lacks(seconds) if self.time_budget else None
+
+    def _rule(self, trials: Sequence[Trial], ranking: Ranking | None) -> Rule:
+        if ranking is None:
+            return Rule(price=Price(len(trials), self.min_gain))
+        if budget := self.time_budget:
+            return ranking.rule(budget.meter.read().wall_s, budget.cold_start_s)
+        return ranking.rule(sum(trial.result.wall_s or 0 for trial in trials if trial.result))
+
+    def _likeliest(self, left: Candidates, trials: Sequence[Trial]) -> list[Layout]:
+        """The layouts that have no result yet, the most promising first."""
+        if left.untried:
+            self.sampler.offer(left.untried, trials)
+        return [*left.urgent, *(self.sampler.likeliest() if left.untried else ())]
+
+    def _new_layout(
+        self, left: Candidates, trials: Sequence[Trial], rule: Rule
+    ) -> tuple[Proposal, Option] | SearchEnd:
+        """The trial of a new layout, with what it promises, or why there is to be none.
+
+        Layouts that are slow to start come once no other is worth a trial.
         """
         if not left.next:
-            return "every layout has been tried or ruled out"
-        if budget_spent(trials) >= self.budget:
-            return f"the budget of {self.budget} trials is spent"
-        self.sampler.offer(left.next, trials)
-        return None if left.urgent else self.sampler.reason_to_stop()
+            return SearchEnd("every layout has been tried or ruled out", left)
+        if (room := self.budget - budget_spent(trials)) <= 0:
+            spent = f"the budget of {self.budget} trials is spent"
+            return SearchEnd(spent, left, untried=self._likeliest(left, trials))
+        leader, ends = next(iter(rule.contenders), None), list[SearchEnd]()
+        slow = [x for x in left.next if x.own and added_start_s(x, leader)] if rule.runs else []
+        cheap = [x for x in left.next if not added_start_s(x, leader)] if slow else left.next
+        for layouts in filter(None, (cheap, slow)):
+            self.sampler.offer(layouts, trials)
+            layout, gain, steps_s = self.sampler.prospect()
+            added_s = added_start_s(layout, leader)
+            option = Option(gain, rule.start_s(is_whole=False) + added_s + steps_s or 1)
+            # The user's own layout, and a second try, run whatever they promise.
+            if left.urgent or not self.min_gain:
+                option = option._replace(gain=math.inf)
+            elif reason := self.sampler.reason_to_stop() or rule.price.refuses(option, added_s):
+                ends.append(SearchEnd(reason, left))
+                continue
+            is_own = bool(left.urgent) and layout.effective() == self.baseline
+            terms = rule.terms(option, self._left_s, is_own or needs_whole_steps(trials), added_s)
+            if terms is None:
+                return self.cut_short(self._lacks(math.inf) or "")
+            wanted = min(len(left.urgent) + len(left.untried), room)
+            return Proposal(layouts, "search", wanted, terms), option
+        return ends[0]

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from tuner.knobs.layout import Layout
+from tuner.knobs.switches import added_start_s
 from tuner.records import Trial
 from tuner.search.culprits import chances_broken, has_crashed
 from tuner.space.switching import Bundle, Switches
@@ -28,11 +29,22 @@ class Neighbours:
         speeds = {t.layout: t.measurement.sustained_per_s for t in searched if t.measurement}
         anchors = sorted(speeds, key=speeds.__getitem__, reverse=True)[:_ANCHORS]
         too_large = [trial.layout for trial in searched if trial.state == "pruned"][-1:]
-        found = [each for x in (*anchors, *too_large) for each in self.switches.neighbours(x)]
+        # A switch that is slow to start is tried on the leader, or to make a layout fit.
+        first = (anchors or too_large)[:1]
+        found = [
+            each
+            for x in (*anchors, *too_large)
+            for each in self.switches.neighbours(x)
+            if x in first or not added_start_s(each, x)
+        ]
         # An expert's switch is turned off only once the structure has been tried.
         for x in self.likeliest[:_TUNED_UNTRIED]:
             on = {pair for pair in x.own if pair[1] is True}
-            found += (each for each in self.switches.neighbours(x) if on <= {*each.own})
+            found += (
+                each
+                for each in self.switches.neighbours(x)
+                if on <= {*each.own} and not added_start_s(each, x)
+            )
         crashed = [trial.layout for trial in searched if has_crashed(trial)][-1:]
         structures = (*anchors, *crashed, *self.likeliest[:_LIKELY])
         for bundle in self._bundles(anchors[:1], searched):

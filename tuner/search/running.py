@@ -9,7 +9,8 @@ from typing import Self
 
 from tuner.dispatch.base import Dispatcher
 from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Result, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import INTERRUPTED, Result, Trial
 from tuner.store.study import Study
 
 _STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
@@ -34,11 +35,12 @@ BETWEEN_TRIALS = Stage("getting the next trial and its devices ready")
 
 @dataclass(frozen=True)
 class TrialStarted:
-    """A trial has started, as number `place` in its phase, which takes at most `budget`."""
+    """A trial has started, as number `place` in its phase. A search has `budget` at most."""
 
     trial: Trial
     place: int  # from 1
     budget: int
+    terms: Terms
 
 
 @dataclass(frozen=True)
@@ -83,13 +85,13 @@ class RunningTrials:
             has_result = work is not None and work.done() and not work.exception()
             self._finish(trial, work.result() if work and has_result else INTERRUPTED)
 
-    def start(self, started: TrialStarted, hints: StopHints) -> None:
+    def start(self, started: TrialStarted) -> None:
         """Announces the trial and hands it to the dispatcher."""
         trial = started.trial
         self._trials[trial] = None
         self._emit(started)
         self._trials[trial] = self._dispatcher.start(
-            trial, hints, lambda step: self._emit(Stepped(trial, step))
+            trial, started.terms, lambda step: self._emit(Stepped(trial, step))
         )
 
     def collect(self, wait_s: float) -> list[Trial]:

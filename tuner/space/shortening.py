@@ -10,7 +10,6 @@ from tuner.knobs.layout import Layout
 
 _LEAST_GAP = 3  # in micro-batches; a narrower one would multiply the noise
 _LEAST_SAVING = 1.5  # a whole step's micro-batches over a pair's
-_PAIRS_FOR_A_STEP = 3  # the most pairs that run in place of one whole step
 
 
 def short_counts(layout: Layout) -> tuple[int, int] | None:
@@ -18,16 +17,6 @@ def short_counts(layout: Layout) -> tuple[int, int] | None:
     few = layout.pp
     many = few + -(-_LEAST_GAP // few) * few  # whole rounds, as interleaving needs
     return (few, many) if layout.micro_batches > _LEAST_SAVING * (few + many) else None
-
-
-def most_pairs(layout: Layout, most_steps: int) -> int:
-    """The most pairs of short steps to time, in place of `most_steps` whole steps.
-
-    A pair does less work than a step, so it is noisier. Where pairs are cheap, more may run.
-    """
-    pair = sum(short_counts(layout) or (layout.micro_batches,))
-    affordable = int(most_steps * layout.micro_batches / (_LEAST_SAVING * pair))
-    return max(most_steps, min(affordable, _PAIRS_FOR_A_STEP * most_steps))
 
 
 def extrapolated_s(few: tuple[int, float], many: tuple[int, float], micro_batches: int) -> float:

@@ -1,6 +1,5 @@
 """The spec's fields."""
 
-import math
 import re
 from typing import Annotated, Literal
 
@@ -56,8 +55,7 @@ def _exportable(env: dict[str, str]) -> dict[str, str]:
     return env
 
 
-_MOST_STEPS, _MOST_QUICK_STEPS = 100, 6
-FINAL_STEPS = 20  # that a run of the final times, as far as `timed_for` allows
+_MOST_STEPS = 100
 BUILT_IN = "trials"
 PLAIN_ATTENTION = "plain-attention"  # a trainer's feature: it stores the scores
 UNEVEN_LENGTHS = "uneven-lengths"  # a feature: `model.seq` is only the longest sample's
@@ -121,7 +119,7 @@ class TrialLimits(Frozen):
 
     steps: Count = 3
     max_steps: Count | None = None  # after `warmup_steps`; None leaves it to what the steps show
-    timed_for: Seconds = 60  # steady steps that add up to this need no more beside them
+    timed_for: Seconds = 60  # timed steps that add up to this may be fewer than `steps`
     shorten: bool = True
     rehearse: AutoOrSwitch = "auto"  # auto is where rehearsals are expected to pay
     real_data: bool = False  # `training.data`, in place of synthetic samples
@@ -136,15 +134,9 @@ class TrialLimits(Frozen):
         """The most steps after `warmup_steps` that any trial takes."""
         return max(self.steps, self.max_steps or _MOST_STEPS)
 
-    @property
-    def most_quick_steps(self) -> int:
-        """`most_steps` for a search trial of the built-in trainer, whose warm-up is known."""
-        return max(self.steps, self.max_steps or _MOST_QUICK_STEPS)
-
-    def steps_in_final(self, step_s: float) -> int:
-        """All the steps that a steady run of the final usually takes."""
-        most = min(self.most_steps, max(self.steps, FINAL_STEPS))
-        return self.warmup_steps + min(most, math.ceil(self.timed_for / step_s))
+    def least_steps(self, step_s: float) -> int:
+        """The fewest steps of a launch, with its warm-up."""
+        return self.warmup_steps + min(self.steps, int(-(-self.timed_for // step_s)))
 
 
 class Budget(Frozen):
@@ -153,7 +145,7 @@ class Budget(Frozen):
     trials: Count = 20
     time: Seconds | None = None
     gpu_hours: Annotated[float, Field(gt=0, le=1e9)] | None = None
-    min_gain: Share = 0.0005  # that the next trial must promise; 0 spends the whole budget
+    min_gain: Share = 0.0005  # the least that a trial must promise; 0 spends the whole budget
     # The length of the run that is being tuned for. None leaves it to the command.
     tokens: Amount | None = None
     samples: Amount | None = None
@@ -163,7 +155,7 @@ class FinalSettings(Frozen):
     """A spec's `final`: how the fastest layouts are measured again."""
 
     finalists: Annotated[int, Field(ge=1, le=100)] = 3
-    rounds: Annotated[int, Field(ge=1, le=100)] | None = None  # None is a race
+    rounds: Annotated[int, Field(ge=1, le=100)] | None = None  # None leaves it to what is in doubt
     extra_rounds: Annotated[int, Field(ge=0, le=100)] = 3
     check_loss: bool = True
 

@@ -14,7 +14,7 @@ from pydantic import TypeAdapter
 
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.records import INTERRUPTED, Phase, Result, Trial
+from tuner.records import INTERRUPTED, Ending, Outcome, Phase, Result, Trial
 from tuner.space.coding import Coding
 from tuner.store.folder import StudyFolder
 from tuner.store.ledger import read_ledger
@@ -22,6 +22,7 @@ from tuner.store.ledger import read_ledger
 STUDY_NAME = "tune"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
 _LAYOUT, _RESULT = TypeAdapter(Layout), TypeAdapter(Result)
+_ENDING: TypeAdapter[Ending | None] = TypeAdapter(Ending | None)
 
 optuna.logging.set_verbosity(optuna.logging.WARNING)
 
@@ -78,14 +79,19 @@ def open_journal(folder: StudyFolder) -> JournalStorage:
     return JournalStorage(_SelfRepairingBackend(folder))
 
 
-def read_trials(folder: StudyFolder) -> list[Trial]:
-    """Reads a study's trials without taking its lock. The caller must not hold that lock.
+def read_study(folder: StudyFolder) -> tuple[list[Trial], Ending | None]:
+    """Reads a study's trials and ending without taking its lock, which the caller must not hold.
 
     If no tune is running the study, unfinished trials are returned as interrupted.
     """
     is_live = folder.is_locked() or read_ledger(folder).is_kept_elsewhere
-    trials = study.trials() if (study := _load(folder)) else []
-    return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials]
+    trials, ending = (study.trials(), study.ending) if (study := _load(folder)) else ([], None)
+    return [t if t.result or is_live else replace(t, result=INTERRUPTED) for t in trials], ending
+
+
+def read_trials(folder: StudyFolder) -> list[Trial]:
+    """The trials that `read_study` gives."""
+    return read_study(folder)[0]
 
 
 class Study:
@@ -120,11 +126,29 @@ class Study:
         self._ended = {trial.number: trial for trial in trials if trial.result}
         return trials
 
+    @property
+    def ending(self) -> Ending | None:
+        """Why the study stopped; None while it runs, and after an interruption."""
+        if "ending" in (stored := self._study.user_attrs):
+            return _ENDING.validate_python(stored["ending"])
+        # Earlier releases stored none, and ended with a run of the final.
+        last = self.trials()[-1:]
+        cut = (None, Outcome.INTERRUPTED)
+        is_over = last and last[0].phase == "confirm" and last[0].outcome not in cut
+        return Ending("the final is over") if is_over else None
+
+    def end(self, ending: Ending | None) -> None:
+        """Records why the study stopped, or with None that it goes on."""
+        stored = _ENDING.dump_python(ending, mode="json")
+        if self._study.user_attrs.get("ending", ...) != stored:
+            self._study.set_user_attr("ending", stored)
+
     def begin(self, sampler: BaseSampler, coding: Coding, phase: Phase) -> Trial:
         """Has the sampler choose a layout, and records a running trial of it.
 
         `coding` converts between layouts and Optuna's parameters.
         """
+        self.end(None)
         self._study.sampler = sampler
         asked = self._study.ask(coding.distributions)
         trial = Trial(asked.number, coding.decode(asked.params), None, phase)
@@ -161,7 +185,7 @@ def _load(folder: StudyFolder) -> Study | None:
         if not storage.get_all_studies():
             return None
         study = Study(storage)
-        study.trials()
+        _ = study.trials(), study.ending
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         raise InputError(
             f"{folder.journal} is damaged ({type(error).__name__}: {error}). "

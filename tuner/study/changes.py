@@ -1,7 +1,7 @@
 """What each change from the user's layout to the best one was worth."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import exp, log
 from statistics import fmean
 from typing import Literal
@@ -30,7 +30,10 @@ class Change:
 
 
 def changes_of(ranking: Ranking) -> list[Change]:
-    """The changes in the order of their knobs. Each is valued on top of those before it."""
+    """The changes in the order of their knobs, each valued on top of those before it.
+
+    Their factors multiply to the speed-up: the inferred ones share what the measured leave.
+    """
     job, baseline, best = ranking.job, ranking.baseline, ranking.best
     timed = [trial for trial in ranking.trials if trial.measurement]
     if not (baseline and best and baseline in (trial.layout.effective() for trial in timed)):
@@ -46,15 +49,19 @@ def changes_of(ranking: Ranking) -> list[Change]:
     forecast = inputs.forecast([inputs.case_of(layout) for layout in path])
     log_step_s = Guided(path, 0, inputs).step_time_posterior(searched).log_step_s(forecast).mean
     inferred = [log(x.gbs) - each for x, each in zip(path, log_step_s, strict=True)]
-    speeds: dict[Layout, list[float]] = {}
-    for trial in timed:
-        if trial.measurement and trial.measurement.source == "measured":
-            speed = log(trial.measurement.sustained_per_s)
-            speeds.setdefault(trial.layout.effective(), []).append(speed)
+    speeds = {
+        each.key: ranking.speeds.mean(each.key)
+        for each in ranking.ranked
+        if each.whole_runs
+        or each.measurement.source == "measured"
+        or each.key in (baseline, winner)
+    }
     found = []
     for place, (knobs, after) in enumerate(steps):
         before = path[place]
         gains = list(_measured_gains(speeds, knobs, before, after, problem.knobs))
+        if before in speeds and after in speeds:
+            gains = [speeds[after] - speeds[before]]
         found.append(
             Change(
                 before={knob.name: before[knob] for knob in knobs},
@@ -64,6 +71,13 @@ def changes_of(ranking: Ranking) -> list[Change]:
                 is_lossy=any(knob.is_lossy and after[knob] != knob.default for knob in knobs),
             )
         )
+    rest = speeds[winner] - speeds[baseline] - sum(log(each.speedup) for each in found)
+    # If all were measured, those from beside the path may still disagree with its ends.
+    beside = [n for n in range(len(found)) if not {*path[n : n + 2]} <= speeds.keys()]
+    loose = [n for n in beside if found[n].source == "inferred"] or beside[-1:]
+    for n in loose:
+        speedup = found[n].speedup * exp(rest / len(loose))
+        found[n] = replace(found[n], speedup=speedup, source="inferred")
     return found
 
 
@@ -85,7 +99,7 @@ def _steps(
 
 
 def _measured_gains(
-    speeds: dict[Layout, list[float]],
+    speeds: dict[Layout, float],
     changed: Sequence[Knob],
     before: Layout,
     after: Layout,
@@ -100,5 +114,5 @@ def _measured_gains(
     )
     for first in firsts:
         for second in seconds:
-            if rest[first] == rest[second] or (first, second) == (before, after):
-                yield fmean(speeds[second]) - fmean(speeds[first])
+            if rest[first] == rest[second]:
+                yield speeds[second] - speeds[first]

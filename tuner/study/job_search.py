@@ -14,7 +14,6 @@ from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Result
-from tuner.results.final import USUAL_ROUNDS
 from tuner.results.layout_results import has_headroom
 from tuner.results.ranking import Ranking
 from tuner.search.budget import TimeBudget
@@ -30,7 +29,6 @@ from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space,
 from tuner.space.rules import Problem
 from tuner.space.switching import Switches
 from tuner.spec.job import Job
-from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
 from tuner.tables.rows import Run
@@ -72,20 +70,13 @@ def search_of(
         pool,
         sampler,
         budget=job.spec.budget.trials,
-        ranking_of=lambda trials: Ranking(job, tuple(trials)),
+        min_gain=job.spec.budget.min_gain,
+        ranking_of=lambda trials: Ranking(job, tuple(trials), study.ending),
         time_budget=time_budget,
+        baseline=(own := baseline_of(problem)) and own.effective(),
         at_once=job.parallel or sampler.at_once,
         first_failures=_FIRST_FAILURES,
     )
-
-
-def on_the_final(spec: Spec, layouts: int) -> str:
-    """Says how many runs the final adds to the trials of a search among this many layouts."""
-    searched = min(spec.budget.trials, layouts)
-    finalists = min(spec.final.finalists + (spec.baseline is not None), searched)
-    runs = finalists * (spec.final.rounds or USUAL_ROUNDS)
-    unless = ", or more if they are disturbed" * (spec.final.extra_rounds > 0)
-    return f"A final then measures the fastest again, in up to {runs} run{'s' * (runs > 1)}{unless}"
 
 
 def expected_cost(job: Job, search: Search) -> str:
@@ -146,8 +137,6 @@ def sampler_inputs(
         case_of=lambda layout: Case(setting, layout),
         own_knobs=problem.own_knobs,
         limits=job.spec.trial,
-        min_gain=job.spec.budget.min_gain,
-        run_samples=job.spec.run_samples,
         is_length_stated=bool(job.spec.budget.tokens or job.spec.budget.samples),
         headroom=job.spec.headroom,
         has_headroom=lambda measurement: has_headroom(job, measurement),

@@ -53,7 +53,6 @@ def replay_sweep(
     inputs = SamplerInputs(
         case_of=dict(zip(layouts, cases, strict=True)).__getitem__,
         limits=TrialLimits(shorten=False),
-        min_gain=Budget().min_gain,
         own_knobs=own_knobs,
         calibration=calibration,
     )
@@ -62,6 +61,7 @@ def replay_sweep(
         CandidatePool(layouts, Dominance(rows[0].layers)),
         make_sampler(sampler_name, layouts, seed, inputs),
         budget=trials or len(rows),
+        min_gain=Budget().min_gain,
     )
     dispatcher = TableDispatcher(dict(zip(layouts, rows, strict=True)))
     ending = search.run(dispatcher, lambda _: None)

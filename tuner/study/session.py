@@ -17,7 +17,6 @@ from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
-from tuner.records import needs_whole_steps
 from tuner.rehearsal.launches import why_not
 from tuner.rehearsal.rounds import RehearsingDispatcher, recall
 from tuner.results.ranking import Ranking
@@ -43,7 +42,7 @@ from tuner.store.imported import read_imported
 from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
-from tuner.study.job_search import expected_cost, on_the_final, search_of
+from tuner.study.job_search import expected_cost, search_of
 from tuner.trainers.hiding import referenced_secrets
 from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, trainer_of
 from tuner.trainers.specs import cautions
@@ -106,8 +105,7 @@ def run_study(
                         "Run it again with more --time or --gpu-hours, or in a new allocation. "
                         "`tune doctor` checks the devices alone."
                     ) from None
-                left = search.pool.candidates(study.trials())
-                ending = SearchEnd(str(limit), left, is_cut_short=True)
+                ending = search.cut_short(str(limit))
                 return _conclude(search, folder, ending, emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
             _check_hook(job, emit)
@@ -123,7 +121,7 @@ def run_study(
             watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
             rehearsing = RehearsingDispatcher(dispatcher, search, job, folder, watch, emit)
             emit(BETWEEN_TRIALS)
-            ending = search.run(rehearsing, _around_trials(job, study, folder, watch, emit))
+            ending = search.run(rehearsing, _around_trials(job, folder, watch, emit))
             watch.check("the last trial")  # one that was cut has had no event
             emit(Stage("giving the devices back"))
         return _conclude(search, folder, ending, emit)
@@ -264,21 +262,17 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
         )
     )
     emit(Notice(str(search.time_budget)))
-    emit(Notice(on_the_final(job.spec, len(search.pool.space))))
     if not search.study.trials():
         emit(Notice(expected_cost(job, search)))
 
 
-def _around_trials(
-    job: Job, study: Study, folder: StudyFolder, watch: OutputWatch, emit: Listener
-) -> Listener:
+def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
     """Wraps `emit` to write each trial's script before it, and check what it wrote after it."""
 
     def listen(event: Event) -> None:
         if isinstance(event, TrialStarted):
             folder.keep_reserve()
-            as_run = job.with_whole_steps() if needs_whole_steps(study.trials()) else job
-            script = trial_script(as_run, event.trial)
+            script = trial_script(job, event.trial, event.terms.purpose)
             folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
             watch.before(event.trial)
@@ -292,6 +286,7 @@ def _around_trials(
 def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: Listener) -> Summary:
     """Ranks the trials, and writes the launch script if there is a best one."""
     assert search.ranking_of is not None
+    search.record(ending)
     ranking = search.ranking_of(search.study.trials())
     if best := ranking.best:
         script = launch_script(ranking, best)

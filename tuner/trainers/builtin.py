@@ -9,7 +9,7 @@ from tuner.knobs.switches import COMPILE, RECOMPUTE_BLOCK
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, largest_chunk
-from tuner.space.shortening import most_pairs, short_counts
+from tuner.space.shortening import short_counts
 from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
@@ -154,8 +154,7 @@ class BuiltinTrainer:
         """The settings that only a trial has: its length, short steps, routing and data."""
         spec, limits = job.spec, job.spec.trial
         counts = short_counts(layout) if purpose == "search" and limits.shorten else None
-        timed = limits.most_quick_steps if purpose == "search" else limits.most_steps
-        timed = 2 * most_pairs(layout, timed) if counts else timed
+        timed = limits.most_steps * (2 if counts else 1)
         data_keys = {"data", "data_type"} if limits.real_data else set()
         return {
             # The tuner ends it sooner if it can.

@@ -10,7 +10,7 @@ from rich.console import Console
 from tests.support.jobs import ran
 from tests.support.program import wait_until
 from tests.support.searches import run_search
-from tests.support.simulated import template_job
+from tests.support.logged import template_job
 from tuner.cli.display.activity import Activity, showing
 from tuner.cli.display.progress import Progress
 from tuner.knobs.layout import Layout

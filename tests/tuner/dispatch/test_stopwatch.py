@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support.jobs import make_job, make_spec
-from tests.support.simulated import template_job, timed
+from tests.support.logged import template_job, timed
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.steady_state import steady_state
 from tuner.dispatch.trial.stopwatch import Stopwatch

@@ -10,7 +10,7 @@ import pytest
 from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.ranks import ROOT
 from tests.support.searches import run_search
-from tests.support.simulated import study_of, template_job
+from tests.support.logged import study_of, template_job
 from tuner.records import Outcome, Result
 from tuner.report import page
 from tuner.store.folder import StudyFolder

@@ -6,7 +6,7 @@ from itertools import count, repeat
 
 import pytest
 
-from tests.support.simulated import study_of, template_job, timed
+from tests.support.logged import study_of, template_job, timed
 from tuner.export.script import launch_script
 from tuner.records import Outcome, Result, StopHints
 from tuner.results.notes import notes, warnings

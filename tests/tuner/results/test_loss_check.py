@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from tests.support.simulated import TROUBLES, score, study_of, template_job
+from tests.support.logged import TROUBLES, score, study_of, template_job
 from tuner.export.script import launch_script
 from tuner.results.formats import to_json
 from tuner.results.notes import notes

@@ -8,7 +8,7 @@ import pytest
 
 from tests.support.jobs import ran
 from tests.support.searches import run_search
-from tests.support.simulated import template_job
+from tests.support.logged import template_job
 from tuner.results.notes import warnings
 from tuner.results.payback import Payback
 from tuner.store.ledger import Ledger

@@ -14,7 +14,6 @@ from tuner.cli.display.prose import notify
 from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
-from tuner.study.job_search import on_the_final
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
 from tuner.trainers.launch import Launch
@@ -37,14 +36,14 @@ def show_commands(request: Request, as_json: bool) -> None:
         f"{problem.gpus_per_node} devices to a node. A search would run {job.spec.budget.trials} "
         "at most, each once for every rank."
     )
-    for notice in (on_the_final(job.spec, len(layouts)), *cautions(job.spec, job.gpus)):
+    for notice in cautions(job.spec, job.gpus):
         notify(notice)
     shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
     first: Launch | None = None
     warned: set[str] = set()
     for layout in shown:
-        launch = trainer.launch(job, layout, "search")
         is_baseline = layout.effective() == baseline
+        launch = trainer.launch(job, layout, "confirm" if is_baseline else "search")
         for output in unguarded_outputs(job, launch):
             if output.name not in warned:
                 warned.add(output.name)

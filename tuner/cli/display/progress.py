@@ -35,7 +35,7 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
     ruled_out = len(summary.ending.candidates.ruled_out)
     skipped = f" Running out of memory ruled out {ruled_out} untried layouts." if ruled_out else ""
     if rejected := len(summary.ending.candidates.rejected):
-        skipped += f" The trainer's rejections ruled out {rejected} with the same cause."
+        skipped += f" Other failures ruled out {rejected} that should fail alike."
     notices.print(f"Stopped: {summary.ending.reason}.{skipped}")
     show_ranking(summary.ranking, folder, as_json)
     if summary.ranking.best is None:
@@ -66,7 +66,6 @@ class Progress:
     def __init__(self, activity: Activity, folder: StudyFolder) -> None:
         self._activity, self._folder = activity, folder
         self.phase: Phase | None = None  # of the latest trial
-        self._most_runs = 0  # of the final, as last announced
 
     def __call__(self, event: Event) -> None:
         activity = self._activity
@@ -89,14 +88,10 @@ class Progress:
 
     def _start(self, started: TrialStarted) -> None:
         trial, activity = started.trial, self._activity
-        is_final = trial.phase == "confirm"
-        if is_final and self.phase != "confirm" and started.budget > 1:
-            activity.say(f"The final ends once its result is clear: {started.budget} runs at most")
-        elif is_final and started.budget > self._most_runs > 0:
-            activity.say(f"More layouts join the final: {started.budget} runs at most")
-        self._most_runs = started.budget if is_final else 0
         self.phase, name = trial.phase, f"trial {trial.number}"
-        heading = f"[{'final ' * is_final}{started.place}/{started.budget}] {name}: {trial.layout}"
+        place = f"{started.place}/{started.budget}"
+        place = f"final {started.place}" if trial.phase == "confirm" else place
+        heading = f"[{place}] {name}: {trial.layout}"
         activity.tasks[trial.number] = Task(name, "still starting", heading)
         if not activity.is_live:
             activity.say(heading)

@@ -1,8 +1,4 @@
-"""A study, for people to read.
-
-The final measures the search's fastest layouts again, and its `Verdict` names the winner. The
-baseline is the user's present layout.
-"""
+"""A study, for people to read. The baseline is the user's present layout."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import asdict
@@ -11,13 +7,13 @@ import typer
 from rich.table import Table
 
 from tuner.cli.display.console import console, seconds, table
+from tuner.measure.speeds import CONFIDENCE, Interval
 from tuner.records import Trial, rate
 from tuner.results.formats import to_json
 from tuner.results.layout_results import LayoutResult
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
-from tuner.results.verdict import CONFIDENCE, Interval, Verdict
 from tuner.spec.units import clock
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -41,7 +37,7 @@ def verdict(trial: Trial, folder: StudyFolder) -> str:
 
 
 def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
-    """Prints a study's ranked layouts, its failures, its final and its best layout."""
+    """Prints a study's ranked layouts, its failures and its best layout."""
     if as_json:
         typer.echo(to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)]))
         return
@@ -49,16 +45,15 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
     for warning in cautions:
         out.print(warning, style="bold yellow")
     if ranking.ranked:
-        out.print(_search_table(ranking), soft_wrap=False)
+        out.print(_layouts_table(ranking), soft_wrap=False)
     unmeasured = [trial for trial in ranking.trials if trial.measurement is None]
     for trial in unmeasured[-_MOST_LISTED:]:
         out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
     if unlisted := sum(max(0, len(each) - _MOST_LISTED) for each in (unmeasured, ranking.ranked)):
         out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
-    if ranking.verdict:
-        out.print(_final_table(ranking.verdict), soft_wrap=False)
     if best := ranking.best:
-        title = "Best" if ranking.verdict else "Best so far"
+        is_settled = ranking.verdict and not (ranking.ending and ranking.ending.is_cut_short)
+        title = "Best" if is_settled else "Best so far"
         doubt = ", but see the warning above" if cautions else ""
         out.print(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
         out.print(f"Measured: {ranking.figures_of(best)}")
@@ -92,45 +87,34 @@ def _changes_table(changes: Sequence[Change]) -> Table:
     for each in changes:
         words = (f"{name} {each.before[name]} to {value}" for name, value in each.after.items())
         lossy = " (lossy)" * each.is_lossy
-        made.add_row(", ".join(words).lower() + lossy, f"{each.speedup:.3f}x", each.source)
+        made.add_row(", ".join(words).lower() + lossy, f"{each.speedup:.2f}x", each.source)
     return made
 
 
-def _search_table(ranking: Ranking) -> Table:
-    """Builds the table of the search's fastest layouts."""
-    unit = ranking.ranked[0].measurement.unit
-    made = table("rank", "trial", "layout", "step s", f"{unit}/s", "peak MiB", title="Search")
-    for place, each in enumerate(ranking.ranked[:_MOST_LISTED], 1):
-        measured = each.measurement
-        mark = "~" if measured.source == "extrapolated" else ""
+def _layouts_table(ranking: Ranking) -> Table:
+    """Builds the table of the fastest layouts, each with the speed that all of its runs give."""
+    listed, unit = ranking.ranked[:_MOST_LISTED], ranking.job.spec.unit
+    tied = (
+        [e.layout_result for e in ranking.verdict.results if e.is_tied] if ranking.verdict else []
+    )
+    has_peaks = any(each.measurement.peak_mib for each in listed)
+    has_a_limit = any(each.spare is not None for each in listed)
+    headings = ("layout", "trials", "step s", f"{unit}/s", f"{CONFIDENCE:.0%} interval")
+    made = table(*headings, *["peak MiB"] * has_peaks, *["spare"] * has_a_limit)
+    for each in listed:
+        runs, speed = each.whole_runs or [each.trial], ranking.speeds.interval(each.key)
+        found, mark = ranking.figures_of(runs[-1]), "" if each.whole_runs else "~"
         if mark:
-            made.caption, made.caption_justify = "~ extrapolated from short steps", "left"
+            made.caption = "~ from short steps or a warm start"
+            made.caption_justify = "left"
         made.add_row(
-            str(place),
-            str(each.trial.number),
-            _name(each),
-            f"{mark}{seconds(measured.step_s)}",
-            f"{mark}{rate(measured.sustained_per_s)}",
-            f"{measured.peak_mib:,.1f}" if measured.peak_mib else "",
-        )
-    return made
-
-
-def _final_table(decided: Verdict) -> Table:
-    """Builds the table of the final: each layout's throughput, interval and spare memory."""
-    interval = f"{CONFIDENCE:.0%} interval"
-    speed = f"{decided.winner.layout_result.measurement.unit}/s"
-    has_a_limit = any(each.layout_result.spare is not None for each in decided.results)
-    headings = ("layout", "runs", speed, interval, *["spare"] * has_a_limit)
-    made = table(*headings, title="Final, at the full batch")
-    for each in decided.results:
-        spare = each.layout_result.spare
-        made.add_row(
-            _name(each.layout_result) + (" (tied)" if each.is_tied else ""),
-            str(len(each.runs)),
-            rate(each.tokens_per_s.value),
-            _bounds(each.tokens_per_s, rate),
-            *["" if spare is None else f"{spare:.0%}"] * has_a_limit,
+            _name(each) + " (tied)" * (each in tied),
+            ",".join(str(run.number) for run in runs),
+            f"{mark}{seconds(found.sustained_s)}",
+            f"{mark}{rate(speed.value)}",
+            _bounds(speed, rate),
+            *[f"{found.peak_mib:,.1f}" if found.peak_mib else ""] * has_peaks,
+            *["" if each.spare is None else f"{each.spare:.0%}"] * has_a_limit,
         )
     return made
 
@@ -146,7 +130,5 @@ def _name(layout_result: LayoutResult) -> str:
 
 
 def _bounds(interval: Interval, style: Callable[[float], str]) -> str:
-    """Formats an interval as `(low to high)`, each bound by `style`; empty if it has no bounds."""
-    if interval.low is None or interval.high is None:
-        return ""
+    """Formats an interval as `(low to high)`, each bound by `style`."""
     return f"({style(interval.low)} to {style(interval.high)})"

@@ -20,7 +20,8 @@ from tuner.dispatch.ray.survey import Survey
 from tuner.dispatch.trial.runner import TrialRunner
 from tuner.errors import InputError
 from tuner.logs.readings import Step
-from tuner.records import INTERRUPTED, Outcome, Phase, Result, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import INTERRUPTED, Outcome, Phase, Result, Trial
 from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
@@ -86,10 +87,10 @@ class RayDispatcher:
             self._allocator.note(trouble)
         return bool(self._idle)
 
-    def start(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Future[Result]:
+    def start(self, trial: Trial, terms: Terms, on_step: OnStep) -> Future[Result]:
         """Starts a trial on an idle gang. `has_room` must have returned True."""
         gang = self._idle[0]
-        self._running[gang] = in_background(partial(self._run, gang, trial, hints, on_step))
+        self._running[gang] = in_background(partial(self._run, gang, trial, terms, on_step))
         return self._running[self._idle.pop(0)]
 
     def lend(self, work: Callable[[Gang], T]) -> Future[T]:
@@ -111,7 +112,7 @@ class RayDispatcher:
         for gang in (*self._idle, *self._running, *self._placing):
             gang.release()
 
-    def _run(self, gang: Gang, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
+    def _run(self, gang: Gang, trial: Trial, terms: Terms, on_step: OnStep) -> Result:
         """Runs one trial, and records what its outcome says about the gang's nodes."""
 
         def note_step(step: Step) -> None:
@@ -120,7 +121,7 @@ class RayDispatcher:
 
         assert self._allocator.first is not None
         job = Job.of(self._request, self._allocator.first.hardware)
-        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, hints, note_step)
+        result = TrialRunner(gang, self._trainer, job, self._study).run(trial, terms, note_step)
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):
             return replace(INTERRUPTED, wall_s=result.wall_s, hosts=result.hosts)

@@ -12,7 +12,8 @@ from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor
 from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
-from tuner.records import Outcome, Result, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import Outcome, Result, Trial
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.trainers.base import Trainer
@@ -31,12 +32,12 @@ class TrialRunner:
     job: Job
     study: StudyFolder
 
-    def run(self, trial: Trial, hints: StopHints, on_step: OnStep) -> Result:
+    def run(self, trial: Trial, terms: Terms, on_step: OnStep) -> Result:
         """Launches a trial, stops it once enough steps are timed, and returns its result."""
         spec = self.job.spec
-        job = self.job.with_whole_steps() if hints.needs_whole_steps else self.job
-        launch = self.trainer.launch(job, trial.layout, trial.phase)
-        stopwatch = Stopwatch(trial.layout, self.job, trial.phase, hints, launch.micro_batches)
+        launch = self.trainer.launch(self.job, trial.layout, terms.purpose)
+        is_cold = launch.preload is None
+        stopwatch = Stopwatch(trial.layout, self.job, terms, launch.micro_batches, is_cold)
         observer = Observer(stopwatch, on_step)
         folder = self.study.trial(trial.number)
         folder.mkdir(parents=True, exist_ok=True)
@@ -45,19 +46,24 @@ class TrialRunner:
         supervisor = Supervisor(self.gang, new_reader, spec.trial, logs, observer.take)
         with PauseWatch() as watch:
             failure = supervisor.run(
-                launch, until=lambda: observer.failure is not None or stopwatch.has_enough
+                launch,
+                lambda: bool(observer.failure) or stopwatch.has_enough or stopwatch.is_overdue,
             )
             paused_s = watch.paused_s
         failure = observer.failure or failure
+        if not failure and stopwatch.is_overdue:
+            cause = f"no step ended in {terms.patience_s:.0f} s, which is more than it could repay"
+            failure = Failure(Outcome.HANG_TIMEOUT, cause, 0)
         if not (failure or stopwatch.timed >= spec.trial.steps or stopwatch.has_enough):
             failure = _too_few_steps(supervisor, observer, stopwatch)
+        has_run_short = any(not run.trial.is_whole for run in terms.rule.runs)
         if failure is None:
             log = log_name(observer.timekeeper or 0)
             result = Result(Outcome.OK, stopwatch.measurement, log=log)
         elif paused_s and failure.outcome in (Outcome.INFRA, Outcome.HANG_TIMEOUT):
             cause = f"tune was paused for {paused_s:.0f} s during this trial"
             result = Result(Outcome.INTERRUPTED, cause=cause)
-        elif launch.micro_batches and not hints.has_run and failure.outcome in _MAY_BE_OUR_FLAGS:
+        elif launch.micro_batches and not has_run_short and failure.outcome in _MAY_BE_OUR_FLAGS:
             # A fork, or a checkout that could not be read, may not take the flags for short steps.
             cause = f"{failure.cause}. Short steps may be why, so trials now run whole ones"
             log = log_name(failure.rank)

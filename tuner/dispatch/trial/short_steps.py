@@ -1,24 +1,22 @@
-"""The steps of a shortened trial, and the whole steps that they stand for.
+"""The whole step that a trial's short steps stand for.
 
-A short step runs only some of a step's micro-batches. Steps of two counts give a line, which is
+A short step runs only some of its micro-batches. Steps of two counts give a line, which is
 followed to the whole count. Steps of one count are scaled as the cost models say.
 """
 
-import statistics
-from collections import defaultdict
-from dataclasses import dataclass, field
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from itertools import cycle
 from typing import Self
 
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
-from tuner.dispatch.trial.steady_state import SteadyState, steady_state
 from tuner.knobs.layout import Layout
+from tuner.measure.level import Level
 from tuner.space.shortening import extrapolated_s
 from tuner.spec.job import Job
-
-_NOTABLE_STALLS = 0.03  # as a share of the median step
 
 
 @dataclass(frozen=True)
@@ -44,75 +42,22 @@ class Slope:
         return cls(factor, abs(with_bubble / factor - 1))
 
 
-@dataclass
-class ShortSteps:
-    """Short steps' times after the fixed warm-up, by their count of micro-batches."""
+def whole_steps(
+    times_s: Mapping[int, Sequence[float]], levels: Mapping[int, Level], whole: int, slope: Slope
+) -> tuple[list[float], float, float]:
+    """A whole step's seconds from each steady step or pair of them, their mean, and its error.
 
-    micro_batches: int  # of a whole step
-    may_warm_up: bool  # beyond the fixed warm-up, as a user's trainer may
-    in_blocks: bool = False  # all steps of the lower count come first; else the two alternate
-    slope: Slope | None = None  # where there is only one count
-    _times: defaultdict[int, list[float]] = field(default_factory=lambda: defaultdict(list))
-    _states: dict[int, SteadyState] = field(default_factory=dict)  # empty unless it may warm up
-
-    def add(self, count: int, step_s: float) -> None:
-        """Records one step."""
-        self._times[count].append(step_s)
-        if self.may_warm_up:
-            self._states[count] = steady_state(self._times[count])
-
-    @property
-    def whole_s(self) -> list[float]:
-        """A whole step's seconds from each steady step, or each pair of them."""
-        if self.slope:
-            return [self.slope.factor * s for count in self._times for s in self._steady(count)]
-        if len(self._times) < 2:
-            return []
-        few, *_, many = sorted(self._times)
-        shorter, longer = self._steady(few), self._steady(many)
-        pairs = zip(cycle(reversed(shorter)) if self.in_blocks else shorter, longer, strict=False)
-        return [extrapolated_s((few, a), (many, b), self.micro_batches) for a, b in pairs]
-
-    @property
-    def first_block(self) -> int:
-        """The number of steps at the lowest count."""
-        return len(self._times[min(self._times)])
-
-    @property
-    def stalled_s(self) -> float:
-        """The seconds that recurring stalls add to a step; 0 unless they are notable."""
-        lost = [
-            (state.mean_s - (usual_s := statistics.median(self._steady(count))), usual_s)
-            for count, state in self._states.items()
-        ]
-        if any(lost_s > _NOTABLE_STALLS * usual_s for lost_s, usual_s in lost):
-            return max(0, statistics.fmean(lost_s for lost_s, _ in lost))
-        return 0
-
-    @property
-    def is_falling(self) -> bool:
-        """True if the steps of some count were still getting faster."""
-        return any(state.is_falling for state in self._states.values())
-
-    @property
-    def is_in_doubt(self) -> bool:
-        """True if the warm-up may not be over, a stall may recur, or more work took no longer."""
-        medians = [statistics.median(self._steady(count)) for count in sorted(self._states)]
-        is_backward = len(medians) > 1 and medians[0] >= medians[-1]
-        return is_backward or any(s.is_falling or s.is_open for s in self._states.values())
-
-    def has_warmed_up_late(self, ratio: float) -> bool:
-        """True if a step before the steady state took `ratio` times a steady one.
-
-        The first step of a later block is slow for its new buffers, and does not count.
-        """
-        counts = sorted(self._states)[: 1 if self.in_blocks else None]
-        found = ((self._times[count], self._states[count]) for count in counts)
-        return any(max(times[: s.start], default=0) > ratio * s.mean_s for times, s in found)
-
-    def warmup_of(self, count: int) -> int:
-        """The number of this count's steps that came before its steady state."""
-        return self._states[count].start if count in self._states else 0
-
-    def _steady(self, count: int) -> list[float]:
-        return self._times[count][self.warmup_of(count) :]
+    `times_s` and `levels` are by the count of micro-batches. `slope` serves a lone count.
+    """
+    few, many = min(levels), max(levels)
+    shorter, longer = (times_s[count][levels[count].start :] for count in (few, many))
+    low, high = levels[few], levels[many]
+    if few == many:
+        scaled_s = [slope.factor * each for each in longer]
+        return scaled_s, slope.factor * high.mean_s, math.hypot(high.error, slope.error)
+    pairs = zip(cycle(shorter), longer, strict=False)
+    steps_s = [extrapolated_s((few, a), (many, b), whole) for a, b in pairs]
+    mean_s = extrapolated_s((few, low.mean_s), (many, high.mean_s), whole)
+    reach = (whole - few) / (many - few)
+    error_s = math.hypot(reach * high.error * high.mean_s, (reach - 1) * low.error * low.mean_s)
+    return steps_s, mean_s, error_s / mean_s

@@ -1,13 +1,12 @@
 """Short steps in Megatron: a batch schedule where the checkout has one, else a smaller batch.
 
 Megatron lets the number of micro-batches rise, and never fall. So a scheduled trial takes steps of
-few micro-batches, then of more, and then whole ones if those left a doubt.
+few micro-batches and then of more. It ends before the whole ones, which keep the data's length.
 """
 
 from itertools import groupby
 
 from tuner.knobs.switches import EP_OVERLAP
-from tuner.records import LATE_WARMUP
 from tuner.trainers.context import LaunchContext, captures_graphs, warmup_steps
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron.batch import GLOBAL, SCHEDULE
@@ -56,8 +55,6 @@ def _scheduled_counts(context: LaunchContext, few: int, many: int) -> tuple[int,
     many = max(many, few + x.micro_batches // _MOST_REACH // x.pp * x.pp)
     first = warmup_steps(spec, x) + max(2, spec.trial.steps - 1)
     first += _SPARE_STEPS * (context.job.precision == "fp16")
-    if context.is_baseline or not spec.baseline:  # it shows whether this trainer warms up late
-        first += LATE_WARMUP
     return (few,) * first + (many,) * (spec.trial.steps + _SPARE_STEPS) + (x.micro_batches,)
 
 
