@@ -129,7 +129,11 @@ print(found.level, found.detail)
     [
         ("endless-memory", "check_out_of_memory", "error", "16,000 MiB trained"),
         ("nvml-order", "check_nvml", "error", "NVML reads"),
-        ("early-cuda", "check_fork", "warning", "ranks start cold"),
+        ("early-cuda", "check_fork", "warning", "as soon as Python starts"),
+        pytest.param(
+            *("cuda-in-nvml", "check_fork", "warning", "or NVML initialises CUDA"),
+            marks=pytest.mark.extended,
+        ),
     ],
 )
 def test_a_deep_check_finds_its_fault(fault, check, level, detail, describe_machine):

@@ -22,7 +22,7 @@ def build(folder):
         subprocess.run([*command, "-o", folder / name, _HERE / source, *flags], check=True)
 
     compile_to("libcuda.so.1", "driver.c")
-    compile_to("libnvidia-ml.so.1", "nvml.c")
+    compile_to("libnvidia-ml.so.1", "nvml.c", folder / "libcuda.so.1")
     if has_cuda_build():
         headers = [f"-I{_PACKAGES / each}" for each in _HEADERS]
         compile_to("runtime.so", "runtime.c", *headers, folder / "libcuda.so.1")

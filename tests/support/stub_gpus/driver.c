@@ -1,23 +1,18 @@
 /* libcuda.so.1: enough for the real CUDA runtime to judge its version, and for torch's own calls. */
-#include <fcntl.h>
-
 #include "machine.h"
 
 static int initialised_by;
 
-/* As the real one, it opens nvidia-uvm, and does not work in the child of a process that called it. */
+static int status(void) { return initialised_by == getpid() ? 0 : 3; /* CUDA_ERROR_NOT_INITIALIZED */ }
+
+/* As the real one, it does not work in the child of a process that called it. */
 int cuInit(unsigned flags) {
-  if (!initialised_by) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/nvidia-uvm", getenv("STUB_STATE"));
-    dprintf(open(path, O_WRONLY | O_CREAT | O_APPEND | O_CLOEXEC, 0600), "%d\n", getpid());
-    initialised_by = getpid();
-  }
-  return initialised_by == getpid() ? 0 : 3; /* CUDA_ERROR_NOT_INITIALIZED */
+  if (!initialised_by) open_uvm(), initialised_by = getpid();
+  return status();
 }
 
 int cuDriverGetVersion(int *version) { return *version = setting("STUB_DRIVER_CUDA"), 0; }
-int cuCtxGetCurrent(void **context) { return *context = &initialised_by, 0; }
+int cuCtxGetCurrent(void **context) { return *context = &initialised_by, status(); }
 
 int cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *is_active) {
   return *flags = 0, *is_active = initialised_by != 0, 0;

@@ -1,4 +1,5 @@
 /* The machine that the stubs describe. `Gpus.env` in __init__.py sets these variables. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,6 +16,13 @@ static inline int setting(const char *name) { return getenv(name) ? atoi(getenv(
 
 static inline int has_fault(const char *name) {
   return getenv("STUB_FAULT") && !strcmp(getenv("STUB_FAULT"), name);
+}
+
+/* Under driver 580, both cuInit and nvmlInit leave this device open. */
+static inline int open_uvm(void) {
+  char path[4096];
+  snprintf(path, sizeof path, "%s/nvidia-uvm", getenv("STUB_STATE"));
+  return open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600) < 0;
 }
 
 /* A process keeps the bytes that it holds on a GPU in the file STUB_STATE/GPU-PID. */

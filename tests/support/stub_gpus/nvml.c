@@ -35,9 +35,10 @@ static bytes used(long handle) {
   return sum;
 }
 
-int nvmlInit_v2(void) { return 0; }
-int nvmlInit(void) { return 0; }
-int nvmlInitWithFlags(unsigned flags) { return 0; }
+int cuInit(unsigned flags);
+int nvmlInit(void) { return has_fault("cuda-in-nvml") ? cuInit(0) : open_uvm(); }
+int nvmlInit_v2(void) { return nvmlInit(); }
+int nvmlInitWithFlags(unsigned flags) { return nvmlInit(); }
 int nvmlShutdown(void) { return 0; }
 const char *nvmlErrorString(int code) { return "an error of the stub NVML"; }
 int nvmlDeviceGetCount_v2(unsigned *count) { return *count = setting("STUB_GPUS"), 0; }

@@ -10,7 +10,6 @@ import psutil
 
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import ROOT
-from tuner.dispatch.node import rank_process
 from tuner.trainers.launch import File, Launch
 
 
@@ -25,10 +24,22 @@ def test_a_missing_program_is_named(ranks):
     assert "cannot run no-such-program" in ranks.run(1, Launch(("no-such-program",))).logs[0]
 
 
-def test_a_process_with_cuda_open_is_not_forked(tmp_path):
-    assert rank_process.can_fork()
-    with (tmp_path / "nvidia-uvm").open("w"):
-        assert not rank_process.can_fork()
+FORKING = """
+import ctypes, pynvml
+from tuner.dispatch.node.rank_process import can_fork
+print(can_fork())
+pynvml.nvmlInit()
+driver = ctypes.CDLL("libcuda.so.1")
+print(can_fork())
+driver.cuInit(0)
+print(can_fork())
+"""
+
+
+def test_only_an_initialised_cuda_prevents_a_fork(describe_machine):
+    env = os.environ | describe_machine(has_runtime=False).env
+    said = subprocess.check_output([sys.executable, "-c", FORKING], env=env, cwd=ROOT, text=True)
+    assert said.split() == ["True", "True", "False"]
 
 
 OWNER = """

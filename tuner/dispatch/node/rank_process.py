@@ -1,5 +1,6 @@
 """Starting one rank: fork, then run the module in place if it is preloaded, or else exec."""
 
+import ctypes
 import os
 import runpy
 import signal
@@ -18,14 +19,12 @@ from tuner.trainers.secrets import REFERENCE, revealed
 
 def can_fork() -> bool:
     """Returns False if this process has initialised CUDA, which would be broken in a fork."""
-    torch = sys.modules.get("torch")
-    if torch is not None and torch.cuda.is_initialized():
-        return False
-    for descriptor in Path("/proc/self/fd").iterdir():
-        with suppress(OSError):
-            if descriptor.readlink().name == "nvidia-uvm":  # opened by cuInit, and not by NVML
-                return False
-    return True
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
+    except OSError:
+        return True
+    # Before cuInit this fails with CUDA_ERROR_NOT_INITIALIZED, and starts nothing.
+    return bool(driver.cuCtxGetCurrent(ctypes.byref(ctypes.c_void_p())))
 
 
 def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:

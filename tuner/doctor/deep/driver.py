@@ -9,11 +9,12 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from tuner.dispatch.node.rank_process import can_fork
 from tuner.doctor.deep.ranks import Logs
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.launch import Python
+from tuner.trainers.launch import Launch, Python
 
 _MARK = '[trials] {"event": "hold"'
 _TOLERANCE_MIB = 256
@@ -60,9 +61,20 @@ def check_fork(testbed: Testbed) -> Finding:
         return Finding(
             "fork", "ok", f"a rank forked from a process with {loaded}, and ran a kernel"
         )
-    detail = "ranks start cold, as CUDA is initialised before they fork; each trial imports torch"
-    fix = "Look for a sitecustomize, a .pth file or an LD_PRELOAD that touches the GPU."
+    detail = "ranks start cold, so each trial imports torch"
+    if _starts_with_cuda(testbed):
+        detail += ": CUDA is initialised as soon as Python starts"
+        fix = "Look for a sitecustomize, a .pth file or an LD_PRELOAD that touches the GPU."
+    else:
+        detail += ": loading torch, DeepSpeed or NVML initialises CUDA"
+        fix = "Trials only start later; their results hold. Please report this table."
     return Finding("fork", "warning", detail, fix)
+
+
+def _starts_with_cuda(testbed: Testbed) -> bool:
+    """True if a new Python has initialised CUDA before it imports torch or uses NVML."""
+    code = f"from {can_fork.__module__} import can_fork; print('forks:', can_fork())"
+    return "forks: False" in testbed.ranks.run(Launch((Python(), "-P", "-c", code)), 1)[0]
 
 
 def _hold(

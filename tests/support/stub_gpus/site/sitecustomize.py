@@ -11,11 +11,11 @@ def _enter(mode):
     getattr(values, mode)().__enter__()
 
 
+if os.environ["STUB_FAULT"] == "early-cuda":
+    ctypes.CDLL("libcuda.so.1").cuInit(0)
 _words = sys.orig_argv[1:]
 if "tuner.dispatch.node.rank_server" in _words and "tuner.dispatch.node.keeper" not in _words:
     os.register_at_fork(after_in_child=lambda: "torch" in sys.modules and _enter("Values"))
-    if os.environ["STUB_FAULT"] == "early-cuda":
-        ctypes.CDLL("libcuda.so.1").cuInit(0)
 elif _words[:1] == ["-c"] and "import torch" in _words[1]:
     _enter("AllValues")
 elif any(word.partition(".")[0] == "trials" for word in _words[:3]):
