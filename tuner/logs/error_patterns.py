@@ -197,6 +197,7 @@ ERROR_PATTERNS = (
         unless=_AFTERMATH,
         is_suspected=True,
     ),
+    ErrorPattern(Outcome.UNKNOWN, (r"python -m trials: error: ",)),  # any other refusal of ours
     ErrorPattern(Outcome.UNKNOWN, (_RAISED,), unless=_AFTERMATH),
     ErrorPattern(
         Outcome.UNKNOWN,

@@ -5,7 +5,7 @@ ranked, and the earliest line that matches the highest-ranked pattern is the cau
 """
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from typing import NamedTuple
@@ -28,6 +28,7 @@ from tuner.records import Outcome
 _LONGEST_EVIDENCE = 400
 _LONGEST_READ = 2000  # characters read at each end of a long line
 _STEPS_TO_SURVIVE = 3
+_LAST_LINES = 20  # enough to see past the warnings of a process as it exits
 _MESSAGES = [(n, text) for n, error in enumerate(ERROR_PATTERNS) for text in error.messages]
 _WARNING, _QUOTATION, _CHECKING_FRAME = (
     re.compile("|".join(each)) for each in (WARNINGS, QUOTATIONS, CHECKING_FRAMES)
@@ -74,12 +75,14 @@ class Classifier:
     def __init__(self) -> None:
         self._ranks = defaultdict[int, _RankLog](_RankLog)
         self._watched: set[int] = set()  # the ranks whose next steps may clear them
+        self._last = defaultdict[int, deque[str]](lambda: deque(maxlen=_LAST_LINES))
         self._order = 0
 
     def feed(self, rank: int, line: str) -> None:
         """Takes one line of a rank's output."""
         if len(line) > 2 * _LONGEST_READ:
             line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
+        self._last[rank].append(line)
         signs = _signs(shape_of(line))
         if signs.is_ordinary and not (rank in self._watched and signs.may_have_figure):
             return
@@ -103,6 +106,18 @@ class Classifier:
             # Those explain nothing. Steps may follow a fatal error if they waited in a buffer.
             found = min([found, *(log.survived for log in self._ranks.values() if log.survived)])
         return RootCause(ERROR_PATTERNS[found.position], found.rank, found.line)
+
+    def with_last_words(self, rank: int, ending: str) -> str:
+        """Adds the rank's last line to `ending`, since no pattern knows a script's own refusal."""
+        said = [line for line in self._last[rank] if line.strip() and not _WARNING.search(line)]
+        return f"{ending}, after printing `{_excerpt(said[-1], 0)}`" if said else ending
+
+    def reason(self, rank: int, ending: str) -> str:
+        """The root cause's line if it explains anything; else `ending` and the rank's last line."""
+        found = self.root_cause
+        if found and found.pattern is not UNEXPLAINED:
+            return found.line
+        return self.with_last_words(rank, ending)
 
     @property
     def witnesses(self) -> set[int]:

@@ -89,7 +89,7 @@ class LocalDevices:
             for reading in OwnLog().read(line):
                 if isinstance(reading, DeviceReport) and Exited(0, 0) in messages:
                     return reading
-        cause = classifier.root_cause.line if classifier.root_cause else "it described no device"
+        cause = classifier.reason(0, "it described no device")
         if "No module named" in cause and request.spec.trainer is None:
             cause += "\nInstall the `train` extra of parallelism-tuner."
         raise InputError(f"--rehearse: the trainer cannot start here: {cause}")

@@ -80,13 +80,12 @@ class RankReader:
         if self.status is None:
             return "it ran over trial.startup_timeout or trial.step_timeout"
         if self.status:
-            found = self._classifier.root_cause
-            return found.line if found else f"it ended with status {self.status}"
+            return self._classifier.reason(0, f"it ended with status {self.status}")
         if self._ranks != self._job.gpus:
             return f"it trained as one of {self._ranks} ranks, not of {self._job.gpus}"
         # Optimizer state appears with the first step. Only Megatron's last rank prints its steps.
         if len(self._steps) < 2 and self._job.spec.trainer_kind != MEGATRON:
-            return "it ended before its second step"
+            return self._classifier.with_last_words(0, "it ended before its second step")
         return None if self._peak.alloc_mib else "it reported no peak"
 
     def _ran_out(self) -> bool:

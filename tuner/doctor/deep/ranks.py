@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 from tuner.dispatch.node.keeper import SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
+from tuner.logs.error_patterns import UNEXPLAINED
 from tuner.logs.failures import Classifier
 from tuner.logs.lines import Lines
 from tuner.records import Outcome
@@ -112,9 +113,9 @@ def _root_cause(logs: Logs, failed: Exited) -> RunError:
     for rank, lines in logs.items():
         for line in lines:
             classifier.feed(rank, line)
-    if found := classifier.root_cause:
-        return RunError(found.pattern.outcome, found.line, found.pattern.fix)
-    return RunError(Outcome.UNKNOWN, f"rank {failed.rank} ended with status {failed.status}")
+    cause = classifier.reason(failed.rank, f"rank {failed.rank} ended with status {failed.status}")
+    pattern = found.pattern if (found := classifier.root_cause) else UNEXPLAINED
+    return RunError(pattern.outcome, cause, pattern.fix)
 
 
 def _free_port() -> int:
