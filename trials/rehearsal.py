@@ -4,30 +4,34 @@ Under torch's fake process group, tensors and kernels are real and collectives s
 rank's memory is that of the real job. Its losses and norms mean nothing.
 """
 
+from typing import Any
+
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
-from trials.config import ConfigError
-from trials.parallel.grid import Axis
 from trials.rendezvous import Place
 
+_KERNELS = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
 
-def join_alone(place: Place, device: torch.device) -> None:
+
+def join_alone(place: Place) -> None:
     # Importing this registers the backend.
     from torch.testing._internal.distributed.fake_pg import FakeStore
 
     dist.init_process_group("fake", store=FakeStore(), rank=place.rank, world_size=place.world_size)
-    assert dist.group.WORLD is not None
-    world = Axis(tuple(range(place.world_size)), place.rank, dist.group.WORLD)
-    if not _fills_outputs(world, device):
-        raise ConfigError(
-            f"the fake process group of torch {torch.__version__} leaves its outputs unwritten, "
-            "so it cannot rehearse. Upgrade torch; 2.13 can"
-        )
+    if torch.__version__ < "2.13":
+        _fill(torch.ops.c10d._reduce_scatter_base_.default)
+        _fill(torch.ops.c10d.alltoall_base_.default)
 
 
-def _fills_outputs(world: Axis, device: torch.device) -> bool:
-    """Unless collectives copy their input, ZeRO and experts compute on uninitialised memory."""
-    marks = torch.full((world.size,), 1.25, device=device)  # no value that stale memory would hold
-    outputs = (world.gather(marks[:1]), world.sum_and_slice_along(marks, 0), world.exchange(marks))
-    return all(bool((output == marks[0]).all()) for output in outputs)
+def _fill(collective: Any) -> None:
+    """Copies the input to the output, or ZeRO and experts would compute on stale memory."""
+
+    def kernel(keys: Any, output: Tensor, source: Tensor, *rest: Any) -> Any:
+        # Experts receive the counts that they sent, so no output is larger than its input.
+        output.data.view(-1).copy_(source.data.view(-1)[: output.numel()])
+        below = keys.remove(torch.DispatchKey.BackendSelect)
+        return collective.redispatch(below, output, source, *rest)
+
+    _KERNELS.impl(collective, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]

@@ -118,7 +118,7 @@ def connect(config: Config, place: rendezvous.Place) -> tuple[Grid, Device]:
     device = open_device(config.device, place.local_rank)
     timeout = timedelta(seconds=config.timeout_s)
     if config.is_rehearsal:
-        rehearsal.join_alone(place, device.torch_device)
+        rehearsal.join_alone(place)
     else:
         rendezvous.join(place, device.backend, timeout, config.local_store)
     return build_grid(

@@ -104,6 +104,7 @@ def test_deep_runs_every_check_on_cuda(describe_machine, doctor):
     assert "nothing was learned" in found["fp32"]["detail"], "the stub computes nothing"
     for check in ("kernel", "rates", "out of memory", "memory cap", "NVML", "fork", "NCCL"):
         assert found[check]["level"] == "ok", found[check]
+    assert "rehearsed" in found["rehearsal"]["detail"]
     for check in ("bf16", "fp16", "NCCL dp2 zero2", "NCCL mp2", "NCCL pp2"):
         assert found[check]["detail"].startswith("it ran"), found[check]
     for family in ("GPT", "Llama", "MoE"):  # by torch's real allocator; 2.6's RMSNorm keeps more

@@ -114,6 +114,12 @@ def test_grouped_heads_get_a_fused_kernel(capability, precision, kernels, train)
     assert attention_kernels(ended) in kernels
 
 
+def test_a_pipelines_stage_is_rehearsed_at_its_real_peak(train):
+    real, alone = (train(pp=2, fake_process_group=each) for each in (False, True))
+    peak_mib = events(real, "result")[0]["mem_alloc_mib"]
+    assert events(alone, "result")[0]["mem_alloc_mib"] == pytest.approx(peak_mib, rel=0.01)
+
+
 def test_the_context_grows_with_the_communicators(train):
     alone, split = (events(train(**layout), "step")[-1] for layout in ({}, {"mp": 2}))
     assert 500 <= alone["context_mib"] < split["context_mib"]

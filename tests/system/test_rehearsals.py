@@ -55,6 +55,7 @@ def test_torchtitan_shards_its_state_and_no_pipeline_is_rehearsed(tmp_path):
     knobs = "{mp: 1, pp: [1, 2], mbs: [1, 4], zero: [0, 3], recompute: none, interleave: 1}"
     (tmp_path / "spec.yaml").write_text(f"knobs: {knobs}\n")
     command = (sys.executable, TRAINERS / "titan_on_cpu.py", "--job.config_file", "titan.toml")
+    command += ("--training.global_batch_size", 64)
     rows, said = rehearsed(tmp_path, 4, "spec.yaml", "--", *command)
     assert "cannot be rehearsed: torchtitan's stages" in said
     peaks = {(row["layout"]["zero"], row["layout"]["mbs"]): row["mem_alloc_mib"] for row in rows}

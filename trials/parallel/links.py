@@ -92,7 +92,10 @@ class Links:
             for call, transfers in ((dist.irecv, receives), (dist.isend, sends))
             for peer, tensor in transfers
         ]
-        calls = dist.batch_isend_irecv(ops) if ops else []
+        if self._is_rehearsal:  # torch 2.6's fake group takes no batch of CUDA tensors
+            calls = [op.op(op.tensor, op.peer, op.group) for op in ops]
+        else:
+            calls = dist.batch_isend_irecv(ops) if ops else []
         if len(calls) == len(ops):
             return [_Posted(call, [op.tensor]) for call, op in zip(calls, ops, strict=True)]
         (coalesced,) = calls  # NCCL answers a whole batch with one handle

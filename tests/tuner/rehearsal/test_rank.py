@@ -1,14 +1,16 @@
 """One rehearsed rank: its launch, what is read from its output, and its peak beside a real one."""
 
 import json
+import os
+from contextlib import closing
 from pathlib import PurePath
 
 import pytest
-import torch
-from packaging.version import Version
 
 from tests.support.jobs import gpu_job, make_job, make_spec
 from tests.support.program import ProcessWatch, trainer_lines, tune
+from tuner.doctor.deep.ranks import LocalRanks, RunError
+from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, why_not, why_not_layout
 from tuner.rehearsal.local import LocalDevices
@@ -22,9 +24,6 @@ MEGATRON = """python pretrain_gpt.py --num-layers 12 --hidden-size 1024 --num-at
     --seq-length 2048 --micro-batch-size 2 --global-batch-size 16 --save out --data-path mine"""
 TRAINER = "deepspeed clm.py --per_device_train_batch_size 4 --output_dir out --push_to_hub"
 LAYOUT = Layout(dp=2, pp=2, gbs=16)
-needs_fake_group = pytest.mark.skipif(
-    Version(torch.__version__).release < (2, 13), reason="its fake group may fill no output"
-)
 
 
 def spec_of(command):
@@ -67,6 +66,30 @@ def test_a_peak_counts_only_from_a_rank_that_ended_well_after_two_steps():
     assert (whole.outcome, whole.mem_alloc_mib, whole.compute_s) == ("ok", 7, 9)
     assert "second step" in read(make_job(), steps(2), 0).cause
     assert "timeout" in read(make_job(), steps(2, 6, 2), None).cause
+
+
+@pytest.mark.parametrize(
+    ("text", "status", "reason"),
+    [
+        ("OSError: harmless\npython -m trials: error: no such\nbye", 2, "error: no such"),
+        ("I need peers\n\n[W102 13:00:00.1 a.cpp:1] no destroy_process_group()", 1, "I need peers"),
+        ("Traceback (most recent call last):\n  main()\nRefusal: I need peers", 1, "I need peers"),
+        ("I need peers", 0, "I need peers"),
+    ],
+    ids=["built-in", "sys-exit", "own-exception", "status-0"],
+)
+def test_a_ranks_own_reason_is_the_cause(text, status, reason):
+    assert reason in read(make_job(), text, status).cause
+
+
+def test_doctor_and_the_probe_give_a_ranks_own_reason_too(monkeypatch):
+    refusal = Launch(("sh", "-c", "echo I need peers; exit 2"))
+    with closing(LocalRanks(dict(os.environ), 60)) as ranks, pytest.raises(RunError) as failed:
+        ranks.run(refusal, 1)
+    assert "status 2, after printing `I need peers`" in str(failed.value)
+    monkeypatch.setattr(BuiltinTrainer, "probe", lambda *_: refusal)
+    with closing(LocalDevices([])) as devices, pytest.raises(InputError, match="I need peers"):
+        devices.probe(make_job())
 
 
 def test_both_ends_are_rehearsed_and_a_fuller_stage_between_them():
@@ -123,7 +146,6 @@ def test_a_rank_that_hangs_is_ended_and_spoils_no_other(monkeypatch):
     devices.close()
 
 
-@needs_fake_group
 @pytest.mark.parametrize(
     "layout",
     [
@@ -144,7 +166,6 @@ def test_a_rehearsed_peak_is_that_of_real_ranks(layout, ranks):
     assert max(peaks) == pytest.approx(trainer_lines(real.logs[0])[-1]["mem_alloc_mib"], rel=0.01)
 
 
-@needs_fake_group
 @pytest.mark.extended
 def test_plan_rehearses_the_likeliest_layouts_of_a_large_job(tmp_path):
     words = ("plan", "gpt-tiny", "--gpus", 64, "--gbs", 64, "--hardware", "cpu", "--json")

@@ -4,11 +4,21 @@ from __future__ import annotations
 
 import functools
 import inspect
+import itertools
 import os
 import sys
 from typing import Any
 
-from . import after_import, leave
+from . import after_import
+
+# Before torch 2.13, a fake group leaves the outputs of these unwritten.
+_UNFILLED = (
+    *("_reduce_scatter_base_", "reduce_scatter_", "reduce_scatter_tensor_coalesced_"),
+    *("alltoall_base_", "alltoall_", "allgather_coalesced_", "gather_", "scatter_"),
+)
+# It fills these in autograd's sight, which fails if the input needs a gradient.
+_GATHERS = ("_allgather_base_", "allgather_", "allgather_into_tensor_coalesced_")
+_libraries: list[Any] = []  # a kernel lasts as long as its library
 
 
 def install() -> None:
@@ -26,7 +36,8 @@ def _patch_groups(c10d: Any) -> None:
         fake = __import__("torch.testing._internal.distributed.fake_pg", fromlist=["FakeStore"])
         rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
         init("fake", store=fake.FakeStore(), rank=rank, world_size=size)
-        _check_outputs(c10d, size)
+        if sys.modules["torch"].__version__ < "2.13" and not _libraries:
+            _fill_outputs(sys.modules["torch"])
 
     @functools.wraps(new_group)
     def new_fake_group(*positional: Any, **named: Any) -> Any:
@@ -54,17 +65,32 @@ def _patch_ddp(module: Any) -> None:
     wrapper.__init__, wrapper.register_comm_hook = init, lambda *_, **__: None
 
 
-def _check_outputs(c10d: Any, size: int) -> None:
-    """Unless collectives copy their input, ZeRO and FSDP compute on uninitialised memory."""
-    torch = sys.modules["torch"]
-    marks = torch.full((size,), 1.25, device="cpu")
-    whole, share = torch.zeros_like(marks), torch.zeros_like(marks[:1])
-    # torch 2.13 renamed these two, and warns of the old names.
-    getattr(c10d, "all_gather_single", c10d.all_gather_into_tensor)(whole, marks[:1])
-    getattr(c10d, "reduce_scatter_single", c10d.reduce_scatter_tensor)(share, marks)
-    if not (whole.all() and share.all()):
-        sys.stderr.write(
-            f"RuntimeError: the fake process group of torch {torch.__version__} leaves its outputs "
-            "unwritten, so it cannot rehearse. Upgrade torch; 2.13 can\n"
-        )
-        leave(1)
+def _fill_outputs(torch: Any) -> None:
+    """Has each collective copy its input, or ZeRO and FSDP would compute on stale memory.
+
+    This is done in the dispatcher, since DTensor's and compiled collectives skip the Python API.
+    """
+    select, leaves = torch._C.DispatchKey.BackendSelect, torch.utils._pytree.tree_leaves
+
+    def kernel(name: str, keys: Any, outputs: Any, inputs: Any, *rest: Any) -> Any:
+        if name in _UNFILLED:
+            for output, source in zip(leaves(outputs), itertools.cycle(leaves(inputs))):
+                _repeat_into(output.data, source.data)
+        collective = getattr(torch.ops.c10d, name).default
+        with torch.no_grad():
+            return collective.redispatch(keys.remove(select), outputs, inputs, *rest)
+
+    _libraries.append(library := torch.library.Library("c10d", "IMPL"))
+    for name in (*_UNFILLED, *_GATHERS):
+        library.impl(name, functools.partial(kernel, name), select.name, with_keyset=True)
+
+
+def _repeat_into(output: Any, source: Any) -> None:
+    """Fills `output` with the start of `source`, as often as it takes."""
+    if output.shape == source.shape:
+        output.copy_(source)
+    elif source.numel():
+        for part in output.view(-1).split(source.numel()):
+            part.copy_(source.reshape(-1)[: part.numel()])
+    else:
+        output.zero_()
