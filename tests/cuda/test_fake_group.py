@@ -24,12 +24,16 @@ dist.scatter(scattered := empty(4, 3), [ones, ones])
 of_dtensor = functional.reduce_scatter_tensor(ones, "sum", 0, world)
 for output in (share, listed, uneven, *swapped, whole, *gathered, scattered, of_dtensor):
     assert (output == 1).all(), output
+
+torch.optim.SGD([ones.requires_grad_()])  # the count of tensors starts here
+for _ in range(99):
+    repr(ones + 1)  # as ZeRO 3 does; this sets the counter aside
 """
 
 
 def test_the_hook_fills_every_output(ranks):
     launch = Launch((Python(), "-c", COLLECTIVES), rank_env={"WORLD_SIZE": "2"})
-    ended = ranks.run(1, with_hooks(launch, {"fake_group": ""}))
+    ended = ranks.run(1, with_hooks(launch, {"fake_group": "", "peaks": "'cpu'"}))
     assert ended.statuses == {0: 0}, ended.text
 
 

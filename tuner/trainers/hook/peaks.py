@@ -93,7 +93,8 @@ class _CpuPeaks:
             return result
 
         torch.UntypedStorage.resize_ = counted_resize
-        Counter().__enter__()
+        # torch 2.6 crashes if it sets aside a mode that nothing else refers to.
+        self._mode = Counter().__enter__()
 
     def _count(self, storage: Any) -> None:
         key, size = id(storage), storage.nbytes()

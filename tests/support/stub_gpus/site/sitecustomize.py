@@ -5,10 +5,13 @@ import os
 import sys
 
 
+_modes = []  # torch 2.6 crashes if it sets aside a mode that nothing else refers to
+
+
 def _enter(mode):
     from tests.support.stub_gpus import values
 
-    getattr(values, mode)().__enter__()
+    _modes.append(getattr(values, mode)().__enter__())
 
 
 if os.environ["STUB_FAULT"] == "early-cuda":
