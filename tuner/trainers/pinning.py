@@ -5,10 +5,12 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import DP, GBS, SYNONYMS, Layout
+from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZERO, Layout
 from tuner.space.enumeration import completed
 from tuner.spec.schema import Spec
 from tuner.trainers.registry import problem_of, trainer_of
+
+_SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO)  # each needs a second GPU
 
 
 def only(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
@@ -50,6 +52,8 @@ def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str
     for knob, reason in trainer_of(spec).resuming(spec).items():
         if layout:
             differs = layout.effective()[knob] != own.effective()[knob]
+        elif gpus == 1 and knob in _SPLITS:
+            differs = own[knob] != knob.default
         else:
             differs = knob in bound and _may_change(spec, knob, own, bound, ranks != gpus)
         if differs:

@@ -8,6 +8,7 @@ from tuner.trainers import pinning
 pytestmark = pytest.mark.usefixtures("own_folder")
 TITAN = "torchrun --nproc-per-node 8 -m torchtitan.train"
 LLAMA = f"{TITAN} --module llama3 --config llama3_8b"
+BATCH = "--training.num_tokens_per_train_step 131072"
 
 
 def test_an_unread_config_keeps_its_own_expert_parallelism_and_says_so():
@@ -51,9 +52,16 @@ def test_a_stock_configs_schedule_gives_the_interleave():
 
 
 def test_only_the_same_dp_resumes_the_data_loader():
-    batch = "--training.num_tokens_per_train_step 131072"
-    job = Reading.of(f"{LLAMA} {batch} --parallelism.tensor_parallel_degree 2")
+    job = Reading.of(f"{LLAMA} {BATCH} --parallelism.tensor_parallel_degree 2")
     assert "does not load under another dp: the data loader's state" in job.said
     kept = job.with_spec(pinning.keeping_checkpoints(job.spec, 8))
     assert {(x.dp, x.mp * x.pp) for x in kept.layouts()} == {(4, 2)}
     assert len({x.mp for x in kept.layouts()}) == 2
+
+
+def test_one_gpu_shards_nothing_and_has_no_other_dp():
+    alone = LLAMA.replace("--nproc-per-node 8", "--nproc-per-node 1")
+    job = Reading.of(alone, gpus=1)
+    assert (job.baseline.zero, "checkpoint" in job.said) == (0, False)
+    assert Reading.of(f"{alone} {BATCH}", gpus=8).baseline.zero == 3, "on more, it would shard"
+    assert "another dp" in Reading.of(LLAMA, gpus=1).said

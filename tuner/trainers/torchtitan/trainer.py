@@ -70,6 +70,8 @@ class Torchtitan(UsersTrainer):
     def describe(self, line: CommandLine, gpus: int) -> Description:
         settings = settings_of(line, gpus)
         present = read_values(self.bindings, settings)
+        if gpus == settings.ranks == 1:  # no layout has a rank to shard over
+            present["zero"] = 0
         layout = checked_layout(present)
         seq, replicas = seq_of(settings), size_of(settings, REPLICAS)
         is_known = COUNTS_TOKENS not in settings.features or settings.text("config") in STOCK
