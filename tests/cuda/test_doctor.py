@@ -98,13 +98,22 @@ def test_a_kernel_that_cannot_run_is_explained(machine, detail, describe_machine
 
 
 @needs_cuda_build
-def test_deep_runs_every_check_on_cuda(describe_machine, doctor):
-    machine = describe_machine(count=2, memory_mib=16_000)
+@pytest.mark.parametrize(
+    ("count", "memory_mib", "link", "rehearsal"),
+    [
+        (1, 8_000, "skipped", "skipped"),  # too small for gpt13b, whose rehearsal is slow
+        pytest.param(2, 16_000, "ok", "ok", marks=pytest.mark.extended),
+    ],
+)
+def test_deep_runs_every_check_on_cuda(
+    count, memory_mib, link, rehearsal, describe_machine, doctor
+):
+    machine = describe_machine(count=count, memory_mib=memory_mib)
     found = doctor(machine.env_with_values, "--deep", status=1)
     assert "nothing was learned" in found["fp32"]["detail"], "the stub computes nothing"
-    for check in ("kernel", "rates", "out of memory", "memory cap", "NVML", "fork", "NCCL"):
+    for check in ("kernel", "rates", "out of memory", "memory cap", "NVML", "fork"):
         assert found[check]["level"] == "ok", found[check]
-    assert "rehearsed" in found["rehearsal"]["detail"]
+    assert (found["NCCL"]["level"], found["rehearsal"]["level"]) == (link, rehearsal)
     for check in ("bf16", "fp16", "NCCL dp2 zero2", "NCCL mp2", "NCCL pp2"):
         assert found[check]["detail"].startswith("it ran"), found[check]
     for family in ("GPT", "Llama", "MoE"):  # by torch's real allocator; 2.6's RMSNorm keeps more
@@ -119,9 +128,27 @@ from tuner.spec.job import Request, Spec
 
 request = Request(spec=Spec(name="test", gbs=(1,)), gpus=1)
 with checks.open_testbed(request, checks.local_gpus()) as testbed:
-    found = checks.%s(testbed)
+    found = %s
 print(found.level, found.detail)
 """
+
+
+def said_by(call, machine):
+    command, env = [sys.executable, "-c", ONE_CHECK % call], os.environ | machine.env_with_values
+    return subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+
+
+@needs_cuda_build
+@pytest.mark.parametrize(
+    ("machine", "detail"),
+    [
+        ({"count": 2}, "ok two ranks all-reduce"),
+        pytest.param({"count": 1, "fault": "exclusive"}, "no layout", marks=pytest.mark.extended),
+    ],
+    ids=["two", "exclusive"],
+)
+def test_a_link_is_timed_between_two_gpus(machine, detail, describe_machine):
+    assert detail in said_by("checks.check_link('NCCL', testbed)", describe_machine(**machine))
 
 
 @needs_cuda_build
@@ -139,7 +166,6 @@ print(found.level, found.detail)
 )
 def test_a_deep_check_finds_its_fault(fault, check, level, detail, describe_machine):
     machine = describe_machine(count=2, memory_mib=16_000, fault=fault)
-    command, env = [sys.executable, "-c", ONE_CHECK % check], os.environ | machine.env_with_values
-    said = subprocess.run(command, env=env, stdout=subprocess.PIPE, text=True, check=True).stdout
+    said = said_by(f"checks.{check}(testbed)", machine)
     assert said.startswith(level)
     assert detail in said

@@ -60,6 +60,7 @@ int nvmlDeviceGetHandleByUUID(const char *uuid, long *handle) {
   return sscanf(uuid, UUID, &index) == 1 ? (*handle = index + 1, 0) : NOT_FOUND;
 }
 
+int nvmlDeviceGetComputeMode(long handle, int *mode) { return *mode = 3 * has_fault("exclusive"), 0; }
 int nvmlDeviceGetIndex(long handle, unsigned *index) { return *index = handle - 1, 0; }
 
 int nvmlDeviceGetUUID(long handle, char *text, unsigned size) {

@@ -8,6 +8,7 @@
 #include <fcntl.h>
 #include <pthread.h>
 #include <sys/mman.h>
+#include <sys/stat.h>
 
 #include "machine.h"
 
@@ -249,7 +250,7 @@ int cublasLtMatmulAlgoGetHeuristic(void *handle, void *operation, void *a, void 
 
 /* NCCL. A communicator takes only buffers on its own device. */
 
-enum { NCCL_INVALID_ARGUMENT = 4 };
+enum { NCCL_INVALID_ARGUMENT = 4, NCCL_INVALID_USAGE };
 typedef struct { char text[128]; } Id;
 typedef struct { Id id; int device, ranks, rank, calls; } Comm;
 static const size_t ELEMENT_BYTES[] = {1, 1, 4, 4, 8, 8, 2, 4, 8, 2}; /* by ncclDataType_t */
@@ -260,7 +261,11 @@ int ncclGetUniqueId(Id *id) {
   return snprintf(id->text, sizeof id->text, "nccl-%d-%d", getpid(), made++), 0;
 }
 
+/* As the real one, it refuses two ranks of one host on one GPU. */
 int ncclCommInitRank(Comm **comm, int ranks, Id id, int rank) {
+  char path[4096], *host = getenv("NCCL_HOSTID");
+  snprintf(path, sizeof path, "%s/%s-on-%s-%d", getenv("STUB_STATE"), id.text, host ? host : "", current);
+  if (mknod(path, S_IFREG | 0600, 0)) return NCCL_INVALID_USAGE;
   hold(current, COMMUNICATOR);
   *comm = malloc(sizeof(Comm));
   return **comm = (Comm){id, current, ranks, rank}, 0;

@@ -48,6 +48,14 @@ class Gpu:
         """The GPU's product name."""
         return str(pynvml.nvmlDeviceGetName(self.handle))
 
+    @property
+    def is_exclusive(self) -> bool:
+        """True if its compute mode keeps a second process out."""
+        with suppress(pynvml.NVMLError):
+            mode = pynvml.nvmlDeviceGetComputeMode(self.handle)
+            return bool(mode != pynvml.NVML_COMPUTEMODE_DEFAULT)
+        return False
+
     def used_mib(self) -> float:
         """Returns the MiB in use, or 0 if NVML cannot tell.
 

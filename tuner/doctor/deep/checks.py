@@ -63,10 +63,8 @@ def _run_checks(testbed: Testbed) -> Iterator[Finding]:
         checks[check] = partial(check_prediction, check, testbed, model)
     checks["rehearsal"] = partial(check_rehearsal, testbed)
     backend = "NCCL" if testbed.gpus else "gloo"
-    if len(testbed.gpus) == 1:
-        checks[backend] = partial(Finding, backend, "skipped", "it takes two GPUs")
-    else:
-        checks[backend] = partial(check_link, backend, testbed)
+    checks[backend] = partial(check_link, backend, testbed)
+    if len(testbed.gpus) != 1 or not testbed.gpus[0].is_exclusive:
         for name, layout in PAIRS.items():
             checks[f"{backend} {name}"] = partial(reference.compare, f"{backend} {name}", layout)
     for check, run in checks.items():

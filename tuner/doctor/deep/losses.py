@@ -85,6 +85,13 @@ class Reference:
 
 def check_link(check: str, testbed: Testbed) -> Finding:
     """Reports the bandwidth and latency of an all-reduce between two ranks."""
+    if len(testbed.gpus) == 1:
+        layouts = (
+            "this one takes only one process, so no layout is checked"
+            if testbed.gpus[0].is_exclusive
+            else "the layouts below share this one, over loopback sockets"
+        )
+        return Finding(check, "skipped", f"timing a link takes two GPUs; {layouts}")
     rates = probe(testbed.request, testbed.ranks, 2).rates
     gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
     detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"

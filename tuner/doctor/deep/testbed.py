@@ -22,6 +22,15 @@ from tuner.spec.model import Model
 from tuner.trainers.builtin import BuiltinTrainer
 
 _WARMUP_STEPS = 2
+# NCCL refuses two ranks of one host on one GPU. Each poses as a host, and they talk over loopback.
+_ON_ONE_GPU = {
+    "LOCAL_RANK": "0",
+    "NCCL_HOSTID": "rank$RANK",
+    "NCCL_NET": "Socket",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NCCL_MAX_NCHANNELS": "2",
+}
 
 
 @dataclass(frozen=True)
@@ -64,6 +73,8 @@ class Testbed:
         job = self._job(model, layout, precision, cap_mib)
         launch = BuiltinTrainer().launch(job, layout, "search")
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
+        if job.gpus > len(self.gpus) == 1:
+            launch = replace(launch, rank_env={**launch.rank_env, **_ON_ONE_GPU})
         readings = _parse_rank0_log(self.ranks.run(launch, job.gpus))
         applied = tuple(each for each in readings if isinstance(each, Step) and each.is_applied)
         if len(applied) != steps:
