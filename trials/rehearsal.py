@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trials.rendezvous import Place
 
-_KERNELS = torch.library.Library("c10d", "IMPL")  # type: ignore[no-untyped-call]
+_KERNELS = torch.library.Library("c10d", "IMPL")
 
 
 def join_alone(place: Place) -> None:
@@ -34,4 +34,4 @@ def _fill(collective: Any) -> None:
         below = keys.remove(torch.DispatchKey.BackendSelect)
         return collective.redispatch(below, output, source, *rest)
 
-    _KERNELS.impl(collective, kernel, "BackendSelect", with_keyset=True)  # type: ignore[no-untyped-call]
+    _KERNELS.impl(collective, kernel, "BackendSelect", with_keyset=True)

@@ -4,7 +4,6 @@ import ctypes
 import os
 import sys
 
-
 _modes = []  # torch 2.6 crashes if it sets aside a mode that nothing else refers to
 
 
