@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 
 _FEWEST = 3  # steps that show a level, and repeats that show a period
-_WARMUP_SHARE = 2 / 3  # the most of a launch that may be warm-up
+_WARMUP_SHARE = 0.75  # the most of a launch that may be warm-up
 _LONGEST_PERIOD = 25
 _HICCUP = 5  # standard deviations of the other steps
 _FALL = 0.1  # from one half of the steps to the other
@@ -77,8 +77,9 @@ def _warmup(times: Array) -> int:
 
 
 def _without_hiccup(times: Array) -> Array:
-    """The steps without the slowest, if it is far beyond all the others."""
-    if len(times) < 2 * _FEWEST:
+    """The steps without a lone stall: the slowest and its neighbours, if far beyond all others."""
+    if len(times) < 3 * _FEWEST:
         return times
-    others = np.delete(times, times.argmax())
-    return others if times.max() > others.mean() + _HICCUP * others.std() else times
+    is_near = np.abs(np.arange(len(times)) - times.argmax()) <= 1
+    others = times[~is_near]
+    return times[~is_near | (times <= others.mean() + _HICCUP * others.std())]

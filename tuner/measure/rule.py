@@ -24,10 +24,13 @@ from tuner.records import Phase, Trial
 from tuner.spec.schema import Budget, FinalSettings, TrialLimits
 from tuner.spec.units import clock, span
 
+_LONG_STUDY = 8  # launches, after which each further one must promise more
 _GRACE_S = 300  # people tune commands that they have cut down, so a run's length counts after this
-_CHEAP_S = 3  # steps that add up to less cost nothing beside any launch
+_YOUNG = 16  # steps
+_FREE_S = 3  # steps that add up to less cost nothing beside any launch
 _LONGEST = 10  # times its start or `timed_for`: the most that a launch waits for a trend to end
 _LATE = 1.5  # times the level: a first step that is still this slow is plainly warm-up
+_REPEAT = 3.5  # times its start: what a repeat of a close layout costs
 _USUAL_ROUNDS = 2  # `final.extra_rounds` come on top of these, where no rounds are stated
 _IN_REACH = 0.05  # a layout that may be this close to the leader is a finalist of stated rounds
 _MOST_WEIGHED = 50  # the fastest contenders
@@ -58,7 +61,7 @@ class Price:
     @property
     def bar(self) -> float:
         """The gain that is worth a usual launch. It rises, so that every study ends."""
-        return (self.min_gain or Budget().min_gain) * max(1, self.launches / 2)
+        return (self.min_gain or Budget().min_gain) * max(1, 1 + 2 * (self.launches - _LONG_STUDY))
 
     def refuses(self, option: Option, added_s: float = 0) -> str | None:
         """Says why the option is not worth its seconds, if so.
@@ -103,19 +106,20 @@ class Rule:
         run, found = Run.of(trial), trial.measurement
         assert found is not None
         stepped_s, start_s = sum(run.times_s[1:]), run.start_s
-        if stepped_s < max(_CHEAP_S, start_s / 2) or len(run.times_s) <= self._late_warmup:
-            return True  # a warm-up may be flat
         rivals = [x for x in self.contenders[:_MOST_WEIGHED] if x != run.layout]
         now = replace(self, runs=[*self.runs, _as_the_last(run, self.runs)])
         now = replace(now, contenders=sorted([run.layout, *rivals], key=now.speeds.mean)[::-1])
         is_leader = now.contenders[0] == run.layout
+        # Steps are cheap beside a second start. A young launch may be in a flat warm-up, and all
+        # later layouts are compared with the leader.
+        cheap_s = start_s if is_leader or len(run.times_s) < _YOUNG else start_s / 4
+        if stepped_s < max(cheap_s, _FREE_S) or len(run.times_s) < self._late_warmup:
+            return True
         if not found.is_steady or (is_leader and found.is_memory_climbing):
             return stepped_s < _LONGEST * max(start_s, self.limits.timed_for)
-        if is_leader and stepped_s < start_s:
-            return True  # later layouts are compared with it, and a repeat would cost more
-        # Twice the steps would about halve its own error.
+        # Twice the steps would about halve its own variance.
         variance = now.speeds.runs[-1].variance + 1e-12
-        added = 1 / (variance / 4 + SPREADS**2) - 1 / (variance + SPREADS**2)
+        added = 1 / (variance / 2 + SPREADS**2) - 1 / (variance + SPREADS**2)
         option = Option(now._gain(run.layout, 1 / added), stepped_s)
         return not replace(self.price, usual_s=self.price.usual_s or start_s).refuses(option)
 
@@ -144,10 +148,11 @@ class Rule:
     def repeat(self) -> tuple[Layout, Option] | None:
         """The contender whose repeat gains the most for its seconds, if one is worth them."""
         most = (self.final.rounds or _USUAL_ROUNDS) + self.final.extra_rounds
-        # A repeat runs on while that pays, so it is about as exact as the best run so far.
+        # A repeat runs on while that pays, so it is about as exact and long as the best run so far.
         variance = min((run.variance for run in self.runs), default=0) + SPREADS**2
+        usual_s = max(_REPEAT * self.start_s(is_whole=True), _FREE_S)
         options = [
-            (x, Option(self._gain(x, variance), self._repeat_s(x)))
+            (x, Option(self._gain(x, variance), max(self.whole_s(x), usual_s)))
             for x in self.contenders[:_MOST_WEIGHED]
             if self._may_join(x) and self._repeats[x] < most
         ]
@@ -187,9 +192,6 @@ class Rule:
         layout = layout or next(iter(self.contenders), None)
         run = next((run for run in reversed(self.runs) if run.layout == layout), None)
         return self.start_s(is_whole=True) + (run.whole_steps_s(self.limits) if run else 0)
-
-    def _repeat_s(self, layout: Layout) -> float:
-        return max(self.whole_s(layout), 2 * self.start_s(is_whole=True), _CHEAP_S)
 
     def _gain(self, layout: Layout, variance: Array) -> float:
         """What one more measurement of a layout, of this variance, adds to the winner's speed."""

@@ -27,7 +27,7 @@ CONFIDENCE = 0.95
 SPREADS = np.array([0.002, 0.006, 0.015, 0.045, 0.11, 0.25])
 _SPREAD_CHANCES = np.array([0.48, 0.19, 0.17, 0.14, 0.017, 0.003])
 # A young launch's level is off by this over its steps, or its seconds if those are more.
-_WANDER = 0.55
+_WANDER = 0.5
 # The rest is assumed.
 _LEAST_APART = 0.03  # how far two layouts are expected to differ, however alike they measure
 _OTHER_DAY, _OTHER_NODES = 0.15, 0.05

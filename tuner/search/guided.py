@@ -39,6 +39,7 @@ _LEAST_TRIALS = 3  # before the models are trusted to stop
 _WARM_START_ERROR = 0.05  # another study's times are from another day, size or model
 _HOPELESS = 0.01  # a chance to run below this is not worth a trial
 _CAUTION = 3  # the exponent on the chance to run, until some layout has run
+_LONG_SEARCH = 8  # timed trials; where the cost models fit, a search has ended by then
 _TRUST_IN_VARIANTS = 0.999  # the chance that less recomputation is indeed faster
 _MOST_SCORED = 6000  # layouts that get the whole posterior, which is 30 times dearer
 _CHANCE_WEIGHT = 0.1  # in choosing those, a tenth of the chance counts as a fifth less speed
@@ -97,7 +98,7 @@ class Guided(LayoutSampler):
         self._variants = RecomputeVariants(space)
         self._whole_steps = whole_steps(space, inputs.limits)
         self._owns = _Owns(space)
-        self._start_s = START_S[inputs.case_of(space[0]).setting.profile.kind]
+        self._assumed_start_s = START_S[inputs.case_of(space[0]).setting.profile.kind]
         self._warm_start = []
         if inputs.warm_start:
             others, results = zip(*inputs.warm_start, strict=True)
@@ -161,13 +162,13 @@ class Guided(LayoutSampler):
     def prospect(self) -> Prospect:
         """Its next choice, and the most that any layout on offer is expected to gain.
 
-        The models are trusted with that only after a few trials.
+        The models are trusted with that only after a few trials, and less as their promises fail.
         """
         scores = self._cached_scores()
         is_trusted = scores.timed >= (1 if self._inputs.is_length_stated else _LEAST_TRIALS)
         is_known = scores.timed or not self._forecast.doubt[0]
         steps_s = float(scores.trial_s[scores.best_index]) - self._start_s if is_known else 0
-        gain = float(scores.gain.max()) if is_trusted else np.inf
+        gain = float(scores.gain.max()) / 2 ** self._fruitless() if is_trusted else np.inf
         return Prospect(self._offered[scores.best_index], gain, steps_s)
 
     def likeliest(self) -> Sequence[Layout]:
@@ -181,6 +182,22 @@ class Guided(LayoutSampler):
         if scores.tried >= _LEAST_TRIALS and scores.chance.max() < _HOPELESS:
             return f"no untried layout has a {_HOPELESS:.0%} chance to fit"
         return None
+
+    @property
+    def _start_s(self) -> float:
+        """The seconds that a trial takes to start, as measured or else as assumed."""
+        timed = (t.measurement for t in self._trials if t.phase == "search" and t.measurement)
+        starts_s = [each.start_s for each in timed if each.start_s]
+        return float(np.median(starts_s or [self._assumed_start_s]))
+
+    def _fruitless(self) -> int:
+        """The trials that were timed after the fastest, once the search is a long one."""
+        speeds = [
+            t.measurement.sustained_per_s * self._can_win(t.layout, t.result)
+            for t in self._trials
+            if t.phase == "search" and t.result and t.measurement
+        ]
+        return len(speeds) - 1 - int(np.argmax(speeds)) if len(speeds) >= _LONG_SEARCH else 0
 
     def _cached_scores(self) -> _Scores:
         """The candidates' scores for the next trial, computed once until `offer` changes them."""
@@ -235,7 +252,7 @@ class Guided(LayoutSampler):
         likely, odds = offered.take(kept), chance[kept]
         step = step_time.log_step_s(likely, awaited)
         log_speed = Normal(np.log(likely.tokens) - step.mean, step.spread)
-        gain, trial_s = np.zeros(len(places)), np.full(len(places), float(self._start_s))
+        gain, trial_s = np.zeros(len(places)), np.full(len(places), self._start_s)
         if best:
             gain[kept] = odds * variant_weight[kept] * _expected_gain(log_speed, best)
         else:  # any layout that runs is a gain, and teaches more than one that fails
