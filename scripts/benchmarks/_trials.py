@@ -9,7 +9,8 @@ from pathlib import Path
 
 from tuner.dispatch.ray.cluster import connect
 from tuner.knobs.layout import Layout
-from tuner.records import Measurement, StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import Measurement, Trial
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
@@ -57,7 +58,7 @@ def cpu_ranks(ranks: int, trainer: Trainer, probed: Spec | None = None) -> Itera
         def measure(spec: Spec, layout: Layout) -> Measurement:
             job = Job.of(request.model_copy(update={"spec": spec}), hardware)
             runner = TrialRunner(gang, trainer, job, StudyFolder(Path(scratch)))
-            result = runner.run(Trial(next(numbers), layout, None), StopHints(), lambda _: None)
+            result = runner.run(Trial(next(numbers), layout, None), Terms(), lambda _: None)
             if result.measurement is None:
                 raise SystemExit(f"{layout} failed: {result.cause}")
             return result.measurement

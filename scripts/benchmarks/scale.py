@@ -87,7 +87,7 @@ def proposal_s(search: Search, dispatcher: SlowNetwork) -> float:
 
 
 def dense_proposal_s(space: list[Layout]) -> float:
-    guide = SamplerInputs(lambda layout: Case(SETTING, layout), SPEC.trial, min_gain=0)
+    guide = SamplerInputs(lambda layout: Case(SETTING, layout), SPEC.trial)
     sampler = make_sampler("guided", space, 0, guide)
     search = Search(
         Study.in_memory(), CandidatePool(space, Dominance(SPEC.layers)), sampler, budget=1000
@@ -101,7 +101,7 @@ def switched_proposal_s(config: Path) -> float:
     spec = sketched_spec("megatron-lm", str(config), 2048, 8192, 4096, "all")
     problem, setting = problem_of(spec, 2048, 8), setting_of_spec(spec, profiles()["h100-80g"], 8)
     space = enumerate_layouts(problem)
-    guide = SamplerInputs(partial(Case, setting), spec.trial, 0, problem.own_knobs)
+    guide = SamplerInputs(partial(Case, setting), spec.trial, problem.own_knobs)
     neighbours = Neighbours(Switches(problem), Plan.of(problem, setting, space).layouts)
     pool = CandidatePool(space, Dominance(spec.layers, problem.own_knobs), neighbours=neighbours)
     search = Search(Study.in_memory(), pool, make_sampler("guided", space, 0, guide), budget=1000)

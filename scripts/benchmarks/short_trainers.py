@@ -87,11 +87,11 @@ def compared(name: str, layouts: int, seed: int) -> Iterator[tuple[float, float]
             before, shortened, after = (measure(each, layout) for each in (whole, short, whole))
             if shortened.source != "extrapolated":
                 raise SystemExit(f"{layout} of {name} ran whole steps")
-            error = 2 * shortened.step_s / (before.step_s + after.step_s) - 1
-            times = " ".join(f"{each.step_s:.3f}" for each in (before, shortened, after))
+            error = 2 * shortened.sustained_s / (before.sustained_s + after.sustained_s) - 1
+            times = " ".join(f"{each.sustained_s:.3f}" for each in (before, shortened, after))
             load, took_s = os.getloadavg()[0], time.monotonic() - began
             print(f"{name} {layout!s:60} {times} s: {error:+.1%} (load {load:.1f}, {took_s:.0f} s)")
-            yield error, abs(before.step_s / after.step_s - 1)
+            yield error, abs(before.sustained_s / after.sustained_s - 1)
 
 
 def main() -> int:

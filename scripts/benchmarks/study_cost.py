@@ -17,12 +17,11 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import case_of_row
 from tuner.cost.forecast import Forecast
 from tuner.cost.plan import START_S, whole_steps
-from tuner.results.final import USUAL_ROUNDS
 from tuner.spec.schema import FinalSettings, TrialLimits
 from tuner.study.replay import replay_sweep
 from tuner.tables.rows import Row
 
-LAUNCH_S, NEAR, WITHIN_REACH = START_S["cuda"], 0.98, 0.93
+LAUNCH_S, NEAR, WITHIN_REACH = START_S["cuda"], 0.98, 0.97
 SHORT, WHOLE = TrialLimits(), TrialLimits(shorten=False)
 OURS, SWEEP = "tune, with its final", "every layout"
 PEER, TOLD = "FlagScale, to its end", "FlagScale, told when"
@@ -39,7 +38,7 @@ def costs_of(rows: list[Row]) -> dict[str, tuple[int, float, float]]:
     def booked(order, limits, final=()):
         steps = whole_steps([layouts[n] for n in order], limits)
         seconds = sum(LAUNCH_S + count * steps_s[n] for n, count in zip(order, steps, strict=True))
-        seconds += sum(LAUNCH_S + limits.steps_in_final(steps_s[n]) * steps_s[n] for n in final)
+        seconds += sum(LAUNCH_S + limits.least_steps(steps_s[n]) * steps_s[n] for n in final)
         return len(order) + len(final), seconds, max(rows[n].rate for n in order) / best
 
     ours = replay_sweep(rows, cases, fitted()).order
@@ -49,7 +48,7 @@ def costs_of(rows: list[Row]) -> dict[str, tuple[int, float, float]]:
     theirs = _peers.flagscale(rows, layouts, forecast)
     enough = 1 + next(place for place, n in enumerate(theirs) if rows[n].rate >= NEAR * best)
     return {
-        OURS: booked(ours, SHORT, finalists * (USUAL_ROUNDS if len(finalists) > 1 else 1)),
+        OURS: booked(ours, SHORT, finalists),
         PEER: booked(_peers.flagscale_alone(rows, layouts, forecast, False) or theirs[:1], WHOLE),
         TOLD: booked(theirs[:enough], WHOLE),
         SWEEP: booked(range(len(rows)), WHOLE),

@@ -39,7 +39,8 @@ def case(request, tmp_path, monkeypatch):
 
     def write(launcher, per_node):
         job = make_job(spec, gpus=2, per_node=per_node, python=sys.executable)
-        text = launch_script(Ranking(job, ()), Trial(0, layout, ran(1.0)), launcher)
+        trial = Trial(0, layout, ran(1.0))
+        text = launch_script(Ranking(job, (trial,)), trial, launcher)
         (tmp_path / "launch.sh").write_text(text)
         return ["launch.sh", *arguments]
 

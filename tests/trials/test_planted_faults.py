@@ -4,9 +4,9 @@ import functools
 
 import pytest
 
+from tests.support.logged import study_of, template_job
 from tests.support.program import trainer_lines
 from tests.support.ranks import flags
-from tests.support.logged import study_of, template_job
 
 pytestmark = pytest.mark.slow
 GPT_TINY = {"layers": 4, "hidden": 128, "heads": 4, "vocab": 512, "seq": 64, "dropout": 0.1}

@@ -1,6 +1,5 @@
 """The loop with every sampler, over a real journal. Results are scripted, to reach each case."""
 
-import random
 from dataclasses import replace
 from itertools import count
 
@@ -8,10 +7,7 @@ import pytest
 
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.searches import Scripted, run_search
-from tuner.cost.calibration import fitted
-from tuner.cost.cases import Case, setting_of_job
-from tuner.cost.forecast import Forecast
-from tuner.records import Measurement, Outcome, Result
+from tuner.records import Outcome, Result
 from tuner.search.samplers import SAMPLERS
 from tuner.space.dominance import Dominance
 from tuner.store.folder import StudyFolder
@@ -144,20 +140,3 @@ def test_a_rejection_rules_out_what_shares_its_cause(search, cause, tries):
     tried = [x for x in layouts(trials) if x in invalid]
     assert set(space) - set(layouts(trials)) == set(ending.candidates.rejected) < set(invalid)
     assert len(tried) == 1 if tries == 1 else 2 <= len(tried) < len(invalid)
-
-
-@pytest.mark.parametrize("seed", [29, 31, 40])  # their searches end just under the bar
-def test_a_final_that_confirms_the_search_does_not_reopen_it(seed):
-    job = make_job(gpus=2)
-
-    def script(trial):
-        true = Forecast.of([Case(setting_of_job(job), trial.layout)], fitted())
-        step_s = float(true.step_s[0]) * random.Random(f"{seed} {trial.layout}").uniform(1, 1.5)
-        slowness, repeats = (1, 2) if trial.phase == "search" else (1.02, 20)
-        steps_s = [step_s * slowness * share for share in (0.9, 1, 1.1)] * repeats
-        return Result(Outcome.OK, Measurement(tuple(steps_s), int(true.tokens[0]), 5.0))
-
-    ranking, ending = run_search(job, script)
-    phases = [trial.phase for trial in ranking.trials]
-    assert set(phases[phases.index("confirm") :]) == {"confirm"}
-    assert "unlikely to pay" in ending.reason

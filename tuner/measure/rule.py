@@ -26,11 +26,11 @@ from tuner.spec.units import clock, span
 
 _LONG_STUDY = 8  # launches, after which each further one must promise more
 _GRACE_S = 300  # people tune commands that they have cut down, so a run's length counts after this
-_YOUNG = 16  # steps
 _FREE_S = 3  # steps that add up to less cost nothing beside any launch
+_YOUNG = 16  # steps, within which a warm-up may be flat
+_LATE = 1.5  # times the level: steps that were all this slow were plainly warm-up
 _LONGEST = 10  # times its start or `timed_for`: the most that a launch waits for a trend to end
-_LATE = 1.5  # times the level: a first step that is still this slow is plainly warm-up
-_REPEAT = 3.5  # times its start: what a repeat of a close layout costs
+_REPEAT = 3.5  # times its start: what a repeat of a close layout costs, with its steps
 _USUAL_ROUNDS = 2  # `final.extra_rounds` come on top of these, where no rounds are stated
 _IN_REACH = 0.05  # a layout that may be this close to the leader is a finalist of stated rounds
 _MOST_WEIGHED = 50  # the fastest contenders
@@ -85,6 +85,16 @@ class Price:
 
 
 @dataclass(frozen=True)
+class Terms:
+    """How a launch is to run, and what ends it."""
+
+    rule: "Rule" = field(default_factory=lambda: Rule())
+    purpose: Phase = "search"  # `confirm` runs whole steps, cold, in either phase
+    most_s: float = math.inf  # it ends within this, if any step has been timed
+    patience_s: float = math.inf  # it is given up if no step has ended by then
+
+
+@dataclass(frozen=True)
 class Rule:
     """What is worth running, after these runs."""
 
@@ -95,6 +105,7 @@ class Rule:
     limits: TrialLimits = field(default_factory=TrialLimits)
     final: FinalSettings = field(default_factory=FinalSettings)
     cold_start_s: float = 0  # of the trainer, as the probe measured it
+    doubts_loss: bool = False  # a layout would lead, had it not failed the loss check
 
     @cached_property
     def speeds(self) -> Speeds:
@@ -123,9 +134,7 @@ class Rule:
         option = Option(now._gain(run.layout, 1 / added), stepped_s)
         return not replace(self.price, usual_s=self.price.usual_s or start_s).refuses(option)
 
-    def terms(
-        self, option: Option, left_s: float, is_whole: bool, added_s: float
-    ) -> "Terms | None":
+    def terms(self, option: Option, left_s: float, is_whole: bool, added_s: float) -> Terms | None:
         """How a new layout is to run, or None if it does not fit in `left_s` seconds.
 
         A whole launch is its own proof. Any other needs time for one, as may the leader.
@@ -141,7 +150,7 @@ class Rule:
         needed_s = whole_s + added_s if is_whole else option.seconds
         if self.runs and left_s < needed_s + kept_s:
             return None
-        worth_s = option.gain * min(self.price.run_s, (self.price.usual_s or 0) / self.price.bar)
+        worth_s = option.gain * min(self.price.run_s, (self.price.usual_s or 1) / self.price.bar)
         patience_s = max(worth_s, start_s + added_s) if added_s else math.inf
         return Terms(self, "confirm" if is_whole else "search", left_s - kept_s, patience_s)
 
@@ -163,8 +172,9 @@ class Rule:
     def owed(self) -> list[Layout]:
         """The launches that must run before there is a winner, whatever they gain, in their order.
 
-        The leader must have run whole, and the baseline too, on the same day. Stated rounds run in
-        turns, each the reverse of the last, so that a steady drift favours none.
+        The leader must have run whole, and the baseline on the same day. A second run of the
+        baseline shows whether its own loss varies. Stated rounds run in turns, each the reverse of
+        the last, so that a steady drift favours none.
         """
         if not self.contenders:
             return []
@@ -177,8 +187,9 @@ class Rule:
         if leader not in {run.layout for run in whole} and self._may_join(leader):
             return [leader]
         days = {run.trial.conditions[0] for run in self.runs if run.layout == leader}
-        is_linked = any(r.layout == self.baseline and r.trial.conditions[0] in days for r in whole)
-        return [x for x in [self.baseline] if x and not (is_linked or self._repeats[x])]
+        own = [run.trial.conditions[0] for run in whole if run.layout == self.baseline]
+        is_due = days.isdisjoint(own) or (self.doubts_loss and len(own) == 1)
+        return [x for x in [self.baseline] if x and is_due and not self._repeats[x]]
 
     def start_s(self, *, is_whole: bool) -> float:
         """The seconds until a launch's first step has ended."""
@@ -230,16 +241,6 @@ class Rule:
             if min(run.times_s[: run.start]) > _LATE * statistics.fmean(run.times_s[run.start :])
         ]
         return max(late) + self.limits.steps if late else 0
-
-
-@dataclass(frozen=True)
-class Terms:
-    """How a launch is to run, and what ends it."""
-
-    rule: Rule = field(default_factory=Rule)
-    purpose: Phase = "search"  # `confirm` runs whole steps, cold, in either phase
-    most_s: float = math.inf  # it ends within this, if any step has been timed
-    patience_s: float = math.inf  # it is given up if no step has ended by then
 
 
 def _as_the_last(run: Run, earlier: Sequence[Run]) -> Run:

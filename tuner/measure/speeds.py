@@ -7,6 +7,7 @@ squares, and each fit counts by its posterior probability. Differences of logari
 """
 
 import math
+import statistics
 from collections import defaultdict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -30,7 +31,7 @@ _SPREAD_CHANCES = np.array([0.48, 0.19, 0.17, 0.14, 0.017, 0.003])
 _WANDER = 0.5
 # The rest is assumed.
 _LEAST_APART = 0.03  # how far two layouts are expected to differ, however alike they measure
-_OTHER_DAY, _OTHER_NODES = 0.15, 0.05
+_OTHER_DAY, _OTHER_NODES = 0.25, 0.1
 _QUICK_ERROR = 0.01  # of a launch with short steps or a warm start, beyond the bias of all such
 _DISTURBED, _DISTURBED_CHANCE = 4, 0.03  # in standard deviations; a neighbour only slows a launch
 _SAME_BATCHES = 3  # Student's t of the correlation between two launches' steps
@@ -68,7 +69,7 @@ class Run:
         times_s = tuple(step.step_s for step in steps) or found.steps_s
         start = next((n for n, step in enumerate(steps) if step.is_timed), 0)
         error = found.error if found.mean_error is None else found.mean_error
-        wander = _WANDER / max(len(times_s), len(times_s) * times_s[-1]) if steps else 0
+        wander = _WANDER / len(times_s) / max(1, statistics.median(times_s)) if steps else 0
         speed = math.log(found.sustained_per_s)
         start_s = found.start_s or max(0, (trial.result.wall_s or 0) - sum(times_s))
         return cls(trial, trial.layout.effective(), speed, error, wander, times_s, start, start_s)
@@ -176,14 +177,14 @@ class Speeds:
         """The mean and the variance of its lead over each rival, with a row for each spread.
 
         The fastest of noisy layouts was partly lucky, so a lead shrinks by the share of the
-        layouts' differences that noise would explain.
+        layouts' differences that noise would explain. Few layouts cannot show that to be over half.
         """
         own, others = self._at([layout]), self._at(rivals)
         shared = ((self._shared[:, own] - self._shared[:, others]) ** 2).sum(axis=2)
         variances = self._own[:, own] + self._own[:, others] + shared
         leads = self._means[:, own] - self._means[:, others]
         apart = 2 * self._means.var(axis=1, keepdims=True) + _LEAST_APART**2
-        kept = apart / (apart + variances)
+        kept = np.maximum(apart / (apart + variances), 0.5)
         return kept * leads, kept * variances
 
 

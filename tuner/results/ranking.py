@@ -4,6 +4,7 @@ import math
 import statistics
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import takewhile
 
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Price, Rule
@@ -104,7 +105,9 @@ class Ranking:
             spent_s=spent_s,
         )
         allowed = [each.key for each in self.allowed]
-        return Rule(self.runs, allowed, baseline, price, spec.trial, spec.final, cold_start_s)
+        doubts_loss = any(each.fault for each in takewhile(lambda e: e is not leader, self.ranked))
+        settings = spec.trial, spec.final
+        return Rule(self.runs, allowed, baseline, price, *settings, cold_start_s, doubts_loss)
 
     def for_the_sampler(self) -> list[Trial]:
         """The trials as the search's sampler should learn from them.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tuner.measure.speeds import Interval, Speeds
+from tuner.measure.speeds import Interval, Run, Speeds
 from tuner.records import Trial
 from tuner.results.layout_results import LayoutResult
 
@@ -26,10 +26,8 @@ class Finalist:
     @property
     def trial(self) -> Trial:
         """Its median run; of two, the slower."""
-        by_speed = sorted(
-            self.runs, key=lambda t: t.measurement.sustained_s if t.measurement else 0
-        )
-        return by_speed[len(by_speed) // 2]
+        by_speed = sorted(self.runs, key=lambda trial: Run.of(trial).speed)
+        return by_speed[(len(by_speed) - 1) // 2]
 
 
 @dataclass(frozen=True)

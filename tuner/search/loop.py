@@ -5,7 +5,7 @@ A trial of the `search` phase tries a new layout, and one of the final, `confirm
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tuner.dispatch.base import Dispatcher
 from tuner.knobs.layout import Layout
@@ -55,7 +55,7 @@ class Search:
     pool: CandidatePool
     sampler: LayoutSampler
     budget: int
-    min_gain: float  # 0 tries new layouts until the budget is spent
+    min_gain: float = 0  # 0 tries new layouts until the budget is spent
     # None where a time cannot be measured again, as in a table.
     ranking_of: Callable[[Sequence[Trial]], Ranking] | None = None
     time_budget: TimeBudget | None = None
@@ -96,17 +96,15 @@ class Search:
         # A repeat runs alone, so it waits. A study that has ended stays so, but for new layouts.
         ended, is_busy = self.study.ending, any(trial.result is None for trial in trials)
         repeat = None if is_busy or (ended and not ended.is_cut_short) else rule.repeat()
-        if not isinstance(new, SearchEnd):
-            if not repeat or rule.final.rounds or new[1].rate >= repeat[1].rate:
-                return new[0]
-            new = SearchEnd("", left)
-            due: Layout | None = repeat[0]
+        if isinstance(new, SearchEnd):
+            if not (due := rule.owed[0] if rule.owed else repeat and repeat[0]):
+                return new
+            if limit := self._lacks(rule.whole_s(due)):
+                return replace(new, reason=limit, is_cut_short=True)
+        elif repeat and repeat[1].rate > new[1].rate and not self._lacks(repeat[1].seconds):
+            due = repeat[0]
         else:
-            due = rule.owed[0] if rule.owed else repeat and repeat[0]
-        if due is None:
-            return new
-        if limit := self._lacks(rule.whole_s(due)):
-            return self.cut_short(limit)
+            return new[0]
         assert ranking is not None
         layout = next(each.layout for each in ranking.ranked if each.key == due)
         return Proposal((layout,), "confirm", terms=Terms(rule, "confirm", self._left_s))
@@ -210,10 +208,11 @@ class Search:
             elif reason := self.sampler.reason_to_stop() or rule.price.refuses(option, added_s):
                 ends.append(SearchEnd(reason, left))
                 continue
-            is_own = bool(left.urgent) and layout.effective() == self.baseline
-            terms = rule.terms(option, self._left_s, is_own or needs_whole_steps(trials), added_s)
+            wanted = min(len(left.urgent) + len(left.untried), room)
+            # The baseline is the user's job, and a lone layout should need no second launch.
+            is_whole = layout.effective() == self.baseline or (wanted == 1 and not rule.runs)
+            terms = rule.terms(option, self._left_s, is_whole or needs_whole_steps(trials), added_s)
             if terms is None:
                 return self.cut_short(self._lacks(math.inf) or "")
-            wanted = min(len(left.urgent) + len(left.untried), room)
             return Proposal(layouts, "search", wanted, terms), option
         return ends[0]

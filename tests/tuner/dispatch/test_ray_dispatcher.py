@@ -17,7 +17,8 @@ from tests.support.program import is_alive, wait_until
 from tuner.dispatch.ray.cluster import Cluster, connect
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.records import StopHints, Trial
+from tuner.measure.rule import Terms
+from tuner.records import Trial
 from tuner.spec.job import Job, Request
 from tuner.trainers.builtin import BuiltinTrainer
 
@@ -61,7 +62,7 @@ def dispatcher(place):
 def run(dispatcher, folder, fault=None, phase="search"):
     trial = Trial(0, Layout(dp=4, gbs=100 * MBS[fault], mbs=MBS[fault]), None, phase)
     logging_there = replace(dispatcher, study=SimpleNamespace(trial=lambda _: folder))
-    return logging_there.run(trial, StopHints(), lambda step: None)
+    return logging_there.run(trial, Terms(), lambda step: None)
 
 
 def seen(folder):

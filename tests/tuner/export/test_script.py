@@ -26,7 +26,8 @@ print(json.dumps([sys.argv[1:], os.environ["TEXT"], json.loads(config.read_text(
 
 def write_script(folder, job, layout, launcher="torchrun"):
     path = folder / "launch.sh"
-    path.write_text(launch_script(Ranking(job, ()), Trial(0, layout, ran(1.0)), launcher))
+    trial = Trial(0, layout, ran(1.0))
+    path.write_text(launch_script(Ranking(job, (trial,)), trial, launcher))
     shellcheck(path)
     return path
 
@@ -104,7 +105,8 @@ def test_a_layout_goes_to_another_trainer_only_where_it_is_valid():
     job, command = make_job(make_spec("gpt13b"), 32, 8), [sys.executable, "pretrain_gpt.py"]
     layout = Layout(mp=4, pp=8, gbs=1024)
     other = for_command(job, layout, command)
-    script = launch_script(Ranking(job, ()), Trial(0, layout, ran(1.0)), "slurm", other)
+    trial = Trial(0, layout, ran(1.0))
+    script = launch_script(Ranking(job, (trial,)), trial, "slurm", other)
     assert "NOT MEASURED with this command (megatron-lm)" in script
     assert "--pipeline-model-parallel-size 8\n" in script
     with pytest.raises(InputError, match="stages-are-even"):

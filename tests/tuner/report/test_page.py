@@ -8,9 +8,9 @@ from itertools import count
 import pytest
 
 from tests.support.jobs import gpu_job, make_spec, ran
+from tests.support.logged import study_of, template_job
 from tests.support.ranks import ROOT
 from tests.support.searches import run_search
-from tests.support.logged import study_of, template_job
 from tuner.records import Outcome, Result
 from tuner.report import page
 from tuner.store.folder import StudyFolder
@@ -71,7 +71,7 @@ def test_it_gives_each_change_with_its_worth_and_its_words_in_the_script(folder)
     assert rows(markup, "changes") == [["mbs 1 → 4", "", "4.00x", "measured"]]
     (removed,), (added,) = (re.findall(f"<{tag}>(.*)</{tag}>", markup) for tag in ("del", "ins"))
     assert (removed.endswith("t.py 1"), added.endswith("t.py 4")) == (True, True)
-    assert [row[0].split()[3] for row in rows(markup, "final")] == ["mbs4", "mbs1"]
+    assert [row[0].split()[3] for row in rows(markup, "final")] == ["mbs4", "mbs2", "mbs1"]
 
 
 def test_it_shows_the_loss_check_and_marks_the_layout_that_failed_it_everywhere(folder):
@@ -172,7 +172,7 @@ def test_an_unfinished_study_names_no_winner(folder):
         search(folder, result_of)
     text = words(report(folder))
     assert "Best so far, not yet confirmed" in text
-    assert "% interval" not in text
+    assert "The final" not in text
 
 
 def test_a_study_with_only_imported_runs_lists_them(folder):

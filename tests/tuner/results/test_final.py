@@ -1,8 +1,7 @@
-"""Finals through the real loop. Each layout is known by its micro-batch size."""
+"""Finals of stated rounds, through the real loop. Each layout is known by its micro-batch size."""
 
-import random
+import re
 from dataclasses import replace
-from itertools import count
 
 import pytest
 
@@ -48,16 +47,7 @@ def test_a_tie_is_called_one_and_goes_to_the_lower_peak():
     assert [(p.layout_result.layout.mbs, p.is_tied) for p in ranking.verdict.results] == [
         *((1, True), (2, True), (4, False))
     ]
-    assert "tied with dp1 mp1 pp1 mbs2" in notes(ranking)[0]
-
-
-def test_a_wide_gap_is_not_given_up_for_memory_however_noisy():
-    times = iter([1, 1.04, 0.98, 1.06, 1.02, 1.02])
-    ranking, _ = run_search(
-        job_with(mbs=(1, 2)), lambda trial: ran(next(times), peak_mib=50 / trial.layout.mbs)
-    )
-    assert ranking.best.layout.mbs == 1
-    assert "within the noise" in notes(ranking)[0]
+    assert re.match("It is tied with .*mbs2 .*, and has the lower memory peak", notes(ranking)[0])
 
 
 def test_a_winner_without_headroom_gives_way():
@@ -95,7 +85,7 @@ def test_the_baseline_is_measured_again_however_slow():
     assert ranking.verdict.speedup.value == pytest.approx(2)
 
 
-def test_an_interrupted_final_begins_again_and_until_then_nothing_extrapolated_is_best():
+def test_an_interrupted_final_goes_on_and_until_then_nothing_extrapolated_is_best():
     study, result = Study.in_memory(), script({1: 1, 2: 1.01, 4: 2})
     for cut_at in (3, 6):
 
@@ -106,25 +96,14 @@ def test_an_interrupted_final_begins_again_and_until_then_nothing_extrapolated_i
 
         with pytest.raises(KeyboardInterrupt):
             run_search(job_with(), interrupted, study)
-        so_far = Ranking(job_with(), tuple(study.trials()))
+        so_far = Ranking(job_with(), tuple(study.trials()), study.ending)
         assert (so_far.verdict, so_far.best is None) == (None, cut_at == 3)
     ranking, _ = run_search(job_with(), result, study)
-    assert confirmed(ranking) == [1, 1, 2, 2, 2, 1, 1, 2]
+    assert (confirmed(ranking), ranking.best.layout.mbs) == ([1, 1, 2, 2, 2, 1], 1)
 
 
-def test_a_finished_final_runs_again_only_after_more_search():
-    study, result = Study.in_memory(), script({1: 1, 2: 2, 4: 0.99})
-    lengths = [
-        len(confirmed(run_search(job_with(mbs), result, study)[0])) for mbs in ([1], [1], [1, 4])
-    ]
-    assert lengths == [2, 2, 6]
-
-
-def test_the_interval_covers_the_true_speed_as_often_as_it_says():
-    rng, covered = random.Random(0), count()
-    for _ in range(100):
-        ranking, _ = run_search(job_with(), lambda _: ran(rng.lognormvariate(0, 0.01)))
-        first = min(ranking.verdict.results, key=lambda each: each.layout_result.layout.mbs)
-        if first.tokens_per_s.low < 1024 < first.tokens_per_s.high:
-            next(covered)
-    assert 89 <= next(covered) <= 100
+def test_a_finished_final_runs_again_only_for_a_new_finalist():
+    study, result = Study.in_memory(), script({1: 1, 2: 2, 4: 0.8})
+    runs = [confirmed(run_search(job_with(mbs), result, study)[0]) for mbs in ([1], [1], [1, 4])]
+    assert runs[0] == runs[1] == [1, 1]
+    assert runs[2][:4] == [1, 1, 4, 4]

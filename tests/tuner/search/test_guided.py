@@ -199,21 +199,26 @@ def test_a_warm_start_knows_the_cluster_from_the_first_trial(tmp_path):
     assert "gone is not a study" in events[1].text
 
 
-def test_a_trial_runs_only_if_it_should_save_the_run_more_than_it_takes():
-    def search_for(tokens, **budget):
+def taking(seconds, script):
+    return lambda trial: replace(script(trial), wall_s=seconds)
+
+
+def test_after_five_minutes_a_trial_runs_only_if_it_should_save_the_run_more_than_it_takes():
+    def search_for(tokens, seconds=400, **budget):
         job = JOB.model_copy(update={"spec": SPEC.overridden(tokens=tokens, **budget)})
-        ranking, ending = run_search(job, Cluster(network_gb_s=3))
+        ranking, ending = run_search(job, taking(seconds, Cluster(network_gb_s=3)))
         return len(searched(ranking)), ending.reason
 
     (few, reason), (usual, _) = search_for(1e7), search_for(None)
     assert few == 1 < usual == search_for(1e13)[0]
     assert reason.startswith("no trial is worth its cost")
     assert search_for(1e7, min_gain=0, trials=4)[0] == 4
+    assert search_for(1e7, seconds=160)[0] == 2
 
 
 def test_a_commands_own_length_leaves_a_few_trials_as_it_may_be_a_tests():
     spec = make_spec("gpt13b", gbs=256, knobs={"mbs": [1, 2]}, training={"steps": 5})
     job = gpu_job(spec, 64)
-    ranking, ending = run_search(job, Cluster(job, network_gb_s=3))
+    ranking, ending = run_search(job, taking(400, Cluster(job, network_gb_s=3)))
     assert sum(trial.measurement is not None for trial in searched(ranking)) == 3
     assert "give --tokens" in ending.reason

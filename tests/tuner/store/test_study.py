@@ -12,9 +12,9 @@ import pytest
 from optuna_dashboard._storage_url import get_storage
 
 from tests.support.jobs import make_job, make_spec, ran
+from tests.support.logged import template_job
 from tests.support.program import wait_until
 from tests.support.ranks import ROOT
-from tests.support.logged import template_job
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result

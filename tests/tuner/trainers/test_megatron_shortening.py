@@ -1,7 +1,6 @@
 """Short trials of Megatron. Its arithmetic here is that of Megatron-LM d98e8a64dd."""
 
 import json
-from dataclasses import replace
 from itertools import count
 
 import pytest
@@ -10,7 +9,7 @@ from tests.support.commands import Reading, flags_in, write
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.logs.megatron import MegatronLog
-from tuner.records import Outcome, StopHints
+from tuner.records import Outcome
 from tuner.trainers.megatron.batch import GLOBAL, SCHEDULE
 from tuner.trainers.registry import trainer_of
 
@@ -47,11 +46,11 @@ def cache_key(flags, layout):
     return samples or iterations * gbs, evaluations * each, each
 
 
-def trial(job, step_s, layout=None, hints=None, logged=None):
+def trial(job, step_s, layout=None, logged=None):
     """Megatron's lines through the reader. `step_s` takes a step's number and micro-batches."""
     layout = layout or job.layouts(dp=8, mbs=2)[0]
     launch = trainer_of(job.spec).launch(job.job, layout, "search")
-    watch = Stopwatch(layout, job.job, "search", hints or StopHints(), launch.micro_batches)
+    watch = Stopwatch(layout, job.job, counts=launch.micro_batches)
     observer, reader = Observer(watch, lambda _: None), MegatronLog()
     for number, gbs in enumerate(batches(flags_in(launch)), 1):
         ms = 1000 * step_s(number, gbs // (layout.dp * layout.mbs))
@@ -100,24 +99,9 @@ def test_two_counts_give_the_whole_step_for_less_than_one_costs():
     assert sum(step.step_s for step in watch.records) < 130
 
 
-@pytest.mark.parametrize(
-    ("step_s", "hints"),
-    [
-        (lambda number, n: 2 + n + 20 * (number <= 4), None),
-        (lambda number, n: 2 + n + 3 * (number == 6), None),
-        (lambda number, n: 2 + n + 2 * (number <= 4), StopHints(may_warm_up_late=True)),
-    ],
-    ids=["a flat warm-up", "a stall", "a trainer that warms up late"],
-)
-def test_short_steps_that_leave_a_doubt_go_on_to_whole_ones(step_s, hints):
-    found = trial(Reading.of(BY_ITERATIONS), step_s, hints=hints).measurement
-    assert (found.source, found.step_s) == ("measured", 130)
-
-
-def test_the_baseline_shows_a_late_warm_up():
-    job = Reading.of(BY_ITERATIONS)
-    found = trial(job, lambda number, n: 2 + n + 2 * (number <= 6), job.baseline).measurement
-    assert (found.step_s, found.has_warmed_up_late) == (258, True)
+def test_a_launch_ends_before_its_schedule_turns_to_whole_steps():
+    watch = trial(Reading.of(BY_ITERATIONS), lambda number, n: (2 + n) / 1000)
+    assert (len(watch.records), watch.measurement.source) == (10, "extrapolated")
 
 
 def test_one_count_is_scaled_by_the_cost_models_and_its_error_says_so():
@@ -125,7 +109,7 @@ def test_one_count_is_scaled_by_the_cost_models_and_its_error_says_so():
     found = trial(Reading.of(BY_ITERATIONS), lambda _, n: 0.2 + n).measurement
     assert found.source == "extrapolated"
     assert found.step_s == pytest.approx(128.2, rel=0.03)
-    assert found.error > replace(found, slope_error=0).error
+    assert found.error > 0.005, "its steps are all equal"
 
 
 @pytest.mark.parametrize("logged", [2048, 24])

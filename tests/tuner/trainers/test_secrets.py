@@ -111,7 +111,7 @@ def test_a_script_takes_each_secret_from_its_variable(tmp_path):
     trainer = {"command": [sys.executable, *words], "deepspeed_config": "ds.json"}
     spec = {"gbs": 1, "trainer": trainer, "env": {"DB": "pg://me:SESAME3@host"}}
     Path("s.yaml").write_text(json.dumps(spec))
-    script = trial_script(make_job(load_spec("s.yaml"), 1), Trial(0, Layout(), "search"))
+    script = trial_script(make_job(load_spec("s.yaml"), 1), Trial(0, Layout(), None), "search")
     assert "SESAME" not in script
     Path("whole.sh").write_text(script)
     shellcheck("whole.sh")
