@@ -1,4 +1,4 @@
-"""Studies, specs and scripts of release 060790d."""
+"""Studies, specs and scripts of release 060790d, and in `race` a study of 684a1b6."""
 
 import hashlib
 import json
@@ -14,7 +14,8 @@ from tests.support.jobs import ran
 from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
 from trials import arguments
-from tuner.search.loop import Proposal
+from tuner.results.ranking import read_ranking
+from tuner.search.loop import Proposal, SearchEnd
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -75,6 +76,29 @@ def test_a_study_goes_on_with_a_new_layout_and_its_old_trials(name):
     assert old == before
     assert new.measurement
     assert new.layout in set(search.pool.space) - {trial.layout for trial in before}
+
+
+@pytest.mark.parametrize(
+    ("name", "best", "speeds", "speedup"),
+    [
+        ("builtin", 20, [292.0, 283.9, 255.5], 1.1429),
+        ("megatron", 13, [18186.3, 17694.7, 17177.6, 16367.6], 1.1111),
+        ("template", 3, [8.2, 8.0], None),
+        ("race", 3, [15.9, 15.7, 10.6], 1.5027),
+    ],
+)
+def test_a_finished_study_keeps_its_winner_and_speeds_and_needs_no_repeat(
+    name, best, speeds, speedup
+):
+    """The figures are those that its own release gave."""
+    folder = StudyFolder(Path(name))
+    ranking = read_ranking(folder)
+    verdict = ranking.verdict
+    assert ranking.best.number == best
+    assert [round(each.tokens_per_s.value, 1) for each in verdict.results] == speeds
+    assert (verdict.speedup and round(verdict.speedup.value, 4)) == speedup
+    job = ranking.job.model_copy(update={"spec": ranking.job.spec.overridden(trials=3)})
+    assert isinstance(search_of(job, Study.open(folder), print).next_proposal(), SearchEnd)
 
 
 def test_the_trainer_takes_the_flags_of_an_exported_script():

@@ -82,4 +82,4 @@ def _without_hiccup(times: Array) -> Array:
         return times
     is_near = np.abs(np.arange(len(times)) - times.argmax()) <= 1
     others = times[~is_near]
-    return times[~is_near | (times <= others.mean() + _HICCUP * others.std())]
+    return np.delete(times, is_near & (times > others.mean() + _HICCUP * others.std()))

@@ -69,7 +69,7 @@ class Price:
         `added_s` is what it would add to the start of the run as well.
         """
         gain, seconds = option
-        saved_s = gain * self.run_s - added_s if gain else 0
+        saved_s = gain * self.run_s - added_s if self.run_s < math.inf else math.inf
         if (self.spent_s > _GRACE_S or added_s) and saved_s < seconds:
             return (
                 f"no trial is worth its cost: the best would take {clock(seconds)}, and is "
@@ -150,7 +150,9 @@ class Rule:
         needed_s = whole_s + added_s if is_whole else option.seconds
         if self.runs and left_s < needed_s + kept_s:
             return None
-        worth_s = option.gain * min(self.price.run_s, (self.price.usual_s or 1) / self.price.bar)
+        # With no run to repay it, a slow start may take as long as the study has.
+        price = self.price
+        worth_s = option.gain * price.run_s if price.run_s < math.inf else price.spent_s
         patience_s = max(worth_s, start_s + added_s) if added_s else math.inf
         return Terms(self, "confirm" if is_whole else "search", left_s - kept_s, patience_s)
 

@@ -16,6 +16,7 @@ from tests.support.searches import ScriptedWithTerms, run_search
 from tuner.cli.display.ranking import show_ranking
 from tuner.export.script import launch_script
 from tuner.knobs.switches import COMPILE
+from tuner.measure.rule import Option, Price
 from tuner.records import Measurement, Outcome, Result, rate
 from tuner.report.page import report_of
 from tuner.results.formats import to_json
@@ -72,6 +73,11 @@ def test_noise_between_launches_is_learned_and_buys_repeats():
     (few, narrow), (many, wide) = median_of(0.002), median_of(0.05)
     assert few < many
     assert narrow < wide
+
+
+def test_a_run_of_unknown_length_is_never_the_reason_to_stop():
+    refusal = Price(min_gain=0.01, spent_s=1000).refuses(Option(0, 60))
+    assert refusal.startswith("more trials are unlikely to pay")
 
 
 def test_stated_rounds_run_whatever_the_gaps():

@@ -40,7 +40,7 @@ class PrivateRay:
     def __init__(self, cpus: int, gpus: Sequence[str] = (), host: str = "127.0.0.1") -> None:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         if host == "127.0.0.1":  # a head here that is gone stays gone, and Ray would wait a minute
-            os.environ["RAY_gcs_rpc_server_reconnect_timeout_s"] = "10"
+            os.environ.update(RAY_gcs_rpc_server_reconnect_timeout_s="10")
         self._head = SupervisedProcess(__name__, {**os.environ, **NODE_ENV})
         self._head.channel.send((cpus, list(gpus), host))
 
