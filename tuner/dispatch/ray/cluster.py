@@ -165,6 +165,8 @@ def _join(address_of: Callable[[], str], stack: ExitStack) -> None:
 
     `address_of` may block until the head is up, so it is called only after Ray is imported.
     """
+    # Or under `uv run`, Ray would package the working directory, which below is the root.
+    os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     import ray  # here, so that it loads while a private one starts, and sees its settings
 
     address = address_of()
