@@ -59,7 +59,11 @@ ALLOWED = {
         "SLURM_WORKING_CLUSTER SLURM_MPI_TYPE SLURM_CPU_BIND*": "the same",
     },
     # What stands in its place.
-    "trial": {"WANDB_MODE COMET_START_ONLINE HF_HUB_DISABLE_TELEMETRY": "a trial reports nowhere"},
+    "trial": {
+        "WANDB_MODE SWANLAB_MODE NEPTUNE_MODE COMET_START_ONLINE": "a trial reports nowhere",
+        "CLEARML_OFFLINE_MODE HF_HUB_DISABLE_TELEMETRY": "the same",
+        "PYTHONPATH": "the hook's folder comes first",
+    },
     "export torchrun": {f"{TORCHRUNS_OWN} TORCHELASTIC_* ROLE_*": "torchrun adds them"},
     "export deepspeed": {f"CROSS_RANK CROSS_SIZE {DEEPSPEEDS_OWN}": "deepspeed adds them"},
     "export slurm": {IN_A_JOB: "it is a job"},

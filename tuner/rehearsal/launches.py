@@ -14,6 +14,7 @@ from tuner.knobs.switches import DISPATCHER
 from tuner.spec.job import Job
 from tuner.spec.schema import BUILT_IN, Spec
 from tuner.trainers import hook
+from tuner.trainers.asking import hook_files
 from tuner.trainers.context import flags_of, warmup_steps
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import Launch
@@ -99,11 +100,11 @@ def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:
 def with_hooks(launch: Launch, calls: dict[str, str]) -> Launch:
     """The launch with more modules of the hook. `calls` has the arguments of each `install`."""
     folder = Path(hook.__file__).parent
-    files = {f"tune_hook/{n}.py": (folder / f"{n}.py").read_text() for n in ("__init__", *calls)}
+    files = {f"tune_hook/{n}.py": (folder / f"{n}.py").read_text() for n in calls}
     # They go first, as the user's own sitecustomize, which `start` runs, may import torch.
     first = "".join(f"from tune_hook import {n}\n{n}.install({calls[n]})\n" for n in calls)
-    rest = launch.hook.get("sitecustomize.py", "import tune_hook\ntune_hook.start({})\n")
-    return replace(launch, hook={**launch.hook, **files, "sitecustomize.py": first + rest})
+    files |= launch.hook or hook_files({})
+    return replace(launch, hook=files | {"sitecustomize.py": first + files["sitecustomize.py"]})
 
 
 def shared_part(launches: Sequence[Launch]) -> Launch:

@@ -61,13 +61,14 @@ class Answer:
 def hook_files(settings: Mapping[str, object]) -> dict[str, str]:
     """The files that load the hook with these settings, from a folder on PYTHONPATH."""
     start = f"import json, tune_hook\ntune_hook.start(json.loads({json.dumps(settings)!r}))\n"
-    return {"sitecustomize.py": start, **_sources(settings["family"])}
+    return {"sitecustomize.py": start, **_sources(settings.get("family"))}
 
 
 @cache
-def _sources(family: str) -> dict[str, str]:
+def _sources(family: str | None) -> dict[str, str]:
     folder = Path(__file__).with_name("hook")
-    paths = [folder / "__init__.py", *sorted(folder.glob(f"{family}*.py"))]
+    paths = [folder / "__init__.py", folder / "trackers.py"]
+    paths += sorted(folder.glob(f"{family}*.py")) if family else []
     return {f"tune_hook/{path.name}": path.read_text() for path in paths}
 
 

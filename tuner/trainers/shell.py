@@ -26,7 +26,15 @@ NODE_VARIABLES = (
     *("*_VISIBLE_DEVICES", "HOST*", "TMP*", "PBS_*", "SGE_*", "PE_*", "OMPI_*", "BASH*"),
     *("_", "PWD", "OLDPWD", "SHLVL"),
 )
-NO_TRACKERS = {"WANDB_MODE": "disabled", "COMET_START_ONLINE": "0", "HF_HUB_DISABLE_TELEMETRY": "1"}
+# These hold also in a Python that the hook does not reach.
+NO_TRACKERS = {
+    "WANDB_MODE": "disabled",
+    "SWANLAB_MODE": "disabled",
+    "NEPTUNE_MODE": "offline",
+    "COMET_START_ONLINE": "0",
+    "CLEARML_OFFLINE_MODE": "1",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
 _CHANGES_SPEED = re.compile(
     r"(OMP|MKL)_NUM_THREADS|(TORCH_)?NCCL_(?!VERSION$|HOME$)\w+|PYTORCH_(CUDA_)?ALLOC_CONF"
     r"|CUDA_(DEVICE_MAX_CONNECTIONS|DEVICE_ORDER|LAUNCH_BLOCKING)|(NVTE|FI|UCX|GLOO)_\w+"

@@ -16,7 +16,7 @@ from tuner.spec.job import Job, Request
 from tuner.spec.model import Model
 from tuner.spec.schema import Spec
 from tuner.trainers import deepspeed_json
-from tuner.trainers.asking import Question
+from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.base import Purpose
 from tuner.trainers.bindings import Binding
 from tuner.trainers.command import CommandLine, is_python, split_command
@@ -113,7 +113,7 @@ class UsersTrainer(ABC):
         return {}
 
     def probe_hook(self, spec: Spec) -> Mapping[str, str]:
-        """The hook's files, if trials use it, so that the probe shows whether it loads."""
+        """The hook's files, if it times or shortens trials. The probe shows whether it loads."""
         return {}
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
@@ -181,7 +181,7 @@ class UsersTrainer(ABC):
             python=first if is_python(first) else None,
             prefix=context.command.prefix,
             directory=_directory_of(job.spec),
-            hook=arguments.hook,
+            hook=(arguments.hook or hook_files({})) if context.is_trial else arguments.hook,
             container=job.spec.container,
             secrets=job.spec.secrets,
             samples_memory=True,

@@ -49,7 +49,7 @@ def test_a_torchtitan_with_config_functions_runs_whole_steps():
     batch = "--training.num_tokens_per_train_step 4194304"
     job = hooked(f"{RUN} -m torchtitan.train --module llama3 --config llama3_8b {batch}")
     assert job.baseline.micro_batches == 64
-    assert not job.launch("search").hook
+    assert not is_short(job.launch("search"))
 
 
 def test_a_few_typical_micro_batches_have_the_steps_mean_size():

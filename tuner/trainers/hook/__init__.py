@@ -25,14 +25,14 @@ _patches: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def start(given: dict[str, Any]) -> None:
-    """Installs the patches of the settings' family, and runs the user's own `sitecustomize`."""
+    """Guards the trackers, patches the settings' family, and runs the user's `sitecustomize`."""
     settings.update(given)
     sys.meta_path.insert(0, _Finder())
     if is_asking():
         signal.alarm(settings["limit_s"])  # in case tune itself is killed
         after_import("torch.distributed", _end_at_a_rendezvous)
-    if "family" in settings:
-        importlib.import_module(f"{__name__}.{settings['family']}").install()
+    for instrument in filter(None, ["trackers", settings.get("family")]):
+        importlib.import_module(f"{__name__}.{instrument}").install()
     here = Path(__file__).resolve().parents[1]
     others = [folder for folder in sys.path if Path(folder).resolve() != here]
     theirs = machinery.PathFinder.find_spec("sitecustomize", others)
@@ -136,17 +136,19 @@ def _end_at_a_rendezvous(distributed: Any) -> None:
 
 
 class _Finder(abc.MetaPathFinder):
-    """Lets the other finders find a module, and has its loader apply our patches."""
+    """Lets the later finders find a module, and has its loader apply our patches."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> machinery.ModuleSpec | None:
         if name not in _patches:
             return None
-        finders = (each for each in sys.meta_path if each is not self)
+        # An earlier finder has declined, or wraps the others as this one does, and would recurse.
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        finders = (each for each in later if hasattr(each, "find_spec"))
         spec = next(filter(None, (each.find_spec(name, path, target) for each in finders)), None)
         loader: Any = spec and spec.loader
-        if loader:
+        if hasattr(loader, "exec_module"):
             execute = loader.exec_module
 
             def execute_and_patch(module: ModuleType) -> None:

@@ -23,7 +23,7 @@ _OFF = {
     "eval_strategy": "no",
     "evaluation_strategy": "no",
 }
-_BLOCKED = ("save_model", "save_state", "_save_checkpoint", "push_to_hub", "init_hf_repo")
+_BLOCKED = ("save_model", "save_state", "_save_checkpoint")
 # What one process with no GPU cannot have. It is reported as given, and then turned off.
 _NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
 _given: dict[str, Any] = {}
