@@ -36,6 +36,16 @@ sys.path.insert(0, sys.argv[1])
 has_library = importlib.util.find_spec(sys.argv[2]) is not None
 sys.exit({_NO_HOOK} if "tune_hook" not in sys.modules else 0 if has_library else {_NO_LIBRARY})
 """
+# A job may also start an older Python, such as its system's. There it gives way to the user's own.
+_SITECUSTOMIZE = """import os, sys
+if sys.version_info < (3, 8):
+    sys.path.remove(os.path.dirname(__file__))
+    ours = sys.modules.pop("sitecustomize")  # Python 2 clears a module that nothing holds
+    import sitecustomize
+else:
+    import json, tune_hook
+    tune_hook.start(json.loads({settings!r}))
+"""
 Candidate = tuple[Sequence[str], Mapping[str, str]]  # a command's flags and its variables
 
 
@@ -60,7 +70,7 @@ class Answer:
 
 def hook_files(settings: Mapping[str, object]) -> dict[str, str]:
     """The files that load the hook with these settings, from a folder on PYTHONPATH."""
-    start = f"import json, tune_hook\ntune_hook.start(json.loads({json.dumps(settings)!r}))\n"
+    start = _SITECUSTOMIZE.format(settings=json.dumps(settings))
     return {"sitecustomize.py": start, **_sources(settings.get("family"))}
 
 

@@ -130,6 +130,14 @@ except ImportError:
     sent_by(reading().launch("search", mbs=1), script, mine, PYTHONPATH="site")
 
 
+def test_an_older_python_gets_only_the_users_sitecustomize():
+    old = "import sys, site; sys.version_info = (3, 6); site.main(); import sitecustomize as s; "
+    old += "assert s.is_mine and 'tune_hook' not in sys.modules"
+    script = f"import os, sys; os.execv(sys.executable, [sys.executable, '-S', '-c', {old!r}])"
+    mine = {"site/sitecustomize.py": "is_mine = True"}
+    sent_by(reading().launch("search", mbs=1), script, mine, PYTHONPATH="site")
+
+
 @pytest.mark.system  # which installs huggingface_hub
 def test_the_real_hub_library_downloads_and_does_not_upload(own_folder):
     requests = []
