@@ -36,6 +36,16 @@ sys.path.insert(0, sys.argv[1])
 has_library = importlib.util.find_spec(sys.argv[2]) is not None
 sys.exit({_NO_HOOK} if "tune_hook" not in sys.modules else 0 if has_library else {_NO_LIBRARY})
 """
+# A job may also start an older Python, such as its system's. There it gives way to the user's own.
+_SITECUSTOMIZE = """import os, sys
+if sys.version_info < (3, 8):
+    sys.path.remove(os.path.dirname(__file__))
+    ours = sys.modules.pop("sitecustomize")  # Python 2 clears a module that nothing holds
+    import sitecustomize
+else:
+    import json, tune_hook
+    tune_hook.start(json.loads({settings!r}))
+"""
 Candidate = tuple[Sequence[str], Mapping[str, str]]  # a command's flags and its variables
 
 
@@ -60,14 +70,15 @@ class Answer:
 
 def hook_files(settings: Mapping[str, object]) -> dict[str, str]:
     """The files that load the hook with these settings, from a folder on PYTHONPATH."""
-    start = f"import json, tune_hook\ntune_hook.start(json.loads({json.dumps(settings)!r}))\n"
-    return {"sitecustomize.py": start, **_sources(settings["family"])}
+    start = _SITECUSTOMIZE.format(settings=json.dumps(settings))
+    return {"sitecustomize.py": start, **_sources(settings.get("family"))}
 
 
 @cache
-def _sources(family: str) -> dict[str, str]:
+def _sources(family: str | None) -> dict[str, str]:
     folder = Path(__file__).with_name("hook")
-    paths = [folder / "__init__.py", *sorted(folder.glob(f"{family}*.py"))]
+    paths = [folder / "__init__.py", folder / "trackers.py"]
+    paths += sorted(folder.glob(f"{family}*.py")) if family else []
     return {f"tune_hook/{path.name}": path.read_text() for path in paths}
 
 
