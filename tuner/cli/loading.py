@@ -7,6 +7,7 @@ from pathlib import Path
 import typer
 
 from tuner.cli.display.prose import notify
+from tuner.errors import InputError
 from tuner.spec.job import Request
 from tuner.spec.load import read_spec
 from tuner.spec.schema import Spec
@@ -28,6 +29,7 @@ class JobArguments:
     gbs: int | None
     seq: int | None
     capture: bool
+    allow_network: bool
     no_ask: bool
     only: str | None
     keep_checkpoints: bool
@@ -41,6 +43,8 @@ class JobArguments:
 
     def spec(self, study: Path | None = None, *, may_resume: bool = False) -> Spec:
         """Captures, asks and pins as the arguments say. A study is captured only once."""
+        if self.allow_network and not self.capture:
+            raise InputError("--allow-network: is for a script under --capture. Leave it out.")
         name = self._script_name() if self.capture else None
         command = self._captured(name, study, may_resume=may_resume) if name else self.command
         asking = None if self.no_ask else notify
@@ -78,7 +82,7 @@ class JobArguments:
                 "The script is not run again: this study has its command. A new --study captures"
             )
             return stored.trainer.captured
-        return captured(self.command, self.gpus, notify, _confirm)
+        return captured(self.command, self.gpus, notify, _confirm, allow_network=self.allow_network)
 
 
 def _confirm(question: str) -> bool:

@@ -180,6 +180,15 @@ Capture = Annotated[
         TRAINER, None, "Take the training command out of the shell script after `--`.", "--capture"
     ),
 ]
+AllowNetwork = Annotated[
+    bool,
+    option(
+        TRAINER,
+        None,
+        "With --capture, let the script's lines before its launch really use the network.",
+        "--allow-network",
+    ),
+]
 NoAsk = Annotated[
     bool,
     option(

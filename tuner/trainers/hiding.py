@@ -70,6 +70,9 @@ class SecretHider:
 
     def value(self, name: str, text: str) -> str:
         """The value of the flag, key or variable `name`, with any secret in it hidden."""
+        if len(text) >= SHORTEST and self._known.get(name) == text:
+            self.found[name] = text  # by its own name, though another may hold the same
+            return f"{{secret:{name}}}"
         if self._is_whole_secret(name, text):
             return self._reference(name, text)
         for variable, secret in self._known.items():

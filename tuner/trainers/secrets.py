@@ -11,6 +11,7 @@ from collections.abc import Iterable, Mapping
 
 REFERENCE = re.compile(r"\{secret:([A-Za-z_][A-Za-z0-9_]*)\}")
 URL_PASSWORD = re.compile(r"""(?<=://)[^\s/:@"']*:([^\s/"']+)@""")
+NOT_STORED = "TUNE_NOT_STORED"  # in a command, it lists variables as a spec's `secrets` does
 SHORTEST = 8  # a shorter value is a setting, as in MAX_TOKEN_LENGTH
 SHORTEST_PASSWORD = 4
 _VARIABLE = re.compile(

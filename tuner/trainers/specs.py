@@ -35,7 +35,7 @@ from tuner.trainers.hiding import known_secrets, without_secrets
 from tuner.trainers.offers import Offer, Scope
 from tuner.trainers.pinning import on_resuming
 from tuner.trainers.registry import own_knobs_of, problem_of, recognised, trainer_named
-from tuner.trainers.secrets import REFERENCE
+from tuner.trainers.secrets import NOT_STORED, REFERENCE
 from tuner.trainers.users import Description, UsersTrainer
 
 Content = dict[str, Any]
@@ -127,6 +127,9 @@ def spec_of(
     launcher = section.get("launcher")
     container = _words(launcher, "container", document) if isinstance(launcher, dict) else []
     line = parse_command(words, _words(section, "prefix", document), directory, container)
+    listed = content.get("secrets", [])
+    if (names := line.env.pop(NOT_STORED, "")) and isinstance(listed, list | tuple):
+        content["secrets"] = [*listed, *(n for n in names.split(",") if n not in listed)]
     line_env = {name: value for name, value in line.env.items() if name not in SET_FOR_EACH_RANK}
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = merged({"env": line_env}, content)

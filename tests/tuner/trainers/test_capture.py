@@ -1,10 +1,13 @@
 """`--capture` on real shell scripts, which would do harm if they ran in place."""
 
+import json
 import os
 import shlex
+import socket
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import pytest
@@ -12,9 +15,15 @@ import yaml
 
 from tests.support.commands import write
 from tests.support.fine_tuning import contents
-from tests.support.program import ProcessWatch, tune
+from tests.support.jobs import make_job, ran
+from tests.support.program import ProcessWatch, shellcheck, tune
 from tuner.errors import InputError
+from tuner.export.script import launch_script
+from tuner.knobs.layout import Layout
+from tuner.records import Trial
+from tuner.results.ranking import Ranking
 from tuner.trainers.capture import sandbox, script
+from tuner.trainers.capture.harmless import is_harmless
 from tuner.trainers.specs import load_spec
 
 pytestmark = [
@@ -31,10 +40,19 @@ NOBODY = 65534
 THEIRS = {"ckpt/latest": "100", "train.log": "the last run", "notes": "old\n"}
 
 
-def capture(text, *arguments, confirm=pytest.fail):
+@pytest.fixture(autouse=True)
+def own_variables():
+    """Loading a spec moves its secrets to this process's environment."""
+    before = dict(os.environ)
+    yield
+    os.environ.clear()
+    os.environ.update(before)
+
+
+def capture(text, *arguments, confirm=pytest.fail, **options):
     write({"train.sh": text})
     said, before, watch = [], contents(Path.cwd()), ProcessWatch()
-    command = script.captured(["bash", "train.sh", *arguments], 8, said.append, confirm)
+    command = script.captured(["bash", "train.sh", *arguments], 8, said.append, confirm, **options)
     changed = {path for path, _ in contents(Path.cwd()).items() ^ before.items()}
     assert not watch.alive()
     return load_spec(None, command, 8), "\n".join(said), changed
@@ -150,3 +168,171 @@ def test_init_plan_and_a_submitted_job_hold_the_command_and_not_the_script():
 def test_windows_line_ends_are_refused_by_name():
     with pytest.raises(InputError, match=r"train\.sh: has Windows line ends"):
         capture(LAUNCH.replace(" --bf16", " \\\r\n--bf16"))
+
+
+@pytest.fixture
+def server():
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        listening.setblocking(False)
+        call = f"import socket; socket.create_connection({listening.getsockname()})"
+        write({"upload.py": call})
+        yield listening
+
+
+UPLOAD = f"{sys.executable} upload.py https://me:hunter2@store/FAKE"
+
+
+def test_the_lines_before_the_launch_reach_no_server_unless_allowed(server):
+    _, said, _ = capture(f"ls; {UPLOAD}; ls\n{LAUNCH}")
+    assert "and `python upload.py https://store/...` tried" in said
+    assert "--allow-network" in said
+    with pytest.raises(BlockingIOError):
+        server.accept()
+    _, said, _ = capture(f"{UPLOAD}\n{LAUNCH}", allow_network=True)
+    server.accept()[0].close()
+    assert "network" not in said
+
+
+@pytest.mark.parametrize(
+    "line", [f"set -e; {UPLOAD}", f"export LR=$({UPLOAD})", f"export C=c.yaml; {UPLOAD} > $C"]
+)
+def test_a_line_that_needs_the_network_is_named_with_the_fix(server, line):
+    with pytest.raises(InputError, match=r"`python upload\.py .*--allow-network"):
+        capture(f"{line}\n{LAUNCH}")
+
+
+def test_a_machine_with_no_network_namespace_runs_nothing_unasked(monkeypatch):
+    monkeypatch.setattr(sandbox, "can_go_offline", lambda: False)
+    with pytest.raises(InputError, match=r"was not run\. --allow-network"):
+        capture(LAUNCH)
+
+
+def test_a_changed_file_that_a_variable_names_comes_with_its_neighbours():
+    write({"conf/optim.gin": "lr = 0.1", "conf/base.gin": "base"})
+    spec, _, _ = capture(f"sed -i s/0.1/0.3/ conf/optim.gin\nOPTIM=conf/optim.gin {LAUNCH}")
+    copy = Path(spec.env["OPTIM"])
+    assert (copy.read_text(), copy.with_name("base.gin").read_text()) == ("lr = 0.3", "base")
+    assert Path("conf/optim.gin").read_text() == "lr = 0.1"
+
+
+def test_folders_links_and_nested_files_reach_the_launch_and_logs_stay_put():
+    write({"conf/a/old.yaml": "old", "v2/shard": ""})
+    spec, _, _ = capture(
+        f"""echo 1 > b.txt; echo 'blend: b.txt' > conf/a/new.yaml; ln -s v2 shards; date > run.log
+CONFIG_DIR=conf SHARDS=shards LOG=run.log {LAUNCH}"""
+    )
+    folder = Path(spec.env["CONFIG_DIR"], "a")
+    assert Path(yaml.safe_load((folder / "new.yaml").read_text())["blend"]).read_text() == "1\n"
+    assert (folder / "old.yaml").read_text() == "old"
+    assert (spec.env["SHARDS"], spec.env["LOG"]) == (str(Path("v2").resolve()), "run.log")
+
+
+def test_a_changed_config_that_nothing_names_is_refused():
+    write({"optim.yaml": "lr: 0.1"})
+    with pytest.raises(InputError, match=r"changes optim\.yaml.*Make that change first"):
+        capture(f"echo 'lr: 0.3' > optim.yaml\n{LAUNCH}")
+
+
+def export(spec, launcher="torchrun"):
+    trial = Trial(0, Layout(dp=8, gbs=16, mbs=2), ran(1.0))
+    Path("launch.sh").write_text(
+        launch_script(Ranking(make_job(spec, 8, 8), (trial,)), trial, launcher)
+    )
+    shellcheck("launch.sh")
+
+
+def start(**env):
+    """Runs the export with a Python that only says what it was given."""
+    show = """import json, os, pathlib, sys
+config = os.environ.get("CONFIG")
+print(json.dumps([sys.argv, config and pathlib.Path(config).read_text(), dict(os.environ)]))"""
+    write({"show": f"#!{sys.executable}\n{show}"})
+    Path("show").chmod(0o755)
+    env = os.environ | {"PYTHON": str(Path("show").absolute())} | env
+    done = subprocess.run(["bash", "launch.sh"], env=env, capture_output=True, text=True)
+    return json.loads(done.stdout) if done.returncode == 0 else done.stderr
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "$(date +%Y%m%d-%H%M%S)",
+        "$(TZ=UTC-9 date +%d%b_%H%M.%N)",
+        "$(printf '%(%F_%T)T')",
+        "$SLURM_JOB_ID",
+    ],
+)
+def test_each_start_of_the_export_gets_a_folder_of_its_own(name):
+    spec, _, _ = capture(
+        f"""OUT=runs/a-{name}; mkdir -p $OUT; echo "out: $OUT/eval" > $OUT/c.yaml
+CONFIG=$OUT/c.yaml {LAUNCH} --save $OUT"""
+    )
+    export(spec)
+    words, config, _ = start(TUNE_START="one")
+    assert (words[words.index("--save") + 1], config) == ("runs/a-one", "out: runs/a-one/eval\n")
+    assert "TUNE_START: set it" in start(NNODES="2")
+    start()
+    (other,) = {path.name for path in Path("runs").iterdir()} - {"a-one"}
+    assert abs(time.mktime(time.strptime(other, "a-%Y%m%d-%H%M%S")) - time.time()) < 60
+    export(spec, "slurm")
+
+
+def test_a_seed_and_todays_data_keep_their_dates():
+    data = f"shards/{time.strftime('%F')}"
+    write({f"{data}/0": ""})
+    spec, _, _ = capture(f"SEED=$(date +%s) SHARDS={data.split('/')[0]}/$(date +%F) {LAUNCH}")
+    assert (spec.env["SEED"].isdecimal(), spec.env["SHARDS"]) == (True, data)
+
+
+SECRETS = {
+    "DATA_URL": "https://example.invalid/a.tar?sv=1&sig=FAKE",
+    "NOTIFY": "https://hooks.example.invalid/services/FAKE",
+    "ALSO": "https://hooks.example.invalid/services/FAKE",
+    "db": "Server=db;Uid=me;Pwd=FAKE",
+    "PHRASE": "FAKE-horse-battery",
+    "NCCL_THING": "FAKE9x7Qp2Lm4Zr8",
+}
+
+
+def test_no_doubtful_value_is_stored_and_the_same_file_supplies_them():
+    lines = "".join(f"{name}='{value}'\n" for name, value in SECRETS.items())
+    write({".env": lines, "more": "FEED=https://example.invalid/FAKE"})
+    text = f"set -a; . ./.env; set +a; . ./more\n{LAUNCH} --feed $FEED --url=$DATA_URL"
+    spec, said, _ = capture(text)
+    assert set(spec.secrets) == {*SECRETS, "FEED"}
+    export(spec)
+    words = ("--gpus", 8, "--capture", "--no-ask", "--allow-network", "--", "bash", "train.sh")
+    for name in spec.secrets:
+        del os.environ[name]
+    job = tune("submit", "--print", *words).stdout
+    assert "FAKE" not in job + said + spec.model_dump_json() + Path("launch.sh").read_text()
+    assert "--allow-network" not in job
+    assert "set it" in start()
+    given, _, env = start(**SECRETS, FEED="feed")
+    assert SECRETS.items() <= env.items()
+    assert {"feed", f"--url={SECRETS['DATA_URL']}"} <= {*given}
+    # The job is given the values again, and must not store them either.
+    os.environ |= {**SECRETS, "FEED": "https://example.invalid/FAKE"}
+    echo = "printf '%s\\0' " + job.partition(" -- ")[2]
+    command = subprocess.check_output(["bash", "-c", echo], text=True).split("\0")[:-1]
+    again = load_spec(None, command, 8)
+    assert (again.env, again.trainer.command) == (spec.env, spec.trainer.command)
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "PYTORCH_CUDA_ALLOC_CONF=expandable_segments:True,max_split_size_mb:512",
+        "NCCL_IB_HCA=^mlx5_0:1,mlx5_1",
+        "HEAD=localhost",
+        "NCCL_BUFFSIZE=1073741824",
+        "CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7",
+        "WANDB_PROJECT=llama3-8b-pretrain",
+        "MODEL=meta-llama/Llama-3.1-8B-Instruct",
+        "OUT=/scratch/me/runs/gpt2",
+        "HF_ENDPOINT=https://mirror.example.invalid",
+        "SHARDS=s3://bucket/pile/train",
+    ],
+)
+def test_usual_settings_are_stored(setting):
+    assert is_harmless(*setting.split("=", 1), ".")

@@ -29,6 +29,7 @@ def run(
         ),
     ] = None,
     capture: options.Capture = False,
+    allow_network: options.AllowNetwork = False,
     no_ask: options.NoAsk = False,
     device: options.Device = "cuda",
     gpus_per_node: Annotated[
@@ -96,7 +97,7 @@ def run(
     for other in warm_start or ():
         StudyFolder(other).read_job()
     command = options.trainers_command(context)
-    how = capture, no_ask, only, keep_checkpoints, no_switches
+    how = capture, allow_network, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
     loaded = arguments.spec(study, may_resume=True)
     budget = options.budget(trials, time, gpu_hours, keep_going)
@@ -210,6 +211,7 @@ def init(
     gbs: options.Gbs = None,
     seq: options.Seq = None,
     capture: options.Capture = False,
+    allow_network: options.AllowNetwork = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
@@ -226,7 +228,7 @@ def init(
     from tuner.trainers.specs import cautions
 
     command = options.trainers_command(context)
-    how = capture, no_ask, only, keep_checkpoints, no_switches
+    how = capture, allow_network, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how)
     text = to_yaml(loaded := arguments.spec(), gpus)
     for notice in cautions(loaded, gpus):

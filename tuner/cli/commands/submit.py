@@ -135,5 +135,7 @@ def _without_capture(words: list[str], request: "Request", folder: "StudyFolder"
     trainer = request.spec.trainer
     if not (trainer and trainer.captured):
         return words
-    own = [word for word in words[: words.index("--")] if word != "--capture"]
+    own = [
+        word for word in words[: words.index("--")] if word not in ("--capture", "--allow-network")
+    ]
     return [*own, "--study", str(folder.path), "--", *trainer.captured]

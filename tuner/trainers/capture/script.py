@@ -1,26 +1,31 @@
 """Runs a user's script up to its first launch, and returns that launch as a plain command."""
 
-import hashlib
 import json
 import os
+import re
 import shlex
 import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.spec.schema import SET_FOR_EACH_RANK
 from tuner.trainers.capture import sandbox, slurm
-from tuner.trainers.capture.tracer import LIMIT_S, PREFIXES, Started
+from tuner.trainers.capture.files import Copies
+from tuner.trainers.capture.harmless import doubtful, is_harmless
+from tuner.trainers.capture.stamps import JOB, START, Stamps
+from tuner.trainers.capture.tracer import LIMIT_S, PREFIXES, Seen, Started
 from tuner.trainers.command import LAUNCHERS, is_python
 from tuner.trainers.flags import Flags
 from tuner.trainers.front_ends import FRONT_ENDS
-from tuner.trainers.secrets import secret_values
+from tuner.trainers.outputs import settings_in
+from tuner.trainers.secrets import NOT_STORED, secret_values
 from tuner.trainers.shell import is_among
 from tuner.trainers.specs import Notify
 from tuner.trainers.srun import container_of
@@ -30,16 +35,25 @@ _PYTHON = [sys.executable, "-P"]
 _NOT_THE_TRAINERS = (
     *("SLURM*", "SRUN_*", "SBATCH_*", "TUNE_CAPTURE_*", "BASH*", "PS1", "_", "PWD", "OLDPWD"),
     *("SHLVL", "NODE_RANK", "VIRTUAL_ENV_PROMPT", *(SET_FOR_EACH_RANK - {"CUDA_VISIBLE_DEVICES"})),
+    # The books that `module` and conda keep.
+    *("_ModuleTable*", "_LMFILES_*", "LOADEDMODULES*", "__LMOD_*", "__MODULES_*", "*_modshare"),
+    *("CONDA_PROMPT_MODIFIER", "CONDA_BACKUP_*"),
 )
 _WARNING = (
     "This machine allows no overlay, so the script runs in place up to its first launch. Each line "
-    "before that really writes, moves and removes files, and a `| tee FILE` beside the launch "
-    "empties FILE. sbatch and scancel do nothing. Run it?"
+    "before that really writes, moves and removes files and reaches the network, and a "
+    "`| tee FILE` beside the launch empties FILE. sbatch and scancel do nothing. Run it?"
 )
+_ALLOW = "--allow-network lets every line before the launch really use it"
 
 
 def captured(
-    words: Sequence[str], gpus: int, notify: Notify, confirm: Callable[[str], bool]
+    words: Sequence[str],
+    gpus: int,
+    notify: Notify,
+    confirm: Callable[[str], bool],
+    *,
+    allow_network: bool = False,
 ) -> list[str]:
     """The first launch of the script that `words` run, with its folder and its variables.
 
@@ -47,9 +61,11 @@ def captured(
     """
     if not words:
         raise InputError("--capture needs the script after `--`, as in --capture -- bash train.sh.")
+    typed = " ".join(words)
     for path in (Path(word) for word in words[:4] if word.endswith(SCRIPTS)):
         with suppress(OSError), path.open("rb") as file:
-            if b"\r\n" in file.read(2**20):
+            typed += (text := os.fsdecode(file.read(2**20)))
+            if "\r\n" in text:
                 raise InputError(
                     f"{path}: has Windows line ends, which a shell takes for text. Convert it, as "
                     "with dos2unix."
@@ -57,18 +73,41 @@ def captured(
     has_overlay = sandbox.is_possible(_PYTHON)
     if not (has_overlay or confirm(_WARNING)):
         raise InputError("--capture: the script was not run. Give the trainer's command itself.")
+    mode = "plain" if not has_overlay else "overlay" if allow_network else "offline"
+    if mode == "offline" and not sandbox.can_go_offline():
+        raise InputError(
+            "--capture: this machine allows no network namespace, so the script cannot be kept "
+            f"from the network, and was not run. {_ALLOW}."
+        )
     where = "over a throw-away overlay" if has_overlay else "in place"
     notify(f"Running the script {where}, up to its first launch")
+    began = time.time()
     with tempfile.TemporaryDirectory(prefix="tune-") as scratch:
         env = _with_stand_ins(Path(scratch))
-        launch = _traced(words, gpus, env, has_overlay=has_overlay)
+        launch, seen, changes = _traced(words, gpus, env, mode)
+    stamps = Stamps.between(began, time.time(), seen.dates, typed, launch.directory)
     if launch.through:
         notify(f"The script starts the trainer through {', '.join(launch.through)}. Trials do not")
     if unset := ", ".join(name for name in env.keys() - launch.env.keys() if _is_theirs(name)):
         notify(f"The script unsets {unset}. Unset that in this shell too, or trials get it")
     if per_task := ", ".join(filter(_is_theirs, launch.env.get(slurm.PER_TASK, "").split())):
         notify(f"The script sets {per_task} task by task. Here every rank gets the first task's")
-    command = _as_command(_with_written_files(launch, notify), env)
+    directory, variables, command = _as_command(launch, env)
+    if seen.cut_off:
+        _refuse_gaps(seen, variables, command, changes)
+        notify(f"{_cut_off(seen)} The script went on without. If the job needs that, {_ALLOW}")
+    secrets = _lasting(
+        launch, variables, command, typed, Copies(changes, launch.directory, stamps), notify
+    )
+    if secrets:
+        variables |= {**secrets, NOT_STORED: ",".join(secrets)}
+        notify(
+            f"The values of {', '.join(secrets)} may be secrets, so they are not stored. To "
+            "resume, and to run the export, set them as the script does, as by `set -a; . FILE`"
+        )
+    command = ["env", f"--chdir={directory}", *(f"{k}={v}" for k, v in variables.items()), *command]
+    if any(START in word or JOB in word for word in command):
+        notify("The script names a run by its date or job. Each start of the export gets its own")
     if any(slurm.JOB_ID in word for word in command):
         notify(f"The command holds its job's id, which is now fixed at {slurm.JOB_ID}")
     return command
@@ -94,16 +133,14 @@ def _with_stand_ins(folder: Path) -> dict[str, str]:
 
 
 def _traced(
-    words: Sequence[str], gpus: int, env: Mapping[str, str], *, has_overlay: bool
-) -> Started:
+    words: Sequence[str], gpus: int, env: Mapping[str, str], mode: str
+) -> tuple[Started, Seen, sandbox.Changes]:
     """Runs the script under the tracer. If it launches nothing, the error has its last lines."""
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
-        tracer = [*_PYTHON, "-m", Started.__module__, str(result.fileno()), str(gpus)]
-        start = (
-            [*sandbox.unshare_words(), *tracer, "overlay"] if has_overlay else [*tracer, "plain"]
-        )
+        tracer = [*_PYTHON, "-m", Started.__module__, str(result.fileno()), str(gpus), mode]
+        start = [] if mode == "plain" else sandbox.unshare_words(is_offline=mode == "offline")
         subprocess.run(
-            [*start, *words],
+            [*start, *tracer, *words],
             env=env,
             stdin=subprocess.DEVNULL,
             stdout=output,
@@ -112,41 +149,104 @@ def _traced(
             check=False,
         )
         result.seek(0)
-        if found := json.loads(result.read() or "null"):
-            return Started(**found)
+        found, noted, changes = json.loads(result.read() or "[null, {}, {}]")
+        seen = Seen(**noted)
+        if found:
+            return Started(**found), seen, sandbox.Changes(**changes)
         output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
         last = "\n  ".join(output.read().decode(errors="replace").splitlines()[-5:])
     for secret in secret_values(env, ()):
         last = last.replace(secret, "***")
+    ending = f" Its last lines:\n  {last}" * bool(last)
+    if seen.cut_off:
+        raise InputError(f"--capture: no launch was reached. {_cut_off(seen)} {_ALLOW}.{ending}")
     raise InputError(
         f"--capture: the script started no launcher and no known trainer before it "
         f"ended, or in {LIMIT_S} s. Give it the arguments and variables that it needs, or give the "
-        "trainer's command itself." + f" Its last lines:\n  {last}" * bool(last)
+        "trainer's command itself." + ending
     )
 
 
-def _with_written_files(launch: Started, notify: Notify) -> Started:
-    """The launch with a lasting copy of each config file that went away with the overlay."""
-    words = list(launch.words)
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tune/captured")
-    for name, text in launch.written.items():
-        with suppress(OSError, UnicodeDecodeError):
-            if Path(launch.directory, name).read_text(encoding="utf-8") == text:
-                continue
-        copy = cache / hashlib.sha256(text.encode()).hexdigest()[:16] / Path(name).name
-        copy.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        copy.write_text(text, encoding="utf-8")
-        is_it = (word == name or word.endswith(f"={name}") for word in words)
-        words = [
-            w.removesuffix(name) + str(copy) if it else w
-            for w, it in zip(words, is_it, strict=True)
-        ]
-        notify(f"The script writes {name}. Trials and the export read its copy, {copy}")
-    return replace(launch, words=words)
+def _cut_off(seen: Seen) -> str:
+    """A sentence that names the programs that wanted the network, without their secrets."""
+
+    def shown(words: Sequence[str]) -> str:
+        kept = [Path(words[0]).name]
+        for before, word in pairwise(words[:5]):
+            server = re.match(r"(\w+://)(?:[^/]*@)?([\w.:-]+)", word)
+            is_plain = is_harmless(before, word, "/", is_an_argument=True) and "=" not in word
+            kept.append(f"{server[1]}{server[2]}/..." if server else word if is_plain else "...")
+        return f"`{' '.join(kept)}`"
+
+    names = ", ".join(list(dict.fromkeys(map(shown, seen.cut_off)))[:5])
+    return f"The script has no network here, and {names} tried to use it."
 
 
-def _as_command(launch: Started, before: Mapping[str, str]) -> list[str]:
-    """The launch as the words of a command. `before` is the script's environment at its start."""
+def _refuse_gaps(
+    seen: Seen, variables: Mapping[str, str], words: Sequence[str], changes: sandbox.Changes
+) -> None:
+    """Refuses a launch with an empty value or file, which a failed download may have left."""
+    texts = " ".join([*words, *variables.values()])
+    empty = [name for name, value in (*variables.items(), *settings_in(words)) if value == ""]
+    blank = (Path(path) for path, text in changes.files.items() if text == "")
+    empty += [path.name for path in blank if path.name in texts and path.suffix != ".log"]
+    if empty:
+        what = empty[0] or "an argument"
+        raise InputError(f"--capture: {_cut_off(seen)} Then {what} was empty. {_ALLOW}.")
+
+
+def _lasting(
+    launch: Started,
+    variables: dict[str, str],
+    words: list[str],
+    typed: str,
+    copies: Copies,
+    notify: Notify,
+) -> dict[str, str]:
+    """Points `variables` and `words` at copies, and marks their dates. Returns their secrets."""
+    own = [*variables]
+    settings, starts = [*variables.items()], []
+    for before, word in zip(["", *words], words, strict=False):
+        name, value = next(settings_in([word]), ("", word))
+        settings.append((name or (before if before.startswith("-") else ""), str(value)))
+        starts.append(f"{name}=" if name else "")
+    values = copies.keep(settings, notify)
+    kept = [start + value for start, value in zip(starts, values[len(own) :], strict=True)]
+    # A secret stays as the script's own file has it, whatever date is in it.
+    marked = dict(zip(own, values, strict=False))
+    others = {k: v for k, v in (_assigned(typed) | dict(launch.env)).items() if _is_theirs(k)}
+    secrets = doubtful(variables, words, others, launch.directory)
+    for name in own:
+        is_a_copy = marked[name].startswith(str(copies.root)) and os.access(marked[name], os.F_OK)
+        plain = marked[name].replace(START, "0").replace(JOB, "0")
+        is_a_name = plain != marked[name] and is_harmless(
+            name, plain, launch.directory, is_an_argument=True
+        )
+        if is_a_copy or is_a_name:
+            secrets.pop(name, None)
+    variables |= marked
+    for place, word in enumerate(words):
+        words[place] = word if any(each in word for each in secrets.values()) else kept[place]
+    if copies.folders:  # these two are for the export
+        variables["TUNE_FOLDERS"] = "\n".join(dict.fromkeys(copies.folders))
+    if copies.is_dated:
+        variables["TUNE_COPIES"] = str(copies.root)
+    return secrets
+
+
+def _assigned(script: str) -> dict[str, str]:
+    """The plain assignments in a script and in the files that it sources, exported or not."""
+    for name in re.findall(r"""(?:^|[\s;&|])(?:source|\.)\s+["']?([^\s"';]+)""", script):
+        with suppress(OSError, RuntimeError):
+            if (path := Path(os.path.expandvars(name)).expanduser()).is_file():
+                script += "\n" + path.read_text(errors="replace")
+    return dict(re.findall(r"""(?m)^\s*(?:export +)?(\w+)=["']?([^\s"']+)""", script))
+
+
+def _as_command(
+    launch: Started, before: Mapping[str, str]
+) -> tuple[str, dict[str, str], list[str]]:
+    """The launch's folder, variables and words. `before` is the script's first environment."""
     step = Flags(tuple(json.loads(launch.env.get(slurm.SRUN, "[]"))))
     words, directory, is_contained = list(launch.words), launch.directory, container_of(step)
     if step.words and is_python(words[0]) and "-m" not in words[:3]:
@@ -169,8 +269,7 @@ def _as_command(launch: Started, before: Mapping[str, str]) -> list[str]:
         words[0] = shutil.which(words[0], path=variables["PATH"]) or words[0]
     options = [f"--{n}={v}" if (v := step.value(n)) else f"--{n}" for n in step.names]
     srun = ["srun", *options] if options else []
-    assignments = (f"{name}={value}" for name, value in variables.items())
-    return ["env", f"--chdir={directory}", *assignments, *srun, *words]
+    return directory, variables, [*srun, *words]
 
 
 def _changed(

@@ -9,7 +9,9 @@ import json
 import os
 import re
 import signal
+import subprocess
 import sys
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import asdict, dataclass, field, replace
@@ -43,38 +45,74 @@ class Started:
     pid: int = 0
     is_slurms: bool = False  # it is one of Slurm's own commands, or a site's wrapper of one
     through: Sequence[str] = ()  # the wrappers that led to it
-    written: Mapping[str, str] = field(default_factory=dict)  # the files that it names, by word
+
+
+@dataclass
+class Seen:
+    """What the lines before the launch did, apart from their writes."""
+
+    is_offline: bool = False
+    failures: int = 0
+    cut_off: list[Sequence[str]] = field(default_factory=list)  # programs that wanted the network
+    dates: list[str] = field(default_factory=list)  # what `date` may have printed
+
+    def note_failures(self, words: Sequence[str]) -> None:
+        """Puts any new failed connection down to the program with these words."""
+        if self.is_offline and (failures := sandbox.failed_connections()) > self.failures:
+            self.failures = failures
+            self.cut_off.append(words)
+
+    def note_start(self, program: Started) -> None:
+        """Notes a program that reads the clock, or this machine's interfaces."""
+        name, *words = Path(program.words[0]).name, *program.words[1:]
+        if self.is_offline and (name in ("ip", "ifconfig") or (name, *words) == ("hostname", "-I")):
+            self.cut_off.append(program.words)
+        if name == "date" and all(re.fullmatch(r"\+.*|-u|--utc|-I\w*|--iso.*", w) for w in words):
+            asked = [re.sub(r"%\d*N", "<N>", word) for word in words]
+            zone = {k: v for k, v in program.env.items() if k.startswith(("TZ", "LC_", "LANG"))}
+            now = int(time.time())
+            for second in (now, now + 1):  # it has yet to read the clock
+                with suppress(OSError):
+                    command = ["date", f"--date=@{second}", *asked]
+                    done = subprocess.run(command, env=zone, capture_output=True, check=False)
+                    self.dates.append(os.fsdecode(done.stdout).strip())
 
 
 def _ptrace(request: int, pid: int, data: int = 0) -> int:
     return int(_LIBC.ptrace(request, pid, None, ctypes.c_void_p(data)))
 
 
-def _programs(command: Sequence[str], env: Mapping[str, str]) -> Iterator[Started]:
+def _programs(command: Sequence[str], env: Mapping[str, str], seen: Seen) -> Iterator[Started]:
     """Runs the command, and yields each program as it starts. Closing this kills them all."""
     if (root := os.fork()) == 0:
         _become(command, env)
     alive, is_first = {root}, True
+    running: dict[int, Sequence[str]] = {}
     try:
         while alive:
             pid, status = os.waitpid(-1, _ALL)
             if not os.WIFSTOPPED(status):
                 alive.discard(pid)
+                if pid in running:
+                    seen.note_failures(running.pop(pid))
                 if pid == root:
-                    signal.alarm(_GRACE_S)
+                    _end_in(_GRACE_S)
                     alive.add(0)  # a child that it left may not have stopped yet
                 continue
             alive.add(pid)
             if is_first:
                 _ptrace(_SETOPTIONS, pid, _OPTIONS)
             if is_first or status >> 16 == _EXEC_EVENT:
-                yield _read(pid)
+                yield (program := _read(pid))
+                running[pid] = program.words
+                seen.note_start(program)
             is_ours = os.WSTOPSIG(status) in (signal.SIGTRAP, signal.SIGSTOP)
             is_first = False
             _ptrace(_CONT, pid, 0 if is_ours else os.WSTOPSIG(status))
     except (ChildProcessError, TimeoutError):
         return
     finally:
+        seen.note_failures([*running.values(), command][len(running) - 1])
         for pid in alive - {0}:
             with suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -134,11 +172,11 @@ def _is_a_launch(program: Started) -> bool:
     return is_launcher(words) or is_one_of_many or any(t.recognises(line) for t in USERS_TRAINERS)
 
 
-def _first_launch(command: Sequence[str], env: Mapping[str, str]) -> Started | None:
+def _first_launch(command: Sequence[str], env: Mapping[str, str], seen: Seen) -> Started | None:
     """Runs the command up to its first launch, which does not run."""
     earlier: list[Sequence[str]] = []
-    signal.alarm(LIMIT_S)
-    with closing(_programs(command, env)) as programs:  # type: ignore[type-var]
+    _end_in(LIMIT_S)
+    with closing(_programs(command, env, seen)) as programs:  # type: ignore[type-var]
         for program in programs:
             if program.is_slurms:
                 os.write(2, b"One of Slurm's own commands was stopped. Call it by name, in bash.\n")
@@ -147,20 +185,9 @@ def _first_launch(command: Sequence[str], env: Mapping[str, str]) -> Started | N
                 tail = list(program.words[1:])
                 names = (Path(w[0]).name for w in earlier if tail and list(w[-len(tail) :]) == tail)
                 through = [each for each in names if not _TRANSPARENT.fullmatch(each)]
-                return replace(program, through=through, written=dict(_files_named(program)))
+                return replace(program, through=through)
             earlier.append(program.words)
     return None
-
-
-def _files_named(program: Started) -> Iterator[tuple[str, str]]:
-    """The text of each config file among a launch's words, which the script may have written."""
-    for word in program.words:
-        name = word.partition("=")[2] if word.startswith("--") else word
-        path = Path(program.directory, name)
-        with suppress(OSError, UnicodeDecodeError):
-            is_config = path.suffix in (".json", ".yaml", ".yml", ".toml", ".txt")
-            if is_config and path.is_file() and path.stat().st_size <= MAX_MIB * 2**20:
-                yield name, path.read_text(encoding="utf-8")
 
 
 def _script_of(command: Sequence[str]) -> str:
@@ -174,20 +201,26 @@ def _script_of(command: Sequence[str]) -> str:
     return ""
 
 
+def _end_in(seconds: int) -> None:
+    """Sets the alarm. It repeats, as code that expects an `OSError` may swallow one."""
+    signal.setitimer(signal.ITIMER_REAL, seconds, 5)
+
+
 def _ran_late(number: int, frame: object) -> NoReturn:
     raise TimeoutError
 
 
-def _capture(command: Sequence[str], gpus: int) -> Started | None:
+def _capture(command: Sequence[str], gpus: int, seen: Seen) -> Started | None:
     """The script's first launch; if it has none, that of the first job that it would submit."""
     signal.signal(signal.SIGALRM, _ran_late)
-    found = _first_launch(command, {**os.environ, **slurm.job_env(_script_of(command), gpus)})
+    env = {**os.environ, **slurm.job_env(_script_of(command), gpus)}
+    found = _first_launch(command, env, seen)
     submitted = Path(os.environ[slurm.FOLDER], slurm.SUBMITTED)
     if found is None and submitted.exists():
         job = json.loads(submitted.read_text())
         os.chdir(job["directory"])
         env = job["env"] | slurm.job_env(_script_of(job["command"]), gpus, job["options"])
-        found = _first_launch(["bash", *job["command"]], env)
+        found = _first_launch(["bash", *job["command"]], env, seen)
     signal.alarm(0)
     return found
 
@@ -195,7 +228,11 @@ def _capture(command: Sequence[str], gpus: int) -> Started | None:
 if __name__ == "__main__":
     _result, _gpus, _mode, *_command = sys.argv[1:]
     os.set_inheritable(int(_result), False)
-    if _mode == "overlay":
-        sandbox.enter()
-    _found = _capture(_command, int(_gpus))
-    os.write(int(_result), json.dumps(_found and asdict(_found)).encode())
+    _seen = Seen(is_offline=_mode == "offline")
+    if _seen.is_offline:
+        sandbox.start_loopback()
+    _uppers = {} if _mode == "plain" else sandbox.enter()
+    _found = _capture(_command, int(_gpus), _seen)
+    _changes = sandbox.changes(_uppers) if _uppers and _found else sandbox.Changes()
+    with os.fdopen(int(_result), "w") as _file:
+        json.dump([_found and asdict(_found), asdict(_seen), asdict(_changes)], _file)
