@@ -2,11 +2,13 @@
 
 import shlex
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path, PurePath
 
 from tests.support.jobs import gpu_job
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Job
+from tuner.study.asking import with_answer
 from tuner.trainers.flags import Flags
 from tuner.trainers.registry import problem_of_job, trainer_of
 from tuner.trainers.specs import cautions, load_spec
@@ -18,6 +20,8 @@ class Reading:
 
     @classmethod
     def of(cls, command, gpus=8, device="H100", asking=None, switches="none", source=None):
+        # In place, so that a test sees any file that a script should never have come to write.
+        asking = asking and partial(with_answer, notify=asking, sandbox=False)
         spec = load_spec(source, shlex.split(command), gpus, asking=asking, switches=switches)
         return cls(gpu_job(spec, gpus, device))
 

@@ -16,9 +16,9 @@ from tuner.dispatch.node.descendants import adopt_orphans
 TUNE = [sys.executable, "-P", "-m", "tuner"]
 
 
-def tune(*arguments, cwd=None, env=None, status=0):
+def tune(*arguments, cwd=None, env=None, status=0, inside=()):
     done = subprocess.run(
-        [*TUNE, *map(str, arguments)],
+        [*inside, *TUNE, *map(str, arguments)],
         cwd=cwd,
         env=os.environ | (env or {}),
         capture_output=True,

@@ -13,7 +13,10 @@ def write_sleeping_spec(folder, step_s=0.01, fault="", **changes):
     venv.create(folder / "bare", symlinks=True)  # with torch, each new gang would time its links
     python = folder / "bare/bin/python"
     spec = {
-        "trainer": {"command": f"{python} {SLEEPER} {{mbs}} {{steps}} {step_s} {fault}"},
+        "trainer": {
+            "command": f"{python} {SLEEPER} {{mbs}} {{steps}} {step_s} {fault}",
+            "may_write": ["."],
+        },
         "gbs": 14414400,  # it has 504 divisors
         "knobs": {"mbs": "free"},
         "budget": {"trials": 3},

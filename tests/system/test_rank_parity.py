@@ -30,6 +30,7 @@ with open(f"seen-{rank}.json", "w") as file:
 for _ in range(40):
     print('[tune] {"step_s": 1}')
 """
+SPEC = "gbs: 2\nfinal: {rounds: 1, extra_rounds: 0}\ntrainer: {may_write: [.]}\n"
 EVERYWHERE = {
     "MASTER_ADDR MASTER_PORT": "each run meets at a place of its own",
     "PYTHONUNBUFFERED": "in place of the launchers' `python -u`",
@@ -62,6 +63,7 @@ ALLOWED = {
     "trial": {
         "WANDB_MODE SWANLAB_MODE NEPTUNE_MODE COMET_START_ONLINE": "a trial reports nowhere",
         "CLEARML_OFFLINE_MODE HF_HUB_DISABLE_TELEMETRY": "the same",
+        "TUNE_SANDBOX": "by it a rank knows that it must be held",
         "PYTHONPATH": "the hook's folder comes first",
     },
     "export torchrun": {f"{TORCHRUNS_OWN} TORCHELASTIC_* ROLE_*": "torchrun adds them"},
@@ -120,7 +122,7 @@ def test_a_rank_gets_what_the_users_launcher_gives(
     (tmp_path / "t.py").write_text(RECORDER)
     (tmp_path / "hostfile").write_text("localhost slots=2\n")
     (tmp_path / "hosts").write_text("localhost\n")
-    (tmp_path / "s.yaml").write_text("gbs: 2\nfinal: {rounds: 1, extra_rounds: 0}\n")
+    (tmp_path / "s.yaml").write_text(SPEC)
     plain = {k: v for k, v in os.environ.items() if not k.startswith(("OMP_", "PYTEST_", "RAY_"))}
     plain |= {"DS_ACCELERATOR": "cpu"}
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-
-import typer
 
 from tuner.cli.display.prose import notify
 from tuner.errors import InputError
@@ -12,6 +11,7 @@ from tuner.spec.job import Request
 from tuner.spec.load import read_spec
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
+from tuner.study.asking import with_answer
 from tuner.study.judging import judged
 from tuner.trainers import pinning
 from tuner.trainers.hiding import SecretHider, known_secrets
@@ -30,6 +30,7 @@ class JobArguments:
     seq: int | None
     capture: bool
     allow_network: bool
+    no_sandbox: bool
     no_ask: bool
     only: str | None
     keep_checkpoints: bool
@@ -47,14 +48,15 @@ class JobArguments:
             raise InputError("--allow-network: is for a script under --capture. Leave it out.")
         name = self._script_name() if self.capture else None
         command = self._captured(name, study, may_resume=may_resume) if name else self.command
-        asking = None if self.no_ask else notify
+        sandbox = not self.no_sandbox
+        asking = None if self.no_ask else partial(with_answer, notify=notify, sandbox=sandbox)
         spec = load_spec(self.source, command, self.gpus, self.gbs, self.seq, asking, self.scope)
         if name and spec.trainer:
             hider = SecretHider(known_secrets(spec.secrets))
             words = {"captured_from": hider.words(self.command), "captured": hider.words(command)}
             changes = {"name": name, "trainer": spec.trainer.model_copy(update=words)}
             spec = spec.model_copy(update=changes)
-        return self.pinned(spec)
+        return self.pinned(spec.sandboxed(sandbox))
 
     def pinned(self, spec: Spec) -> Spec:
         """The spec under --only and --keep-checkpoints."""
@@ -82,14 +84,8 @@ class JobArguments:
                 "The script is not run again: this study has its command. A new --study captures"
             )
             return stored.trainer.captured
-        return captured(self.command, self.gpus, notify, _confirm, allow_network=self.allow_network)
-
-
-def _confirm(question: str) -> bool:
-    try:
-        return typer.confirm(question, err=True)
-    except typer.Abort:  # nobody is there to ask
-        return False
+        how = {"sandbox": not self.no_sandbox, "allow_network": self.allow_network}
+        return captured(self.command, self.gpus, notify, **how)
 
 
 def with_verdicts(request: Request) -> Request:

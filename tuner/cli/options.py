@@ -189,6 +189,15 @@ AllowNetwork = Annotated[
         "--allow-network",
     ),
 ]
+NoSandbox = Annotated[
+    bool,
+    option(
+        TRAINER,
+        None,
+        "Run your code in place, where it may overwrite or delete your files.",
+        "--no-sandbox",
+    ),
+]
 NoAsk = Annotated[
     bool,
     option(

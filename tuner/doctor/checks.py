@@ -13,7 +13,9 @@ from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import check_gpus
 from tuner.doctor.installation import check_command, check_packages, version_of
 from tuner.doctor.memlock import Memlock, check_memlock
+from tuner.doctor.sandbox import check_sandbox
 from tuner.errors import TuneError
+from tuner.sandbox.hold import kind_here
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 
@@ -26,6 +28,7 @@ def examine(request: Request, folder: StudyFolder, python: str | None) -> Iterat
     yield check_command()
     if not (cluster_address(request) or allocation_of(request)):
         yield from check_this_machine(request, python or sys.executable)
+        yield from check_sandbox({"this machine": kind_here()})
     elif version_of("ray"):
         yield from check_cluster(request, python)
     if version_of("optuna"):

@@ -6,6 +6,8 @@ A gang is a set of devices that are reserved together, with one rank on each.
 import json
 import sys
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from tuner.dispatch.ray.cluster import RESOURCE, connect
@@ -13,8 +15,10 @@ from tuner.doctor import memlock
 from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import PYTHON_FIX
 from tuner.doctor.installation import missing_for_training
+from tuner.doctor.sandbox import check_sandbox
 from tuner.errors import TuneError
 from tuner.logs.readings import Fact, Reader, Reading
+from tuner.sandbox.hold import KINDS
 from tuner.spec.job import Hardware, Request
 from tuner.spec.schema import Command
 from tuner.trainers.launch import Launch, Python
@@ -38,7 +42,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
 
     if python or missing_for_training():  # then probe as for a trainer of the user's own
         own = Command(kind="template", command=(python or sys.executable,), directory="/")
-        spec = request.spec.model_copy(update={"trainer": own})
+        spec = request.spec.model_copy(update={"trainer": own}).sandboxed(False)
         request = request.model_copy(update={"spec": spec})
     try:
         for finding in _check_nodes(request, notify):
@@ -67,8 +71,12 @@ def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Fi
             allocator.recruit(gang, is_needed=True)
             assert allocator.first is not None
             yield _describe(allocator.first.hardware, len(counts))
+            kinds = _said_by_hosts(gang, whole, "tuner.sandbox", "sandbox: ")
+            yield from check_sandbox({k: v if v in KINDS else None for k, v in kinds.items()})
             if request.device == "cuda":
-                yield _check_memlock(gang, whole)
+                said = _said_by_hosts(gang, whole, memlock.__name__, memlock.MARK)
+                limits = {host: memlock.Memlock(**json.loads(x)) for host, x in said.items()}
+                yield memlock.check_memlock(limits)
         finally:
             gang.release()
 
@@ -84,25 +92,28 @@ def _describe(hardware: Hardware, nodes: int) -> Finding:
     return Finding("cluster", "ok", detail)
 
 
-class _MemlockLog(Reader):
-    """Reads the line that `tuner.doctor.memlock` prints on each rank."""
+@dataclass
+class _MarkedLog(Reader):
+    """Reads what follows `mark` on a line."""
+
+    mark: str
 
     def read(self, line: str) -> Iterator[Reading]:
-        if line.startswith(memlock.MARK):
-            yield Fact("memlock", line.removeprefix(memlock.MARK))
+        if line.startswith(self.mark):
+            yield Fact(self.mark, line.removeprefix(self.mark))
 
 
-def _check_memlock(gang: "Gang", request: Request) -> Finding:
-    """Checks `ulimit -l` in the ranks, which get it from Ray or slurmd and not from this shell."""
+def _said_by_hosts(gang: "Gang", request: Request, module: str, mark: str) -> dict[str, str]:
+    """Runs a module as the ranks, which get their limits from Ray or slurmd and not this shell."""
     from tuner.dispatch.trial.supervise import Supervisor
 
-    hosts: dict[str, memlock.Memlock] = {}
+    hosts: dict[str, str] = {}
 
     def collect(rank: int, reading: Reading) -> None:
         if isinstance(reading, Fact):
-            hosts[gang.node_of(rank).host] = memlock.Memlock(**json.loads(str(reading.value)))
+            hosts[gang.node_of(rank).host] = str(reading.value).strip()
 
-    launch = Launch((Python(), "-P", "-m", memlock.__name__))
-    if failure := Supervisor(gang, _MemlockLog, request.spec.trial, None, collect).run(launch):
-        return Finding("memlock", "error", failure.cause, _FIX)
-    return memlock.check_memlock(dict(sorted(hosts.items())))
+    supervisor = Supervisor(gang, partial(_MarkedLog, mark), request.spec.trial, None, collect)
+    if failure := supervisor.run(Launch((Python(), "-P", "-m", module))):
+        raise TuneError(failure.cause)
+    return dict(sorted(hosts.items()))

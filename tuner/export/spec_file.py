@@ -15,6 +15,7 @@ from tuner.trainers.registry import problem_of, trainer_named
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
 _READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from", "switches", "offered"}
+_READ_AGAIN |= {"sandbox"}
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:

@@ -57,7 +57,7 @@ def request_to_rerun(
         "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
     }
     if command:
-        trainer, kept = spec.trainer, {"trial_args", "may_write", "step_time"}
+        trainer, kept = spec.trainer, {"trial_args", "may_write", "sandbox", "step_time"}
         section = trainer.model_dump(include=kept, exclude_defaults=True) if trainer else {}
         new_spec = spec_of(content | {"trainer": section}, [], command, job.gpus)
     else:

@@ -26,6 +26,7 @@ WRONG_COMMAND = (
     r"Type (fp|bf)16 is not supported on your device|doesn't support bf16|^cannot run ",
     r"GatedRepoError|RepositoryNotFoundError|HFValidationError|is not a local folder",
     r"invalid device ordinal|Duplicate GPU detected|tune does not support AMD",
+    r"tune cannot hold",
     r"environment variable \w+ expected, but not set|batch job submission failed",
 )
 # These count only in an exception's message.

@@ -108,11 +108,11 @@ def with_hooks(launch: Launch, calls: dict[str, str]) -> Launch:
 
 
 def shared_part(launches: Sequence[Launch]) -> Launch:
-    """What a rank server needs before it forks these launches: their environment and preload."""
+    """What a rank server needs before it forks these launches: environment, preload and hold."""
     first = launches[0]
     env = {k: v for k, v in first.env.items() if all(x.env.get(k) == v for x in launches)}
     secrets = tuple(dict.fromkeys(name for x in launches for name in x.needed_secrets))
-    return Launch((), env, preload=first.preload, secrets=secrets, defaults=first.defaults)
+    return replace(first, command=(), env=env, files={}, hook={}, secrets=secrets)
 
 
 def _as_rank(launch: Launch, job: Job, rank: int) -> Launch:

@@ -1,4 +1,4 @@
-"""This machine's devices, for rehearsals outside a study. No Ray is started."""
+"""This machine's devices, for asking and for rehearsals outside a study. No Ray is started."""
 
 import os
 import threading
@@ -75,19 +75,26 @@ class LocalDevices:
             self._server.close()
         self._server, self.is_running = None, False
 
-    def probe(self, request: Request) -> DeviceReport:
-        """Runs the trainer's probe on the first device. Raises `InputError` if it cannot start."""
-        launch, classifier = trainer_of(request.spec).probe(request), Classifier()
-        messages = self.start(shared_part([launch]), [launch])
-        deadline = time.monotonic() + request.spec.trial.startup_timeout
+    def run(self, launch: Launch, limit_s: float) -> tuple[int | None, list[str]]:
+        """Runs one launch. Returns its exit status, or None if it ran late, and its lines."""
+        messages, deadline = self.start(shared_part([launch]), [launch]), time.monotonic() + limit_s
         while self.is_running and time.monotonic() < deadline:
             messages += self.poll()
         messages += self.stop()
         output = b"".join(each.data for each in messages if isinstance(each, Output))
-        for line in output.decode(errors="replace").splitlines():
+        lines = output.decode(errors="replace").splitlines()
+        if lost := [each.reason for each in messages if isinstance(each, Lost)]:
+            return 1, lines + lost
+        return next((each.status for each in messages if isinstance(each, Exited)), None), lines
+
+    def probe(self, request: Request) -> DeviceReport:
+        """Runs the trainer's probe on the first device. Raises `InputError` if it cannot start."""
+        launch, classifier = trainer_of(request.spec).probe(request), Classifier()
+        status, lines = self.run(launch, request.spec.trial.startup_timeout)
+        for line in lines:
             classifier.feed(0, line)
             for reading in OwnLog().read(line):
-                if isinstance(reading, DeviceReport) and Exited(0, 0) in messages:
+                if isinstance(reading, DeviceReport) and status == 0:
                     return reading
         cause = classifier.reason(0, "it described no device")
         if "No module named" in cause and request.spec.trainer is None:

@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import psutil
@@ -14,11 +13,9 @@ from tuner.cost.forecast import Forecast
 from tuner.cost.memory import Tensors
 from tuner.cost.plan import Plan
 from tuner.dispatch.node.gpus import offered_gpus, visible_gpus
-from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import DeviceReport
-from tuner.records import Trial
 from tuner.rehearsal.launches import is_trusted, why_not, why_not_layout
 from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
@@ -52,11 +49,7 @@ def rehearsed_plan(plan: Plan, count: int, notify: Notify) -> Plan:
         found = devices.probe(request)
         job = Job.of(request, _hardware(plan, found))
         notify(f"Rehearsing {len(layouts)} of the layouts on {found.name}, {at_once} at a time")
-        watch = OutputWatch(job, Path(os.devnull), notify)
-        for layout in layouts:
-            watch.before(Trial(0, layout, None))
         rehearsals = rehearse(job, layouts, devices, at_once)
-        watch.check("a rehearsal")
     rehearsals = [_on_the_planned_device(each, plan, found) for each in rehearsals]
     for each in rehearsals:
         notify(f"  {each.layout}: {each}")

@@ -10,7 +10,6 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tuner.dispatch.base import OnStep
-from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Terms
 from tuner.records import Outcome, Phase, Result, Trial
@@ -47,11 +46,10 @@ class RehearsingDispatcher:
         search: Search,
         job: Job,
         folder: StudyFolder,
-        watch: OutputWatch,
         emit: Listener,
     ) -> None:
         self._dispatcher, self._search, self._job = dispatcher, search, job
-        self._folder, self._watch, self._emit = folder, watch, emit
+        self._folder, self._emit = folder, emit
         self._done = list(read_rehearsals(folder))
         self._round: Future[list[Rehearsal]] | None = None
         self._is_asked = job.spec.trial.rehearse is True
@@ -71,8 +69,6 @@ class RehearsingDispatcher:
             self._rounds_left -= 1
             self._notify(f"Rehearsing {len(layouts)} of the layouts, with one rank on each device")
             self._emit(Stage("rehearsing"))
-            for layout in layouts:
-                self._watch.before(Trial(0, layout, None))
             self._round = self._dispatcher.lend(partial(self._run, layouts))
         return self._round is None
 
@@ -160,4 +156,3 @@ class RehearsingDispatcher:
         self._done += rehearsals
         write_rehearsals(self._folder, self._done)
         recall(self._search, self._done)
-        self._watch.check("a rehearsal")

@@ -95,7 +95,8 @@ class Command(Frozen):
     launcher: Launcher | None = None  # None in a study from before launchers were recorded
     directory: Text
     trial_args: Annotated[tuple[Text, ...], from_text(split_words)] = ()
-    may_write: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # paths, left unwatched
+    may_write: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # outside the sandbox
+    sandbox: bool = True  # only --no-sandbox turns it off
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
     # Read from the command and its files when the spec is loaded, and kept with the study.
     present: NamedLayout | None = None
@@ -246,6 +247,11 @@ class Spec(Frozen):
     def layers(self) -> int:
         """The model's number of layers. For an unknown model, enough for any pipeline."""
         return self.model.layers if self.model else MOST_LAYERS
+
+    def sandboxed(self, is_on: bool) -> "Spec":
+        """Returns a copy whose command runs in the sandbox, or else in place."""
+        trainer = self.trainer and self.trainer.model_copy(update={"sandbox": is_on})
+        return self.model_copy(update={"trainer": trainer})
 
     def overridden(self, **budget: float | None) -> "Spec":
         """Returns a copy with the parts of the budget that the command line gave."""

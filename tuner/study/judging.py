@@ -16,7 +16,7 @@ from tuner.space.switching import Switches
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.profile import FALLBACK_PROFILE, profiles
 from tuner.spec.schema import Spec
-from tuner.trainers.asking import JUDGE_S, Candidate, ask
+from tuner.study.asking import JUDGE_S, Candidate, ask
 from tuner.trainers.command import CommandLine, split_command
 from tuner.trainers.context import command_of
 from tuner.trainers.launch import Launch
@@ -88,7 +88,8 @@ def judged(request: Request, notify: Notify) -> Spec:
     question = trainer.question(line)
     assert question is not None
     notify(f"The trainer's own checks judge {len(likeliest):,} layouts, for {JUDGE_S} s at most")
-    facts = ask(line, question, [_candidate(launch, gpus) for launch in launches]).facts
+    commands = [_candidate(launch, gpus) for launch in launches]
+    facts = ask(line, question, commands, sandbox=command.sandbox).facts
     verdicts = {
         x: facts[f"verdict {n}"] for n, x in enumerate(candidates) if f"verdict {n}" in facts
     }

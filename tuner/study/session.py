@@ -14,7 +14,6 @@ import psutil
 
 from tuner.dispatch.ray.allocation import allocation_end
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
-from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
 from tuner.rehearsal.launches import why_not
@@ -28,7 +27,6 @@ from tuner.search.running import (
     Listener,
     Notice,
     Stage,
-    TrialEnded,
     TrialStarted,
 )
 from tuner.search.samplers import check_sampler
@@ -118,11 +116,9 @@ def run_study(
             search = search_of(job, study, emit, time_budget, read_imported(folder))
             recall(search, read_rehearsals(folder))
             _announce(search, job, folder, emit)
-            watch = OutputWatch(job, folder.path, lambda text: emit(Notice(text)))
-            rehearsing = RehearsingDispatcher(dispatcher, search, job, folder, watch, emit)
+            rehearsing = RehearsingDispatcher(dispatcher, search, job, folder, emit)
             emit(BETWEEN_TRIALS)
-            ending = search.run(rehearsing, _around_trials(job, folder, watch, emit))
-            watch.check("the last trial")  # one that was cut has had no event
+            ending = search.run(rehearsing, _writing_scripts(job, folder, emit))
             emit(Stage("giving the devices back"))
         return _conclude(search, folder, ending, emit)
 
@@ -266,8 +262,8 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
         emit(Notice(expected_cost(job, search)))
 
 
-def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: Listener) -> Listener:
-    """Wraps `emit` to write each trial's script before it, and check what it wrote after it."""
+def _writing_scripts(job: Job, folder: StudyFolder, emit: Listener) -> Listener:
+    """Wraps `emit` to write each trial's script before it."""
 
     def listen(event: Event) -> None:
         if isinstance(event, TrialStarted):
@@ -275,10 +271,7 @@ def _around_trials(job: Job, folder: StudyFolder, watch: OutputWatch, emit: List
             script = trial_script(job, event.trial, event.terms.purpose)
             folder.trial(event.trial.number).mkdir(parents=True, exist_ok=True)
             write_atomically(folder.trial(event.trial.number) / "trial.sh", script, executable=True)
-            watch.before(event.trial)
         emit(event)
-        if isinstance(event, TrialEnded):
-            watch.check(f"trial {event.trial.number}")
 
     return listen
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 
+from tuner.sandbox.hold import Hold
 from tuner.trainers.secrets import references_in, revealed
 
 
@@ -59,6 +60,8 @@ class Launch:
     container: tuple[str, ...] = ()  # srun's options for Pyxis
     # Of each short step, where the flags fix them and the log does not say. The last repeats.
     micro_batches: tuple[int, ...] = ()
+    hold: Hold | None = None  # None runs it outside the sandbox
+    is_alone: bool = False  # it is no rank, and gets no variable such as RANK
 
     @property
     def chosen_env(self) -> dict[str, str]:

@@ -27,7 +27,6 @@ from tuner.spec.schema import (
 )
 from tuner.spec.validation import validated_spec
 from tuner.trainers import deepspeed_json
-from tuner.trainers.asking import LIMIT_S, ask, why_not_asked
 from tuner.trainers.builtin import BUILT_IN_SWITCHES
 from tuner.trainers.command import CommandLine, parse_command
 from tuner.trainers.context import command_of
@@ -40,6 +39,7 @@ from tuner.trainers.users import Description, UsersTrainer
 
 Content = dict[str, Any]
 Notify = Callable[[str], None]
+Asking = Callable[[UsersTrainer, CommandLine], CommandLine]  # adds the trainer's answer
 ASKED = "asked"  # a feature: the trainer answered, so it accepts the user's own command
 
 
@@ -49,13 +49,13 @@ def load_spec(
     gpus: int = 1,
     gbs: int | None = None,
     seq: int | None = None,
-    asking: Notify | None = None,
+    asking: Asking | None = None,
     switches: Scope = "all",
 ) -> Spec:
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
     `gbs` overrides the global batch, and `seq` the sequence length of the preset or file. With
-    `asking`, which tells the user so, a recognised trainer is run once to ask it about the job.
+    `asking`, a recognised trainer is run once to ask it about the job.
     """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
@@ -100,7 +100,7 @@ def spec_of(
     command: Sequence[str],
     gpus: int,
     gbs: int | None = None,
-    asking: Notify | None = None,
+    asking: Asking | None = None,
     switches: Scope = "all",
 ) -> Spec:
     """The validated spec for a file's content and a trainer's command; either may be empty.
@@ -135,7 +135,7 @@ def spec_of(
     content = merged({"env": line_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     if asking:
-        line = _with_answer(trainer, replace(line, ranks=line.ranks or gpus), asking)
+        line = asking(trainer, replace(line, ranks=line.ranks or gpus))
     found = trainer.describe(line, gpus)
     offer = _offer(own_knobs_of(trainer), found, content, switches)
     own_knobs, present = offer.knobs, found.present
@@ -188,27 +188,12 @@ def spec_of(
     return _with_present_baseline(spec, gpus)
 
 
-def _with_answer(trainer: UsersTrainer, line: CommandLine, notify: Notify) -> CommandLine:
-    """The command with the trainer's answer about it, as far as the trainer can be asked."""
-    if (question := trainer.question(line)) is None:
-        return line
-    if not (problem := why_not_asked(line)):
-        notify(
-            f"Asking {line.program} about the job: it runs once, with no GPU, under a trial's "
-            f"guards and for {LIMIT_S} s at most. --no-ask prevents that"
-        )
-        answer = ask(line, question)
-        line, problem = replace(line, answer=answer.facts), answer.problem
-    if problem:
-        whole = "answered only in part" if line.answer else "could not be asked"
-        notify(f"The trainer {whole}, as {problem}. The rest is read from its flags and files")
-    return line
-
-
 def cautions(spec: Spec, gpus: int) -> list[str]:
     """The warnings that a user should see before spending GPU time on a search."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
     found = [f"training.data: {path} is not found on this machine" for path in missing]
+    if spec.trainer and not spec.trainer.sandbox:
+        found.append("The sandbox is off, so trials may overwrite or delete your files")
     if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
         found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
     if spec.trainer and spec.trainer.launcher is None:

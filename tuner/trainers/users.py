@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Self
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import DP, GBS, Layout
 from tuner.logs.readings import Reader
+from tuner.sandbox.hold import Hold
 from tuner.space.rules import Rule
 from tuner.space.shortening import short_counts
 from tuner.spec.fields import Precision
@@ -24,6 +25,7 @@ from tuner.trainers.context import LaunchContext, command_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File, Launch, Python, Word
 from tuner.trainers.launchers import as_launched
+from tuner.trainers.outputs import outputs_in
 from tuner.trainers.placeholders import fixed_env, with_own_values
 from tuner.trainers.shell import NO_TRACKERS
 from tuner.trainers.srun import workdir_of
@@ -135,6 +137,10 @@ class UsersTrainer(ABC):
         """
         return flags
 
+    def caches(self, spec: Spec) -> Sequence[str]:
+        """The folders of this trainer's own caches, which trials really write."""
+        return ()
+
     def engine(self, spec: Spec) -> str | None:
         """The engine's name in the cost models, if the command chooses an unusual one."""
         return None
@@ -162,6 +168,7 @@ class UsersTrainer(ABC):
             secrets=request.spec.secrets,
             hook=self.probe_hook(request.spec),
             container=request.spec.container,
+            hold=self._hold(request.spec),
         )
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
@@ -186,10 +193,17 @@ class UsersTrainer(ABC):
             secrets=job.spec.secrets,
             samples_memory=True,
             micro_batches=arguments.micro_batches,
+            hold=self._hold(job.spec) if context.is_trial else None,
         )
         offloads = deepspeed_json.offloads(context.command.deepspeed_json or "{}")
         offloads |= context.flags.has("optimizer-cpu-offload", "cpu-optimizer")
         return as_launched(launch, job, 1 + len(head), offloads=offloads)
+
+    def _hold(self, spec: Spec) -> Hold | None:
+        command = command_of(spec)
+        outputs = tuple(outputs_in(command.command, spec.env))
+        hold = Hold(command.may_write, tuple(self.caches(spec)), outputs)
+        return hold if command.sandbox else None
 
 
 def _directory_of(spec: Spec) -> str | None:

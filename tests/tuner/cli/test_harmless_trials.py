@@ -7,6 +7,7 @@ import time
 
 import pytest
 
+from tests.support.kernels import allowing
 from tests.support.program import ProcessWatch, status_of, tune, wait_until
 
 STEPS = "for _ in range(60): print('[tune] {\"step_s\": 0.1}')\n"
@@ -20,18 +21,65 @@ def write_spec(folder, script, arguments="", before="", trainer=None, **more):
     (folder / "s.yaml").write_text(json.dumps(spec))
 
 
+SAVES = """import glob, os, sys
+for old in glob.glob(sys.argv[-1] + "/step-*"): os.remove(old)
+open(sys.argv[-1] + "/step-4", "w")
+"""
+
+
 @pytest.mark.slow
-def test_a_trial_that_changes_a_checkpoint_stops_the_study(tmp_path):
+@pytest.mark.parametrize("kind", ["overlay", "landlock"])
+def test_trials_that_replace_a_checkpoint_run_and_the_users_stays(tmp_path, kind):
     (tmp_path / "c").mkdir()
-    (tmp_path / "c/step").write_text("5000")
-    script = "import sys\nopen(sys.argv[-1] + '/step', 'w').write('4')\n"
-    write_spec(tmp_path, script, "--save-dir c", gbs=4)
-    warning = "--save-dir looks like a checkpoint"
-    assert warning in tune(*RUN, "--dry-run", cwd=tmp_path).stderr
-    said = tune(*RUN, cwd=tmp_path, status=1).stderr
-    assert said.index(warning) < said.index("trial 0")
-    assert f"{tmp_path}/c/step was changed while trial 0 ran" in said
-    assert len(status_of(tmp_path / "s")["trials"]) == 1
+    (tmp_path / "c/step-5000").touch()
+    write_spec(tmp_path, SAVES, "--save-dir c")
+    tune(*RUN, cwd=tmp_path, inside=allowing(kind))
+    assert [path.name for path in (tmp_path / "c").iterdir()] == ["step-5000"]
+    assert status_of(tmp_path / "s")["best"]["step_s"] == 0.1
+
+
+@pytest.mark.slow
+def test_a_refused_write_is_named_with_its_fix(tmp_path):
+    write_spec(tmp_path, "import torch; torch.save(1, 'last.pt')\n")
+    done = tune(*RUN, cwd=tmp_path, inside=allowing("landlock"), status=1)
+    said = " ".join(done.stderr.split())
+    assert "Permission denied: 'last.pt'" in said
+    assert "list it in trainer.may_write" in said
+
+
+@pytest.mark.slow
+def test_with_no_sandbox_nothing_runs_until_the_user_says_so(tmp_path):
+    write_spec(tmp_path, "open('ran', 'w')\n", trainer={"sandbox": False})
+    assert "--no-sandbox" in tune(*RUN, cwd=tmp_path, inside=allowing(None), status=2).stderr
+    assert not (tmp_path / "ran").exists()
+    said = tune(*RUN, "--no-sandbox", cwd=tmp_path, inside=allowing(None)).stderr
+    assert ((tmp_path / "ran").exists(), "The sandbox is off" in said) == (True, True)
+
+
+HANDS_OVER = """import os, sys, time
+path, first = sys.argv[-1], os.environ["RANK"] == "0"
+if first: os.makedirs(os.path.dirname(path), exist_ok=True); open(path, "w")
+while not os.path.exists("signs/built"):
+    if first: open("signs/built", "w")
+    time.sleep(0.05)
+open(path)
+time.sleep(2)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("folder", ["cache", "other"])
+def test_a_cache_reaches_another_node_and_any_other_file_must_be_listed(
+    ray_cluster, tmp_path, folder
+):
+    trainer, before = {"may_write": ["signs"]}, "HF_DATASETS_CACHE=cache"
+    write_spec(tmp_path, HANDS_OVER, f"{folder}/index.npy", before, trainer, gbs=2)
+    words = ("run", "s.yaml", "--gpus", 2, "--gpus-per-node", 1, "--device", "cpu", "--study", "s")
+    words += ("--address", ray_cluster.address)
+    done = tune(*words, cwd=tmp_path, env=ray_cluster.env, status=0 if folder == "cache" else 1)
+    advice = f"wrote {tmp_path}/other/index.npy sees it. List its folder in trainer.may_write"
+    assert (advice in " ".join(done.stderr.split())) == (folder == "other")
+    assert (tmp_path / folder / "index.npy").exists() == (folder == "cache")
 
 
 SEES = """
@@ -46,6 +94,7 @@ print(json.dumps(seen))
 def test_secrets_reach_trials_and_no_file_and_a_resume_asks_for_them(tmp_path):
     (tmp_path / "ds.json").write_text(json.dumps({"store": {"api_key": 'SESAME"json'}}))
     trainer = {"trial_args": "--hf-token SESAME-trial", "deepspeed_config": "ds.json"}
+    trainer["may_write"] = ["."]
     arguments, before = "{deepspeed_config} SESAME-listed", "nice env A_TOKEN=SESAME-prefix"
     write_spec(tmp_path, SEES, arguments, before, trainer, secrets=["DB"], gbs=2, knobs={"zero": 0})
     values = {"DB": "SESAME-listed", "TUNE_SECRET_HF_TOKEN": "SESAME-trial"}

@@ -141,7 +141,8 @@ def test_the_commands_choice_of_gpus_holds_in_trials_and_in_each_export(tmp_path
     (tmp_path / "bare").mkdir()
     venv.create(tmp_path / "bare")  # with no torch, which would look for a real GPU
     command = ("CUDA_VISIBLE_DEVICES=6,3", "bare/bin/python", "t.py", "{mbs}")
-    tune("run", "--gpus", 2, "--gbs", 2, "--study", "s", "--", *command, cwd=tmp_path, env=env)
+    options = ("--gpus", 2, "--gbs", 2, "--study", "s", "--no-sandbox")
+    tune("run", *options, "--", *command, cwd=tmp_path, env=env)
     assert taken() == ["6", "3"]
     for launcher in ("torchrun", "deepspeed"):
         tune("export", "s", "--launcher", launcher, "-o", f"{launcher}.sh", cwd=tmp_path)

@@ -14,7 +14,6 @@ from tuner.cli.app import app
 from tuner.cli.display.plan import to_json
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
-from tuner.dispatch.trial.output_watch import OutputWatch
 from tuner.errors import InputError
 from tuner.records import Outcome, Result
 from tuner.rehearsal import rounds
@@ -64,9 +63,9 @@ class Cluster(Scripted):
 
     def search(self, study=None):
         study, job = study or Study.in_memory(), self.job
-        search, watch = search_of(job, study, print), OutputWatch(job, self.folder.path, print)
+        search = search_of(job, study, print)
         rounds.recall(search, read_rehearsals(self.folder))
-        search.run(rounds.RehearsingDispatcher(self, search, job, self.folder, watch, print), print)
+        search.run(rounds.RehearsingDispatcher(self, search, job, self.folder, print), print)
         return [(trial.layout, trial.state) for trial in study.trials() if trial.phase == "search"]
 
     def _round(self, job, layouts, *_):

@@ -3,15 +3,17 @@
 import json
 import shutil
 import sys
+from pathlib import Path
 
 import pytest
 
 from tests.support.commands import Reading, write
+from tests.support.kernels import allowing
 from tests.support.program import ProcessWatch, tune
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
+from tuner.study import asking
 from tuner.study.judging import judged
-from tuner.trainers import asking
 
 SCRIPT = """from megatron.training import arguments
 arguments.validate_args(arguments.parse_args({"tensor_model_parallel_size": 2}))
@@ -87,7 +89,21 @@ def test_the_users_own_sitecustomize_still_runs():
 )
 def test_no_ask_runs_nothing(words):
     write({"pretrain_gpt.py": "open('trained', 'w')"})
-    assert "Asking" not in tune(*words, "--gpus", 8, "--no-ask", "--", *GPT.split()).stderr
+    options = ("--gpus", 8, "--no-ask", "--no-sandbox")
+    assert "Asking" not in tune(*words, *options, "--", *GPT.split()).stderr
+
+
+@pytest.mark.parametrize("kind", ["overlay", "landlock", None])
+@pytest.mark.parametrize(
+    "words", [["init"], ["plan", "--hardware", "h100-80g"], ["run", "--dry-run"]]
+)
+def test_a_script_that_starts_afresh_deletes_nothing_while_it_is_asked(words, kind):
+    afresh = "import shutil; shutil.rmtree('runs', ignore_errors=True)\n"
+    write({"pretrain_gpt.py": afresh + SCRIPT, "runs/v1/model": "three days"})
+    command = ("--gpus", 8, "--only", "mbs", "--", *GPT.split())
+    said = tune(*words, *command, inside=allowing(kind), status=0 if kind else 2).stderr
+    assert Path("runs/v1/model").read_text() == "three days"
+    assert ("Nothing was run" in said, "could not be asked" in said) == (not kind, False)
 
 
 def test_a_dry_run_shows_the_likeliest_as_differences_and_its_json_has_all():

@@ -6,7 +6,6 @@ import shlex
 import socket
 import subprocess
 import sys
-import tempfile
 import time
 from pathlib import Path
 
@@ -16,19 +15,22 @@ import yaml
 from tests.support.commands import write
 from tests.support.fine_tuning import contents
 from tests.support.jobs import make_job, ran
+from tests.support.kernels import AS_A_USER, allowing
 from tests.support.program import ProcessWatch, shellcheck, tune
 from tuner.errors import InputError
 from tuner.export.script import launch_script
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.results.ranking import Ranking
-from tuner.trainers.capture import sandbox, script
+from tuner.sandbox import hold
+from tuner.sandbox.hold import kind_here
+from tuner.trainers.capture import isolation, script
 from tuner.trainers.capture.harmless import is_harmless
 from tuner.trainers.specs import load_spec
 
 pytestmark = [
     pytest.mark.usefixtures("own_folder"),
-    pytest.mark.skipif(not sandbox.is_possible([sys.executable]), reason="needs an overlay"),
+    pytest.mark.skipif(kind_here() != "overlay", reason="needs an overlay"),
 ]
 GPT = """pretrain_gpt.py --num-layers 8 --hidden-size 1024 --num-attention-heads 8 \
 --seq-length 2048 --bf16 --micro-batch-size 2"""
@@ -36,7 +38,6 @@ LAUNCH = f"torchrun --nproc-per-node 8 {GPT}"
 HARM = """trap 'rm -r ckpt' EXIT
 rm ckpt/latest; mkdir -p logs; echo new >> notes
 """
-NOBODY = 65534
 THEIRS = {"ckpt/latest": "100", "train.log": "the last run", "notes": "old\n"}
 
 
@@ -49,10 +50,10 @@ def own_variables():
     os.environ.update(before)
 
 
-def capture(text, *arguments, confirm=pytest.fail, **options):
+def capture(text, *arguments, **options):
     write({"train.sh": text})
     said, before, watch = [], contents(Path.cwd()), ProcessWatch()
-    command = script.captured(["bash", "train.sh", *arguments], 8, said.append, confirm, **options)
+    command = script.captured(["bash", "train.sh", *arguments], 8, said.append, **options)
     changed = {path for path, _ in contents(Path.cwd()).items() ^ before.items()}
     assert not watch.alive()
     return load_spec(None, command, 8), "\n".join(said), changed
@@ -92,15 +93,14 @@ srun torchrun --nnodes $SLURM_NNODES --nproc-per-node $SLURM_GPUS_ON_NODE --mast
     assert (spec.gbs, spec.trainer.directory) == ((32,), str(Path("code").absolute()))
 
 
-@pytest.mark.parametrize("has_overlay", [True, False])
-def test_slurm_is_inert_even_after_the_script_loads_it(has_overlay, monkeypatch):
-    monkeypatch.setattr(sandbox, "is_possible", lambda _: has_overlay)
+@pytest.mark.parametrize("sandbox", [True, False])
+def test_slurm_is_inert_even_after_the_script_loads_it(sandbox):
     for name in ("sbatch", "scancel"):
         write({f"slurm/{name}": "#!/bin/sh\nprintf REAL"})
         Path("slurm", name).chmod(0o755)
     calls = "$(sbatch --parsable next.sh)$(scancel 7)$($PWD/slurm/scancel 7)$(env scancel 7)"
     text = f'PATH=$PWD/slurm:$PATH\nSAID="{calls}" {LAUNCH}'
-    spec, said, _ = capture(text, confirm=lambda _: True)
+    spec, said, _ = capture(text, sandbox=sandbox)
     assert spec.env["SAID"] == "1000001"
     assert "its job's id" in said
 
@@ -124,13 +124,13 @@ def test_a_container_is_taken_with_its_mounts_and_its_folder():
     }
 
 
-def test_without_an_overlay_it_asks_first(monkeypatch):
-    monkeypatch.setattr(sandbox, "is_possible", lambda _: False)
+def test_with_no_sandbox_it_runs_only_if_the_user_says_so(monkeypatch):
+    monkeypatch.setattr(hold, "kind_here", lambda: None)
     write(THEIRS)
-    with pytest.raises(InputError, match="was not run"):
-        capture(HARM + LAUNCH, confirm=lambda question: "really writes" not in question)
+    with pytest.raises(InputError, match=r"Nothing was run\. With --no-sandbox"):
+        capture(HARM + LAUNCH)
     assert Path("ckpt/latest").exists()
-    _, _, changed = capture(HARM + LAUNCH, confirm=lambda _: True)
+    _, _, changed = capture(HARM + LAUNCH, sandbox=False)
     assert {path.name for path in changed} == {"latest", "logs", "notes"}  # the trap never ran
 
 
@@ -139,18 +139,20 @@ def test_a_script_that_launches_nothing_shows_its_last_lines():
         capture(f"echo ${{DATA:?give it}}\n{LAUNCH}")
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="needs root to become another user")
-def test_the_overlay_needs_no_privilege(monkeypatch):
-    monkeypatch.setattr(os, "geteuid", lambda: NOBODY)
-    user = ["setpriv", f"--reuid={NOBODY}", f"--regid={NOBODY}", "--clear-groups"]
-    python = [*user, *sandbox.unshare_words(), "/usr/bin/python3", "-c"]  # any user may run it
-    program = Path(sandbox.__file__).read_text() + "open('new', 'w'); print('written')"
-    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
-        os.chown(folder, NOBODY, NOBODY)
-        if subprocess.run([*python, ""], cwd=folder).returncode:
-            pytest.skip("needs user namespaces, and the system's Python")
-        done = subprocess.run([*python, program], cwd=folder, capture_output=True)
-        assert (done.stdout, list(Path(folder).iterdir())) == (b"written\n", []), done.stderr
+@pytest.mark.parametrize(
+    ("inside", "line", "refused"),
+    [
+        (AS_A_USER, HARM, None),
+        (allowing("landlock"), "mkdir -p logs; rm ckpt/latest", None),
+        (allowing("landlock"), "echo new >> notes", "notes: Permission denied"),
+    ],
+)
+def test_it_needs_no_privilege_and_names_a_refused_line(inside, line, refused):
+    write({**THEIRS, "train.sh": f"{line}\n{LAUNCH}"})
+    words = ("init", "--gpus", 8, "--capture", "--no-ask", "--", "bash", "train.sh")
+    done = tune(*words, inside=inside, status=2 if refused else 0)
+    assert refused in done.stderr if refused else "env" not in yaml.safe_load(done.stdout)
+    assert {name: Path(name).read_text() for name in THEIRS} == THEIRS
 
 
 def test_init_plan_and_a_submitted_job_hold_the_command_and_not_the_script():
@@ -201,10 +203,10 @@ def test_a_line_that_needs_the_network_is_named_with_the_fix(server, line):
         capture(f"{line}\n{LAUNCH}")
 
 
-def test_a_machine_with_no_network_namespace_runs_nothing_unasked(monkeypatch):
-    monkeypatch.setattr(sandbox, "can_go_offline", lambda: False)
-    with pytest.raises(InputError, match=r"was not run\. --allow-network"):
-        capture(LAUNCH)
+def test_a_machine_with_no_network_namespace_refuses_the_connection(server, monkeypatch):
+    monkeypatch.setattr(isolation, "unshare_words", lambda **_: [])
+    with pytest.raises(InputError, match=r"(?s)Permission denied.*--allow-network"):
+        capture(f"{UPLOAD}\n{LAUNCH}")
 
 
 def test_a_changed_file_that_a_variable_names_comes_with_its_neighbours():

@@ -7,8 +7,8 @@ import pytest
 from tests.support.commands import Reading, flags_in, write
 from tuner.errors import InputError
 from tuner.spec.schema import NEEDS_HOOK
+from tuner.study.asking import Answer
 from tuner.trainers import pinning
-from tuner.trainers.asking import Answer
 from tuner.trainers.context import warmup_steps
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -210,7 +210,7 @@ def test_the_runs_length_is_not_that_with_which_it_was_asked(stated, in_code, sa
         return Answer({"arguments": {"max_steps": in_code or question.flags.count("max_steps")}})
 
     monkeypatch.setattr("tuner.trainers.specs.why_not_asked", lambda _: None)
-    monkeypatch.setattr("tuner.trainers.specs.ask", answer)
+    monkeypatch.setattr("tuner.study.asking.ask", answer)
     job = Reading.of(f"{TORCHRUN} train.py {FLAGS} {stated}", asking=print)
     assert job.spec.run_samples == samples
 

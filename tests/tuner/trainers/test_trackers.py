@@ -12,7 +12,8 @@ import pytest
 from tests.support.commands import Reading, write
 from tuner.rehearsal.launches import rehearsal_launch
 from tuner.spec.schema import Launcher
-from tuner.trainers.asking import Question, ask
+from tuner.study.asking import ask
+from tuner.trainers.asking import Question
 from tuner.trainers.command import CommandLine
 from tuner.trainers.flags import Flags
 
@@ -97,7 +98,7 @@ def test_a_rehearsal_sends_nothing():
 def test_asking_sends_nothing(own_folder):
     write({**MOCKS, "t.py": SCRIPT})
     line = CommandLine({}, (), (sys.executable, "t.py"), Launcher(), None, own_folder)
-    ask(line, Question("megatron", "wandb", Flags(())))
+    ask(line, Question("megatron", "wandb", Flags(())), sandbox=False)
     assert (Path("ended").exists(), Path("sent").exists()) == (True, False)
 
 

@@ -63,6 +63,7 @@ def plan(
     ] = None,
     capture: options.Capture = False,
     allow_network: options.AllowNetwork = False,
+    no_sandbox: options.NoSandbox = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
@@ -107,7 +108,7 @@ def plan(
 
     counts, profile = _gpu_counts(gpus), load_profile(hardware)
     command, kind = options.trainers_command(context), trainer and trainer.lower()
-    how = capture, allow_network, no_ask, only, keep_checkpoints, no_switches
+    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, counts[0], gbs, seq, *how, profile.kind)
     if kind and (command or not spec):
         raise InputError("--trainer: takes a preset, a spec or a model, and no command after `--`.")

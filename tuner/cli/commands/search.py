@@ -30,6 +30,7 @@ def run(
     ] = None,
     capture: options.Capture = False,
     allow_network: options.AllowNetwork = False,
+    no_sandbox: options.NoSandbox = False,
     no_ask: options.NoAsk = False,
     device: options.Device = "cuda",
     gpus_per_node: Annotated[
@@ -97,7 +98,7 @@ def run(
     for other in warm_start or ():
         StudyFolder(other).read_job()
     command = options.trainers_command(context)
-    how = capture, allow_network, no_ask, only, keep_checkpoints, no_switches
+    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
     loaded = arguments.spec(study, may_resume=True)
     budget = options.budget(trials, time, gpu_hours, keep_going)
@@ -138,6 +139,7 @@ def resume(
         option(CLUSTER, "HOST:PORT", f"{USE_RAY} Default: RAY_ADDRESS, else the study's."),
     ] = None,
     parallel: options.Parallel = None,
+    no_sandbox: options.NoSandbox = False,
     as_json: options.Json = False,
 ) -> None:
     """Continue a study with its stored settings.
@@ -152,8 +154,9 @@ def resume(
     if address is None and "RAY_ADDRESS" not in os.environ:
         address = job.address
     budget = options.budget(trials, time, gpu_hours, keep_going)
+    spec = job.spec.sandboxed(False) if no_sandbox else job.spec
     changes = {
-        "spec": job.spec.overridden(**budget, **options.run_length(tokens, samples)),
+        "spec": spec.overridden(**budget, **options.run_length(tokens, samples)),
         "address": address,
         "parallel": parallel or job.parallel,
         "gpus_per_node": job.hardware.gpus_per_node,
@@ -212,6 +215,7 @@ def init(
     seq: options.Seq = None,
     capture: options.Capture = False,
     allow_network: options.AllowNetwork = False,
+    no_sandbox: options.NoSandbox = False,
     no_ask: options.NoAsk = False,
     only: options.Only = None,
     keep_checkpoints: options.KeepCheckpoints = False,
@@ -228,7 +232,7 @@ def init(
     from tuner.trainers.specs import cautions
 
     command = options.trainers_command(context)
-    how = capture, allow_network, no_ask, only, keep_checkpoints, no_switches
+    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
     arguments = JobArguments(spec, command, gpus, gbs, seq, *how)
     text = to_yaml(loaded := arguments.spec(), gpus)
     for notice in cautions(loaded, gpus):

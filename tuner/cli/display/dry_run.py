@@ -17,7 +17,6 @@ from tuner.spec.job import Request
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
 from tuner.trainers.launch import Launch
-from tuner.trainers.outputs import unguarded_outputs
 from tuner.trainers.registry import problem_of_job, trainer_of
 from tuner.trainers.specs import cautions
 from tuner.trainers.torchtitan.reading import RECOMPUTE_WORDS
@@ -40,14 +39,9 @@ def show_commands(request: Request, as_json: bool) -> None:
         notify(notice)
     shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
     first: Launch | None = None
-    warned: set[str] = set()
     for layout in shown:
         is_baseline = layout.effective() == baseline
         launch = trainer.launch(job, layout, "confirm" if is_baseline else "search")
-        for output in unguarded_outputs(job, launch):
-            if output.name not in warned:
-                warned.add(output.name)
-                notify(output.warning)
         if as_json:
             line = {"layout": layout.as_dict(), "baseline": is_baseline, "command": _words(launch)}
             line |= {"env": launch.chosen_env, "files": dict(launch.files)}

@@ -1,12 +1,17 @@
 """Starting a node's ranks in a Pyxis container: one job step, with a task for each rank."""
 
+import json
 import os
 import shlex
+import shutil
 import subprocess
+from dataclasses import asdict
 from pathlib import Path
 
+from tuner import sandbox
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_process import rank_variables
+from tuner.sandbox.hold import VERIFIED
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import HOOK_FOLDER
 from tuner.trainers.secrets import revealed
@@ -23,6 +28,7 @@ status=$?
 kill $! 2>/dev/null
 exit $status
 """
+_HOLDER = "import sys\nfrom tuner.sandbox.hold import run_held\nrun_held(*sys.argv[1:])\n"
 
 
 def start_step(task: NodeTask, folder: Path, log: int) -> int:
@@ -30,6 +36,9 @@ def start_step(task: NodeTask, folder: Path, log: int) -> int:
 
     `folder` holds the launch's files and the ranks' logs, and is mounted at the same path.
     """
+    shutil.copytree(Path(sandbox.__file__).parent, folder / "holder/tuner/sandbox")
+    (folder / "holder/tuner/__init__.py").touch()
+    (folder / "holder/__main__.py").write_text(_HOLDER)
     for local_rank in range(task.ranks_per_node):
         script = folder / f"task{local_rank}.sh"
         script.write_text(_task_script(task, local_rank, script), encoding="utf-8")
@@ -66,6 +75,11 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
         hook = shlex.quote(str(folder / HOOK_FOLDER))
         exports.append(f'export PYTHONPATH={hook}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     words = launch.spelled(folder, "python3", str(local_rank))
+    if launch.hold:
+        python = launch.python if launch.python and not launch.prefix else "python3"
+        settings, scratch = json.dumps(asdict(launch.hold)), str(folder / f"held{local_rank}")
+        words[len(launch.prefix) : len(launch.prefix)] = VERIFIED if launch.prefix else ()
+        words = [python, "-I", "-B", str(folder / "holder"), settings, scratch, *words]
     return _TASK.format(
         log=shlex.quote(str(folder / f"{task.node_rank * task.ranks_per_node + local_rank}.log")),
         exports="\n".join(exports),

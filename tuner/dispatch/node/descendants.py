@@ -1,4 +1,4 @@
-"""Ending every process that this one started, and removing the compile locks that they held.
+"""Ending every process that this one started, and removing what they leave half-made in caches.
 
 torch builds an extension under a file named `lock`. If the builder is killed the file stays,
 and older releases of torch then wait for it without end.
@@ -11,6 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 
 import psutil
+
+from tuner.sandbox.hold import caches_of
 
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 _LONGEST_BUILD_S = 600
@@ -32,32 +34,34 @@ def reap() -> dict[int, int]:
 
 
 def kill_descendants(timeout_s: float = 60) -> None:
-    """Kills every descendant and removes the compile locks that they held.
+    """Kills every descendant and removes their compile locks and unfinished cache files.
 
     Waits up to `timeout_s` until they are gone, and so have freed their GPUs.
     """
     deadline = time.monotonic() + timeout_s  # one stuck in a driver call may never die
-    locks: set[Path] = set()
     while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
-        for process in alive:
-            with suppress(psutil.Error, OSError):
-                locks.update(locks_held_by(process))
-            with suppress(psutil.Error):
-                process.kill()
+        # The files go first, as this process may be killed too before it is done.
+        for act in (psutil.Process.suspend, _remove_half_made, psutil.Process.kill):
+            for process in alive:
+                with suppress(psutil.Error, OSError):
+                    act(process)
         time.sleep(0.01)
         reap()
-    for lock in locks:
-        with suppress(OSError):
-            lock.unlink()
 
 
-def locks_held_by(process: psutil.Process) -> list[Path]:
-    """Returns the torch compile locks that a process holds.
+def _remove_half_made(process: psutil.Process) -> None:
+    """Removes the torch compile locks that a process holds, and the cache files that it is writing.
 
     Only the process that made such a lock has it open, and it opens it for reading.
     """
-    paths = [Path(file.path) for file in process.open_files() if file.mode == "r"]
-    return [p for p in paths if p.name == "lock" and p.with_name("build.ninja").exists()]
+    files = [(Path(file.path), file.mode) for file in process.open_files()]
+    locks = [path for path, mode in files if mode == "r" and path.name == "lock"]
+    written = [path for path, mode in files if mode == "w"]
+    caches = caches_of(process.environ()) if written else []
+    for path in (each for each in locks if each.with_name("build.ninja").exists()):
+        path.unlink()
+    for path in (each for each in written if any(map(each.is_relative_to, caches))):
+        path.unlink(missing_ok=True)
 
 
 def old_lock(directory: str | None) -> Path | None:

@@ -10,7 +10,6 @@ import fcntl
 import os
 import re
 import select
-import shutil
 import signal
 import socket
 import subprocess
@@ -19,10 +18,13 @@ import tempfile
 from collections.abc import Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
+from pathlib import Path
 
 import psutil
 
 from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, reap
+from tuner.sandbox.hold import remove
+from tuner.sandbox.mounts import is_in_memory
 
 # Ray's socket paths leave about 45 bytes for the whole folder. It refuses any that is not ASCII,
 # and puts it unquoted into command lines.
@@ -144,8 +146,12 @@ def _drop_stdin() -> None:
 
 
 def _new_scratch() -> str:
-    """Creates a temporary folder whose path Ray accepts, or exits."""
-    for root in filter(_RAY_SAFE_PATH.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp")):
+    """Creates a temporary folder whose path Ray accepts, or exits.
+
+    One on a disk goes first, as it takes the checkpoints that trials save.
+    """
+    roots = filter(_RAY_SAFE_PATH.fullmatch, (tempfile.gettempdir(), "/tmp", "/var/tmp"))
+    for root in sorted(roots, key=lambda root: is_in_memory(Path(root))):
         with suppress(OSError):
             return tempfile.mkdtemp("", "tune-", root)
     sys.exit(
@@ -175,7 +181,7 @@ def _keep(lifeline: int, module: str) -> None:
             tripwires.follow_descendants()
     finally:
         kill_descendants()
-        shutil.rmtree(scratch, ignore_errors=True)
+        remove(Path(scratch))
 
 
 if __name__ == "__main__":

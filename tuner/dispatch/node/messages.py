@@ -60,6 +60,14 @@ class Exited:
 
 
 @dataclass(frozen=True)
+class Held:
+    """How the node held the task's ranks, and the first few files that only they could see."""
+
+    kind: str
+    written: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Finished:
     """No process of the task is left on the node, and all of its output has been sent."""
 
@@ -80,4 +88,4 @@ class OldLock:
     path: str
 
 
-NodeMessage = Output | Sampled | OldLock | Exited | Finished | Lost
+NodeMessage = Output | Sampled | OldLock | Held | Exited | Finished | Lost

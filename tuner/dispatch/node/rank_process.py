@@ -13,6 +13,7 @@ from string import Template
 from typing import NoReturn
 
 from tuner.dispatch.node.messages import NodeTask
+from tuner.sandbox.hold import VERIFIED
 from tuner.trainers.launch import Python
 from tuner.trainers.secrets import REFERENCE, revealed
 
@@ -29,6 +30,8 @@ def can_fork() -> bool:
 
 def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
     """Returns a rank's environment variables, such as RANK. Exported scripts set the same."""
+    if task.launch.is_alone:
+        return {}
     placement = {
         "RANK": task.node_rank * task.ranks_per_node + local_rank,
         "LOCAL_RANK": local_rank,
@@ -69,6 +72,8 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
             with suppress(OSError):
                 os.chdir(task.working_folder)
         words = task.launch.spelled(folder, sys.executable, str(local_rank))
+        if task.launch.hold and (length := len(task.launch.prefix)):
+            words[length:length] = VERIFIED
         argv = [revealed(word, os.environ) for word in words]
         is_module = task.launch.command[:2] == (Python(), "-m")
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)

@@ -10,8 +10,10 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -19,11 +21,14 @@ from tuner.dispatch.node.container import start_step
 from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, old_lock, reap
 from tuner.dispatch.node.gpus import MemoryWatch
 from tuner.dispatch.node.keeper import owner_channel
-from tuner.dispatch.node.messages import Exited, Finished, NodeTask, OldLock, Sampled
+from tuner.dispatch.node.messages import Exited, Finished, Held, NodeTask, OldLock, Output, Sampled
 from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
 from tuner.dispatch.node.rank_process import become_rank, can_fork
+from tuner.sandbox import hold
+from tuner.trainers.outputs import with_outputs_in
 from tuner.trainers.secrets import secret_values
 
+_MOST_WRITTEN = 200
 _WATCH_S = 0.02
 _SAMPLE_S = 0.2
 
@@ -34,9 +39,46 @@ def _serve(channel: Connection, scratch: str) -> None:
     while True:
         task = channel.recv()
         if isinstance(task, NodeTask):  # not a Stop that came after its task had ended
-            with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                _run(task, channel, Path(folder))
+            folder = Path(tempfile.mkdtemp(dir=scratch))
+            (_run_held if task.launch.hold else _run)(task, channel, folder)
             channel.send(Finished())
+            hold.remove(folder)
+            hold.remove(hold.layers_of(folder))
+
+
+def _run_held(task: NodeTask, channel: Connection, folder: Path) -> None:
+    """Runs the task from a child that enters the sandbox, so that the node's ranks share one."""
+    launch = task.launch
+    assert launch.hold is not None
+    if not (kind := hold.LANDLOCK if launch.container else hold.kind_here()):
+        for local_rank in range(len(task.solos or [launch])):
+            rank = task.node_rank * task.ranks_per_node + local_rank
+            channel.send(Output(rank, f"{hold.NO_SANDBOX}\n".encode()))
+            channel.send(Exited(rank, 1))
+        return
+    if kind != hold.OVERLAY:
+        solos = task.solos and tuple(with_outputs_in(folder, each) for each in task.solos)
+        task = replace(task, launch=with_outputs_in(folder, launch), solos=solos)
+    if (child := os.fork()) == 0:
+        status, tree = 1, None
+        try:
+            adopt_orphans()
+            os.environ.update(task.launch.env)
+            if not launch.container:  # its ranks start elsewhere, and hold themselves
+                words = (task.solos or [launch])[0].spelled(folder, "")
+                directory = launch.directory or task.working_folder
+                tree = hold.enter(kind, launch.hold, folder, directory, words)
+            _run(task, channel, folder)
+            files = filter(Path.is_file, tree.written() if tree else ())
+            written = (str(path) for path in files if "__pycache__" not in path.parts)
+            channel.send(Held(kind, tuple(islice(written, _MOST_WRITTEN))))
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+    if os.waitpid(child, 0)[1]:
+        sys.exit(1)
 
 
 def _run(task: NodeTask, channel: Connection, folder: Path) -> None:

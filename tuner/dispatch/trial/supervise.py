@@ -4,19 +4,23 @@ A launch is what each rank runs, and a gang is the set of devices that it runs o
 one rank's log lines into readings: records such as a step or a memory peak.
 """
 
+import re
 import signal
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from pathlib import PurePath
 
 from tuner.dispatch.base import Failure
-from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, OldLock, Output, Sampled
+from tuner.dispatch.node.messages import Exited, Held, Lost, NodeMessage, OldLock, Output, Sampled
 from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.logs.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
 from tuner.records import INTERRUPTED, Outcome
+from tuner.sandbox.hold import OVERLAY, REFUSAL
 from tuner.spec.schema import TrialLimits
 from tuner.trainers.launch import Launch
 
@@ -47,6 +51,7 @@ class Supervisor:
         self._failed: list[Exited] = []
         self._lost: Lost | None = None
         self._old_lock: OldLock | None = None
+        self._held: list[Held] = []
         self._progress_at: float | None = None  # None during start-up
 
     def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
@@ -73,7 +78,8 @@ class Supervisor:
         self._handle(gang.stop())
         for rank, lines in self._lines.items():
             self._read(rank, lines.finish())
-        return self._failure(overdue)
+        failure = self._failure(overdue)
+        return _with_the_sandboxs_part(failure, self._held) if failure and self._held else failure
 
     def _overdue(self, began: float) -> str | None:
         """Describes the timeout that has passed, if any. `began` is the launch's monotonic time."""
@@ -99,6 +105,8 @@ class Supervisor:
                 self._lost = self._lost or message
             elif isinstance(message, OldLock):
                 self._old_lock = message
+            elif isinstance(message, Held):
+                self._held.append(message)
 
     def _write(self, output: Output) -> None:
         if self._logs is not None:
@@ -161,3 +169,26 @@ class Supervisor:
         """Builds a failure whose cause is `what`, after the rank and its host."""
         cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
         return Failure(outcome, cause, rank, is_suspected)
+
+
+def _with_the_sandboxs_part(failure: Failure, nodes: Sequence[Held]) -> Failure:
+    """The failure with its fix, if the way that the nodes held their ranks may have caused it."""
+    cause = failure.cause.rstrip(".")
+    # A file that every node made is not one that a node lacks.
+    written = [set(node.written) for node in nodes]
+    apart = sorted(set.union(*written) - set.intersection(*written))
+    missed = [path for path in apart if PurePath(path).name in re.split(r"[\s/'\"]", cause)]
+    if REFUSAL.search(cause):
+        fix = "tune's sandbox may have refused that write"
+        fix += "" if nodes[0].kind == OVERLAY else ", as this node allows no overlay"
+        fix += ". Point it at {scratch} in trainer.trial_args, or list it in trainer.may_write"
+    elif re.search(r"docker (daemon|API)", cause, re.I):
+        fix = "The sandbox hides Docker. Run tune inside the container, or pass --no-sandbox"
+    elif missed:
+        fix = f"Only the node that wrote {missed[0]} sees it. List its folder in trainer.may_write"
+    elif apart and failure.outcome is Outcome.HANG_TIMEOUT:
+        fix = f"If a node waits for a file of another's, such as {apart[0]}, list its folder in "
+        return replace(failure, cause=f"{cause}. {fix}trainer.may_write")
+    else:
+        return failure
+    return replace(failure, outcome=Outcome.USER_ERROR, cause=f"{cause}. {fix}", is_suspected=False)

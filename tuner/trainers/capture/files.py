@@ -9,7 +9,7 @@ from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB
-from tuner.trainers.capture.sandbox import MOST_MIB, Changes
+from tuner.trainers.capture.isolation import MOST_MIB, Changes
 from tuner.trainers.capture.stamps import JOB, START, Stamps
 from tuner.trainers.outputs import is_output_name
 from tuner.trainers.specs import Notify

@@ -9,14 +9,16 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.sandbox import hold
+from tuner.sandbox.caches import INDUCTOR, inductors
 from tuner.spec.schema import SET_FOR_EACH_RANK
-from tuner.trainers.capture import sandbox, slurm
+from tuner.trainers.capture import isolation, slurm
 from tuner.trainers.capture.files import Copies
 from tuner.trainers.capture.harmless import doubtful, is_harmless
 from tuner.trainers.capture.stamps import JOB, START, Stamps
@@ -37,13 +39,9 @@ _NOT_THE_TRAINERS = (
     *("SHLVL", "NODE_RANK", "VIRTUAL_ENV_PROMPT", *(SET_FOR_EACH_RANK - {"CUDA_VISIBLE_DEVICES"})),
     # The books that `module` and conda keep.
     *("_ModuleTable*", "_LMFILES_*", "LOADEDMODULES*", "__LMOD_*", "__MODULES_*", "*_modshare"),
-    *("CONDA_PROMPT_MODIFIER", "CONDA_BACKUP_*"),
+    *("CONDA_PROMPT_MODIFIER", "CONDA_BACKUP_*", hold.VARIABLE),
 )
-_WARNING = (
-    "This machine allows no overlay, so the script runs in place up to its first launch. Each line "
-    "before that really writes, moves and removes files and reaches the network, and a "
-    "`| tee FILE` beside the launch empties FILE. sbatch and scancel do nothing. Run it?"
-)
+_HARMLESS_TO_REFUSE = re.compile(r"(\S*/)?(mkdir|tee|touch|rm): ")
 _ALLOW = "--allow-network lets every line before the launch really use it"
 
 
@@ -51,14 +49,11 @@ def captured(
     words: Sequence[str],
     gpus: int,
     notify: Notify,
-    confirm: Callable[[str], bool],
     *,
+    sandbox: bool = True,
     allow_network: bool = False,
 ) -> list[str]:
-    """The first launch of the script that `words` run, with its folder and its variables.
-
-    Where no overlay can take the script's writes, it runs only if `confirm` agrees.
-    """
+    """The first launch of the script that `words` run, with its folder and its variables."""
     if not words:
         raise InputError("--capture needs the script after `--`, as in --capture -- bash train.sh.")
     typed = " ".join(words)
@@ -70,21 +65,20 @@ def captured(
                     f"{path}: has Windows line ends, which a shell takes for text. Convert it, as "
                     "with dos2unix."
                 )
-    has_overlay = sandbox.is_possible(_PYTHON)
-    if not (has_overlay or confirm(_WARNING)):
-        raise InputError("--capture: the script was not run. Give the trainer's command itself.")
-    mode = "plain" if not has_overlay else "overlay" if allow_network else "offline"
-    if mode == "offline" and not sandbox.can_go_offline():
-        raise InputError(
-            "--capture: this machine allows no network namespace, so the script cannot be kept "
-            f"from the network, and was not run. {_ALLOW}."
-        )
-    where = "over a throw-away overlay" if has_overlay else "in place"
-    notify(f"Running the script {where}, up to its first launch")
-    began = time.time()
-    with tempfile.TemporaryDirectory(prefix="tune-") as scratch:
-        env = _with_stand_ins(Path(scratch))
-        launch, seen, changes = _traced(words, gpus, env, mode)
+    kind = hold.kind_here() if sandbox else None
+    if sandbox and not kind:
+        raise InputError(f"--capture: {hold.NO_SANDBOX}.")
+    notify(f"Running the script {'in the sandbox' if kind else 'in place'}, up to its first launch")
+    began, scratch = time.time(), Path(tempfile.mkdtemp(prefix="tune-"))
+    try:
+        env = _with_stand_ins(scratch)
+        launch, seen, changes = _traced(words, gpus, env, kind, is_offline=not allow_network)
+    finally:
+        hold.remove(scratch)
+        hold.remove(hold.layers_of(scratch))
+    if kind != hold.OVERLAY:  # what the sandbox itself has set
+        env |= {k: v for k, v in launch.env.items() if k == INDUCTOR and v == inductors()}
+        env |= {"TMPDIR": str(scratch / "tmp")} if kind else {}
     stamps = Stamps.between(began, time.time(), seen.dates, typed, launch.directory)
     if launch.through:
         notify(f"The script starts the trainer through {', '.join(launch.through)}. Trials do not")
@@ -133,12 +127,14 @@ def _with_stand_ins(folder: Path) -> dict[str, str]:
 
 
 def _traced(
-    words: Sequence[str], gpus: int, env: Mapping[str, str], mode: str
-) -> tuple[Started, Seen, sandbox.Changes]:
+    words: Sequence[str], gpus: int, env: Mapping[str, str], kind: str | None, *, is_offline: bool
+) -> tuple[Started, Seen, isolation.Changes]:
     """Runs the script under the tracer. If it launches nothing, the error has its last lines."""
+    start = isolation.unshare_words(is_offline=is_offline)
+    network = "real" if not is_offline else "own" if start else "denied"
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
-        tracer = [*_PYTHON, "-m", Started.__module__, str(result.fileno()), str(gpus), mode]
-        start = [] if mode == "plain" else sandbox.unshare_words(is_offline=mode == "offline")
+        settings = [str(result.fileno()), str(gpus), kind or "", network]
+        tracer = [*_PYTHON, "-m", Started.__module__, *settings]
         subprocess.run(
             [*start, *tracer, *words],
             env=env,
@@ -151,12 +147,23 @@ def _traced(
         result.seek(0)
         found, noted, changes = json.loads(result.read() or "[null, {}, {}]")
         seen = Seen(**noted)
-        if found:
-            return Started(**found), seen, sandbox.Changes(**changes)
-        output.seek(max(0, output.seek(0, os.SEEK_END) - 2000))
-        last = "\n  ".join(output.read().decode(errors="replace").splitlines()[-5:])
+        output.seek(max(0, output.seek(0, os.SEEK_END) - 2**20))
+        text = output.read().decode(errors="replace")
     for secret in secret_values(env, ()):
-        last = last.replace(secret, "***")
+        text = text.replace(secret, "***")
+    lines = [line[:400] for line in text.splitlines()]
+    refused = [line for line in lines if hold.REFUSAL.search(line)]
+    # The launch might have used what a refused line was to write or to fetch.
+    is_needed = not found or not all(map(_HARMLESS_TO_REFUSE.match, refused))
+    if refused and is_needed and (network == "denied" or kind in (hold.READ_ONLY, hold.LANDLOCK)):
+        raise InputError(
+            f"--capture: this machine allows no overlay, and the sandbox refused a line:\n  "
+            f"{refused[-1]}\nGive the trainer's command itself. Or --no-sandbox lets every line "
+            f"before the launch really write, and {_ALLOW.replace('use it', 'use the network')}."
+        )
+    if found:
+        return Started(**found), seen, isolation.Changes(**changes)
+    last = "\n  ".join(lines[-5:])
     ending = f" Its last lines:\n  {last}" * bool(last)
     if seen.cut_off:
         raise InputError(f"--capture: no launch was reached. {_cut_off(seen)} {_ALLOW}.{ending}")
@@ -183,7 +190,7 @@ def _cut_off(seen: Seen) -> str:
 
 
 def _refuse_gaps(
-    seen: Seen, variables: Mapping[str, str], words: Sequence[str], changes: sandbox.Changes
+    seen: Seen, variables: Mapping[str, str], words: Sequence[str], changes: isolation.Changes
 ) -> None:
     """Refuses a launch with an empty value or file, which a failed download may have left."""
     texts = " ".join([*words, *variables.values()])

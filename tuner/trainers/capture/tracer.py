@@ -18,9 +18,10 @@ from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import NoReturn
 
+from tuner.sandbox import hold
 from tuner.spec.document import MAX_MIB
 from tuner.spec.schema import Launcher
-from tuner.trainers.capture import sandbox, slurm
+from tuner.trainers.capture import isolation, slurm
 from tuner.trainers.command import CommandLine, is_launcher, is_python, split_command
 from tuner.trainers.flags import Flags
 from tuner.trainers.registry import USERS_TRAINERS
@@ -58,7 +59,7 @@ class Seen:
 
     def note_failures(self, words: Sequence[str]) -> None:
         """Puts any new failed connection down to the program with these words."""
-        if self.is_offline and (failures := sandbox.failed_connections()) > self.failures:
+        if self.is_offline and (failures := isolation.failed_connections()) > self.failures:
             self.failures = failures
             self.cut_off.append(words)
 
@@ -225,14 +226,25 @@ def _capture(command: Sequence[str], gpus: int, seen: Seen) -> Started | None:
     return found
 
 
+def _main(result: str, gpus: str, kind: str, network: str, *command: str) -> None:
+    """Writes what it found to the descriptor `result`. `network` is own, denied or real."""
+    os.set_inheritable(int(result), False)
+    seen, here, tree = Seen(is_offline=network == "own"), Path.cwd(), None
+    if seen.is_offline:
+        isolation.start_loopback()
+    scratch = Path(os.environ[slurm.FOLDER])
+    if kind:
+        tree = hold.enter(kind, hold.Hold(fills_caches=False), scratch, str(here), command)
+        os.chdir(here)
+    isolation.drop_capabilities()
+    if network == "denied":
+        isolation.deny_network()
+    found = _capture(command, int(gpus), seen)
+    written = [*scratch.glob("tmp/**/*"), *(tree.written() if tree else ())]
+    changes = isolation.changes(written if found else ())
+    with os.fdopen(int(result), "w") as file:
+        json.dump([found and asdict(found), asdict(seen), asdict(changes)], file)
+
+
 if __name__ == "__main__":
-    _result, _gpus, _mode, *_command = sys.argv[1:]
-    os.set_inheritable(int(_result), False)
-    _seen = Seen(is_offline=_mode == "offline")
-    if _seen.is_offline:
-        sandbox.start_loopback()
-    _uppers = {} if _mode == "plain" else sandbox.enter()
-    _found = _capture(_command, int(_gpus), _seen)
-    _changes = sandbox.changes(_uppers) if _uppers and _found else sandbox.Changes()
-    with os.fdopen(int(_result), "w") as _file:
-        json.dump([_found and asdict(_found), asdict(_seen), asdict(_changes)], _file)
+    _main(*sys.argv[1:])

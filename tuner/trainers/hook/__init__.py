@@ -10,7 +10,6 @@ from __future__ import annotations
 import importlib
 import json
 import os
-import signal
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -25,13 +24,12 @@ _patches: dict[str, list[Callable[[Any], None]]] = {}
 
 
 def start(given: dict[str, Any]) -> None:
-    """Guards the trackers, patches the settings' family, and runs the user's `sitecustomize`."""
+    """Sets the guards, patches the settings' family, and runs the user's `sitecustomize`."""
     settings.update(given)
     sys.meta_path.insert(0, _Finder())
     if is_asking():
-        signal.alarm(settings["limit_s"])  # in case tune itself is killed
         after_import("torch.distributed", _end_at_a_rendezvous)
-    for instrument in filter(None, ["trackers", settings.get("family")]):
+    for instrument in filter(None, ["held", "trackers", settings.get("family")]):
         importlib.import_module(f"{__name__}.{instrument}").install()
     here = Path(__file__).resolve().parents[1]
     others = [folder for folder in sys.path if Path(folder).resolve() != here]

@@ -29,7 +29,7 @@ from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.bindings import checked_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.config_files import digest_of
-from tuner.trainers.context import COMPILES, LaunchContext, command_of, warmup_steps
+from tuner.trainers.context import COMPILES, LaunchContext, command_of, flags_of, warmup_steps
 from tuner.trainers.flags import Flags
 from tuner.trainers.huggingface import guards, reading, switches
 from tuner.trainers.huggingface.dialects import (
@@ -74,6 +74,9 @@ class HuggingFace(UsersTrainer):
             flags = TrainerJob(line, dialect, 1).stated
         has_model = flags.has("model_name_or_path", "do_train")
         return flags.has(reading.MBS) or (has_model and (dialect is TRL or flags.has("output_dir")))
+
+    def caches(self, spec: Spec) -> Sequence[str]:
+        return list(filter(None, [flags_of(spec).value("cache_dir")]))
 
     def question(self, line: CommandLine) -> Question:
         job = TrainerJob(line, dialect_of(line), 1)

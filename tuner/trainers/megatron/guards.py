@@ -1,5 +1,9 @@
 """The flags that keep a Megatron trial short and harmless."""
 
+import os
+from pathlib import Path
+
+from tuner.spec.schema import Command
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import File
@@ -15,8 +19,23 @@ _CHECKPOINTS_AND_TRACKERS = (
     # Each of these refuses to start without --save.
     *("moe-use-upcycling", "enable-ft-package", "calc-ft-timeouts"),
 )
+_BUILT = ("core/datasets", "data", "fused_kernels/build", "legacy/fused_kernels/build")
 _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
 _FEWEST_STEPS = 32  # that a trial may be held to, so that it ends before an evaluation
+
+
+def caches(flags: Flags, command: Command, *, is_current: bool) -> list[str]:
+    """Where rank 0 puts its datasets' indices and compiled helpers, which every node reads."""
+
+    def exists(path: str) -> bool:
+        return os.access(Path(command.directory, path), os.F_OK)
+
+    found = [path for each in _BUILT if exists(path := f"megatron/{each}")]
+    if stated := flags.value("data-cache-path"):
+        return [*found, stated]
+    words = " ".join(map(str, flags.only("*data-path").words)).split()
+    prefixes = (Path(word) for word in words if exists(f"{word}.idx"))
+    return found + [str(x / "cache" if is_current else x.parent / "index-cache") for x in prefixes]
 
 
 def without_outputs(flags: Flags) -> Flags:

@@ -53,6 +53,9 @@ class MegatronLM(UsersTrainer):
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
 
+    def caches(self, spec: Spec) -> Sequence[str]:
+        return guards.caches(flags_of(spec), command_of(spec), is_current=_is_current(spec))
+
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
         return Question("megatron", "megatron", guards.for_asking(line.flags), env)

@@ -1,0 +1,129 @@
+"""Asks a trainer about its job: runs it once in the sandbox, with the hook and with no GPU."""
+
+import json
+import tempfile
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from tuner.errors import InputError
+from tuner.logs.failures import Classifier
+from tuner.rehearsal.local import LocalDevices
+from tuner.sandbox.hold import NO_SANDBOX, Hold, kind_here
+from tuner.trainers.asking import Question, hook_files
+from tuner.trainers.command import CommandLine, split_command
+from tuner.trainers.launch import Launch
+from tuner.trainers.outputs import outputs_in
+from tuner.trainers.placeholders import has_placeholder
+from tuner.trainers.shell import NO_TRACKERS
+from tuner.trainers.users import UsersTrainer
+
+LIMIT_S = 120  # for the trainer to start and to answer
+JUDGE_S = 60  # more, for its verdicts on the candidates
+_NOTHING_OUTSIDE = {
+    "CUDA_VISIBLE_DEVICES": "",
+    "HF_HUB_OFFLINE": "1",
+    "HF_DATASETS_OFFLINE": "1",
+    "PYTHONDONTWRITEBYTECODE": "1",
+}
+_NO_HOOK, _NO_LIBRARY = 71, 72
+# Its arguments are the script's folder and a library. It runs none of the user's script.
+_IS_READY = f"""
+import importlib.util, sys
+sys.path.insert(0, sys.argv[1])
+has_library = importlib.util.find_spec(sys.argv[2]) is not None
+sys.exit({_NO_HOOK} if "tune_hook" not in sys.modules else 0 if has_library else {_NO_LIBRARY})
+"""
+Candidate = tuple[Sequence[str], Mapping[str, str]]  # a command's flags and its variables
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What the hook reported, by name, and why it reported no more if it did not finish."""
+
+    facts: Mapping[str, Any] = field(default_factory=dict)
+    problem: str | None = None
+
+
+def with_answer(
+    trainer: UsersTrainer, line: CommandLine, notify: Callable[[str], None], sandbox: bool = True
+) -> CommandLine:
+    """The command with the trainer's answer about it, as far as the trainer can be asked."""
+    if (question := trainer.question(line)) is None:
+        return line
+    if not (problem := _why_not_asked(line)):
+        if sandbox and not kind_here():
+            raise InputError(f"{NO_SANDBOX}. With --no-ask, only the flags are read here.")
+        notify(
+            f"Asking {line.program} about the job: it runs once, with no GPU, "
+            f"{'in the sandbox' if sandbox else 'in place'} and for {LIMIT_S} s at most. "
+            "--no-ask prevents that"
+        )
+        answer = ask(line, question, sandbox=sandbox)
+        line, problem = replace(line, answer=answer.facts), answer.problem
+    if problem:
+        whole = "answered only in part" if line.answer else "could not be asked"
+        notify(f"The trainer {whole}, as {problem}. The rest is read from its flags and files")
+    return line
+
+
+def _why_not_asked(line: CommandLine) -> str | None:
+    """The reason that this command cannot be run here to ask it, if one is plain to see."""
+    if line.launcher.container:
+        return "its container starts only inside a job"
+    if any(map(has_placeholder, [*line.command, *line.env.values()])):
+        return "its command has placeholders"
+    is_missing = line.program.endswith(".py") and not line.located(line.program).is_file()
+    return f"{line.program} is not on this machine" if is_missing and not line.prefix else None
+
+
+def ask(
+    line: CommandLine,
+    question: Question,
+    candidates: Sequence[Candidate] = (),
+    *,
+    sandbox: bool = True,
+) -> Answer:
+    """Runs the user's script until the hook has answered, or for the time limit at most."""
+    head, limit_s = split_command(line.command)[0], LIMIT_S + JUDGE_S * bool(candidates)
+    with tempfile.TemporaryDirectory(prefix="tune-") as scratch, closing(LocalDevices([])) as here:
+        answers = Path(scratch, "answers.jsonl")
+        settings = {"family": question.family, "answers": str(answers), "candidates": candidates}
+        outputs = tuple(outputs_in(line.command, line.env))
+        launch = Launch(
+            (*head, *question.flags.words),
+            {**line.env, **question.env, **NO_TRACKERS, **_NOTHING_OUTSIDE},
+            question.files,
+            prefix=line.prefix,
+            directory=str(line.directory),
+            hook=hook_files(settings | {"judge_s": JUDGE_S}),
+            hold=Hold((scratch,), outputs=outputs, fills_caches=False) if sandbox else None,
+            is_alone=True,
+        )
+        options = [word for word in head[:-1] if word != "-m"]
+        beside = str(line.located(line.program).parent) if "-m" not in head else "."
+        is_ready = replace(launch, command=(*options, "-c", _IS_READY, beside, question.library))
+        status, output = here.run(is_ready, limit_s)
+        if status:
+            known = {_NO_HOOK: "the hook does not load in its Python"}
+            known[_NO_LIBRARY] = f"its Python has no {question.library}"
+            return Answer(problem=known.get(status) or _last_error(output))
+        status, output = here.run(launch, limit_s)
+        lines = answers.read_text().split("\n")[:-1] if answers.exists() else []
+    facts = {name: value for each in lines for name, value in json.loads(each).items()}
+    if status is None:
+        return Answer(facts, f"it took over {limit_s} s")
+    if status:
+        return Answer(facts, _last_error(output))
+    return Answer(facts, None if facts else "it never reached the trainer that its flags suggest")
+
+
+def _last_error(lines: Sequence[str]) -> str:
+    """The line of a failed run's output that best explains it."""
+    classifier = Classifier()
+    for each in lines[-500:]:
+        classifier.feed(0, each)
+    cause = classifier.root_cause.line if classifier.root_cause else "".join(lines[-1:])
+    return f"it ended with `{cause[:300].strip()}`"
