@@ -59,7 +59,7 @@ def test_the_readme(tmp_path):
     (study,) = (tmp_path / "runs").iterdir()
     status = status_of(study)
     assert status["best"]["outcome"] == "ok"
-    assert ("confirm", "ok") in {(trial["phase"], trial["outcome"]) for trial in status["trials"]}
+    assert status["best"]["layout"] in [each["layout"] for each in status["final"]["finalists"]]
     assert len([line for line in trainer_lines(said) if "loss" in line and "step" in line]) == 3
     assert (study / "report.html").exists()
     assert " passed in " in said
