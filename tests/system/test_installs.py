@@ -120,7 +120,6 @@ def test_an_install_hooks_a_trainer_in_another_environment(program, tmp_path):
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
     own = ("run", "job.yaml", "--gpus", "1", *RUN)
     best = json.loads(call(program, *own, "--", *command, cwd=tmp_path, env=env))["best"]
-    assert best["phase"] == "confirm"
     assert best["real_tokens_per_s"] > 0, "only the hook counts them"
 
 

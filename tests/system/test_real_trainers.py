@@ -35,12 +35,9 @@ def study_of(folder, ranks, knobs, *command):
     study = json.loads(tune("run", *own, "--", *env, *command, cwd=folder).stdout)
     assert [trial["cause"] for trial in study["trials"] if trial["state"] != "complete"] == []
     assert study["loss_check"]["checked"]
+    assert study["trials"][0]["source"] == "measured", "the baseline runs whole steps"
     assert not (folder / "mine").exists(), "no trial wrote where the user's run does"
     return study
-
-
-def shortened(study):
-    return [trial["number"] for trial in study["trials"] if trial["source"] == "extrapolated"]
 
 
 def trained_by_the_export(folder, *arguments):
@@ -66,7 +63,6 @@ def test_a_hugging_face_script_with_deepspeed(tmp_path):
     first, *others = (t["layout"] for t in study["trials"] if t["phase"] == "search")
     assert (first["mbs"], first["zero"], first["recompute"], first["gbs"]) == (1, 1, "full", 16)
     assert sorted(layout["zero"] for layout in others) == [2, 3]
-    assert shortened(study) == [0]
     assert study["final"]["speedup"]["value"] > 0
     assert study["loss_check"]["failed"] == []
     assert trained_by_the_export(tmp_path, "--log_level", "info").facts["gbs"] == 16
@@ -104,7 +100,6 @@ def test_torchtitan_over_dp_mp_and_pp(tmp_path):
     )
     sizes = {tuple(t["layout"][knob] for knob in ("dp", "mp", "pp")) for t in study["trials"]}
     assert sizes == {(2, 1, 1), (1, 2, 1), (1, 1, 2)}
-    assert shortened(study) == [0]
     # This release's pipelines do not divide the gradient by the step's 512 tokens.
     (failed,) = study["loss_check"]["failed"]
     assert failed["layout"]["pp"] == 2

@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from tuner.dispatch.node.keeper import SupervisedProcess
+from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, Lost, NodeMessage, NodeTask, Output, Stop
 from tuner.errors import InputError
 from tuner.logs.failures import Classifier
@@ -39,7 +39,7 @@ class LocalDevices:
         if self._server is None or env != self._server_env:
             self.close()
             self._server_env = env
-            self._server = SupervisedProcess("tuner.dispatch.node.rank_server", env)
+            self._server = SupervisedProcess(RANK_SERVER, env)
         count, folder = len(solos), str(Path.cwd())
         task = NodeTask(launch, 0, count, count, "127.0.0.1", 0, folder, solos=tuple(solos))
         self._server.channel.send(task)

@@ -225,6 +225,10 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
                 f"{passed_over} has {each.spare:.1%} of the device to spare, under the "
                 f"{headroom:.0%} of `headroom`."
             )
+    if len({run.trial.conditions for run in ranking.runs}) > 1:
+        found.append(
+            "Trials ran on other nodes or before a resume. Speeds are scaled to the last trial's."
+        )
     figures = ranking.figures_of(verdict.winner.trial)
     if (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
         found.append(

@@ -14,6 +14,9 @@ def study_gpu_hours(ranking: Ranking, spent: Ledger) -> float:
     return max(spent.gpu_hours, in_trials_s * ranking.job.gpus / 3600)
 
 
+_LEAST_SPEEDUP = 1.001  # less is rounding
+
+
 @dataclass(frozen=True)
 class Payback:
     """What the winner saves against the baseline, the user's present layout."""
@@ -25,7 +28,7 @@ class Payback:
     def of(cls, ranking: Ranking, spent: Ledger) -> Self | None:
         """None unless the study found the winner faster than the baseline."""
         verdict, job = ranking.verdict, ranking.job
-        if not (verdict and verdict.speedup and verdict.speedup.value > 1):
+        if not (verdict and verdict.speedup and verdict.speedup.value > _LEAST_SPEEDUP):
             return None
         cost, saved_an_hour = study_gpu_hours(ranking, spent), verdict.speedup.value - 1
         net = None

@@ -133,7 +133,9 @@ class Ranking:
         assert found is not None
         if not trial.is_whole and any(r.trial.is_whole for r in self.runs if r.layout == layout):
             return found
-        return replace(found, mean_s=found.tokens_per_step / self.speed_of(layout))
+        mean_s = found.tokens_per_step / self.speed_of(layout)
+        real = found.real_tokens_per_s and found.real_tokens_per_s * found.sustained_s / mean_s
+        return replace(found, mean_s=mean_s, real_tokens_per_s=real)
 
     def speedup_of(self, layout: Layout) -> float | None:
         """The speed of a layout that was timed, over the baseline's; None if that was not."""

@@ -15,6 +15,7 @@ from tuner.spec.job import Request
 from tuner.spec.units import clock
 from tuner.store.ledger import CostMeter
 
+_CLOSING_S = 1.0  # to give the devices back after the last trial
 _LEAVING_S = 15.0  # to save the study and end Ray before the scheduler does
 _TICK_S = 0.2
 
@@ -47,7 +48,7 @@ class TimeBudget:
     def lacks(self, seconds: float) -> str | None:
         """Names the limit that these further seconds would pass, if any."""
         left_s, limit = self._nearest()
-        if left_s > seconds:
+        if left_s > (seconds and seconds + _CLOSING_S):
             return None
         if limit is None:
             return "the allocation ends before another trial would. Submit the study again"
@@ -57,8 +58,8 @@ class TimeBudget:
 
     @property
     def left_s(self) -> float:
-        """The seconds until the nearest limit; infinite if there is none."""
-        return self._nearest()[0]
+        """The seconds that trials have until the nearest limit; infinite if there is none."""
+        return self._nearest()[0] - _CLOSING_S
 
     def _nearest(self) -> tuple[float, str | None]:
         """The seconds until the nearest limit, and its size; None for the allocation's end."""

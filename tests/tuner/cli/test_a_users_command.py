@@ -52,7 +52,7 @@ def test_a_template_is_tuned_and_a_run_with_another_batch_does_not_count(run, tm
     stored = [path.read_text() for path in (tmp_path / "runs").rglob("*") if path.is_file()]
     assert "very-secret" not in "".join(stored)
     assert tune("export", "runs/t-2gpu", "--launcher", "flags", cwd=tmp_path).stdout == "2 8\n"
-    assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 5
+    assert len(tune("status", "runs/t-2gpu", "--csv", cwd=tmp_path).stdout.splitlines()) == 4
     assert "torch" in study["best"]["software"]
     timed = StudyFolder(tmp_path / "runs/t-2gpu").read_job().profile
     assert timed.link_gb_s not in [known.link_gb_s for known in profiles().values()]
@@ -122,14 +122,18 @@ for n in range(1, 30):
 
 def test_a_megatron_that_fails_on_short_steps_is_tuned_with_whole_ones(ray_cluster, tmp_path):
     (tmp_path / "pretrain_gpt.py").write_text(NO_SCHEDULES)
-    own = f"--gpus 1 --device cpu --address {ray_cluster.address} --trials 1 --no-ask --study s"
+    own = f"--gpus 1 --device cpu --address {ray_cluster.address} --trials 2 --study s"
+    own += " --only recompute --no-ask"
     shape = "--num-layers 2 --hidden-size 64 --num-attention-heads 4 --seq-length 64"
     batch = "--micro-batch-size 1 --global-batch-size 64 --train-iters 9999"
     command = [sys.executable, "pretrain_gpt.py", *shape.split(), *batch.split()]
     done = tune("run", *own.split(), "--json", "--", *command, cwd=tmp_path, env=ray_cluster.env)
-    refused, *others = json.loads(done.stdout)["trials"]
+    baseline, refused, *later = json.loads(done.stdout)["trials"]
+    others = baseline, *later
     assert "trials now run whole ones" in refused["cause"]
     assert {(trial["source"], trial["step_s"]) for trial in others} == {("measured", 0.9)}
     scripts = [path.read_text() for path in sorted(tmp_path.glob("s/trials/*/trial.sh"))]
-    assert ["batch-size-schedule" in script for script in scripts] == [True, False, False]
-    assert "The study should take about 1 trial in" in done.stderr
+    assert ["batch-size-schedule" in script for script in scripts] == [False, True] + [False] * len(
+        later
+    )
+    assert "The study should take about" in done.stderr

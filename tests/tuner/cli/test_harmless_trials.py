@@ -4,11 +4,12 @@ import json
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
 from tests.support.kernels import allowing
-from tests.support.program import ProcessWatch, status_of, tune, wait_until
+from tests.support.program import ProcessWatch, running_tune, status_of, tune, wait_until
 
 STEPS = "for _ in range(60): print('[tune] {\"step_s\": 0.1}')\n"
 RUN = ("run", "s.yaml", "--gpus", 1, "--device", "cpu", "--study", "s")
@@ -54,6 +55,20 @@ def test_with_no_sandbox_nothing_runs_until_the_user_says_so(tmp_path):
     assert not (tmp_path / "ran").exists()
     said = tune(*RUN, "--no-sandbox", cwd=tmp_path, inside=allowing(None)).stderr
     assert ((tmp_path / "ran").exists(), "The sandbox is off" in said) == (True, True)
+
+
+@pytest.mark.slow
+def test_a_killed_driver_leaves_no_trials_checkpoint_behind(tmp_path):
+    script = (
+        "import os, time\nopen('saved', 'w')\nprint(os.environ['TUNE_SANDBOX'])\ntime.sleep(99)\n"
+    )
+    write_spec(tmp_path, script)
+    watch, log = ProcessWatch(), tmp_path / "s/trials/0000/rank0.log"
+    with running_tune(*RUN, cwd=tmp_path):
+        wait_until(lambda: log.exists() and log.read_text())
+    wait_until(lambda: not watch.alive(), timeout_s=30)
+    assert not Path(log.read_text()).parents[1].exists()
+    assert not (tmp_path / "saved").exists()
 
 
 HANDS_OVER = """import os, sys, time

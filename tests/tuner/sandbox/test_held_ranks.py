@@ -54,6 +54,11 @@ while not os.path.exists("saved"): time.sleep(0.01)
         assert (ended.statuses, ended.logs[0]) == ({0: 0, 1: 0}, "three days\n")
 
 
+def test_the_folders_that_a_captured_script_made_are_there_and_are_thrown_away(ranks):
+    launch = launch_of("open('runs/new/train.log', 'w')", env={"TUNE_FOLDERS": "logs\nruns/new"})
+    assert (ranks.run(1, launch).statuses, [*contents()]) == ({0: 0}, ["ckpt"])
+
+
 @pytest.mark.parametrize("victim", ["none", "rank server", "all"])
 def test_a_killed_launch_leaves_the_users_files_and_no_half_of_a_cache(victim):
     watch, own = ProcessWatch(), Ranks()

@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -29,6 +29,8 @@ from tuner.sandbox.mounts import is_in_memory
 # Ray's socket paths leave about 45 bytes for the whole folder. It refuses any that is not ASCII,
 # and puts it unquoted into command lines.
 _RAY_SAFE_PATH = re.compile(r"[A-Za-z0-9_./-]{1,20}")
+
+RANK_SERVER = "tuner.dispatch.node.rank_server"
 
 
 class Tripwires:
@@ -160,6 +162,15 @@ def _new_scratch() -> str:
     )
 
 
+def _scratches_below() -> Iterator[str]:
+    """The scratch folders of rank servers under a private Ray, whose keepers are killed with it."""
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            match process.cmdline():
+                case [_, "-P", "-m", module, scratch] if module == RANK_SERVER:
+                    yield scratch
+
+
 def _keep(lifeline: int, module: str) -> None:
     """Runs the keeper: starts the module, waits, then kills every descendant.
 
@@ -180,8 +191,10 @@ def _keep(lifeline: int, module: str) -> None:
         while not (signalled or child.pid in reap() or select.select([lifeline], [], [], 0.2)[0]):
             tripwires.follow_descendants()
     finally:
+        folders = {scratch, *_scratches_below()}
         kill_descendants()
-        remove(Path(scratch))
+        for folder in folders:
+            remove(Path(folder))
 
 
 if __name__ == "__main__":

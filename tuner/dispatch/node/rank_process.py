@@ -71,6 +71,12 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
         else:
             with suppress(OSError):
                 os.chdir(task.working_folder)
+        # A captured script made these in its own sandbox.
+        for made in (
+            task.launch.env.get("TUNE_FOLDERS", "").splitlines() if task.launch.hold else ()
+        ):
+            with suppress(OSError):
+                Path(made).mkdir(parents=True, exist_ok=True)
         words = task.launch.spelled(folder, sys.executable, str(local_rank))
         if task.launch.hold and (length := len(task.launch.prefix)):
             words[length:length] = VERIFIED

@@ -21,7 +21,7 @@ import ray
 
 import tuner
 from tuner.dispatch.node.gpus import Occupant, first_occupant, in_order, visible_gpus
-from tuner.dispatch.node.keeper import SupervisedProcess
+from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import (
     LEASE_S,
     Finished,
@@ -131,7 +131,7 @@ class Agent:
             if self._server is None or self._server_env != env:
                 self.close()
                 self._server_env = env
-                self._server = SupervisedProcess("tuner.dispatch.node.rank_server", env)
+                self._server = SupervisedProcess(RANK_SERVER, env)
             self._heard_at = time.monotonic()
             self._send(task)
 

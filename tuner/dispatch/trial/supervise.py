@@ -181,7 +181,9 @@ def _with_the_sandboxs_part(failure: Failure, nodes: Sequence[Held]) -> Failure:
     if REFUSAL.search(cause):
         fix = "tune's sandbox may have refused that write"
         fix += "" if nodes[0].kind == OVERLAY else ", as this node allows no overlay"
-        fix += ". Point it at {scratch} in trainer.trial_args, or list it in trainer.may_write"
+        fix += ". shutil.move can move a folder here" * ("cross-device" in cause)
+        fix += ". Point it at {scratch} in trainer.trial_args; or, if trials may really overwrite "
+        fix += "what is there, list it in trainer.may_write"
     elif re.search(r"docker (daemon|API)", cause, re.I):
         fix = "The sandbox hides Docker. Run tune inside the container, or pass --no-sandbox"
     elif missed:

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tuner.dispatch.node.keeper import SupervisedProcess
+from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
 from tuner.logs.error_patterns import UNEXPLAINED
 from tuner.logs.failures import Classifier
@@ -56,9 +56,7 @@ class LocalRanks:
         All ranks are stopped when one fails, the run has taken `timeout_s`, or `until` returns True
         for the logs so far, which is no failure.
         """
-        server = self._server = self._server or SupervisedProcess(
-            "tuner.dispatch.node.rank_server", self._env
-        )
+        server = self._server = self._server or SupervisedProcess(RANK_SERVER, self._env)
         logs: dict[int, list[str]] = {rank: [] for rank in range(count)}
         try:
             task = NodeTask(launch, 0, count, count, "127.0.0.1", _free_port(), "/")

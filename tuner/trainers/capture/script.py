@@ -96,7 +96,7 @@ def captured(
     if secrets:
         variables |= {**secrets, NOT_STORED: ",".join(secrets)}
         notify(
-            f"The values of {', '.join(secrets)} may be secrets, so they are not stored. To "
+            f"These may hold secrets, so their values are not stored: {', '.join(secrets)}. To "
             "resume, and to run the export, set them as the script does, as by `set -a; . FILE`"
         )
     command = ["env", f"--chdir={directory}", *(f"{k}={v}" for k, v in variables.items()), *command]
