@@ -108,7 +108,10 @@ class CandidatePool:
         too_big = {place for place in too_big if is_open[place]}
         for place in (*history, *too_big):
             is_open[place] = False
-        rejected, waiting = self._suspected(trials, is_open)
+        # After a spec is narrowed, what ran outside it must not leave it with nothing to try.
+        has_run = any(trial.measurement for seen in history.values() for trial in seen)
+        inside = [t for t in trials if has_run or not t.measurement]
+        rejected, waiting = self._suspected(inside, is_open)
         for place in (*rejected, *waiting):
             is_open[place] = False
         return Candidates(

@@ -65,7 +65,7 @@ def test_a_trial_that_overruns_the_budget_is_cut(run, tmp_path):
 def test_no_trial_starts_that_the_allocation_would_cut(run, tmp_path):
     env = {"TUNE_END_TIME": str(int(time.time() + 10))}
     study, progress = run("gpt175b", "--gpus", 32, "--gbs", 32, env=env, status=1)
-    assert (study["trials"], "the allocation ends before" in progress) == ([], True)
+    assert (study, "the allocation ends" in progress) == ("", True)
 
 
 def test_sigterm_saves_the_study_and_a_second_driver_is_refused(run, ray_cluster, tmp_path):

@@ -112,7 +112,7 @@ def test_a_failure_is_shown_and_the_space_may_widen_and_narrow(ray_cluster, tmp_
     run("[1, 2, 4]", status=0)
     wide = status_of(tmp_path / "s")
     sizes = [trial["layout"]["mbs"] for trial in wide["trials"] if trial["phase"] == "search"]
-    assert sorted(sizes) == [1, 1, 2, 2, 2, 4, 4], "one of the failures had another try"
+    assert sorted(sizes) == [2, 2, 2, 4, 4], "one had another try, and mbs 1 lies beyond them"
     assert wide["best"]["layout"]["mbs"] == 4
     assert "outside the present space" in run("1", status=0).stdout
     assert status_of(tmp_path / "s")["best"]["layout"]["mbs"] == 1

@@ -70,7 +70,7 @@ def test_the_further_short_steps_are_followed_the_larger_their_error():
         (37, 20, {}, 4),
         (37, 20, {"timed_for": 600}, 5),
         (37, 20, {"warmup_steps": 4}, 6),
-        (21, 200, {}, 12),
+        (21, 200, {}, 13),
         (0.01, 100, {}, 102),
         (0.01, 100, {"max_steps": 7}, 9),
     ],

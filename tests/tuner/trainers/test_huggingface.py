@@ -206,10 +206,10 @@ def test_a_knob_that_would_not_mean_what_it_says_is_held(flags, knob):
     [("--max_steps 500", None, 500 * 64), ("", None, None), ("--max_steps 500", 30, 30 * 64)],
 )
 def test_the_runs_length_is_not_that_with_which_it_was_asked(stated, in_code, samples, monkeypatch):
-    def answer(line, question):
+    def answer(line, question, **_):
         return Answer({"arguments": {"max_steps": in_code or question.flags.count("max_steps")}})
 
-    monkeypatch.setattr("tuner.trainers.specs.why_not_asked", lambda _: None)
+    monkeypatch.setattr("tuner.study.asking._why_not_asked", lambda _: None)
     monkeypatch.setattr("tuner.study.asking.ask", answer)
     job = Reading.of(f"{TORCHRUN} train.py {FLAGS} {stated}", asking=print)
     assert job.spec.run_samples == samples
