@@ -24,10 +24,14 @@ MOST = {"minutes": 18, "silently_off_5pct": 0.03, "warned": 0.3, "width": 0.12}
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--series", required=True, help="a JSON line a run, with its `step_s`")
-    parser.add_argument("--scorer", default=ROOT.parent / "shared/checks/real_noise.py")
+    parser.add_argument("--scorer", help="default: ../checks/real_noise.py, from the series")
     parser.add_argument("--studies", type=int, default=1000)
     args = parser.parse_args()
-    scorer, job = runpy.run_path(str(args.scorer)), template_job()
+    beside = (Path(args.series).resolve().parents[1], ROOT.parent / "shared")
+    places = [args.scorer] if args.scorer else [each / "checks/real_noise.py" for each in beside]
+    if not (found := [each for each in places if Path(each).is_file()]):
+        parser.error(f"{places[0]} is not found. Give --scorer.")
+    scorer, job = runpy.run_path(str(found[0])), template_job()
 
     def ours(study):
         def launch(trial):
