@@ -1,16 +1,17 @@
 """Arguments that several commands share."""
 
 import shutil
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
 
 import typer
 
 from tuner.cli.help import GroupedOptions
-from tuner.errors import InputError
-from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
+if TYPE_CHECKING:
+    from tuner.api.options import Options
+
+T = TypeVar("T", bound="Options")
 _COMMAND = "tune.command"
 _UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 _SCRIPTS = (".py", ".sh", ".sbatch", ".slurm")
@@ -225,43 +226,6 @@ OtherHardware = Annotated[
 ]
 
 
-def parse_flag(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
-    """Parses a flag's value, if it was given. An error names the flag."""
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from None
-
-
-def memory_mib(memory: str | None) -> float | None:
-    """Parses --memory into MiB, if it was given."""
-    return parse_flag("--memory", memory, parse_size_mib)
-
-
-def duration_s(text: str | None, flag: str) -> float | None:
-    """Parses a flag's duration into seconds, if it was given, and checks its range."""
-    seconds = parse_flag(flag, text, parse_duration_s)
-    if seconds is not None and not 0 < seconds <= LONGEST_S:
-        raise InputError(f"{flag}: must be above 0 and at most a year, not {text!r}.")
-    return seconds
-
-
-def budget(
-    trials: int | None, time: str | None, gpu_hours: float | None, keep_going: bool
-) -> dict[str, float | None]:
-    """Checks the budget flags, and returns them as arguments for `Spec.overridden`."""
-    if gpu_hours is not None and not 0 < gpu_hours <= 1e9:
-        raise InputError(f"--gpu-hours: must be a number above 0, not {gpu_hours:g}.")
-    limits = {"trials": trials, "time": duration_s(time, "--time"), "gpu_hours": gpu_hours}
-    return limits | {"min_gain": 0.0 if keep_going else None}
-
-
-def run_length(tokens: str | None, samples: str | None) -> dict[str, float | None]:
-    """Parses --tokens and --samples, as arguments for `Spec.overridden`."""
-    given = {"tokens": tokens, "samples": samples}
-    return {name: parse_flag(f"--{name}", text, parse_amount) for name, text in given.items()}
-
-
 class TakesCommand(GroupedOptions):
     """A command that keeps the words after `--` apart from tune's own arguments."""
 
@@ -294,3 +258,9 @@ def _program_among(words: list[str]) -> str | None:
 def trainers_command(context: typer.Context) -> list[str]:
     """Returns the user's training command: the words after `--`, if any."""
     return list(context.meta.get(_COMMAND, ()))
+
+
+def given(context: typer.Context, kind: type[T]) -> T:
+    """The command's arguments as the API's options of the same names."""
+    values = {**context.params, "command": trainers_command(context)}
+    return kind.of({name: value for name, value in values.items() if name in kind.model_fields})

@@ -1,6 +1,5 @@
 """What a plan and a study make of rehearsals, on a made-up cluster that the models misjudge."""
 
-import json
 from concurrent.futures import Future
 from types import SimpleNamespace
 
@@ -10,8 +9,8 @@ from typer.testing import CliRunner
 
 from tests.support.jobs import gpu_job, make_job, make_spec, ran
 from tests.support.searches import Scripted
+from tuner.api.planning import rows_of
 from tuner.cli.app import app
-from tuner.cli.display.plan import to_json
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
 from tuner.errors import InputError
@@ -151,7 +150,7 @@ def test_a_plan_is_ranked_again_and_corrects_the_layouts_not_rehearsed(cluster):
     assert shown[0].outcome == "oom"
     again = ranked_again(plan, shown)
     assert truth.rehearsal(again.layouts[0]).outcome == "ok"
-    rows = dict(zip(again.layouts, json.loads(to_json(again))["layouts"], strict=True))
+    rows = dict(zip(again.layouts, rows_of(again), strict=True))
     for each in shown:
         found = [rows[each.layout][key] for key in ("source", "mem_alloc_mib", "fits")]
         assert found == ["rehearsed", each.mem_alloc_mib, each.outcome == "ok"]

@@ -2,21 +2,15 @@
 
 import json
 from collections import defaultdict
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from tuner.cli import options
 from tuner.cli.display.prose import notify
 from tuner.cli.options import CLUSTER, JOB, OUTPUT, SEARCH, TRAINER, count, option
-from tuner.errors import InputError, TuneError
-from tuner.spec.fields import MAX_GPUS
+from tuner.errors import InputError
 
-if TYPE_CHECKING:
-    from tuner.cost.plan import Plan
-
-_MOST_COUNTS = 32
 _ACCURACY_LABELS = {
     "time_error": "Median error in step time, of runs with half their sweep's best speed or more",
     "memory_error": "Median error in peak memory",
@@ -95,97 +89,30 @@ def plan(
     \b
       tune plan llama3-70b --gpus 16-256 --hardware h100-80g
     """
+    from pydantic import TypeAdapter
+
+    from tuner.api.options import PlanOptions
+    from tuner.api.planning import plans_as_dict, plans_of
     from tuner.cli.display import plan as display
-    from tuner.cli.loading import JobArguments, with_verdicts
-    from tuner.cost.cases import setting_of_spec
-    from tuner.cost.plan import Plan
-    from tuner.space.enumeration import as_planned, broken_rules
-    from tuner.space.naming import parse_layout
-    from tuner.spec.job import Request, node_size
-    from tuner.spec.profile import load_profile
-    from tuner.trainers.registry import problem_of
-    from tuner.trainers.specs import cautions, sketched_spec
 
-    counts, profile = _gpu_counts(gpus), load_profile(hardware)
-    command, kind = options.trainers_command(context), trainer and trainer.lower()
-    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
-    arguments = JobArguments(spec, command, counts[0], gbs, seq, *how, profile.kind)
-    if kind and (command or not spec):
-        raise InputError("--trainer: takes a preset, a spec or a model, and no command after `--`.")
-    is_bare = spec and not command
-    sketch = is_bare and sketched_spec(kind, str(spec), counts[0], gbs, seq, arguments.scope)
-    loaded = arguments.pinned(sketch) if sketch else arguments.spec()
-    if sketch and not kind:
-        notify("The built-in trainer cannot train this model, so this plans for megatron-lm")
-    if rehearse and sketch:
-        raise InputError("--rehearse: this plan has no command to run. Give yours after `--`.")
-    if rehearse and len(counts) > 1:
-        raise InputError("--rehearse: give --gpus one count.")
-    cap_mib = options.memory_mib(memory)
-    named = None if layout is None else parse_layout(layout, problem_of(loaded, 1, 1))
-    if loaded.model is None:
-        raise InputError(f"{loaded.name}: the cost models need the model's shape, under `model`.")
-    for notice in cautions(loaded, counts[0]):
-        notify(notice)
-    if len(counts) == 1:
-        per_node = gpus_per_node and min(gpus_per_node, counts[0])
-        loaded = with_verdicts(Request(spec=loaded, gpus=counts[0], gpus_per_node=per_node)).spec
-
-    def plan_on(size: int) -> "Plan":
-        asked = gpus_per_node and min(gpus_per_node, size)
-        per_node = node_size(size, asked, profile.gpus_per_node)
-        problem = problem_of(loaded, size, per_node)
-        setting = setting_of_spec(loaded, profile, per_node, cap_mib)
-        assert setting is not None
-        setting = replace(setting, trainer=kind or setting.trainer)
-        chosen = named and as_planned(named, problem)
-        if chosen and (broken := broken_rules(chosen, problem)):
-            raise TuneError("\n  ".join([f"{chosen} is not valid on {size} GPUs:", *broken]))
-        ranked = (
-            Plan.of(problem, setting, [chosen]) if chosen else Plan.with_switches(problem, setting)
-        )
-        if not rehearse:
-            return ranked
+    asked = options.given(context, PlanOptions)
+    if rehearse:
         from tuner.cli.display.activity import showing
         from tuner.cli.display.console import console
-        from tuner.rehearsal.planning import rehearsed_plan
 
         with showing(console(stderr=True), "rehearsing") as activity:
-            return rehearsed_plan(ranked, rehearse, activity.say)
-
-    if len(counts) > 1:
-        loaded, plans = loaded.model_copy(update={"baseline": None}), dict[int, Plan | None]()
-        for size in counts:
-            try:
-                plans[size] = plan_on(size)
-            except TuneError as error:
-                notify(str(error))
-                plans[size] = None
-        if as_json:
-            typer.echo(display.scaling_to_json(plans))
-        else:
-            display.show_scaling(plans, loaded)
-    elif as_json:
-        typer.echo(display.to_json(plan_on(counts[0])))
-    elif named:
-        display.show_layout(plan_on(counts[0]))
+            loaded, plans = plans_of(asked, activity.say)
     else:
-        display.show_plan(plan_on(counts[0]), top)
-
-
-def _gpu_counts(text: str) -> list[int]:
-    """Parses --gpus into sorted counts. A range such as 8-256 goes up by doubling."""
-    counts = set()
-    for part in text.split(","):
-        ends = [int(e) if e.strip().isdecimal() and len(e) < 12 else 0 for e in part.split("-")]
-        if len(ends) > 2 or not 0 < ends[0] <= ends[-1] <= MAX_GPUS:
-            raise InputError(
-                f"--gpus: {part!r} is not a count up to {MAX_GPUS}, or a range as 8-256."
-            )
-        counts |= {ends[0] << n for n in range((ends[-1] // ends[0]).bit_length())}
-    if len(counts) > _MOST_COUNTS:
-        raise InputError(f"--gpus: give at most {_MOST_COUNTS} counts.")
-    return sorted(counts)
+        loaded, plans = plans_of(asked, notify)
+    first = plans[asked.counts[0]]
+    if as_json:  # several times faster than `json`
+        typer.echo(TypeAdapter(object).dump_json(plans_as_dict(plans)))
+    elif len(plans) > 1 or first is None:
+        display.show_scaling(plans, loaded)
+    elif layout:
+        display.show_layout(first)
+    else:
+        display.show_plan(first, top)
 
 
 def predict(

@@ -1,6 +1,5 @@
 """The commands that start or continue a search."""
 
-import os
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -89,44 +88,21 @@ def run(
     \b
       tune run gpt-tiny --gpus 2 --device cpu
     """
+    from tuner.api.loading import request_of, with_verdicts
+    from tuner.api.options import RunOptions
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
-    from tuner.cli.loading import JobArguments, with_verdicts
-    from tuner.spec.job import Request
-    from tuner.store.folder import StudyFolder
 
-    for other in warm_start or ():
-        StudyFolder(other).read_job()
-    command = options.trainers_command(context)
-    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
-    arguments = JobArguments(spec, command, gpus, gbs, seq, *how, device)
-    loaded = arguments.spec(study, may_resume=True)
-    budget = options.budget(trials, time, gpu_hours, keep_going)
-    if rehearse is not None:
-        limits = loaded.trial.model_copy(update={"rehearse": rehearse})
-        loaded = loaded.model_copy(update={"trial": limits})
-    request = Request(
-        spec=loaded.overridden(**budget, **options.run_length(tokens, samples)),
-        gpus=gpus,
-        device=device,
-        memory_mib=options.memory_mib(memory),
-        gpus_per_node=gpus_per_node,
-        sampler=sampler.lower(),
-        seed=seed,
-        parallel=parallel,
-        address=address,
-        warm_start=tuple(dict.fromkeys(str(other.resolve()) for other in warm_start or ())),
-    )
-    if not context.obj:  # a job asks for the verdicts itself
-        request = with_verdicts(request)
+    request, folder = request_of(options.given(context, RunOptions), notify)
+    request = with_verdicts(request, notify)
     if dry_run:
         show_commands(request, as_json)
-        return
-    folder = StudyFolder(study) if study else StudyFolder.default_for(request.spec.name, gpus)
-    (context.obj or search)(request, folder, as_json)  # `submit` passes its own handler as obj
+    else:
+        search(request, folder, as_json)
 
 
 def resume(
+    context: typer.Context,
     study: options.StudyArgument,
     trials: options.Trials = None,
     time: options.Time = None,
@@ -146,22 +122,13 @@ def resume(
 
     An option that you leave out keeps the value that the study has.
     """
+    from tuner.api.loading import resumed
+    from tuner.api.options import ResumeOptions
     from tuner.cli.display.progress import search
     from tuner.store.folder import StudyFolder
 
     folder = StudyFolder(study)
-    job = folder.read_job()
-    if address is None and "RAY_ADDRESS" not in os.environ:
-        address = job.address
-    budget = options.budget(trials, time, gpu_hours, keep_going)
-    spec = job.spec.sandboxed(False) if no_sandbox else job.spec
-    changes = {
-        "spec": spec.overridden(**budget, **options.run_length(tokens, samples)),
-        "address": address,
-        "parallel": parallel or job.parallel,
-        "gpus_per_node": job.hardware.gpus_per_node,
-    }
-    search(job.model_copy(update=changes), folder, as_json)
+    search(resumed(folder, options.given(context, ResumeOptions)), folder, as_json)
 
 
 def rerun(
@@ -226,15 +193,14 @@ def init(
 
     It never overwrites a file.
     """
+    from tuner.api.loading import spec_of
+    from tuner.api.options import JobOptions
     from tuner.cli.display.console import write_new
-    from tuner.cli.loading import JobArguments
     from tuner.export.spec_file import to_yaml
     from tuner.trainers.specs import cautions
 
-    command = options.trainers_command(context)
-    how = capture, allow_network, no_sandbox, no_ask, only, keep_checkpoints, no_switches
-    arguments = JobArguments(spec, command, gpus, gbs, seq, *how)
-    text = to_yaml(loaded := arguments.spec(), gpus)
+    loaded = spec_of(options.given(context, JobOptions), gpus, "cuda", notify)
+    text = to_yaml(loaded, gpus)
     for notice in cautions(loaded, gpus):
         notify(notice)
     if output is None:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from tuner.cli import options
+from tuner.cli.display.prose import notify
 from tuner.cli.options import SCHEDULER, count, option
 from tuner.errors import InputError
 
@@ -87,6 +88,8 @@ def submit(
 
     The job calls `tune run` with your arguments. Its script and its log go to jobs/ in the study.
     """
+    from tuner.api.loading import request_of
+    from tuner.api.options import RunOptions, duration_s
     from tuner.cli.display.console import write_new
     from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request
@@ -95,39 +98,33 @@ def submit(
     words = [*context.args, *(["--", *command] if command else [])]
     if walltime and walltime.strip().isdecimal():
         raise InputError(f"--walltime: {walltime} has no unit. Write {walltime}m for minutes.")
-    walltime_s = options.duration_s(walltime, "--walltime")
+    walltime_s = duration_s(walltime, "--walltime")
     is_submitted = scheduler == "slurm" and not (output or only_print)
     directives = tuple(directive or ())
     wanted = SchedulerRequest(
         scheduler, nodes, walltime_s, partition, account, directives, is_submitted
     )
 
-    def submit_request(request: "Request", folder: "StudyFolder", as_json: bool) -> None:
-        if request.address:
-            raise InputError(
-                "--address: a job starts a Ray of its own. Use `tune run`, or remove it."
-            )
-        check_request(request, is_elsewhere=True)
-        folder.refuse_if_taken()
-        script = job_script(wanted, request, folder, _without_capture(words, request, folder))
-        if output:
-            write_new(output, script)
-        elif not is_submitted:
-            typer.echo(script, nl=False)
-        else:
-            job, log = submit_to_slurm(script, folder)
-            if as_json:
-                typer.echo(json.dumps({"job": job, "study": str(folder.path), "log": str(log)}))
-            else:
-                typer.echo(f"Submitted Slurm job {job}. Its log is {log}")
-                typer.echo(f"Watch it with: tune status {shlex.quote(str(folder.path))}")
-
     program: Any = context.find_root().command
-    run = program.commands["run"]
-    with run.make_context(
-        "submit", list(words), parent=context.parent, obj=submit_request
-    ) as inner:
-        run.invoke(inner)
+    of_run = program.commands["run"].make_context("submit", list(words), parent=context.parent)
+    # The job asks for the trainer's verdicts itself.
+    request, folder = request_of(options.given(of_run, RunOptions), notify)
+    if request.address:
+        raise InputError("--address: a job starts a Ray of its own. Use `tune run`, or remove it.")
+    check_request(request, is_elsewhere=True)
+    folder.refuse_if_taken()
+    script = job_script(wanted, request, folder, _without_capture(words, request, folder))
+    if output:
+        write_new(output, script)
+    elif not is_submitted:
+        typer.echo(script, nl=False)
+    else:
+        job, log = submit_to_slurm(script, folder)
+        if of_run.params["as_json"]:
+            typer.echo(json.dumps({"job": job, "study": str(folder.path), "log": str(log)}))
+        else:
+            typer.echo(f"Submitted Slurm job {job}. Its log is {log}")
+            typer.echo(f"Watch it with: tune status {shlex.quote(str(folder.path))}")
 
 
 def _without_capture(words: list[str], request: "Request", folder: "StudyFolder") -> list[str]:

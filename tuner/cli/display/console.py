@@ -10,7 +10,6 @@ from rich.table import Table
 from tuner.cli.display.prose import wrapped
 from tuner.errors import InputError
 from tuner.spec.schema import BUILT_IN
-from tuner.store.folder import StudyFolder
 
 
 class _Console(Console):
@@ -62,16 +61,3 @@ def write_new(path: Path, text: str) -> None:
             file.write(text)
     except FileExistsError:
         raise InputError(f"-o: {path} exists. Give another name, or remove it.") from None
-
-
-def write_over(path: Path, text: str, study: StudyFolder, *, executable: bool = False) -> None:
-    """Writes a file for -o, keeping a copy of an old one that is not the study's own output.
-
-    It refuses to replace the study's records, or anything but a regular file.
-    """
-    target = path.resolve()
-    if study.is_own_record(target) or (target.exists() and not target.is_file()):
-        raise InputError(f"-o: {path} is not a file that may be replaced. Give another.")
-    target.parent.mkdir(parents=True, exist_ok=True)
-    if copy := study.write_output(target, text, executable=executable):
-        console(stderr=True).print(f"{path} was not this study's unedited output; it is now {copy}")

@@ -1,12 +1,11 @@
-"""Plans for one count of GPUs or for several, for people and as JSON."""
+"""Plans for one count of GPUs or for several, for people to read."""
 
-import json
 from collections.abc import Iterator, Mapping
 from itertools import zip_longest
 
 import numpy as np
-from pydantic import TypeAdapter
 
+from tuner.api.planning import fewest_gpus
 from tuner.cli.display.console import console, seconds, table, trainer_name
 from tuner.cost.memory import context_mib
 from tuner.cost.plan import USUAL_TRIALS, Plan
@@ -25,31 +24,6 @@ _WAYS_TO_SHRINK = {
     "buffers": "more mp or pp",
 }
 Plans = Mapping[int, Plan | None]  # None where no layout is valid
-
-
-def to_json(plan: Plan) -> str:
-    """Returns the predictions for all layouts of a plan as JSON."""
-    layouts = layout_rows(plan, len(plan.layouts))
-    content = {"source": "predicted", "layouts": layouts, "backing": plan.backing}
-    return TypeAdapter(object).dump_json(content).decode()  # several times faster than `json`
-
-
-def layout_rows(plan: Plan, top: int) -> list[dict[str, object]]:
-    """Returns the predictions for the plan's first `top` layouts, as JSON objects."""
-    forecast = plan.forecast.take(slice(top))
-    columns = {
-        "layout": [layout.as_dict() for layout in plan.layouts[:top]],
-        "step_s": forecast.step_s.tolist(),
-        "tokens_per_s": (forecast.tokens / forecast.step_s).tolist(),
-        "mem_alloc_mib": forecast.tensors.total.tolist(),
-        "fits": forecast.fits.tolist(),
-    }
-    rows = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    for layout, row in zip(plan.layouts if plan.rehearsals else (), rows, strict=False):
-        row["source"] = "predicted"
-        if found := plan.rehearsals.get(layout):
-            row |= {"source": "rehearsed", "mem_alloc_mib": found.mem_alloc_mib}
-    return rows
 
 
 def show_plan(plan: Plan, top: int) -> None:
@@ -186,16 +160,6 @@ def _on_the_users_layout(plan: Plan) -> Iterator[str]:
         )
 
 
-def scaling_to_json(plans: Plans) -> str:
-    """Returns the best layout for each count of GPUs as JSON."""
-    rows = [
-        {"gpus": gpus, "fitting": plan.fitting if plan else 0}
-        | {"best": layout_rows(plan, 1)[0] if plan and plan.fitting else None}
-        for gpus, plan in plans.items()
-    ]
-    return json.dumps({"source": "predicted", "fewest_gpus": _fewest_gpus(plans), "plans": rows})
-
-
 def show_scaling(plans: Plans, spec: Spec) -> None:
     """Prints the best layout for each count of GPUs, and the speed-up between counts."""
     headings = ("GPUs", "layout", "step s", f"{spec.unit}/s", "speed-up", "of the ideal")
@@ -211,11 +175,6 @@ def show_scaling(plans: Plans, spec: Spec) -> None:
             gains = [f"{gain:.2f}x", f"{gain * before[0] / gpus:.0%}"]
         listed.add_row(str(gpus), str(plan.layouts[0]), seconds(step_s), rate(speed), *gains)
         before = gpus, speed
-    out, fewest = console(), _fewest_gpus(plans)
+    out, fewest = console(), fewest_gpus(plans)
     out.print(listed, soft_wrap=False)
     out.print(f"Of these counts, the fewest that {spec.name} should fit on: {fewest or 'none'}.")
-
-
-def _fewest_gpus(plans: Plans) -> int | None:
-    """Returns the smallest count of GPUs on which some layout should fit."""
-    return next((gpus for gpus, plan in plans.items() if plan and plan.fitting), None)

@@ -7,14 +7,14 @@ import typer
 from tuner.cli import STARTED
 from tuner.cli.display.activity import Activity, Task, showing
 from tuner.cli.display.console import console, seconds
-from tuner.cli.display.ranking import show_ranking, verdict
+from tuner.cli.display.ranking import show_ranking
 from tuner.errors import TuneError
 from tuner.records import Phase
-from tuner.results.notes import advice
 from tuner.search.running import Event, Notice, Stage, Stepped, TrialEnded, TrialStarted
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
-from tuner.study.session import Summary, run_study
+from tuner.study.session import run_study
+from tuner.study.telling import ending_of, outcome_of, why_no_winner
 
 
 def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
@@ -32,32 +32,11 @@ def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
         if progress and progress.phase:
             notices.print(f"Stopped. Every finished trial is saved. Continue with: {resume}")
         raise
-    ruled_out = len(summary.ending.candidates.ruled_out)
-    skipped = f" Running out of memory ruled out {ruled_out} untried layouts." if ruled_out else ""
-    if rejected := len(summary.ending.candidates.rejected):
-        skipped += f" Other failures ruled out {rejected} that should fail alike."
-    notices.print(f"Stopped: {summary.ending.reason}.{skipped}")
+    notices.print(ending_of(summary.ending))
     show_ranking(summary.ranking, folder, as_json)
     if summary.ranking.best is None:
-        raise TuneError(_no_result(summary))
+        raise TuneError(why_no_winner(summary.ranking, summary.ending))
     (notices if as_json else console()).print(f"Launch script: {folder.script}")
-
-
-def _no_result(summary: Summary) -> str:
-    """Explains why a search ended with no best layout, and what would help."""
-    if summary.ending.is_cut_short or not summary.ranking.trials:
-        return (
-            "time ran out before a layout was measured at the full batch. "
-            "Continue with `tune resume`, in a new allocation or with more --time or --gpu-hours."
-        )
-    if summary.ranking.ranked:
-        return "layouts ran, but none of them can win. The notes above say why."
-    untried = len(summary.ending.candidates.untried)
-    verdict = "no layout ran."
-    if any(trial.state == "pruned" for trial in summary.ranking.trials):
-        verdict = "nothing fits so far." if untried else "nothing fits."
-    steps = advice(summary.ranking, untried)
-    return "\n".join([f"{verdict} What would help:", *(f"  {step}" for step in steps)])
 
 
 class Progress:
@@ -84,7 +63,7 @@ class Progress:
                 if activity.is_live:
                     activity.say(task.heading)
                 label = "" if activity.is_live else f"{task.name}: "
-                activity.say(f"    {label}{verdict(trial, self._folder)}", style="dim")
+                activity.say(f"    {label}{outcome_of(trial, self._folder)}", style="dim")
 
     def _start(self, started: TrialStarted) -> None:
         trial, activity = started.trial, self._activity

@@ -1,15 +1,14 @@
 """A study, for people to read. The baseline is the user's present layout."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict
 
 import typer
 from rich.table import Table
 
+from tuner.api.outputs import status_json
 from tuner.cli.display.console import console, seconds, table
 from tuner.measure.speeds import CONFIDENCE, Interval
-from tuner.records import Trial, rate
-from tuner.results.formats import to_json
+from tuner.records import rate
 from tuner.results.layout_results import LayoutResult
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
@@ -19,27 +18,15 @@ from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
 from tuner.study.changes import Change, changes_of
+from tuner.study.telling import outcome_of
 
 _MOST_LISTED = 40
-
-
-def verdict(trial: Trial, folder: StudyFolder) -> str:
-    """Describes a trial's outcome: its measurement, why it failed, or that it is running."""
-    if trial.result is None:
-        return "running"
-    if trial.measurement:
-        return str(trial.measurement)
-    if trial.state == "pruned":
-        doubt = f", suspected from {trial.result.cause}" if trial.result.is_suspected else ""
-        return f"pruned, out of memory ({trial.outcome}){doubt}"
-    log = folder.log_of(trial)
-    return f"failed ({trial.outcome}): {trial.result.cause}" + (f"\n    log: {log}" if log else "")
 
 
 def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
     """Prints a study's ranked layouts, its failures and its best layout."""
     if as_json:
-        typer.echo(to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)]))
+        typer.echo(status_json(folder, ranking))
         return
     out, cautions = console(), warnings(ranking)
     for warning in cautions:
@@ -48,7 +35,7 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         out.print(_layouts_table(ranking), soft_wrap=False)
     unmeasured = [trial for trial in ranking.trials if trial.measurement is None]
     for trial in unmeasured[-_MOST_LISTED:]:
-        out.print(f"Trial {trial.number}, {trial.layout}: {verdict(trial, folder)}")
+        out.print(f"Trial {trial.number}, {trial.layout}: {outcome_of(trial, folder)}")
     if unlisted := sum(max(0, len(each) - _MOST_LISTED) for each in (unmeasured, ranking.ranked)):
         out.print(f"{unlisted} more trials are not listed; --csv and --json have them all.")
     if best := ranking.best:

@@ -1,0 +1,1 @@
+"""What the `tuner` package exports and the command line calls. Nothing here prints."""

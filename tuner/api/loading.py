@@ -1,0 +1,126 @@
+"""From a call's options to the spec and the request that they describe."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from pathlib import Path
+
+from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, memory_mib
+from tuner.errors import InputError
+from tuner.spec.job import Request
+from tuner.spec.load import read_spec
+from tuner.spec.schema import Spec
+from tuner.store.folder import StudyFolder
+from tuner.study.asking import with_answer
+from tuner.study.judging import judged
+from tuner.trainers import pinning
+from tuner.trainers.hiding import SecretHider, known_secrets
+from tuner.trainers.offers import Scope
+from tuner.trainers.specs import load_spec
+
+
+def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolder]:
+    """What `run` is asked to do, and the folder of its study."""
+    for other in options.warm_start:
+        StudyFolder(Path(other)).read_job()
+    spec = options.budgeted(spec_of(options, options.gpus, options.device, notify))
+    if options.rehearse is not None:
+        limits = spec.trial.model_copy(update={"rehearse": options.rehearse})
+        spec = spec.model_copy(update={"trial": limits})
+    as_given = {"gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address"}
+    request = Request(
+        spec=spec,
+        memory_mib=memory_mib(options.memory),
+        warm_start=tuple(dict.fromkeys(str(Path(each).resolve()) for each in options.warm_start)),
+        **options.model_dump(include=as_given),
+    )
+    return request, _folder_of(options, spec.name)
+
+
+def resumed(folder: StudyFolder, options: ResumeOptions) -> Request:
+    """A study's stored request, but for the options that are given."""
+    job = folder.read_job()
+    changes = {
+        "spec": options.budgeted(job.spec.sandboxed(False) if options.no_sandbox else job.spec),
+        "address": options.address or (None if "RAY_ADDRESS" in os.environ else job.address),
+        "parallel": options.parallel or job.parallel,
+        "gpus_per_node": job.hardware.gpus_per_node,
+    }
+    return job.model_copy(update=changes)
+
+
+def with_verdicts(request: Request, notify: Notify) -> Request:
+    """The request without the layouts that its trainer's own checks reject."""
+    return request.model_copy(update={"spec": judged(request, notify)})
+
+
+def spec_of(options: JobOptions, gpus: int, device: str, notify: Notify) -> Spec:
+    """Captures, asks and pins as the options say."""
+    if options.allow_network and not options.capture:
+        raise InputError("--allow-network: is for a script under --capture. Leave it out.")
+    name = _script_name(options) if options.capture else None
+    command = _captured(options, name, gpus, notify) if name else options.command
+    sandbox, scope = not options.no_sandbox, scope_of(options, device)
+    asking = None if options.no_ask else partial(with_answer, notify=notify, sandbox=sandbox)
+    spec = load_spec(options.spec, command, gpus, options.gbs, options.seq, asking, scope)
+    if name and spec.trainer:
+        hider = SecretHider(known_secrets(spec.secrets))
+        words = {"captured_from": hider.words(options.command), "captured": hider.words(command)}
+        changes = {"name": name, "trainer": spec.trainer.model_copy(update=words)}
+        spec = spec.model_copy(update=changes)
+    return pinned(spec.sandboxed(sandbox), options, gpus)
+
+
+def scope_of(options: JobOptions, device: str) -> Scope:
+    """Which of the trainer's switches are searched unasked."""
+    return "none" if options.no_switches else "cpu" if device == "cpu" else "all"
+
+
+def pinned(spec: Spec, options: JobOptions, gpus: int) -> Spec:
+    """The spec under --only and --keep-checkpoints."""
+    if options.only is not None:
+        names = options.only.lower().replace("-", "_").replace(",", " ").split()
+        spec = pinning.only(spec, gpus, names or [""])
+    return pinning.keeping_checkpoints(spec, gpus) if options.keep_checkpoints else spec
+
+
+@contextmanager
+def keeping_variables() -> Iterator[None]:
+    """Restores the caller's variables, as reading a command moves its secrets among them."""
+    before = dict(os.environ)
+    try:
+        yield
+    finally:
+        for name in os.environ.keys() - before.keys():
+            del os.environ[name]
+        os.environ.update(before.items() - os.environ.items())
+
+
+def _folder_of(options: RunOptions, name: str) -> StudyFolder:
+    if options.study:
+        return StudyFolder(Path(options.study))
+    return StudyFolder.default_for(name, options.gpus)
+
+
+def _script_name(options: JobOptions) -> str:
+    """The spec's own name, or else the script's. It must be known before the script runs."""
+    from tuner.trainers.capture.script import SCRIPTS
+
+    named = options.spec and read_spec(options.spec, options.seq)[0].get("name")
+    scripts = (Path(word).stem for word in options.command if Path(word).suffix in SCRIPTS)
+    return str(named or next(scripts, "captured"))[:200]
+
+
+def _captured(options: JobOptions, name: str, gpus: int, notify: Notify) -> Sequence[str]:
+    """The script's launch. A study is captured only once."""
+    from tuner.trainers.capture.script import captured
+
+    folder = _folder_of(options, name) if isinstance(options, RunOptions) else None
+    stored = folder.read_job().spec if folder and folder.holds_a_study() else None
+    words = SecretHider(known_secrets(stored.secrets if stored else ())).words(options.command)
+    if stored and stored.trainer and stored.trainer.captured_from == words:
+        notify("The script is not run again: this study has its command. A new --study captures")
+        return stored.trainer.captured
+    how = {"sandbox": not options.no_sandbox, "allow_network": options.allow_network}
+    return captured(options.command, gpus, notify, **how)

@@ -1,0 +1,100 @@
+"""What is made of a stored study: its JSON, its launch script and its report."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from pathlib import Path
+
+from tuner.api.options import Notify, parsed
+from tuner.errors import InputError, TuneError, suggest
+from tuner.results.formats import imported_to_json, to_json
+from tuner.results.ranking import Ranking, read_ranking
+from tuner.spec.units import parse_amount
+from tuner.store.folder import StudyFolder
+from tuner.study.changes import changes_of
+
+_SCRIPTS = ("torchrun", "deepspeed", "slurm", "pbs", "sge")
+_LAUNCHERS = (*_SCRIPTS, "flags", "json")
+
+
+def has_only_imports(folder: StudyFolder) -> bool:
+    """True if runs were imported into the folder, and no search has begun there."""
+    return folder.imported.exists() and not folder.holds_a_study()
+
+
+def status_json(folder: StudyFolder, ranking: Ranking | None = None) -> str:
+    """The study as JSON. Its ranking is read if none is given."""
+    if has_only_imports(folder):
+        return imported_to_json(folder)
+    ranking = ranking or read_ranking(folder)
+    return to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)])
+
+
+def export(
+    folder: StudyFolder,
+    output: Path | None,
+    trial: int | None,
+    launcher: str,
+    command: Sequence[str],
+    notify: Notify,
+) -> str:
+    """Returns the launch script of a trial, or of the best, and writes it to any `output`."""
+    from tuner.export.script import launch_script
+    from tuner.export.transfer import for_command
+    from tuner.trainers.pinning import on_resuming
+
+    if launcher not in _LAUNCHERS:
+        raise InputError(f"--launcher: {launcher!r} is not known. {suggest(launcher, _LAUNCHERS)}")
+    ranking = read_ranking(folder)
+    if trial is None:
+        if ranking.best is None:
+            raise TuneError(
+                f"no layout has run at the full batch in {folder.path} yet. "
+                "Continue it with `tune resume`, or name a trial with --trial."
+            )
+        if ranking.verdict is None:
+            notify("This is the best so far. `tune resume` will confirm a winner.")
+        trial = ranking.best.number
+    chosen = next((each for each in ranking.trials if each.number == trial), None)
+    if chosen is None:
+        raise InputError(f"--trial: {folder.path} has no trial {trial}. `tune status` lists them.")
+    if chosen.measurement is None:
+        raise InputError(
+            f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
+            f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
+        )
+    other = for_command(ranking.job, chosen.layout, command) if command else None
+    script = launch_script(ranking, chosen, launcher, other)
+    if launcher == "flags":  # they have no header to say it
+        job = other or ranking.job
+        for note in on_resuming(job.spec, job.gpus, chosen.layout):
+            notify(note)
+    if output:
+        write_over(output, script, folder, notify, executable=launcher in _SCRIPTS)
+        notify(f"Wrote {output}: trial {trial}, {chosen.layout}")
+    return script
+
+
+def report(folder: StudyFolder, output: Path | None, length: str | None, notify: Notify) -> Path:
+    """Writes the study's page, and returns its path. `length` is the run's tokens or samples."""
+    from tuner.report.page import report_of
+
+    amount = parsed("--tokens or --samples", length, parse_amount)
+    output = output or folder.path / "report.html"
+    write_over(output, report_of(folder, amount), folder, notify)
+    notify(f"Wrote {output}")
+    return output
+
+
+def write_over(
+    path: Path, text: str, study: StudyFolder, notify: Notify, *, executable: bool = False
+) -> None:
+    """Writes a file, keeping a copy of an old one that is not the study's own output.
+
+    It refuses to replace the study's records, or anything but a regular file.
+    """
+    target = path.resolve()
+    if study.is_own_record(target) or (target.exists() and not target.is_file()):
+        raise InputError(f"-o: {path} is not a file that may be replaced. Give another.")
+    target.parent.mkdir(parents=True, exist_ok=True)
+    if copy := study.write_output(target, text, executable=executable):
+        notify(f"{path} was not this study's unedited output; it is now {copy}")
