@@ -28,6 +28,7 @@ _LONG_STUDY = 8  # launches, after which each further one must promise more
 _GRACE_S = 300  # people tune commands that they have cut down, so a run's length counts after this
 _FREE_S = 3  # steps that add up to less cost nothing beside any launch
 _YOUNG = 16  # steps, within which a warm-up may be flat
+_LEADER, _RIVAL = 1.25, 0.25  # times its start: the steps of an older launch that count as cheap
 _LATE = 1.5  # times the level: steps that were all this slow were plainly warm-up
 _LONGEST = 10  # times its start or `timed_for`: the most that a launch waits for a trend to end
 _REPEAT = 3.5  # times its start: what a repeat of a close layout costs, with its steps
@@ -123,7 +124,8 @@ class Rule:
         is_leader = now.contenders[0] == run.layout
         # Steps are cheap beside a second start. A young launch may be in a flat warm-up, and all
         # later layouts are compared with the leader.
-        cheap_s = start_s if is_leader or len(run.times_s) < _YOUNG else start_s / 4
+        is_young = len(run.times_s) < _YOUNG
+        cheap_s = start_s * (1 if is_young else _LEADER if is_leader else _RIVAL)
         if stepped_s < max(cheap_s, _FREE_S) or len(run.times_s) < self._late_warmup:
             return True
         if not found.is_steady or (is_leader and found.is_memory_climbing):
