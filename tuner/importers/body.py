@@ -13,42 +13,39 @@ from tuner.importers.cells import UNKNOWN, Stated, is_a_mark, read_cell
 from tuner.importers.checking import ImportedRun, Skipped, run_of
 from tuner.importers.header import Header
 from tuner.importers.headings import VAGUE, Heading
-from tuner.importers.numbers import DecimalMark, UnreadableError, decimal_mark
-from tuner.importers.splitting import Line, split
 from tuner.importers.vocabulary import FIGURES, OOM, SPEED
 from tuner.knobs.layout import CORE_BY_NAME
 from tuner.tables.case_names import ACCUMULATION, NODES
-from tuner.tables.rows import Run
+from tuner.tables.numbers import decimal_mark
+from tuner.tables.rows import Run, UnreadableError
+from tuner.tables.splitting import Line
 
 _RESULTS = (*FIGURES, "tflops", "status", OOM, "note")
 _DITTO = re.compile(r"(?i)same(?: as above)?|ditto|\u3003|同上")
 
 
-def read_body(header: Header, rows: Sequence[Line], file: str) -> list[ImportedRun | Skipped]:
-    """Returns a run, or the reason for skipping it, for each row and build; and any notices."""
-    names = tuple(heading.text for heading in header.headings)
+def read_body(header: Header, rows: Sequence[Line], file: str) -> Iterator[ImportedRun | Skipped]:
+    """Yields a run, or the reason for skipping it, for each row and build; and any notices."""
     notes = [heading for heading in header.headings if heading.text and heading.is_a_note]
     listed = ", ".join(repr(heading.text) for heading in notes)
     if header.lack:
         reason = f"no column of this table is known as {header.lack}"
         if notes:
             reason += f". If one of {listed} is, say so, as in {notes[-1].option()}"
-        return [Skipped(file, header.line, reason, headings=names)]
-    body = _Body(header, rows)
-    read: list[ImportedRun | Skipped] = []
+        yield Skipped(file, header.line, reason, headings=header.names)
+        return
     if notes:
         reason = f"kept only as notes: {listed}. To read one, give {notes[0].option()}"
-        read.append(Skipped(file, header.line, reason, is_a_notice=True))
-    for line in rows:
-        for run in body.runs(line):
-            if isinstance(run, Run):
-                read.append(ImportedRun(run, file, line.number, headings=names))
-            else:
-                read.append(Skipped(file, line.number, run, headings=names))
+        yield Skipped(file, header.line, reason, is_a_notice=True)
+    body = _Body(header, rows)
+    for line, run in body.runs():
+        if isinstance(run, Run):
+            yield ImportedRun(run, file, line, headings=header.names)
+        else:
+            yield Skipped(file, line, run, headings=header.names)
     for reason, lines in body.notices.values():
         more = f" ({len(lines) - 1} more like it)" * (len(lines) > 1)
-        read.append(Skipped(file, min(lines), reason + more, is_a_notice=True))
-    return read
+        yield Skipped(file, min(lines), reason + more, is_a_notice=True)
 
 
 class _Body:
@@ -56,27 +53,32 @@ class _Body:
 
     def __init__(self, header: Header, rows: Sequence[Line]) -> None:
         self.notices: dict[tuple[str, str], tuple[str, set[int]]] = {}  # a reason, and its lines
-        self._header, self._mark = header, _decimal_mark(header, rows)
+        self._header, self._line = header, header.line
+        self._rows = [(line.number, header.cells(line.text)) for line in rows]
         self._above = [""] * len(header.headings)
-        self._line = header.line
         for heading in header.headings:
             if heading.field == SPEED and heading.rank == VAGUE:
                 fix = heading.option("ignore")
                 self._say(heading, "vague", f"a time is read as one step's. If not, give {fix}")
+        fields = list(enumerate(heading.field for heading in header.headings))
+        self._figures = [place for place, field in fields if field in (*FIGURES, "tflops")]
+        others = [place for place, field in fields if field not in ("model", "build")]
+        self._mark = decimal_mark([cells for _, cells in self._rows], self._figures, others)
 
-    def runs(self, line: Line) -> Iterator[Run | str]:
-        """Yields the row's run for each build, or the reason why it has none."""
-        self._line = line.number
-        try:
-            cells = self._above = self._filled(self._header.cells(line.text))
-        except UnreadableError as error:
-            yield str(error)
-            return
-        for build in self._header.build_names:
+    def runs(self) -> Iterator[tuple[int, Run | str]]:
+        """Yields each row's line, with its run for each build or the reason why it has none."""
+        for line, cells in self._rows:
+            self._line = line
             try:
-                yield self._run(cells, build)
+                self._above = self._filled(self._header.fitted(cells, self._figures))
             except UnreadableError as error:
-                yield f"for {build}, {error}" if build else str(error)
+                yield line, str(error)
+                continue
+            for build in self._header.build_names:
+                try:
+                    yield line, self._run(self._above, build)
+                except UnreadableError as error:
+                    yield line, f"for {build}, {error}" if build else str(error)
 
     def _say(self, heading: Heading, kind: str, reason: str) -> None:
         """Records a notice about a column on this line."""
@@ -155,15 +157,3 @@ def _if_a_knob(heading: Heading) -> str:
     """Returns a warning for a column that the search reads, and else nothing."""
     is_optional = heading.field in CORE_BY_NAME.keys() - {"dp", "mbs", "gbs"}
     return f", so a search takes {heading.field} as off" * is_optional
-
-
-def _decimal_mark(header: Header, rows: Sequence[Line]) -> DecimalMark:
-    """Infers the decimal mark from the table's figures, or else from its other plain numbers."""
-    figures, others = [], []
-    for line in rows:
-        for heading, cell in zip(header.headings, split(line.text, header.separator), strict=False):
-            if heading.field in (*FIGURES, "tflops"):
-                figures.append(cell)
-            elif heading.field not in ("model", "build") and re.fullmatch(r"[\d.,]+ ?[%x]?", cell):
-                others.append(cell)
-    return decimal_mark(figures) or decimal_mark(figures + others)

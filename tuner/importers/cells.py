@@ -10,24 +10,14 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import get_args
 
-from pydantic import ValidationError
-
 from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures, says_oom
 from tuner.importers.headings import Heading, heading_of
-from tuner.importers.numbers import (
-    NUMBER,
-    UNIT,
-    DecimalMark,
-    UnreadableError,
-    count_of,
-    number_of,
-)
 from tuner.importers.vocabulary import FIGURES, IGNORED, OOM
 from tuner.knobs.layout import Recompute
 from tuner.spec.fields import Arch
-from tuner.spec.validation import problem_with
 from tuner.tables.case_names import columns_in_name
-from tuner.tables.rows import Run
+from tuner.tables.numbers import FRACTIONS, UNIT, DecimalMark, number_under
+from tuner.tables.rows import TEXT_COLUMNS, Run, UnreadableError, validated
 
 Stated = Mapping[str, bool | int | float | str]  # `CellValues` that may be shared
 UNKNOWN = "unknown"  # the key for cells that were not read, which are added to the note
@@ -41,10 +31,8 @@ _YES = ("yes", "y", "true", "on", "enabled", "1", *"\u2713\u2714\u2705\u221a是�
 _NO = ("no", "n", "false", "off", "disabled", "none", "0", *"\u2717\u2718\u274c\xd7否关")
 _SWITCH = dict.fromkeys(_YES, True) | dict.fromkeys(_NO, False)
 _SWITCHES = {name for name, field in Run.model_fields.items() if field.annotation == bool | None}
-_TEXTS = {name for name, field in Run.model_fields.items() if field.annotation is str}
 _USUAL_COUNTS = {*range(1, 8), *range(8, 2049, 8)}  # under `GPU`, 910 and 4090 are names
 _BATCH_OF_TOKENS = 2**17  # no global batch has so many sequences
-_FRACTIONS = {"gpu_mem_gib", "dropout", "step_error", "tflops"}
 _WORDS = {  # a cell may say more, as in `FP8 (delayed)`
     "arch": "|".join(get_args(Arch)),
     "precision": "fp32|bf16|fp16|fp8",
@@ -80,17 +68,8 @@ def is_a_mark(cell: str) -> bool:
 def read_cell(heading: Heading, cell: str, mark: DecimalMark) -> Stated:
     """Returns the column values that a cell states. Raises `UnreadableError` if it is unclear."""
     values = _read(heading, cell, mark)
-    validated(values)
+    validated(Run, values)
     return values
-
-
-def validated(values: Stated) -> Run:
-    """Returns the run with these values, or raises `UnreadableError` if one is out of range."""
-    try:
-        return Run.model_validate(values)
-    except ValidationError as error:
-        detail = error.errors()[0]
-        raise UnreadableError(f"{detail['loc'][0]} {problem_with(detail).rstrip('.')}") from None
 
 
 def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
@@ -111,7 +90,7 @@ def _read(heading: Heading, cell: str, mark: DecimalMark) -> CellValues:
         return _status(heading, text)
     if field in ("gpu", "gpus") and (gpus := _gpus(text)):
         return gpus
-    if field in _TEXTS:
+    if field in TEXT_COLUMNS:
         return _names(heading, re.sub(r"^'(?=\s*[=+@-])", "", cell))  # `to_csv` quotes formulas
     return _OOM if says_oom(text) else _setting(field, text.lower(), mark)
 
@@ -197,13 +176,11 @@ def _setting(field: str, text: str, mark: DecimalMark) -> CellValues:
         text = re.sub(r"^(?:zero|stage|z)[ _-]*", "", text)
     if field == "seq" and re.fullmatch(r"\d{1,4}k", text):
         return {field: int(text[:-1]) * 1024}
-    if not re.fullmatch(NUMBER, text):
-        raise UnreadableError(f"{text!r} is not a number")
-    if field in _FRACTIONS:
-        return {field: number_of(text, mark)}
-    count = count_of(text, mark)
-    if field == "gbs" and count >= _BATCH_OF_TOKENS:
+    number = number_under(field, text, mark)
+    if field in FRACTIONS:
+        return {field: number}
+    if field == "gbs" and number >= _BATCH_OF_TOKENS:
         raise UnreadableError(f"{text!r} seems to count tokens, not sequences")
-    if not (count.is_integer() and count >= (field != "zero")):
+    if not (number.is_integer() and number >= (field != "zero")):
         raise UnreadableError(f"{text!r} is not a count")
-    return {field: int(count)}
+    return {field: int(number)}

@@ -5,12 +5,11 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated, validated
+from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated
 from tuner.importers.figures import FAILURE, CellValues, says_oom
-from tuner.importers.numbers import UnreadableError
 from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
 from tuner.tables.case_names import ACCUMULATION, NODES
-from tuner.tables.rows import Run
+from tuner.tables.rows import Run, UnreadableError, validated
 
 _ROUNDING = 0.1  # the relative mismatch allowed between a rounded step time and a rounded rate
 # OOM in a remark marks the row only if it opens a clause and no condition follows.
@@ -53,16 +52,12 @@ def run_of(parts: Iterable[Stated]) -> Run:
         raise UnreadableError(f"{stated[IGNORED]!r} is about other rows, and is no run")
     remark = str(stated.get("note", ""))
     stated["note"] = "; ".join(filter(None, [remark, str(stated.get(UNKNOWN, ""))]))
-    stated = _with_gpus(stated)
-    counts = {name: float(v) for name, v in stated.items() if isinstance(v, int | float)}
-    gpus = _gpus(counts)
-    for rate in ("samples_per_s", TOKENS_PER_S):
-        if gpus and counts.get(rate + EACH):
-            counts[rate] = float(stated.setdefault(rate, counts[rate + EACH] * gpus))
-    if counts.get(TOKENS_PER_S) and counts.get("seq"):
-        stated.setdefault("samples_per_s", counts[TOKENS_PER_S] / counts["seq"])
-    run = validated(stated)
-    _check_sizes(run, counts.get(ACCUMULATION))
+    run = validated(Run, _with_gpus(stated))
+    gpus = _checked_gpus(run)
+    _check_batch(run, int(stated.get(ACCUMULATION, 0)))
+    tokens_per_s = _of_all_gpus(stated, TOKENS_PER_S, gpus)
+    rate = _of_all_gpus(stated, "samples_per_s", gpus) or (run.seq and tokens_per_s / run.seq)
+    run = run.model_copy(update={"samples_per_s": rate or None})
     status = run.status or _status_in(remark, has_a_speed=run.has_run)
     if not (status or run.has_run):
         raise UnreadableError(_lack(stated, gpus))
@@ -70,6 +65,11 @@ def run_of(parts: Iterable[Stated]) -> Run:
     if run.has_run:
         return _with_rates(run)
     return run.model_copy(update=dict.fromkeys(("step_s", "samples_per_s", "tflops")))
+
+
+def _of_all_gpus(stated: CellValues, rate: str, gpus: int) -> float:
+    """Returns a rate as it is stated, or else that of each GPU times their count; or else 0."""
+    return float(stated.get(rate, 0)) or float(stated.get(rate + EACH, 0)) * gpus
 
 
 def _status_in(remark: str, *, has_a_speed: bool) -> str | None:
@@ -85,11 +85,11 @@ def _status_in(remark: str, *, has_a_speed: bool) -> str | None:
     return status
 
 
-def _lack(stated: CellValues, gpus: float | None) -> str:
+def _lack(stated: CellValues, gpus: int) -> str:
     """Says why a row gives no speed."""
     if not gpus and any(name.endswith(EACH) for name in stated):
         return "its rate is for one GPU, and it gives no count of GPUs. Add a column gpus"
-    if TOKENS_PER_S in stated:
+    if any(name.startswith(TOKENS_PER_S) for name in stated):
         return "it has tokens a second, and no sequence length. Add a column seq"
     return "it has no time, no throughput and no mark of failure"
 
@@ -120,31 +120,26 @@ def _with_gpus(stated: CellValues) -> CellValues:
     return stated
 
 
-def _gpus(counts: dict[str, float]) -> float | None:
-    """Returns the row's count of GPUs: the stated one, or the product of its parallel sizes."""
-    if "gpus" in counts or not counts.keys() >= {"dp", "mp", "pp"}:
-        return counts.get("gpus")
-    return math.prod(counts.get(name, 1) for name in ("dp", "mp", "pp", "cp"))
-
-
-def _check_sizes(run: Run, accumulation: float | None) -> None:
-    """Raises unless the parallel sizes match the GPUs, and the batch sizes each other.
-
-    `accumulation` is the number of micro-batches in a step, if the row states it.
-    """
+def _checked_gpus(run: Run) -> int:
+    """Returns the count of GPUs, or 0 if it is not known. Raises unless the parallel sizes fit."""
     sizes = {name: size for name in ("dp", "mp", "pp", "cp") if (size := getattr(run, name))}
     product = math.prod(sizes.values())
     is_whole = sizes.keys() >= {"dp", "mp", "pp"}
     if run.gpus and (product != run.gpus if is_whole else run.gpus % product):
         factors = " x ".join(f"{name} {size}" for name, size in sizes.items())
         raise UnreadableError(f"{factors} is {product}, and it has {run.gpus} GPUs")
+    return run.gpus or (product if is_whole else 0)
+
+
+def _check_batch(run: Run, accumulation: int) -> None:
+    """Raises unless the batch sizes agree. `accumulation` is a step's micro-batches, or 0."""
     if not (run.gbs and run.mbs):
         return
     batch = f"dp {run.dp} x mbs {run.mbs}" if run.dp else f"mbs {run.mbs}"
     if run.gbs % ((run.dp or 1) * run.mbs):
         raise UnreadableError(f"gbs {run.gbs} is not a multiple of {batch}")
     if run.dp and accumulation and run.gbs != run.dp * run.mbs * accumulation:
-        raise UnreadableError(f"gbs {run.gbs} is not {batch} x {accumulation:g} micro-batches")
+        raise UnreadableError(f"gbs {run.gbs} is not {batch} x {accumulation} micro-batches")
 
 
 def _with_rates(run: Run) -> Run:

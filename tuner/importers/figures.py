@@ -6,18 +6,18 @@
 import re
 
 from tuner.importers.headings import Heading
-from tuner.importers.numbers import (
+from tuner.importers.vocabulary import EACH, MEMORY, SIZES, TOKENS_PER_S, words_of
+from tuner.tables.numbers import (
     NUMBER,
     OTHER_UNIT,
     PER_GPU,
     SCALES,
     UNIT,
     DecimalMark,
-    UnreadableError,
     number_of,
     unit_of,
 )
-from tuner.importers.vocabulary import EACH, MEMORY, SIZES, TOKENS_PER_S, words_of
+from tuner.tables.rows import UnreadableError
 
 CellValues = dict[str, bool | int | float | str]
 

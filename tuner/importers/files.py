@@ -18,14 +18,12 @@ from tuner.importers.pasted import read_pasted
 from tuner.logs.formats import FORMATS
 from tuner.logs.lines import lines_of
 from tuner.records import standard_error
-from tuner.results.formats import to_runs
-from tuner.results.ranking import read_ranking
 from tuner.spec.document import read_text
 from tuner.spec.schema import Command
 from tuner.spec.validation import problem_with
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
-from tuner.tables.rows import Run
+from tuner.tables.rows import Run, UnreadableError, validated
 
 MAX_TABLE_MIB = 16
 _LONGEST_PASTE = 2**16
@@ -75,6 +73,10 @@ def read_runs(path: Path, hints: Hints = NO_HINTS) -> list[ImportedRun | Skipped
 
 def runs_of_study(folder: StudyFolder) -> list[Run]:
     """Returns a study's trials as runs, followed by its imported runs."""
+    # These load Optuna and SciPy's optimisers, which a command on tables or logs need not wait for.
+    from tuner.results.formats import to_runs
+    from tuner.results.ranking import read_ranking
+
     imported = read_imported(folder)
     if imported and not folder.holds_a_study():
         return list(imported)
@@ -146,8 +148,7 @@ def _run_of_log(log: LoggedRun, path: Path) -> ImportedRun | Skipped:
         "note": log.failure and log.failure.line,
     }
     try:
-        run = Run.model_validate({name: v for name, v in stated.items() if v is not None})
-    except ValidationError as error:
-        first = error.errors()[0]
-        return Skipped(str(path), None, f"its {first['loc'][0]} cannot be {first['input']}")
+        run = validated(Run, {name: v for name, v in stated.items() if v is not None})
+    except UnreadableError as error:
+        return Skipped(str(path), None, f"its {error}")
     return ImportedRun(run, str(path), steps_s=tuple(log.steps_s))

@@ -12,28 +12,32 @@ from itertools import groupby, takewhile
 
 from tuner.importers.cells import A_GPU, is_a_value
 from tuner.importers.figures import says_oom, unit_in
-from tuner.importers.headings import Glossary, Heading, as_build_heading, heading_of, names_a_build
-from tuner.importers.numbers import UnreadableError, unit_of
-from tuner.importers.splitting import SEPARATORS, SPACE, Line, split
+from tuner.importers.headings import (
+    MOST_COLUMNS,
+    Glossary,
+    Heading,
+    as_build_heading,
+    heading_of,
+    names_a_build,
+)
 from tuner.importers.vocabulary import BATCH, FIGURES, IGNORED, OOM, SIZES, SPEED, TIMES, words_of
 from tuner.knobs.layout import CORE_BY_NAME
 from tuner.tables.case_names import NODES, columns_in_name
+from tuner.tables.numbers import unit_of
 from tuner.tables.rows import MODEL_COLUMNS
+from tuner.tables.splitting import SPACE, HeaderLine, Line, split
 
 _LONGEST_HEADING = 5  # in words
 _IDENTIFYING = {"case", "build", "framework", "gpu", "gpus", NODES, *MODEL_COLUMNS, *CORE_BY_NAME}
-_MOST_COLUMNS = 200
 _LOGGED = re.compile(r"\d:\d\d|: +-?\d|\.\.\.\.")  # a clock, `loss: 2.5`, or a listed argument
 Columns = Sequence[Sequence[str]]  # the first few cells under each heading
 
 
 @dataclass(frozen=True)
-class Header:
-    """A table's header: its separator, the meaning of each column, and its line number."""
+class Header(HeaderLine):
+    """A table's header, with the meaning of each column."""
 
-    separator: str
-    headings: tuple[Heading, ...]
-    line: int
+    headings: tuple[Heading, ...] = ()
 
     @classmethod
     def find(
@@ -47,18 +51,13 @@ class Header:
         lacking = None
         if not below or (_LOGGED.search(line.text) and not line.opens_a_table):
             return None
-        for separator in (each for each in SEPARATORS if each in line.text):
-            if separator != "|" and line.text.lstrip().startswith("|"):
-                break
-            names = split(line.text, separator)
-            while names and not names[-1]:
-                names.pop()
-            if not 1 < len(names) <= _MOST_COLUMNS:
-                continue
-            if not line.opens_a_table and _is_mostly_values(names):
+        for way in cls.ways(line):
+            names, separator = way.names, way.separator
+            if len(names) > MOST_COLUMNS or (not line.opens_a_table and _is_mostly_values(names)):
                 continue
             rows = [split(each, separator) for each in below]
-            header = cls(separator, _headings(names, rows, separator, glossary), line.number)
+            headings = _headings(list(names), rows, separator, glossary)
+            header = replace(way, names=tuple(each.text for each in headings), headings=headings)
             known = sum(heading.field is not None for heading in header.headings)
             is_plain = 3 * known >= len(header.headings) or separator != SPACE
             if not header.lack and is_plain and any(map(header.is_a_row, below[:2])):
@@ -101,19 +100,13 @@ class Header:
         return len(cells) > 1 and values > 0
 
     def cells(self, text: str) -> list[str]:
-        """Splits a row into one cell for each heading, or raises `UnreadableError`."""
+        """Splits a row. Between spaces, a last note may have any number of words."""
         cells, wanted = split(text, self.separator), len(self.headings)
-        if self.separator == SPACE and self.build_names != [""]:
-            cells = _with_remarks_joined(cells)
         if self.has_loose_notes and len(cells) == wanted - 1:
             cells.append("")
         if self.has_loose_notes and len(cells) > wanted and not _is_a_figure(cells[wanted - 1]):
             cells[wanted - 1 :] = [" ".join(cells[wanted - 1 :])]
-        if len(cells) < wanted or any(cells[wanted:]):
-            raise UnreadableError(
-                f"it has {len(cells)} cells, and the header on line {self.line} has {wanted}"
-            )
-        return cells[:wanted]
+        return cells
 
     @property
     def has_loose_notes(self) -> bool:
@@ -230,14 +223,3 @@ def _is_mostly_values(cells: Sequence[str]) -> bool:
 def _is_a_figure(cell: str) -> bool:
     """True for a number, with or without a unit, or for a dash. No note starts with one."""
     return bool(re.fullmatch(r"[\d.,]+|-", cell) or unit_in(cell))
-
-
-def _with_remarks_joined(cells: Sequence[str]) -> list[str]:
-    """Appends the words that follow a figure with a unit to that figure's cell."""
-    joined: list[str] = []
-    for cell in cells:
-        if joined and unit_in(joined[-1]) and not is_a_value(cell):
-            joined[-1] += f" {cell}"
-        else:
-            joined.append(cell)
-    return joined

@@ -14,7 +14,6 @@ from itertools import combinations
 from typing import Self
 
 from tuner.errors import InputError, suggest
-from tuner.importers.numbers import PER_GPU, SCALES, UNIT, unit_of
 from tuner.importers.vocabulary import (
     BATCH,
     FIGURES,
@@ -30,6 +29,7 @@ from tuner.importers.vocabulary import (
     words_of,
 )
 from tuner.tables.case_names import ACCUMULATION, NODES
+from tuner.tables.numbers import PER_GPU, SCALES, UNIT, unit_of
 from tuner.tables.rows import Run
 
 _JOINT = re.compile(r"_|(?<=[a-z]{2})(?=[A-Z][a-z])")  # in snake_case or camelCase
@@ -55,6 +55,7 @@ _A_BUILD = re.compile(
     r"(?i)(?<![a-z])(?:baseline|before|after|old|new|ours|main|master|nightly|pr|commit|v\d)"
     r"(?![a-z])"
 )
+MOST_COLUMNS = 200
 _LONGEST, _MOST_WORDS = 200, 12
 _TARGETS = (*Run.model_fields, "step_ms", TOKENS_PER_S, NODES, ACCUMULATION, IGNORED)
 _STATED, _BEST, _PLAIN, _DERIVED, VAGUE = range(5)  # ranks
@@ -86,8 +87,8 @@ class Heading:
 def heading_of(text: str) -> Heading:
     """Interprets a heading by its words. One that is not known still has its unit."""
     name = " ".join(_JOINT.sub(" ", text[:_LONGEST]).split())
-    if text == "gpu_mem_gib":  # tune's own column is the capacity, but its words say a peak
-        return Heading(text, text)
+    if text.lower() == "gpu_mem_gib":  # tune's column is the capacity, but its words say a peak
+        return Heading(text, text.lower())
     if setting := _settings_in(name):
         return Heading(text, setting)
     for wording, plain in _REWORDINGS:

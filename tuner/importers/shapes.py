@@ -1,30 +1,23 @@
 """Rewrites tables of other shapes as Markdown, with one line of headings and a row for each run.
 
-Those are aligned columns, as pandas and tabulate print them, headers of several lines, and
+Those are HTML, aligned columns as pandas and tabulate print them, headers of several lines, and
 transposed tables, which have a column for each run.
 """
 
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from html.parser import HTMLParser
 from itertools import groupby
 
 from tuner.importers.cells import is_a_value
-from tuner.importers.headings import Glossary, as_build_heading
-from tuner.importers.splitting import (
-    AFTER_A_NUMBER,
-    GAP,
-    SEPARATORS,
-    SPACE,
-    Line,
-    as_markdown,
-    split,
-)
+from tuner.importers.headings import MOST_COLUMNS, Glossary, as_build_heading
 from tuner.importers.vocabulary import FIGURES, IGNORED, SPEED
 from tuner.tables.case_names import columns_in_name
+from tuner.tables.splitting import AFTER_A_NUMBER, GAP, SEPARATORS, SPACE, Line, split
 
 Grid = list[list[str]]
-_MOST_HEADINGS = 200
+_STAND_INS = {"br": "  ", "p": "  ", "sup": "^"}  # so that no two numbers run together
 _NO_CELL = re.compile(r"\s\s|\d \d|(?:^|\s)=|:$")  # two cells, or a log's `name = value`
 
 
@@ -38,6 +31,13 @@ def reshaped(lines: Sequence[Line], glossary: Glossary) -> list[Line]:
     return result
 
 
+def _as_markdown(numbers: Iterable[int], grid: Iterable[Iterable[str]]) -> list[Line]:
+    """Returns the lines of a table that `split` gives these cells for. The first is its header."""
+    rows = (" | ".join(re.sub(r"[^\w\s]", r"\\\g<0>", cell) for cell in row) for row in grid)
+    numbered = enumerate(zip(numbers, rows, strict=True))
+    return [Line(number, f"| {row} |", place == 0) for place, (number, row) in numbered]
+
+
 def _with_columns_delimited(lines: Sequence[Line], glossary: Glossary) -> Iterator[Line]:
     """Puts bars between aligned columns, and joins the parts of a frame that pandas wrapped."""
     blocks = list(_aligned_blocks(lines))[::-1]
@@ -49,9 +49,9 @@ def _with_columns_delimited(lines: Sequence[Line], glossary: Glossary) -> Iterat
             if len(more) != len(grid):
                 break
             grid, part = _side_by_side(grid, more), blocks.pop()
-        names = [*grid[0], *(row[0] for row in grid[:_MOST_HEADINGS])] if grid else []
+        names = [*grid[0], *(row[0] for row in grid[:MOST_COLUMNS])] if grid else []
         is_a_table = any(glossary.heading(name).field for name in names)
-        yield from as_markdown((line.number for line in block), grid) if is_a_table else block
+        yield from _as_markdown((line.number for line in block), grid) if is_a_table else block
 
 
 def _side_by_side(left: Grid, right: Grid) -> Grid:
@@ -138,7 +138,7 @@ def _delimited_blocks(lines: Iterable[Line]) -> Iterator[tuple[str | None, list[
 
 def _transposed(block: Sequence[Line], separator: str, glossary: Glossary) -> list[Line]:
     """Returns a row for each column, if the first column is a better header than the first row."""
-    if len(block) > _MOST_HEADINGS:
+    if len(block) > MOST_COLUMNS:
         return []
     grid = [row for line in block if any((row := split(line.text, separator))[1:])]  # no titles
     down = [glossary.heading(row[0]).field for row in grid]
@@ -151,7 +151,7 @@ def _transposed(block: Sequence[Line], separator: str, glossary: Glossary) -> li
     rows = [row for row in rows if glossary.heading(row[0]).field not in (IGNORED, "note")]
     if not down[0]:  # the corner is blank, or says `Metric`
         header[0] = "case" if all(columns_in_name(row[0], least=1) for row in rows) else "build"
-    return as_markdown([block[0].number] * (len(rows) + 1), [header, *rows])
+    return _as_markdown([block[0].number] * (len(rows) + 1), [header, *rows])
 
 
 def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
@@ -181,4 +181,57 @@ def _with_one_header(block: list[Line], glossary: Glossary) -> list[Line]:
         names.append(parts[-1] if stands_alone and not glossary.heading(whole).field else whole)
     if known(names) < max(map(known, top)):
         return block
-    return [*as_markdown([block[0].number], [names]), *block[len(top) :]]
+    return [*_as_markdown([block[0].number], [names]), *block[len(top) :]]
+
+
+def with_html_rewritten(lines: Sequence[Line]) -> Iterator[Line]:
+    """Yields the lines outside any `<table>`, and a line for each row inside one."""
+    table = None
+    for line in lines:
+        if table is None and not re.search(r"(?i)(?<!\\)<table\b", line.text):
+            yield line
+            continue
+        table = table or _HtmlTable()
+        table.number = line.number
+        table.feed(line.text.replace("<![", "<!") + " ")  # html.parser asserts on a stray `<![`
+        if "</table" in line.text.lower() or line is lines[-1]:
+            yield from table.lines()
+            table = None
+
+
+class _HtmlTable(HTMLParser):
+    """Collects one table's cells. A cell that spans is the same list of texts in each place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.number = 0  # of the line that is being fed
+        self._numbers: list[int] = []  # of the line on which each row starts
+        self._rows: dict[int, dict[int, list[str]]] = {}
+        self._cell: list[str] = []
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        if tag == "tr":
+            self._numbers.append(self.number)
+        elif tag in ("td", "th"):
+            spans = {name: int(n) for name, n in attrs if n and re.fullmatch(r"[1-9]\d{0,3}", n)}
+            down, across = (min(spans.get(n, 1), MOST_COLUMNS) for n in ("rowspan", "colspan"))
+            top, self._cell = len(self._numbers), []
+            taken = self._rows.setdefault(top, {})
+            left = next(place for place in range(len(taken) + 1) if place not in taken)
+            for row in range(top, top + down):
+                places = dict.fromkeys(range(left, min(left + across, MOST_COLUMNS)), self._cell)
+                self._rows.setdefault(row, {}).update(places)
+        else:
+            self._cell.append(_STAND_INS.get(tag, ""))
+
+    def handle_endtag(self, tag: str) -> None:
+        if tag in ("td", "th"):
+            self._cell = []
+
+    def handle_data(self, data: str) -> None:
+        self._cell.append(re.sub(r"\s+", " ", data))
+
+    def lines(self) -> list[Line]:
+        """Returns the table's rows."""
+        rows = (sorted(self._rows.get(n + 1, {}).items()) for n in range(len(self._numbers)))
+        return _as_markdown(self._numbers, (["".join(texts) for _, texts in row] for row in rows))

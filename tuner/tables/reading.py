@@ -1,82 +1,80 @@
-"""A CSV file as rows, with errors that name the line, the column and the fix."""
+"""A table in tune's own columns as rows, with errors that name the line, the column and the fix."""
 
-import csv
-import io
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-
-from pydantic import ValidationError
 
 from tuner.errors import InputError
 from tuner.knobs.layout import SYNONYMS
 from tuner.spec.document import read_text
-from tuner.spec.validation import problem_with
-from tuner.tables.rows import Row
+from tuner.tables.numbers import FRACTIONS, DecimalMark, decimal_mark, number_under
+from tuner.tables.rows import TEXT_COLUMNS, Row, UnreadableError, validated
+from tuner.tables.splitting import LINES_BEFORE_A_TABLE, HeaderLine, Line, lines_in, split
 
 MAX_MIB = 64
+_NEEDED = [name for name, field in Row.model_fields.items() if field.is_required()]
+_VALUES = Row.model_fields.keys() - TEXT_COLUMNS
+_HINT = "`tune import FILE --csv` reads other headings, and writes a table with every column."
 
 
 def read_table(path: Path) -> list[Row]:
-    """Reads a CSV file in which each row states enough for the cost models to predict it."""
-    rows = []
-    lines = _lines(path)
-    header_line, header = next(lines, (1, []))
-    columns = _columns(header, f"{path}, line {header_line}")
-    for line, cells in lines:
-        where = f"{path}, line {line}"
-        if len(cells) < len(columns) or any(cells[len(columns) :]):
-            raise InputError(
-                f"{where}: has {len(cells)} cells for {len(columns)} columns. "
-                "Give each column one, and quote a cell that holds a comma."
-            )
-        stated = {name: cell for name, cell in zip(columns, cells, strict=False) if cell}
-        try:
-            rows.append(Row.model_validate(stated))
-        except ValidationError as error:
-            detail = error.errors()[0]
-            problem = (
-                "is empty. Fill it in." if detail["type"] == "missing" else problem_with(detail)
-            )
-            raise InputError(": ".join([where, *map(str, detail["loc"]), problem])) from None
-    if not rows:
+    """Reads a table in which each row states enough for the cost models to predict it."""
+    lines = list(lines_in(read_text(path, MAX_MIB, "table")))
+    header = _header(lines, path)
+    columns = _columns(header)
+    body = {n: split(text, header.separator) for n, text, _ in lines if n > header.line}
+    if not body:
         raise InputError(f"{path} has no rows. Add one for each run, under the header.")
+    figures = [place for place, name in enumerate(columns) if name in FRACTIONS]
+    others = [place for place, name in enumerate(columns) if name not in TEXT_COLUMNS]
+    mark, rows = decimal_mark(list(body.values()), figures, others), []
+    for line, cells in body.items():
+        try:
+            rows.append(_row(zip(columns, header.fitted(cells, figures), strict=True), mark))
+        except UnreadableError as error:
+            raise InputError(f"{path}, line {line}: {error}.") from None
     return rows
 
 
-def _lines(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """Yields the number and the cells of each non-empty line. The first decides the delimiter."""
-    text = read_text(path, MAX_MIB, "table")
-    first = text.lstrip().partition("\n")[0]
-    reader = csv.reader(
-        io.StringIO(text, newline=""),
-        delimiter=max(",;\t", key=first.count),
-        skipinitialspace=True,
-        strict=True,
-    )
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield reader.line_num, [cell.strip() for cell in cells]
-    except csv.Error as error:
-        raise InputError(f"{path}, line {reader.line_num}: is not CSV ({error}).") from None
+def _header(lines: Sequence[Line], path: Path) -> HeaderLine:
+    """Finds the line that names the most columns; those above it are titles. Raises if unfit."""
 
+    def known(header: HeaderLine) -> int:
+        return len(Row.model_fields.keys() & _columns(header))
 
-def _columns(header: list[str], where: str) -> list[str]:
-    """Returns the header's column names in standard form; refuses repeated or missing ones.
-
-    `where` is the file and line that an error message starts with.
-    """
-    names = [name.lower().replace(" ", "_").replace("-", "_") for name in header]
-    names = [SYNONYMS.get(name, name) for name in names]
-    while names and not names[-1]:
-        names.pop()
-    if twice := [name for name, count in Counter(names).items() if name and count > 1]:
-        raise InputError(f"{where}: the column {twice[0]} comes twice. Keep one.")
-    needed = [name for name, field in Row.model_fields.items() if field.is_required()]
-    if missing := [name for name in needed if name not in names]:
+    header = HeaderLine(0, "", (), 0)
+    for line in lines[:LINES_BEFORE_A_TABLE]:
+        header = max([header, *HeaderLine.ways(line)], key=known)
+        if set(_NEEDED) <= set(_columns(header)):
+            break
+    if known(header) < 2:
         raise InputError(
-            f"{where}: the header lacks {', '.join(missing)}. "
-            "`tune status --csv` writes a table with every column."
+            f"{path}: has no header with the columns {', '.join(_NEEDED)}, between commas, "
+            f"semicolons or tabs. {_HINT}"
         )
-    return names
+    columns, where = _columns(header), f"{path}, line {header.line}"
+    if twice := [name for name, count in Counter(columns).items() if name and count > 1]:
+        raise InputError(f"{where}: the column {twice[0]} comes twice. Keep one.")
+    if missing := [name for name in _NEEDED if name not in columns]:
+        raise InputError(f"{where}: the header lacks {', '.join(missing)}. {_HINT}")
+    return header
+
+
+def _columns(header: HeaderLine) -> list[str]:
+    """Returns the header's names in standard form."""
+    names = (name.lower().replace(" ", "_").replace("-", "_") for name in header.names)
+    return [SYNONYMS.get(name, name) for name in names]
+
+
+def _row(cells: Iterable[tuple[str, str]], mark: DecimalMark) -> Row:
+    """Returns the row that has these cells under these columns, or raises `UnreadableError`."""
+    stated: dict[str, str | float] = {}
+    for column, cell in cells:
+        if not cell:
+            continue
+        is_plain = cell.isalnum() or column not in _VALUES  # pydantic reads a word or bare digits
+        try:
+            stated[column] = cell if is_plain else number_under(column, cell, mark)
+        except UnreadableError as error:
+            raise UnreadableError(f"under {column!r}, {error}") from None
+    return validated(Row, stated)

@@ -4,13 +4,22 @@ A sweep is a group of runs whose layouts compete with each other, such as one st
 name for a run's model and layout. A build is the software variant that ran it, such as `nightly`.
 """
 
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from annotated_types import Gt, Interval
-from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    ValidationError,
+    model_validator,
+)
 
 from tuner.knobs.layout import CORE_BY_NAME, Recompute
 from tuner.spec.fields import Arch, Count, Frozen, lower
+from tuner.spec.validation import problem_with
 
 Figure = Annotated[float, Gt(0)]
 Depth = Annotated[int, Interval(ge=1, le=10_000)]
@@ -128,3 +137,21 @@ class Row(Run):
     def rate(self) -> float:
         """Throughput in samples per second; 0 if the run failed or has no step time."""
         return self.gbs / self.step_s if self.step_s and self.has_run else 0.0
+
+
+TEXT_COLUMNS = {name for name, field in Row.model_fields.items() if field.annotation is str}
+_Kind = TypeVar("_Kind", bound=Run)
+
+
+class UnreadableError(ValueError):
+    """A row or a cell cannot be read. The message says why."""
+
+
+def validated(kind: type[_Kind], values: Mapping[str, object]) -> _Kind:
+    """Returns the run with these values, or raises `UnreadableError` for the first that is bad."""
+    try:
+        return kind.model_validate(values)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        problem = "is empty. Fill it in" if detail["type"] == "missing" else problem_with(detail)
+        raise UnreadableError(" ".join([*map(str, detail["loc"]), problem.rstrip(".")])) from None

@@ -1,8 +1,10 @@
 """Numbers and units in cells."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
+
+from tuner.tables.rows import UnreadableError
 
 DecimalMark = Literal[".", ","] | None  # the decimal mark, where a table shows it
 
@@ -29,12 +31,13 @@ OTHER_UNIT = (
 )
 PER_GPU = re.compile(r"(?i) ?(?:/ ?|(?<![a-z])per[ _-]?)(?:gpu|device|rank)(?![a-z])")
 SCALES = {"k": 1000, "m": 1000_000}  # of a rate
+# The columns that may hold a fraction. Any other number is a count.
+FRACTIONS = {"gpu_mem_gib", "mem_alloc_mib", "mem_reserved_mib", "dropout"}
+FRACTIONS |= {"step_s", "step_error", "samples_per_s", "tflops"}
+_NUMBER = re.compile(NUMBER)
+_DECIMAL = re.compile(r"\d*\.\d+")
 _GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
 _PLAIN = re.compile(r"(?<![\w.,/-])\d+(?:[.,]\d+)+(?![\d.,/])")
-
-
-class UnreadableError(ValueError):
-    """A row or a cell cannot be read. The message says why."""
 
 
 def unit_of(text: str) -> str:
@@ -42,12 +45,26 @@ def unit_of(text: str) -> str:
     return next(unit for unit, pattern in _UNITS.items() if re.fullmatch(pattern, text.lower()))
 
 
-def decimal_mark(cells: Iterable[str]) -> DecimalMark:
-    """Infers the decimal mark from unambiguous numbers; None if they show both or neither."""
+def decimal_mark(
+    rows: Sequence[Sequence[str]], figures: Sequence[int], others: Sequence[int] = ()
+) -> DecimalMark:
+    """Infers a table's decimal mark; None if its numbers show both marks or neither.
+
+    The columns at the places `figures` decide, or else the bare numbers of the `others`.
+    """
+    cells = {row[place] for row in rows for place in figures if place < len(row)}
+    if mark := _mark_in(cells):
+        return mark
+    more = {row[place] for row in rows for place in others if place < len(row)}
+    return _mark_in(cells | {cell for cell in more if re.fullmatch(r"[\d.,]+ ?[%x]?", cell)})
+
+
+def _mark_in(cells: Iterable[str]) -> DecimalMark:
+    """Returns the one decimal mark that the cells' unambiguous numbers have, if there is one."""
     marks: set[DecimalMark] = set()
-    for number in (found for cell in cells for found in _PLAIN.findall(cell)):
-        last = re.findall(r"[.,]", number)[-1]
-        if not _GROUPED.fullmatch(number) and number.count(last) == 1:
+    for number in _PLAIN.findall("\n".join(cells)):
+        last: Literal[".", ","] = "." if number.rfind(".") > number.rfind(",") else ","
+        if number.count(last) == 1 and not _GROUPED.fullmatch(number):
             marks.add(last)
     return marks.pop() if len(marks) == 1 else None
 
@@ -59,12 +76,17 @@ def number_of(text: str, mark: DecimalMark, *, is_large: bool = False) -> float:
     sign. With no `mark`, `1.234` is a decimal, and `1,234` raises `UnreadableError` unless
     `is_large` says that no such figure is near 1.
     """
+    if mark != "," and _DECIMAL.fullmatch(text):  # nearly every number, so it must be quick
+        return float(text)
     digits = re.sub(r"[.,]$", "", re.sub(_GAP, "", text))
     marks = re.findall(r"[.,]", digits)
     decimal = marks[-1] if marks and marks.count(marks[-1]) == 1 else None
     if _GROUPED.fullmatch(digits) and decimal != (mark or "."):
         if mark is None and not is_large:
-            raise UnreadableError(f"{text!r} may have a decimal comma or a thousands comma")
+            raise UnreadableError(
+                f"{text!r} may have a decimal comma or a thousands comma. "
+                f"Write {digits.replace(',', '.')} or {digits.replace(',', '')}"
+            )
         decimal = None
     whole, _, fraction = digits.rpartition(decimal) if decimal else (digits, "", "")
     if not re.fullmatch(r"\d*(?:[eE][+-]?\d+)?|\d{1,3}([.,])\d{3}(?:\1\d{3})*", whole):
@@ -72,8 +94,12 @@ def number_of(text: str, mark: DecimalMark, *, is_large: bool = False) -> float:
     return float(re.sub(r"[.,]", "", whole) + (f".{fraction}" if decimal else ""))
 
 
-def count_of(text: str, mark: DecimalMark) -> float:
-    """Parses what should be a whole number, so that `4.096` is 4096, although `2.000` is 2."""
+def number_under(column: str, text: str, mark: DecimalMark) -> float:
+    """Parses a cell that holds only a number. As a count, `4.096` is 4096, but `2.000` is 2."""
+    if not _NUMBER.fullmatch(text):
+        raise UnreadableError(f"{text!r} is not a number")
+    if column in FRACTIONS:
+        return number_of(text, mark, is_large=column.endswith("_mib"))
     number = number_of(text, mark, is_large=True)
     is_grouped = _GROUPED.fullmatch(text) and not number.is_integer()
     return float(re.sub(r"[.,]", "", text)) if is_grouped else number
