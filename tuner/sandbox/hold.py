@@ -11,9 +11,9 @@ import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cache
 from pathlib import Path
 from typing import NoReturn
@@ -28,7 +28,7 @@ VARIABLE = "TUNE_SANDBOX"  # set inside, to the file that lists the caches
 # no daemon, ssh or srun passes it on. trainers/hook has the same numbers.
 _RLIMIT_LOCKS, _MARK = 10, 7_414_213
 NO_SANDBOX = (
-    "tune cannot hold your job here, as the kernel allows neither mount namespaces nor Landlock. "
+    "tune cannot hold your job here, as the kernel allows it no mount namespace or Landlock. "
     "Nothing was run. With --no-sandbox it runs in place, and may overwrite or delete your files"
 )
 _ESCAPED = (
@@ -151,18 +151,27 @@ def best_kind() -> str | None:
     return None
 
 
-def run_held(settings: str, scratch: str, *command: str) -> NoReturn:
-    """Becomes a command under Landlock, for a rank that a container starts outside our processes.
-
-    Such ranks start apart, so they could not share the namespaces of another kind.
-    """
-    Path(scratch).mkdir()
-    hold = json.loads(settings)
-    hold["may_write"].append(str(Path(scratch).parent))
+def output_of(command: Sequence[str], timeout_s: float) -> str:
+    """Runs a short command in the sandbox. Raises `SubprocessError` if it fails or is not held."""
+    folder = Path(tempfile.mkdtemp(prefix="tune-"))
+    settings = [str(kind_here()), json.dumps(asdict(Hold(fills_caches=False))), f"{folder}/held"]
     try:
-        enter(LANDLOCK, Hold(**hold), Path(scratch), ".", ())
+        words = [sys.executable, "-P", "-m", __package__, *settings, *command]
+        done = subprocess.run(words, capture_output=True, text=True, check=True, timeout=timeout_s)
+        return done.stdout
+    finally:
+        remove(folder)
+
+
+def run_held(kind: str, settings: str, scratch: str, *command: str) -> NoReturn:
+    """Becomes a held command. `settings` is a `Hold` as JSON, and `scratch` a folder to make."""
+    Path(scratch).mkdir()
+    here = Path.cwd()
+    try:
+        enter(kind, Hold(**json.loads(settings)), Path(scratch), str(here), command)
     except OSError:
-        sys.exit(NO_SANDBOX.replace("neither mount namespaces nor", "a container no"))
+        sys.exit(NO_SANDBOX)
+    os.chdir(here)
     for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores them
         signal.signal(number, signal.SIG_DFL)
     os.execvp(command[0], command)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.errors import InputError
+from tuner.sandbox.hold import output_of
 from tuner.trainers import accelerate
 from tuner.trainers.config_files import CONFIG_SUFFIXES, read_config
 from tuner.trainers.flags import Flags
@@ -53,8 +54,8 @@ def _trl(call: ToolCall) -> list[str]:
 def _trls_own_config(name: str, call: ToolCall) -> str:
     with suppress(OSError, subprocess.SubprocessError):
         command = [*call.python(), "-c", _FIND_TRL]
-        folder = subprocess.run(command, capture_output=True, text=True, check=True, timeout=60)
-        if (path := Path(folder.stdout.strip(), f"accelerate_configs/{name}.yaml")).is_file():
+        folder = output_of(command, 60)  # a prefix is the user's own code
+        if (path := Path(folder.strip(), f"accelerate_configs/{name}.yaml")).is_file():
             return str(path)
     raise InputError(
         f"--accelerate_config: {name} is no file, nor a config of a TRL that is installed here. "

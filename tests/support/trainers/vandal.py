@@ -1,4 +1,4 @@
-"""A job that changes files at random: `vandal.py SEED [torch]`. It prints what it then sees."""
+"""A job that changes files at random: `vandal.py SEED [torch|forever]`. It prints what it then sees."""
 
 import json
 import os
@@ -54,6 +54,6 @@ def act(rng, with_torch):
 
 if __name__ == "__main__":
     generator = random.Random(int(sys.argv[1]))
-    for _ in range(60):
+    for _ in range(10**9 if "forever" in sys.argv else 60):
         act(generator, "torch" in sys.argv)
     print("sees", json.dumps({name: bool(value) for name, value in contents().items()}), flush=True)

@@ -14,7 +14,7 @@ from tests.support.commands import write
 from tests.support.kernels import AS_A_USER, allowing
 from tests.support.ranks import ROOT
 from tests.support.trainers.vandal import contents
-from tuner.sandbox.hold import KINDS, kind_here
+from tuner.sandbox.hold import KINDS, kind_here, output_of
 from tuner.sandbox.mounts import is_in_memory
 
 pytestmark = pytest.mark.skipif(kind_here() != "overlay", reason="needs an overlay")
@@ -58,6 +58,8 @@ def test_whatever_a_job_does_the_users_files_stay(kind, user, tmp_path):
     jobs += ([sys.executable, VANDAL, str(seed)] for seed in range(1, 8))
     seen = [held(kind, *job, before=user) for job in jobs]
     assert all(each.startswith("sees") for each in seen), seen
+    killed = 'timeout -s KILL 0.5 "$@"; echo $?'
+    assert "137" in held(kind, "sh", "-c", killed, "sh", *jobs[-1], "forever", before=user)
     assert contents() == before
     if kind == "overlay":  # and the job saw what it would have seen in place
         in_place = subprocess.run(jobs[1], capture_output=True, text=True).stdout
@@ -79,6 +81,11 @@ def test_only_what_is_listed_and_the_caches_are_really_written(kind, user, tmp_p
         "home/.cache/huggingface/hub/x",
     }
     assert said.count("cannot create") == (0 if kind == "overlay" else 3)
+
+
+def test_a_short_command_gives_its_output_and_changes_nothing():
+    assert output_of(["sh", "-c", "rm a; ls"], 60).split() == ["b", "ckpt"]
+    assert Path("a").exists()
 
 
 def test_asking_fills_no_cache(tmp_path):

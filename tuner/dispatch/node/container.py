@@ -5,13 +5,13 @@ import os
 import shlex
 import shutil
 import subprocess
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 from tuner import sandbox
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_process import rank_variables
-from tuner.sandbox.hold import VERIFIED
+from tuner.sandbox.hold import LANDLOCK, VERIFIED
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import HOOK_FOLDER
 from tuner.trainers.secrets import revealed
@@ -28,7 +28,6 @@ status=$?
 kill $! 2>/dev/null
 exit $status
 """
-_HOLDER = "import sys\nfrom tuner.sandbox.hold import run_held\nrun_held(*sys.argv[1:])\n"
 
 
 def start_step(task: NodeTask, folder: Path, log: int) -> int:
@@ -38,7 +37,7 @@ def start_step(task: NodeTask, folder: Path, log: int) -> int:
     """
     shutil.copytree(Path(sandbox.__file__).parent, folder / "holder/tuner/sandbox")
     (folder / "holder/tuner/__init__.py").touch()
-    (folder / "holder/__main__.py").write_text(_HOLDER)
+    (folder / "holder/__main__.py").write_text("import tuner.sandbox.__main__")
     for local_rank in range(task.ranks_per_node):
         script = folder / f"task{local_rank}.sh"
         script.write_text(_task_script(task, local_rank, script), encoding="utf-8")
@@ -77,9 +76,11 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
     words = launch.spelled(folder, "python3", str(local_rank))
     if launch.hold:
         python = launch.python if launch.python and not launch.prefix else "python3"
-        settings, scratch = json.dumps(asdict(launch.hold)), str(folder / f"held{local_rank}")
+        # The ranks start apart, so they could not share the namespaces of another kind.
+        hold = replace(launch.hold, may_write=(*launch.hold.may_write, str(folder)))
+        settings = [LANDLOCK, json.dumps(asdict(hold)), str(folder / f"held{local_rank}")]
         words[len(launch.prefix) : len(launch.prefix)] = VERIFIED if launch.prefix else ()
-        words = [python, "-I", "-B", str(folder / "holder"), settings, scratch, *words]
+        words = [python, "-I", "-B", str(folder / "holder"), *settings, *words]
     return _TASK.format(
         log=shlex.quote(str(folder / f"{task.node_rank * task.ranks_per_node + local_rank}.log")),
         exports="\n".join(exports),
