@@ -1,4 +1,4 @@
-"""A job that changes files at random: `vandal.py SEED [torch|forever]`. It prints what it then sees."""
+"""A job that changes files at random, and prints what it sees: `vandal.py SEED [torch|forever]`."""
 
 import json
 import os
