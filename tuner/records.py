@@ -1,4 +1,4 @@
-"""What a trial did. These values are stored, so a field never changes its name or meaning."""
+"""What a trial did. These values are stored, so a change here needs one in `store/migration.py`."""
 
 import math
 import statistics
@@ -99,13 +99,12 @@ class Measurement:
     data_wait_s: float | None = None  # of a step, where the trainer reports it
     context_mib: float | None = None  # on the device, outside the allocator
     mean_s: float | None = None  # of a timed step, with recurring stalls and without a lone one
-    mean_error: float | None = None  # its standard error, as a share of it
+    mean_error: float = _LONE_STEP_ERROR  # its standard error, as a share of it
     resolution_s: float = 0  # the log rounds a step's time to this
     is_steady: bool = True  # False if the steps were still getting faster when it ended
     is_memory_climbing: bool = False
     real_tokens_per_s: float | None = None  # without padding, where the hook counts them
-    slope_error: float = 0  # as a share, where the cost models scaled a short step to a whole one
-    start_s: float | None = None  # from the launch to the end of its first step
+    start_s: float = 0  # from the launch to the end of its first step
     is_whole: bool = False  # it ran whole steps, cold, as its export will
 
     @property
@@ -136,8 +135,6 @@ class Measurement:
     @property
     def error(self) -> float:
         """The standard error of `sustained_s`, as a share of it."""
-        if self.mean_error is None:
-            return math.hypot(standard_error(self.steps_s), self.slope_error)
         return max(_LEAST_ERROR, self.mean_error)
 
     def __str__(self) -> str:
@@ -170,17 +167,16 @@ class Result:
     software: tuple[tuple[str, str], ...] = ()  # each package with its version
     blamed: str | None = None  # the host at fault, where a node may be the cause
     steps: tuple[StepRecord, ...] = ()
-    invocation: str | None = None  # the `tune run` or `resume` that ran it; None in older studies
+    invocation: str | None = None  # the `tune run` or `resume` that ran it
     blames_short_steps: bool = False  # so the study's later trials run whole ones
+    is_settled: bool = False  # its layout gets no other try, whatever the outcome's policy
 
     @property
     def retry(self) -> str:
-        """When its layout gets another try: `never`, `if new` or `always`, as in `Policy`.
-
-        An older study's unexplained failures stay as they were judged.
-        """
-        retry = "always" if self.is_suspected else self.outcome.policy.retry
-        return "never" if retry == "if new" and self.invocation is None else retry
+        """When its layout gets another try: `never`, `if new` or `always`, as in `Policy`."""
+        if self.is_settled:
+            return "never"
+        return "always" if self.is_suspected else self.outcome.policy.retry
 
 
 INTERRUPTED = Result(Outcome.INTERRUPTED, cause="the search was stopped during this trial")
@@ -224,7 +220,7 @@ class Trial:
     @property
     def conditions(self) -> tuple[str | None, frozenset[str]]:
         """The invocation and the hosts that ran it. Times compare only under equal conditions."""
-        if self.result is None or self.result.invocation is None:
+        if self.result is None:
             return None, frozenset()
         return self.result.invocation, frozenset(self.result.hosts)
 
@@ -237,9 +233,11 @@ def needs_whole_steps(trials: Sequence[Trial]) -> bool:
 
 @dataclass(frozen=True)
 class Ending:
-    """Why a study stopped."""
+    """Why a study stopped, and who had won."""
 
     reason: str
     is_cut_short: bool = False  # by a limit in time
     untried: int = 0  # the layouts that were left, if a budget ended the search
     likeliest: tuple[Layout, ...] = ()  # the most promising of those
+    winner: int | None = None  # the number of its trial
+    criteria: str = ""  # `Spec.criteria` at that time; under others, the winner is chosen anew

@@ -28,13 +28,11 @@ def to_yaml(spec: Spec, gpus: int) -> str:
         if spec.baseline == spec.trainer.present:
             leave_out["baseline"] = True
     content = spec.model_dump(mode="json", exclude_defaults=True, exclude=leave_out)
-    if spec.trainer and not content["trainer"].get("launcher"):
-        content["trainer"].pop("launcher", None)
     problem = problem_of(spec, gpus, gpus)
     layouts, knobs = enumerate_layouts(problem), {knob.name: knob for knob in problem.knobs}
     if spec.model and spec.model.arch == "vit":
         del content["model"]["seq"]  # it follows from the image
-    offered = (spec.trainer and spec.trainer.offered) or {}
+    offered = spec.trainer.offered if spec.trainer else {}
 
     def is_written(knob: Knob, allowed: Sequence[Value] | None) -> bool:
         """A switch is left to the installation that runs the spec, unless the user has set it."""

@@ -23,7 +23,7 @@ from tuner.importers.numbers import (
     number_of,
 )
 from tuner.importers.vocabulary import FIGURES, IGNORED, OOM
-from tuner.knobs.layout import Recompute
+from tuner.knobs.knob import Recompute
 from tuner.spec.fields import Arch
 from tuner.spec.validation import problem_with
 from tuner.tables.case_names import columns_in_name

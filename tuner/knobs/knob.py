@@ -6,13 +6,43 @@ features and what an out-of-memory failure rules out all follow from it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
-
-if TYPE_CHECKING:
-    from tuner.knobs.layout import Layout
+from typing import Any, Literal
 
 Value = bool | int | float | str
+Recompute = Literal["none", "selective", "full"]
 SWITCH = (False, True)
+
+
+@dataclass(frozen=True, slots=True)
+class KnobValues:
+    """The values that a `Layout` holds, which are all that a knob's declaration may read.
+
+    The core knobs are typed fields, since rules read them for up to 500,000 layouts.
+    """
+
+    mp: int = 1
+    pp: int = 1
+    cp: int = 1
+    dp: int = 1
+    ep: int = 1
+    gbs: int = 1
+    mbs: int = 1
+    interleave: int = 1
+    scatter_gather: bool = False
+    zero: int = 0
+    recompute: Recompute = "none"
+    recompute_layers: int = 1
+    partition_activations: bool = False
+    sequence_parallel: bool = False
+    own: tuple[tuple[str, Value], ...] = ()  # the user's own knobs, then the trainer's own
+
+    def __getitem__(self, knob: "Knob") -> Any:
+        if knob.name in self.__dataclass_fields__:
+            return getattr(self, knob.name)
+        for name, value in self.own:
+            if name == knob.name:
+                return value
+        return knob.default
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +54,7 @@ class Knob:
     # The value that means off. A user's own knob has None, so every layout names its value.
     default: Value | None = 1
     values: tuple[Value, ...] = ()  # in rising order; empty for a size, which is any count
-    applies: Callable[["Layout"], bool] | None = None  # whether it has an effect in a layout
+    applies: Callable[[KnobValues], bool] | None = None  # whether it has an effect in a layout
     memory: Literal["unknown", "rises", "falls"] = "unknown"  # as its value rises
     # The distance in the sampler's kernel between neighbouring values, or a size and its double.
     distance: float = 0.6
@@ -47,7 +77,7 @@ class Knob:
         """True if the knob is a boolean: either on or off."""
         return isinstance(self.default, bool)
 
-    def has_effect(self, layout: "Layout") -> bool:
+    def has_effect(self, layout: KnobValues) -> bool:
         """False if the layout's other knobs leave this one nothing to do."""
         return self.applies is None or self.applies(layout)
 

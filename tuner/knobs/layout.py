@@ -3,12 +3,10 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
-from typing import Any, Literal, get_args
+from typing import Any, get_args
 
-from tuner.knobs.knob import SWITCH, Knob, Value
+from tuner.knobs.knob import SWITCH, Knob, KnobValues, Recompute, Value
 from tuner.knobs.switches import SWITCHES_BY_NAME
-
-Recompute = Literal["none", "selective", "full"]
 
 MP = Knob("mp", "Tensor parallelism: splits heads, the MLP and the vocabulary.", synonyms=("tp",))
 PP = Knob("pp", "Pipeline stages, under the 1F1B schedule.", distance=0.3)
@@ -85,27 +83,8 @@ _PRINTED_IF_ON = (*CORE[CORE.index(INTERLEAVE) :], CP, EP)
 
 
 @dataclass(frozen=True, slots=True)
-class Layout:
-    """One value for each knob, as `layout[knob]`. A knob that it does not hold has its default.
-
-    The core knobs are typed fields too, since rules read them for up to 500,000 layouts.
-    """
-
-    mp: int = 1
-    pp: int = 1
-    cp: int = 1
-    dp: int = 1
-    ep: int = 1
-    gbs: int = 1
-    mbs: int = 1
-    interleave: int = 1
-    scatter_gather: bool = False
-    zero: int = 0
-    recompute: Recompute = "none"
-    recompute_layers: int = 1
-    partition_activations: bool = False
-    sequence_parallel: bool = False
-    own: tuple[tuple[str, Value], ...] = ()  # the user's own knobs, then the trainer's own
+class Layout(KnobValues):
+    """One value for each knob, as `layout[knob]`. A knob that it does not hold has its default."""
 
     @classmethod
     def of(cls, values: Mapping[str, Any], own_knobs: Sequence[Knob] = ()) -> "Layout":
@@ -115,14 +94,6 @@ class Layout:
             unnamed = knob.values[0] if knob.default is None else knob.default
             layout = layout.with_value(knob, values.get(knob.name, unnamed))
         return layout
-
-    def __getitem__(self, knob: Knob) -> Any:
-        if knob.name in CORE_BY_NAME:
-            return getattr(self, knob.name)
-        for name, value in self.own:
-            if name == knob.name:
-                return value
-        return knob.default
 
     @property
     def micro_batches(self) -> int:

@@ -4,12 +4,8 @@ Their standard deviations are assumed: wider where published gains differ more b
 """
 
 from functools import partial
-from typing import TYPE_CHECKING
 
-from tuner.knobs.knob import SWITCH, Knob
-
-if TYPE_CHECKING:
-    from tuner.knobs.layout import Layout
+from tuner.knobs.knob import SWITCH, Knob, KnobValues
 
 _choice = partial(Knob, level="switch", distance=0.1, time_sd=0.02, memory_sd=0.02)
 _switch = partial(_choice, default=False, values=SWITCH, expert=True)
@@ -190,6 +186,6 @@ SLOW_TO_START = tuple(knob for knob in SWITCHES if knob.start_s)
 OF_EXPERTS = (ETP, DISPATCHER, GROUPED_GEMM, PERMUTE_FUSION, EP_OVERLAP)
 
 
-def added_start_s(layout: "Layout", other: "Layout | None") -> float:
+def added_start_s(layout: KnobValues, other: KnobValues | None) -> float:
     """The seconds that the layout's switches add to a launch, beyond those of `other`."""
     return sum(k.start_s for k in SLOW_TO_START if layout[k] and not (other and other[k]))

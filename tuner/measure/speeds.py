@@ -68,11 +68,9 @@ class Run:
         steps = [step for step in trial.result.steps if step.is_applied]
         times_s = tuple(step.step_s for step in steps) or found.steps_s
         start = next((n for n, step in enumerate(steps) if step.is_timed), 0)
-        error = found.error if found.mean_error is None else found.mean_error
         wander = _WANDER / len(times_s) / max(1, statistics.median(times_s)) if steps else 0
-        speed = math.log(found.sustained_per_s)
-        start_s = found.start_s or max(0, (trial.result.wall_s or 0) - sum(times_s))
-        return cls(trial, trial.layout.effective(), speed, error, wander, times_s, start, start_s)
+        layout, speed = trial.layout.effective(), math.log(found.sustained_per_s)
+        return cls(trial, layout, speed, found.mean_error, wander, times_s, start, found.start_s)
 
     def whole_steps_s(self, limits: TrialLimits) -> float:
         """The least seconds that a whole launch of its layout steps for, after its start."""

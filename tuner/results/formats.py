@@ -118,7 +118,12 @@ def _describe_verdict(verdict: Verdict) -> dict[str, Any]:
 
 def _describe_ending(ending: Ending) -> dict[str, Any]:
     """The JSON's `ending`: why the study stopped, and what a budget left untried."""
-    return vars(ending) | {"likeliest": [layout.as_dict() for layout in ending.likeliest]}
+    return {
+        "reason": ending.reason,
+        "is_cut_short": ending.is_cut_short,
+        "untried": ending.untried,
+        "likeliest": [layout.as_dict() for layout in ending.likeliest],
+    }
 
 
 def to_runs(ranking: Ranking) -> list[Run]:

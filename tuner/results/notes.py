@@ -225,6 +225,8 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
                 f"{passed_over} has {each.spare:.1%} of the device to spare, under the "
                 f"{headroom:.0%} of `headroom`."
             )
+        elif each is ranking.leader and each not in tied:
+            found.append(f"{passed_over} a finished study keeps the winner that it named.")
     if len({run.trial.conditions for run in ranking.runs}) > 1:
         found.append(
             "Trials ran on other nodes or before a resume. Speeds are scaled to the last trial's."

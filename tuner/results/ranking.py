@@ -59,8 +59,16 @@ class Ranking:
 
     @cached_property
     def allowed(self) -> list[LayoutResult]:
-        """Those of them that may win."""
-        return contenders(self.ranked)
+        """Those of them that may win, with the one that has won."""
+        found, won = set(contenders(self.ranked)), self._stored_winner
+        return [each for each in self.ranked if each in found or won in each.whole_runs]
+
+    @cached_property
+    def _stored_winner(self) -> Trial | None:
+        """The trial that won as the study ended, unless the spec has since changed who may win."""
+        if self.ending is None or self.ending.criteria != self.job.spec.criteria:
+            return None
+        return next((trial for trial in self.trials if trial.number == self.ending.winner), None)
 
     @property
     def leader(self) -> LayoutResult | None:
@@ -72,7 +80,8 @@ class Ranking:
         """The verdict as things stand; None until a layout that may win has run whole."""
         if not self.allowed:
             return None
-        return verdict_of(self.speeds, self.ranked, self.allowed, self.job.spec.final.finalists)
+        most = self.job.spec.final.finalists
+        return verdict_of(self.speeds, self.ranked, self.allowed, most, self._stored_winner)
 
     @property
     def verdict(self) -> Verdict | None:

@@ -22,12 +22,7 @@ class Finalist:
     runs: tuple[Trial, ...]  # those that count
     set_aside: tuple[Trial, ...]  # far slower than their repeats
     is_tied: bool  # for first place
-
-    @property
-    def trial(self) -> Trial:
-        """Its median run; of two, the slower."""
-        by_speed = sorted(self.runs, key=lambda trial: Run.of(trial).speed)
-        return by_speed[(len(by_speed) - 1) // 2]
+    trial: Trial  # the run that stands for it
 
 
 @dataclass(frozen=True)
@@ -46,11 +41,16 @@ class Verdict:
 
 
 def verdict_of(
-    speeds: Speeds, ranked: Sequence[LayoutResult], allowed: Sequence[LayoutResult], most: int
+    speeds: Speeds,
+    ranked: Sequence[LayoutResult],
+    allowed: Sequence[LayoutResult],
+    most: int,
+    won: Trial | None,
 ) -> Verdict | None:
     """Picks the winner among `allowed`, or returns None if none of them has run whole.
 
     Both lists are fastest first. The `most` fastest are finalists, with all that were repeated.
+    `won` is the winning trial of a study that has ended, and no other is picked then.
     """
     proven = [each for each in allowed if each.whole_runs]
     if not proven:
@@ -67,17 +67,21 @@ def verdict_of(
     leads = {each: x for each, x in leads.items() if x.low <= 1 and x.value <= 1 + _WIDEST_TIE}
     near = (each for each, lead in leads.items() if lead.value <= 1 + _FOR_MEMORY)
     winner = min((fastest, *near), key=lambda each: each.peak_mib)
+    winner = next((each for each in proven if won in each.whole_runs), winner)
+    tied = {fastest, *leads} if leads and winner in (fastest, *leads) else set()
     aside = {
         r.trial.number for r, is_so in zip(speeds.runs, speeds.is_disturbed, strict=True) if is_so
     }
 
     def finalist(each: LayoutResult) -> Finalist:
+        runs = tuple(run for run in each.whole_runs if run.number not in aside)
         return Finalist(
             each,
             speeds.interval(each.key),
-            tuple(run for run in each.whole_runs if run.number not in aside),
+            runs,
             tuple(run for run in each.whole_runs if run.number in aside),
-            is_tied=bool(leads) and (each is fastest or each in leads),
+            is_tied=each in tied,
+            trial=won if won and won in each.whole_runs else _median(runs),
         )
 
     speedup = None
@@ -95,3 +99,8 @@ def verdict_of(
     too_close = sorted(others, key=lambda e: chance_within(_FAR, e))[:2] if is_in_doubt else []
     results = tuple(map(finalist, dict.fromkeys([winner, *chosen])))
     return Verdict(results, speedup, chance_within(CLOSE, *others), tuple(too_close))
+
+
+def _median(runs: Sequence[Trial]) -> Trial:
+    """The run of median speed; of two, the slower."""
+    return sorted(runs, key=lambda trial: Run.of(trial).speed)[(len(runs) - 1) // 2]

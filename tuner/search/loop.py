@@ -116,8 +116,12 @@ class Search:
         return SearchEnd(limit, left, is_cut_short=True, untried=self._likeliest(left, trials))
 
     def record(self, end: SearchEnd) -> SearchEnd:
-        """Stores why the study has stopped, and returns that."""
+        """Stores why the study has stopped and who has won, and returns the former."""
         ending = Ending(end.reason, end.is_cut_short, len(end.untried), (*end.untried[:_NAMED],))
+        ranking = self.ranking_of and self.ranking_of(self.study.trials())
+        if ranking and ranking.standing:
+            winner = ranking.standing.winner.trial.number
+            ending = replace(ending, winner=winner, criteria=ranking.job.spec.criteria)
         self.study.end(None if end.is_a_failure else ending)
         return end
 

@@ -1,5 +1,7 @@
 """The spec's fields."""
 
+import hashlib
+import json
 import re
 from typing import Annotated, Literal
 
@@ -64,6 +66,8 @@ NO_MASTER = "no-master"  # a feature: the optimizer updates the half-precision w
 CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_HOOK = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
+WITHOUT_HOOK = "without-hook"  # a feature: its trials are timed by the trainer's own log
+PRECISION_BY_FLAG = "precision-by-flag"  # a feature: no launcher tells its ranks the precision
 RUN_SAMPLES = "run_samples"  # one of a command's `sizes`: all that its run trains on
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -76,7 +80,9 @@ VariableName = Annotated[str, StringConstraints(pattern=r"^[A-Za-z_][A-Za-z0-9_]
 class Launcher(Frozen):
     """What the launcher in the user's command would have given each rank."""
 
-    name: Literal["none", "torchrun", "deepspeed", "accelerate", "srun"] = "none"
+    # `none` is a command that names no launcher. `bare` adds none of a launcher's own variables.
+    name: Literal["none", "torchrun", "deepspeed", "accelerate", "srun", "bare"] = "none"
+    env: dict[VariableName, Text] = Field(default_factory=dict)  # set whatever the shell has
     local_rank_flag: Literal["--local_rank", "--local-rank"] | None = None
     threads: Count | Literal["share"] | None = None  # OpenMP's; `share` is cores over ranks
     gpu_ids: tuple[Annotated[str, Field(coerce_numbers_to_str=True)], ...] = ()  # on each node
@@ -92,7 +98,7 @@ class Command(Frozen):
     kind: Annotated[str, BeforeValidator(lower)]
     command: Annotated[tuple[Text, ...], Field(min_length=1)]  # for one rank, with no launcher
     prefix: tuple[Text, ...] = ()  # before it, such as `apptainer exec`
-    launcher: Launcher | None = None  # None in a study from before launchers were recorded
+    launcher: Launcher = Launcher()
     directory: Text
     trial_args: Annotated[tuple[Text, ...], from_text(split_words)] = ()
     may_write: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # outside the sandbox
@@ -106,11 +112,11 @@ class Command(Frozen):
     fsdp_json: str | None = None
     resolved: tuple[Text, ...] = ()  # settings from a config file or a recipe, as flags
     config_digest: str | None = None  # of the config file that ranks read
-    notices: tuple[str, ...] | None = None  # None in a study from before trainers were asked
+    notices: tuple[str, ...] = ()  # what was not understood, or is not modelled
     rejected: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # layouts, by the reason
     switches: dict[str, OwnValue] = Field(default_factory=dict)  # those that the command has on
-    # The values to search of each switch that this installation has. None in an older study.
-    offered: dict[str, tuple[OwnValue, ...]] | None = None
+    # The values to search of each switch that this installation has.
+    offered: dict[str, tuple[OwnValue, ...]] = Field(default_factory=dict)
     captured_from: tuple[Text, ...] = ()  # the words after `--capture --`
     captured: tuple[Text, ...] = ()  # the whole command that those words launched
 
@@ -209,12 +215,12 @@ class Spec(Frozen):
     @property
     def gpu_ids(self) -> tuple[str, ...]:
         """The GPUs that the command chooses on each node, in its order. Empty for any."""
-        return self.trainer.launcher.gpu_ids if self.trainer and self.trainer.launcher else ()
+        return self.trainer.launcher.gpu_ids if self.trainer else ()
 
     @property
     def container(self) -> tuple[str, ...]:
         """The Pyxis options of the command's srun. Empty if it has none."""
-        return self.trainer.launcher.container if self.trainer and self.trainer.launcher else ()
+        return self.trainer.launcher.container if self.trainer else ()
 
     @property
     def tokens_per_sample(self) -> int:
@@ -247,6 +253,14 @@ class Spec(Frozen):
     def layers(self) -> int:
         """The model's number of layers. For an unknown model, enough for any pipeline."""
         return self.model.layers if self.model else MOST_LAYERS
+
+    @property
+    def criteria(self) -> str:
+        """A digest of the settings that decide which layouts may win."""
+        space = {"gbs", "knobs", "own_knobs", "layouts", "mp_across_nodes"}
+        stated = self.model_dump(mode="json", include=space, exclude_defaults=True)
+        text = json.dumps([stated, self.headroom, self.final.check_loss], sort_keys=True)
+        return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def sandboxed(self, is_on: bool) -> "Spec":
         """Returns a copy whose command runs in the sandbox, or else in place."""

@@ -6,7 +6,7 @@ from tuner.errors import InputError
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import NEEDS_HOOK, STATES_MODEL, Spec
 from tuner.store.folder import StudyFolder
-from tuner.trainers.accelerate import VARIABLE_PREFIXES
+from tuner.store.migration import keep_a_bare_launcher
 
 _READING = {"present", "features", "sizes", "notices", "resolved", "fsdp_json"}
 _READING |= {"switches", "offered"}
@@ -31,11 +31,7 @@ def as_begun(request: Request, stored: Job) -> Request:
             content["model"] = before.model
     if then.captured and not now.captured:  # a job is given the command, and not the script
         content["trainer"] |= then.model_dump(include={"captured", "captured_from"})
-    if before.trainer.launcher is None:
-        content["trainer"]["launcher"] = None
-        for name in spec.env.keys() - before.env.keys():
-            if name.startswith(VARIABLE_PREFIXES):
-                del content["env"][name]
+    keep_a_bare_launcher(content, before)
     return request.model_copy(update={"spec": Spec.model_validate(content)})
 
 
@@ -70,7 +66,7 @@ def _conditions(job: Job) -> dict[str, object]:
     spec = job.spec
     model = spec.model.model_dump() | {"ffn": spec.model.ffn_size} if spec.model else {}
     trainer = spec.trainer
-    launcher = dict(trainer.launcher or ()) if trainer else {}
+    launcher = dict(trainer.launcher) if trainer else {}
     for name in ("gpu_ids", "dropped"):  # other GPUs of the same kind are like other nodes
         launcher.pop(name, None)
     return {

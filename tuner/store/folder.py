@@ -17,7 +17,7 @@ from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.spec.job import Job
 from tuner.store.files import replace_keeping, write_atomically
-from tuner.trainers.hiding import without_secrets
+from tuner.store.migration import migrated_job
 
 FORMAT = 1
 _JOBS_MARK = ".tune"
@@ -143,8 +143,7 @@ class StudyFolder:
                     f"{self.settings} has format {stored['format']}, and this tune reads format "
                     f"{FORMAT}. Upgrade tune to open it."
                 )
-            job = Job.model_validate(stored["job"])
-            return job.model_copy(update={"spec": without_secrets(job.spec, is_stored=True)})
+            return migrated_job(stored["job"])
         except ValidationError as error:
             first = error.errors()[0]
             problem = f"job.{'.'.join(map(str, first['loc']))}: {first['msg']}"

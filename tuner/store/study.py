@@ -14,10 +14,11 @@ from pydantic import TypeAdapter
 
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.records import INTERRUPTED, Ending, Outcome, Phase, Result, Trial
+from tuner.records import INTERRUPTED, Ending, Phase, Result, Trial
 from tuner.space.coding import Coding
 from tuner.store.folder import StudyFolder
 from tuner.store.ledger import read_ledger
+from tuner.store.migration import migrated_ending, migrated_result
 
 STUDY_NAME = "tune"
 _STATES = {"complete": TrialState.COMPLETE, "pruned": TrialState.PRUNED, "failed": TrialState.FAIL}
@@ -101,6 +102,8 @@ class Study:
         self._storage = storage
         self._study = optuna.load_study(study_name=STUDY_NAME, storage=storage)
         self._ended: dict[int, Trial] = {}  # these never change, so each is read once
+        # Why the study stopped and who had won; None while it runs, and after an interruption.
+        self.ending = _ENDING.validate_python(self._study.user_attrs.get("ending"))
 
     @classmethod
     def open(cls, folder: StudyFolder) -> "Study":
@@ -112,6 +115,8 @@ class Study:
         for frozen in study._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             trial = _trial_of(frozen)
             study.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
+        if study.ending:  # a migrated one is stored before its sources can change
+            study.end(study.ending)
         return study
 
     @classmethod
@@ -126,22 +131,12 @@ class Study:
         self._ended = {trial.number: trial for trial in trials if trial.result}
         return trials
 
-    @property
-    def ending(self) -> Ending | None:
-        """Why the study stopped; None while it runs, and after an interruption."""
-        if "ending" in (stored := self._study.user_attrs):
-            return _ENDING.validate_python(stored["ending"])
-        # Earlier releases stored none, and ended with a run of the final.
-        last = self.trials()[-1:]
-        cut = (None, Outcome.INTERRUPTED)
-        is_over = last and last[0].phase == "confirm" and last[0].outcome not in cut
-        return Ending("the final is over") if is_over else None
-
     def end(self, ending: Ending | None) -> None:
         """Records why the study stopped, or with None that it goes on."""
         stored = _ENDING.dump_python(ending, mode="json")
         if self._study.user_attrs.get("ending", ...) != stored:
             self._study.set_user_attr("ending", stored)
+        self.ending = ending
 
     def begin(self, sampler: BaseSampler, coding: Coding, phase: Phase) -> Trial:
         """Has the sampler choose a layout, and records a running trial of it.
@@ -185,7 +180,9 @@ def _load(folder: StudyFolder) -> Study | None:
         if not storage.get_all_studies():
             return None
         study = Study(storage)
-        _ = study.trials(), study.ending
+        trials = study.trials()
+        if "ending" not in study._study.user_attrs and trials:
+            study.ending = migrated_ending(trials, folder.script, folder.read_job().spec)
     except (ValueError, KeyError, TypeError, AssertionError) as error:
         raise InputError(
             f"{folder.journal} is damaged ({type(error).__name__}: {error}). "
@@ -199,6 +196,6 @@ def _trial_of(frozen: FrozenTrial) -> Trial | None:
     attributes = frozen.user_attrs
     if "layout" not in attributes:
         return None
-    result = _RESULT.validate_python(attributes["result"]) if "result" in attributes else None
+    result = migrated_result(attributes["result"]) if "result" in attributes else None
     layout = _LAYOUT.validate_python(attributes["layout"])
     return Trial(frozen.number, layout, result, attributes["phase"])

@@ -79,7 +79,6 @@ def judged(request: Request, notify: Notify) -> Spec:
         )
     )
     launches = [trainer.launch(job, layout, "search") for layout in candidates]
-    assert command.launcher is not None
     # Its own command is checked on its own ranks, and each candidate on those of the search.
     ranks, directory = command.sizes.get("ranks", gpus), Path(command.directory)
     line = CommandLine(

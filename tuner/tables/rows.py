@@ -9,7 +9,8 @@ from typing import Annotated, Any, Literal, Self
 from annotated_types import Gt, Interval
 from pydantic import BeforeValidator, ConfigDict, Field, NonNegativeFloat, model_validator
 
-from tuner.knobs.layout import CORE_BY_NAME, Recompute
+from tuner.knobs.knob import Recompute
+from tuner.knobs.layout import CORE_BY_NAME
 from tuner.spec.fields import Arch, Count, Frozen, lower
 
 Figure = Annotated[float, Gt(0)]

@@ -120,20 +120,27 @@ class SecretHider:
         return f"{{secret:{variable}}}"
 
 
-def known_secrets(listed: Sequence[str]) -> dict[str, str]:
-    """This process's secret variables: those `listed`, and those that look like secrets."""
+def known_secrets(listed: Sequence[str], environ: Mapping[str, str] = os.environ) -> dict[str, str]:
+    """The secret variables: those `listed`, and those that look like secrets."""
     return {
         name: value
-        for name, value in os.environ.items()
+        for name, value in environ.items()
         if name in listed or (len(value) >= SHORTEST and is_secret(name, value))
         if name.isascii() and name.isidentifier()
     }
 
 
-def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
-    """The spec with references in place of its secrets, which move to `os.environ`.
+def without_secrets(spec: Spec) -> Spec:
+    """The spec with references in place of its secrets, which move to `os.environ`."""
+    hidden, secrets = split_secrets(spec, os.environ)
+    os.environ.update(secrets)
+    return hidden
 
-    An older study may hold secrets. With `is_stored`, they never replace a variable that is set.
+
+def split_secrets(spec: Spec, environ: Mapping[str, str]) -> tuple[Spec, dict[str, str]]:
+    """The spec with references in place of its secrets, and their values by variable.
+
+    The secrets in `environ` are hidden too, wherever the spec holds them.
     """
     moved = {
         name: value
@@ -142,8 +149,7 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
     }
     passed_on = [name for name, value in spec.env.items() if value == f"{{secret:{name}}}"]
     listed = tuple(dict.fromkeys([*spec.secrets, *moved, *passed_on]))
-    known = {k: v for k, v in known_secrets(listed).items() if k in listed or not is_stored}
-    hider = SecretHider(known | moved)
+    hider = SecretHider(known_secrets(listed, environ) | moved)
     env = {k: hider.value(k, v) for k, v in spec.env.items() if k not in (*moved, *passed_on)}
     changes: dict[str, object] = {"env": env, "secrets": listed}
     if trainer := spec.trainer:
@@ -157,9 +163,7 @@ def without_secrets(spec: Spec, *, is_stored: bool = False) -> Spec:
             "deepspeed_json": trainer.deepspeed_json and hider.json(trainer.deepspeed_json),
         }
         changes["trainer"] = trainer.model_copy(update=parts)
-    found = moved | hider.found
-    os.environ.update({k: v for k, v in found.items() if not (is_stored and k in os.environ)})
-    return spec.model_copy(update=changes)
+    return spec.model_copy(update=changes), moved | hider.found
 
 
 def json_without_secrets(text: str) -> str:

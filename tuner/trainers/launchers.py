@@ -23,7 +23,8 @@ TORCHRUN_DEFAULTS = {
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1",
 }
 _TORCHRUN_RANK = {"ROLE_RANK": "$RANK", "ROLE_WORLD_SIZE": "$WORLD_SIZE"}
-_RANK_VARIABLES = {
+_RANK_VARIABLES: dict[str, dict[str, str]] = {
+    "bare": {},
     "deepspeed": {"CROSS_RANK": "$GROUP_RANK", "CROSS_SIZE": "$GROUP_WORLD_SIZE"},
     "srun": {
         "SLURM_PROCID": "$RANK",
@@ -138,8 +139,7 @@ def as_launched(launch: Launch, job: Job, head: int, *, offloads: bool = False) 
     """
     trainer = job.spec.trainer
     launcher = trainer.launcher if trainer else Launcher()
-    if launcher is None:  # the study is older than this record, and all its trials ran this way
-        return replace(launch, env={"OMP_NUM_THREADS": "1", **launch.env})
+    launch = replace(launch, env={**launcher.env, **launch.env})
     is_like_torchrun = launcher.name not in _RANK_VARIABLES
     defaults = dict(TORCHRUN_DEFAULTS if is_like_torchrun else {})
     if threads := _threads(launcher, job, offloads):

@@ -154,7 +154,7 @@ def spec_of(
         "kind": trainer.kind,
         "command": line.command,
         "prefix": line.prefix,
-        "launcher": section.get("launcher", {}) if is_bare else line.launcher,
+        "launcher": (launcher or {}) if is_bare else line.launcher,
         "directory": str(line.directory),
         "present": present and {**present, "dp": None, "gbs": None},
         "switches": offer.on,
@@ -194,24 +194,15 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
     found = [f"training.data: {path} is not found on this machine" for path in missing]
     if spec.trainer and not spec.trainer.sandbox:
         found.append("The sandbox is off, so trials may overwrite or delete your files")
-    if spec.trainer and spec.trainer.launcher and (dropped := spec.trainer.launcher.dropped):
+    if spec.trainer and (dropped := spec.trainer.launcher.dropped):
         found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
-    if spec.trainer and spec.trainer.launcher is None:
-        found.append(
-            "This study began in an earlier tune, so its ranks keep one thread and get nothing of "
-            "your launcher's own, such as --local_rank or its GPUs. A new --study changes that"
-        )
     own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
-    is_older = spec.trainer is not None and spec.trainer.offered is None
-    later = [k for k in own_knobs if k.is_searched and not hasattr(spec.knobs, k.name)]
-    names = [k.name for k in later if k.level != "switch"] + ["switches"] * bool(later and is_older)
-    if names:
-        found.append(
-            f"This study began before tune searched {', '.join(names)}. A new --study does"
-        )
+    searched = (k.name for k in own_knobs if k.is_searched and k.level != "switch")
+    if names := ", ".join(name for name in searched if not hasattr(spec.knobs, name)):
+        found.append(f"This study began before tune searched {names}. A new --study does")
     if spec.model and spec.model.rough:
         found.append("The model is of a family that tune does not know, so predictions are rough")
-    found += (spec.trainer and spec.trainer.notices) or ()
+    found += spec.trainer.notices if spec.trainer else ()
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
 

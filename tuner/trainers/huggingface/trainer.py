@@ -20,7 +20,9 @@ from tuner.spec.schema import (
     NEEDS_HOOK,
     NO_MASTER,
     PLAIN_ATTENTION,
+    PRECISION_BY_FLAG,
     UNEVEN_LENGTHS,
+    WITHOUT_HOOK,
     Command,
     Spec,
 )
@@ -184,7 +186,8 @@ class HuggingFace(UsersTrainer):
         precision = context.job.precision
         # DeepSpeed's "auto" reads the Trainer's flag, and not accelerate's variable.
         is_accelerates = context.env.get("ACCELERATE_MIXED_PRECISION") == precision
-        needs_flag = (command.deepspeed_json and is_accelerates) or command.launcher is None
+        is_by_flag = PRECISION_BY_FLAG in command.features
+        needs_flag = (command.deepspeed_json and is_accelerates) or is_by_flag
         if needs_flag and precision != "fp32" and not found.flags.is_on(precision):
             settings[precision] = True
         if context.job.device == "cpu" and dialect is not AXOLOTL:
@@ -200,8 +203,8 @@ class HuggingFace(UsersTrainer):
         )
 
     def probe_hook(self, spec: Spec) -> Mapping[str, str]:
-        is_older = command_of(spec).notices is None  # its trials were timed without the hook
-        return {} if is_older else hook_files({"family": "huggingface"})
+        is_off = WITHOUT_HOOK in command_of(spec).features
+        return {} if is_off else hook_files({"family": "huggingface"})
 
     def shortens(self, job: Job, layout: Layout) -> bool:
         return job.hardware.has_hook and bool(self.probe_hook(job.spec))

@@ -54,7 +54,7 @@ def _read_every(settings: Settings) -> dict[str, Any]:
 
 
 def _write_every(flags: Flags, context: LaunchContext) -> Flags:
-    is_offered = RECOMPUTE_EVERY.name in (context.command.offered or ())
+    is_offered = RECOMPUTE_EVERY.name in context.command.offered
     if context.layout.recompute != "selective" or not is_offered:
         return flags
     return flags.setting([(_EVERY, context.layout[RECOMPUTE_EVERY] or "op")])
