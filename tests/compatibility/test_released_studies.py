@@ -14,13 +14,16 @@ from tests.support.jobs import ran
 from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
 from trials import arguments
+from tuner.results.notes import notes
 from tuner.results.ranking import read_ranking
 from tuner.search.loop import Proposal, SearchEnd
 from tuner.space.enumeration import enumerate_layouts
+from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
+from tuner.study.session import run_study
 from tuner.trainers.registry import problem_of, problem_of_job
 from tuner.trainers.specs import load_spec
 
@@ -99,6 +102,59 @@ def test_a_finished_study_keeps_its_winner_and_speeds_and_needs_no_repeat(
     assert (verdict.speedup and round(verdict.speedup.value, 4)) == speedup
     job = ranking.job.model_copy(update={"spec": ranking.job.spec.overridden(trials=3)})
     assert isinstance(search_of(job, Study.open(folder), print).next_proposal(), SearchEnd)
+
+
+def rewrite(path, old, new):
+    assert old in path.read_text()
+    path.write_text(path.read_text().replace(old, new))
+
+
+def test_the_winner_is_the_one_that_its_release_named_and_not_todays():
+    folder = StudyFolder(Path("tie"))
+    ranking = read_ranking(folder)
+    assert (ranking.best.number, ranking.best.layout.mbs) == (3, 1)
+    folder.script.unlink()
+    assert read_ranking(folder).verdict.winner.trial.layout.mbs == 2
+
+
+@pytest.mark.parametrize(("name", "best"), [("tie", 3), ("two-finalists", 5)])
+def test_a_resume_runs_nothing_and_moves_the_winner_into_the_journal(name, best):
+    folder = StudyFolder(Path(name))
+    job, trials = folder.read_job(), read_ranking(folder).trials
+    assert isinstance(search_of(job, Study.open(folder), print).next_proposal(), SearchEnd)
+    folder.script.unlink()
+    assert run_study(job, folder, lambda _: None).ranking.best.number == best
+    assert f", trial {best}\n" in folder.script.read_text()
+    assert (read_ranking(folder).best.number, read_ranking(folder).trials) == (best, trials)
+
+
+def test_a_winner_that_is_slower_by_todays_figures_says_so():
+    folder = StudyFolder(Path("race"))
+    slowest = read_ranking(folder).verdict.results[-1].trial
+    folder.script.write_text(f"# Study:    t in fp32, trial {slowest.number}\n")
+    ranking = read_ranking(folder)
+    assert ranking.best == slowest
+    assert not any(each.is_tied for each in ranking.verdict.results)
+    assert "keeps the winner that it named" in " ".join(notes(ranking))
+
+
+def test_a_final_that_was_cut_short_names_no_winner():
+    rewrite(Path("tie/launch.sh"), ", over 2 runs", "")
+    Path("race/launch.sh").write_text("# Study:    t in fp32, trial 3\n# NOT CONFIRMED: the\n")
+    assert [read_ranking(StudyFolder(Path(name))).verdict for name in ("tie", "race")] == [None] * 2
+
+
+@pytest.mark.parametrize("name", STUDIES)
+def test_its_spec_run_again_is_the_same_study_with_the_same_criteria(name):
+    folder = StudyFolder(Path(name))
+    stored = folder.read_job()
+    spec = load_spec(f"{name}.yaml", gpus=stored.gpus)
+    if spec.trainer:  # its folder and its Python were another machine's
+        place = stored.spec.trainer.model_dump(include={"directory", "command"})
+        spec = spec.model_copy(update={"trainer": spec.trainer.model_copy(update=place)})
+    again = as_begun(stored.model_copy(update={"spec": spec}), stored)
+    refuse_changes(folder, stored, again)
+    assert again.spec.criteria == stored.spec.criteria
 
 
 def test_the_trainer_takes_the_flags_of_an_exported_script():

@@ -29,7 +29,7 @@ class Steps:
 
     @classmethod
     def of(cls, trial: Trial) -> Self:
-        """The steps as they ran. Without their records, the measurement gives the timed whole ones."""
+        """The steps as they ran. A trial with no records of them shows only timed, whole ones."""
         found = trial.measurement
         timed: Kind = "short" if found and found.source == "extrapolated" else "timed"
         records = trial.result.steps if trial.result else ()

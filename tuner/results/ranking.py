@@ -113,7 +113,9 @@ class Ranking:
             run_s=run_s,
             spent_s=spent_s,
         )
-        allowed = [each.key for each in self.allowed]
+        # A finished study owes no run to a layout that its final left out.
+        is_over = self._stored_winner and self.ending and not self.ending.is_cut_short
+        allowed = [each.key for each in self.allowed if each.whole_runs or not is_over]
         doubts_loss = any(each.fault for each in takewhile(lambda e: e is not leader, self.ranked))
         settings = spec.trial, spec.final
         return Rule(self.runs, allowed, baseline, price, *settings, cold_start_s, doubts_loss)

@@ -259,7 +259,8 @@ class Spec(Frozen):
         """A digest of the settings that decide which layouts may win."""
         space = {"gbs", "knobs", "own_knobs", "layouts", "mp_across_nodes"}
         stated = self.model_dump(mode="json", include=space, exclude_defaults=True)
-        text = json.dumps([stated, self.headroom, self.final.check_loss], sort_keys=True)
+        limits = [self.headroom, self.final.finalists, self.final.check_loss]
+        text = json.dumps([stated, limits], sort_keys=True)
         return hashlib.sha256(text.encode()).hexdigest()[:16]
 
     def sandboxed(self, is_on: bool) -> "Spec":

@@ -50,6 +50,17 @@ def test_a_tie_is_called_one_and_goes_to_the_lower_peak():
     assert re.match("It is tied with .*mbs2 .*, and has the lower memory peak", notes(ranking)[0])
 
 
+def test_the_stored_winner_holds_until_the_spec_changes_who_may_win():
+    job, study = job_with(), Study.in_memory()
+    times = script({1: 1.3, 2: 1.2, 4: 1}, peaks={4: 97})
+    ranking, _ = run_search(job, times, study)
+    assert (study.ending.winner, ranking.best.layout.mbs) == (ranking.best.number, 2)
+    longer = job.model_copy(update={"spec": job.spec.overridden(trials=99)})
+    assert longer.spec.criteria == study.ending.criteria
+    ranking, _ = run_search(job_with(headroom="1%"), times, study)
+    assert (study.ending.winner, ranking.best.layout.mbs) == (ranking.best.number, 4)
+
+
 def test_a_winner_without_headroom_gives_way():
     ranking, _ = run_search(job_with(), script({1: 1.3, 2: 1.2, 4: 1}, peaks={4: 97}))
     assert ranking.best.layout.mbs == 2
