@@ -13,7 +13,7 @@ from typing import get_args
 from tuner.importers.figures import FAILURE, OUT_OF_MEMORY, CellValues, read_figures, says_oom
 from tuner.importers.headings import Heading, heading_of
 from tuner.importers.vocabulary import FIGURES, IGNORED, OOM
-from tuner.knobs.layout import Recompute
+from tuner.knobs.knob import Recompute
 from tuner.spec.fields import Arch
 from tuner.tables.case_names import columns_in_name
 from tuner.tables.numbers import FRACTIONS, UNIT, DecimalMark, number_under

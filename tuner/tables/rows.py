@@ -17,7 +17,8 @@ from pydantic import (
     model_validator,
 )
 
-from tuner.knobs.layout import CORE_BY_NAME, Recompute
+from tuner.knobs.knob import Recompute
+from tuner.knobs.layout import CORE_BY_NAME
 from tuner.spec.fields import Arch, Count, Frozen, lower
 from tuner.spec.validation import problem_with
 
