@@ -50,7 +50,7 @@ class Step:
     resolution_s: float = 0  # the log has rounded `step_s` to this
     # This rank's own share, where no rank knows the whole step's. The loss is their mean.
     rank_loss: float | None = None
-    rank_tokens: int | None = None  # of the whole step, also in a short one
+    rank_tokens: int | None = None
 
 
 @dataclass(frozen=True)

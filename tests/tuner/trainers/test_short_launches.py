@@ -1,14 +1,10 @@
-"""Which launches the hook shortens, and what it picks. tests/system runs the real trainers."""
-
-import random
-import statistics
+"""Which launches the hook shortens. tests/system runs the real torchtitan."""
 
 import pytest
 
 from tests.support.commands import Reading, write
 from tuner.logs.readings import Step
 from tuner.logs.torchtitan import TorchtitanLog
-from tuner.trainers.hook.huggingface_short import typical
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 RUN = "torchrun --nproc-per-node 8"
@@ -26,15 +22,20 @@ def is_short(launch):
     return '"short_counts": [' in launch.hook.get("sitecustomize.py", "")
 
 
-@pytest.mark.parametrize("command", [TRAINER, TITAN])
-def test_only_search_trials_with_the_hook_are_short(command):
-    job = hooked(command)
+def test_only_search_trials_with_the_hook_are_short():
+    job = hooked(TITAN)
     assert is_short(job.launch("search"))
     assert not is_short(job.launch("confirm"))
     assert not job.launch("export").hook
-    assert not is_short(hooked(command, has_hook=False).launch("search"))
+    assert not is_short(hooked(TITAN, has_hook=False).launch("search"))
     write({"whole.yaml": "trial: {shorten: false}"})
-    assert not is_short(hooked(command, source="whole.yaml").launch("search"))
+    assert not is_short(hooked(TITAN, source="whole.yaml").launch("search"))
+
+
+def test_the_trainer_runs_whole_steps_even_if_a_spec_asks_for_short_ones():
+    write({"short.yaml": "trial: {shorten: true}"})
+    job = hooked(TRAINER, source="short.yaml")
+    assert job.launch("search") == job.launch("confirm")
 
 
 def test_a_torchtitan_pipeline_is_short_only_if_a_step_fills_it_once():
@@ -50,18 +51,6 @@ def test_a_torchtitan_with_config_functions_runs_whole_steps():
     job = hooked(f"{RUN} -m torchtitan.train --module llama3 --config llama3_8b {batch}")
     assert job.baseline.micro_batches == 64
     assert not is_short(job.launch("search"))
-
-
-def test_a_few_typical_micro_batches_have_the_steps_mean_size():
-    draw = random.Random(0)
-    sizes = [int(draw.lognormvariate(5, 0.7)) for _ in range(64)]
-    for count in (1, 4):
-        chosen = typical(sizes, count, with_largest=False)
-        assert len(set(chosen)) == count
-        mean = statistics.mean(sizes[place] for place in chosen)
-        assert mean == pytest.approx(statistics.mean(sizes), rel=0.03)
-    assert sizes[typical(sizes, 4, with_largest=True)[-1]] == max(sizes)
-    assert typical([], 0, with_largest=True) == []
 
 
 def test_a_torchtitan_step_has_the_count_that_the_hook_gave_for_it():

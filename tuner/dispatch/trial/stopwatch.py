@@ -125,8 +125,7 @@ class Stopwatch:
         timed = [s for s, r in zip(self._steps, self.records, strict=True) if r.is_timed]
         waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
         counted = {s: n for s in timed if (n := self.real_tokens.get(s.number))}
-        # A short step reports the tokens of the whole one.
-        counted_s = sum(mean_s if is_short else step.step_s for step in counted)
+        counted_s = sum(step.step_s for step in counted)
         has_short = any(self._count(step) != self._whole for step in self._steps)
         return Measurement(
             steps_s=tuple(steps_s),

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 from . import after_import, answer, is_asking, leave, plain_fields, say, settings
-from .huggingface_short import ShortSteps
 
 _OFF = {
     "push_to_hub": False,
@@ -103,7 +102,7 @@ def _patch_trainer(module: Any) -> None:
             _describe(given.get("model"), given.get("args"))
             leave()
         original(trainer, *positional, **named)
-        _Stopwatch(trainer, module.Trainer)
+        _Stopwatch(trainer)
 
     module.Trainer.__init__ = init
 
@@ -146,9 +145,7 @@ class _Stopwatch:
     rank's alone: tune combines them, and the step gains no collective.
     """
 
-    def __init__(self, trainer: Any, base: type) -> None:
-        self._base = base
-        self._short: ShortSteps | None = None
+    def __init__(self, trainer: Any) -> None:
         self._trainer, self._torch = trainer, sys.modules["torch"]
         self._train, self._training_step = trainer.train, trainer.training_step
         self._end_step = trainer._maybe_log_save_evaluate
@@ -168,8 +165,6 @@ class _Stopwatch:
         if not settings["counts_tokens"]:  # the flag is for trials without the hook
             is_switch = isinstance(getattr(args, "include_num_input_tokens_seen", False), bool)
             args.include_num_input_tokens_seen = False if is_switch else "no"
-        if settings.get("short_counts"):
-            self._short = ShortSteps(self._trainer, self._base, self._split() > 1)
         self._train(None, *positional, **named)
         self._leave()
 
@@ -177,7 +172,7 @@ class _Stopwatch:
         """Runs a micro-batch, and keeps its loss and its count of tokens on the device."""
         if self._ended_at is None:
             self._check_layout()
-            say(event="start", layout=self._sizes() if self._short else {})
+            say(event="start")
             self._ended_at = time.perf_counter()
         self._tokens.append(_real_tokens(inputs))
         loss = self._training_step(model, inputs, *positional, **named)
@@ -196,9 +191,6 @@ class _Stopwatch:
     def _report(self, began: float, grad_norm: Any) -> None:
         trainer, cuda, memory = self._trainer, self._torch.cuda, {}
         is_skipped = bool(getattr(trainer.accelerator, "optimizer_step_was_skipped", False))
-        if self._short:  # the tokens are the whole step's, as its time is extrapolated to that
-            self._tokens += map(_real_tokens, self._short.left_out)
-            self._short.end_step(is_applied=not is_skipped)
         if trainer.args.device.type == "cuda":
             cuda.synchronize()
             memory["mem_alloc_mib"] = cuda.max_memory_allocated() / 2**20
@@ -211,7 +203,6 @@ class _Stopwatch:
             rank_tokens=int(sum(self._tokens)),
             grad_norm=None if grad_norm is None else float(grad_norm),
             skipped=is_skipped,
-            micro_batches=len(self._losses) if self._short else None,
             gbs=self._global_batch(),
             gpus=trainer.args.world_size,
             **memory,
@@ -223,11 +214,6 @@ class _Stopwatch:
         args = self._trainer.args
         each = args.train_batch_size * args.gradient_accumulation_steps
         return int(each * args.world_size // self._split())
-
-    def _sizes(self) -> dict[str, int]:
-        """dp and mbs, from which a reader of the log knows a whole step's micro-batches."""
-        args = self._trainer.args
-        return {"dp": args.world_size // self._split(), "mbs": args.train_batch_size}
 
     def _split(self) -> int:
         """The ranks that share a sample. A wrapper may split it, unknown to the Trainer."""

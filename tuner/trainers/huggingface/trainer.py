@@ -9,11 +9,10 @@ from dataclasses import replace
 
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO, Layout
+from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
 from tuner.logs.huggingface import HookedLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective
-from tuner.spec.job import Job
 from tuner.spec.model import Model
 from tuner.spec.schema import (
     ADAPTERS,
@@ -29,7 +28,7 @@ from tuner.trainers.asking import Question, hook_files
 from tuner.trainers.bindings import checked_layout
 from tuner.trainers.command import CommandLine
 from tuner.trainers.config_files import digest_of
-from tuner.trainers.context import COMPILES, LaunchContext, command_of, flags_of, warmup_steps
+from tuner.trainers.context import COMPILES, LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.huggingface import guards, reading, switches
 from tuner.trainers.huggingface.dialects import (
@@ -64,6 +63,7 @@ class HuggingFace(UsersTrainer):
     """A script or a tool built on Hugging Face's Trainer, under DDP, FSDP or DeepSpeed."""
 
     kind = "hf-trainer"
+    can_shorten = False  # on a GPU, with samples of uneven length, short steps were 13-19% low
     switches = switches.KNOBS
 
     def recognises(self, line: CommandLine) -> bool:
@@ -203,9 +203,6 @@ class HuggingFace(UsersTrainer):
         is_older = command_of(spec).notices is None  # its trials were timed without the hook
         return {} if is_older else hook_files({"family": "huggingface"})
 
-    def shortens(self, job: Job, layout: Layout) -> bool:
-        return job.hardware.has_hook and bool(self.probe_hook(job.spec))
-
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         command, found = command_of(spec), {}
         if command.deepspeed_json or _NAMED_STAGE in command.features:
@@ -330,8 +327,6 @@ def _hook_settings(context: LaunchContext) -> dict[str, object]:
     return {
         "family": "huggingface",
         "steps": context.steps,
-        "short_counts": context.short_counts,
-        "warmup_steps": warmup_steps(context.job.spec, x),
         "expected": expected,
         "counts_tokens": _COUNTS_TOKENS in command.features,
         "split_by_wrapper": x.mp * x.cp if _dialect(command) in (SWIFT, AXOLOTL) else 1,
