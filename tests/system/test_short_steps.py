@@ -4,27 +4,17 @@ All samples are the same, so a step that is averaged correctly has the whole ste
 """
 
 import json
-import os
 import shutil
-import socket
-import subprocess
-import sys
-import tempfile
-from contextlib import ExitStack
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from tests.support.commands import Reading, write
+from tests.support.commands import write
 from tests.support.fine_tuning import write_titan_data
+from tests.support.launched import job_of, ranks_logs, steps_in
 from tests.support.ranks import ROOT
 from tuner.importers.logged_run import read_run
-from tuner.logs.lines import Lines
-from tuner.logs.readings import Step
-from tuner.spec.job import Request
-from tuner.study.judging import assumed_job
-from tuner.trainers.registry import trainer_of
 
 pytestmark = [
     pytest.mark.system,
@@ -39,37 +29,6 @@ def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
-
-
-def job_of(command):
-    write({"spec.yaml": "trial: {steps: 3, max_steps: 3}"})
-    spec = Reading.of(command, gpus=2, source="spec.yaml").spec
-    return Reading(assumed_job(Request(spec=spec, gpus=2, device="cpu")))
-
-
-def last_ranks_log(launch):
-    with ExitStack() as stack:
-        folder = Path(stack.enter_context(tempfile.TemporaryDirectory())).resolve()
-        launch.write_files(folder, os.environ)
-        with socket.create_server(("127.0.0.1", 0)) as free:
-            env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-        env |= {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "lo"}
-        env = {**os.environ, **launch.chosen_env, **launch.hook_env(folder, os.environ), **env}
-        ranks = []
-        for rank in "01":
-            log = stack.enter_context((folder / f"{rank}.log").open("w"))
-            words = launch.spelled(folder, sys.executable, rank)
-            own = env | {"RANK": rank, "LOCAL_RANK": rank}
-            ranks.append(subprocess.Popen(words, env=own, stdout=log, stderr=log))
-            stack.callback(ranks[-1].kill)
-        statuses, text = [rank.wait(300) for rank in ranks], (folder / "1.log").read_bytes()
-        assert statuses == [0, 0], text.decode()
-        return list(Lines().feed(text))
-
-
-def steps_in(job, lines):
-    reader = trainer_of(job.spec).reader(job.spec)
-    return [each for line in lines for each in reader.read(line) if isinstance(each, Step)]
 
 
 TITAN = """
@@ -107,7 +66,7 @@ def test_torchtitans_short_steps_train_as_whole_ones(values, counts):
     shutil.copy(TRAINERS / "titan_on_cpu.py", "train.py")
     job = job_of("torchrun --nproc-per-node 2 train.py --job.config_file t.toml")
     lines, whole_lines = (
-        last_ranks_log(job.launch(purpose, mbs=1, recompute="none", **values))
+        ranks_logs(job.launch(purpose, mbs=1, recompute="none", **values))[-1]
         for purpose in ("search", "confirm")
     )
     short, whole = steps_in(job, lines), steps_in(job, whole_lines)

@@ -40,6 +40,6 @@ def hook_files(settings: Mapping[str, object]) -> dict[str, str]:
 @cache
 def _sources(family: str | None) -> dict[str, str]:
     folder = Path(__file__).with_name("hook")
-    paths = [folder / "__init__.py", folder / "held.py", folder / "trackers.py"]
-    paths += sorted(folder.glob(f"{family}*.py")) if family else []
+    paths = [folder / f"{name}.py" for name in ("__init__", "held", "trackers")]
+    paths += [folder / "clock.py", *sorted(folder.glob(f"{family}*.py"))] if family else []
     return {f"tune_hook/{path.name}": path.read_text() for path in paths}

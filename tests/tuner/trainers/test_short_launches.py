@@ -1,15 +1,20 @@
 """Which launches the hook shortens. tests/system runs the real torchtitan."""
 
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.commands import Reading, write
 from tuner.logs.readings import Step
 from tuner.logs.torchtitan import TorchtitanLog
+from tuner.trainers import hook
+from tuner.trainers.hook.torchtitan_short import patch_checkpoints
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 RUN = "torchrun --nproc-per-node 8"
 TRAINER = f"{RUN} t.py --per_device_train_batch_size 1 --gradient_accumulation_steps 64"
 TITAN = f"{RUN} -m torchtitan.train --training.local_batch_size 1 --training.global_batch_size 512"
+STEP = "[titan] 2026-01-01 00:00:0{0},000 - step: {0} loss: 7.0 memory: 1.00GiB"
 
 
 def hooked(command, has_hook=True, source=None):
@@ -53,14 +58,52 @@ def test_a_torchtitan_with_config_functions_runs_whole_steps():
     assert not is_short(job.launch("search"))
 
 
-def test_a_torchtitan_step_has_the_count_that_the_hook_gave_for_it():
-    step = "[titan] 2026-01-01 00:00:0{0},000 - step: {0} loss: 7.0 memory: 1.00GiB"
-    lines = [
-        step.format(1),
-        '[tune] {"event": "short_step", "step": 2, "micro_batches": 4, "mbs": 1}',
-        step.format(2),
-        step.format(3),
-    ]
+def titan_steps(lines):
     reader = TorchtitanLog()
-    steps = [each for line in lines for each in reader.read(line) if isinstance(each, Step)]
+    return [each for line in lines for each in reader.read(line) if isinstance(each, Step)]
+
+
+def test_a_torchtitan_step_has_the_count_that_the_hook_gave_for_it():
+    said = '[tune] {"event": "short_step", "step": 2, "micro_batches": 4, "mbs": 1}'
+    steps = titan_steps([STEP.format(1), said, STEP.format(2), STEP.format(3)])
     assert [(each.number, each.micro_batches) for each in steps] == [(2, 4), (3, None)]
+
+
+class Titan:
+    """What the hook sees of torchtitan's Trainer, with eight micro-batches in a step."""
+
+    parallel_dims = SimpleNamespace(pp_enabled=False)
+    step, gradient_accumulation_steps = 2, 8
+
+    def forward_backward_step(self, *, input_dict, labels, global_valid_tokens):
+        raise NotImplementedError
+
+    def train_step(self, data):
+        return [next(data) for _ in range(self.gradient_accumulation_steps)]
+
+
+class CountsItsOwnTurns(Titan):
+    def train_step(self, data):
+        return [next(data) for _ in range(8)]
+
+
+class DividesByAFixedCount(Titan):
+    def forward_backward_step(self, input_dict, labels):
+        raise NotImplementedError
+
+
+@pytest.mark.parametrize(
+    ("kind", "count"), [(Titan, 4), (CountsItsOwnTurns, 8), (DividesByAFixedCount, 8)]
+)
+def test_a_torchtitan_step_is_read_with_the_count_that_it_ran(kind, count, monkeypatch, capfd):
+    class CheckpointManager:
+        def __init__(self, states):
+            self.states = states
+
+    monkeypatch.setitem(hook.settings, "short_counts", (1, 4))
+    monkeypatch.setitem(hook.settings, "mbs", 1)
+    patch_checkpoints(SimpleNamespace(CheckpointManager=CheckpointManager))
+    CheckpointManager(states={"train_state": (trainer := kind())})
+    assert len(trainer.train_step(iter(range(8)))) == count
+    (step,) = titan_steps([STEP.format(1), *capfd.readouterr().out.splitlines(), STEP.format(2)])
+    assert (step.micro_batches or 8) == count

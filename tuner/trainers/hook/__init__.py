@@ -71,16 +71,6 @@ def say_whole_steps(why: str) -> None:
     os.write(1, f"\ntune runs whole steps, as {why}\n".encode())
 
 
-def source_of(code: Any) -> str:
-    """The source of a function or a class; empty if it has none, as after a patch by `exec`."""
-    import inspect
-
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return ""
-
-
 def plain_fields(holder: Any) -> dict[str, Any]:
     """An object's public attributes that are numbers, switches or text."""
     names = getattr(holder, "__dataclass_fields__", None) or vars(holder)

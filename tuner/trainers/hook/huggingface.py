@@ -6,11 +6,11 @@ import functools
 import inspect
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any
 
 from . import after_import, answer, is_asking, leave, plain_fields, say, settings
+from .clock import StepClock
 
 _OFF = {
     "push_to_hub": False,
@@ -22,7 +22,6 @@ _OFF = {
     "eval_strategy": "no",
     "evaluation_strategy": "no",
 }
-_BLOCKED = ("save_model", "save_state", "_save_checkpoint")
 # What one process with no GPU cannot have. It is reported as given, and then turned off.
 _NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
 _given: dict[str, Any] = {}
@@ -37,7 +36,7 @@ def install() -> None:
 
 
 def _guard(args: Any) -> None:
-    """Turns off all that would read or write the user's own run."""
+    """Turns off uploads and resuming, and the saves and evaluations that cost a trial time."""
     scratch = Path(__file__).resolve().parents[2]
     strays = [name for name in ("push_to_hub", "load_best_model_at_end") if getattr(args, name, 0)]
     if args.report_to not in ("none", ["none"], [], None):
@@ -91,7 +90,7 @@ def _build_without_weights(module: Any) -> None:
 def _patch_trainer(module: Any) -> None:
     original = module.Trainer.__init__
     if is_asking():
-        answer(recomputes_partly="every_n_layers" in inspect.getsource(module))
+        answer(recomputes_partly=_recomputes_partly(sys.modules["transformers"].PreTrainedModel))
 
     @functools.wraps(original)
     def init(trainer: Any, *positional: Any, **named: Any) -> None:
@@ -102,9 +101,16 @@ def _patch_trainer(module: Any) -> None:
             _describe(given.get("model"), given.get("args"))
             leave()
         original(trainer, *positional, **named)
-        _Stopwatch(trainer)
+        type("TuneCallback", (_Steps, module.TrainerCallback), {})(trainer)
 
     module.Trainer.__init__ = init
+
+
+def _recomputes_partly(model: type) -> bool:
+    """Whether this transformers can checkpoint only every Nth layer."""
+    names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    methods = [getattr(model, name) for name in names if hasattr(model, name)]
+    return any("every_n_layers" in inspect.signature(each).parameters for each in methods)
 
 
 def _checkpoints(model: Any, args: Any) -> bool:
@@ -138,76 +144,101 @@ def _real_tokens(inputs: Any) -> Any:
     return mask.count_nonzero() if getattr(mask, "ndim", 0) == 2 else inputs["input_ids"].numel()
 
 
-class _Stopwatch:
-    """Prints each step of a Trainer as a `[tune]` line, and ends the process after the last.
+class _Steps:
+    """A `TrainerCallback` that reports each step, and ends the process after the last.
 
-    It wraps the instance's methods, so it also sees those of a subclass. Loss and tokens are this
-    rank's alone: tune combines them, and the step gains no collective.
+    Callbacks see no batch, and get the loss and the gradient norm only in a log, which costs a
+    collective. So those are taken from public methods, and stay on the device. Loss and tokens are
+    this rank's alone, and tune combines them.
     """
 
     def __init__(self, trainer: Any) -> None:
         self._trainer, self._torch = trainer, sys.modules["torch"]
+        self._clock: StepClock | None = None
+        self._loss: Any = None
+        self._tokens: Any = 0
+        self._norm: Any = None
+        # The instance's methods are wrapped, so those of a subclass are too.
         self._train, self._training_step = trainer.train, trainer.training_step
-        self._end_step = trainer._maybe_log_save_evaluate
-        self._losses: list[Any] = []
-        self._tokens: list[Any] = []
-        self._ended_at: float | None = None
-        trainer.train, trainer.training_step = self.train, self.training_step
-        trainer._maybe_log_save_evaluate = self.end_step
-        for name in _BLOCKED:
-            setattr(trainer, name, lambda *_, **__: None)
+        trainer.train, trainer.training_step = self._train_and_leave, self._run_micro_batch
+        trainer.save_model = lambda *_, **__: None  # it would gather and write the whole model
 
-    def train(self, resume_from_checkpoint: Any = None, *positional: Any, **named: Any) -> None:
-        """Trains from the start, and never returns to the script, which would then save."""
-        args = self._trainer.args
+    def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+        """Before the first step, checks the layout and starts the clock."""
+        if self._clock is None:
+            self._check_layout()
+            self._watch_clipping()
+            say(event="start")
+            self._clock = StepClock(on_gpu=args.device.type == "cuda")
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Hands the step to the clock, and cancels what another callback has asked for after it."""
+        trainer = self._trainer
+        if self._norm is None and trainer.is_deepspeed_enabled:
+            self._norm = trainer.model_wrapped.get_global_grad_norm()
+        if self._clock:
+            self._clock.end_step(
+                step=state.global_step,
+                rank_loss=self._loss,
+                rank_tokens=self._tokens,
+                grad_norm=self._norm,
+                skipped=bool(trainer.accelerator.optimizer_step_was_skipped),
+                gbs=self._global_batch(),
+                gpus=args.world_size,
+            )
+        self._loss, self._tokens, self._norm = None, 0, None
+        control.should_save = control.should_evaluate = False
+        if state.global_step >= settings["steps"]:
+            self._leave()
+
+    def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        """Cancels a save or an evaluation, which would be timed as a part of the next step."""
+        control.should_save = control.should_evaluate = False
+
+    def _train_and_leave(
+        self, resume_from_checkpoint: Any = None, *more: Any, **named: Any
+    ) -> None:
+        """Trains from the start, and never returns to the script, which would save or upload."""
+        trainer, args = self._trainer, self._trainer.args
         _guard(args)
         args.logging_strategy = "no"
         if not settings["counts_tokens"]:  # the flag is for trials without the hook
             is_switch = isinstance(getattr(args, "include_num_input_tokens_seen", False), bool)
             args.include_num_input_tokens_seen = False if is_switch else "no"
-        self._train(None, *positional, **named)
+        trainer.pop_callback(self)  # a script may try again after an error
+        trainer.add_callback(self)  # the last callback has the last word on `control`
+        self._train(None, *more, **named)
         self._leave()
 
-    def training_step(self, model: Any, inputs: Any, *positional: Any, **named: Any) -> Any:
-        """Runs a micro-batch, and keeps its loss and its count of tokens on the device."""
-        if self._ended_at is None:
-            self._check_layout()
-            say(event="start")
-            self._ended_at = time.perf_counter()
-        self._tokens.append(_real_tokens(inputs))
-        loss = self._training_step(model, inputs, *positional, **named)
-        self._losses.append(loss.detach())
+    def _run_micro_batch(self, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
+        """Runs a micro-batch, and adds its loss and its tokens to the step's."""
+        self._tokens = self._tokens + _real_tokens(inputs)
+        loss = self._training_step(model, inputs, *more, **named)
+        self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
+        if self._clock:
+            self._clock.report()
         return loss
 
-    def end_step(self, *positional: Any, **named: Any) -> Any:
-        """Reports the step that has just ended. The Trainer calls this at an epoch's end too."""
-        if self._losses and self._ended_at is not None:
-            has_norm = len(positional) > 1 and not hasattr(positional[1], "parameters")
-            self._report(self._ended_at, positional[1] if has_norm else None)
-            if self._trainer.state.global_step >= settings["steps"]:
-                self._leave()
-        return self._end_step(*positional, **named)
+    def _watch_clipping(self) -> None:
+        """Keeps the gradient norm that the Trainer computes for clipping."""
+        accelerator, utils = self._trainer.accelerator, self._torch.nn.utils
+        clip = accelerator.clip_grad_norm_
 
-    def _report(self, began: float, grad_norm: Any) -> None:
-        trainer, cuda, memory = self._trainer, self._torch.cuda, {}
-        is_skipped = bool(getattr(trainer.accelerator, "optimizer_step_was_skipped", False))
-        if trainer.args.device.type == "cuda":
-            cuda.synchronize()
-            memory["mem_alloc_mib"] = cuda.max_memory_allocated() / 2**20
-            memory["mem_reserved_mib"] = cuda.max_memory_reserved() / 2**20
-        self._ended_at = time.perf_counter()
-        say(
-            step=trainer.state.global_step,
-            step_s=self._ended_at - began,
-            rank_loss=float(sum(self._losses)),
-            rank_tokens=int(sum(self._tokens)),
-            grad_norm=None if grad_norm is None else float(grad_norm),
-            skipped=is_skipped,
-            gbs=self._global_batch(),
-            gpus=trainer.args.world_size,
-            **memory,
-        )
-        self._losses, self._tokens = [], []
+        def clip_and_keep(*more: Any, **named: Any) -> Any:
+            self._norm = clip(*more, **named)
+            return self._norm
+
+        accelerator.clip_grad_norm_ = clip_and_keep
+        # The Trainer calls this itself if gradients lie on several meshes, as under tp.
+        if scale := getattr(utils, "clip_grads_with_norm_", None):
+
+            def keep_and_scale(
+                parameters: Any, max_norm: float, total_norm: Any, *more: Any, **named: Any
+            ) -> None:
+                self._norm = total_norm
+                scale(parameters, max_norm, total_norm, *more, **named)
+
+            utils.clip_grads_with_norm_ = keep_and_scale
 
     def _global_batch(self) -> int:
         """The samples in a whole step."""
@@ -239,6 +270,8 @@ class _Stopwatch:
                 leave(1)
 
     def _leave(self) -> None:
+        if self._clock:
+            self._clock.finish()
         distributed = self._torch.distributed
         if distributed.is_available() and distributed.is_initialized():
             distributed.barrier()  # after the last timed step, so that no rank loses its peer

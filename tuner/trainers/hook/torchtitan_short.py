@@ -6,13 +6,12 @@ single turn, whose batch the schedule splits; a short step then takes a schedule
 
 from __future__ import annotations
 
+import inspect
 from collections.abc import Iterator
 from typing import Any
 
-from . import say, say_whole_steps, settings, source_of
+from . import say, say_whole_steps, settings
 
-# Earlier releases divide the loss by a count that is fixed at the start.
-_LOOP = ("range(self.gradient_accumulation_steps)", "global_valid_tokens")
 _LINEAR = ("Schedule1F1B", "ScheduleGPipe", "ScheduleInterleaved1F1B")  # from pp micro-batches on
 _WHOLE_STEP = 2  # the first that has optimizer state, and never a timed one
 
@@ -34,8 +33,9 @@ def patch_checkpoints(module: Any) -> None:
 
 def _why_whole(trainer: Any) -> str | None:
     """The reason that a short step might not be a true part of a whole one, if there is any."""
-    text = source_of(getattr(trainer, "train_step", None))
-    if not all(each in text for each in _LOOP):
+    # Without this argument, a release divides the loss by a count that is fixed at the start.
+    micro_batch = getattr(trainer, "forward_backward_step", None)
+    if not (micro_batch and "global_valid_tokens" in inspect.signature(micro_batch).parameters):
         return "this torchtitan has another training loop"
     if trainer.parallel_dims.pp_enabled:
         if (name := type(trainer.pp_schedule).__name__) not in _LINEAR:
@@ -85,5 +85,14 @@ class _ShortSteps:
             ((inputs, labels),) = batches
             rows = len(labels) * count // self._whole._n_microbatches
             batches = [({name: each[:rows] for name, each in inputs.items()}, labels[:rows])]
+        return self._train_step(self._feed(batches, count))
+
+    def _feed(self, batches: list[Any], count: int) -> Iterator[Any]:
+        """Yields a step's batches, and says how many micro-batches the step runs."""
+        trainer = self._trainer
         say(event="short_step", step=trainer.step, micro_batches=count, mbs=settings["mbs"])
-        return self._train_step(iter(batches))
+        yield from batches[:count]
+        # Only a fork that counts its own turns asks for more. Its step is then a whole one.
+        trainer.gradient_accumulation_steps = self._turns
+        say(event="short_step", step=trainer.step, micro_batches=self._turns, mbs=settings["mbs"])
+        yield from batches[count:]

@@ -1,0 +1,73 @@
+"""The hook's callback in a real Trainer on two CPU ranks, beside the Trainer's own log."""
+
+import json
+from importlib.util import find_spec
+from pathlib import Path
+
+import pytest
+
+from docs.examples.fine_tuning.prepare import write_model_and_data
+from tests.support.commands import write
+from tests.support.launched import job_of, ranks_logs, steps_in
+from tests.support.ranks import ROOT
+
+pytestmark = [
+    pytest.mark.system,
+    pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the `system` extra"),
+]
+FSDP2 = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2 FSDP_AUTO_WRAP_POLICY=TRANSFORMER_BASED_WRAP"
+NO_BUILDS = "import deepspeed\ndeepspeed.ops.__compatible_ops__ = {}\n"
+# With no data to evaluate on, an evaluation would fail.
+MEDDLER = """
+class Meddler(transformers.TrainerCallback):
+    def on_step_end(self, args, state, control, **_):
+        control.should_log = control.should_save = control.should_evaluate = True
+
+    def on_epoch_end(self, args, state, control, **_):
+        control.should_save = control.should_evaluate = True
+
+    def on_save(self, *_, **__):
+        raise SystemExit("it saved")
+
+    def on_log(self, *_, logs, **__):
+        print("\\nlogged", json.dumps(logs), flush=True)
+
+trainer.add_callback(Meddler())
+try:
+"""
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+def test_each_step_has_the_trainers_own_loss_and_norm_and_none_saves(engine, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
+    write_model_and_data(Path())
+    # An epoch has two steps, and each micro-batch has padding.
+    texts = [" ".join(f"w{30 + n}" for n in range(length)) for length in range(3, 19)]
+    zero = {"stage": 2, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+    script = (ROOT / "tests/support/trainers/hf_causal.py").read_text().replace("try:\n", MEDDLER)
+    write(
+        {
+            "data/train.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in texts),
+            "ds.json": json.dumps({"zero_optimization": zero}),
+            "train.py": NO_BUILDS * (engine == "deepspeed") + script,
+        }
+    )
+    job = job_of(
+        f"{FSDP2 * (engine == 'fsdp')} torchrun --nproc-per-node 2 train.py --output_dir mine"
+        " --model_name_or_path model --per_device_train_batch_size 2"
+        f" --gradient_accumulation_steps 2 {'--deepspeed ds.json' * (engine == 'deepspeed')}"
+    )
+    logs = ranks_logs(job.launch("search"))
+    assert any("weights are DTensor" in line for line in logs[0]) == (engine == "fsdp")
+    steps = list(zip(*(steps_in(job, lines) for lines in logs), strict=True))
+    assert [(a.number, b.number, a.is_applied) for a, b in steps] == [
+        (number, number, True) for number in range(1, 6)
+    ]
+    logged = [json.loads(line[7:]) for line in logs[0] if line.startswith("logged ")]
+    for (a, b), record in zip(steps[:-1], logged, strict=True):  # the last step ends the process
+        assert (a.rank_loss + b.rank_loss) / 2 == pytest.approx(record["loss"], abs=1e-3)
+        assert a.grad_norm == b.grad_norm == pytest.approx(record["grad_norm"])
+    tokens = sum(step.rank_tokens for pair in steps[:2] for step in pair)
+    assert tokens == sum(len(text.split()) for text in texts)
