@@ -1,13 +1,15 @@
-"""The hook's callback in a real Trainer on two CPU ranks, beside the Trainer's own log."""
+"""The hook in a real Trainer: its answer, and its steps on two ranks beside the Trainer's log."""
 
 import json
+import sys
+from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
 from docs.examples.fine_tuning.prepare import write_model_and_data
-from tests.support.commands import write
+from tests.support.commands import Reading, write
 from tests.support.launched import job_of, ranks_logs, steps_in
 from tests.support.ranks import ROOT
 
@@ -15,6 +17,7 @@ pytestmark = [
     pytest.mark.system,
     pytest.mark.skipif(not find_spec("deepspeed"), reason="needs the `system` extra"),
 ]
+SCRIPT = ROOT / "tests/support/trainers/hf_causal.py"
 FSDP2 = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2 FSDP_AUTO_WRAP_POLICY=TRANSFORMER_BASED_WRAP"
 NO_BUILDS = "import deepspeed\ndeepspeed.ops.__compatible_ops__ = {}\n"
 # With no data to evaluate on, an evaluation would fail.
@@ -37,16 +40,30 @@ try:
 """
 
 
-@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
-def test_each_step_has_the_trainers_own_loss_and_norm_and_none_saves(engine, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def own_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "cache"))
     write_model_and_data(Path())
+
+
+def test_the_switches_are_those_that_the_installation_has():
+    write({"train.py": SCRIPT.read_text(), "liger_kernel.py": ""})
+    command = f"{sys.executable} train.py --model_name_or_path model --output_dir mine"
+    said = []
+    knobs = Reading.of(command, asking=said.append, switches="all").spec.knobs
+    assert len(said) == 1, said
+    assert True in knobs.liger
+    assert (2 in knobs.recompute_every) == (not version("transformers").startswith("4."))
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])
+def test_each_step_has_the_trainers_own_loss_and_norm_and_none_saves(engine):
     # An epoch has two steps, and each micro-batch has padding.
     texts = [" ".join(f"w{30 + n}" for n in range(length)) for length in range(3, 19)]
     zero = {"stage": 2, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
-    script = (ROOT / "tests/support/trainers/hf_causal.py").read_text().replace("try:\n", MEDDLER)
+    script = SCRIPT.read_text().replace("try:\n", MEDDLER)
     write(
         {
             "data/train.jsonl": "".join(json.dumps({"text": text}) + "\n" for text in texts),

@@ -98,7 +98,7 @@ def ask(
             question.files,
             prefix=line.prefix,
             directory=str(line.directory),
-            hook=hook_files(settings | {"judge_s": JUDGE_S}),
+            hook=hook_files(settings | {"judge_s": JUDGE_S, "packages": question.packages}),
             hold=Hold((scratch,), outputs=outputs, fills_caches=False) if sandbox else None,
             is_alone=True,
         )

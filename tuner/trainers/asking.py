@@ -29,6 +29,7 @@ class Question:
     flags: Flags  # the user's, under a trial's guards
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
+    packages: tuple[str, ...] = ()  # that switches need; the answer lists those that are installed
 
 
 def hook_files(settings: Mapping[str, object]) -> dict[str, str]:

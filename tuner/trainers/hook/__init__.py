@@ -19,7 +19,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 settings: dict[str, Any] = {}  # from tune: the trainer's `family`, and what to do in it
-_PACKAGES = ("transformer_engine", "deep_ep", "liger_kernel", "triton")  # that switches need
 _patches: dict[str, list[Callable[[Any], None]]] = {}
 
 
@@ -48,7 +47,7 @@ def answer(**facts: Any) -> None:
     """Hands facts to tune. Later ones replace earlier ones of the same name."""
     if not Path(settings["answers"]).exists():
         facts["packages"] = [
-            name for name in _PACKAGES if name in sys.modules or util.find_spec(name)
+            name for name in settings["packages"] if name in sys.modules or util.find_spec(name)
         ]
     with Path(settings["answers"]).open("a", encoding="utf-8") as file:
         file.write(json.dumps(facts, default=str) + "\n")

@@ -21,6 +21,7 @@ from tuner.trainers.huggingface.dialects import AXOLOTL, TRAINER, TRL, Setting
 from tuner.trainers.huggingface.reading import TrainerJob
 
 KNOBS = (OVERLAP_GRAD_REDUCE, COMPILE, LIGER, RECOMPUTE_EVERY, HSDP, SKIP_UNUSED_SEARCH)
+PACKAGES = ("liger_kernel", "triton")  # that some of them need
 _UNUSED, _OPTIONS = "ddp_find_unused_parameters", "activation_checkpointing_kwargs"
 _USUAL_OPTIONS = {"use_reentrant": False}
 

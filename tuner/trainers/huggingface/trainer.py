@@ -85,7 +85,8 @@ class HuggingFace(UsersTrainer):
         )
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
-        return Question("huggingface", "transformers", flags, _NO_ENGINE | _NO_TELEMETRY)
+        env = _NO_ENGINE | _NO_TELEMETRY
+        return Question("huggingface", "transformers", flags, env, packages=switches.PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         stage = json.dumps({"zero_optimization": {"stage": 2}})

@@ -10,6 +10,7 @@ from tuner.trainers.command import CommandLine
 from tuner.trainers.context import LaunchContext
 from tuner.trainers.flags import Flags
 from tuner.trainers.launch import Word
+from tuner.trainers.megatron.switches import PACKAGES
 from tuner.trainers.megatron.wrapper import KEPT, Changes, Wrapper, as_flags
 from tuner.trainers.users import Arguments, Description
 
@@ -55,7 +56,7 @@ class Bridge(Wrapper):
 
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
-        return Question("bridge", "megatron", line.flags, env)
+        return Question("bridge", "megatron", line.flags, env, packages=PACKAGES)
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         found, recipe = super().describe(line, gpus), line.answer["recipe"]

@@ -58,7 +58,8 @@ class MegatronLM(UsersTrainer):
 
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
-        return Question("megatron", "megatron", guards.for_asking(line.flags), env)
+        flags = guards.for_asking(line.flags)
+        return Question("megatron", "megatron", flags, env, packages=switches.PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         dispatcher = ("--moe-token-dispatcher-type", "flex") * (model.experts > 1)

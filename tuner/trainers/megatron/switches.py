@@ -29,6 +29,7 @@ from tuner.trainers.context import LaunchContext, command_of, flags_of
 from tuner.trainers.flags import Flags
 from tuner.trainers.megatron import reading, stages
 
+PACKAGES = ("transformer_engine", "deep_ep")  # that some switches need
 _ETP, _DISPATCHER = "expert-tensor-parallel-size", "moe-token-dispatcher-type"
 _PRECISION_AWARE = {"use-precision-aware-optimizer": True, "use-distributed-optimizer": True}
 _FLAGS = {

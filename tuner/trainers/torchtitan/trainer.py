@@ -53,7 +53,8 @@ class Torchtitan(UsersTrainer):
     def question(self, line: CommandLine) -> Question | None:
         if not line.flags.has("module", "config"):  # a TOML file says all
             return None
-        return Question("torchtitan", "torchtitan", self.guarded(line.flags, line))
+        flags = self.guarded(line.flags, line)
+        return Question("torchtitan", "torchtitan", flags, packages=("triton",))
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         sizes = {
