@@ -1,7 +1,7 @@
 """What a trial's way of timing adds to a step of Hugging Face's Trainer, at uneven lengths.
 
 Three jobs of two ranks take the same steps in turn: the user's own, a trial with the hook, and a
-trial with flags alone. The script times them itself. Target: the hook changes a step by under 2%.
+trial with flags alone. The script times them itself. Target: the hook changes a step by under 1%.
 """
 
 import os
@@ -21,7 +21,7 @@ from tuner.trainers.launch import Launch
 from tuner.trainers.registry import trainer_of
 from tuner.trainers.specs import load_spec
 
-RANKS, WARMUP, STEPS, TARGET = 2, 3, 90, 0.02
+RANKS, WARMUP, STEPS, TARGET = 2, 3, 90, 0.01
 COMMAND = [
     *("torchrun", f"--nproc-per-node={RANKS}", str(Path(__file__).with_name("_trainer_rank.py"))),
     *("--per_device_train_batch_size", "1", "--gradient_accumulation_steps", "8"),
