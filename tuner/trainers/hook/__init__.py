@@ -19,7 +19,6 @@ from types import ModuleType
 from typing import Any, NoReturn
 
 settings: dict[str, Any] = {}  # from tune: the trainer's `family`, and what to do in it
-_PACKAGES = ("transformer_engine", "deep_ep", "liger_kernel", "triton")  # that switches need
 _patches: dict[str, list[Callable[[Any], None]]] = {}
 
 
@@ -48,7 +47,7 @@ def answer(**facts: Any) -> None:
     """Hands facts to tune. Later ones replace earlier ones of the same name."""
     if not Path(settings["answers"]).exists():
         facts["packages"] = [
-            name for name in _PACKAGES if name in sys.modules or util.find_spec(name)
+            name for name in settings["packages"] if name in sys.modules or util.find_spec(name)
         ]
     with Path(settings["answers"]).open("a", encoding="utf-8") as file:
         file.write(json.dumps(facts, default=str) + "\n")
@@ -69,16 +68,6 @@ def say(**record: Any) -> None:
 def say_whole_steps(why: str) -> None:
     """Says in the trial's log why its steps are not shortened."""
     os.write(1, f"\ntune runs whole steps, as {why}\n".encode())
-
-
-def source_of(code: Any) -> str:
-    """The source of a function or a class; empty if it has none, as after a patch by `exec`."""
-    import inspect
-
-    try:
-        return inspect.getsource(code)
-    except (OSError, TypeError):
-        return ""
 
 
 def plain_fields(holder: Any) -> dict[str, Any]:
