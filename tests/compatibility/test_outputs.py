@@ -3,7 +3,6 @@
 After a change that is meant, `scripts/test tests/compatibility --record` writes them again.
 """
 
-import hashlib
 import json
 import os
 import re
@@ -15,12 +14,12 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
+from tests.support.readable import readable
 from tuner.cli.app import app
 from tuner.trainers.shell import speed_variables
 
 EXPECTED = Path(__file__).parent / "expected"
 SWEEPS = Path(__file__).parents[3] / "shared/sweeps"
-LONGEST = 8000  # characters of an output that are kept; a digest stands for the rest
 
 GPT = """pretrain_gpt.py --num-layers 12 --hidden-size 1024 --num-attention-heads 8
     --seq-length 2048 --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2
@@ -48,7 +47,16 @@ COMMANDS = {
         --parallelism.data_parallel_replicate_degree 2 --activation_checkpoint.mode full""",
     "torchtitan-functions": f"{TITAN} --module llama3 --config llama3_8b",
 }
+# Whole spaces have up to thousands of layouts. Each of these keeps a part, and varies other knobs.
+NARROWED = {
+    "gpt1.3b": "extends: gpt1.3b\nknobs: {mbs: 4, interleave: [1, 2], zero: [0, 1]}",
+    "vit-base": "extends: vit-base\nknobs: {mp: [1, 2], pp: 1, recompute: [none, selective]}",
+    "moe": "extends: mixtral-8x7b\nknobs: {mbs: 1, mp: 2, pp: [1, 4], interleave: 1, zero: 1}",
+    "builtin": "extends: builtin.yaml\ngbs: 8\nknobs: {mbs: 2, zero: 1, recompute_layers: 1}",
+    "command": "knobs: {mbs: 2, mp: [1, 2], pp: [1, 2]}",
+}
 FILES = {
+    **{f"narrow-{name}.yaml": spec for name, spec in NARROWED.items()},
     "titan.toml": '[model]\nflavor = "8B"\n[training]\nlocal_batch_size = 2',
     "old/megatron/arguments.py": "'--checkpoint-activations'",
     "old/megatron/p2p_communication.py": "if args.scatter_gather_tensors_in_pipeline:",
@@ -56,14 +64,21 @@ FILES = {
     "| dp2_mbs4_gbs8 scatter-gather | 2 | yes | no | 90 |\n| pp2 zero1 | 1 | no | no | OOM |\n",
 }
 PLANNED = ("megatron", "megatron-moe", "megatron-old", "megatron-deepspeed", "torchtitan-toml")
+SPECS = {name: "narrow-command.yaml" for name in COMMANDS if name.startswith("megatron")}
 STUDIES = ("builtin", "megatron", "template")
 LAUNCHERS = ("torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json")
 H100 = "--hardware h100-80g --json"
 RECORDS = {
-    **{f"dry-run-{k}": f"run --gpus 8 --dry-run --json -- python {v}" for k, v in COMMANDS.items()},
+    **{
+        f"dry-run-{k}": f"run {SPECS.get(k, '')} --gpus 8 --dry-run --json -- python {v}"
+        for k, v in COMMANDS.items()
+    },
     **{f"init-{k}": f"init --gpus 8 -- python {v}" for k, v in COMMANDS.items()},
-    **{f"plan-{k}": f"plan --gpus 8 {H100} -- python {COMMANDS[k]}" for k in PLANNED},
-    "dry-run-builtin-spec": "run builtin.yaml --gpus 4 --dry-run --json",
+    **{
+        f"plan-{k}": f"plan narrow-command.yaml --gpus 8 {H100} -- python {COMMANDS[k]}"
+        for k in PLANNED
+    },
+    "dry-run-builtin-spec": "run narrow-builtin.yaml --gpus 4 --dry-run --json",
     "dry-run-template-spec": "run template.yaml --gpus 8 --dry-run",
     "dry-run-preset": "run gpt1.3b --gpus 4 --dry-run -- python pretrain_gpt.py",
     **{f"init-{name}-spec": f"init {name}.yaml --gpus 4" for name in STUDIES},
@@ -72,9 +87,12 @@ RECORDS = {
     **{f"markdown-{name}": f"status {name} --markdown" for name in STUDIES},
     **{f"export-{name}": f"export megatron --launcher {name}" for name in LAUNCHERS},
     **{f"export-{name}": f"export {name}" for name in ("builtin", "template")},
-    **{f"plan-{name}": f"plan {name} --gpus 8 {H100}" for name in ("gpt1.3b", "vit-base")},
-    "plan-moe": f"plan mixtral-8x7b --gpus 64 {H100}",
-    "plan-cpu": "plan builtin.yaml --gpus 4 --hardware cpu --json",
+    **{
+        f"plan-{name}": f"plan narrow-{name}.yaml --gpus 8 {H100}"
+        for name in ("gpt1.3b", "vit-base")
+    },
+    "plan-moe": f"plan narrow-moe.yaml --gpus 64 {H100}",
+    "plan-cpu": "plan narrow-builtin.yaml --gpus 4 --hardware cpu --json",
     "plan-scaling": f"plan gpt13b --gpus 8-32 {H100}",
     "plan-layout": f"plan gpt13b --gpus 32 {H100} --layout 'tp4 pp2 recompute=full/2 partitioned'",
     "import-csv": "import pasted.md builtin megatron --csv",
@@ -91,15 +109,16 @@ def tune(line):
     return done.stdout
 
 
-def comparable(name, text):
+def comparable(line, text):
     """Without this machine's paths, and without the digits that differ between builds of numpy."""
-    if name.startswith("init"):
-        text = json.dumps(yaml.safe_load(text), sort_keys=True) + "\n"
     text = text.replace(str(Path.cwd()), ".").replace(str(Path(sys.executable).parent), "bin")
     text = re.sub(r"-?\d+\.\d{7,}(e-?\d+)?", lambda number: f"{float(number[0]):.6g}", text)
-    if len(text) <= LONGEST:
+    if line.startswith("init"):
+        return yaml.safe_dump(yaml.safe_load(text))
+    if "--json" not in line or line.startswith(("predict", "replay")):  # whose lines are short
         return text
-    return f"{text[: LONGEST // 4]}\n... {hashlib.sha256(text.encode()).hexdigest()}\n"
+    rows = [json.loads(row) for row in text.splitlines()]
+    return readable(rows if len(rows) > 1 else rows[0])
 
 
 @pytest.fixture
@@ -112,7 +131,7 @@ def check(request, monkeypatch):
     monkeypatch.setattr(sys, "executable", str(Path(sys.executable).with_name("python")))
 
     def check(name, line):
-        found, record = comparable(name, tune(line)), EXPECTED / f"{name}.txt"
+        found, record = comparable(line, tune(line)), EXPECTED / f"{name}.txt"
         if request.config.getoption("--record"):
             record.write_text(found)
         assert found == record.read_text()
