@@ -1,7 +1,8 @@
 """Steps extrapolated from short trials, beside whole ones, on two ranks with a core each.
 
 Each layout runs whole, short, and whole again. The error is the short trial's against the mean of
-the two; the spread is how far those two differ. Target: a median error of 5%, or of the spread.
+the two; the spread is how far those two differ. Target: a median error of 5%.
+Where the median spread is over that target, the run is too noisy to tell, and fails.
 """
 
 import argparse
@@ -37,7 +38,9 @@ def main() -> int:
             print(f"{layout!s:70} {before:.3f} {short_s:.3f} {after:.3f} s: {error:+.1%}")
     error, spread = statistics.median(errors), statistics.median(spreads)
     print(f"median error {error:.1%}, spread of repeats {spread:.1%}; target {TARGET:.0%}")
-    return int(error > max(TARGET, spread))
+    if spread > TARGET:
+        print("too noisy to tell: repeats differ by more than the target")
+    return int(max(error, spread) > TARGET)
 
 
 if __name__ == "__main__":
