@@ -1,6 +1,8 @@
 import os
 import shutil
+import signal
 import sys
+import threading
 
 import pytest
 from hypothesis import settings
@@ -12,6 +14,7 @@ from tests.support.ray_cluster import RayCluster
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
 os.environ.pop("RAY_ADDRESS", None)
+TIMER = pytest.StashKey[threading.Timer]()
 
 
 def pytest_configure(config):
@@ -25,7 +28,6 @@ def pytest_addoption(parser):
     parser.addoption(
         "--system", action="store_true", help="also run the tests marked system or slow"
     )
-    parser.addoption("--extended", action="store_true", help="also run the tests marked extended")
     parser.addoption("--record", action="store_true", help="rewrite tests/compatibility/expected")
 
 
@@ -35,13 +37,35 @@ def pytest_collection_modifyitems(config, items):
     for item in () if config.getoption("--system") else items:
         for marker in filter(item.get_closest_marker, reasons):
             item.add_marker(pytest.mark.skip(reason=f"{reasons[marker]}: run with --system"))
-    for item in () if config.getoption("--extended") else items:
-        if item.get_closest_marker("extended"):
-            item.add_marker(pytest.mark.skip(reason="one more case of a long test: add --extended"))
     for item in () if stub_gpus.has_cuda_build() else items:
         if item.get_closest_marker("cuda_build"):
             reason = "needs a CUDA build of torch: run with scripts/test --oldest"
             item.add_marker(pytest.mark.skip(reason=reason))
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_timeout_set_timer(item, settings):
+    """Fails the test by a signal of its own, so that its fixtures still clean up.
+
+    pytest-timeout would use SIGALRM, which a study takes over for its time budget.
+    """
+
+    def fail(*_):
+        pytest.fail(f"timed out after {settings.timeout:g} s")
+
+    signal.signal(signal.SIGRTMIN, fail)
+    target = (threading.get_ident(), signal.SIGRTMIN)
+    timer = item.stash[TIMER] = threading.Timer(settings.timeout, signal.pthread_kill, target)
+    timer.daemon = True
+    timer.start()
+    return True
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_timeout_cancel_timer(item):
+    if timer := item.stash.get(TIMER, None):
+        timer.cancel()
+    return True
 
 
 @pytest.fixture(scope="session")

@@ -19,7 +19,8 @@ def test_each_floor_is_the_version_that_ci_tests():
     declared = [*project["dependencies"], *project["optional-dependencies"]["train"]]
     floors = versions(" ".join(declared), ">=")
     assert len(floors) == len(declared)
-    assert floors == versions((ROOT / "constraints-oldest.txt").read_text(), "==")
+    pins = (ROOT / "constraints-oldest.txt").read_text().partition("# For the tests")[0]
+    assert floors == versions(pins, "==")
 
 
 def test_no_shared_type_holds_a_field():

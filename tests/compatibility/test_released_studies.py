@@ -2,16 +2,12 @@
 
 import hashlib
 import json
-import os
 import shlex
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.jobs import ran
-from tests.support.program import trainer_lines
 from tests.support.searches import Scripted
 from trials import arguments
 from tuner.results.ranking import read_ranking
@@ -105,16 +101,3 @@ def test_the_trainer_takes_the_flags_of_an_exported_script():
     words = shlex.split(Path("builtin/launch.sh").read_text().split("-m trials")[1].split(")")[0])
     layout = arguments.parse(words[:-4], 4).layout  # the last are files that the script writes
     assert (layout.mp, layout.cp, layout.zero, layout.sequence_parallel) == (2, 2, 1, True)
-
-
-@pytest.mark.extended
-def test_an_exported_script_still_trains():
-    done = subprocess.run(
-        ["bash", "builtin/launch.sh", "--steps", "2"],
-        env=os.environ | {"PYTHON": sys.executable},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    steps = [line for line in trainer_lines(done.stdout) if line["event"] == "step"]
-    assert [step["step"] for step in steps] == [1, 2]

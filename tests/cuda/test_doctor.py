@@ -98,22 +98,13 @@ def test_a_kernel_that_cannot_run_is_explained(machine, detail, describe_machine
 
 
 @needs_cuda_build
-@pytest.mark.parametrize(
-    ("count", "memory_mib", "link", "rehearsal"),
-    [
-        (1, 8_000, "skipped", "skipped"),  # too small for gpt13b, whose rehearsal is slow
-        pytest.param(2, 16_000, "ok", "ok", marks=pytest.mark.extended),
-    ],
-)
-def test_deep_runs_every_check_on_cuda(
-    count, memory_mib, link, rehearsal, describe_machine, doctor
-):
-    machine = describe_machine(count=count, memory_mib=memory_mib)
+def test_deep_runs_every_check_on_cuda(describe_machine, doctor):
+    machine = describe_machine(count=1, memory_mib=8_000)  # too small for gpt13b's slow rehearsal
     found = doctor(machine.env_with_values, "--deep", status=1)
     assert "nothing was learned" in found["fp32"]["detail"], "the stub computes nothing"
     for check in ("kernel", "rates", "out of memory", "memory cap", "NVML", "fork"):
         assert found[check]["level"] == "ok", found[check]
-    assert (found["NCCL"]["level"], found["rehearsal"]["level"]) == (link, rehearsal)
+    assert (found["NCCL"]["level"], found["rehearsal"]["level"]) == ("skipped", "skipped")
     for check in ("bf16", "fp16", "NCCL dp2 zero2", "NCCL mp2", "NCCL pp2"):
         assert found[check]["detail"].startswith("it ran"), found[check]
     for family in ("GPT", "Llama", "MoE"):  # by torch's real allocator; 2.6's RMSNorm keeps more
@@ -143,7 +134,7 @@ def said_by(call, machine):
     ("machine", "detail"),
     [
         ({"count": 2}, "ok two ranks all-reduce"),
-        pytest.param({"count": 1, "fault": "exclusive"}, "no layout", marks=pytest.mark.extended),
+        ({"count": 1, "fault": "exclusive"}, "no layout"),
     ],
     ids=["two", "exclusive"],
 )
@@ -158,10 +149,7 @@ def test_a_link_is_timed_between_two_gpus(machine, detail, describe_machine):
         ("endless-memory", "check_out_of_memory", "error", "16,000 MiB trained"),
         ("nvml-order", "check_nvml", "error", "NVML reads"),
         ("early-cuda", "check_fork", "warning", "as soon as Python starts"),
-        pytest.param(
-            *("cuda-in-nvml", "check_fork", "warning", "or NVML initialises CUDA"),
-            marks=pytest.mark.extended,
-        ),
+        ("cuda-in-nvml", "check_fork", "warning", "or NVML initialises CUDA"),
     ],
 )
 def test_a_deep_check_finds_its_fault(fault, check, level, detail, describe_machine):

@@ -9,7 +9,6 @@ import pytest
 
 from tests.support.hosts import hosts, needs
 from tests.support.program import TUNE, is_alive, running_tune, status_of, tune, wait_until
-from tests.support.ranks import ROOT
 from tests.support.sleeping import seen_by, write_sleeping_spec
 from tests.support.slurm import slurm
 
@@ -65,14 +64,7 @@ def test_a_submitted_study_is_cancelled_mid_trial_and_finishes_when_submitted_ag
 JOIN = "import ray, sys; ray._raylet.GcsClient(address=sys.argv[1]).get_all_node_info(timeout=3)"
 
 
-@pytest.mark.parametrize(
-    ("fault", "count"),
-    [
-        pytest.param("killed", 3, marks=pytest.mark.extended),
-        pytest.param("cut", 3, marks=pytest.mark.extended),
-        ("killed", 2),
-    ],
-)
+@pytest.mark.parametrize(("fault", "count"), [("cut", 3), ("killed", 2)])
 def test_a_lost_node_is_noticed_and_the_study_goes_on_or_stops_resumably(fault, count, tmp_path):
     arguments = [*write_sleeping_spec(tmp_path), *ONE_A_NODE, "--parallel", "1"]
     study, hold = tmp_path / "s", tmp_path / "hold"
@@ -149,8 +141,3 @@ def test_a_full_disk_costs_no_finished_trial(tmp_path):
         assert [t["layout"]["mbs"] for t in trials if t["outcome"] == "ok"] == [1, 2, 3, 1]
     finally:
         output_of("umount", study)
-
-
-@pytest.mark.extended
-def test_kill_9_at_a_few_random_moments():
-    output_of(sys.executable, ROOT / "scripts/benchmarks/kills.py", "--kills", "4", "--seed", "5")

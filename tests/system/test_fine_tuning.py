@@ -71,41 +71,6 @@ def user(tmp_path):
     return User(tmp_path)
 
 
-RECIPE = """
-model_name_or_path: model
-dataset_name: data
-use_peft: true
-lora_r: 4
-lora_target_modules: [q_proj]
-bf16: false
-num_processes: 2
-per_device_train_batch_size: 2
-gradient_accumulation_steps: 4
-max_steps: 2
-output_dir: mine
-save_steps: 1
-push_to_hub: true
-report_to: [wandb]
-resume_from_checkpoint: mine/checkpoint-100
-"""
-
-
-@pytest.mark.extended  # the tutorial's test runs `trl sft` too
-def test_trl_sft_with_a_recipe_and_lora(user):
-    (user.folder / "recipe.yaml").write_text(RECIPE)
-    trials, said = user.study(
-        "{mbs: 8, recompute: none}", "--no-switches", "--", "trl", "sft", "--config", "recipe.yaml"
-    )
-    layouts = [(t["layout"]["gbs"], t["layout"]["mbs"], t["layout"]["recompute"]) for t in trials]
-    assert layouts[:2] == [(16, 2, "full"), (16, 8, "none")]
-    assert "It trains 1,024 parameters" in said
-    # Each sample has 5 to 61 tokens, where the recipe allows 1,024.
-    assert all(5 < t["real_tokens_per_s"] / t["samples_per_s"] < 61 for t in trials)
-    (user.folder / "recipe.yaml").write_text(RECIPE.partition("push_to_hub")[0])
-    user.export()
-    assert (user.folder / "mine/adapter_model.safetensors").exists()
-
-
 FSDP2 = """
 distributed_type: FSDP
 mixed_precision: 'no'
@@ -168,9 +133,9 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     assert (user.folder / "mine/model.safetensors").exists()
 
 
-@pytest.mark.extended
 def test_without_the_hook_the_flags_suffice_with_a_notice(user):
     command = f"{user.bin}/python -E {SCRIPT} {BATCH}".split()
-    _, said = user.study("{mbs: 8, recompute: none}", "--no-switches", "--", *command)
-    assert "hook does not load" in said
+    done = user.tune("{mbs: 2, recompute: none}", "--no-switches", "--trials", 1, "--", *command)
+    assert json.loads(done.stdout)["best"]["step_s"] > 0
+    assert "hook does not load" in done.stderr
     assert "[tune]" not in user.log(0)

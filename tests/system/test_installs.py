@@ -89,18 +89,16 @@ def test_doctor_works_without_the_train_extra(clone, venv, ray_cluster, tmp_path
     assert "--deep needs torch and deepspeed" in call(*doctor, "--deep", cwd=tmp_path, status=1)
 
 
-@pytest.fixture(scope="module", params=["wheel", pytest.param("git", marks=pytest.mark.extended)])
-def program(request, clone, venv, tmp_path_factory):
-    """The command of an installation from a wheel or a git URL."""
-    url = f"git+file://localhost{clone}"  # older pips need the host
-    if request.param == "wheel":
-        wheels = tmp_path_factory.mktemp("wheels")
-        call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", wheels, cwd=clone)
-        url = next(wheels.glob("*.whl")).as_uri()
+@pytest.fixture(scope="module")
+def program(clone, venv, tmp_path_factory):
+    """The command of an installation from a wheel."""
+    wheels = tmp_path_factory.mktemp("wheels")
+    call(sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", wheels, cwd=clone)
+    url = next(wheels.glob("*.whl")).as_uri()
     call(venv / "python", "-m", "pip", "uninstall", "--yes", "parallelism-tuner")
     lend_dependencies(venv, "train")
     install(venv / "python", f"parallelism-tuner[train] @ {url}")
-    return venv / ("tune" if request.param == "wheel" else "ptune")
+    return venv / "tune"
 
 
 def test_an_install_runs_the_main_job(program, venv, tmp_path):

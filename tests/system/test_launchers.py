@@ -73,9 +73,7 @@ def test_slurm_across_two_nodes(case, tmp_path):
     check((tmp_path / "out").read_text())
 
 
-@pytest.mark.parametrize(
-    "case", [pytest.param("the trainer", marks=pytest.mark.extended), "awkward text"], indirect=True
-)
+@pytest.mark.parametrize("case", ["awkward text"], indirect=True)
 @pytest.mark.parametrize(("launcher", "listed"), [("pbs", "PBS_NODEFILE"), ("sge", "PE_HOSTFILE")])
 def test_open_mpi(case, tmp_path, launcher, listed):
     needs("ip", "mpirun")

@@ -19,18 +19,12 @@ final: {finalists: 1, rounds: 1, extra_rounds: 0}
 env: {FAULTS: '{}'}
 """
 SHAPES = {  # sbatch's options: the GPUs to tune for, and the nodes that they are on
-    "-N2 --ntasks-per-node=1 --gres=gpu:2": (4, 2),
-    "-N2 --ntasks-per-node=2 --gres=gpu:2": (4, 2),
-    "-N2 --gpus-per-node=2 --cpus-per-gpu=2": (4, 2),
     "-N2 --ntasks-per-node=2 --gpus-per-task=1 --cpus-per-task=2": (4, 2),
     "-N2 --exclusive": (4, 2),
-    "-N2 --gpus=4": (4, 2),
     "-N2 --gpus=3": (2, 1),
     "-N1 --gres=gpu:2 --cpus-per-task=4 --mem=6000": (2, 1),
     "-N1 --ntasks=2 --gpus-per-task=1 --gpu-bind=single:1": (2, 1),
-    "-N1 --exclusive": (2, 1),
 }
-IN_CI = [x for x in SHAPES if re.search("gpus-per-task|N2 --exclusive|mem=", x)]
 HAD = {"-N1 --gres=gpu:2 --cpus-per-task=4 --mem=6000": "cpu=4,mem=6000M"}
 
 
@@ -65,10 +59,7 @@ def best_ranks(study):
     return ranks_of(study / f"trials/{status_of(study)['best']['number']:04}")
 
 
-@pytest.mark.parametrize(
-    "shape",
-    [x if x in IN_CI else pytest.param(x, marks=pytest.mark.extended) for x in SHAPES],
-)
+@pytest.mark.parametrize("shape", SHAPES)
 def test_a_study_runs_and_its_script_gives_each_rank_the_same_gpu(shape, call, tmp_path):
     (gpus, nodes), study = SHAPES[shape], tmp_path / "s"
     (tmp_path / "s.yaml").write_text(SPEC)

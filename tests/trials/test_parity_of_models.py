@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support.nccl_rules import play
-from tests.trials.test_parity import assert_follows, label, slow
+from tests.trials.test_parity import assert_follows, label
 
 MODELS = {
     "gpt": {},
@@ -19,14 +19,14 @@ SP, FULL, SELECTIVE = (
     {"recompute": "selective"},
 )
 CASES = [
-    slow("gpt", SP | {"cp": 2, "mbs": 2}),
+    ("gpt", SP | {"cp": 2, "mbs": 2}),
     ("neox", {"mp": 2, "pp": 2}),
-    slow("qwen", {"mp": 2, "cp": 2, "mbs": 2}),
+    ("qwen", {"mp": 2, "cp": 2, "mbs": 2}),
     ("llama", SP | {"mbs": 2}),
     ("llama", {"cp": 4, "mbs": 2}),
-    slow("llama", SP | FULL | {"cp": 2, "pp": 2, "interleave": 2, "zero": 1, "mbs": 2}),
+    ("llama", SP | FULL | {"cp": 2, "pp": 2, "interleave": 2, "zero": 1, "mbs": 2}),
     ("llama", SELECTIVE | {"cp": 2, "dp": 2, "zero": 2, "mbs": 2}),
-    slow("llama", SP | {"cp": 2, "zero": 3, "mbs": 4}),
+    ("llama", SP | {"cp": 2, "zero": 3, "mbs": 4}),
     ("moe", SP | {"mbs": 2}),
     ("moe", {"cp": 2, "mbs": 2}),
     ("moe", {"dp": 2, "ep": 2}),
@@ -49,6 +49,7 @@ CASES = [
 @pytest.mark.parametrize(
     ("model", "layout"), CASES, ids=lambda x: x if x in [*MODELS] else label(x)
 )
+@pytest.mark.slow
 def test_loss_and_norm_match_a_single_process(model, layout, observe, single_process):
     seen = observe(**MODELS[model], **layout)
     assert_follows(seen, single_process(**MODELS[model]), rel=5e-5)

@@ -25,6 +25,7 @@ def run(ray_cluster, tmp_path):
 ON_CPU = ("--gpus", 2, "--device", "cpu")  # a whole node
 
 
+@pytest.mark.slow
 def test_trials_run_at_once_on_their_own_nodes_and_the_final_alone(run, tmp_path):
     spec = write_sleeping_spec(tmp_path, 1, final={"finalists": 1, "rounds": 2})
     study, progress = run(*spec, *ON_CPU, "--trials", 7)
@@ -62,6 +63,7 @@ def test_a_trial_that_overruns_the_budget_is_cut(run, tmp_path):
     assert "GPU-hours is spent" in progress
 
 
+@pytest.mark.slow
 def test_no_trial_starts_that_the_allocation_would_cut(run, tmp_path):
     env = {"TUNE_END_TIME": str(int(time.time() + 10))}
     study, progress = run("gpt175b", "--gpus", 32, "--gbs", 32, env=env, status=1)
@@ -103,6 +105,7 @@ def test_a_pause_of_the_driver_is_nobodys_fault(ray_cluster, tmp_path):
     assert [(each["outcome"], each["layout"]) for each in rest] == [("ok", cut["layout"])] * 2
 
 
+@pytest.mark.slow
 def test_a_layout_that_a_bad_node_failed_is_tried_elsewhere(run, tmp_path):
     spec = write_sleeping_spec(tmp_path, fault="bad-node")
     failed, *rest = run(*spec, *ON_CPU, "--parallel", 1)[0]["trials"]
@@ -114,6 +117,7 @@ SMALL = "extends: gpt-tiny\nbudget: {trials: 1}\nfinal: {rounds: 1, extra_rounds
 SMALL += "env: {SLOW_NODES: '%s', FAULTS: '{}'}\n"
 
 
+@pytest.mark.slow
 def test_gpus_in_use_are_never_tried(run, ray_cluster, tmp_path):
     (tmp_path / "s.yaml").write_text(SMALL % "")
     (ray_cluster.busy / "2").touch()

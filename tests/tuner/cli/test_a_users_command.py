@@ -88,6 +88,7 @@ for _ in range(9):
 """
 
 
+@pytest.mark.slow
 def test_a_specs_own_knobs_are_searched_and_run_again_in_another_environment(ray_cluster, tmp_path):
     (tmp_path / "t.py").write_text(LOADER)
     (tmp_path / "own.yaml").write_text(OWN % sys.executable)
@@ -120,6 +121,7 @@ for n in range(1, 30):
 """
 
 
+@pytest.mark.slow
 def test_a_megatron_that_fails_on_short_steps_is_tuned_with_whole_ones(ray_cluster, tmp_path):
     (tmp_path / "pretrain_gpt.py").write_text(NO_SCHEDULES)
     own = f"--gpus 1 --device cpu --address {ray_cluster.address} --trials 2 --study s"

@@ -120,6 +120,7 @@ final: {rounds: 1, extra_rounds: 0}
 """
 
 
+@pytest.mark.slow
 def test_a_real_allocation_failure_is_pruned_and_the_search_goes_on(tmp_path):
     (tmp_path / "heavy.yaml").write_text(HEAVY)
     arguments = ("--gpus", 1, "--device", "cpu", "--sampler", "grid", "--json")

@@ -76,7 +76,6 @@ env: {PYTHONPATH: ""}  # the real trainer, not the nodes' stand-in
 
 
 @pytest.mark.slow
-@pytest.mark.extended
 def test_a_real_trial_spans_two_nodes(ray_cluster, tmp_path):
     (tmp_path / "real.yaml").write_text(REAL)
     arguments = ("--gpus", 4, "--device", "cpu", "--address", ray_cluster.address, "--json")

@@ -150,8 +150,8 @@ def test_a_rank_that_hangs_is_ended_and_spoils_no_other(monkeypatch):
     "layout",
     [
         Layout(dp=2, pp=2, gbs=8, zero=1),
-        pytest.param(Layout(dp=4, gbs=16, mbs=2, zero=2), marks=pytest.mark.extended),
-        pytest.param(Layout(dp=2, mp=2, gbs=8, zero=3), marks=pytest.mark.extended),
+        pytest.param(Layout(dp=4, gbs=16, mbs=2, zero=2), marks=pytest.mark.slow),
+        pytest.param(Layout(dp=2, mp=2, gbs=8, zero=3), marks=pytest.mark.slow),
     ],
     ids=str,
 )
@@ -166,7 +166,7 @@ def test_a_rehearsed_peak_is_that_of_real_ranks(layout, ranks):
     assert max(peaks) == pytest.approx(trainer_lines(real.logs[0])[-1]["mem_alloc_mib"], rel=0.01)
 
 
-@pytest.mark.extended
+@pytest.mark.slow
 def test_plan_rehearses_the_likeliest_layouts_of_a_large_job(tmp_path):
     words = ("plan", "gpt-tiny", "--gpus", 64, "--gbs", 64, "--hardware", "cpu", "--json")
     watch, done = ProcessWatch(), tune(*words, "--rehearse", 2, cwd=tmp_path)
