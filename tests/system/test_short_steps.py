@@ -1,4 +1,4 @@
-"""Short steps of torchtitan on two CPU ranks, beside whole ones of the same layout.
+"""Short steps of real trainers on two CPU ranks, beside whole ones of the same layout.
 
 All samples are the same, so a step that is averaged correctly has the whole step's loss and norm.
 """
@@ -16,6 +16,7 @@ from pathlib import Path
 
 import pytest
 
+from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.commands import Reading, write
 from tests.support.fine_tuning import write_titan_data
 from tests.support.ranks import ROOT
@@ -69,6 +70,55 @@ def last_ranks_log(launch):
 def steps_in(job, lines):
     reader = trainer_of(job.spec).reader(job.spec)
     return [each for line in lines for each in reader.read(line) if isinstance(each, Step)]
+
+
+def hf_job(options="", env="", samples=80):
+    """Its epoch has two steps of 16 micro-batches and one of 8."""
+    write_model_and_data(Path())
+    write({"data/train.jsonl": (json.dumps({"text": "w5 w6 w7 w8 w9"}) + "\n") * samples})
+    script = (TRAINERS / "hf_causal.py").read_text()
+    write({"train.py": f"import deepspeed\ndeepspeed.ops.__compatible_ops__ = {{}}\n{script}"})
+    return job_of(
+        f"{env} torchrun --nproc-per-node 2 train.py --model_name_or_path model --output_dir mine"
+        " --per_device_train_batch_size 1 --gradient_accumulation_steps 16"
+        f" --learning_rate 1e-3 --lr_scheduler_type constant {options}"
+    )
+
+
+FSDP2 = "ACCELERATE_USE_FSDP=true FSDP_VERSION=2 FSDP_AUTO_WRAP_POLICY=TRANSFORMER_BASED_WRAP"
+
+
+@pytest.mark.parametrize("engine", ["ddp", "fsdp", 1, 2, 3])
+def test_the_trainers_short_steps_train_as_whole_ones_across_epochs(engine):
+    zero = {"stage": engine, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
+    write({"ds.json": json.dumps({"zero_optimization": zero})})
+    job = hf_job("--deepspeed ds.json" * isinstance(engine, int), FSDP2 * (engine == "fsdp"))
+    lines = last_ranks_log(job.launch("search"))
+    short, whole = steps_in(job, lines), steps_in(job, last_ranks_log(job.launch("confirm")))
+    assert any("weights are DTensor" in line for line in lines) == (engine == "fsdp")
+    assert [step.micro_batches for step in short] == [4, 4, 4, 1, 4, 1, 4, 1]
+    assert [step.micro_batches for step in whole] == [None] * 5
+    assert whole[-1].rank_loss < 0.95 * whole[0].rank_loss
+    for name in ("rank_loss", "grad_norm", "rank_tokens"):
+        wanted = [getattr(step, name) for step in whole]
+        assert [getattr(step, name) for step in short[:5]] == pytest.approx(wanted, rel=1e-3)
+    assert read_run(lines).is_extrapolated
+
+
+def test_a_trainer_that_counts_its_own_micro_batches_runs_whole_steps_and_says_so():
+    job = hf_job(samples=640)
+    own = (
+        "class Rollouts(transformers.Trainer):\n"
+        "    def size(self):\n"
+        "        return self.args.gradient_accumulation_steps\n"
+        "trainer = Rollouts("
+    )
+    write(
+        {"train.py": Path("train.py").read_text().replace("trainer = transformers.Trainer(", own)}
+    )
+    lines = last_ranks_log(job.launch("search"))
+    assert {step.micro_batches for step in steps_in(job, lines)} == {16}
+    assert any("whole steps, as Rollouts counts its micro-batches" in line for line in lines)
 
 
 TITAN = """
