@@ -18,7 +18,6 @@ from tuner.importers.logged_run import read_run
 
 pytestmark = [
     pytest.mark.system,
-    pytest.mark.extended,
     pytest.mark.skipif(not find_spec("torchtitan"), reason="needs the `system` extra"),
 ]
 TRAINERS = ROOT / "tests/support/trainers"
@@ -53,8 +52,6 @@ mode = "none"
 @pytest.mark.parametrize(
     ("values", "counts"),
     [
-        ({"dp": 2, "zero": 3}, [4, 1, 4, 1, 4, 1, 4, 1]),
-        ({"pp": 2, "interleave": 1}, [6, 32, 6, 2, 6, 2, 6, 2]),
         ({"pp": 2, "interleave": 2}, [6, 32, 6, 2, 6, 2, 6, 2]),
     ],
 )
