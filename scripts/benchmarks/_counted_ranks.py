@@ -3,8 +3,8 @@
 import importlib
 import os
 
-from tuner.trainers import hook
-from tuner.trainers.hook import peaks
+from tuner import hook
+from tuner.hook import peaks
 
 peaks.install("cpu")
 hook.start({})

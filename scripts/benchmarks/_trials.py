@@ -7,6 +7,10 @@ from dataclasses import replace
 from itertools import count
 from pathlib import Path
 
+from tuner.adapters.base import Purpose, Trainer
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.specs import load_spec
+from tuner.command.launch import Launch
 from tuner.dispatch.ray.cluster import connect
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Terms
@@ -15,10 +19,6 @@ from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.study.judging import assumed_job
-from tuner.trainers.base import Purpose, Trainer
-from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.launch import Launch
-from tuner.trainers.specs import load_spec
 
 Measure = Callable[[Spec, Layout], Measurement]
 

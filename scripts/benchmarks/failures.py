@@ -12,8 +12,8 @@ import sys
 import time
 from collections.abc import Callable
 
-from tuner.logs.error_patterns import ERROR_PATTERNS
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
+from tuner.logs.errors.patterns import ERROR_PATTERNS
 
 MEGABYTES, TARGET, WORST_S = 100, 1, 0.1
 draw = random.Random(0)

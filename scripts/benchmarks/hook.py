@@ -16,10 +16,10 @@ from pathlib import Path
 
 from _trials import cpu_job
 
+from tuner.adapters.registry import trainer_of
+from tuner.adapters.specs import load_spec
+from tuner.command.launch import Launch
 from tuner.study.judging import likeliest_first
-from tuner.trainers.launch import Launch
-from tuner.trainers.registry import trainer_of
-from tuner.trainers.specs import load_spec
 
 RANKS, WARMUP, STEPS, TARGET = 2, 3, 90, 0.01
 COMMAND = [

@@ -11,14 +11,14 @@ from itertools import cycle, islice
 
 from _trials import cpu_ranks, tiny_spec
 
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.registry import problem_of
 from tuner.cost.cases import setting_of_spec
 from tuner.cost.plan import Plan
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.profile import profiles
 from tuner.spec.schema import Spec
-from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.registry import problem_of
 
 RANKS, MEDIAN, WORST = 4, 0.05, 0.10
 

@@ -22,7 +22,7 @@ from trials.data.batches import Batches
 from trials.devices.base import Device
 from trials.models.transformer import Transformer
 from trials.rendezvous import Place
-from tuner.trainers.specs import load_spec
+from tuner.adapters.specs import load_spec
 
 MFU_TARGET, RATIO_TARGET = 0.40, 1.05
 WARMUP_STEPS = 3

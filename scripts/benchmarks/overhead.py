@@ -14,13 +14,13 @@ import tempfile
 import time
 from pathlib import Path
 
+from tuner.adapters.specs import load_spec
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Step
 from tuner.search.running import Event, TrialEnded
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 from tuner.study.session import run_study
-from tuner.trainers.specs import load_spec
 
 TARGET = 0.1
 

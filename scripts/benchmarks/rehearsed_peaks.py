@@ -21,7 +21,10 @@ from pathlib import Path
 from _trials import cpu_job
 from memory import FAMILIES, RANKS, draw
 
+from tuner.adapters.registry import problem_of, trainer_of
+from tuner.adapters.specs import load_spec
 from tuner.doctor.deep.ranks import LocalRanks
+from tuner.hook.peaks import MARK
 from tuner.knobs.layout import Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Peak
@@ -29,9 +32,6 @@ from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
-from tuner.trainers.hook.peaks import MARK
-from tuner.trainers.registry import problem_of, trainer_of
-from tuner.trainers.specs import load_spec
 
 TARGETS = {"built-in": 0.02, "trainer": 0.05}
 ENV = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo"}

@@ -13,9 +13,10 @@ from pathlib import Path
 import numpy as np
 from _trials import tiny_spec
 
+from tuner.adapters.registry import problem_of
 from tuner.cost import forecast
 from tuner.cost.cases import setting_of_spec
-from tuner.cost.memory import Tensors, context_mib, tensors_of
+from tuner.cost.memory.peak import Tensors, context_mib, tensors_of
 from tuner.cost.plan import Plan
 from tuner.records import Outcome
 from tuner.spec.job import Request
@@ -24,7 +25,6 @@ from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.rehearsals import read_rehearsals
 from tuner.study.session import run_study
-from tuner.trainers.registry import problem_of
 
 RANKS, LOW = 2, 0.7
 

@@ -10,6 +10,7 @@ import tempfile
 import time
 from pathlib import Path
 
+from tuner.adapters.specs import load_spec
 from tuner.dispatch.base import SerialDispatcher
 from tuner.records import Measurement, Outcome, Result, StepRecord, Trial
 from tuner.report.page import report_of
@@ -19,7 +20,6 @@ from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
-from tuner.trainers.specs import load_spec
 
 FEW, MANY, TARGET = 800, 3200, 5
 STEPS = 12

@@ -9,9 +9,9 @@ import time
 from contextlib import closing
 from pathlib import Path
 
+from tuner.command.launch import Launch
 from tuner.rehearsal.local import LocalDevices
 from tuner.sandbox.hold import OVERLAY, Hold, kind_here
-from tuner.trainers.launch import Launch
 
 STEPS, SAMPLES, SAMPLE_BYTES = 300, 32, 110_000  # a sample is the size of ImageNet's mean JPEG
 # Each step opens files that this process has never seen, and runs a small model on them.

@@ -17,6 +17,8 @@ from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
+from tuner.adapters.registry import problem_of
+from tuner.adapters.specs import load_spec, sketched_spec
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, Setting, setting_of_spec
 from tuner.cost.forecast import Forecast
@@ -25,18 +27,16 @@ from tuner.dispatch.base import SerialDispatcher
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Outcome, Result, Trial
 from tuner.search.candidates import CandidatePool
-from tuner.search.guided import SamplerInputs
 from tuner.search.loop import Proposal, Search
 from tuner.search.neighbours import Neighbours
-from tuner.search.samplers import make_sampler
+from tuner.search.sampling.guided import SamplerInputs
+from tuner.search.sampling.samplers import make_sampler
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.switching import Switches
 from tuner.spec.knob_sections import KnobChoices
 from tuner.spec.profile import profiles
 from tuner.store.study import Study
-from tuner.trainers.registry import problem_of
-from tuner.trainers.specs import load_spec, sketched_spec
 
 PLAN = ("gpt175b", "--gpus", "4096", "--hardware", "a100-80g")
 KNOBS = KnobChoices(interleave=(1, 2, 3, 4, 6), recompute_layers=(1, 2, 3, 4))

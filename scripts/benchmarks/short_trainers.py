@@ -1,7 +1,8 @@
 """`short_trials` for torchtitan, on two ranks with a core each.
 
 Each layout runs whole, short, and whole again. The error is the short trial's against the mean of
-the two; the spread is how far those two differ. Target: a median error of 5%, or of the spread.
+the two; the spread is how far those two differ. Target: a median error of 5%.
+Where the median spread is over that target, the run is too noisy to tell, and fails.
 """
 
 import argparse
@@ -21,15 +22,15 @@ from _trials import cpu_ranks
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from tests.support.fine_tuning import write_titan_data
+from tuner.adapters.base import Purpose
+from tuner.adapters.registry import problem_of
+from tuner.adapters.specs import load_spec
+from tuner.adapters.torchtitan.trainer import Torchtitan
+from tuner.command.launch import Launch
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.shortening import short_counts
 from tuner.spec.job import Job
-from tuner.trainers.base import Purpose
-from tuner.trainers.launch import Launch
-from tuner.trainers.registry import problem_of
-from tuner.trainers.specs import load_spec
-from tuner.trainers.torchtitan.trainer import Torchtitan
 
 RANKS, TARGET = 2, 0.05
 SCRIPT = Path(__file__).resolve().parents[2] / "tests/support/trainers/titan_on_cpu.py"
@@ -87,7 +88,9 @@ def main() -> int:
     error, spread = statistics.median(map(abs, errors)), statistics.median(spreads)
     print(f"median error {error:.1%}, spread of repeats {spread:.1%}; target {TARGET:.0%}")
     print(f"with its sign {statistics.median(errors):+.1%}; worst {max(errors, key=abs):+.0%}")
-    return int(error > max(TARGET, spread))
+    if spread > TARGET:
+        print("too noisy to tell")
+    return int(max(error, spread) > TARGET)
 
 
 if __name__ == "__main__":

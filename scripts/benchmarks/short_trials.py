@@ -12,9 +12,9 @@ import sys
 
 from _trials import PinnedTrainer, cpu_ranks, tiny_spec
 
+from tuner.adapters.registry import problem_of
 from tuner.space.enumeration import enumerate_layouts
 from tuner.space.shortening import short_counts
-from tuner.trainers.registry import problem_of
 
 RANKS, TARGET = 2, 0.05
 

@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 
 from tests.support.readable import readable
 from tuner.cli.app import app
-from tuner.trainers.shell import speed_variables
+from tuner.command.shell import speed_variables
 
 EXPECTED = Path(__file__).parent / "expected"
 SWEEPS = Path(__file__).parents[3] / "shared/sweeps"

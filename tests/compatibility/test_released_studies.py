@@ -10,6 +10,8 @@ import pytest
 from tests.support.jobs import ran
 from tests.support.searches import Scripted
 from trials import arguments
+from tuner.adapters.registry import problem_of, problem_of_job
+from tuner.adapters.specs import load_spec
 from tuner.results.notes import notes
 from tuner.results.ranking import read_ranking
 from tuner.search.loop import Proposal, SearchEnd
@@ -20,8 +22,6 @@ from tuner.store.imported import read_imported
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
 from tuner.study.session import run_study
-from tuner.trainers.registry import problem_of, problem_of_job
-from tuner.trainers.specs import load_spec
 
 STUDIES = ("builtin", "megatron", "template")
 

@@ -3,8 +3,8 @@
 from tests.cuda.test_trainer import RUN
 from tests.support.ranks import flags
 from tests.trials.test_parity_of_models import MODELS, SP
+from tuner.command.launch import Launch, Python
 from tuner.rehearsal.launches import with_hooks
-from tuner.trainers.launch import Launch, Python
 
 COLLECTIVES = """
 import torch

@@ -10,8 +10,8 @@ from tests.support.program import trainer_lines
 from tests.support.ranks import Ranks, flags
 from tests.trials.test_parity import label
 from tests.trials.test_parity_of_models import FULL, MODELS, SELECTIVE, SP
+from tuner.command.launch import File, Launch, Python
 from tuner.knobs.layout import CORE_BY_NAME
-from tuner.trainers.launch import File, Launch, Python
 
 pytestmark = [pytest.mark.cuda_build, pytest.mark.slow]
 RUN = {"layers": 4, "hidden": 64, "heads": 4, "vocab": 100, "seq": 16, "gbs": 4, "steps": 2}

@@ -9,11 +9,11 @@ import pytest
 import typer
 
 from tests.support.ranks import ROOT
+from tuner.adapters.specs import load_spec
 from tuner.cli.app import app
 from tuner.knobs.layout import CORE
 from tuner.knobs.switches import SWITCHES
 from tuner.spec.load import presets
-from tuner.trainers.specs import load_spec
 
 BLOCK = re.compile(r"(<!-- from the code: (.+?) -->\n).*?(<!-- end -->)", re.S)
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

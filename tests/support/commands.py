@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path, PurePath
 
 from tests.support.jobs import gpu_job
+from tuner.adapters.registry import problem_of_job, trainer_of
+from tuner.adapters.specs import cautions, load_spec
+from tuner.command.flags import Flags
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Job
 from tuner.study.asking import with_answer
-from tuner.trainers.flags import Flags
-from tuner.trainers.registry import problem_of_job, trainer_of
-from tuner.trainers.specs import cautions, load_spec
 
 
 @dataclass

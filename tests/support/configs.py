@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from tuner.spec.hub import model_of_config
-from tuner.spec.model import Model
+from tuner.spec.models.hub import model_of_config
+from tuner.spec.models.model import Model
 
 
 def model_of(config, seq=None, parameters=None, path=Path("config.json")):

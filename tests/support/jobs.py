@@ -3,13 +3,13 @@
 from dataclasses import fields
 
 from trials import arguments, config
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.specs import load_spec
 from tuner.knobs.layout import CORE_BY_NAME, Layout
 from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.records import Measurement, Outcome, Result
 from tuner.spec.job import Hardware, Job
 from tuner.spec.schema import Spec
-from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.specs import load_spec
 
 
 def make_spec(preset="gpt-tiny", **changes):

@@ -9,11 +9,11 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from tests.support.commands import Reading, write
+from tuner.adapters.registry import trainer_of
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Step
 from tuner.spec.job import Request
 from tuner.study.judging import assumed_job
-from tuner.trainers.registry import trainer_of
 
 
 def job_of(command):

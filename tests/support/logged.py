@@ -8,12 +8,12 @@ from functools import cache
 
 from tests.support.jobs import make_job
 from tests.support.searches import run_search
+from tuner.adapters.specs import load_spec
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.logs.own import OwnLog
 from tuner.records import Outcome, Result
 from tuner.spec.schema import Spec
-from tuner.trainers.specs import load_spec
 
 SIZES = (1, 2, 4, 8, 16, 32)  # each layout is known by its micro-batch size; 1 is the baseline
 

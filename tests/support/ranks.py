@@ -6,9 +6,9 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.command.launch import File, Launch, Python
 from tuner.dispatch.node.keeper import SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
-from tuner.trainers.launch import File, Launch, Python
 
 ROOT = Path(__file__).parents[2]
 

@@ -8,8 +8,8 @@ import torch
 
 from tests.support.configs import PUBLISHED, model_of
 from tests.support.jobs import built_model
-from tuner.spec.families import COSTED
-from tuner.trainers.specs import load_spec
+from tuner.adapters.specs import load_spec
+from tuner.spec.models.families import COSTED
 
 pytestmark = pytest.mark.system
 SMALL = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4, "vocab_size": 50}

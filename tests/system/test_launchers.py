@@ -10,11 +10,11 @@ from tests.support.hosts import hosts, needs
 from tests.support.jobs import make_job, ran
 from tests.support.program import trainer_lines
 from tests.support.slurm import slurm
+from tuner.adapters.specs import load_spec
 from tuner.export.script import launch_script
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.results.ranking import Ranking
-from tuner.trainers.specs import load_spec
 
 pytestmark = pytest.mark.system
 NASTY = "a b 'c' \"d\" $(touch pwned) $HOME \\ * ; \nnext"

@@ -5,7 +5,7 @@ import pytest
 
 from tests.support.program import trainer_lines
 from tests.support.ranks import Ranks, flags
-from tuner.trainers.launch import File, Launch, Python
+from tuner.command.launch import File, Launch, Python
 
 SMALL = {"layers": 2, "hidden": 16, "heads": 2, "vocab": 32, "seq": 8, "device": "cpu"}
 

@@ -8,7 +8,7 @@ import pytest
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.searches import Scripted, run_search
 from tuner.records import Outcome, Result
-from tuner.search.samplers import SAMPLERS
+from tuner.search.sampling.samplers import SAMPLERS
 from tuner.space.dominance import Dominance
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study

@@ -6,7 +6,11 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
+from tuner.adapters import pinning
+from tuner.adapters.offers import Scope
+from tuner.adapters.specs import load_spec
 from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, memory_mib
+from tuner.command.hiding import SecretHider, known_secrets
 from tuner.errors import InputError
 from tuner.spec.job import Request
 from tuner.spec.load import read_spec
@@ -14,10 +18,6 @@ from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.study.asking import with_answer
 from tuner.study.judging import judged
-from tuner.trainers import pinning
-from tuner.trainers.hiding import SecretHider, known_secrets
-from tuner.trainers.offers import Scope
-from tuner.trainers.specs import load_spec
 
 
 def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolder]:
@@ -105,7 +105,7 @@ def _folder_of(options: RunOptions, name: str) -> StudyFolder:
 
 def _script_name(options: JobOptions) -> str:
     """The spec's own name, or else the script's. It must be known before the script runs."""
-    from tuner.trainers.capture.script import SCRIPTS
+    from tuner.capture.script import SCRIPTS
 
     named = options.spec and read_spec(options.spec, options.seq)[0].get("name")
     scripts = (Path(word).stem for word in options.command if Path(word).suffix in SCRIPTS)
@@ -114,7 +114,7 @@ def _script_name(options: JobOptions) -> str:
 
 def _captured(options: JobOptions, name: str, gpus: int, notify: Notify) -> Sequence[str]:
     """The script's launch. A study is captured only once."""
-    from tuner.trainers.capture.script import captured
+    from tuner.capture.script import captured
 
     folder = _folder_of(options, name) if isinstance(options, RunOptions) else None
     stored = folder.read_job().spec if folder and folder.holds_a_study() else None

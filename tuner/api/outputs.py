@@ -38,9 +38,9 @@ def export(
     notify: Notify,
 ) -> str:
     """Returns the launch script of a trial, or of the best, and writes it to any `output`."""
+    from tuner.adapters.pinning import on_resuming
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
-    from tuner.trainers.pinning import on_resuming
 
     if launcher not in _LAUNCHERS:
         raise InputError(f"--launcher: {launcher!r} is not known. {suggest(launcher, _LAUNCHERS)}")

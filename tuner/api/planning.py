@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
+from tuner.adapters.registry import problem_of
+from tuner.adapters.specs import cautions, sketched_spec
 from tuner.api.loading import keeping_variables, pinned, scope_of, spec_of, with_verdicts
 from tuner.api.options import Notify, PlanOptions, memory_mib, silent
 from tuner.cost.cases import setting_of_spec
@@ -16,8 +18,6 @@ from tuner.space.naming import parse_layout
 from tuner.spec.job import Request, node_size
 from tuner.spec.profile import Profile, load_profile
 from tuner.spec.schema import Spec
-from tuner.trainers.registry import problem_of
-from tuner.trainers.specs import cautions, sketched_spec
 
 
 @dataclass(frozen=True)

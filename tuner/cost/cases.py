@@ -6,16 +6,16 @@ A profile is the hardware's memory size, rates and latencies.
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tuner.adapters.registry import trainer_of
 from tuner.knobs import switches
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout
-from tuner.spec.blocks import Architecture
 from tuner.spec.job import Job
-from tuner.spec.model import GPT2_VOCAB, Model
+from tuner.spec.models.blocks import Architecture
+from tuner.spec.models.model import GPT2_VOCAB, Model
 from tuner.spec.profile import FALLBACK_PROFILE, Profile, profile_of, profiles
 from tuner.spec.schema import ADAPTERS, CHUNKS_LOSS, NO_MASTER, PLAIN_ATTENTION, Spec
 from tuner.tables.rows import Row, Run
-from tuner.trainers.registry import trainer_of
 
 # Assumed, for what a table's row does not state.
 _USUAL_HEAD_SIZE, _LLAMA_VOCAB, _GPT2_DROPOUT = 128, 32000, 0.1

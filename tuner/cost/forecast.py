@@ -17,7 +17,7 @@ from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask, own_columns
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case, Setting
 from tuner.cost.engines import engine_of, has_engine
-from tuner.cost.memory import Tensors, limit_mib, tensors_of
+from tuner.cost.memory.peak import Tensors, limit_mib, tensors_of
 from tuner.cost.timing import Scales, Timing, timing
 from tuner.cost.work import Work, work_of
 from tuner.knobs.knob import Knob

@@ -11,7 +11,7 @@ import numpy as np
 
 from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.engines import Engine
-from tuner.spec.blocks import Architecture
+from tuner.spec.models.blocks import Architecture
 
 _VOCAB_MULTIPLE = 64  # a rank's share is padded to it, as in the built-in trainer
 

@@ -16,10 +16,10 @@ from tuner.cost.arrays import Array, Columns, LayoutColumns
 from tuner.cost.cases import Setting
 from tuner.cost.engines import Engine, engine_of
 from tuner.cost.links import Links
+from tuner.cost.memory.state import shard_group
 from tuner.cost.stages import Stages, layer_weights
-from tuner.cost.state import shard_group
 from tuner.knobs import switches as on
-from tuner.spec.blocks import FLOPS_A_WEIGHT
+from tuner.spec.models.blocks import FLOPS_A_WEIGHT
 
 # Assumed orders of magnitude. `timing.Scales` has a fitted factor for each.
 _LAUNCH_PASS_S = 0.7e-3  # the host's time to launch one pass through a layer

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING
 
+from tuner.adapters.registry import trainer_of
+from tuner.command.launch import Launch, Python
 from tuner.dispatch.ray.cluster import RESOURCE, connect
 from tuner.doctor import memlock
 from tuner.doctor.finding import Finding
@@ -21,8 +23,6 @@ from tuner.logs.readings import Fact, Reader, Reading
 from tuner.sandbox.hold import KINDS
 from tuner.spec.job import Hardware, Request
 from tuner.spec.schema import Command
-from tuner.trainers.launch import Launch, Python
-from tuner.trainers.registry import trainer_of
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.gang import Gang

@@ -10,6 +10,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from tuner.command.hiding import SecretHider, known_secrets, referenced_secrets
+from tuner.command.secrets import references_in
 from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import render
@@ -17,8 +19,6 @@ from tuner.spec.job import USUAL_NODE, Request, node_size
 from tuner.spec.units import clock
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
-from tuner.trainers.hiding import SecretHider, known_secrets, referenced_secrets
-from tuner.trainers.secrets import references_in
 
 _BEYOND_THE_BUDGET_S = 300  # walltime for the job to start and to end
 

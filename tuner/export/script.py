@@ -5,6 +5,11 @@ import textwrap
 from collections.abc import Sequence
 from pathlib import PurePath
 
+from tuner.adapters.pinning import on_resuming
+from tuner.adapters.registry import trainer_of
+from tuner.command import shell
+from tuner.command.launch import File, Launch, Python, Word
+from tuner.command.line import split_command
 from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import quote, render
@@ -13,11 +18,6 @@ from tuner.records import Phase, Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
 from tuner.results.ranking import Ranking
 from tuner.spec.job import Job
-from tuner.trainers import shell
-from tuner.trainers.command import split_command
-from tuner.trainers.launch import File, Launch, Python, Word
-from tuner.trainers.pinning import on_resuming
-from tuner.trainers.registry import trainer_of
 
 _LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fills it in
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import yaml
 
+from tuner.adapters.registry import problem_of, trainer_named
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CORE
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
-from tuner.trainers.registry import problem_of, trainer_named
 
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import jinja2
 
-from tuner.trainers.secrets import REFERENCE, references_in
+from tuner.command.secrets import REFERENCE, references_in
 
 
 def quote(text: str, variable_prefix: str = "") -> str:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
+from tuner.adapters.registry import problem_of_job
+from tuner.adapters.specs import spec_of
+from tuner.command.hiding import without_secrets
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.knobs.switches import SWITCHES
@@ -12,9 +15,6 @@ from tuner.spec.document import Document
 from tuner.spec.job import Job, Request
 from tuner.spec.schema import Spec
 from tuner.spec.validation import validated
-from tuner.trainers.hiding import without_secrets
-from tuner.trainers.registry import problem_of_job
-from tuner.trainers.specs import spec_of
 
 
 def for_command(job: Job, layout: Layout, command: Sequence[str]) -> Job:

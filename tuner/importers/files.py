@@ -15,7 +15,7 @@ from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.headings import Glossary
 from tuner.importers.logged_run import LoggedRun, read_run
 from tuner.importers.pasted import read_pasted
-from tuner.logs.formats import FORMATS
+from tuner.logs.formats.known import FORMATS
 from tuner.logs.lines import lines_of
 from tuner.records import standard_error
 from tuner.spec.document import read_text

@@ -10,8 +10,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, islice
 
-from tuner.logs.failures import Classifier, RootCause
-from tuner.logs.formats import FORMATS
+from tuner.logs.errors.failures import Classifier, RootCause
+from tuner.logs.formats.known import FORMATS
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Fact, Peak, Reading, Step
 from tuner.space.shortening import ShortStepPairs

@@ -8,9 +8,9 @@ ticks is used. That is known only at the end, so this reader is not for live tri
 import re
 from collections.abc import Iterator
 
-from tuner.logs import bars
-from tuner.logs.bars import CLOCK, Bars, clock_s
-from tuner.logs.huggingface import TOTAL_BATCH
+from tuner.logs.formats import bars
+from tuner.logs.formats.bars import CLOCK, Bars, clock_s
+from tuner.logs.formats.huggingface import TOTAL_BATCH
 from tuner.logs.progress import Progress
 from tuner.logs.readings import (
     WHOLE,

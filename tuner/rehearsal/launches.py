@@ -5,6 +5,13 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
+from tuner import hook
+from tuner.adapters.asking import hook_files
+from tuner.adapters.context import flags_of, warmup_steps
+from tuner.adapters.megatron.reading import OLD_CHECKOUT
+from tuner.adapters.registry import trainer_of
+from tuner.command.flags import Flags
+from tuner.command.launch import Launch
 from tuner.cost.arrays import LayoutColumns
 from tuner.cost.cases import setting_of_job
 from tuner.cost.engines import engine_of
@@ -13,13 +20,6 @@ from tuner.knobs.layout import Layout
 from tuner.knobs.switches import DISPATCHER
 from tuner.spec.job import Job
 from tuner.spec.schema import BUILT_IN, Spec
-from tuner.trainers import hook
-from tuner.trainers.asking import hook_files
-from tuner.trainers.context import flags_of, warmup_steps
-from tuner.trainers.flags import Flags
-from tuner.trainers.launch import Launch
-from tuner.trainers.megatron.reading import OLD_CHECKOUT
-from tuner.trainers.registry import trainer_of
 
 MEGATRON, _TRAINER, _TITAN = "megatron-lm", "hf-trainer", "torchtitan"
 _TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened

@@ -6,17 +6,17 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
+from tuner.adapters.registry import trainer_of
+from tuner.command.launch import Launch
+from tuner.command.shell import without_job_step
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, Lost, NodeMessage, NodeTask, Output, Stop
 from tuner.errors import InputError
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport
 from tuner.rehearsal.launches import shared_part
 from tuner.spec.job import Request
-from tuner.trainers.launch import Launch
-from tuner.trainers.registry import trainer_of
-from tuner.trainers.shell import without_job_step
 
 _POLL_S = 0.2
 _STOPPING_S = 10.0

@@ -9,8 +9,11 @@ from dataclasses import replace
 import numpy as np
 import psutil
 
+from tuner.adapters.registry import trainer_named
+from tuner.command.hiding import referenced_secrets
+from tuner.command.shell import speed_variables
 from tuner.cost.forecast import Forecast
-from tuner.cost.memory import Tensors
+from tuner.cost.memory.peak import Tensors
 from tuner.cost.plan import Plan
 from tuner.dispatch.node.gpus import offered_gpus, visible_gpus
 from tuner.errors import InputError, TuneError
@@ -19,14 +22,11 @@ from tuner.logs.readings import DeviceReport
 from tuner.rehearsal.launches import is_trusted, why_not, why_not_layout
 from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
-from tuner.search.memory_posterior import MemoryPosterior
-from tuner.search.rehearsed import Rehearsed
+from tuner.search.sampling.memory_posterior import MemoryPosterior
+from tuner.search.sampling.rehearsed import Rehearsed
 from tuner.spec.job import Hardware, Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.rehearsals import Rehearsal
-from tuner.trainers.hiding import referenced_secrets
-from tuner.trainers.registry import trainer_named
-from tuner.trainers.shell import speed_variables
 
 Notify = Callable[[str], None]
 _HOST_MARGIN = 1.5  # on a CPU rank's predicted memory, so that this machine never runs out

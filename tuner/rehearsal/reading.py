@@ -5,8 +5,11 @@ import statistics
 import time
 from collections import defaultdict
 
+from tuner.adapters.context import warmup_steps
+from tuner.adapters.registry import trainer_of
+from tuner.hook.peaks import MARK
 from tuner.knobs.layout import Layout
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Fact, Peak, Started, Step
 from tuner.records import Outcome
@@ -14,9 +17,6 @@ from tuner.rehearsal.launches import MEGATRON, is_trusted
 from tuner.space.shortening import extrapolated_s
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
-from tuner.trainers.context import warmup_steps
-from tuner.trainers.hook.peaks import MARK
-from tuner.trainers.registry import trainer_of
 
 _HOOKS_PEAK = re.compile(re.escape(MARK) + r"\[([\d.]+), ([\d.]+)\]")
 _REQUEST = re.compile(r"[Tt]ried to allocate (\d+(?:\.\d+)?) ?(bytes|[KMGTP]iB)")

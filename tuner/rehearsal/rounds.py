@@ -15,9 +15,9 @@ from tuner.measure.rule import Terms
 from tuner.records import Outcome, Phase, Result, Trial
 from tuner.rehearsal.launches import fullest_ranks, is_trusted, why_not, why_not_layout
 from tuner.rehearsal.running import DevicesLostError, rehearse
-from tuner.search.guided import Guided
 from tuner.search.loop import Search
 from tuner.search.running import BETWEEN_TRIALS, Listener, Notice, Stage
+from tuner.search.sampling.guided import Guided
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.rehearsals import Rehearsal, read_rehearsals, write_rehearsals

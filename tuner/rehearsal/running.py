@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Protocol
 
+from tuner.command.launch import Launch
 from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, Output
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.errors import TuneError
@@ -13,7 +14,6 @@ from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, shared_par
 from tuner.rehearsal.reading import RankReader
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
-from tuner.trainers.launch import Launch
 
 
 class DevicesLostError(TuneError):

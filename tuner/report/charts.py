@@ -10,6 +10,7 @@ from typing import Any
 
 import plotly.graph_objects as go
 
+from tuner.adapters.registry import problem_of_job
 from tuner.knobs.layout import CORE
 from tuner.records import Measurement, Trial
 from tuner.report.facts import forecast_of
@@ -27,7 +28,6 @@ from tuner.report.figures import (
 )
 from tuner.results.ranking import Ranking
 from tuner.store.rehearsals import Rehearsal
-from tuner.trainers.registry import problem_of_job
 
 _MARKERS = {  # each role's symbol, colour and size, in the order of drawing
     "": ("circle", BLUE, 9),

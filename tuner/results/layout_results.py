@@ -9,12 +9,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
+from tuner.adapters.registry import problem_of_job
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Trial
 from tuner.results.loss_check import LossCheck
 from tuner.space.enumeration import is_in_space
 from tuner.spec.job import Job
-from tuner.trainers.registry import problem_of_job
 
 _MOST_FAILURES = 3
 

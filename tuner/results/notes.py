@@ -5,12 +5,12 @@ The baseline is the user's present layout. Each `on_...` function returns the te
 
 from collections import Counter
 
+from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.knobs.switches import SWITCHES
 from tuner.records import Outcome, Trial
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import CLOSE, Verdict
 from tuner.spec.schema import Spec
-from tuner.trainers.registry import problem_of_job, trainer_of
 
 _STARVED = 0.1  # the share of a step spent waiting for data that earns a note
 _LISTED = 5  # the most barred layouts that are named

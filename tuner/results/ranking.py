@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 
+from tuner.adapters.registry import problem_of_job
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Price, Rule
 from tuner.measure.speeds import Run, Speeds
@@ -17,7 +18,6 @@ from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import read_study
-from tuner.trainers.registry import problem_of_job
 
 
 @dataclass(frozen=True)

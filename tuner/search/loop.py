@@ -13,10 +13,10 @@ from tuner.knobs.switches import added_start_s
 from tuner.measure.rule import Option, Price, Rule, Terms
 from tuner.records import Ending, Outcome, Phase, Trial, needs_whole_steps
 from tuner.results.ranking import Ranking
-from tuner.search.base import LayoutSampler
 from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool, Candidates, budget_spent
 from tuner.search.running import Listener, RunningTrials, TrialStarted
+from tuner.search.sampling.base import LayoutSampler
 from tuner.store.study import Study
 
 _TICK_S = 0.2

@@ -6,7 +6,7 @@ from typing import Any
 import search_spaces
 from tuner.errors import InputError, suggest
 from tuner.spec.document import MAX_MIB, Document, Value, read_document, read_text
-from tuner.spec.hub import config_path, is_a_hub_id, model_in
+from tuner.spec.models.hub import config_path, is_a_hub_id, model_in
 
 _SECTIONS = {
     "trainer",

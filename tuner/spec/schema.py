@@ -34,7 +34,7 @@ from tuner.spec.fields import (
     split_words,
 )
 from tuner.spec.knob_sections import KnobChoices, NamedLayout, OwnKnobs, OwnValue
-from tuner.spec.model import MOST_LAYERS, Model
+from tuner.spec.models.model import MOST_LAYERS, Model
 
 
 def _has_a_group(pattern: str | None) -> str | None:

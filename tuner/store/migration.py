@@ -15,11 +15,11 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from tuner.command.hiding import split_secrets
+from tuner.command.launchers.accelerate import VARIABLE_PREFIXES
 from tuner.records import Ending, Outcome, Result, Trial, standard_error
 from tuner.spec.job import Job
 from tuner.spec.schema import PRECISION_BY_FLAG, WITHOUT_HOOK, Launcher, Spec
-from tuner.trainers.accelerate import VARIABLE_PREFIXES
-from tuner.trainers.hiding import split_secrets
 
 Stored = dict[str, Any]
 

@@ -8,17 +8,17 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.placeholders import has_placeholder
+from tuner.adapters.users import UsersTrainer
+from tuner.command.launch import Launch
+from tuner.command.line import CommandLine, split_command
+from tuner.command.outputs import outputs_in
+from tuner.command.shell import NO_TRACKERS
 from tuner.errors import InputError
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
 from tuner.rehearsal.local import LocalDevices
 from tuner.sandbox.hold import NO_SANDBOX, Hold, kind_here
-from tuner.trainers.asking import Question, hook_files
-from tuner.trainers.command import CommandLine, split_command
-from tuner.trainers.launch import Launch
-from tuner.trainers.outputs import outputs_in
-from tuner.trainers.placeholders import has_placeholder
-from tuner.trainers.shell import NO_TRACKERS
-from tuner.trainers.users import UsersTrainer
 
 LIMIT_S = 120  # for the trainer to start and to answer
 JUDGE_S = 60  # more, for its verdicts on the candidates

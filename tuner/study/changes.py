@@ -6,13 +6,13 @@ from math import exp, log
 from statistics import fmean
 from typing import Literal
 
+from tuner.adapters.registry import problem_of_job
 from tuner.cost.cases import guessed_setting, setting_of_job
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SEQUENCE_PARALLEL, Layout
 from tuner.results.ranking import Ranking
-from tuner.search.guided import Guided
+from tuner.search.sampling.guided import Guided
 from tuner.study.job_search import sampler_inputs
-from tuner.trainers.registry import problem_of_job
 
 _MOST_FITTED = 200  # the fastest layouts, as fitting a Gaussian process is cubic in them
 _SIZES = (MP, PP, CP, DP, EP, GBS, INTERLEAVE, SEQUENCE_PARALLEL)  # none can change alone

@@ -9,6 +9,7 @@ from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
+from tuner.adapters.registry import problem_of_job
 from tuner.cost.cases import Case, Setting, guessed_setting, setting_of_job
 from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.errors import InputError
@@ -18,12 +19,12 @@ from tuner.results.layout_results import has_headroom
 from tuner.results.ranking import Ranking
 from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool
-from tuner.search.guided import SamplerInputs
 from tuner.search.loop import Search
 from tuner.search.neighbours import Neighbours
 from tuner.search.running import Listener, Notice
-from tuner.search.samplers import make_sampler
-from tuner.search.warm_start import layout_in, result_of
+from tuner.search.sampling.guided import SamplerInputs
+from tuner.search.sampling.samplers import make_sampler
+from tuner.search.sampling.warm_start import layout_in, result_of
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space, is_listed
 from tuner.space.rules import Problem
@@ -32,7 +33,6 @@ from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
 from tuner.tables.rows import Run
-from tuner.trainers.registry import problem_of_job
 
 _FIRST_FAILURES = 3  # the search gives up after these, if no trial has run
 

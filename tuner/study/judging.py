@@ -7,6 +7,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
+from tuner.adapters.context import command_of
+from tuner.adapters.registry import problem_of_job, structure_name, trainer_named
+from tuner.adapters.specs import ASKED, Notify
+from tuner.command.launch import Launch
+from tuner.command.line import CommandLine, split_command
+from tuner.command.secrets import revealed
+from tuner.command.shell import speed_variables
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
 from tuner.knobs.knob import Knob, Value
@@ -17,13 +24,6 @@ from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.profile import FALLBACK_PROFILE, profiles
 from tuner.spec.schema import Spec
 from tuner.study.asking import JUDGE_S, Candidate, ask
-from tuner.trainers.command import CommandLine, split_command
-from tuner.trainers.context import command_of
-from tuner.trainers.launch import Launch
-from tuner.trainers.registry import problem_of_job, structure_name, trainer_named
-from tuner.trainers.secrets import revealed
-from tuner.trainers.shell import speed_variables
-from tuner.trainers.specs import ASKED, Notify
 
 MOST_CANDIDATES = 4000  # the likeliest; about as many as Megatron judges in the time allowed
 _PROBED, _PAIRS, _MOST_VALUES = (

@@ -15,10 +15,10 @@ from tuner.knobs.layout import Layout
 from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.records import Result, Trial
 from tuner.search.candidates import CandidatePool
-from tuner.search.guided import SamplerInputs
 from tuner.search.loop import Proposal, Search
-from tuner.search.samplers import make_sampler
-from tuner.search.warm_start import result_of
+from tuner.search.sampling.guided import SamplerInputs
+from tuner.search.sampling.samplers import make_sampler
+from tuner.search.sampling.warm_start import result_of
 from tuner.space.dominance import Dominance
 from tuner.spec.schema import Budget, TrialLimits
 from tuner.store.study import Study

@@ -12,6 +12,9 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from tuner.adapters.registry import problem_of, problem_of_job, trainer_named, trainer_of
+from tuner.adapters.specs import cautions
+from tuner.command.hiding import referenced_secrets
 from tuner.dispatch.ray.allocation import allocation_end
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.errors import InputError, TuneError
@@ -29,7 +32,7 @@ from tuner.search.running import (
     Stage,
     TrialStarted,
 )
-from tuner.search.samplers import check_sampler
+from tuner.search.sampling.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.schema import NEEDS_HOOK
@@ -41,9 +44,6 @@ from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import expected_cost, search_of
-from tuner.trainers.hiding import referenced_secrets
-from tuner.trainers.registry import problem_of, problem_of_job, trainer_named, trainer_of
-from tuner.trainers.specs import cautions
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.dispatcher import RayDispatcher

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.program import ProcessWatch, tune
+from tuner.command.launch import Launch
 from tuner.dispatch.node import gpus
 from tuner.doctor import memlock
 from tuner.doctor.checks import check_this_machine
@@ -17,7 +18,6 @@ from tuner.knobs.layout import Layout
 from tuner.logs.readings import Step
 from tuner.spec.job import Request
 from tuner.spec.schema import Spec
-from tuner.trainers.launch import Launch
 
 NO_GPU = {"CUDA_VISIBLE_DEVICES": ""}
 

@@ -11,16 +11,16 @@ from hypothesis import strategies as st
 from tests.support.jobs import make_spec
 from trials.parallel.schedule import Schedule
 from trials.parallel.stage import chunk_layers
-from tuner.cost.activations import chunks_in_flight
+from tuner.adapters.registry import problem_of
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_spec
 from tuner.cost.engines import engine_of
 from tuner.cost.forecast import Forecast
+from tuner.cost.memory.activations import chunks_in_flight
 from tuner.cost.stages import Stages, layers_by_stage
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.profile import profiles
-from tuner.trainers.registry import problem_of
 
 SPEC = make_spec("gpt13b")
 OURS = setting_of_spec(SPEC, profiles()["a100-80g"], 8)

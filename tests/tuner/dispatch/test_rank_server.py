@@ -10,7 +10,7 @@ import psutil
 
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import ROOT
-from tuner.trainers.launch import File, Launch
+from tuner.command.launch import File, Launch
 
 
 def test_any_command_is_a_trial_with_its_files_and_its_rank(ranks):

@@ -14,13 +14,13 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_spec
 from tests.support.program import is_alive, wait_until
+from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.dispatch.ray.cluster import Cluster, connect
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Terms
 from tuner.records import Trial
 from tuner.spec.job import Job, Request
-from tuner.trainers.builtin import BuiltinTrainer
 
 FAULTS = ["oom", "crash", "killed", "silent", "stuck_starting", "stuck_in_step", "no_steps"]
 FAULTS += ["bad_import", "daemon", "endless", "flood", "terminated", "compiling"]

@@ -8,6 +8,8 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_job, make_spec
 from tests.support.logged import template_job, timed
+from tuner.adapters.context import warmup_steps
+from tuner.adapters.specs import load_spec
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.knobs.layout import Layout
@@ -15,8 +17,6 @@ from tuner.logs.readings import SampledPeak, Step
 from tuner.measure.rule import Terms
 from tuner.records import Outcome, Trial
 from tuner.space.shortening import extrapolated_s, short_counts
-from tuner.trainers.context import warmup_steps
-from tuner.trainers.specs import load_spec
 
 BUILT_IN = make_job(make_spec(model={"seq": 100}))
 

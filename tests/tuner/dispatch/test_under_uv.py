@@ -10,7 +10,7 @@ from tests.support.ranks import ROOT
 
 # Ends a process as it calls `ray.init`, with the setting that the real Ray has read by then.
 SITE = """import sys
-from tuner.trainers import hook
+from tuner import hook
 def stop_at_init(ray):
     from ray._private.ray_constants import RAY_ENABLE_UV_RUN_RUNTIME_ENV as packages
     ray.init = lambda **_: sys.exit(f"RuntimeError: packages={packages}")

@@ -8,13 +8,13 @@ import pytest
 from tests.support.jobs import make_job, make_spec, ran
 from tests.support.program import ProcessWatch, shellcheck, trainer_lines, wait_until
 from tests.support.ranks import free_port
+from tuner.adapters.specs import load_spec
 from tuner.errors import InputError
 from tuner.export.script import launch_script
 from tuner.export.transfer import for_command
 from tuner.knobs.layout import Layout
 from tuner.records import Trial
 from tuner.results.ranking import Ranking
-from tuner.trainers.specs import load_spec
 
 NASTY = "a b 'c' \"d\" $(touch pwned) `touch pwned` $HOME \\ * ; \nnext ’"  # noqa: RUF001
 RECORDER = f"""#!{sys.executable}

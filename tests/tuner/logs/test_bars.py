@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 from tuner.importers.logged_run import read_run
-from tuner.logs import bars
+from tuner.logs.formats import bars
 
 LOSS = "{'loss': 1.5, 'grad_norm': 0.4, 'learning_rate': 1e-05, 'epoch': 0.1}"
 

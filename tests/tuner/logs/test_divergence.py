@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
 
 FORMATS = [
     "{{'loss': {}, 'grad_norm': 1.0, 'epoch': 0.1}}",

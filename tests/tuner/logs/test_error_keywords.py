@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tuner.logs.error_keywords import KeywordIndex, keywords_of, shape_of
-from tuner.logs.error_patterns import ERROR_PATTERNS
+from tuner.logs.errors.keywords import KeywordIndex, keywords_of, shape_of
+from tuner.logs.errors.patterns import ERROR_PATTERNS
 
 ATOMS = ["a", "Bc", "7", " ", r"\.", r"\d", ".", "[a|)]", r"[^\]]", "(a|Bc)", r"(?:\(|a)"]
 PIECES = st.tuples(st.sampled_from(ATOMS), st.sampled_from(["", "", "?", "+", "*?", "{0,2}"]))

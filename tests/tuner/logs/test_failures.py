@@ -5,7 +5,7 @@ import pytest
 from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.importers.logged_run import read_run
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
 
 PEER = "[rank0]: RuntimeError: [pair.cc:534] Connection closed by peer [127.0.0.1]:4000"
 LAUNCHER = "torch.distributed.elastic.multiprocessing.errors.ChildFailedError: "

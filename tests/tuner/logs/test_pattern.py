@@ -7,7 +7,7 @@ import pytest
 from tuner.errors import InputError
 from tuner.importers.files import Hints, read_runs
 from tuner.importers.logged_run import read_run
-from tuner.logs.megatron import MegatronLog
+from tuner.logs.formats.megatron import MegatronLog
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Step
 

@@ -9,7 +9,7 @@ from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.importers import logged_run
 from tuner.importers.logged_run import read_run
-from tuner.logs.formats import AnyLog
+from tuner.logs.formats.known import AnyLog
 from tuner.logs.lines import Lines, lines_of
 from tuner.logs.readings import Step
 from tuner.spec.document import read_text

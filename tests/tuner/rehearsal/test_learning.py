@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 
 from tests.support.jobs import gpu_job, make_job, make_spec, ran
 from tests.support.searches import Scripted
+from tuner.adapters.registry import problem_of_job
+from tuner.adapters.specs import load_spec
 from tuner.api.planning import rows_of
 from tuner.cli.app import app
 from tuner.cost.cases import setting_of_job
@@ -18,15 +20,13 @@ from tuner.records import Outcome, Result
 from tuner.rehearsal import rounds
 from tuner.rehearsal.launches import fullest_ranks
 from tuner.rehearsal.planning import ranked_again
-from tuner.search.observations import Observations
-from tuner.search.rehearsed import Rehearsed, _without_peers
-from tuner.search.step_time_posterior import StepTimePosterior
+from tuner.search.sampling.observations import Observations
+from tuner.search.sampling.rehearsed import Rehearsed, _without_peers
+from tuner.search.sampling.step_time_posterior import StepTimePosterior
 from tuner.store.folder import StudyFolder
 from tuner.store.rehearsals import Rehearsal, drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
-from tuner.trainers.registry import problem_of_job
-from tuner.trainers.specs import load_spec
 
 KNOBS = {"interleave": 1, "mbs": [1, 2, 4], "scatter_gather": False, "zero": [0, 1]}
 BRIEF = {"budget": {"trials": 4}, "final": {"finalists": 1, "rounds": 1}}

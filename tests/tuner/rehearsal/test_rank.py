@@ -9,6 +9,9 @@ import pytest
 
 from tests.support.jobs import gpu_job, make_job, make_spec
 from tests.support.program import ProcessWatch, trainer_lines, tune
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.specs import load_spec
+from tuner.command.launch import Launch
 from tuner.doctor.deep.ranks import LocalRanks, RunError
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
@@ -16,9 +19,6 @@ from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, why_not, w
 from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.reading import RankReader
 from tuner.rehearsal.running import rehearse
-from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.launch import Launch
-from tuner.trainers.specs import load_spec
 
 MEGATRON = """python pretrain_gpt.py --num-layers 12 --hidden-size 1024 --num-attention-heads 8
     --seq-length 2048 --micro-batch-size 2 --global-batch-size 16 --save out --data-path mine"""

@@ -13,11 +13,11 @@ from tests.support.commands import Reading, write
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import Ranks
 from tests.support.trainers.vandal import contents
+from tuner.adapters.asking import hook_files
+from tuner.command.launch import Launch
+from tuner.command.outputs import with_outputs_in
 from tuner.dispatch.node.messages import NodeTask, Stop
 from tuner.sandbox.hold import Hold, kind_here, remove
-from tuner.trainers.asking import hook_files
-from tuner.trainers.launch import Launch
-from tuner.trainers.outputs import with_outputs_in
 
 pytestmark = pytest.mark.skipif(kind_here() != "overlay", reason="needs an overlay")
 HALF_WAY = """import os, time

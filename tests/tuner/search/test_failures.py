@@ -11,7 +11,7 @@ from tests.support.searches import Scripted
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
 from tuner.search.candidates import CandidatePool
-from tuner.search.samplers import SAMPLERS
+from tuner.search.sampling.samplers import SAMPLERS
 from tuner.space.dominance import Dominance
 from tuner.store.study import Study
 from tuner.study.job_search import search_of

@@ -7,20 +7,20 @@ import pytest
 
 from tests.support.jobs import gpu_job, make_spec, ran
 from tests.support.searches import run_search
+from tuner.adapters.registry import problem_of_job
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result
-from tuner.search.memory_posterior import MemoryPosterior
-from tuner.search.observations import Observations
 from tuner.search.running import Notice
-from tuner.search.step_time_posterior import StepTimePosterior
+from tuner.search.sampling.memory_posterior import MemoryPosterior
+from tuner.search.sampling.observations import Observations
+from tuner.search.sampling.step_time_posterior import StepTimePosterior
 from tuner.space.enumeration import enumerate_layouts
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study
 from tuner.study.job_search import search_of
-from tuner.trainers.registry import problem_of_job
 
 SPEC = make_spec("gpt13b", gbs=256, headroom=0, knobs={"interleave": [1, 2], "mbs": [1, 2, 4]})
 JOB = gpu_job(SPEC, 64)

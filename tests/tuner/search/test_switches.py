@@ -9,6 +9,7 @@ import pytest
 from tests.support.commands import Reading
 from tests.support.jobs import ran
 from tests.support.searches import run_search
+from tuner.adapters.registry import problem_of_job
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
@@ -18,7 +19,6 @@ from tuner.results.notes import notes
 from tuner.space.enumeration import broken_rules, is_in_space
 from tuner.space.switching import Switches
 from tuner.study.changes import changes_of
-from tuner.trainers.registry import problem_of_job
 
 GPT = """python pretrain_gpt.py --num-layers 16 --hidden-size 4096 --num-attention-heads 32
     --seq-length 2048 --global-batch-size 64 --micro-batch-size 1 --bf16 --sequence-parallel

@@ -7,12 +7,12 @@ from hypothesis import strategies as st
 
 from tests.support.jobs import make_spec, trainers_knobs, trainers_shape
 from trials import config as trainer
+from tuner.adapters.registry import problem_of
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.space.coding import Coding
 from tuner.space.dominance import Dominance
 from tuner.space.enumeration import enumerate_layouts, is_in_space
-from tuner.trainers.registry import problem_of
 
 
 def space(preset="gpt-tiny", gpus=4, per_node=None, **changes):

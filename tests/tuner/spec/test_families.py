@@ -4,9 +4,9 @@ from pathlib import Path
 import pytest
 
 from tests.support.configs import PUBLISHED, model_of, nested, sizes
+from tuner.adapters.specs import load_spec
 from tuner.errors import InputError
-from tuner.spec.model import COST_ONLY, Model
-from tuner.trainers.specs import load_spec
+from tuner.spec.models.model import COST_ONLY, Model
 
 SIZES = (8, 64, 4, 2, 96, 100)
 TINY = {"arch": "llama", "layers": 4, "hidden": 64, "heads": 4, "vocab": 100, "seq": 32}

@@ -2,8 +2,8 @@ import json
 
 import pytest
 
+from tuner.adapters.specs import load_spec
 from tuner.errors import InputError
-from tuner.trainers.specs import load_spec
 
 CONFIG = {
     "model_type": "mixtral",

@@ -5,11 +5,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from tuner.adapters.specs import load_spec
 from tuner.errors import InputError
 from tuner.spec.load import presets
 from tuner.spec.schema import Spec
 from tuner.spec.units import parse_duration_s, parse_size_mib
-from tuner.trainers.specs import load_spec
 
 CLEAN = """\
 extends: gpt13b

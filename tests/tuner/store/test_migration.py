@@ -6,12 +6,12 @@ import shlex
 import pytest
 
 from tests.support.jobs import gpu_job, make_job
+from tuner.adapters.registry import trainer_of
+from tuner.adapters.specs import cautions, load_spec
 from tuner.knobs.layout import Layout
 from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.folder import StudyFolder
 from tuner.store.migration import migrated_job, migrated_result
-from tuner.trainers.registry import trainer_of
-from tuner.trainers.specs import cautions, load_spec
 
 TRAINER = "accelerate launch --mixed_precision bf16 clm.py --per_device_train_batch_size 4"
 

@@ -18,7 +18,7 @@ from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result
-from tuner.search.samplers import Grid
+from tuner.search.sampling.samplers import Grid
 from tuner.store import ledger
 from tuner.store.compatibility import refuse_changes
 from tuner.store.folder import StudyFolder

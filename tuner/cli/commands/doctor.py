@@ -94,7 +94,7 @@ def doctor(
 
 def _python_path(python: str) -> str:
     """Returns the absolute path of the interpreter that --python names."""
-    from tuner.trainers.command import is_python
+    from tuner.command.line import is_python
 
     path = shutil.which(python)
     if path is None or not is_python(path):

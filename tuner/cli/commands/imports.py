@@ -137,7 +137,7 @@ def diagnose(
     as_json: options.Json = False,
 ) -> None:
     """Say why a run failed."""
-    from tuner.logs.failures import Classifier
+    from tuner.logs.errors.failures import Classifier
     from tuner.logs.lines import lines_of
 
     classifier = Classifier()

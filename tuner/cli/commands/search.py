@@ -193,11 +193,11 @@ def init(
 
     It never overwrites a file.
     """
+    from tuner.adapters.specs import cautions
     from tuner.api.loading import spec_of
     from tuner.api.options import JobOptions
     from tuner.cli.display.console import write_new
     from tuner.export.spec_file import to_yaml
-    from tuner.trainers.specs import cautions
 
     loaded = spec_of(options.given(context, JobOptions), gpus, "cuda", notify)
     text = to_yaml(loaded, gpus)

@@ -9,17 +9,17 @@ from pathlib import PurePath
 
 import typer
 
+from tuner.adapters.registry import problem_of_job, trainer_of
+from tuner.adapters.specs import cautions
+from tuner.adapters.torchtitan.reading import RECOMPUTE_WORDS
 from tuner.cli.display.console import trainer_name
 from tuner.cli.display.prose import notify
+from tuner.command.launch import Launch
 from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
-from tuner.trainers.launch import Launch
-from tuner.trainers.registry import problem_of_job, trainer_of
-from tuner.trainers.specs import cautions
-from tuner.trainers.torchtitan.reading import RECOMPUTE_WORDS
 
 
 def show_commands(request: Request, as_json: bool) -> None:

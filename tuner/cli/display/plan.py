@@ -7,7 +7,7 @@ import numpy as np
 
 from tuner.api.planning import fewest_gpus
 from tuner.cli.display.console import console, seconds, table, trainer_name
-from tuner.cost.memory import context_mib
+from tuner.cost.memory.peak import context_mib
 from tuner.cost.plan import USUAL_TRIALS, Plan
 from tuner.knobs.layout import Layout
 from tuner.records import rate

@@ -9,12 +9,12 @@ from dataclasses import asdict, replace
 from pathlib import Path
 
 from tuner import sandbox
+from tuner.command.flags import Flags
+from tuner.command.launch import HOOK_FOLDER
+from tuner.command.secrets import revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_process import rank_variables
 from tuner.sandbox.hold import LANDLOCK, VERIFIED
-from tuner.trainers.flags import Flags
-from tuner.trainers.launch import HOOK_FOLDER
-from tuner.trainers.secrets import revealed
 
 # Slurm starts these tasks, so they are not ours to kill. Each ends itself once its script is
 # gone, which the rank server or else its keeper sees to.

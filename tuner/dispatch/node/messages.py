@@ -8,7 +8,7 @@ runs: a command, an environment and files.
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tuner.trainers.launch import Launch
+from tuner.command.launch import Launch
 
 # A node that hears nothing from the driver for this long ends its ranks, and the other way round.
 LEASE_S = 15.0

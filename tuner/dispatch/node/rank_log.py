@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from tuner.command.secrets import SHORTEST, in_base64, pattern_of, plain_part
 from tuner.dispatch.node.messages import Output
-from tuner.trainers.secrets import SHORTEST, in_base64, pattern_of, plain_part
 
 CHUNK_BYTES = 2**18
 _FLOOD_BYTES = 2**21  # a longer log is a flood, and is thinned

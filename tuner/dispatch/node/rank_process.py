@@ -12,10 +12,10 @@ from pathlib import Path
 from string import Template
 from typing import NoReturn
 
+from tuner.command.launch import Python
+from tuner.command.secrets import REFERENCE, revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.sandbox.hold import VERIFIED
-from tuner.trainers.launch import Python
-from tuner.trainers.secrets import REFERENCE, revealed
 
 
 def can_fork() -> bool:

@@ -17,6 +17,8 @@ from itertools import islice
 from multiprocessing.connection import Connection
 from pathlib import Path
 
+from tuner.command.outputs import with_outputs_in
+from tuner.command.secrets import secret_values
 from tuner.dispatch.node.container import start_step
 from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, old_lock, reap
 from tuner.dispatch.node.gpus import MemoryWatch
@@ -25,8 +27,6 @@ from tuner.dispatch.node.messages import Exited, Finished, Held, NodeTask, OldLo
 from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
 from tuner.dispatch.node.rank_process import become_rank, can_fork
 from tuner.sandbox import hold
-from tuner.trainers.outputs import with_outputs_in
-from tuner.trainers.secrets import secret_values
 
 _MOST_WRITTEN = 200
 _WATCH_S = 0.02

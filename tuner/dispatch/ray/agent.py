@@ -20,6 +20,7 @@ import psutil
 import ray
 
 import tuner
+from tuner.command.shell import speed_variables, without_job_step
 from tuner.dispatch.node.gpus import Occupant, first_occupant, in_order, visible_gpus
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import (
@@ -33,7 +34,6 @@ from tuner.dispatch.node.messages import (
 )
 from tuner.dispatch.ray.allocation import node_cores
 from tuner.dispatch.ray.private_ray import SHELL_PID
-from tuner.trainers.shell import speed_variables, without_job_step
 
 # Limits on one poll's answer, so that reading a flood never keeps the driver past the lease.
 _POLL_BYTES = 2**18

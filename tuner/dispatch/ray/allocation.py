@@ -13,9 +13,9 @@ from pathlib import Path
 
 import psutil
 
+from tuner.command.shell import NODE_VARIABLES, is_among
 from tuner.errors import InputError
 from tuner.spec.units import gpus_in, parse_duration_s
-from tuner.trainers.shell import NODE_VARIABLES, is_among
 
 END_VARIABLE = "TUNE_END_TIME"
 

@@ -16,6 +16,7 @@ from contextlib import ExitStack, chdir, closing, contextmanager
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
+from tuner.command.shell import MPI_PREFIXES, without_job_step
 from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.ray.allocation import Allocation, address_among, find_allocation
 from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
@@ -23,7 +24,6 @@ from tuner.dispatch.ray.worker import start_workers
 from tuner.errors import InputError
 from tuner.spec.job import Request
 from tuner.spec.profile import DeviceKind
-from tuner.trainers.shell import MPI_PREFIXES, without_job_step
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 # CPU ranks may share cores, but thousands of them would only bring the machine down.

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
+from tuner.adapters.base import Trainer
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.ray.cluster import Cluster
 from tuner.dispatch.ray.gang import Gang
@@ -24,7 +25,6 @@ from tuner.measure.rule import Terms
 from tuner.records import INTERRUPTED, Outcome, Phase, Result, Trial
 from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
-from tuner.trainers.base import Trainer
 
 _GROW_RETRY_S = 15.0  # between tries to find more devices
 _SIGNAL_LAG_S = 1.0  # a scheduler may end the ranks just before it tells the driver

@@ -14,12 +14,12 @@ from ray.exceptions import GetTimeoutError, RayError
 from ray.util.placement_group import PlacementGroup, placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
+from tuner.command.launch import Launch
 from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, NodeMessage, NodeTask
 from tuner.dispatch.ray.agent import Agent, Node, installation
 from tuner.dispatch.ray.cluster import RESOURCE, Cluster
 from tuner.errors import InputError
 from tuner.spec.job import Request
-from tuner.trainers.launch import Launch
 
 _POLL_S = 0.25
 _STOP_TIMEOUT_S = 10.0

@@ -12,6 +12,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 
+from tuner.adapters.base import Trainer
 from tuner.dispatch.ray.agent import Node
 from tuner.dispatch.ray.cluster import RESOURCE, Cluster, live_devices
 from tuner.dispatch.ray.gang import Gang, NodeError
@@ -19,7 +20,6 @@ from tuner.dispatch.ray.survey import Survey, survey
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.spec.job import Request
-from tuner.trainers.base import Trainer
 
 _QUICK_PLACEMENT_S = 2.0  # long enough for Ray to place a group on devices that are free
 _MOST_FAILED_CHECKS = 3

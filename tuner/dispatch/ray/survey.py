@@ -9,6 +9,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tuner.adapters.base import Trainer
 from tuner.dispatch.ray.agent import Node
 from tuner.dispatch.ray.gang import Gang, NodeError
 from tuner.dispatch.trial.supervise import Supervisor
@@ -17,7 +18,6 @@ from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport, Reading
 from tuner.records import Outcome
 from tuner.spec.job import Hardware, Job, Request
-from tuner.trainers.base import Trainer
 
 
 @dataclass(frozen=True)

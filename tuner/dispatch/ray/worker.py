@@ -13,6 +13,7 @@ import sys
 import time
 from pathlib import Path
 
+from tuner.command.shell import SRUN_LAYOUT_VARIABLES, is_among
 from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.dispatch.node.messages import LEASE_S
@@ -20,7 +21,6 @@ from tuner.dispatch.ray.allocation import Allocation, address_towards, node_core
 from tuner.dispatch.ray.private_ray import node_env
 from tuner.errors import InputError
 from tuner.spec.job import Request
-from tuner.trainers.shell import SRUN_LAYOUT_VARIABLES, is_among
 
 _MODULE = "tuner.dispatch.ray.worker"
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+from tuner.adapters.base import Trainer
 from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.observer import Observer
@@ -16,7 +17,6 @@ from tuner.measure.rule import Terms
 from tuner.records import Outcome, Result, Trial
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
-from tuner.trainers.base import Trainer
 
 _MAY_BE_OUR_FLAGS = (Outcome.INVALID_CONFIG, Outcome.USER_ERROR, Outcome.UNKNOWN)
 _PAUSE_TICK_S = 0.5

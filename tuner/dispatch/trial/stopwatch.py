@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 
+from tuner.adapters.context import warmup_steps
 from tuner.dispatch.trial.short_steps import Slope, whole_steps
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import Peak, SampledPeak, Step
@@ -19,7 +20,6 @@ from tuner.measure.level import Level, level_of
 from tuner.measure.rule import Terms
 from tuner.records import Measurement, Outcome, Result, StepRecord, Trial
 from tuner.spec.job import Job
-from tuner.trainers.context import warmup_steps
 
 _ASKING = 1.15  # the rule is asked again once the steps have grown by this factor
 _STOPPING_S = 3.0  # to end the ranks before a budget does

@@ -12,17 +12,17 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+from tuner.command.launch import Launch
 from tuner.dispatch.base import Failure
 from tuner.dispatch.node.messages import Exited, Held, Lost, NodeMessage, OldLock, Output, Sampled
 from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.trial_logs import TrialLogs
-from tuner.logs.failures import Classifier, RootCause
+from tuner.logs.errors.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
 from tuner.records import INTERRUPTED, Outcome
 from tuner.sandbox.hold import OVERLAY, REFUSAL
 from tuner.spec.schema import TrialLimits
-from tuner.trainers.launch import Launch
 
 _KILLED = (-signal.SIGKILL, 128 + signal.SIGKILL)  # the second is how a shell passes it on
 _TERMINATED = (-signal.SIGTERM, 128 + signal.SIGTERM)

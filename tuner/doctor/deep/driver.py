@@ -9,12 +9,12 @@ from dataclasses import dataclass, replace
 
 from pydantic import TypeAdapter
 
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.command.launch import Launch, Python
 from tuner.dispatch.node.rank_process import can_fork
 from tuner.doctor.deep.ranks import Logs
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
-from tuner.trainers.builtin import BuiltinTrainer
-from tuner.trainers.launch import Launch, Python
 
 _MARK = '[trials] {"event": "hold"'
 _TOLERANCE_MIB = 256

@@ -9,7 +9,7 @@ from tuner.doctor.deep.testbed import Testbed, probe
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
 from tuner.spec.fields import Precision
-from tuner.spec.model import Model
+from tuner.spec.models.model import Model
 
 # Grouped-query attention, so that each precision takes its own code path through attention.
 _MODEL = Model(arch="llama", layers=2, hidden=128, heads=4, kv_heads=2, vocab=128, seq=64)

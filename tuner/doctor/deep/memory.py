@@ -13,7 +13,7 @@ from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome
-from tuner.spec.model import Model
+from tuner.spec.models.model import Model
 
 # Little state and many activations, so that memory follows the micro-batch.
 _ON_GPU = Model(layers=8, hidden=1024, heads=16, vocab=4096, seq=1024)

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
-from tuner.spec.model import Model
+from tuner.spec.models.model import Model
 
 _GPT = Model(layers=12, hidden=1024, heads=16, vocab=50257, seq=1024, dropout=0.1)
 _LLAMA = Model(

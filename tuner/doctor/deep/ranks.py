@@ -9,13 +9,13 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
+from tuner.command.launch import Launch
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
 from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
-from tuner.logs.error_patterns import UNEXPLAINED
-from tuner.logs.failures import Classifier
+from tuner.logs.errors.failures import Classifier
+from tuner.logs.errors.patterns import UNEXPLAINED
 from tuner.logs.lines import Lines
 from tuner.records import Outcome
-from tuner.trainers.launch import Launch
 
 Logs = Mapping[int, Sequence[str]]  # each rank's lines
 _STOPPING_S = 60.0

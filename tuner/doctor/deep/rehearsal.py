@@ -1,5 +1,7 @@
 """One rank of gpt13b on 32 GPUs, rehearsed, so that one card checks the models for a large job."""
 
+from tuner.adapters.registry import problem_of_job
+from tuner.adapters.specs import load_spec
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
 from tuner.doctor.deep.ranks import RunError
@@ -10,8 +12,6 @@ from tuner.rehearsal.launches import rehearsal_launch
 from tuner.rehearsal.reading import RankReader
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Job
-from tuner.trainers.registry import problem_of_job
-from tuner.trainers.specs import load_spec
 
 CHECK = "rehearsal"
 _GPUS, _PER_NODE = 32, 8

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 
+from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
@@ -18,8 +19,7 @@ from tuner.logs.readings import DeviceReport, Peak, Reading, Step
 from tuner.records import Outcome
 from tuner.spec.fields import Precision
 from tuner.spec.job import Hardware, Job, Request
-from tuner.spec.model import Model
-from tuner.trainers.builtin import BuiltinTrainer
+from tuner.spec.models.model import Model
 
 _WARMUP_STEPS = 2
 # NCCL refuses two ranks of one host on one GPU. Each poses as a host, and they talk over loopback.

@@ -1,0 +1,1 @@
+"""The adapter of the built-in trainer, `trials`."""

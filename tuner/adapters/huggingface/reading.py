@@ -1,0 +1,299 @@
+"""What a Trainer's command trains: its flags over its file, and the trainer's answer over both."""
+
+import json
+import math
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from tuner.adapters.huggingface.dialects import AXOLOTL, LLAMA_FACTORY, SWIFT, TRAINER, Dialect
+from tuner.command import deepspeed_json
+from tuner.command.config_files import read_config
+from tuner.command.flags import Flags
+from tuner.command.launchers import accelerate
+from tuner.command.line import CommandLine
+from tuner.errors import InputError
+from tuner.spec.document import MAX_MIB, read_text
+from tuner.spec.fields import Precision
+from tuner.spec.models.hub import config_path, model_in, model_of_config
+
+MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+ASKED_STEPS = 1  # the `max_steps` with which the trainer is asked
+_DEFAULT_MBS = 8
+_SWIFT_BATCH = 16  # that ms-swift accumulates up to, unless it is told the steps
+_LENGTHS = (
+    *("block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"),
+    "sequence_len",
+)
+_ASKED = (MBS, ACCUMULATION, "max_length", "bf16", "fp16", "torch_compile")
+_SWIFT_FSDP2 = {"activation_checkpointing": True}  # in its own file of that name
+SWIFT_STAGES = {f"zero{n}": n for n in range(4)} | {"zero2_offload": 2, "zero3_offload": 3}
+
+
+@dataclass(frozen=True)
+class TrainerJob:
+    """One reading of a command whose script hands its settings to the Trainer."""
+
+    line: CommandLine
+    dialect: Dialect
+    ranks: int
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        """The settings in the command's config file; none if it has no file."""
+        name = self.dialect.config_file(self.line.flags)
+        return read_config(self.line.located(name)) if name else {}
+
+    @cached_property
+    def stated(self) -> Flags:
+        """The command's flags over its file, by the Trainer's names."""
+        flags = Flags(
+            (*Flags.of(self.config).words, *self.dialect.overrides(self.line.flags).words)
+        )
+        renamed = {name: flags.value(own) for name, own in self.dialect.names.items()}
+        return Flags((*flags.words, *Flags.of(renamed).words))
+
+    @cached_property
+    def settings(self) -> Flags:
+        """The tool's defaults, then `stated`, then what the trainer answered."""
+        asked = {name: self._asked.get(name) for name in _ASKED}
+        if self.dialect in (SWIFT, AXOLOTL):  # these depend on the ranks and on the GPU
+            asked |= dict.fromkeys((ACCUMULATION, "bf16", "fp16", "max_length"))
+        defaults = Flags.of(self.dialect.defaults)
+        return Flags((*defaults.words, *self.stated.words, *Flags.of(asked).words))
+
+    @property
+    def _asked(self) -> dict[str, Any]:
+        return dict(self.line.answer.get("arguments", {}))
+
+    @property
+    def mbs(self) -> int:
+        """The samples in a micro-batch."""
+        return self.settings.count(MBS) or _DEFAULT_MBS
+
+    @property
+    def max_steps(self) -> int:
+        """The steps of the whole run; 0 where it is counted in epochs."""
+        asked = self._asked.get("max_steps", ASKED_STEPS)  # any other was set by the script
+        text = str(self.stated.value("max_steps") if asked == ASKED_STEPS else asked)
+        return int(text) if text.isdecimal() else 0
+
+    @property
+    def accumulation(self) -> int:
+        """The micro-batches in a step."""
+        if stated := self.settings.count(ACCUMULATION):
+            return stated
+        if self.dialect is SWIFT:
+            return math.ceil(_SWIFT_BATCH / self.mbs / self.ranks)
+        each = self.settings.count("batch_size") if self.dialect is AXOLOTL else None
+        return (each or 0) // self.mbs or 1
+
+    @property
+    def split(self) -> tuple[int, int]:
+        """The ranks that share a sample: by tensor parallelism, and by splitting its sequence."""
+        env = self.line.env if self._is_set("ACCELERATE_USE_PARALLELISM_CONFIG") else {}
+        sizes = Flags.of({name.removeprefix("PARALLELISM_CONFIG_"): env[name] for name in env})
+        tp, cp, sp = (sizes.count(f"{kind}_SIZE") or 1 for kind in ("TP", "CP", "SP"))
+        if self.dialect in (SWIFT, AXOLOTL):
+            tp *= self.settings.count("tensor_parallel_size", "deepspeed_autotp_size") or 1
+            cp *= self.settings.count("context_parallel_size", "sequence_parallel_size") or 1
+        autotp = deepspeed_json.value_at(
+            self.deepspeed_json or "{}", "tensor_parallel", "autotp_size"
+        )
+        tp = max(tp, autotp if isinstance(autotp, int) else 1)
+        if self.ranks % (tp * cp * sp):
+            raise InputError(
+                f"the command splits each sample over {tp * cp * sp} ranks, which does not divide "
+                f"its {self.ranks}. Give its launcher the number of ranks, or change --gpus."
+            )
+        return tp, cp * sp
+
+    @property
+    def named_stage(self) -> int | None:
+        """The ZeRO stage of one of ms-swift's own DeepSpeed configs, if the command names one."""
+        name = self.stated.value("deepspeed") or ""
+        return SWIFT_STAGES.get(name) if self.dialect is SWIFT else None
+
+    @cached_property
+    def deepspeed_json(self) -> str | None:
+        """The DeepSpeed JSON that the command or accelerate gives the Trainer."""
+        env, name = self.line.env, self.stated.value("deepspeed")
+        if self.named_stage is not None:
+            return None
+        if not name and self._is_set("ACCELERATE_USE_DEEPSPEED"):
+            name = env.get("ACCELERATE_DEEPSPEED_CONFIG_FILE") or accelerate.deepspeed_json_of(env)
+        if not name or name == "null":
+            return None
+        return deepspeed_json.checked(self._json("deepspeed", name), name[:80])
+
+    @cached_property
+    def fsdp_config(self) -> dict[str, Any] | None:
+        """FSDP's settings without their `fsdp_` prefix, from any source; None without FSDP."""
+        mode, name = (self.stated.value(each) for each in ("fsdp", "fsdp_config"))
+        config: dict[str, Any]
+        if self._is_set("ACCELERATE_USE_FSDP"):
+            config = {k.lower(): v for k, v in self.line.env.items() if k.startswith("FSDP_")}
+        elif (mode or "").lower() in ("false", "[]") or (
+            mode is None and not (name and self.dialect is AXOLOTL)
+        ):
+            return None
+        else:
+            config = {"mode": mode} | (self._json("fsdp_config", name) if name else {})
+            config |= _SWIFT_FSDP2 if self._has_swifts_fsdp2 else {}
+        return {key.removeprefix("fsdp_"): value for key, value in config.items()}
+
+    @property
+    def zero(self) -> int:
+        """The ZeRO stage, or the one that FSDP amounts to."""
+        if self.named_stage is not None or self.deepspeed_json:
+            return self.named_stage or deepspeed_json.zero_stage(self.deepspeed_json or "{}")
+        if self.fsdp_config is None:
+            return 0
+        names = ("mode", "sharding_strategy", "reshard_after_forward")
+        words = " ".join(str(self.fsdp_config.get(name)) for name in names).lower()
+        if "no_shard" in words:
+            return 0
+        return 2 if any(each in words for each in ("shard_grad_op", "zero2", "false")) else 3
+
+    @property
+    def fsdp_recomputes(self) -> bool:
+        """True if FSDP's own activation checkpointing is on."""
+        return Flags.of(self.fsdp_config or {}).is_on("activation_checkpointing")
+
+    @property
+    def recomputes(self) -> bool:
+        """True if layers are recomputed, by the Trainer, by the model or by FSDP."""
+        asked = self.line.answer.get("checkpoints")
+        return self.fsdp_recomputes or bool(self._sets_recompute if asked is None else asked)
+
+    @property
+    def forces_recompute(self) -> bool:
+        """True if the script's own code goes against what its settings say about recomputation."""
+        is_stated = self.fsdp_recomputes or self._sets_recompute
+        return self.recomputes != is_stated or self._has_swifts_fsdp2
+
+    @property
+    def _has_swifts_fsdp2(self) -> bool:
+        return self.dialect is SWIFT and self.stated.value("fsdp") == "fsdp2"
+
+    @property
+    def mbs_sets_rollouts(self) -> bool:
+        """True if mbs also sets how many completions GRPO samples between two updates."""
+        return self.stated.has("steps_per_generation")
+
+    @property
+    def has_own_loop(self) -> bool:
+        """True if the script only shares the Trainer's flags, as the no_trainer examples do."""
+        if self.dialect is not TRAINER or self.line.answer:
+            return False
+        with suppress(InputError):
+            source = read_text(self.line.located(self.line.program), MAX_MIB, "script")
+            return "accelerator.backward(" in source and "Trainer(" not in source
+        return self.stated.has("with_tracking", "checkpointing_steps", "num_warmup_steps")
+
+    @property
+    def _sets_recompute(self) -> bool:
+        if self.dialect is LLAMA_FACTORY:
+            return not self.settings.is_on("disable_gradient_checkpointing")
+        is_newer = self.dialect is not AXOLOTL and self.stated.has("activation_checkpointing")
+        name = "activation_checkpointing" if is_newer else "gradient_checkpointing"
+        if not self.stated.has(name) and self.line.answer.get("checkpoints") is not None:
+            return bool(self._asked.get(name) or self._asked.get("activation_checkpointing"))
+        return self.settings.is_on(name) or "offload" in (self.settings.value(name) or "")
+
+    @property
+    def precision(self) -> Precision:
+        """The precision of the computation. Under fp8, what is not fp8 is bf16."""
+        settings, mixed = self.settings, self.line.env.get("ACCELERATE_MIXED_PRECISION")
+        dtype = settings.value("torch_dtype") if self.dialect is SWIFT else None
+        if settings.is_on("fp16") or dtype == "float16":
+            return "fp16"
+        is_bf16 = settings.is_on("bf16") or settings.is_on("pure_bf16")
+        if (is_bf16 or settings.value("bf16") == "auto") and dtype != "float32":
+            return "bf16"
+        return "fp16" if mixed == "fp16" else "bf16" if mixed in ("bf16", "fp8") else "fp32"
+
+    @property
+    def is_quantized(self) -> bool:
+        """True if the frozen weights are held in 4 or 8 bits."""
+        settings, names = self.settings, ("load_in_4bit", "load_in_8bit")
+        has_bits = settings.has("quantization_bit", "quant_bits")
+        return has_bits or any(map(settings.is_on, names)) or settings.value("adapter") == "qlora"
+
+    @property
+    def has_master(self) -> bool:
+        """False if DDP trains weights that are loaded in half precision, with no fp32 copy."""
+        dtype = self.settings.value("dtype", "torch_dtype") or ""
+        is_half = "float16" in dtype or self.settings.is_on("pure_bf16")
+        has_deepspeed = self.deepspeed_json or self.named_stage is not None
+        return bool(has_deepspeed or self.fsdp_config or not is_half)
+
+    @cached_property
+    def model(self) -> dict[str, Any] | None:
+        """The keys of a spec's `model`; None if the cost models do not cover it."""
+        stated = self.stated.only(*_LENGTHS)
+        lengths = stated if stated.words else self.settings
+        is_a_number = (lengths.value(*_LENGTHS) or "").isdecimal()
+        seq = lengths.count(*_LENGTHS) if is_a_number else None
+        return self.model_at(seq) if seq and not self.is_quantized else None
+
+    def model_at(self, seq: int | None) -> dict[str, Any] | None:
+        """The same at this length, or else at its config's; None if the config is not known."""
+        settings, answer = self.settings, self.line.answer
+        name = settings.value("config_name") or settings.value("model_name_or_path")
+        with suppress(InputError):
+            if answer.get("config"):
+                count = answer["trainable"] + answer["frozen"]
+                return model_of_config(answer["config"], Path(name or "the model"), seq, count)
+            if name and not settings.has("config_overrides"):
+                path = config_path(str(self.line.located(name)), Path(), may_download=False)
+                path = path or config_path(name, self.line.directory, may_download=False)
+                return model_in(path, seq) if path else None
+        return None
+
+    @property
+    def has_adapters(self) -> bool:
+        """True if the settings freeze the model, and train LoRA or the like."""
+        kind = self.settings.value("finetuning_type", "tuner_type", "train_type", "adapter")
+        is_plain_script = self.dialect is TRAINER and self.settings.has("*lora*")
+        return kind not in (None, "", "full") or self.settings.is_on("use_peft") or is_plain_script
+
+    def notices(self) -> Iterator[str]:
+        """What a user should know about this reading."""
+        answer = self.line.answer
+        if answer.get("frozen"):
+            yield f"It trains {answer['trainable']:,} parameters; {answer['frozen']:,} are frozen"
+        if self.config and self.dialect is TRAINER and not answer:
+            yield "--config is read as TRL reads it: as defaults that the flags go over"
+        if self.model is None and not self.is_quantized and self.model_at(None):
+            yield "The cost models need the samples' length: state it, as with --max_length"
+        if self.forces_recompute:
+            yield "The script or its tool sets checkpointing itself, so recompute is not searched"
+        if self.mbs_sets_rollouts:
+            yield "mbs is not searched, as steps_per_generation makes it set the rollouts too"
+        if answer.get("weighs_tokens") is False:
+            yield "mbs changes the objective: this model's loss is a mean over each micro-batch"
+        if self.line.env.get("ACCELERATE_MIXED_PRECISION") == "fp8":
+            yield "The cost models take accelerate's fp8 for bf16. Trials keep it"
+        other = deepspeed_json.value_at(self.deepspeed_json or "{}", ACCUMULATION)
+        other = other or self.line.env.get("ACCELERATE_GRADIENT_ACCUMULATION_STEPS", "auto")
+        if str(other) not in ("auto", str(self.accumulation)):
+            yield (
+                f"DeepSpeed's {ACCUMULATION} is {other}, and the Trainer's is {self.accumulation}. "
+                "The Trainer's gives the global batch"
+            )
+
+    def _is_set(self, variable: str) -> bool:
+        return accelerate.is_set(self.line.env, variable)
+
+    def _json(self, setting: str, value: str) -> dict[str, Any]:
+        """The object that a setting gives: as JSON text, or as the name of a file."""
+        if not value.lstrip().startswith("{"):
+            return deepspeed_json.read_json(self.line.located(value))
+        try:
+            return dict(json.loads(value))
+        except ValueError as error:
+            raise InputError(f"{setting}: is neither a file nor JSON: {error}.") from None

@@ -1,0 +1,338 @@
+"""Any script that hands its settings to Hugging Face's Trainer."""
+
+import json
+import math
+import os
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+
+from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.bindings import checked_layout
+from tuner.adapters.context import COMPILES, LaunchContext, command_of, flags_of
+from tuner.adapters.huggingface import guards, reading, switches
+from tuner.adapters.huggingface.dialects import (
+    AXOLOTL,
+    DIALECTS,
+    LLAMA_FACTORY,
+    SWIFT,
+    TRAINER,
+    TRL,
+    Dialect,
+    Setting,
+    dialect_of,
+)
+from tuner.adapters.huggingface.reading import TrainerJob
+from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
+from tuner.command import deepspeed_json
+from tuner.command.config_files import digest_of
+from tuner.command.flags import Flags
+from tuner.command.launch import File
+from tuner.command.launchers import accelerate
+from tuner.command.line import CommandLine
+from tuner.errors import InputError
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
+from tuner.logs.formats.huggingface import HookedLog
+from tuner.logs.readings import Reader
+from tuner.space.rules import Rule, no_selective
+from tuner.spec.models.model import Model
+from tuner.spec.schema import (
+    ADAPTERS,
+    NEEDS_HOOK,
+    NO_MASTER,
+    PLAIN_ATTENTION,
+    PRECISION_BY_FLAG,
+    UNEVEN_LENGTHS,
+    WITHOUT_HOOK,
+    Command,
+    Spec,
+)
+
+# Features of a command, beside its dialect's name.
+_FSDP, _FSDP_RECOMPUTES, _NAMED_STAGE = "fsdp", "fsdp-recomputes", "named-stage"
+_COUNTS_TOKENS, _KEEPS_SAVED_MBS = "counts-tokens", "keeps-saved-mbs"
+_MAY_RESHARD = "may-reshard"  # FSDP2, whose weights may stay gathered for the backward pass
+_FSDP_FILE = File("fsdp_config.json")
+_NO_ENGINE = dict.fromkeys(
+    ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_PARALLELISM_CONFIG"),
+    "false",
+) | {"ACCELERATE_MIXED_PRECISION": "no"}
+_OTHER_ENGINES = ("USE_RAY", "USE_MCA", "USE_V1", "USE_MEGATRON_BRIDGE")  # LLaMA-Factory's
+_NO_TELEMETRY = {"AXOLOTL_DO_NOT_TRACK": "1"}
+
+
+class HuggingFace(UsersTrainer):
+    """A script or a tool built on Hugging Face's Trainer, under DDP, FSDP or DeepSpeed."""
+
+    kind = "hf-trainer"
+    can_shorten = False  # on a GPU, with samples of uneven length, short steps were 13-19% low
+    switches = switches.KNOBS
+
+    def recognises(self, line: CommandLine) -> bool:
+        dialect, flags = dialect_of(line), line.flags
+        if dialect in (LLAMA_FACTORY, SWIFT, AXOLOTL) or (dialect is TRL and flags.has("config")):
+            return True
+        with suppress(InputError):
+            flags = TrainerJob(line, dialect, 1).stated
+        has_model = flags.has("model_name_or_path", "do_train")
+        return flags.has(reading.MBS) or (has_model and (dialect is TRL or flags.has("output_dir")))
+
+    def caches(self, spec: Spec) -> Sequence[str]:
+        return list(filter(None, [flags_of(spec).value("cache_dir")]))
+
+    def question(self, line: CommandLine) -> Question:
+        job = TrainerJob(line, dialect_of(line), 1)
+        flags = guards.for_a_trial(
+            line.flags, job.dialect, Flags.of(job.config), reading.ASKED_STEPS
+        )
+        if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
+            flags = job.dialect.setting(flags, {"deepspeed": None})
+        env = _NO_ENGINE | _NO_TELEMETRY
+        return Question("huggingface", "transformers", flags, env, packages=switches.PACKAGES)
+
+    def sketch(self, model: Model) -> Sequence[str] | None:
+        stage = json.dumps({"zero_optimization": {"stage": 2}})
+        settings = {reading.MBS: 1, "block_size": model.seq, "bf16": True, "deepspeed": stage}
+        return ("python", "train.py", *map(str, Flags.of(settings).words))
+
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        job = TrainerJob(line, dialect_of(line), line.ranks or gpus)
+        settings, (mp, cp), text = job.settings, job.split, job.deepspeed_json
+        _refuse_what_cannot_be_overridden(job)
+        gbs = job.mbs * job.accumulation * job.ranks // (mp * cp)
+        recompute = "full" if job.recomputes else "none"
+        sizes = {"mp": mp, "cp": cp, "mbs": job.mbs, "gbs": gbs, "zero": job.zero}
+        layout = checked_layout(present := {**sizes, "recompute": recompute})
+        is_named = job.named_stage is not None and "offload" not in str(settings.value("deepspeed"))
+        stages = deepspeed_json.zero_stages(text or "{}") if text or is_named else [job.zero]
+        has_file = job.stated.has("fsdp_config") and job.dialect is not AXOLOTL
+        is_fsdp2 = str((job.fsdp_config or {}).get("version")) == "2"
+        may_reshard = is_fsdp2 and (has_file or "FSDP_VERSION" in line.env)
+        stages = [2, 3] if may_reshard else stages
+        major = str(line.answer.get("version", "4")).partition(".")[0]
+        # No flag sets a file's value back to None.
+        cannot_unset = job.dialect in (TRAINER, TRL) and job.config.get("resume_from_checkpoint")
+        features = {
+            job.dialect.name: job.dialect is not TRAINER,
+            PLAIN_ATTENTION: settings.value("attn_implementation") == "eager",
+            UNEVEN_LENGTHS: not settings.has("block_size"),
+            COMPILES: settings.is_on("torch_compile"),
+            NEEDS_HOOK: "set_in_code" in line.answer or cannot_unset,
+            ADAPTERS: job.has_adapters and "frozen" not in line.answer,
+            NO_MASTER: not job.has_master,
+            _MAY_RESHARD: may_reshard,
+            _FSDP: job.fsdp_config is not None,
+            _FSDP_RECOMPUTES: job.fsdp_recomputes,
+            _NAMED_STAGE: is_named,
+            _COUNTS_TOKENS: settings.value("include_num_input_tokens_seen") not in _UNSET,
+            _KEEPS_SAVED_MBS: major == "4",
+        }
+        fsdp_config = {k: v for k, v in (job.fsdp_config or {}).items() if k != "mode"}
+        return Description(
+            model=job.model,
+            gbs=gbs,
+            precision=job.precision,
+            present=present,
+            knobs={
+                "mbs": sorted({*(() if job.mbs_sets_rollouts else MICRO_BATCHES), layout.mbs}),
+                "zero": stages,
+                "recompute": [recompute] if job.forces_recompute else ["none", "full"],
+                **({"mp": [mp], "cp": [cp]} if mp * cp > 1 else {}),
+            },
+            deepspeed_json=text,
+            features=tuple(name for name, is_so in features.items() if is_so),
+            sizes={
+                name: line.answer[name] for name in ("trainable", "frozen") if name in line.answer
+            },
+            fsdp_json=json.dumps(fsdp_config) if has_file and job.fsdp_config else None,
+            resolved=guards.names_set_by(Flags.of(job.config), job.dialect),
+            config_digest=digest_of(job.config) if job.config else None,
+            run_samples=job.max_steps * gbs,
+            switches=switches.read(job),
+            offered=switches.offered(job),
+            notices=list(job.notices()),
+        )
+
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        present = command_of(spec).present
+        split = (MP, CP) if present and present.mp * present.cp > 1 else ()
+        return (DP, GBS, MBS, ZERO, RECOMPUTE, *split, *self.switches)
+
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        command = command_of(spec)
+        present, rules = (
+            command.present,
+            [no_selective("the Trainer recomputes whole layers or none")],
+        )
+        assert present is not None
+        rules += switches.rules(spec)
+        if _MAY_RESHARD in command.features:
+            why, fix = "FSDP2 shards as ZeRO 2 or 3", "Allow knobs.zero 2 or 3"
+            rules.append(Rule("fsdp-shards", ZERO, lambda x, p: x.zero >= 2, why, fix))
+        elif command.deepspeed_json is None and _NAMED_STAGE not in command.features:
+            why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
+            rules.append(
+                Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == present.zero, why, fix)
+            )
+        if CP in self.knobs(spec):
+            why, fix = "the command's mp and cp stay as they are", "Leave knobs.mp and knobs.cp out"
+            sizes = present.mp, present.cp
+            rules.append(Rule("sizes-are-fixed", CP, lambda x, p: (x.mp, x.cp) == sizes, why, fix))
+        return rules
+
+    def arguments(self, context: LaunchContext) -> Arguments:
+        command, dialect = context.command, _dialect(context.command)
+        found = _with_layout(context, dialect)
+        settings: dict[str, Setting] = {}
+        precision = context.job.precision
+        # DeepSpeed's "auto" reads the Trainer's flag, and not accelerate's variable.
+        is_accelerates = context.env.get("ACCELERATE_MIXED_PRECISION") == precision
+        is_by_flag = PRECISION_BY_FLAG in command.features
+        needs_flag = (command.deepspeed_json and is_accelerates) or is_by_flag
+        if needs_flag and precision != "fp32" and not found.flags.is_on(precision):
+            settings[precision] = True
+        if context.job.device == "cpu" and dialect is not AXOLOTL:
+            settings["use_cpu"] = True  # or each rank trains alone, and exits with 0
+        found = replace(found, flags=dialect.setting(found.flags, settings))
+        if not context.is_trial:
+            return found
+        return replace(
+            found,
+            flags=guards.for_a_trial(found.flags, dialect, Flags(command.resolved), context.steps),
+            env={**found.env, **(_NO_TELEMETRY if dialect is AXOLOTL else {})},
+            hook=self.probe_hook(context.job.spec) and hook_files(_hook_settings(context)),
+        )
+
+    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
+        is_off = WITHOUT_HOOK in command_of(spec).features
+        return {} if is_off else hook_files({"family": "huggingface"})
+
+    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
+        command, found = command_of(spec), {}
+        if command.deepspeed_json or _NAMED_STAGE in command.features:
+            why = "DeepSpeed saves each rank's shard; convert it with ds_to_universal.py first"
+            found = {ZERO: why, DP: why}
+        if _KEEPS_SAVED_MBS in command.features:
+            found[MBS] = "before version 5, transformers resumes with the saved mbs, at another gbs"
+        return found
+
+    def engine(self, spec: Spec) -> str | None:
+        command = command_of(spec)
+        return "deepspeed" if command.deepspeed_json or _NAMED_STAGE in command.features else None
+
+    def reader(self, spec: Spec) -> Reader:
+        return HookedLog()
+
+    def guarded(self, flags: Flags, line: CommandLine) -> Flags:
+        return guards.for_a_template(flags, dialect_of(line))
+
+
+_UNSET = (None, "no", "false", "False")
+
+
+def _dialect(command: Command) -> Dialect:
+    return next((each for each in DIALECTS if each.name in command.features), TRAINER)
+
+
+def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
+    """Refuses a command in which a trial's settings would not take effect on its ranks."""
+    file, stated = job.dialect.config_file(job.line.flags), job.stated
+    if job.dialect is AXOLOTL and not file:
+        raise InputError("axolotl's first argument must be a YAML file on this machine. Name one.")
+    if job.dialect is AXOLOTL and stated.is_on("strict"):
+        raise InputError(
+            f"{file}: strict: axolotl then drops a trial's guards in silence. Set it to false."
+        )
+    env = {**os.environ, **job.line.env}
+    engines = [name for name in _OTHER_ENGINES if accelerate.is_set(env, name)]
+    if name := "use_ray" if stated.is_on("use_ray") else next(iter(engines), None):
+        raise InputError(
+            f"{name}: this job trains through Ray or another engine than the Trainer. Turn that "
+            "off, or use the template form."
+        )
+    if job.has_own_loop:
+        raise InputError(
+            f"{job.line.program} has a training loop of its own, so the Trainer's settings would "
+            "not guard it. Use the template form, as in --per_device_train_batch_size {mbs} "
+            "--gradient_accumulation_steps {micro_batches}."
+        )
+    sizes = [stated.count(f"dp_{kind}_size") for kind in ("shard", "replicate")]
+    if sizes[0] and (needed := sizes[0] * (sizes[1] or 1) * math.prod(job.split)) != job.ranks:
+        raise InputError(f"{file}: its parallel sizes need {needed} GPUs. Give --gpus {needed}.")
+    for name in (reading.MBS, reading.ACCUMULATION):
+        if stated.count(name) not in (None, job.settings.count(name)):
+            raise InputError(
+                f"the command sets {name} to {stated.count(name)}, and the script changes it to "
+                f"{job.settings.count(name)}. Use the template form, with the script's own flags."
+            )
+
+
+def _with_layout(context: LaunchContext, dialect: Dialect) -> Arguments:
+    """The user's flags, variables and files with the layout in them."""
+    x, command, flags = context.layout, context.command, context.flags
+    settings: dict[str, Setting] = {}
+    env, files = dict[str, str](), dict[str, str]()
+    if not context.is_baseline:
+        settings = {reading.MBS: x.mbs, reading.ACCUMULATION: x.micro_batches}
+        if dialect is AXOLOTL and Flags((*command.resolved, *flags.words)).has("batch_size"):
+            settings["batch_size"] = None
+        if _NAMED_STAGE in command.features:
+            settings["deepspeed"] = f"zero{x.zero}"
+    fsdp: dict[str, bool] = {}
+    if _MAY_RESHARD in command.features and not context.keeps(ZERO) and x.dp > 1:
+        fsdp["reshard_after_forward"] = x.zero == 3
+    if not context.keeps(RECOMPUTE):
+        if _FSDP_RECOMPUTES in command.features and dialect is AXOLOTL:
+            settings["fsdp_config__activation_checkpointing"] = False
+        elif _FSDP_RECOMPUTES in command.features:
+            fsdp["activation_checkpointing"] = False
+        settings |= _recompute_settings(context, dialect)
+    if fsdp and command.fsdp_json:
+        settings["fsdp_config"] = _FSDP_FILE
+        files[_FSDP_FILE.name] = json.dumps(json.loads(command.fsdp_json) | fsdp)
+    else:
+        env |= {f"FSDP_{name.upper()}": str(value).lower() for name, value in fsdp.items()}
+    if not context.is_baseline:
+        settings |= switches.settings(context)
+        env |= switches.variables(context)
+    if command.deepspeed_json:
+        settings["deepspeed"] = deepspeed_json.FILE
+    variables = {"ACCELERATE_DEEPSPEED_ZERO_STAGE": x.zero}
+    variables["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = x.micro_batches
+    env |= {name: str(value) for name, value in variables.items() if name in context.env}
+    # Without it, a run that moves to ZeRO 3 would end with shards and no weights file.
+    saves = {"stage3_gather_16bit_weights_on_model_save": True}
+    zero = saves if x.zero == 3 and not context.keeps(ZERO) else {}
+    zero = zero | switches.zero_settings(context)
+    found = Arguments(dialect.setting(flags, settings), env, files)
+    return found.with_deepspeed_json(context, zero_optimization=zero)
+
+
+def _recompute_settings(context: LaunchContext, dialect: Dialect) -> dict[str, Setting]:
+    """The settings for the layout's recomputation, under the name that wins in this command."""
+    is_on = context.layout.recompute == "full"
+    stated = Flags((*context.command.resolved, *dialect.overrides(context.flags).words))
+    is_newer = dialect is not AXOLOTL and stated.has("activation_checkpointing")
+    name = "activation_checkpointing" if is_newer else "gradient_checkpointing"
+    inverse = {"disable_gradient_checkpointing": not is_on} if dialect is LLAMA_FACTORY else {}
+    return {name: is_on, **inverse}
+
+
+def _hook_settings(context: LaunchContext) -> dict[str, object]:
+    """The hook's settings in a trial. The baseline is the user's job, whatever it does."""
+    x, command, expected = context.layout, context.command, dict[str, str]()
+    if not context.is_baseline:
+        if not context.keeps(RECOMPUTE) or x.recompute == "none":
+            expected["recompute"] = x.recompute
+        if command.deepspeed_json or _NAMED_STAGE in command.features:
+            expected["engine"] = f"ZeRO {x.zero}"
+    if _FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
+        expected["engine"] = "FSDP"
+    return {
+        "family": "huggingface",
+        "steps": context.steps,
+        "expected": expected,
+        "counts_tokens": _COUNTS_TOKENS in command.features,
+        "split_by_wrapper": x.mp * x.cp if _dialect(command) in (SWIFT, AXOLOTL) else 1,
+    }

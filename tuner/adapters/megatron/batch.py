@@ -1,0 +1,56 @@
+"""Megatron's global batch: one number, or a schedule that is tuned at its last batch."""
+
+import re
+from typing import Any
+
+from tuner.adapters.bindings import Settings
+from tuner.adapters.context import LaunchContext
+from tuner.command.flags import Flags
+from tuner.errors import InputError
+
+SCHEDULE, GLOBAL = "step-batch-size-schedule", "global-batch-size"
+_NUMBER = r"(\d{1,18}(?:\.\d+)?)([KMBT]?)"
+
+
+def scheduled_batches(flags: Flags) -> list[int]:
+    """The schedule's global batches, in the order of training; none without a schedule."""
+    steps = []
+    for entry in (flags.value(SCHEDULE) or "").replace(",", " ").split():
+        if not (match := re.fullmatch(f"{_NUMBER}:{_NUMBER}", entry.upper())):
+            raise InputError(
+                f"--{SCHEDULE}: {entry!r} is not of the form 250B:1536. Check its quotes."
+            )
+        numbers = (match.group(1, 2), match.group(3, 4))
+        steps.append([float(n) * 1000 ** " KMBT".index(unit or " ") for n, unit in numbers])
+    return [round(batch) for _, batch in sorted(steps)]
+
+
+def read_batch(settings: Settings) -> dict[str, Any]:
+    """Reads the global batch, if the command gives one."""
+    stated, batches = settings.count(GLOBAL), scheduled_batches(settings.flags)
+    if batches and stated not in (None, batches[-1]):
+        raise InputError(
+            f"--{GLOBAL} is {stated}, and --{SCHEDULE} ends at {batches[-1]}. Megatron refuses the "
+            "two together: remove one."
+        )
+    return {"gbs": gbs} if (gbs := batches[-1] if batches else stated) is not None else {}
+
+
+def run_samples(flags: Flags, gbs: int | None) -> int | None:
+    """The samples that the command trains on, if it says. A schedule counts at its last batch."""
+    iterations = flags.count("train-iters")
+    return flags.count("train-samples") or (iterations and gbs and iterations * gbs)
+
+
+def write_batch(flags: Flags, context: LaunchContext) -> Flags:
+    """Writes the global batch, unless a schedule gives it."""
+    return flags if flags.has(SCHEDULE) else flags.setting([(GLOBAL, context.layout.gbs)])
+
+
+def with_one_batch(flags: Flags, context: LaunchContext) -> Flags:
+    """The flags with the schedule alone, as one word; in a trial, with its last batch instead."""
+    if not flags.has(SCHEDULE):
+        return flags
+    if context.is_trial:
+        return flags.without(SCHEDULE).setting([(GLOBAL, context.layout.gbs)])
+    return flags.without(GLOBAL).changing([(SCHEDULE, str(flags.value(SCHEDULE)))])

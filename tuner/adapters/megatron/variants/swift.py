@@ -1,0 +1,106 @@
+"""ms-swift's Megatron back end."""
+
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from tuner.adapters.asking import Question
+from tuner.adapters.context import LaunchContext
+from tuner.adapters.megatron import reading
+from tuner.adapters.megatron.variants.wrapper import KEPT, Changes, Wrapper, as_flags
+from tuner.adapters.users import Description
+from tuner.command.flags import Flags
+from tuner.command.launch import File
+from tuner.command.line import CommandLine
+from tuner.errors import InputError
+from tuner.logs.formats.swift import SwiftMegatronLog
+from tuner.logs.readings import Reader
+from tuner.spec.models.hub import config_path, model_in
+from tuner.spec.models.model import Model
+from tuner.spec.schema import UNEVEN_LENGTHS, Spec
+
+
+class SwiftMegatron(Wrapper):
+    """ms-swift's `megatron sft`: Megatron's names with underscores, and switches with a value."""
+
+    kind = "megatron-swift"
+    _DEFAULTS = Flags.of(
+        {"micro_batch_size": 1, "global_batch_size": 16, "use_distributed_optimizer": True}
+        | {"recompute_granularity": "selective", "expert_tensor_parallel_size": 1, "finetune": True}
+        | {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True}
+    )
+    _NOT_IN_A_TRIAL = (
+        "save*",
+        "*wandb*",
+        "swanlab*",
+        "tensorboard_dir",
+        "push_to_hub",
+        "merge_lora",
+    )
+
+    def recognises(self, line: CommandLine) -> bool:
+        return re.search(r"swift[./]cli[./]_megatron", line.program) is not None
+
+    def question(self, line: CommandLine) -> Question | None:
+        return None  # it starts its process groups while it parses its arguments
+
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        found, notices = super().describe(line, gpus), list[str]()
+        if line.flags.value("tuner_type", "train_type") == "lora":
+            notices.append("The cost models take LoRA for full training, so they overstate memory")
+        features = (*found.features, UNEVEN_LENGTHS)
+        return replace(found, features=features, notices=[*found.notices, *notices])
+
+    def reader(self, spec: Spec) -> Reader:
+        return SwiftMegatronLog()
+
+    def balances_routing(self, spec: Spec) -> bool:
+        return False  # its router is trained already
+
+    def guarded(self, flags: Flags, line: CommandLine) -> Flags:
+        guards: dict[str, str | File] = {"output_dir": File("output"), "report_to": "tensorboard"}
+        return flags.without(*self._NOT_IN_A_TRIAL).setting(guards.items())
+
+    def _megatron_flags(self, line: CommandLine) -> Flags:
+        own = Flags((*self._DEFAULTS.words, *line.flags.words)).only(*KEPT)
+        words = {"true": True, "": True, "false": False, "none": None}
+        values = ((name, str(own.value(name))) for name in own.names)
+        flags = as_flags((name, words.get(text.lower(), text)) for name, text in values)
+        is_fp16 = flags.has("fp16") or line.flags.value("torch_dtype") == "float16"
+        model = self._model(line)
+        shape = reading.model_flags(model, is_current=True) | {"vocab-size": model.vocab}
+        shape = {name: value for name, value in shape.items() if not flags.has(name)}
+        return flags.setting([*shape.items(), ("fp16", is_fp16), ("bf16", not is_fp16)])
+
+    def _model(self, line: CommandLine) -> Model:
+        name = line.flags.value("model") or ""
+        modelscope = Path(os.environ.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub"), "models")
+        places = (str(line.located(name)), str(modelscope.expanduser() / name), name)
+        paths = (config_path(each, line.directory, may_download=False) for each in places)
+        path = next(filter(None, paths), None)
+        if not (name and path):
+            raise InputError(
+                f"--model: the config.json of {name or 'the model'} is not on this machine, and "
+                "Megatron's layouts depend on its shape. Download the model, or give its folder."
+            )
+        return Model.model_validate(model_in(path, line.flags.count("max_length")))
+
+    def _with_changes(self, flags: Flags, changes: Changes) -> Flags:
+        for name, value in changes.items():
+            off = "none" if name == "recompute_granularity" else None  # its default is selective
+            text = (
+                str(value).lower() if isinstance(value, bool) else off if value is None else value
+            )
+            flags = flags.setting([(name, text)])
+        return flags
+
+    def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
+        # It always saves after its last step, so the tuner ends it long before that one.
+        limits = {"train_iters": 10 * context.steps, "save_steps": 10**6, "eval_iters": 0}
+        off = dict.fromkeys(("check_model", "add_version"), "false")
+        flags = flags.without(*self._NOT_IN_A_TRIAL, "num_train_epochs", "eval_steps")
+        scratch: dict[str, str | File] = {"output_dir": File("output"), "report_to": "tensorboard"}
+        return flags.setting(
+            [*scratch.items(), *limits.items(), *off.items(), ("logging_steps", 1)]
+        )

@@ -1,0 +1,99 @@
+"""Holds knobs at the user's own values: for `--only`, and so that their checkpoint loads."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+
+from tuner.adapters.registry import problem_of, trainer_of
+from tuner.errors import InputError, suggest
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZERO, Layout
+from tuner.space.enumeration import completed
+from tuner.spec.schema import Spec
+
+_SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO)  # each needs a second GPU
+
+
+def only(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
+    """The spec with every knob but those named held at the baseline's value. dp follows."""
+    knobs = {knob.name: knob for knob in problem_of(spec, gpus, gpus).knobs}
+    wanted = {SYNONYMS.get(name, name) for name in names}
+    for name in wanted - knobs.keys():
+        raise InputError(f"--only: {name!r} is no knob. {suggest(name, knobs)}")
+    others = (k for k in knobs.values() if k.name not in wanted and k not in (DP, GBS))
+    return _pinned(spec, others, _users_layout(spec, gpus, "--only"))
+
+
+def keeping_checkpoints(spec: Spec, gpus: int) -> Spec:
+    """The spec with the knobs held whose change would keep the user's checkpoint from loading."""
+    own, knobs = _users_layout(spec, gpus, "--keep-checkpoints"), trainer_of(spec).resuming(spec)
+    ranks = spec.trainer.sizes.get("ranks", gpus) if spec.trainer else gpus
+    if DP in knobs and ranks != gpus:
+        raise InputError(
+            f"--keep-checkpoints: the command has {ranks} ranks, and on {gpus} {knobs[DP]}. "
+            f"Give --gpus {ranks}."
+        )
+    return _pinned(spec, (knob for knob in knobs if hasattr(spec.knobs, knob.name)), own)
+
+
+def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str]:
+    """Says which changes would keep the user's checkpoint from loading, and what helps.
+
+    These are the changes that `layout` makes, or without one those that the spec allows.
+    """
+    present = spec.trainer and spec.trainer.present
+    if not (spec.trainer and present):
+        return []
+    problem, by_reason = problem_of(spec, gpus, gpus), defaultdict(list)
+    ranks = spec.trainer.sizes.get("ranks", gpus)
+    own = completed(present, problem).with_value(
+        DP, ranks // (present.mp * present.pp * present.cp)
+    )
+    bound = [knob for knob in trainer_of(spec).knobs(spec) if knob in problem.knobs]
+    for knob, reason in trainer_of(spec).resuming(spec).items():
+        if layout:
+            differs = layout.effective()[knob] != own.effective()[knob]
+        elif gpus == 1 and knob in _SPLITS:
+            differs = own[knob] != knob.default
+        else:
+            differs = knob in bound and _may_change(spec, knob, own, bound, ranks != gpus)
+        if differs:
+            by_reason[reason].append(knob.name)
+    found = [
+        f"A checkpoint of your layout does not load under {'this' if layout else 'another'} "
+        f"{', '.join(names)}: {reason}"
+        for reason, names in by_reason.items()
+    ]
+    is_offered = found and not layout
+    return (
+        [*found, "--keep-checkpoints searches only layouts that load it"] if is_offered else found
+    )
+
+
+def _may_change(
+    spec: Spec, knob: Knob, own: Layout, bound: Collection[Knob], is_moved: bool
+) -> bool:
+    """True if the spec lets the knob leave the user's value. `is_moved` is for other GPU counts."""
+    if knob is DP and not getattr(spec.knobs, DP.name):
+        sizes = (each for each in bound if each.name in ("mp", "pp", "cp"))
+        return is_moved or any(_may_change(spec, size, own, bound, is_moved) for size in sizes)
+    is_idle = knob.name == "ep" and spec.model is not None and spec.model.experts == 1
+    return not is_idle and getattr(spec.knobs, knob.name) != (own[knob],)
+
+
+def _users_layout(spec: Spec, gpus: int, flag: str) -> Layout:
+    named = spec.baseline or (spec.trainer and spec.trainer.present)
+    if not named:
+        raise InputError(
+            f"{flag}: there is no layout of yours to keep to. Set `baseline` in a spec."
+        )
+    if spec.layouts:
+        raise InputError(f"{flag}: the spec lists its `layouts`. Remove one of the two.")
+    return completed(named, problem_of(spec, gpus, gpus))
+
+
+def _pinned(spec: Spec, knobs: Iterable[Knob], layout: Layout) -> Spec:
+    # A switch that is idle in the user's layout keeps their value in the others.
+    idle = spec.trainer.switches if spec.trainer else {}
+    values = {knob.name: (idle.get(knob.name, layout[knob]),) for knob in knobs}
+    own = {name: values.pop(name, allowed) for name, allowed in spec.own_knobs.items()}
+    return spec.model_copy(update={"knobs": spec.knobs.model_copy(update=values), "own_knobs": own})

@@ -1,0 +1,101 @@
+"""Any command at all, with placeholders where the knobs go."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from tuner.adapters.context import LaunchContext, command_of
+from tuner.adapters.placeholders import NAMES, has_placeholder, names_in
+from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
+from tuner.command import deepspeed_json
+from tuner.command.hiding import json_without_secrets
+from tuner.command.launch import File
+from tuner.command.line import CommandLine
+from tuner.command.outputs import is_input_name, is_output_name, settings_in
+from tuner.command.secrets import words_in_name
+from tuner.errors import InputError, suggest
+from tuner.knobs.knob import Knob
+from tuner.knobs.layout import CORE, DP, GBS, MBS, ZERO
+from tuner.logs.formats.known import AnyLog
+from tuner.logs.pattern import PatternLog
+from tuner.logs.readings import Reader
+from tuner.spec.schema import Launcher, Spec
+
+# The knobs that a placeholder sets, where it is not named after one.
+_KNOBS_OF = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}
+_LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
+_UNTRACKED = File("untracked_ds_config.json")
+
+
+class Template(UsersTrainer):
+    """The trainer for a command with placeholders. `known` trainers lend it their guards."""
+
+    kind = "template"
+    can_shorten = False
+
+    def __init__(self, known: Sequence[UsersTrainer]) -> None:
+        self._known = known
+
+    def recognises(self, line: CommandLine) -> bool:
+        """True if the command has placeholders.
+
+        A known trainer keeps a command whose placeholders only name the run or its outputs.
+        """
+        texts = [*line.command, *line.env.values()]
+        if not any(map(has_placeholder, texts)):
+            return False
+        if not (line.is_readable and any(each.recognises(line) for each in self._known)):
+            return True
+        settings = [*line.env.items(), *settings_in(line.command)]
+        labels = [str(value) for name, value in settings if _is_label(name)]
+        # `{recompute?--flag}` may follow any flag, and is not its value.
+        is_switched = any(map(names_in(line.command).get, NAMES))
+        return is_switched or sum(map(has_placeholder, labels)) < sum(map(has_placeholder, texts))
+
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        names = names_in([*line.command, *line.env.values()])
+        knobs: dict[str, object] = {"mbs": list(MICRO_BATCHES), "interleave": [1, 2, 4]}
+        knobs |= {"recompute_layers": [1], "sequence_parallel": [False, True]}
+        if names.get("recompute"):  # a switch has only two positions
+            knobs["recompute"] = ["none", "full"]
+        config = "{}" if "deepspeed_config" in names else None
+        return Description(knobs=knobs, deepspeed_json=config)
+
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        command = command_of(spec)
+        names = names_in([*command.command, *spec.env.values()])
+        for name in names_in(command.trial_args) | names:
+            if name not in (known := (*NAMES, *spec.own_knobs)):
+                raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
+        named = (knob for knob in CORE if not names.keys().isdisjoint((knob.name, *knob.synonyms)))
+        return (DP, GBS, *named, *(knob for name in names for knob in _KNOBS_OF.get(name, ())))
+
+    def why_not(self, knob: Knob) -> str:
+        return f"the command has no {{{{{knob.name}}}}} to set it by"
+
+    def arguments(self, context: LaunchContext) -> Arguments:
+        found = self._for_a_trial(context) if context.is_trial else Arguments(context.flags)
+        return found.with_deepspeed_json(context)
+
+    def reader(self, spec: Spec) -> Reader:
+        pattern = command_of(spec).step_time
+        return PatternLog(pattern) if pattern else AnyLog()
+
+    def _for_a_trial(self, context: LaunchContext) -> Arguments:
+        """The user's flags under the guards of each known trainer that the command resembles."""
+        flags, directory = context.flags, Path(context.command.directory)
+        line = CommandLine({}, (), context.command.command, Launcher(), None, directory)
+        known = [each for each in self._known if each.recognises(line)]
+        for trainer in known:
+            flags = trainer.guarded(flags, line)
+        for name in ("deepspeed_config", "deepspeed") if known else ():
+            if config := deepspeed_json.without_trackers(directory / (flags.value(name) or "")):
+                changed = flags.changing([(name, _UNTRACKED)])
+                return Arguments(changed, files={_UNTRACKED.name: json_without_secrets(config)})
+        return Arguments(flags)
+
+
+def _is_label(name: str) -> bool:
+    """True if a setting with this name only names the run or its outputs."""
+    words = set(words_in_name(name))
+    is_named_so = is_output_name(name) or not words.isdisjoint(_LABEL_WORDS)
+    return is_named_so and not is_input_name(name) and words.isdisjoint({"model", "schedule"})

@@ -1,0 +1,1 @@
+"""The memory model: a rank's state, its activations and its peak."""

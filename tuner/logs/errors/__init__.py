@@ -1,0 +1,1 @@
+"""The root cause of a failure, from a log's error messages."""

@@ -1,0 +1,1 @@
+"""Choosing the next layout: the samplers, and the posteriors that guide ours."""

@@ -1,0 +1,1 @@
+"""A model's shape: its blocks, its family, and how a config is read."""
