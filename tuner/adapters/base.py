@@ -1,6 +1,7 @@
 """The interface between the search and a trainer."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from tuner.command.launch import Launch
@@ -14,6 +15,18 @@ from tuner.spec.schema import Spec
 
 Purpose = Literal[Phase, "export"]
 EXPORT_STEPS = 1000  # an exported script's steps, if the user has given no number
+
+
+@dataclass(frozen=True)
+class Rehearsing:
+    """How one rank of a trainer runs alone, on a fake process group."""
+
+    refusal: str | None = None  # why no layout of this job can
+    refuses: Callable[[Layout], str | None] = lambda _: None  # why one layout cannot
+    # Has a launch of so many steps fake its own group. None leaves that to the hook.
+    faked: Callable[[Launch, int], Launch] | None = None
+    is_trusted: bool = True  # its peaks have been compared with real ranks'
+    every_rank_logs: bool = True
 
 
 class Trainer(Protocol):
@@ -33,6 +46,9 @@ class Trainer(Protocol):
 
     def engine(self, spec: Spec) -> str | None:
         """The engine's name in the cost models, if the command chooses an unusual one."""
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        """Whether and how this job's layouts can be rehearsed."""
 
     def probe(self, request: Request) -> Launch:
         """A launch in which each rank prints the line that `OwnLog` reads as a `DeviceReport`."""

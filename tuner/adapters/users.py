@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Self
 
 from tuner.adapters.asking import Question, hook_files
-from tuner.adapters.base import Purpose
+from tuner.adapters.base import Purpose, Rehearsing
 from tuner.adapters.bindings import Binding
 from tuner.adapters.context import LaunchContext, command_of
 from tuner.adapters.placeholders import fixed_env, with_own_values
@@ -113,6 +113,10 @@ class UsersTrainer(ABC):
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         """The knobs whose change keeps the user's checkpoint from loading, each with the reason."""
         return {}
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        """Whether and how this job's layouts can be rehearsed."""
+        return Rehearsing(f"tune cannot rehearse a job of the kind {self.kind}")
 
     def probe_hook(self, spec: Spec) -> Mapping[str, str]:
         """The hook's files, if it times or shortens trials. The probe shows whether it loads."""

@@ -7,57 +7,43 @@ from string import Template
 
 from tuner import hook
 from tuner.adapters.asking import hook_files
-from tuner.adapters.context import flags_of, warmup_steps
-from tuner.adapters.megatron.reading import OLD_CHECKOUT
+from tuner.adapters.base import Rehearsing
+from tuner.adapters.context import warmup_steps
 from tuner.adapters.registry import trainer_of
-from tuner.command.flags import Flags
 from tuner.command.launch import Launch
 from tuner.cost.arrays import LayoutColumns
 from tuner.cost.cases import setting_of_job
 from tuner.cost.engines import engine_of
 from tuner.cost.stages import Stages
 from tuner.knobs.layout import Layout
-from tuner.knobs.switches import DISPATCHER
 from tuner.spec.job import Job
-from tuner.spec.schema import BUILT_IN, Spec
+from tuner.spec.schema import Spec
 
-MEGATRON, _TRAINER, _TITAN = "megatron-lm", "hf-trainer", "torchtitan"
 _TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened
 _FEW_SHARDS = 4  # with more, a shard of the gradients is a small part of the peak
-_MEGATRONS_DATA = ("*data-path", "*data-args-path", "data-cache-path", "dataloader-fast-cache-load")
 _NO_PORT = "-1"  # should the hook not load, a real rendezvous fails at once and opens nothing
 
 
 def why_not(spec: Spec) -> str | None:
     """The reason that no layout of this spec can be rehearsed, if there is one."""
-    kind = spec.trainer_kind
-    if kind not in (BUILT_IN, _TRAINER, _TITAN, MEGATRON):
-        return (
-            "tune rehearses its built-in trainer, Hugging Face's, torchtitan and Megatron-LM, "
-            f"and this job's is {kind}"
-        )
     if spec.container:
         return "a Pyxis container's ranks start only together, as one job step"
-    if spec.trainer and kind == MEGATRON:
-        if OLD_CHECKOUT in spec.trainer.features:
-            return "this Megatron is too old to have --fake-process-group"
-        if flags_of(spec).has("fp16"):
-            return "Megatron's fake receives hold garbage, so in fp16 it would skip every step"
-    return None
+    return rehearsing(spec).refusal
 
 
 def why_not_layout(spec: Spec, layout: Layout) -> str | None:
     """The reason that this layout cannot be rehearsed although others can, if there is one."""
-    if spec.trainer_kind == _TITAN and layout.pp > 1:
-        return "torchtitan's stages send one another their shapes, which a fake group loses"
-    if spec.trainer_kind == MEGATRON and layout[DISPATCHER] == "flex":
-        return "Megatron's flex dispatcher refuses a fake group"
-    return None
+    return rehearsing(spec).refuses(layout)
 
 
 def is_trusted(spec: Spec) -> bool:
-    """False for Megatron-LM, whose rehearsals need a GPU and have not been checked on one."""
-    return spec.trainer_kind != MEGATRON
+    """False if the trainer's rehearsals may rule nothing out."""
+    return rehearsing(spec).is_trusted
+
+
+def rehearsing(spec: Spec) -> Rehearsing:
+    """How the spec's trainer is rehearsed."""
+    return trainer_of(spec).rehearsing(spec)
 
 
 def fullest_ranks(job: Job, layout: Layout) -> list[int]:
@@ -81,20 +67,13 @@ def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:
     """A search trial's launch, guards and all, cut to a few steps and run alone as `rank`."""
     limits = job.spec.trial.model_copy(update={"steps": _TIMED_STEPS, "max_steps": _TIMED_STEPS})
     brief = job.model_copy(update={"spec": job.spec.model_copy(update={"trial": limits})})
-    launch, kind = trainer_of(job.spec).launch(brief, layout, "search"), job.spec.trainer_kind
-    if kind == BUILT_IN:
-        steps = warmup_steps(job.spec, layout) + _TIMED_STEPS
-        command = (*launch.command, "--steps", str(steps), "--fake-process-group")
-        return _as_rank(replace(launch, command=command), job, rank)
-    calls = {"peaks": repr(job.device)}
-    if kind == MEGATRON:
-        # Only rank 0 builds a dataset's index, and another would not find it.
-        flags = Flags(launch.command[1:]).without(*_MEGATRONS_DATA)
-        flags = flags.setting([("mock-data", True), ("fake-process-group", True)])
-        launch = replace(launch, command=(launch.command[0], *flags.words))
-    else:
-        calls["fake_group"] = ""
-    return _as_rank(with_hooks(launch, calls), job, rank)
+    launch, faked = trainer_of(job.spec).launch(brief, layout, "search"), rehearsing(job.spec).faked
+    if faked:
+        launch = faked(launch, warmup_steps(job.spec, layout) + _TIMED_STEPS)
+    if launch.hook:  # a trainer that needs none reports its own peaks
+        calls = {"peaks": repr(job.device)} | ({} if faked else {"fake_group": ""})
+        launch = with_hooks(launch, calls)
+    return _as_rank(launch, job, rank)
 
 
 def with_hooks(launch: Launch, calls: dict[str, str]) -> Launch:

@@ -56,7 +56,7 @@ def rehearsed_plan(plan: Plan, count: int, notify: Notify) -> Plan:
     if all(each.outcome == "failed" for each in rehearsals):
         raise TuneError("no rehearsal ran. Fix the cause above, or plan without --rehearse.")
     if not is_trusted(spec):
-        notify("Megatron's rehearsals have not been checked on a GPU, so they change no rank")
+        notify("This trainer's rehearsals have not been checked on a GPU, so they change no rank")
     return ranked_again(plan, rehearsals)
 
 

@@ -13,7 +13,7 @@ from tuner.logs.errors.failures import Classifier
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Fact, Peak, Started, Step
 from tuner.records import Outcome
-from tuner.rehearsal.launches import MEGATRON, is_trusted
+from tuner.rehearsal.launches import is_trusted, rehearsing
 from tuner.space.shortening import extrapolated_s
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
@@ -83,8 +83,8 @@ class RankReader:
             return self._classifier.reason(0, f"it ended with status {self.status}")
         if self._ranks != self._job.gpus:
             return f"it trained as one of {self._ranks} ranks, not of {self._job.gpus}"
-        # Optimizer state appears with the first step. Only Megatron's last rank prints its steps.
-        if len(self._steps) < 2 and self._job.spec.trainer_kind != MEGATRON:
+        # Optimizer state appears with the first step.
+        if len(self._steps) < 2 and rehearsing(self._job.spec).every_rank_logs:
             return self._classifier.with_last_words(0, "it ended before its second step")
         return None if self._peak.alloc_mib else "it reported no peak"
 

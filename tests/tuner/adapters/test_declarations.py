@@ -4,6 +4,8 @@ import csv
 import io
 import json
 import shlex
+import subprocess
+import sys
 from dataclasses import fields
 from pathlib import Path
 
@@ -187,6 +189,29 @@ def test_the_manuals_trainer_is_searched_over_its_bindings_alone(monkeypatch):
     assert [str(x) for x in space_of(job)] == [f"dp4 mp1 pp1 mbs{n} gbs16" for n in (1, 2, 4)]
     trial = trainer.launch(job, space_of(job)[-1], "search").command
     assert " ".join(trial[1:]) == "t.py --device-batch 4 --total-batch 16 --steps 102"
+
+
+TOY = """import sys
+batch = int(sys.argv[sys.argv.index("--device-batch") + 1])
+print(f"took {1 + 1 / batch} s\\n" * 30)
+"""
+WITH_THE_EXAMPLE = f"""import sys
+sys.path.insert(0, {str(ROOT)!r})
+from tests.tuner.adapters.test_declarations import example
+from tuner.adapters import registry
+from tuner.cli.app import main
+registry.USERS_TRAINERS += (example("Adding a trainer")["Example"](),)
+main()
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_trainer_is_tuned():
+    Path("t.py").write_text(TOY)
+    words = "run --gpus 1 --device cpu --json -- t.py --device-batch 1 --total-batch 2"
+    said = subprocess.check_output([sys.executable, "-c", WITH_THE_EXAMPLE, *words.split()])
+    assert json.loads(said)["final"]["speedup"]["value"] == pytest.approx(2 / 1.5)
+    assert "--device-batch 2" in Path("runs/t-1gpu/launch.sh").read_text()
 
 
 def test_the_manuals_model_family_is_read_from_its_config(monkeypatch):

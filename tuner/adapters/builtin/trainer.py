@@ -2,8 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 
-from tuner.adapters.base import EXPORT_STEPS, Purpose
+from tuner.adapters.base import EXPORT_STEPS, Purpose, Rehearsing
 from tuner.adapters.placeholders import fixed_env, with_own_values
 from tuner.command.launch import File, Launch, Python
 from tuner.command.launchers.ranks import TORCHRUN_DEFAULTS, as_launched
@@ -146,6 +147,13 @@ class BuiltinTrainer:
 
     def engine(self, spec: Spec) -> str | None:
         return None
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        def faked(launch: Launch, steps: int) -> Launch:
+            words = ("--steps", str(steps), "--fake-process-group")
+            return replace(launch, command=(*launch.command, *words))
+
+        return Rehearsing(faked=faked)
 
     def balances_routing(self, spec: Spec) -> bool:
         return _model_of(spec).experts > 1

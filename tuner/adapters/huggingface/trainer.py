@@ -8,6 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.base import Rehearsing
 from tuner.adapters.bindings import checked_layout
 from tuner.adapters.context import COMPILES, LaunchContext, command_of, flags_of
 from tuner.adapters.huggingface import guards, reading, switches
@@ -77,6 +78,9 @@ class HuggingFace(UsersTrainer):
             flags = TrainerJob(line, dialect, 1).stated
         has_model = flags.has("model_name_or_path", "do_train")
         return flags.has(reading.MBS) or (has_model and (dialect is TRL or flags.has("output_dir")))
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        return Rehearsing()
 
     def caches(self, spec: Spec) -> Sequence[str]:
         return list(filter(None, [flags_of(spec).value("cache_dir")]))

@@ -1,12 +1,13 @@
 """The flags that keep a Megatron trial short and harmless."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import batch
 from tuner.command.flags import Flags
-from tuner.command.launch import File
+from tuner.command.launch import File, Launch
 from tuner.spec.schema import Command
 
 _CHECKPOINTS_AND_TRACKERS = (
@@ -19,6 +20,7 @@ _CHECKPOINTS_AND_TRACKERS = (
     # Each of these refuses to start without --save.
     *("moe-use-upcycling", "enable-ft-package", "calc-ft-timeouts"),
 )
+_DATA = ("*data-path", "*data-args-path", "data-cache-path", "dataloader-fast-cache-load")
 _BUILT = ("core/datasets", "data", "fused_kernels/build", "legacy/fused_kernels/build")
 _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it applies one
 _FEWEST_STEPS = 32  # that a trial may be held to, so that it ends before an evaluation
@@ -49,6 +51,13 @@ def for_asking(flags: Flags) -> Flags:
     batches = batch.scheduled_batches(flags)
     last = [(batch.SCHEDULE, None), (batch.GLOBAL, batches[-1])] if batches else []
     return without_outputs(flags).setting([*last, ("exit-interval", 1)])
+
+
+def for_a_rehearsal(launch: Launch, steps: int) -> Launch:
+    """A trial's launch as a lone rank. It gets mock data, as only rank 0 builds an index."""
+    flags = Flags(launch.command[1:]).without(*_DATA)
+    flags = flags.setting([("mock-data", True), ("fake-process-group", True)])
+    return replace(launch, command=(launch.command[0], *flags.words))
 
 
 def for_a_trial(flags: Flags, context: LaunchContext, *, is_current: bool) -> Flags:

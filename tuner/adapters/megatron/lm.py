@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from tuner.adapters.asking import Question
+from tuner.adapters.base import Rehearsing
 from tuner.adapters.bindings import Binding, Settings, checked_layout, read_values, write_layout
 from tuner.adapters.context import LaunchContext, command_of, flags_of
 from tuner.adapters.megatron import batch, guards, optimisations, reading, rules, stages, switches
@@ -25,7 +26,7 @@ from tuner.knobs.layout import (
     ZERO,
     Layout,
 )
-from tuner.knobs.switches import EP_OVERLAP, ETP, RECOMPUTE_MODULES
+from tuner.knobs.switches import DISPATCHER, EP_OVERLAP, ETP, RECOMPUTE_MODULES
 from tuner.logs.formats.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective, switched_off
@@ -52,6 +53,23 @@ class MegatronLM(UsersTrainer):
 
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        if self.kind != MegatronLM.kind:  # its variants have no --fake-process-group
+            return super().rehearsing(spec)
+        if not _is_current(spec):
+            return Rehearsing("this Megatron is too old to have --fake-process-group")
+        if flags_of(spec).has("fp16"):
+            return Rehearsing(
+                "Megatron's fake receives hold garbage, so in fp16 it would skip every step"
+            )
+        why = "Megatron's flex dispatcher refuses a fake group"
+        return Rehearsing(
+            refuses=lambda layout: why if layout[DISPATCHER] == "flex" else None,
+            faked=guards.for_a_rehearsal,
+            is_trusted=False,  # they need a GPU, and have not been checked on one
+            every_rank_logs=False,
+        )
 
     def caches(self, spec: Spec) -> Sequence[str]:
         return guards.caches(flags_of(spec), command_of(spec), is_current=_is_current(spec))

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.base import Rehearsing
 from tuner.adapters.bindings import checked_layout, read_values, write_layout
 from tuner.adapters.context import LaunchContext, command_of
 from tuner.adapters.torchtitan import switches
@@ -49,6 +50,10 @@ class Torchtitan(UsersTrainer):
     def recognises(self, line: CommandLine) -> bool:
         is_named = "torchtitan" in line.program
         return is_named or line.flags.has("job.config_file", "parallelism.*", "training.*")
+
+    def rehearsing(self, spec: Spec) -> Rehearsing:
+        why = "torchtitan's stages send one another their shapes, which a fake group loses"
+        return Rehearsing(refuses=lambda layout: why if layout.pp > 1 else None)
 
     def question(self, line: CommandLine) -> Question | None:
         if not line.flags.has("module", "config"):  # a TOML file says all
