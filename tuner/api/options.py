@@ -161,5 +161,10 @@ def duration_s(text: str | None, flag: str) -> float | None:
     return seconds
 
 
+def shown_by(progress: Notify | bool | None) -> Notify:
+    """What takes a call's lines of progress: the caller's function, or `print` for True."""
+    return progress if callable(progress) else print if progress else silent
+
+
 def silent(text: str) -> None:
     """Drops a notice."""

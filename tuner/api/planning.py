@@ -9,7 +9,7 @@ from typing import Any
 from tuner.adapters.registry import problem_of
 from tuner.adapters.specs import cautions, sketched_spec
 from tuner.api.loading import keeping_variables, pinned, scope_of, spec_of, with_verdicts
-from tuner.api.options import Notify, PlanOptions, memory_mib, silent
+from tuner.api.options import Notify, PlanOptions, memory_mib, shown_by
 from tuner.cost.cases import setting_of_spec
 from tuner.cost.plan import Plan as Ranked
 from tuner.errors import InputError, TuneError
@@ -65,13 +65,13 @@ def plan(
     command: str | Sequence[object] | None = None,
     gpus: int | str | Sequence[int],
     hardware: str | os.PathLike[str],
-    progress: Notify | None = None,
+    progress: Notify | bool | None = None,
     **options: Any,
 ) -> Plan:
     """Ranks layouts as `tune plan` does, whose other options it takes as keywords."""
     given = {"spec": spec, "command": command, "gpus": gpus, "hardware": hardware}
     with keeping_variables():
-        return Plan(*plans_of(PlanOptions.of(given | options), progress or silent))
+        return Plan(*plans_of(PlanOptions.of(given | options), shown_by(progress)))
 
 
 def plans_of(options: PlanOptions, notify: Notify) -> tuple[Spec, dict[int, Ranked | None]]:

@@ -10,7 +10,7 @@ from typing import Any
 from tuner.api import outputs
 from tuner.api.driver import search_apart
 from tuner.api.loading import keeping_variables
-from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, silent
+from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, shown_by, silent
 from tuner.errors import TuneError
 from tuner.store.folder import StudyFolder
 
@@ -78,7 +78,7 @@ class Study:
         path, length = Path(output) if output else None, None if tokens is None else str(tokens)
         return outputs.report(StudyFolder(self.folder), path, length, silent)
 
-    def resume(self, *, progress: Notify | None = None, **options: Any) -> "Study":
+    def resume(self, *, progress: Notify | bool | None = None, **options: Any) -> "Study":
         """Continues the search as `tune resume` does, whose options it takes as keywords."""
         return _searched(ResumeOptions.of(options), self.folder, progress)
 
@@ -99,7 +99,7 @@ def run(
     gbs: int | None = None,
     device: str = "cuda",
     study: PathLike | None = None,
-    progress: Notify | None = None,
+    progress: Notify | bool | None = None,
     **options: Any,
 ) -> Study:
     """Searches as `tune run` does, whose other options it takes as keywords.
@@ -116,8 +116,8 @@ def load(folder: PathLike) -> Study:
     return Study(folder)
 
 
-def _searched(options: ResumeOptions, folder: Path | None, progress: Notify | None) -> Study:
-    folder, failure = search_apart(options, folder, progress or silent)
+def _searched(options: ResumeOptions, folder: Path | None, progress: Notify | bool | None) -> Study:
+    folder, failure = search_apart(options, folder, shown_by(progress))
     if failure:
         raise NoWinnerError(failure, Study(folder))
     return Study(folder)
