@@ -105,7 +105,7 @@ def test_an_install_runs_the_main_job(program, venv, tmp_path):
     (tmp_path / "gpt-tiny.yaml").write_text(f"extends: gpt-tiny\n{BRIEF}")
     study = json.loads(call(program, "run", "gpt-tiny.yaml", "--gpus", "2", *RUN, cwd=tmp_path))
     assert {trial["state"] for trial in study["trials"]} == {"complete"}
-    assert study["best"]["phase"] == "confirm"
+    assert study["trials"][-1]["phase"] == "confirm"
     assert str(venv / "python") in (tmp_path / "runs/gpt-tiny-2gpu/launch.sh").read_text()
 
 

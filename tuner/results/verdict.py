@@ -102,5 +102,6 @@ def verdict_of(
 
 
 def _median(runs: Sequence[Trial]) -> Trial:
-    """The run of median speed; of two, the slower."""
+    """The run of median speed, among those of the final if it has any; of two, the slower."""
+    runs = [run for run in runs if run.phase == "confirm"] or runs
     return sorted(runs, key=lambda trial: Run.of(trial).speed)[(len(runs) - 1) // 2]
