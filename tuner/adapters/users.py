@@ -81,6 +81,7 @@ class UsersTrainer(ABC):
     can_shorten: ClassVar[bool] = True  # False if `shortens` never holds
     bindings: Sequence[Binding] = ()  # a knob with no binding is not searched
     switches: Sequence[Knob] = ()  # but for these, which `arguments` writes in a way of its own
+    _last_hold: tuple[Spec, Hold | None] | None = None
 
     @abstractmethod
     def recognises(self, line: CommandLine) -> bool:
@@ -204,10 +205,14 @@ class UsersTrainer(ABC):
         return as_launched(launch, job, 1 + len(head), offloads=offloads)
 
     def _hold(self, spec: Spec) -> Hold | None:
-        command = command_of(spec)
-        outputs = tuple(outputs_in(command.command, spec.env))
-        hold = Hold(command.may_write, tuple(self.caches(spec)), outputs)
-        return hold if command.sandbox else None
+        """The spec's hold. The last is kept, as thousands of launches may share one spec."""
+        last = self._last_hold
+        if last is None or last[0] is not spec:
+            command = command_of(spec)
+            outputs = tuple(outputs_in(command.command, spec.env))
+            hold = Hold(command.may_write, tuple(self.caches(spec)), outputs)
+            last = self._last_hold = spec, hold if command.sandbox else None
+        return last[1]
 
 
 def _directory_of(spec: Spec) -> str | None:
