@@ -91,7 +91,8 @@ def shared_part(launches: Sequence[Launch]) -> Launch:
     first = launches[0]
     env = {k: v for k, v in first.env.items() if all(x.env.get(k) == v for x in launches)}
     secrets = tuple(dict.fromkeys(name for x in launches for name in x.needed_secrets))
-    return replace(first, command=(), env=env, files={}, hook={}, secrets=secrets)
+    shared = replace(first, command=(), env=env, files={}, hook={}, secrets=secrets)
+    return replace(shared, samples_memory=False)  # a lone rank reports its own peak
 
 
 def _as_rank(launch: Launch, job: Job, rank: int) -> Launch:

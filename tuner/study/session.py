@@ -84,7 +84,7 @@ def run_study(
             request = as_begun(request, stored)
             search = _search_as_stored(request, stored, folder, study, meter)
             if isinstance(ending := search.next_proposal(), SearchEnd):  # so it needs no cluster
-                return _conclude(search, folder, ending, emit)
+                return _conclude(search, folder, search.record(ending), emit)
         if request.spec.container and "SLURM_JOB_ID" not in os.environ:
             raise InputError(
                 "srun --container-image works only in a Slurm job. Use `tune submit`, or salloc."
@@ -103,7 +103,7 @@ def run_study(
                         "Run it again with more --time or --gpu-hours, or in a new allocation. "
                         "`tune doctor` checks the devices alone."
                     ) from None
-                ending = search.cut_short(str(limit))
+                ending = search.record(search.cut_short(str(limit)))
                 return _conclude(search, folder, ending, emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
             _check_hook(job, emit)
@@ -279,7 +279,6 @@ def _writing_scripts(job: Job, folder: StudyFolder, emit: Listener) -> Listener:
 def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: Listener) -> Summary:
     """Ranks the trials, and writes the launch script if there is a best one."""
     assert search.ranking_of is not None
-    search.record(ending)
     ranking = search.ranking_of(search.study.trials())
     if best := ranking.best:
         script = launch_script(ranking, best)
