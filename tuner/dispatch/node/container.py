@@ -13,8 +13,8 @@ from tuner.command.flags import Flags
 from tuner.command.launch import HOOK_FOLDER
 from tuner.command.secrets import revealed
 from tuner.dispatch.node.messages import NodeTask
-from tuner.dispatch.node.rank_process import rank_variables
-from tuner.sandbox.hold import LANDLOCK, VERIFIED
+from tuner.dispatch.node.rank_process import rank_variables, rank_words
+from tuner.sandbox.hold import LANDLOCK
 
 # Slurm starts these tasks, so they are not ours to kill. Each ends itself once its script is
 # gone, which the rank server or else its keeper sees to.
@@ -73,13 +73,12 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
     if launch.hook:
         hook = shlex.quote(str(folder / HOOK_FOLDER))
         exports.append(f'export PYTHONPATH={hook}"${{PYTHONPATH:+:$PYTHONPATH}}"')
-    words = launch.spelled(folder, "python3", str(local_rank))
+    words = rank_words(launch, folder, "python3", local_rank)
     if launch.hold:
         python = launch.python if launch.python and not launch.prefix else "python3"
         # The ranks start apart, so they could not share the namespaces of another kind.
         hold = replace(launch.hold, may_write=(*launch.hold.may_write, str(folder)))
         settings = [LANDLOCK, json.dumps(asdict(hold)), str(folder / f"held{local_rank}")]
-        words[len(launch.prefix) : len(launch.prefix)] = VERIFIED if launch.prefix else ()
         words = [python, "-I", "-B", str(folder / "holder"), *settings, *words]
     return _TASK.format(
         log=shlex.quote(str(folder / f"{task.node_rank * task.ranks_per_node + local_rank}.log")),

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import NoReturn
 
-from tuner.command.launch import Python
+from tuner.command.launch import Launch, Python
 from tuner.command.secrets import REFERENCE, revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.sandbox.hold import VERIFIED
@@ -51,6 +51,14 @@ def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
     return {name: str(value) for name, value in placement.items()} | launch_env
 
 
+def rank_words(launch: Launch, folder: Path, own_python: str, local_rank: int) -> list[str]:
+    """Returns a rank's command. Behind a prefix, a held one first verifies that it still is."""
+    words = launch.spelled(folder, own_python, str(local_rank))
+    if launch.hold and (length := len(launch.prefix)):
+        words[length:length] = VERIFIED
+    return words
+
+
 def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
     """Turns a forked child into a rank, and exits with the trainer's status.
 
@@ -77,9 +85,7 @@ def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: b
         ):
             with suppress(OSError):
                 Path(made).mkdir(parents=True, exist_ok=True)
-        words = task.launch.spelled(folder, sys.executable, str(local_rank))
-        if task.launch.hold and (length := len(task.launch.prefix)):
-            words[length:length] = VERIFIED
+        words = rank_words(task.launch, folder, sys.executable, local_rank)
         argv = [revealed(word, os.environ) for word in words]
         is_module = task.launch.command[:2] == (Python(), "-m")
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
