@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import signal
@@ -89,3 +90,12 @@ def describe_machine(tmp_path_factory):
         pytest.skip("needs a C compiler, as cc")
     libraries = stub_gpus.build(tmp_path_factory.mktemp("libraries"))
     return lambda **how: stub_gpus.Gpus(libraries, tmp_path_factory.mktemp("gpus"), **how)
+
+
+@pytest.fixture
+def reported(tmp_path, monkeypatch):
+    """Gives the reports that the probe has made in this process since the last call."""
+    monkeypatch.setenv("TUNE_PROBE", str(channel := tmp_path / "reports"))
+    channel.touch()
+    with channel.open() as file:
+        yield lambda: [json.loads(line) for line in file]

@@ -103,7 +103,7 @@ class Measurement:
     resolution_s: float = 0  # the log rounds a step's time to this
     is_steady: bool = True  # False if the steps were still getting faster when it ended
     is_memory_climbing: bool = False
-    real_tokens_per_s: float | None = None  # without padding, where the hook counts them
+    real_tokens_per_s: float | None = None  # without padding, where the probe counts them
     start_s: float = 0  # from the launch to the end of its first step
     is_whole: bool = False  # it ran whole steps, cold, as its export will
 

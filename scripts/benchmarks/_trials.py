@@ -47,8 +47,8 @@ def cpu_job(spec: Spec, ranks: int, *, shorten: bool) -> Job:
 
 
 @contextmanager
-def cpu_ranks(ranks: int, trainer: Trainer, probed: Spec | None = None) -> Iterator[Measure]:
-    request = Request(spec=probed or tiny_spec(), gpus=ranks, device="cpu", address="local")
+def cpu_ranks(ranks: int, trainer: Trainer, surveyed: Spec | None = None) -> Iterator[Measure]:
+    request = Request(spec=surveyed or tiny_spec(), gpus=ranks, device="cpu", address="local")
     numbers = count()
     with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
         from tuner.dispatch.ray.gang import Gang

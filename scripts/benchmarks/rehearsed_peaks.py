@@ -24,10 +24,10 @@ from memory import FAMILIES, RANKS, draw
 from tuner.adapters.registry import problem_of, trainer_of
 from tuner.adapters.specs import load_spec
 from tuner.doctor.deep.ranks import LocalRanks
-from tuner.hook.peaks import MARK
 from tuner.knobs.layout import Layout
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Peak
+from tuner.probe.peaks import MARK
 from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts

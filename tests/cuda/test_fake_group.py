@@ -4,7 +4,6 @@ from tests.cuda.test_trainer import RUN
 from tests.support.ranks import flags
 from tests.trials.test_parity_of_models import MODELS, SP
 from tuner.command.launch import Launch, Python
-from tuner.rehearsal.launches import with_hooks
 
 COLLECTIVES = """
 import torch
@@ -31,9 +30,10 @@ for _ in range(99):
 """
 
 
-def test_the_hook_fills_every_output(ranks):
-    launch = Launch((Python(), "-c", COLLECTIVES), rank_env={"WORLD_SIZE": "2"})
-    ended = ranks.run(1, with_hooks(launch, {"fake_group": "", "peaks": "'cpu'"}))
+def test_the_probe_fills_every_output(ranks):
+    probe = {"fake_group": {}, "peaks": {"device": "cpu"}}
+    launch = Launch((Python(), "-c", COLLECTIVES), rank_env={"WORLD_SIZE": "2"}, probe=probe)
+    ended = ranks.run(1, launch)
     assert ended.statuses == {0: 0}, ended.text
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from tuner.command.launch import File, Launch, Python
 from tuner.dispatch.node.keeper import SupervisedProcess
-from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Stop
+from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Reported, Stop
 
 ROOT = Path(__file__).parents[2]
 
@@ -17,6 +17,7 @@ ROOT = Path(__file__).parents[2]
 class Ended:
     statuses: dict[int, int]
     logs: dict[int, str]
+    reports: dict[int, list]
 
     @property
     def text(self):
@@ -39,19 +40,21 @@ class Ranks:
     def run(self, count, launch, timeout_s=120):
         channel = self.server.channel
         channel.send(NodeTask(launch, 0, count, count, "127.0.0.1", free_port(), str(ROOT)))
-        statuses, logs = {}, defaultdict(str)
+        statuses, logs, reports = {}, defaultdict(str), defaultdict(list)
         while True:
             if not channel.poll(timeout_s):
                 channel.send(Stop())
             match channel.recv():
                 case Output(rank, data):
                     logs[rank] += data.decode(errors="replace")
+                case Reported(rank, report):
+                    reports[rank].append(report)
                 case Exited(rank, status):
                     statuses[rank] = status
                     if status:
                         channel.send(Stop())
                 case Finished():
-                    return Ended(statuses, logs)
+                    return Ended(statuses, logs, reports)
 
     def run_trainer(self, count, module, arguments):
         """`module` takes the built-in trainer's flags."""

@@ -133,9 +133,9 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     assert (user.folder / "mine/model.safetensors").exists()
 
 
-def test_without_the_hook_the_flags_suffice_with_a_notice(user):
+def test_without_the_probe_the_flags_suffice_with_a_notice(user):
     command = f"{user.bin}/python -E {SCRIPT} {BATCH}".split()
     done = user.tune("{mbs: 2, recompute: none}", "--no-switches", "--trials", 1, "--", *command)
     assert json.loads(done.stdout)["best"]["step_s"] > 0
-    assert "hook does not load" in done.stderr
+    assert "probe does not load" in done.stderr
     assert "[tune]" not in user.log(0)

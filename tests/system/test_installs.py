@@ -110,7 +110,7 @@ def test_an_install_runs_the_main_job(program, venv, tmp_path):
 
 
 @pytest.mark.skipif(not find_spec("transformers"), reason="needs the `system` extra")
-def test_an_install_hooks_a_trainer_in_another_environment(program, tmp_path):
+def test_an_install_probes_a_trainer_in_another_environment(program, tmp_path):
     write_model_and_data(tmp_path)
     (tmp_path / "job.yaml").write_text(f"trial: {{max_steps: 3}}\n{BRIEF}")
     python, script = own_environment(tmp_path / "theirs") / "python", TRAINERS / "hf_causal.py"
@@ -118,7 +118,7 @@ def test_an_install_hooks_a_trainer_in_another_environment(program, tmp_path):
     env = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "cache")}
     own = ("run", "job.yaml", "--gpus", "1", *RUN)
     best = json.loads(call(program, *own, "--", *command, cwd=tmp_path, env=env))["best"]
-    assert best["real_tokens_per_s"] > 0, "only the hook counts them"
+    assert best["real_tokens_per_s"] > 0, "only the probe counts them"
 
 
 @pytest.mark.parametrize("version", ["2.6.0a0+ecf3bae40a.nv25.01", "2.11.0+cu130", "2.5.1"])

@@ -64,7 +64,7 @@ ALLOWED = {
         "WANDB_MODE SWANLAB_MODE NEPTUNE_MODE COMET_START_ONLINE": "a trial reports nowhere",
         "CLEARML_OFFLINE_MODE HF_HUB_DISABLE_TELEMETRY": "the same",
         "TUNE_SANDBOX": "by it a rank knows that it must be held",
-        "PYTHONPATH": "the hook's folder comes first",
+        "PYTHONPATH": "the probe's folder comes first",
     },
     "export torchrun": {f"{TORCHRUNS_OWN} TORCHELASTIC_* ROLE_*": "torchrun adds them"},
     "export deepspeed": {f"CROSS_RANK CROSS_SIZE {DEEPSPEEDS_OWN}": "deepspeed adds them"},

@@ -12,9 +12,10 @@ import pytest
 
 from tests.support.commands import write
 from tests.support.fine_tuning import write_titan_data
-from tests.support.launched import job_of, ranks_logs, steps_in
+from tests.support.launched import job_of, lines_of, on_two_ranks, steps_in
 from tests.support.ranks import ROOT
 from tuner.importers.logged_run import read_run
+from tuner.logs.reports import as_line
 
 pytestmark = [
     pytest.mark.system,
@@ -53,6 +54,7 @@ mode = "none"
     ("values", "counts"),
     [
         ({"pp": 2, "interleave": 2}, [6, 32, 6, 2, 6, 2, 6, 2]),
+        ({"dp": 2, "zero": 3}, [4, 1, 4, 1, 4, 1, 4, 1]),
     ],
 )
 def test_torchtitans_short_steps_train_as_whole_ones(values, counts):
@@ -62,11 +64,11 @@ def test_torchtitans_short_steps_train_as_whole_ones(values, counts):
     write({"corpus/train.json": (json.dumps({"text": text}) + "\n") * 500, "t.toml": TITAN})
     shutil.copy(TRAINERS / "titan_on_cpu.py", "train.py")
     job = job_of("torchrun --nproc-per-node 2 train.py --job.config_file t.toml")
-    lines, whole_lines = (
-        ranks_logs(job.launch(purpose, mbs=1, recompute="none", **values))[-1]
+    ended, whole_ended = (
+        on_two_ranks(job.launch(purpose, mbs=1, recompute="none", **values))
         for purpose in ("search", "confirm")
     )
-    short, whole = steps_in(job, lines), steps_in(job, whole_lines)
+    short, whole = steps_in(job, ended, 1), steps_in(job, whole_ended, 1)
     assert [step.micro_batches for step in short] == counts
     assert [step.micro_batches for step in whole] == [None] * 5
     assert whole[-1].loss < 0.9 * whole[0].loss
@@ -75,4 +77,4 @@ def test_torchtitans_short_steps_train_as_whole_ones(values, counts):
     shares = [count / 32 if "pp" in values else 1 for count in counts]
     norms = [step.grad_norm * share for step, share in zip(whole, shares, strict=False)]
     assert [step.grad_norm for step in short[:5]] == pytest.approx(norms, rel=1e-2)
-    assert read_run(lines).is_extrapolated
+    assert read_run([*map(as_line, ended.reports[1]), *lines_of(ended, 1)]).is_extrapolated

@@ -1,4 +1,4 @@
-"""The hook in a real Trainer: its answer, and its steps on two ranks beside the Trainer's log."""
+"""The probe in a real Trainer: its answer, and its steps on two ranks beside the Trainer's log."""
 
 import json
 import sys
@@ -10,7 +10,7 @@ import pytest
 
 from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.commands import Reading, write
-from tests.support.launched import job_of, ranks_logs, steps_in
+from tests.support.launched import job_of, lines_of, on_two_ranks, steps_in
 from tests.support.ranks import ROOT
 
 pytestmark = [
@@ -76,13 +76,13 @@ def test_each_step_has_the_trainers_own_loss_and_norm_and_none_saves(engine):
         " --model_name_or_path model --per_device_train_batch_size 2"
         f" --gradient_accumulation_steps 2 {'--deepspeed ds.json' * (engine == 'deepspeed')}"
     )
-    logs = ranks_logs(job.launch("search"))
-    assert any("weights are DTensor" in line for line in logs[0]) == (engine == "fsdp")
-    steps = list(zip(*(steps_in(job, lines) for lines in logs), strict=True))
+    ended = on_two_ranks(job.launch("search"))
+    assert ("weights are DTensor" in ended.logs[0]) == (engine == "fsdp")
+    steps = list(zip(steps_in(job, ended, 0), steps_in(job, ended, 1), strict=True))
     assert [(a.number, b.number, a.is_applied) for a, b in steps] == [
         (number, number, True) for number in range(1, 6)
     ]
-    logged = [json.loads(line[7:]) for line in logs[0] if line.startswith("logged ")]
+    logged = [json.loads(line[7:]) for line in lines_of(ended, 0) if line.startswith("logged ")]
     for (a, b), record in zip(steps[:-1], logged, strict=True):  # the last step ends the process
         assert (a.rank_loss + b.rank_loss) / 2 == pytest.approx(record["loss"], abs=1e-3)
         assert a.grad_norm == b.grad_norm == pytest.approx(record["grad_norm"])

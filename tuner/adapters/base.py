@@ -23,7 +23,7 @@ class Rehearsing:
 
     refusal: str | None = None  # why no layout of this job can
     refuses: Callable[[Layout], str | None] = lambda _: None  # why one layout cannot
-    # Has a launch of so many steps fake its own group. None leaves that to the hook.
+    # Has a launch of so many steps fake its own group. None leaves that to the probe.
     faked: Callable[[Launch, int], Launch] | None = None
     is_trusted: bool = True  # its peaks have been compared with real ranks'
     every_rank_logs: bool = True
@@ -50,7 +50,7 @@ class Trainer(Protocol):
     def rehearsing(self, spec: Spec) -> Rehearsing:
         """Whether and how this job's layouts can be rehearsed."""
 
-    def probe(self, request: Request) -> Launch:
+    def survey(self, request: Request) -> Launch:
         """A launch in which each rank prints the line that `OwnLog` reads as a `DeviceReport`."""
 
     def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:

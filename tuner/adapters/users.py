@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.asking import Question
 from tuner.adapters.base import Purpose, Rehearsing
 from tuner.adapters.bindings import Binding
 from tuner.adapters.context import LaunchContext, command_of
 from tuner.adapters.placeholders import fixed_env, with_own_values
 from tuner.command import deepspeed_json
 from tuner.command.flags import Flags
-from tuner.command.launch import File, Launch, Python, Word
+from tuner.command.launch import File, Instruments, Launch, Python, Word
 from tuner.command.launchers.ranks import as_launched
 from tuner.command.launchers.srun import workdir_of
 from tuner.command.line import CommandLine, is_python, split_command
@@ -30,7 +30,7 @@ from tuner.spec.job import Job, Request
 from tuner.spec.models.model import Model
 from tuner.spec.schema import Spec
 
-_PROBE = Path(__file__).with_name("probe.py.txt")
+_SURVEY = Path(__file__).with_name("survey.py.txt")
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64)
 
 
@@ -63,7 +63,7 @@ class Arguments:
     flags: Flags
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    hook: Mapping[str, str] = field(default_factory=dict)
+    probe: Instruments = field(default_factory=dict)  # in a trial
     micro_batches: tuple[int, ...] = ()  # as in `Launch`
 
     def with_deepspeed_json(self, context: LaunchContext, **sections: dict[str, Any]) -> Self:
@@ -119,9 +119,9 @@ class UsersTrainer(ABC):
         """Whether and how this job's layouts can be rehearsed."""
         return Rehearsing(f"tune cannot rehearse a job of the kind {self.kind}")
 
-    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
-        """The hook's files, if it times or shortens trials. The probe shows whether it loads."""
-        return {}
+    def needs_probe(self, spec: Spec) -> bool:
+        """True if the probe times or shortens trials. The survey shows whether it loads."""
+        return False
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         """The knobs that this trainer can set. dp and gbs follow from the ranks and the spec."""
@@ -158,11 +158,11 @@ class UsersTrainer(ABC):
         """True if its search trials can run short steps, by `context.short_counts`."""
         return False
 
-    def probe(self, request: Request) -> Launch:
+    def survey(self, request: Request) -> Launch:
         """A launch in which each rank reports its device, in the user's Python if one is named."""
-        command, script = command_of(request.spec), _PROBE.read_text()
+        command, script = command_of(request.spec), _SURVEY.read_text()
         python = command.command[0] if is_python(command.command[0]) else None
-        # These options of the interpreter's would keep the hook from loading in a trial too.
+        # These options of the interpreter's would keep the probe from loading in a trial too.
         options = [word for word in split_command(command.command)[0] if word in ("-I", "-E")]
         return Launch(
             (Python(), *options, "-c", script, request.device, File("store")),
@@ -171,7 +171,7 @@ class UsersTrainer(ABC):
             prefix=command.prefix if python else (),
             directory=_directory_of(request.spec),
             secrets=request.spec.secrets,
-            hook=self.probe_hook(request.spec),
+            probe={},
             container=request.spec.container,
             hold=self._hold(request.spec),
         )
@@ -193,7 +193,7 @@ class UsersTrainer(ABC):
             python=first if is_python(first) else None,
             prefix=context.command.prefix,
             directory=_directory_of(job.spec),
-            hook=(arguments.hook or hook_files({})) if context.is_trial else arguments.hook,
+            probe=arguments.probe if context.is_trial else None,
             container=job.spec.container,
             secrets=job.spec.secrets,
             samples_memory=True,

@@ -4,8 +4,10 @@ import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
+from typing import Any
 
 from tuner.command.secrets import references_in, revealed
+from tuner.probe.loading import write_probe
 from tuner.sandbox.hold import Hold
 
 
@@ -27,7 +29,8 @@ class File:
 
 
 Word = str | Python | File
-HOOK_FOLDER = "hook"  # beside a launch's files
+Instruments = Mapping[str, Mapping[str, Any]]  # modules of the probe, each with its settings
+PROBE_FOLDER = "probe"  # beside a launch's files
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,7 @@ class Launch:
     # Variables that differ by rank. A value may use $RANK and the like, or $own_gpu.
     rank_env: Mapping[str, str] = field(default_factory=dict)
     rank_argument: RankArgument | None = None
-    hook: Mapping[str, str] = field(default_factory=dict)  # files for the front of PYTHONPATH
+    probe: Instruments | None = None  # with no instrument, the probe still sets its guards
     container: tuple[str, ...] = ()  # srun's options for Pyxis
     # Of each short step, where the flags fix them and the log does not say. The last repeats.
     micro_batches: tuple[int, ...] = ()
@@ -77,18 +80,17 @@ class Launch:
         return tuple(dict.fromkeys([*self.secrets, *references_in(texts)]))
 
     def write_files(self, folder: Path, env: Mapping[str, str]) -> None:
-        """Writes the launch's files and its hook to `folder`, with the secrets from `env`."""
+        """Writes the launch's files and its probe to `folder`, with the secrets from `env`."""
         for name, stored in self.files.items():
             content = revealed(stored, env, is_json=name.endswith(".json"))
             (folder / name).write_text(content, encoding="utf-8")
-        for name, content in self.hook.items():
-            (path := folder / HOOK_FOLDER / name).parent.mkdir(parents=True, exist_ok=True)
-            path.write_text(content, encoding="utf-8")
+        if self.probe is not None:
+            write_probe(folder / PROBE_FOLDER, self.probe)
 
-    def hook_env(self, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-        """The PYTHONPATH that loads the hook from `folder` before all else; empty with no hook."""
-        paths = filter(None, [str(folder / HOOK_FOLDER), env.get("PYTHONPATH")])
-        return {"PYTHONPATH": os.pathsep.join(paths)} if self.hook else {}
+    def probe_env(self, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
+        """The PYTHONPATH that loads the probe from `folder` before all else, if there is one."""
+        paths = filter(None, [str(folder / PROBE_FOLDER), env.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths)} if self.probe is not None else {}
 
     def words(self, local_rank: str | None) -> list[Word]:
         """One rank's command. With `local_rank` None, the rank argument is left out."""

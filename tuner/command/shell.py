@@ -26,7 +26,7 @@ NODE_VARIABLES = (
     *("*_VISIBLE_DEVICES", "HOST*", "TMP*", "PBS_*", "SGE_*", "PE_*", "OMPI_*", "BASH*"),
     *("_", "PWD", "OLDPWD", "SHLVL"),
 )
-# These hold also in a Python that the hook does not reach.
+# These hold also in a Python that the probe does not reach.
 NO_TRACKERS = {
     "WANDB_MODE": "disabled",
     "SWANLAB_MODE": "disabled",

@@ -40,7 +40,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
     def notify(text: str) -> None:
         findings.append(Finding("cluster", "warning", text, _FIX))
 
-    if python or missing_for_training():  # then probe as for a trainer of the user's own
+    if python or missing_for_training():  # then survey as for a trainer of the user's own
         own = Command(kind="template", command=(python or sys.executable,), directory="/")
         spec = request.spec.model_copy(update={"trainer": own}).sandboxed(False)
         request = request.model_copy(update={"spec": spec})

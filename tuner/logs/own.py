@@ -1,6 +1,6 @@
-"""The lines that tune defines: the built-in trainer's, a probe's, and any script's.
+"""The lines that tune defines: the built-in trainer's, a survey's, and any script's.
 
-A probe is a short run that reports the device's name, memory and measured rates. A reading is one
+A survey is a short run that reports the device's name, memory and measured rates. A reading is one
 thing found in a log, such as a step, a memory peak or a setting.
 """
 
@@ -48,15 +48,15 @@ def _or_none(value: object, validate: ValidatorFunctionWrapHandler) -> object:
         return None
 
 
-class _ProbeLine(BaseModel):
-    event: Literal["probe"]
+class _SurveyLine(BaseModel):
+    event: Literal["survey"]
     device: str
     memory_mib: float | None
     precision: Precision
     software: dict[str, str]
     context_mib: float = 0
     rates: dict[str, Rate | None]
-    has_hook: bool = False
+    has_probe: bool = False
 
 
 class _StartLine(BaseModel):
@@ -89,14 +89,14 @@ class _StepLine(BaseModel):
     rank_tokens: int | None = None
 
 
-_AnyLine = _ProbeLine | _StartLine | _StepLine
+_AnyLine = _SurveyLine | _StartLine | _StepLine
 _LINE: TypeAdapter[_AnyLine] = TypeAdapter(_AnyLine)
 
 
 class OwnLog(Reader):
     """Reads tune's own log format: JSON records after `[trials]` or `[tune]`.
 
-    The built-in trainer and the probe print it, and a user's script may. Invalid records are
+    The built-in trainer and the survey print it, and a user's script may. Invalid records are
     skipped.
     """
 
@@ -122,11 +122,11 @@ class OwnLog(Reader):
         if isinstance(line, _StartLine):
             yield Started()
             yield from line.facts()
-        elif isinstance(line, _ProbeLine):
+        elif isinstance(line, _SurveyLine):
             rates = {name: rate for name, rate in line.rates.items() if rate}
             yield DeviceReport(
                 *(line.device, line.memory_mib, line.precision, line.software),
-                *(line.context_mib, rates, line.has_hook),
+                *(line.context_mib, rates, line.has_probe),
             )
         else:
             self._steps += 1

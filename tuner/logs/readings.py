@@ -1,7 +1,7 @@
 """What a reader finds in a trainer's output, and how it reads the numbers in a line.
 
 A reading is one thing found there: a step, a memory peak, a setting, the start of training, or the
-report of a probe (a short run that inspects the device).
+report of a survey (a short run that inspects the device).
 """
 
 import re
@@ -20,7 +20,7 @@ _STAMP = re.compile(r"(\d{4}-\d\d-\d\d)[ T](\d\d:\d\d:\d\d[.,]\d{1,6})")
 
 @dataclass(frozen=True)
 class DeviceReport:
-    """What a probe found: the device's name, memory, software versions and measured rates."""
+    """What a survey found: the device's name, memory, software versions and measured rates."""
 
     name: str
     memory_mib: float | None
@@ -28,7 +28,7 @@ class DeviceReport:
     software: Mapping[str, str]
     context_mib: float = 0
     rates: Mapping[str, float] = field(default_factory=dict)  # keyed by `Profile`'s fields
-    has_hook: bool = False
+    has_probe: bool = False
 
 
 @dataclass(frozen=True)

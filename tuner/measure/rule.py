@@ -105,7 +105,7 @@ class Rule:
     price: Price = field(default_factory=Price)
     limits: TrialLimits = field(default_factory=TrialLimits)
     final: FinalSettings = field(default_factory=FinalSettings)
-    cold_start_s: float = 0  # of the trainer, as the probe measured it
+    cold_start_s: float = 0  # of the trainer, as the survey measured it
     doubts_loss: bool = False  # a layout would lead, had it not failed the loss check
 
     @cached_property

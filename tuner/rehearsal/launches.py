@@ -2,15 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from pathlib import Path
 from string import Template
 
-from tuner import hook
-from tuner.adapters.asking import hook_files
 from tuner.adapters.base import Rehearsing
 from tuner.adapters.context import warmup_steps
 from tuner.adapters.registry import trainer_of
-from tuner.command.launch import Launch
+from tuner.command.launch import Instruments, Launch
 from tuner.cost.arrays import LayoutColumns
 from tuner.cost.cases import setting_of_job
 from tuner.cost.engines import engine_of
@@ -21,7 +18,7 @@ from tuner.spec.schema import Spec
 
 _TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened
 _FEW_SHARDS = 4  # with more, a shard of the gradients is a small part of the peak
-_NO_PORT = "-1"  # should the hook not load, a real rendezvous fails at once and opens nothing
+_NO_PORT = "-1"  # should the probe not load, a real rendezvous fails at once and opens nothing
 
 
 def why_not(spec: Spec) -> str | None:
@@ -70,20 +67,10 @@ def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:
     launch, faked = trainer_of(job.spec).launch(brief, layout, "search"), rehearsing(job.spec).faked
     if faked:
         launch = faked(launch, warmup_steps(job.spec, layout) + _TIMED_STEPS)
-    if launch.hook:  # a trainer that needs none reports its own peaks
-        calls = {"peaks": repr(job.device)} | ({} if faked else {"fake_group": ""})
-        launch = with_hooks(launch, calls)
+    if launch.probe is not None:  # a trainer that needs none reports its own peaks
+        group: Instruments = {} if faked else {"fake_group": {}}
+        launch = replace(launch, probe={"peaks": {"device": job.device}, **group, **launch.probe})
     return _as_rank(launch, job, rank)
-
-
-def with_hooks(launch: Launch, calls: dict[str, str]) -> Launch:
-    """The launch with more modules of the hook. `calls` has the arguments of each `install`."""
-    folder = Path(hook.__file__).parent
-    files = {f"tune_hook/{n}.py": (folder / f"{n}.py").read_text() for n in calls}
-    # They go first, as the user's own sitecustomize, which `start` runs, may import torch.
-    first = "".join(f"from tune_hook import {n}\n{n}.install({calls[n]})\n" for n in calls)
-    files |= launch.hook or hook_files({})
-    return replace(launch, hook=files | {"sitecustomize.py": first + files["sitecustomize.py"]})
 
 
 def shared_part(launches: Sequence[Launch]) -> Launch:
@@ -91,7 +78,7 @@ def shared_part(launches: Sequence[Launch]) -> Launch:
     first = launches[0]
     env = {k: v for k, v in first.env.items() if all(x.env.get(k) == v for x in launches)}
     secrets = tuple(dict.fromkeys(name for x in launches for name in x.needed_secrets))
-    shared = replace(first, command=(), env=env, files={}, hook={}, secrets=secrets)
+    shared = replace(first, command=(), env=env, files={}, probe=None, secrets=secrets)
     return replace(shared, samples_memory=False)  # a lone rank reports its own peak
 
 

@@ -10,11 +10,21 @@ from tuner.adapters.registry import trainer_of
 from tuner.command.launch import Launch
 from tuner.command.shell import without_job_step
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
-from tuner.dispatch.node.messages import Exited, Finished, Lost, NodeMessage, NodeTask, Output, Stop
+from tuner.dispatch.node.messages import (
+    Exited,
+    Finished,
+    Lost,
+    NodeMessage,
+    NodeTask,
+    Output,
+    Reported,
+    Stop,
+)
 from tuner.errors import InputError
 from tuner.logs.errors.failures import Classifier
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import DeviceReport
+from tuner.logs.reports import Report
 from tuner.rehearsal.launches import shared_part
 from tuner.spec.job import Request
 
@@ -75,22 +85,24 @@ class LocalDevices:
             self._server.close()
         self._server, self.is_running = None, False
 
-    def run(self, launch: Launch, limit_s: float) -> tuple[int | None, list[str]]:
-        """Runs one launch. Returns its exit status, or None if it ran late, and its lines."""
+    def run(self, launch: Launch, limit_s: float) -> tuple[int | None, list[str], list[Report]]:
+        """Runs one launch. Returns its exit status (None if it ran late), lines and reports."""
         messages, deadline = self.start(shared_part([launch]), [launch]), time.monotonic() + limit_s
         while self.is_running and time.monotonic() < deadline:
             messages += self.poll()
         messages += self.stop()
         output = b"".join(each.data for each in messages if isinstance(each, Output))
         lines = output.decode(errors="replace").splitlines()
+        reports = [each.report for each in messages if isinstance(each, Reported)]
         if lost := [each.reason for each in messages if isinstance(each, Lost)]:
-            return 1, lines + lost
-        return next((each.status for each in messages if isinstance(each, Exited)), None), lines
+            return 1, lines + lost, reports
+        status = next((each.status for each in messages if isinstance(each, Exited)), None)
+        return status, lines, reports
 
-    def probe(self, request: Request) -> DeviceReport:
-        """Runs the trainer's probe on the first device. Raises `InputError` if it cannot start."""
-        launch, classifier = trainer_of(request.spec).probe(request), Classifier()
-        status, lines = self.run(launch, request.spec.trial.startup_timeout)
+    def survey(self, request: Request) -> DeviceReport:
+        """Runs the trainer's survey on the first device. Raises `InputError` if it cannot start."""
+        launch, classifier = trainer_of(request.spec).survey(request), Classifier()
+        status, lines, _ = self.run(launch, request.spec.trial.startup_timeout)
         for line in lines:
             classifier.feed(0, line)
             for reading in OwnLog().read(line):

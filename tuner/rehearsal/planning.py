@@ -46,7 +46,7 @@ def rehearsed_plan(plan: Plan, count: int, notify: Notify) -> Plan:
     at_once = len(gpus) or _cpu_slots(float(plan.forecast.needed_mib[places].max()))
     request = Request(spec=spec, gpus=plan.problem.gpus, device=profile.kind)
     with closing(LocalDevices(gpus)) as devices:
-        found = devices.probe(request)
+        found = devices.survey(request)
         job = Job.of(request, _hardware(plan, found))
         notify(f"Rehearsing {len(layouts)} of the layouts on {found.name}, {at_once} at a time")
         rehearsals = rehearse(job, layouts, devices, at_once)
@@ -132,9 +132,9 @@ def _cpu_slots(needed_mib: float) -> int:
 def _hardware(plan: Plan, found: DeviceReport) -> Hardware:
     """The planned nodes, with the software that is installed here."""
     spec, profile = plan.problem.spec, plan.setting.profile
-    if spec.trainer and trainer_named(spec.trainer.kind).probe_hook(spec) and not found.has_hook:
+    if spec.trainer and trainer_named(spec.trainer.kind).needs_probe(spec) and not found.has_probe:
         raise InputError(
-            "--rehearse: tune's hook does not load in the trainer's Python. Let PYTHONPATH and "
+            "--rehearse: tune's probe does not load in the trainer's Python. Let PYTHONPATH and "
             "the temporary folder through to it, and drop `python -I` or `-E`."
         )
     return Hardware(
@@ -146,7 +146,7 @@ def _hardware(plan: Plan, found: DeviceReport) -> Hardware:
         software=dict(found.software),
         profile=profile,
         shell=speed_variables(os.environ),
-        has_hook=found.has_hook,
+        has_probe=found.has_probe,
     )
 
 

@@ -4,21 +4,21 @@ import re
 import statistics
 import time
 from collections import defaultdict
+from collections.abc import Iterable
 
 from tuner.adapters.context import warmup_steps
 from tuner.adapters.registry import trainer_of
-from tuner.hook.peaks import MARK
 from tuner.knobs.layout import Layout
 from tuner.logs.errors.failures import Classifier
 from tuner.logs.lines import Lines
-from tuner.logs.readings import Fact, Peak, Started, Step
+from tuner.logs.readings import Fact, Peak, Reading, Started, Step
+from tuner.logs.reports import ProbedLog, Report
 from tuner.records import Outcome
 from tuner.rehearsal.launches import is_trusted, rehearsing
 from tuner.space.shortening import extrapolated_s
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
 
-_HOOKS_PEAK = re.compile(re.escape(MARK) + r"\[([\d.]+), ([\d.]+)\]")
 _REQUEST = re.compile(r"[Tt]ried to allocate (\d+(?:\.\d+)?) ?(bytes|[KMGTP]iB)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 _GARBAGE_BYTES = 2**40  # a size read from a buffer that no peer has filled
@@ -29,7 +29,7 @@ class RankReader:
 
     def __init__(self, job: Job, layout: Layout) -> None:
         self._job, self._layout = job, layout
-        self._reader, self._lines = trainer_of(job.spec).reader(job.spec), Lines()
+        self._reader, self._lines = ProbedLog(trainer_of(job.spec).reader(job.spec)), Lines()
         self._classifier, self._peak = Classifier(), Peak()
         self._steps: list[Step] = []  # those that were applied
         self._ranks = job.gpus  # as the trainer reports them
@@ -45,18 +45,25 @@ class RankReader:
         """Takes the next chunk of its output."""
         for line in self._lines.feed(data):
             self._classifier.feed(0, line)
-            if found := _HOOKS_PEAK.search(line):
-                self._peak = self._peak.highest(Peak(float(found[1]), float(found[2])))
-            for reading in self._reader.read(line):
-                if isinstance(reading, Started | Step):
-                    self._due_at = time.monotonic() + self._job.spec.trial.step_timeout
-                match reading:
-                    case Peak() if not self._job.spec.trainer:
-                        self._peak = self._peak.highest(reading)
-                    case Step(is_applied=True):
-                        self._steps.append(reading)
-                    case Fact("gpus", int(ranks)):
-                        self._ranks = ranks
+            self._note(self._reader.read(line))
+
+    def take(self, report: Report) -> None:
+        """Takes the probe's next report."""
+        if report["event"] == "peak":
+            self._peak = self._peak.highest(Peak(report["alloc_mib"], report["reserved_mib"]))
+        self._note(self._reader.take(report))
+
+    def _note(self, readings: Iterable[Reading]) -> None:
+        for reading in readings:
+            if isinstance(reading, Started | Step):
+                self._due_at = time.monotonic() + self._job.spec.trial.step_timeout
+            match reading:
+                case Peak() if not self._job.spec.trainer:
+                    self._peak = self._peak.highest(reading)
+                case Step(is_applied=True):
+                    self._steps.append(reading)
+                case Fact("gpus", int(ranks)):
+                    self._ranks = ranks
 
     def result(self) -> Rehearsal:
         """What the rank has shown, once all of its output is in."""
@@ -100,7 +107,7 @@ class RankReader:
         return found.pattern.outcome is full and size < _GARBAGE_BYTES
 
     def _compute_s(self) -> float | None:
-        """A whole step's seconds. There are none where the hook counts tensors, which is slow."""
+        """A whole step's seconds. There are none where the probe counts tensors, which is slow."""
         spec, whole = self._job.spec, self._layout.micro_batches
         if not is_trusted(spec) or (spec.trainer and self._job.device == "cpu"):
             return None

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from tuner.command.launch import Launch
-from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, Output
+from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, Output, Reported
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.errors import TuneError
 from tuner.knobs.layout import Layout
@@ -77,6 +77,8 @@ def _at_once(
                     layout, rank = ranks[device]
                     if layout in logs:
                         logs[layout].write(rank, data)
+                case Reported(device, report):
+                    readers[device].take(report)
                 case Exited(device, status):
                     readers[device].status = status
                 case Lost(reason):

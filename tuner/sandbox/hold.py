@@ -25,7 +25,7 @@ from tuner.sandbox.mounts import Tree
 OVERLAY, READ_ONLY, LANDLOCK = KINDS = ("overlay", "read-only", "landlock")  # the best first
 VARIABLE = "TUNE_SANDBOX"  # set inside, to the file that lists the caches
 # A held process has this value of RLIMIT_LOCKS, which Linux ignores. Descendants inherit it, and
-# no daemon, ssh or srun passes it on. hook/held.py has the same numbers.
+# no daemon, ssh or srun passes it on. probe/held.py has the same numbers.
 _RLIMIT_LOCKS, _MARK = 10, 7_414_213
 NO_SANDBOX = (
     "tune cannot hold your job here, as the kernel allows it no mount namespace or Landlock. "

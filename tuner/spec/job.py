@@ -54,7 +54,7 @@ class Hardware(Frozen):
     # A node's memory in the Slurm job that ran the trials: 0 is all of it, and None no such job.
     slurm_memory_mib: int | None = None
     shell: dict[str, str] = Field(default_factory=dict)  # its variables that change speed
-    has_hook: bool = False  # the hook loaded on every rank
+    has_probe: bool = False  # the probe loaded on every rank
 
 
 class Job(Request):
@@ -95,7 +95,7 @@ class Job(Request):
     def usable_mib(self, context_mib: float | None = None) -> float | None:
         """The MiB that a rank's allocator can have, or None if no limit is known.
 
-        A trial's own `context_mib` replaces the probe's, as a trial opens more process groups.
+        A trial's own `context_mib` replaces the survey's, as a trial opens more process groups.
         """
         device_mib, context_mib = self.hardware.memory_mib, context_mib or self.hardware.context_mib
         limits = (self.memory_mib, device_mib and device_mib - context_mib)

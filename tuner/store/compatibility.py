@@ -4,7 +4,7 @@ import shlex
 
 from tuner.errors import InputError
 from tuner.spec.job import Job, Request
-from tuner.spec.schema import NEEDS_HOOK, STATES_MODEL, Spec
+from tuner.spec.schema import NEEDS_PROBE, STATES_MODEL, Spec
 from tuner.store.folder import StudyFolder
 from tuner.store.migration import keep_a_bare_launcher
 
@@ -26,7 +26,7 @@ def as_begun(request: Request, stored: Job) -> Request:
     now, then = spec.trainer, before.trainer
     if now.command == then.command and now.config_digest == then.config_digest:
         content["trainer"] |= then.model_dump(include=_READING)
-        content["trainer"]["features"] += tuple({NEEDS_HOOK} & {*now.features} - {*then.features})
+        content["trainer"]["features"] += tuple({NEEDS_PROBE} & {*now.features} - {*then.features})
         if STATES_MODEL in (*now.features, *then.features) and _are_alike(spec, before):
             content["model"] = before.model
     if then.captured and not now.captured:  # a job is given the command, and not the script

@@ -19,7 +19,7 @@ from tuner.command.hiding import split_secrets
 from tuner.command.launchers.accelerate import VARIABLE_PREFIXES
 from tuner.records import Ending, Outcome, Result, Trial, standard_error
 from tuner.spec.job import Job
-from tuner.spec.schema import PRECISION_BY_FLAG, WITHOUT_HOOK, Launcher, Spec
+from tuner.spec.schema import PRECISION_BY_FLAG, WITHOUT_PROBE, Launcher, Spec
 
 Stored = dict[str, Any]
 
@@ -41,6 +41,9 @@ def migrated_job(stored: Stored) -> Job:
             spec = stored["spec"] | {"trainer": _with_a_bare_launcher(trainer)}
             # 684a1b6 noted the shell when it resumed such a study, but kept it out of its launches.
             stored = stored | {"spec": spec, "hardware": stored["hardware"] | {"shell": {}}}
+    match stored:
+        case {"hardware": {"has_hook": has_probe, **rest}}:  # 684a1b6's name
+            stored = stored | {"hardware": rest | {"has_probe": has_probe}}
     job = Job.model_validate(stored)
     named = {*job.spec.secrets, *job.spec.env}
     spec, secrets = split_secrets(job.spec, {k: v for k, v in os.environ.items() if k in named})
@@ -51,7 +54,7 @@ def migrated_job(stored: Stored) -> Job:
 
 def _with_a_bare_launcher(trainer: Stored) -> Stored:
     """A `trainer` section of 060790d, with the settings that give the launch that it had."""
-    added = (WITHOUT_HOOK, PRECISION_BY_FLAG) if trainer.get("kind") == "hf-trainer" else ()
+    added = (WITHOUT_PROBE, PRECISION_BY_FLAG) if trainer.get("kind") == "hf-trainer" else ()
     return trainer | {
         "launcher": _BARE,
         "features": (*trainer.get("features", ()), *added),

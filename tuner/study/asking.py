@@ -1,14 +1,11 @@
-"""Asks a trainer about its job: runs it once in the sandbox, with the hook and with no GPU."""
+"""Asks a trainer about its job: runs it once in the sandbox, with the probe and with no GPU."""
 
-import json
-import tempfile
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any
 
-from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.asking import Question
 from tuner.adapters.placeholders import has_placeholder
 from tuner.adapters.users import UsersTrainer
 from tuner.command.launch import Launch
@@ -28,20 +25,20 @@ _NOTHING_OUTSIDE = {
     "HF_DATASETS_OFFLINE": "1",
     "PYTHONDONTWRITEBYTECODE": "1",
 }
-_NO_HOOK, _NO_LIBRARY = 71, 72
+_NO_PROBE, _NO_LIBRARY = 71, 72
 # Its arguments are the script's folder and a library. It runs none of the user's script.
 _IS_READY = f"""
 import importlib.util, sys
 sys.path.insert(0, sys.argv[1])
 has_library = importlib.util.find_spec(sys.argv[2]) is not None
-sys.exit({_NO_HOOK} if "tune_hook" not in sys.modules else 0 if has_library else {_NO_LIBRARY})
+sys.exit({_NO_PROBE} if "tune_probe" not in sys.modules else 0 if has_library else {_NO_LIBRARY})
 """
 Candidate = tuple[Sequence[str], Mapping[str, str]]  # a command's flags and its variables
 
 
 @dataclass(frozen=True)
 class Answer:
-    """What the hook reported, by name, and why it reported no more if it did not finish."""
+    """What the probe reported, by name, and why it reported no more if it did not finish."""
 
     facts: Mapping[str, Any] = field(default_factory=dict)
     problem: str | None = None
@@ -86,11 +83,10 @@ def ask(
     *,
     sandbox: bool = True,
 ) -> Answer:
-    """Runs the user's script until the hook has answered, or for the time limit at most."""
+    """Runs the user's script until the probe has answered, or for the time limit at most."""
     head, limit_s = split_command(line.command)[0], LIMIT_S + JUDGE_S * bool(candidates)
-    with tempfile.TemporaryDirectory(prefix="tune-") as scratch, closing(LocalDevices([])) as here:
-        answers = Path(scratch, "answers.jsonl")
-        settings = {"family": question.family, "answers": str(answers), "candidates": candidates}
+    with closing(LocalDevices([])) as here:
+        settings = {"packages": question.packages, "to_judge": candidates, "judge_s": JUDGE_S}
         outputs = tuple(outputs_in(line.command, line.env))
         launch = Launch(
             (*head, *question.flags.words),
@@ -98,21 +94,20 @@ def ask(
             question.files,
             prefix=line.prefix,
             directory=str(line.directory),
-            hook=hook_files(settings | {"judge_s": JUDGE_S, "packages": question.packages}),
-            hold=Hold((scratch,), outputs=outputs, fills_caches=False) if sandbox else None,
+            probe={"asking": settings, question.instrument: {}},
+            hold=Hold(outputs=outputs, fills_caches=False) if sandbox else None,
             is_alone=True,
         )
         options = [word for word in head[:-1] if word != "-m"]
         beside = str(line.located(line.program).parent) if "-m" not in head else "."
         is_ready = replace(launch, command=(*options, "-c", _IS_READY, beside, question.library))
-        status, output = here.run(is_ready, limit_s)
+        status, output, _ = here.run(is_ready, limit_s)
         if status:
-            known = {_NO_HOOK: "the hook does not load in its Python"}
+            known = {_NO_PROBE: "the probe does not load in its Python"}
             known[_NO_LIBRARY] = f"its Python has no {question.library}"
             return Answer(problem=known.get(status) or _last_error(output))
-        status, output = here.run(launch, limit_s)
-        lines = answers.read_text().split("\n")[:-1] if answers.exists() else []
-    facts = {name: value for each in lines for name, value in json.loads(each).items()}
+        status, output, reports = here.run(launch, limit_s)
+    facts = {name: value for each in reports for name, value in each["facts"].items()}
     if status is None:
         return Answer(facts, f"it took over {limit_s} s")
     if status:

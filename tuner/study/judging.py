@@ -44,7 +44,7 @@ def assumed_job(request: Request) -> Job:
         python=sys.executable,
         software={},
         shell=speed_variables(os.environ),
-        has_hook=True,
+        has_probe=True,
     )
     return Job.of(request, assumed)
 
@@ -141,7 +141,7 @@ def _probes(
 
 
 def _candidate(launch: Launch, gpus: int) -> Candidate:
-    """A launch's flags and variables, as the hook takes them."""
+    """A launch's flags and variables, as the probe takes them."""
     words = launch.spelled(PurePath(), sys.executable)[len(launch.prefix) :]
     flags = [revealed(str(word), os.environ) for word in split_command(words)[1].words]
     env = {name: revealed(value, os.environ) for name, value in launch.env.items()}

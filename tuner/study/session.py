@@ -35,7 +35,7 @@ from tuner.search.running import (
 from tuner.search.sampling.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
-from tuner.spec.schema import NEEDS_HOOK
+from tuner.spec.schema import NEEDS_PROBE
 from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
@@ -106,7 +106,7 @@ def run_study(
                 ending = search.record(search.cut_short(str(limit)))
                 return _conclude(search, folder, ending, emit)
             job = _job_on(found.hardware, request, stored, folder, emit)
-            _check_hook(job, emit)
+            _check_probe(job, emit)
             if study is None:
                 enumerate_layouts(problem_of_job(job))  # an empty space leaves no folder behind
             drop_if_stale(folder, job)
@@ -173,14 +173,16 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
         emit(Notice(f"Listed in `secrets`, but not set: {unset}"))
 
 
-def _check_hook(job: Job, emit: Listener) -> None:
-    """Says if the trials' hook did not load in the probe, and refuses a job that needs it."""
+def _check_probe(job: Job, emit: Listener) -> None:
+    """Says if the trials' probe did not load in the survey, and refuses a job that needs it."""
     command = job.spec.trainer
-    if job.hardware.has_hook or not (command and trainer_named(command.kind).probe_hook(job.spec)):
+    if job.hardware.has_probe or not (
+        command and trainer_named(command.kind).needs_probe(job.spec)
+    ):
         return
-    cause = "tune's hook does not load in the trainer's Python"
+    cause = "tune's probe does not load in the trainer's Python"
     fix = "Let PYTHONPATH and the temporary folder through to it, and drop `python -I` or `-E`"
-    if NEEDS_HOOK in command.features:
+    if NEEDS_PROBE in command.features:
         raise InputError(
             f"{cause}, and flags alone cannot keep this job's trials from your run. {fix}."
         )
@@ -207,7 +209,7 @@ def _on_cluster(
 ) -> Iterator[tuple["Survey", "RayDispatcher"]]:
     """Connects to Ray, reserves one trial's devices, and has the meter count those held.
 
-    Yields the survey, which is what a probe found on them, and the dispatcher for the trials.
+    Yields the survey, which is what a survey found on them, and the dispatcher for the trials.
     """
 
     def notify(text: str) -> None:

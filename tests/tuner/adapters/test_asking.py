@@ -1,4 +1,4 @@
-"""Asking a trainer, through the hook in a real process. tests/system asks the real trainers."""
+"""Asking a trainer, through the probe in a real process. tests/system asks the real trainers."""
 
 import json
 import shutil
@@ -69,12 +69,12 @@ def test_a_script_that_hangs_is_ended_with_all_that_it_started(monkeypatch):
 @pytest.mark.parametrize(
     ("command", "why"),
     [
-        (GPT.replace(" pretrain", " -E pretrain"), "the hook does not load in its Python"),
+        (GPT.replace(" pretrain", " -E pretrain"), "the probe does not load in its Python"),
         (GPT.replace("pretrain", "other/pretrain"), "is not on this machine"),
         (f"srun --container-image a.sqsh {GPT}", "its container starts only inside a job"),
     ],
 )
-def test_a_script_that_the_hook_cannot_guard_is_not_run(command, why):
+def test_a_script_that_the_probe_cannot_guard_is_not_run(command, why):
     write({"pretrain_gpt.py": "open('trained', 'w')"})
     assert why in asked(command)[1]
 

@@ -1,13 +1,13 @@
-"""The hook's step clock, on a fake GPU that runs behind the host."""
+"""The probe's step clock, on a fake GPU that runs behind the host."""
 
 import sys
 from types import SimpleNamespace
 
 import pytest
 
-from tuner.hook.clock import StepClock
-from tuner.logs.own import OwnLog
-from tuner.logs.readings import Peak, Step
+from tuner.logs.readings import Peak, Reader, Step
+from tuner.logs.reports import ProbedLog
+from tuner.probe.clock import StepClock
 
 
 class Gpu:
@@ -61,35 +61,35 @@ def gpu(monkeypatch):
     return gpu
 
 
-def readings(capfd, kind):
-    lines = capfd.readouterr().out.splitlines()
-    return [each for line in lines for each in OwnLog().read(line) if isinstance(each, kind)]
+def readings(reported, kind):
+    reader = ProbedLog(Reader())
+    return [each for one in reported() for each in reader.take(one) if isinstance(each, kind)]
 
 
-def test_a_step_has_the_gpus_time_and_is_reported_once_the_gpu_has_finished_it(gpu, capfd):
+def test_a_step_has_the_gpus_time_and_is_reported_once_the_gpu_has_finished_it(gpu, reported):
     clock = StepClock(on_gpu=True)
     for number, took_ms in enumerate((500, 250, 125), 1):
         gpu.queued_ms += took_ms
         clock.end_step(step=number, rank_loss=Tensor(gpu, 8.0 - number))
-    assert readings(capfd, Step) == []
+    assert readings(reported, Step) == []
     gpu.done_ms = 800
     clock.report()
-    steps = [(step.number, step.step_s, step.rank_loss) for step in readings(capfd, Step)]
+    steps = [(step.number, step.step_s, step.rank_loss) for step in readings(reported, Step)]
     assert (steps, gpu.waits) == ([(1, 0.5, 7), (2, 0.25, 6)], 0)
     clock.finish()
-    assert [(step.number, step.step_s) for step in readings(capfd, Step)] == [(3, 0.125)]
+    assert [(step.number, step.step_s) for step in readings(reported, Step)] == [(3, 0.125)]
 
 
-def test_a_step_on_a_gpu_has_the_allocators_peaks(gpu, capfd):
+def test_a_step_on_a_gpu_has_the_allocators_peaks(gpu, reported):
     clock = StepClock(on_gpu=True)
     gpu.queued_ms = gpu.done_ms = 1
     clock.end_step()
-    assert readings(capfd, Peak) == [Peak(3, 4)]
+    assert readings(reported, Peak) == [Peak(3, 4)]
 
 
 @pytest.mark.parametrize(("is_replicated", "norm"), [(True, 2.0), (False, None)])
-def test_a_dtensor_is_reported_only_if_this_rank_has_its_value(gpu, capfd, is_replicated, norm):
+def test_a_dtensor_is_reported_only_if_this_rank_has_its_value(gpu, reported, is_replicated, norm):
     placement = SimpleNamespace(is_replicate=lambda: is_replicated)
     dtensor = SimpleNamespace(placements=[placement], to_local=lambda: Tensor(gpu, 2.0))
     StepClock(on_gpu=False).end_step(grad_norm=dtensor)
-    assert [step.grad_norm for step in readings(capfd, Step)] == [norm]
+    assert [step.grad_norm for step in readings(reported, Step)] == [norm]

@@ -8,7 +8,7 @@ from tests.support.commands import Reading, flags_in, write
 from tuner.adapters import pinning
 from tuner.adapters.context import warmup_steps
 from tuner.errors import InputError
-from tuner.spec.schema import NEEDS_HOOK
+from tuner.spec.schema import NEEDS_PROBE
 from tuner.study.asking import Answer
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -43,7 +43,7 @@ def test_a_recipe_gives_the_batch_and_its_settings_are_written_off(start):
     off = {"push_to_hub": "false", "eval_strategy": "no", "resume_from_checkpoint": ""}
     assert {name: trial.value(name) for name in off} == off
     assert not export.has(*off)
-    assert NEEDS_HOOK in job.spec.trainer.features
+    assert NEEDS_PROBE in job.spec.trainer.features
 
 
 def test_accelerates_default_file_is_read_with_all_that_it_says_of_deepspeed():

@@ -75,7 +75,7 @@ def sent_by(launch, script, mocks=MOCKS, **env):
     (folder := Path("scratch").absolute()).mkdir()
     env = {**os.environ, "WANDB_MODE": "online", **launch.env, **env}
     launch.write_files(folder, env)
-    env |= launch.hook_env(folder, env)
+    env |= launch.probe_env(folder, env)
     subprocess.run(launch.spelled(folder, ""), env=env, check=True, timeout=60)
     return Path("sent").read_text().split()
 
@@ -133,7 +133,7 @@ except ImportError:
 
 def test_an_older_python_gets_only_the_users_sitecustomize():
     old = "import sys, site; sys.version_info = (3, 6); site.main(); import sitecustomize as s; "
-    old += "assert s.is_mine and 'tune_hook' not in sys.modules"
+    old += "assert s.is_mine and 'tune_probe' not in sys.modules"
     script = f"import os, sys; os.execv(sys.executable, [sys.executable, '-S', '-c', {old!r}])"
     mine = {"site/sitecustomize.py": "is_mine = True"}
     sent_by(reading().launch("search", mbs=1), script, mine, PYTHONPATH="site")

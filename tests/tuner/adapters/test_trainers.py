@@ -24,15 +24,19 @@ def readings(ranks, launch, kind):
 
 
 def test_each_rank_describes_and_times_its_device(ranks):
-    first, _ = readings(ranks, trainer.probe(make_job(gpus=2)), DeviceReport)
+    first, _ = readings(ranks, trainer.survey(make_job(gpus=2)), DeviceReport)
     assert first.rates.keys() >= {"matmul_tflops", "memory_gb_s", "link_gb_s"}
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_the_probe_and_the_trials_can_share_a_rank_server(device):
+def test_the_survey_and_the_trials_can_share_a_rank_server(device):
     job = make_job(make_spec(env={"A": "b"}), device=device)
-    probe, trial = trainer.probe(job), trainer.launch(job, Layout(dp=4), "search")
-    assert (probe.env, probe.defaults, probe.preload) == (trial.env, trial.defaults, trial.preload)
+    survey, trial = trainer.survey(job), trainer.launch(job, Layout(dp=4), "search")
+    assert (survey.env, survey.defaults, survey.preload) == (
+        trial.env,
+        trial.defaults,
+        trial.preload,
+    )
 
 
 def test_short_steps_reach_the_whole_steps_peak(ranks):

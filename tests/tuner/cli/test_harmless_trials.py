@@ -138,7 +138,7 @@ def test_accents_and_spaces_in_folders_stop_nothing(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("budget", [("--time", "3s"), ("--time", "20s"), ("--gpu-hours", "0.001")])
-def test_a_budget_holds_while_ray_starts_and_a_probe_hangs(tmp_path, budget):
+def test_a_budget_holds_while_ray_starts_and_a_survey_hangs(tmp_path, budget):
     (tmp_path / "stall").write_text("sleep 600")
     write_spec(tmp_path, "", before="sh stall")
     watch, began = ProcessWatch(), time.monotonic()

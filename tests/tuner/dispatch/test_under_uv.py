@@ -10,12 +10,12 @@ from tests.support.ranks import ROOT
 
 # Ends a process as it calls `ray.init`, with the setting that the real Ray has read by then.
 SITE = """import sys
-from tuner import hook
+from tuner import probe
 def stop_at_init(ray):
     from ray._private.ray_constants import RAY_ENABLE_UV_RUN_RUNTIME_ENV as packages
     ray.init = lambda **_: sys.exit(f"RuntimeError: packages={packages}")
-hook.after_import("ray", stop_at_init)
-sys.meta_path.insert(0, hook._Finder())
+probe.after_import("ray", stop_at_init)
+sys.meta_path.insert(0, probe._Finder())
 """
 DRIVERS = {
     "joining": """from tuner.dispatch.ray.cluster import connect

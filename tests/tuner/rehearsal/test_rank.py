@@ -30,8 +30,10 @@ def spec_of(command):
     return load_spec(None, command.split(), 16)
 
 
-def read(job, text, status):
+def read(job, text, status, *reports):
     reader = RankReader(job, LAYOUT)
+    for report in reports:
+        reader.take(report)
     reader.feed(text.encode())
     reader.status = status
     return reader.result()
@@ -82,14 +84,14 @@ def test_a_ranks_own_reason_is_the_cause(text, status, reason):
     assert reason in read(make_job(), text, status).cause
 
 
-def test_doctor_and_the_probe_give_a_ranks_own_reason_too(monkeypatch):
+def test_doctor_and_the_survey_give_a_ranks_own_reason_too(monkeypatch):
     refusal = Launch(("sh", "-c", "echo I need peers; exit 2"))
     with closing(LocalRanks(dict(os.environ), 60)) as ranks, pytest.raises(RunError) as failed:
         ranks.run(refusal, 1)
     assert "status 2, after printing `I need peers`" in str(failed.value)
-    monkeypatch.setattr(BuiltinTrainer, "probe", lambda *_: refusal)
+    monkeypatch.setattr(BuiltinTrainer, "survey", lambda *_: refusal)
     with closing(LocalDevices([])) as devices, pytest.raises(InputError, match="I need peers"):
-        devices.probe(make_job())
+        devices.survey(make_job())
 
 
 def test_both_ends_are_rehearsed_and_a_fuller_stage_between_them():
@@ -117,7 +119,7 @@ def test_megatron_takes_its_own_flag_and_is_not_trusted():
     launch = rehearsal_launch(job, LAYOUT, 2)
     assert {"--fake-process-group", "--mock-data"} <= {*launch.command}
     assert not {"--save", "--data-path"} & {*launch.command}
-    found = read(job, "[tune peak] [900.5, 1000.0]", 0)
+    found = read(job, "", 0, {"event": "peak", "alloc_mib": 900.5, "reserved_mib": 1000.0})
     assert (found.mem_alloc_mib, found.compute_s, found.is_trusted) == (900.5, None, False)
 
 

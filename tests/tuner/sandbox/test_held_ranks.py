@@ -13,7 +13,6 @@ from tests.support.commands import Reading, write
 from tests.support.program import ProcessWatch, wait_until
 from tests.support.ranks import Ranks
 from tests.support.trainers.vandal import contents
-from tuner.adapters.asking import hook_files
 from tuner.command.launch import Launch
 from tuner.command.outputs import with_outputs_in
 from tuner.dispatch.node.messages import NodeTask, Stop
@@ -97,7 +96,7 @@ def test_a_rank_behind_a_prefix_runs_only_if_it_is_held(ranks, prefix, said):
 def test_a_python_that_the_job_starts_elsewhere_ends_before_its_script(ranks):
     words = [*ELSEWHERE, sys.executable, "-c", "print('ran')"]
     script = f"import subprocess; subprocess.run({words})"
-    (line,) = ranks.run(1, launch_of(script, hook=hook_files({}))).logs[0].splitlines()
+    (line,) = ranks.run(1, launch_of(script, probe={})).logs[0].splitlines()
     assert "the job started it outside the sandbox" in line
 
 

@@ -34,7 +34,7 @@ def test_a_job_with_no_launcher_keeps_its_launch_and_says_so():
     launch = trainer.launch(job, Layout(dp=2, gbs=8, mbs=4), "export")
     assert (launch.env, launch.defaults, launch.rank_env) == ({"OMP_NUM_THREADS": "1"}, {}, {})
     assert "--bf16" in launch.command
-    assert not trainer.probe_hook(job.spec)
+    assert not trainer.needs_probe(job.spec)
     assert "began in an earlier tune" in " ".join(cautions(job.spec, 2))
 
 

@@ -91,10 +91,10 @@ _RULES = (
 class BuiltinTrainer:
     """The `Trainer` for a spec with no command: tune's own, on DeepSpeed."""
 
-    def probe(self, request: Request) -> Launch:
-        command = (Python(), "-m", "trials.probe", request.device, File(_STORE))
+    def survey(self, request: Request) -> Launch:
+        command = (Python(), "-m", "trials.survey", request.device, File(_STORE))
         env = _environment(request) | fixed_env(request.spec)
-        # With a trial's variables, the probe's rank server and its imports serve the trials too.
+        # With a trial's variables, the survey's rank server and its imports serve the trials too.
         defaults = TORCHRUN_DEFAULTS | _defaults(request)
         return Launch(command, env, {_STORE: ""}, preload=_PRELOAD, defaults=defaults)
 

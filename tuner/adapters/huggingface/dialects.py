@@ -89,7 +89,7 @@ def _start(word: Word) -> str:
 _COUNTS_TIME: dict[str, Setting] = {
     "report_to": "none",
     "logging_steps": 1,
-    "include_num_input_tokens_seen": True,  # without the hook, no time is printed otherwise
+    "include_num_input_tokens_seen": True,  # without the probe, no time is printed otherwise
     "log_level": "info",  # nor, without this, the global batch
     "disable_tqdm": True,
 }

@@ -1,4 +1,4 @@
-"""The settings that keep a Trainer's trial harmless, whether or not the hook loads."""
+"""The settings that keep a Trainer's trial harmless, whether or not the probe loads."""
 
 from tuner.adapters.huggingface.dialects import AXOLOTL, TRAINER, Dialect, Setting
 from tuner.command.flags import Flags

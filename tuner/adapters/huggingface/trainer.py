@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.asking import Question
 from tuner.adapters.base import Rehearsing
 from tuner.adapters.bindings import checked_layout
 from tuner.adapters.context import COMPILES, LaunchContext, command_of, flags_of
@@ -34,18 +34,18 @@ from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
-from tuner.logs.formats.huggingface import HookedLog
+from tuner.logs.formats.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective
 from tuner.spec.models.model import Model
 from tuner.spec.schema import (
     ADAPTERS,
-    NEEDS_HOOK,
+    NEEDS_PROBE,
     NO_MASTER,
     PLAIN_ATTENTION,
     PRECISION_BY_FLAG,
     UNEVEN_LENGTHS,
-    WITHOUT_HOOK,
+    WITHOUT_PROBE,
     Command,
     Spec,
 )
@@ -93,7 +93,7 @@ class HuggingFace(UsersTrainer):
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
         env = _NO_ENGINE | _NO_TELEMETRY
-        return Question("huggingface", "transformers", flags, env, packages=switches.PACKAGES)
+        return Question("huggingface_asking", "transformers", flags, env, {}, switches.PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         stage = json.dumps({"zero_optimization": {"stage": 2}})
@@ -122,7 +122,7 @@ class HuggingFace(UsersTrainer):
             PLAIN_ATTENTION: settings.value("attn_implementation") == "eager",
             UNEVEN_LENGTHS: not settings.has("block_size"),
             COMPILES: settings.is_on("torch_compile"),
-            NEEDS_HOOK: "set_in_code" in line.answer or cannot_unset,
+            NEEDS_PROBE: "set_in_code" in line.answer or cannot_unset,
             ADAPTERS: job.has_adapters and "frozen" not in line.answer,
             NO_MASTER: not job.has_master,
             _MAY_RESHARD: may_reshard,
@@ -201,16 +201,16 @@ class HuggingFace(UsersTrainer):
         found = replace(found, flags=dialect.setting(found.flags, settings))
         if not context.is_trial:
             return found
+        is_probed = self.needs_probe(context.job.spec)
         return replace(
             found,
             flags=guards.for_a_trial(found.flags, dialect, Flags(command.resolved), context.steps),
             env={**found.env, **(_NO_TELEMETRY if dialect is AXOLOTL else {})},
-            hook=self.probe_hook(context.job.spec) and hook_files(_hook_settings(context)),
+            probe={"huggingface": _probe_settings(context)} if is_probed else {},
         )
 
-    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
-        is_off = WITHOUT_HOOK in command_of(spec).features
-        return {} if is_off else hook_files({"family": "huggingface"})
+    def needs_probe(self, spec: Spec) -> bool:
+        return WITHOUT_PROBE not in command_of(spec).features
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         command, found = command_of(spec), {}
@@ -226,7 +226,7 @@ class HuggingFace(UsersTrainer):
         return "deepspeed" if command.deepspeed_json or _NAMED_STAGE in command.features else None
 
     def reader(self, spec: Spec) -> Reader:
-        return HookedLog()
+        return HuggingFaceLog()
 
     def guarded(self, flags: Flags, line: CommandLine) -> Flags:
         return guards.for_a_template(flags, dialect_of(line))
@@ -323,8 +323,8 @@ def _recompute_settings(context: LaunchContext, dialect: Dialect) -> dict[str, S
     return {name: is_on, **inverse}
 
 
-def _hook_settings(context: LaunchContext) -> dict[str, object]:
-    """The hook's settings in a trial. The baseline is the user's job, whatever it does."""
+def _probe_settings(context: LaunchContext) -> dict[str, object]:
+    """The probe's settings in a trial. The baseline is the user's job, whatever it does."""
     x, command, expected = context.layout, context.command, dict[str, str]()
     if not context.is_baseline:
         if not context.keeps(RECOMPUTE) or x.recompute == "none":
@@ -334,7 +334,6 @@ def _hook_settings(context: LaunchContext) -> dict[str, object]:
     if _FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
         expected["engine"] = "FSDP"
     return {
-        "family": "huggingface",
         "steps": context.steps,
         "expected": expected,
         "counts_tokens": _COUNTS_TOKENS in command.features,

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tuner.adapters.asking import Question, hook_files
+from tuner.adapters.asking import Question
 from tuner.adapters.base import Rehearsing
 from tuner.adapters.bindings import checked_layout, read_values, write_layout
 from tuner.adapters.context import LaunchContext, command_of
@@ -129,17 +129,15 @@ class Torchtitan(UsersTrainer):
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("debug.moe_force_load_balance", True)])
         counts = context.short_counts
-        settings = {"family": "torchtitan", "short_counts": counts, "mbs": context.layout.mbs}
-        hook = hook_files(settings) if counts else {}
-        return Arguments(Flags((*flags.words, *recompute_words)), hook=hook)
+        probe = {"torchtitan_short": {"counts": counts, "mbs": context.layout.mbs}}
+        return Arguments(Flags((*flags.words, *recompute_words)), probe=probe if counts else {})
 
-    def probe_hook(self, spec: Spec) -> Mapping[str, str]:
+    def needs_probe(self, spec: Spec) -> bool:
         # Later releases capture a whole step as one CUDA graph, whose length cannot change.
-        is_used = spec.trial.shorten and COUNTS_TOKENS not in command_of(spec).features
-        return hook_files({"family": "torchtitan"}) if is_used else {}
+        return spec.trial.shorten and COUNTS_TOKENS not in command_of(spec).features
 
     def shortens(self, job: Job, layout: Layout) -> bool:
-        if not (job.hardware.has_hook and self.probe_hook(job.spec)):
+        if not (job.hardware.has_probe and self.needs_probe(job.spec)):
             return False
         # A line through two steps needs one bubble a step, of a size that they share with it.
         fills_once = local_batch(layout, job.spec) * layout.dp == layout.gbs

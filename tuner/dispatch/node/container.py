@@ -10,10 +10,12 @@ from pathlib import Path
 
 from tuner import sandbox
 from tuner.command.flags import Flags
-from tuner.command.launch import HOOK_FOLDER
+from tuner.command.launch import PROBE_FOLDER
 from tuner.command.secrets import revealed
 from tuner.dispatch.node.messages import NodeTask
+from tuner.dispatch.node.rank_log import channel_of
 from tuner.dispatch.node.rank_process import rank_variables, rank_words
+from tuner.probe import CHANNEL
 from tuner.sandbox.hold import LANDLOCK
 
 # Slurm starts these tasks, so they are not ours to kill. Each ends itself once its script is
@@ -68,11 +70,12 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
     """A task's shell script. It sets the variables itself, as the image's would go over srun's."""
     launch, folder, secrets = task.launch, script.parent, {**os.environ, **task.secrets}
     env = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"], **launch.env}
-    env |= rank_variables(task, local_rank)
+    rank = task.node_rank * task.ranks_per_node + local_rank
+    env |= rank_variables(task, local_rank) | {CHANNEL: str(channel_of(rank, folder))}
     exports = [f"export {k}={shlex.quote(revealed(v, secrets))}" for k, v in env.items()]
-    if launch.hook:
-        hook = shlex.quote(str(folder / HOOK_FOLDER))
-        exports.append(f'export PYTHONPATH={hook}"${{PYTHONPATH:+:$PYTHONPATH}}"')
+    if launch.probe is not None:
+        probe = shlex.quote(str(folder / PROBE_FOLDER))
+        exports.append(f'export PYTHONPATH={probe}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     words = rank_words(launch, folder, "python3", local_rank)
     if launch.hold:
         python = launch.python if launch.python and not launch.prefix else "python3"
@@ -81,7 +84,7 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
         settings = [LANDLOCK, json.dumps(asdict(hold)), str(folder / f"held{local_rank}")]
         words = [python, "-I", "-B", str(folder / "holder"), *settings, *words]
     return _TASK.format(
-        log=shlex.quote(str(folder / f"{task.node_rank * task.ranks_per_node + local_rank}.log")),
+        log=shlex.quote(str(folder / f"{rank}.log")),
         exports="\n".join(exports),
         command=shlex.join(revealed(word, secrets) for word in words),
         script=shlex.quote(str(script)),

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tuner.command.launch import Launch
+from tuner.logs.reports import Report
 
 # A node that hears nothing from the driver for this long ends its ranks, and the other way round.
 LEASE_S = 15.0
@@ -42,6 +43,14 @@ class Output:
 
     rank: int
     data: bytes
+
+
+@dataclass(frozen=True)
+class Reported:
+    """A record from the probe in a rank."""
+
+    rank: int
+    report: Report
 
 
 @dataclass(frozen=True)
@@ -88,4 +97,4 @@ class OldLock:
     path: str
 
 
-NodeMessage = Output | Sampled | OldLock | Held | Exited | Finished | Lost
+NodeMessage = Output | Reported | Sampled | OldLock | Held | Exited | Finished | Lost

@@ -1,14 +1,16 @@
 """A rank's output on its node, without secrets. It goes to a file, so that the rank never waits."""
 
 import ctypes
+import json
 import os
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from tuner.command.secrets import SHORTEST, in_base64, pattern_of, plain_part
-from tuner.dispatch.node.messages import Output
+from tuner.dispatch.node.messages import Output, Reported
 
 CHUNK_BYTES = 2**18
 _FLOOD_BYTES = 2**21  # a longer log is a flood, and is thinned
@@ -49,12 +51,20 @@ def _printed_forms(secret: str) -> Iterator[str]:
     yield from in_base64(secret)
 
 
+def channel_of(rank: int, folder: Path) -> Path:
+    """The file to which the probe in a rank appends its reports."""
+    return folder / f"{rank}.reports"
+
+
 class RankLog:
-    """The file that a rank writes its output to, read back in chunks."""
+    """The files that a rank writes its output and its probe's reports to, read back in parts."""
 
     def __init__(self, rank: int, folder: Path, redactor: Redactor) -> None:
         self.rank = rank
         self.descriptor = os.open(folder / f"{rank}.log", os.O_RDWR | os.O_CREAT | os.O_APPEND)
+        self.channel = channel_of(rank, folder)
+        self.channel.touch()
+        self._reports = self.channel.open("rb")
         self._redactor = redactor
         self._offset = 0
         self._line_counts: Counter[int] = Counter()
@@ -63,6 +73,18 @@ class RankLog:
     def backlog(self) -> int:
         """The number of bytes written but not yet read."""
         return os.fstat(self.descriptor).st_size - self._offset
+
+    def read_reports(self) -> Iterator[Reported]:
+        """Yields the reports that are new and whole."""
+        while (line := self._reports.readline()).endswith(b"\n"):
+            with suppress(ValueError):  # torn by a full disk
+                yield Reported(self.rank, json.loads(line))
+        self._reports.seek(-len(line), os.SEEK_CUR)
+
+    def close(self) -> None:
+        """Closes both files."""
+        os.close(self.descriptor)
+        self._reports.close()
 
     def read_chunk(
         self, *, is_last: bool = False, most_bytes: int = _LONGEST_BACKLOG

@@ -15,6 +15,8 @@ from typing import NoReturn
 from tuner.command.launch import Launch, Python
 from tuner.command.secrets import REFERENCE, revealed
 from tuner.dispatch.node.messages import NodeTask
+from tuner.dispatch.node.rank_log import RankLog
+from tuner.probe import CHANNEL
 from tuner.sandbox.hold import VERIFIED
 
 
@@ -59,21 +61,24 @@ def rank_words(launch: Launch, folder: Path, own_python: str, local_rank: int) -
     return words
 
 
-def become_rank(task: NodeTask, local_rank: int, folder: Path, log: int, warm: bool) -> NoReturn:
+def become_rank(
+    task: NodeTask, local_rank: int, folder: Path, log: RankLog, warm: bool
+) -> NoReturn:
     """Turns a forked child into a rank, and exits with the trainer's status.
 
-    `folder` holds the launch's files, and `log` is the file descriptor for the rank's output. If
+    `folder` holds the launch's files, and `log` takes the rank's output and reports. If
     `warm`, a `python -m` command runs in this process, where its module is already imported.
     """
     status = 1
     try:
-        os.dup2(log, 1)
-        os.dup2(log, 2)
+        os.dup2(log.descriptor, 1)
+        os.dup2(log.descriptor, 2)
+        os.environ[CHANNEL] = str(log.channel)
         os.environ.update(rank_variables(task, local_rank))
         os.environ.update(task.secrets)
         with_secrets = {k: v for k, v in task.launch.env.items() if REFERENCE.search(v)}
         os.environ.update({k: revealed(v, os.environ) for k, v in with_secrets.items()})
-        os.environ.update(task.launch.hook_env(folder, os.environ))
+        os.environ.update(task.launch.probe_env(folder, os.environ))
         if task.launch.directory:
             os.chdir(task.launch.directory)
         else:

@@ -109,7 +109,7 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
             # Libraries read their variables as they load, so one with more of them starts cold.
             more = dict(own.launch.env.items() - task.launch.env.items())
             os.environ.update(more)
-            become_rank(own, local_rank, own_folder, log.descriptor, warm and not more)
+            become_rank(own, local_rank, own_folder, log, warm and not more)
         running[pid] = log.rank
 
     if lock := old_lock(task.launch.directory):
@@ -125,16 +125,21 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
             if pid in running:
                 channel.send(Exited(running.pop(pid), status))
         for log in logs:
-            if output := log.read_chunk():
-                channel.send(output)
+            _send(channel, log, log.read_chunk())
     kill_descendants()
     for log in logs:
+        _send(channel, log, None)
         while log.backlog > 0:
             # Once the driver has said stop, only the end of the log matters.
             limit = {"most_bytes": CHUNK_BYTES} if channel.poll(0) else {}
-            if output := log.read_chunk(is_last=True, **limit):
-                channel.send(output)
-        os.close(log.descriptor)
+            _send(channel, log, log.read_chunk(is_last=True, **limit))
+        log.close()
+
+
+def _send(channel: Connection, log: RankLog, output: Output | None) -> None:
+    """Sends a rank's new reports and then its output, so that no line overtakes a report."""
+    for message in filter(None, [*log.read_reports(), output]):
+        channel.send(message)
 
 
 def _is_flooded(logs: Sequence[RankLog]) -> bool:

@@ -56,7 +56,7 @@ class RayDispatcher:
         self._has_trained = False  # a mistake in the command should cost one gang, not all
 
     def survey(self) -> Survey:
-        """Places the first gang, and returns what a probe found on its devices.
+        """Places the first gang, and returns what a survey found on its devices.
 
         Call it once, before any trial starts.
         """

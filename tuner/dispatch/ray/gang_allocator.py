@@ -2,7 +2,7 @@
 
 A gang is the set of devices that runs one trial at a time; it is "placed" while it holds them. A
 barred node is never used again in this run, and a doubted one only if no other is free. A survey
-runs a probe on a gang's ranks to learn their hardware, software and speed.
+runs a survey on a gang's ranks to learn their hardware, software and speed.
 """
 
 import os

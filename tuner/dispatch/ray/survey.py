@@ -1,6 +1,6 @@
 """Asking every rank of a gang what it would train on, before any trial is paid for.
 
-A gang is the set of devices that runs a trial. The probe is a short program that runs in place of
+A gang is the set of devices that runs a trial. The survey is a short program that runs in place of
 the trainer, and prints each rank's device, software versions and any rates that it measured.
 """
 
@@ -22,7 +22,7 @@ from tuner.spec.job import Hardware, Job, Request
 
 @dataclass(frozen=True)
 class Survey:
-    """The hardware that a gang's ranks reported, and the seconds that the probe took."""
+    """The hardware that a gang's ranks reported, and the seconds that the survey took."""
 
     hardware: Hardware
     tflops: Mapping[Node, float]  # of each node's slowest device, where it was timed
@@ -30,10 +30,10 @@ class Survey:
 
 
 def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
-    """Runs the trainer's probe on every rank, checks that they agree, and returns the result.
+    """Runs the trainer's survey on every rank, checks that they agree, and returns the result.
 
     The gang must hold its devices. Raises `NodeError` if a node fails, and `InputError` if the
-    probe cannot run or the ranks differ.
+    survey cannot run or the ranks differ.
     """
     reports: dict[int, DeviceReport] = {}
 
@@ -43,7 +43,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
 
     began = time.monotonic()
     failure = Supervisor(gang, OwnLog, request.spec.trial, None, collect).run(
-        trainer.probe(request)
+        trainer.survey(request)
     )
     if failure and failure.outcome is Outcome.INFRA:
         problem = f"failed its check: {failure.cause}"
@@ -71,7 +71,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         python=gang.nodes[0].python,
         software=dict(first.software),
         context_mib=max(report.context_mib for report in reports.values()),
-        has_hook=all(report.has_hook for report in reports.values()),
+        has_probe=all(report.has_probe for report in reports.values()),
         cores=min(node.cores for node in gang.nodes),
         slurm_memory_mib=gang.cluster.slurm_memory_mib,
         shell={k: v for k, v in gang.nodes[0].shell if all((k, v) in n.shell for n in gang.nodes)},

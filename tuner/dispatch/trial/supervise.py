@@ -14,12 +14,22 @@ from pathlib import PurePath
 
 from tuner.command.launch import Launch
 from tuner.dispatch.base import Failure
-from tuner.dispatch.node.messages import Exited, Held, Lost, NodeMessage, OldLock, Output, Sampled
+from tuner.dispatch.node.messages import (
+    Exited,
+    Held,
+    Lost,
+    NodeMessage,
+    OldLock,
+    Output,
+    Reported,
+    Sampled,
+)
 from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.logs.errors.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
 from tuner.logs.readings import Reader, Reading, SampledPeak, Started, Step
+from tuner.logs.reports import ProbedLog, as_line
 from tuner.records import INTERRUPTED, Outcome
 from tuner.sandbox.hold import OVERLAY, REFUSAL
 from tuner.spec.schema import TrialLimits
@@ -44,7 +54,7 @@ class Supervisor:
         on_reading: Callable[[int, Reading], None],
     ) -> None:
         self._gang, self._limits = gang, limits
-        self._readers = defaultdict[int, Reader](new_reader)
+        self._readers = defaultdict[int, ProbedLog](lambda: ProbedLog(new_reader()))
         self._logs, self._on_reading = logs, on_reading
         self.classifier = Classifier()
         self._lines = defaultdict[int, Lines](Lines)
@@ -97,6 +107,10 @@ class Supervisor:
             if isinstance(message, Output):
                 self._write(message)
                 self._read(message.rank, self._lines[message.rank].feed(message.data))
+            elif isinstance(message, Reported):
+                if line := as_line(message.report):
+                    self._write(Output(message.rank, f"\n{line}\n".encode()))
+                self._take(message.rank, self._readers[message.rank].take(message.report))
             elif isinstance(message, Sampled):
                 self._on_reading(0, SampledPeak(reserved_mib=message.peak_mib))
             elif isinstance(message, Exited) and message.status != 0:
@@ -113,13 +127,17 @@ class Supervisor:
             self._logs.write(output.rank, output.data)
 
     def _read(self, rank: int, lines: Iterable[str]) -> None:
-        """Scans a rank's lines for errors and readings. Each step restarts the step timeout."""
+        """Scans a rank's lines for errors and readings."""
         for line in lines:
             self.classifier.feed(rank, line)
-            for reading in self._readers[rank].read(line):
-                if isinstance(reading, Started | Step):
-                    self._progress_at = time.monotonic()
-                self._on_reading(rank, reading)
+            self._take(rank, self._readers[rank].read(line))
+
+    def _take(self, rank: int, readings: Iterable[Reading]) -> None:
+        """Passes a rank's readings on. Each step restarts the step timeout."""
+        for reading in readings:
+            if isinstance(reading, Started | Step):
+                self._progress_at = time.monotonic()
+            self._on_reading(rank, reading)
 
     def _failure(self, overdue: str | None) -> Failure | None:
         """Picks the most likely root cause from the logs, the exit statuses and the timeouts.

@@ -94,6 +94,6 @@ def _hold(
         return bool(held)
 
     command = (Python(), "-m", "trials.hold", testbed.request.device, str(share_mib))
-    launch = replace(BuiltinTrainer().probe(testbed.request), command=command, samples_memory=True)
+    launch = replace(BuiltinTrainer().survey(testbed.request), command=command, samples_memory=True)
     testbed.ranks.run(launch, count, until=all_hold)
     return held

@@ -5,7 +5,7 @@ An argument named `check` is the name of the finding's row in the report.
 
 from dataclasses import dataclass
 
-from tuner.doctor.deep.testbed import Testbed, probe
+from tuner.doctor.deep.testbed import Testbed, survey
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
 from tuner.spec.fields import Precision
@@ -92,7 +92,7 @@ def check_link(check: str, testbed: Testbed) -> Finding:
             else "the layouts below share this one, over loopback sockets"
         )
         return Finding(check, "skipped", f"timing a link takes two GPUs; {layouts}")
-    rates = probe(testbed.request, testbed.ranks, 2).rates
+    rates = survey(testbed.request, testbed.ranks, 2).rates
     gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
     detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"
     return Finding(check, "ok", detail, figures={"link_gb_s": gb_s, "link_latency_us": latency_us})

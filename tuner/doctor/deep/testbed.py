@@ -123,20 +123,20 @@ class Testbed:
 
 @contextmanager
 def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
-    """Starts a rank server on `gpus`, or on CPU if there are none, and probes the first device."""
-    launch = BuiltinTrainer().probe(request)
+    """Starts a rank server on `gpus`, or on CPU if there are none, and surveys the first device."""
+    launch = BuiltinTrainer().survey(request)
     env = {**launch.defaults, **os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
     env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus)
     with closing(LocalRanks(env, request.spec.trial.startup_timeout)) as ranks:
-        yield Testbed(request, ranks, gpus, probe(request, ranks, 1))
+        yield Testbed(request, ranks, gpus, survey(request, ranks, 1))
 
 
-def probe(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
-    """Runs the built-in trainer's probe on `count` ranks, and returns rank 0's report.
+def survey(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
+    """Runs the built-in trainer's survey on `count` ranks, and returns rank 0's report.
 
-    The probe trains nothing: it prints the device, the software versions and measured rates.
+    The survey trains nothing: it prints the device, the software versions and measured rates.
     """
-    readings = _parse_rank0_log(ranks.run(BuiltinTrainer().probe(request), count))
+    readings = _parse_rank0_log(ranks.run(BuiltinTrainer().survey(request), count))
     return next(each for each in readings if isinstance(each, DeviceReport))
 
 

@@ -4,7 +4,6 @@ import math
 import re
 from collections.abc import Iterator
 
-from tuner.logs.own import OwnLog
 from tuner.logs.readings import (
     WHOLE,
     Fact,
@@ -74,15 +73,3 @@ class HuggingFaceLog(Reader):
         elif bar and not runtime_s:
             yield Step(number, bar.step_s, loss, is_applied, grad_norm=norm)
         self._number, self._runtime_s, self._overflowed = number, runtime_s or 0, False
-
-
-class HookedLog(Reader):
-    """Reads the hook's lines once there is one, and until then the Trainer's own."""
-
-    def __init__(self) -> None:
-        self._hooks, self._trainers, self._has_hook = OwnLog(), HuggingFaceLog(), False
-
-    def read(self, line: str) -> Iterator[Reading]:
-        readings = list(self._hooks.read(line))
-        self._has_hook |= bool(readings)
-        yield from readings if self._has_hook else self._trainers.read(line)

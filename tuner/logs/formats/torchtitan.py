@@ -26,7 +26,7 @@ _TOKENS = re.compile(rf"({WHOLE}) tokens per train step,.*context length ([1-9]\
 _OLD_MESH = re.compile(
     r"Building \d-D device mesh with \[([\w', ]*)\], \[(\d{1,6}(?:, \d{1,6})*)\]"
 )
-# The hook prints it before each step of a short trial.
+# The probe prints it before each step of a short trial.
 _SHORT = re.compile(
     rf'"short_step", "step": ({WHOLE}), "micro_batches": ({WHOLE}), "mbs": ({WHOLE})'
 )

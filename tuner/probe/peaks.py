@@ -1,30 +1,24 @@
-"""The hook that prints a rank's peak memory after an optimizer's step, whatever the trainer."""
+"""The probe that reports a rank's peak memory after an optimizer's step, whatever the trainer."""
 
 from __future__ import annotations
 
 import functools
-import json
-import os
 import sys
 import weakref
 from typing import Any
 
-from . import after_import
-
-MARK = "[tune peak] "
+from . import after_import, report
 
 
 def install(device: str) -> None:
     """Registers the patches. `device` is cuda or cpu."""
     peaks = _CudaPeaks() if device == "cuda" else _CpuPeaks()
-    printed = [(0, 0)]
 
-    def report(*_: Any) -> None:
-        if (sizes := peaks.read()) != printed[-1]:
-            printed.append(sizes)
-            os.write(1, f"\n{MARK}{json.dumps([size / 2**20 for size in sizes])}\n".encode())
+    def on_step(*_: Any) -> None:
+        allocated, reserved = peaks.read()
+        report("peak", alloc_mib=allocated / 2**20, reserved_mib=reserved / 2**20)
 
-    after_import("torch.optim.optimizer", lambda m: m.register_optimizer_step_post_hook(report))
+    after_import("torch.optim.optimizer", lambda m: m.register_optimizer_step_post_hook(on_step))
     if isinstance(peaks, _CpuPeaks):
         after_import("torch.optim.optimizer", peaks.start_with_an_optimizer)
 

@@ -7,4 +7,4 @@ report = {"device": "Stand-in V100", "memory_mib": 16384, "precision": "fp16", "
 is_slow = os.environ.get("TEST_NODE", "none") in os.environ.get("SLOW_NODES", "")
 rates = {"matmul_tflops": 30 if is_slow else 90, "link_gb_s": 100, "network_gb_s": None}
 report |= {"context_mib": 500, "rates": rates}
-print("[trials]", json.dumps({"event": "probe", **report}))
+print("[trials]", json.dumps({"event": "survey", **report}))

@@ -1,4 +1,4 @@
-"""The hook in Megatron: the arguments that it resolves, and its verdict on each candidate."""
+"""The probe in Megatron: the arguments that it resolves, and its verdict on each candidate."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from . import after_import, answer, judge, plain_fields, settings
+from . import after_import
+from .asking import answer, candidates, judge, plain_fields
 
 
 def install() -> None:
@@ -47,7 +48,7 @@ def _patch_arguments(module: Any) -> None:
     def validate_and_answer(args: Any, *defaults: Any) -> None:
         check(args, *defaults)
         answer(arguments=plain_fields(args), names=list(vars(args)))
-        if not settings.get("candidates"):
+        if not candidates:
             _answer_vocabulary(args)
         positional, named = calls[-1]
         if hasattr(module, "add_megatron_arguments"):  # building the parser costs the most

@@ -1,4 +1,4 @@
-"""`python -m trials.probe DEVICE STORE`: describe and time this rank's device and its links."""
+"""`python -m trials.survey DEVICE STORE`: describe and time this rank's device and its links."""
 
 import hashlib
 import sys
@@ -23,7 +23,7 @@ def main() -> None:
     rates = measure_rates(device, place)
     source = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     emit(
-        "probe",
+        "survey",
         device=device.name,
         memory_mib=device.memory_mib,
         precision=device.default_precision,

@@ -1,11 +1,12 @@
-"""The hook in Megatron-Bridge: the recipe, once the command's overrides are in it."""
+"""The probe in Megatron-Bridge: the recipe, once the command's overrides are in it."""
 
 from __future__ import annotations
 
 from functools import partial
 from typing import Any
 
-from . import after_import, answer, leave, plain_fields
+from . import after_import, leave
+from .asking import answer, plain_fields
 
 _SECTIONS = (
     "model",

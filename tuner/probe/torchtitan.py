@@ -1,12 +1,12 @@
-"""The hook in torchtitan: the config that it resolves, and its verdict on each candidate."""
+"""The probe in torchtitan: the config that it resolves, and its verdict on each candidate."""
 
 from __future__ import annotations
 
 from contextlib import suppress
 from typing import Any
 
-from . import after_import, answer, is_asking, judge, plain_fields, settings
-from .torchtitan_short import patch_checkpoints
+from . import after_import
+from .asking import answer, judge, plain_fields
 
 _SECTIONS = ("training", "parallelism", "compile")
 _POLICIES = {"FullAC": "full", "MemoryBudgetAC": "memory-budget", "NoneType": "none"}
@@ -14,10 +14,7 @@ _POLICIES = {"FullAC": "full", "MemoryBudgetAC": "memory-budget", "NoneType": "n
 
 def install() -> None:
     """Registers the patches."""
-    if is_asking():
-        after_import("torchtitan.config.manager", _patch_manager)
-    elif settings.get("short_counts"):
-        after_import("torchtitan.components.checkpoint", patch_checkpoints)
+    after_import("torchtitan.config.manager", _patch_manager)
 
 
 def _patch_manager(module: Any) -> None:

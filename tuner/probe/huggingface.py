@@ -1,15 +1,15 @@
-"""The hook in Hugging Face's Trainer: guards, the answer about the job, and each step's cost."""
+"""The probe in a trial of Hugging Face's Trainer: its guards, and each step's cost."""
 
 from __future__ import annotations
 
 import functools
-import inspect
-import os
 import sys
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import after_import, answer, is_asking, leave, plain_fields, say, settings
+from . import after_import, leave, report
 from .clock import StepClock
 
 _OFF = {
@@ -22,118 +22,68 @@ _OFF = {
     "eval_strategy": "no",
     "evaluation_strategy": "no",
 }
-# What one process with no GPU cannot have. It is reported as given, and then turned off.
-_NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
-_given: dict[str, Any] = {}
 
 
-def install() -> None:
+@dataclass(frozen=True)
+class _Settings:
+    steps: int  # after which the process ends
+    expected: Mapping[str, str]  # the layout's `recompute` and `engine`, where they are known
+    counts_tokens: bool  # the user's own job does
+    split_by_wrapper: int  # the ranks that share a sample, unknown to the Trainer
+
+
+def install(**settings: Any) -> None:
     """Registers the patches."""
     after_import("transformers.training_args", _patch_arguments)
-    after_import("transformers.trainer", _patch_trainer)
-    if is_asking():
-        after_import("transformers.modeling_utils", _build_without_weights)
+    after_import("transformers.trainer", functools.partial(_patch_trainer, _Settings(**settings)))
 
 
-def _guard(args: Any) -> None:
-    """Turns off uploads and resuming, and the saves and evaluations that cost a trial time."""
+def guard(args: Any) -> list[str]:
+    """Turns off uploads and resuming, and the saves and evaluations that cost a trial time.
+
+    Returns the names of the settings that would have reached outside the trial.
+    """
     scratch = Path(__file__).resolve().parents[2]
     strays = [name for name in ("push_to_hub", "load_best_model_at_end") if getattr(args, name, 0)]
     if args.report_to not in ("none", ["none"], [], None):
         strays.append("report_to")
     if scratch not in Path(args.output_dir or ".").resolve().parents:
         args.output_dir, strays = str(scratch / "output"), [*strays, "output_dir"]
-    if is_asking() and strays:
-        answer(set_in_code=strays)
     args.report_to = []
     for name, value in {**_OFF, "logging_dir": str(scratch / "output")}.items():
         if getattr(args, name, None) not in (None, value):
             setattr(args, name, value)
+    return strays
 
 
 def _patch_arguments(module: Any) -> None:
     original = module.TrainingArguments.__post_init__
 
     def post_init(args: Any) -> None:
-        _guard(args)
-        if is_asking():
-            _given.update({name: getattr(args, name, None) for name in _NEEDS_DEVICES})
-            for field in args.__dataclass_fields__.values():
-                if field.name in _NEEDS_DEVICES:
-                    setattr(args, field.name, field.default)
-            args.use_cpu = True
+        guard(args)
         original(args)
-        if is_asking():
-            version = sys.modules["transformers"].__version__
-            answer(arguments={**plain_fields(args), **_given}, version=version)
 
     module.TrainingArguments.__post_init__ = post_init
 
 
-def _build_without_weights(module: Any) -> None:
-    """Has `from_pretrained` build the model on the meta device, from its config alone."""
-
-    def from_pretrained(cls: Any, name: Any = None, *_: Any, **options: Any) -> Any:
-        config = options.get("config")
-        if config is None or isinstance(config, (str, os.PathLike)):
-            config = cls.config_class.from_pretrained(config or name)
-        config.name_or_path = str(name)
-        config._attn_implementation = "eager"  # the fused kernels need a GPU
-        with sys.modules["torch"].device("meta"):
-            model = cls._from_config(config)
-        model.to = lambda *_, **__: model
-        return model
-
-    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
-
-
-def _patch_trainer(module: Any) -> None:
+def _patch_trainer(settings: _Settings, module: Any) -> None:
     original = module.Trainer.__init__
-    if is_asking():
-        answer(recomputes_partly=_recomputes_partly(sys.modules["transformers"].PreTrainedModel))
 
     @functools.wraps(original)
-    def init(trainer: Any, *positional: Any, **named: Any) -> None:
-        given = {**dict(zip(("model", "args"), positional)), **named}  # noqa: B905
-        if given.get("args") is not None:
-            _guard(given["args"])
-        if is_asking():
-            _describe(given.get("model"), given.get("args"))
-            leave()
-        original(trainer, *positional, **named)
-        type("TuneCallback", (_Steps, module.TrainerCallback), {})(trainer)
+    def init(trainer: Any, model: Any = None, args: Any = None, *more: Any, **named: Any) -> None:
+        if args is not None:
+            guard(args)
+        original(trainer, model, args, *more, **named)
+        type("TuneCallback", (_Steps, module.TrainerCallback), {})(trainer, settings)
 
     module.Trainer.__init__ = init
 
 
-def _recomputes_partly(model: type) -> bool:
-    """Whether this transformers can checkpoint only every Nth layer."""
-    names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
-    methods = [getattr(model, name) for name in names if hasattr(model, name)]
-    return any("every_n_layers" in inspect.signature(each).parameters for each in methods)
-
-
-def _checkpoints(model: Any, args: Any) -> bool:
+def checkpoints(model: Any, args: Any) -> bool:
     """Whether the model or the Trainer's arguments turn checkpointing on. Either may be first."""
     names = ("activation_checkpointing", "gradient_checkpointing")
     holders = (args, *model.modules())
     return any(vars(each).get(name) is True for each in holders for name in names)
-
-
-def _describe(model: Any, args: Any) -> None:
-    if args is not None:
-        answer(arguments={**plain_fields(args), **_given})
-    if model is not None:
-        sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
-        base = model.get_base_model() if hasattr(model, "get_base_model") else model
-        kinds = (each.kind for each in inspect.signature(base.forward).parameters.values())
-        answer(
-            config=model.config.to_dict() if hasattr(model, "config") else None,
-            trainable=sum(size for size, is_trained in sizes if is_trained),
-            frozen=sum(size for size, is_trained in sizes if not is_trained),
-            checkpoints=args is not None and _checkpoints(model, args),
-            weighs_tokens=inspect.Parameter.VAR_KEYWORD in kinds,
-        )
 
 
 def _real_tokens(inputs: Any) -> Any:
@@ -152,8 +102,8 @@ class _Steps:
     this rank's alone, and tune combines them.
     """
 
-    def __init__(self, trainer: Any) -> None:
-        self._trainer, self._torch = trainer, sys.modules["torch"]
+    def __init__(self, trainer: Any, settings: _Settings) -> None:
+        self._trainer, self._settings, self._torch = trainer, settings, sys.modules["torch"]
         self._clock: StepClock | None = None
         self._loss: Any = None
         self._tokens: Any = 0
@@ -168,7 +118,7 @@ class _Steps:
         if self._clock is None:
             self._check_layout()
             self._watch_clipping()
-            say(event="start")
+            report("start")
             self._clock = StepClock(on_gpu=args.device.type == "cuda")
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -188,7 +138,7 @@ class _Steps:
             )
         self._loss, self._tokens, self._norm = None, 0, None
         control.should_save = control.should_evaluate = False
-        if state.global_step >= settings["steps"]:
+        if state.global_step >= self._settings.steps:
             self._leave()
 
     def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
@@ -200,9 +150,9 @@ class _Steps:
     ) -> None:
         """Trains from the start, and never returns to the script, which would save or upload."""
         trainer, args = self._trainer, self._trainer.args
-        _guard(args)
+        guard(args)
         args.logging_strategy = "no"
-        if not settings["counts_tokens"]:  # the flag is for trials without the hook
+        if not self._settings.counts_tokens:  # the flag is for trials without the probe
             is_switch = isinstance(getattr(args, "include_num_input_tokens_seen", False), bool)
             args.include_num_input_tokens_seen = False if is_switch else "no"
         trainer.pop_callback(self)  # a script may try again after an error
@@ -250,20 +200,20 @@ class _Steps:
         """The ranks that share a sample. A wrapper may split it, unknown to the Trainer."""
         trainer = self._trainer
         sizes = [getattr(trainer, f"get_{kind}_size", lambda: 1)() for kind in ("tp", "cp", "sp")]
-        return int(max(sizes[0] * sizes[1] * sizes[2], settings["split_by_wrapper"]))
+        return int(max(sizes[0] * sizes[1] * sizes[2], self._settings.split_by_wrapper))
 
     def _check_layout(self) -> None:
         """Ends the process if it is about to train in another way than its layout says."""
         trainer = self._trainer
         state, found = trainer.accelerator.state, {}
         fsdp = getattr(state, "fsdp_plugin", None) if trainer.is_fsdp_enabled else None
-        is_on = _checkpoints(trainer.model, trainer.args)
+        is_on = checkpoints(trainer.model, trainer.args)
         is_on |= bool(getattr(fsdp, "activation_checkpointing", False))
         found["recompute"] = "full" if is_on else "none"
         found["engine"] = "FSDP" if fsdp else "DDP"
         if trainer.is_deepspeed_enabled:
             found["engine"] = f"ZeRO {state.deepspeed_plugin.zero_stage}"
-        for name, expected in settings["expected"].items():
+        for name, expected in self._settings.expected.items():
             if found[name] != expected:
                 why = f"it has {name} {found[name]}, and {expected} was asked for"
                 sys.stderr.write(f"invalid layout: {why}\n")

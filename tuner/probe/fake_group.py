@@ -1,4 +1,4 @@
-"""The hook in a rehearsal: every process group is torch's fake one, which sends nothing."""
+"""The probe in a rehearsal: every process group is torch's fake one, which sends nothing."""
 
 from __future__ import annotations
 

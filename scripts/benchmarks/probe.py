@@ -1,7 +1,7 @@
 """What a trial's way of timing adds to a step of Hugging Face's Trainer, at uneven lengths.
 
-Three jobs of two ranks take the same steps in turn: the user's own, a trial with the hook, and a
-trial with flags alone. The script times them itself. Target: the hook changes a step by under 1%.
+Three jobs of two ranks take the same steps in turn: the user's own, a trial with the probe, and a
+trial with flags alone. The script times them itself. Target: the probe changes a step by under 1%.
 """
 
 import os
@@ -36,7 +36,8 @@ def started(launch: Launch, stack: ExitStack) -> Ranks:
     with socket.create_server(("127.0.0.1", 0)) as free:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
     env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(RANKS))
-    env |= {**os.environ, **launch.chosen_env, **launch.hook_env(folder, os.environ)}
+    env |= {**os.environ, **launch.chosen_env, **launch.probe_env(folder, os.environ)}
+    env["TUNE_PROBE"] = str(folder / "reports")
     ranks = []
     for rank in map(str, range(RANKS)):
         process = subprocess.Popen(
@@ -66,7 +67,7 @@ def main() -> int:
         trainer_of(job.spec).launch(job, likeliest_first(job)[0], purpose)
         for purpose in ("export", "search")
     )
-    launches = {"own": own, "hook": trial, "flags": replace(trial, hook={})}
+    launches = {"own": own, "probe": trial, "flags": replace(trial, probe=None)}
     times: dict[str, list[float]] = {name: [] for name in launches}
     with ExitStack() as stack:
         jobs = [(name, started(launch, stack)) for name, launch in launches.items()]
@@ -76,12 +77,12 @@ def main() -> int:
                     print(file=rank.stdin, flush=True)
                 times[name].append(step_s(ranks))
     changes = {}
-    for name in ("hook", "flags"):
+    for name in ("probe", "flags"):
         ratios = [a / b for a, b in zip(times[name], times["own"], strict=True)][WARMUP:]
         low, changes[name], high = (each - 1 for each in statistics.quantiles(ratios))
         print(f"{name}: {changes[name]:+.1%} at the median; quartiles {low:+.1%} and {high:+.1%}")
     print(f"a step takes {statistics.median(times['own']):.2f} s; target {TARGET:.0%}")
-    return int(abs(changes["hook"]) > TARGET)
+    return int(abs(changes["probe"]) > TARGET)
 
 
 if __name__ == "__main__":

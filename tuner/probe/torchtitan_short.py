@@ -7,16 +7,23 @@ single turn, whose batch the schedule splits; a short step then takes a schedule
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator
+import sys
+from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
-from . import say, say_whole_steps, settings
+from . import after_import, report
 
 _LINEAR = ("Schedule1F1B", "ScheduleGPipe", "ScheduleInterleaved1F1B")  # from pp micro-batches on
 _WHOLE_STEP = 2  # the first that has optimizer state, and never a timed one
 
 
-def patch_checkpoints(module: Any) -> None:
+def install(counts: Sequence[int], mbs: int) -> None:
+    """Registers the patch. Steps take the two `counts` of micro-batches in turn."""
+    after_import("torchtitan.components.checkpoint", partial(patch_checkpoints, counts, mbs))
+
+
+def patch_checkpoints(counts: Sequence[int], mbs: int, module: Any) -> None:
     """Finds the Trainer among the states to be saved, as its own module runs as `__main__`."""
     original = module.CheckpointManager.__init__
 
@@ -24,9 +31,9 @@ def patch_checkpoints(module: Any) -> None:
         original(manager, *positional, **named)
         trainer = named.get("states", {}).get("train_state")
         if why := _why_whole(trainer):
-            say_whole_steps(why)
+            sys.stdout.write(f"\ntune runs whole steps, as {why}\n")
         else:
-            trainer.train_step = _ShortSteps(trainer).train_step
+            trainer.train_step = _ShortSteps(trainer, counts, mbs).train_step
 
     module.CheckpointManager.__init__ = init
 
@@ -55,7 +62,8 @@ def _initialised(schedule: Any) -> dict[str, bool]:
 class _ShortSteps:
     """Runs a Trainer's steps at two counts in turn, and says each step's count before it."""
 
-    def __init__(self, trainer: Any) -> None:
+    def __init__(self, trainer: Any, counts: Sequence[int], mbs: int) -> None:
+        self._counts, self._mbs = counts, mbs
         self._trainer, self._train_step = trainer, trainer.train_step
         self._turns, self._steps = trainer.gradient_accumulation_steps, 0
         self._whole = trainer.pp_schedule if trainer.parallel_dims.pp_enabled else None
@@ -64,14 +72,13 @@ class _ShortSteps:
             stages = whole._stages if hasattr(whole, "_stages") else whole._stage
             options = {"loss_fn": whole._loss_fn, "scale_grads": whole.scale_grads}
             self._schedules = {
-                count: type(whole)(stages, n_microbatches=count, **options)
-                for count in settings["short_counts"]
+                count: type(whole)(stages, n_microbatches=count, **options) for count in counts
             }
 
     def train_step(self, data: Iterator[Any]) -> Any:
         """Fetches a whole step, so that loading takes its true time, and trains on a part."""
         self._steps += 1
-        trainer, count = self._trainer, settings["short_counts"][self._steps % 2]
+        trainer, count = self._trainer, self._counts[self._steps % 2]
         batches = [next(data) for _ in range(self._turns)]
         if self._whole is None:
             trainer.gradient_accumulation_steps = count
@@ -90,9 +97,9 @@ class _ShortSteps:
     def _feed(self, batches: list[Any], count: int) -> Iterator[Any]:
         """Yields a step's batches, and says how many micro-batches the step runs."""
         trainer = self._trainer
-        say(event="short_step", step=trainer.step, micro_batches=count, mbs=settings["mbs"])
+        report("short_step", step=trainer.step, micro_batches=count, mbs=self._mbs)
         yield from batches[:count]
         # Only a fork that counts its own turns asks for more. Its step is then a whole one.
         trainer.gradient_accumulation_steps = self._turns
-        say(event="short_step", step=trainer.step, micro_batches=self._turns, mbs=settings["mbs"])
+        report("short_step", step=trainer.step, micro_batches=self._turns, mbs=self._mbs)
         yield from batches[count:]

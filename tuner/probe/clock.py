@@ -7,7 +7,7 @@ import time
 from collections import deque
 from typing import Any
 
-from . import say
+from . import report
 
 
 class StepClock:
@@ -23,7 +23,7 @@ class StepClock:
         self._waiting: deque[tuple[Any, dict[str, Any]]] = deque()
 
     def end_step(self, **record: Any) -> None:
-        """Ends a step. The values of its `[tune]` line may be tensors of one element."""
+        """Ends a step. The values of its report may be tensors of one element."""
         # The copies are queued before the event, so they have arrived once it has completed.
         record = {name: _copy_to_host(value) for name, value in record.items()}
         if self._cuda:
@@ -37,7 +37,7 @@ class StepClock:
         while self._waiting and self._waiting[0][0].query():
             end, record = self._waiting.popleft()
             numbers = {k: v.item() if hasattr(v, "item") else v for k, v in record.items()}
-            say(step_s=self._reported.elapsed_time(end) / 1000, **numbers)
+            report("step", step_s=self._reported.elapsed_time(end) / 1000, **numbers)
             self._reported = end
 
     def finish(self) -> None:

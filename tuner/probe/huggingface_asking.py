@@ -1,0 +1,99 @@
+"""Asks Hugging Face's Trainer about its job: the settings, and the model without its weights."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import os
+import sys
+from typing import Any
+
+from . import after_import, leave
+from .asking import answer, plain_fields
+from .huggingface import checkpoints, guard
+
+# What one process with no GPU cannot have. It is reported as given, and then turned off.
+_NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
+_given: dict[str, Any] = {}
+
+
+def install() -> None:
+    """Registers the patches."""
+    after_import("transformers.training_args", _patch_arguments)
+    after_import("transformers.trainer", _patch_trainer)
+    after_import("transformers.modeling_utils", _build_without_weights)
+
+
+def _guard(args: Any) -> None:
+    if strays := guard(args):
+        answer(set_in_code=strays)
+
+
+def _patch_arguments(module: Any) -> None:
+    original = module.TrainingArguments.__post_init__
+
+    def post_init(args: Any) -> None:
+        _guard(args)
+        _given.update({name: getattr(args, name, None) for name in _NEEDS_DEVICES})
+        for field in args.__dataclass_fields__.values():
+            if field.name in _NEEDS_DEVICES:
+                setattr(args, field.name, field.default)
+        args.use_cpu = True
+        original(args)
+        version = sys.modules["transformers"].__version__
+        answer(arguments={**plain_fields(args), **_given}, version=version)
+
+    module.TrainingArguments.__post_init__ = post_init
+
+
+def _build_without_weights(module: Any) -> None:
+    """Has `from_pretrained` build the model on the meta device, from its config alone."""
+
+    def from_pretrained(cls: Any, name: Any = None, *_: Any, **options: Any) -> Any:
+        config = options.get("config")
+        if config is None or isinstance(config, (str, os.PathLike)):
+            config = cls.config_class.from_pretrained(config or name)
+        config.name_or_path = str(name)
+        config._attn_implementation = "eager"  # the fused kernels need a GPU
+        with sys.modules["torch"].device("meta"):
+            model = cls._from_config(config)
+        model.to = lambda *_, **__: model
+        return model
+
+    module.PreTrainedModel.from_pretrained = classmethod(from_pretrained)
+
+
+def _patch_trainer(module: Any) -> None:
+    answer(recomputes_partly=_recomputes_partly(sys.modules["transformers"].PreTrainedModel))
+
+    @functools.wraps(module.Trainer.__init__)
+    def init(trainer: Any, model: Any = None, args: Any = None, *_: Any, **__: Any) -> None:
+        if args is not None:
+            _guard(args)
+        _describe(model, args)
+        leave()
+
+    module.Trainer.__init__ = init
+
+
+def _recomputes_partly(model: type) -> bool:
+    """Whether this transformers can checkpoint only every Nth layer."""
+    names = ("activation_checkpointing_enable", "gradient_checkpointing_enable")
+    methods = [getattr(model, name) for name in names if hasattr(model, name)]
+    return any("every_n_layers" in inspect.signature(each).parameters for each in methods)
+
+
+def _describe(model: Any, args: Any) -> None:
+    if args is not None:
+        answer(arguments={**plain_fields(args), **_given})
+    if model is not None:
+        sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
+        base = model.get_base_model() if hasattr(model, "get_base_model") else model
+        kinds = (each.kind for each in inspect.signature(base.forward).parameters.values())
+        answer(
+            config=model.config.to_dict() if hasattr(model, "config") else None,
+            trainable=sum(size for size, is_trained in sizes if is_trained),
+            frozen=sum(size for size, is_trained in sizes if not is_trained),
+            checkpoints=args is not None and checkpoints(model, args),
+            weighs_tokens=inspect.Parameter.VAR_KEYWORD in kinds,
+        )

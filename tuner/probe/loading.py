@@ -1,0 +1,29 @@
+"""Puts the probe in a folder, from which any Python with that folder on its path loads it."""
+
+from __future__ import annotations
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+# A job may also start an older Python, such as its system's. There it gives way to the user's own.
+_SITECUSTOMIZE = """import os, sys
+if sys.version_info < (3, 8):
+    sys.path.remove(os.path.dirname(__file__))
+    ours = sys.modules.pop("sitecustomize")  # Python 2 clears a module that nothing holds
+    import sitecustomize
+else:
+    import json, tune_probe
+    tune_probe.start(json.loads({instruments!r}))
+"""
+
+
+def write_probe(folder: Path, instruments: Mapping[str, Mapping[str, Any]]) -> None:
+    """Writes the package, and the `sitecustomize` that starts it with these instruments."""
+    (folder / "tune_probe").mkdir(parents=True)
+    for source in Path(__file__).parent.glob("*.py"):
+        shutil.copyfile(source, folder / "tune_probe" / source.name)
+    start = _SITECUSTOMIZE.format(instruments=json.dumps(instruments))
+    (folder / "sitecustomize.py").write_text(start, encoding="utf-8")
