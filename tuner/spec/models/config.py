@@ -3,18 +3,20 @@
 import json
 from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cache
 from pathlib import Path
-from typing import Any, Self, TypeVar
+from typing import Annotated, Any, Generic, Self, TypeVar
 
-from pydantic import TypeAdapter, ValidationError
+from annotated_types import Interval
+from pydantic import StrictInt, StrictStr, TypeAdapter, ValidationError
 
 from tuner.errors import InputError
 from tuner.spec.document import read_text
 
 MOST = 2**24  # as in `Count`
 _Value = TypeVar("_Value")
+_adapter = cache(TypeAdapter)
 
 
 def read_json(path: Path, max_mib: int, kind: str) -> Any:
@@ -25,9 +27,29 @@ def read_json(path: Path, max_mib: int, kind: str) -> Any:
         raise InputError(f"{path}: is not JSON: {error}. Is it the whole file?") from None
 
 
-@cache
-def _adapter(kind: type) -> TypeAdapter[Any]:
-    return TypeAdapter(kind)
+@dataclass(frozen=True)
+class Kind(Generic[_Value]):
+    """What a field may hold: a type for pydantic, and the words for it in an error."""
+
+    annotation: Any
+    wanted: str
+
+
+def whole(least: int = 1, most: int = MOST) -> Kind[int]:
+    """A whole number in a range."""
+    wanted = f"a whole number from {least} to {most:,}"
+    return Kind(Annotated[int, Interval(ge=least, le=most)], wanted)
+
+
+COUNT, COUNT_OR_ZERO = whole(), whole(0)
+# A number of tokens has no upper limit, as it only ever shortens the sequence.
+LENGTH = Kind[int](Annotated[StrictInt, Interval(ge=1)], "a plain whole number above 0")
+NUMBER = Kind[float](float, "a number")
+FLAG = Kind[bool](bool, "true or false")
+TEXT = Kind[str](str, "a name in quotes")
+NAMES = Kind[list[str]](list[StrictStr], "a list of names")
+INTEGERS = Kind[list[int]](list[StrictInt], "a list of whole numbers")
+_OBJECT = Kind[dict[str, Any]](dict, "an object")
 
 
 @dataclass(frozen=True)
@@ -37,6 +59,7 @@ class Config:
     values: Mapping[str, Any]
     path: Path
     prefix: str = ""  # of a section's fields, in errors
+    asked: set[str] = field(default_factory=set)  # the names that were read, in any copy of it
 
     @classmethod
     def of(cls, content: Any, path: Path) -> Self:
@@ -50,7 +73,7 @@ class Config:
     @property
     def family(self) -> str | None:
         """Its `model_type`."""
-        return self.text("model_type")
+        return self.get("model_type", TEXT)
 
     def over(self, defaults: Mapping[str, Any]) -> Self:
         """The config with `defaults` for the keys that it leaves out. A null stays null."""
@@ -62,49 +85,25 @@ class Config:
 
     def section(self, name: str) -> Self:
         """A nested object; an empty one if there is none."""
-        values = self._read(name, dict, "an object") or {}
+        values = self.get(name, _OBJECT) or {}
         return replace(self, values=values, prefix=f"{self.prefix}{name}.")
 
-    def count(self, name: str, least: int = 1, most: int = MOST) -> int | None:
-        """A whole number in a range."""
-        wanted = f"a whole number from {least} to {most:,}"
-        value = self._read(name, int, wanted)
-        if value is not None and not least <= value <= most:
-            raise self.wrong(name, wanted)
-        return value
+    def get(self, name: str, kind: Kind[_Value]) -> _Value | None:
+        """A field's value, which must be of this kind."""
+        self.asked.add(name)
+        if (value := self.values.get(name)) is None:
+            return None
+        if kind is FLAG or not isinstance(value, bool):  # pydantic would take true for 1
+            with suppress(ValidationError, OverflowError):
+                found: _Value = _adapter(kind.annotation).validate_python(value)
+                return found
+        raise self.wrong(name, kind.wanted)
 
-    def needed(self, name: str, least: int = 1) -> int:
+    def needed(self, name: str, kind: Kind[int] = COUNT) -> int:
         """A whole number that must be there."""
-        if (value := self.count(name, least)) is None:
+        if (value := self.get(name, kind)) is None:
             raise self.missing(name)
         return value
-
-    def length(self, name: str) -> int | None:
-        """A number of tokens. It has no upper limit, as it only ever shortens the sequence."""
-        value = self.values.get(name)
-        if value is not None and (type(value) is not int or value < 1):
-            raise self.wrong(name, "a plain whole number above 0")
-        return value
-
-    def number(self, name: str) -> float | None:
-        """Any number."""
-        return self._read(name, float, "a number")
-
-    def flag(self, name: str) -> bool | None:
-        """True or false."""
-        return self._read(name, bool, "true or false")
-
-    def text(self, name: str) -> str | None:
-        """A string."""
-        return self._read(name, str, "a name in quotes")
-
-    def listed(self, name: str, kind: type[_Value]) -> list[_Value] | None:
-        """A list of strings or of whole numbers."""
-        wanted = f"a list of {'names' if kind is str else 'whole numbers'}"
-        values = self._read(name, list, wanted)
-        if values and any(type(each) is not kind for each in values):
-            raise self.wrong(name, wanted)
-        return values
 
     def missing(self, name: str) -> InputError:
         """The error for a field that is left out or null."""
@@ -118,12 +117,3 @@ class Config:
         return InputError(
             f"{self.path}: {self.prefix}{name}: must be {wanted}, not {shown}. Correct it."
         )
-
-    def _read(self, name: str, kind: type[_Value], wanted: str) -> _Value | None:
-        if (value := self.values.get(name)) is None:
-            return None
-        if kind is bool or not isinstance(value, bool):  # pydantic would take true for 1
-            with suppress(ValidationError, OverflowError):
-                found: _Value = _adapter(kind).validate_python(value)  # type: ignore[arg-type]
-                return found
-        raise self.wrong(name, wanted)

@@ -4,7 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-from tuner.spec.models.config import Config
+from tuner.spec.models.config import (
+    COUNT,
+    FLAG,
+    INTEGERS,
+    LENGTH,
+    NAMES,
+    NUMBER,
+    Config,
+    Kind,
+    whole,
+)
 from tuner.spec.models.model import MOST_LAYERS
 
 Keys: TypeAlias = dict[str, Any]
@@ -12,13 +22,15 @@ Rule: TypeAlias = Callable[[Config, Keys], Keys]
 
 _NEEDED = ("layers", "hidden", "heads", "vocab")
 _MAY_BE_NULL = ("kv_heads", "head_size", "q_rank")  # where a null does not mean the default
-_READERS: dict[str, Callable[[Config, str], Any]] = {
-    "layers": lambda config, name: config.count(name, most=MOST_LAYERS),
-    "seq": Config.length,
-    **dict.fromkeys(("tied_embeddings", "qkv_bias", "qk_norm"), Config.flag),
-    **dict.fromkeys(("dropout", "rope_theta", "rotary_share", "norm_eps"), Config.number),
+_KINDS: dict[str, Kind[Any]] = {  # of the keys that are not plain counts
+    "layers": whole(most=MOST_LAYERS),
+    "seq": LENGTH,
+    **dict.fromkeys(("tied_embeddings", "qkv_bias", "qk_norm"), FLAG),
+    **dict.fromkeys(("dropout", "rope_theta", "rotary_share", "norm_eps"), NUMBER),
 }
+_KIND_OF_TYPE: dict[type, Kind[Any]] = {bool: FLAG, int: COUNT, list: INTEGERS}
 # Settings that change the parameters or the work, each with the value that changes nothing.
+# Another value makes the model rough, unless its family reads that setting.
 _PLAIN: dict[str, object] = {"mlp_bias": False, "add_cross_attention": False, "qkv_bias": True}
 _PLAIN |= {"use_parallel_residual": True, "use_sliding_window": False, "num_channels": 3}
 _PLAIN |= {"decoder_sparse_step": 1, "mlp_only_layers": []}
@@ -31,7 +43,6 @@ class Family:
     fixed: Keys  # what it has, unless its config says otherwise
     names: Mapping[str, str]  # our keys, in its config's names
     rules: Sequence[Rule] = ()  # each gives more keys, from the config and the keys so far
-    handles: Sequence[str] = ()  # the settings in `_PLAIN` that it reads, and `attention_bias`
     defaults: Keys = field(default_factory=dict)  # of its config class, in its names
     nested: Keys = field(default_factory=dict)  # more of them, for when it is a `text_config`
 
@@ -40,12 +51,11 @@ class Family:
         config = in_older_names(config).over(self.defaults)
         model = dict(self.fixed)
         for ours, theirs in self.names.items():
-            if (value := _READERS.get(ours, Config.count)(config, theirs)) is not None:
+            if (value := config.get(theirs, _KINDS.get(ours, COUNT))) is not None:
                 model[ours] = value
-            elif self.defaults.get(theirs) and ours not in _MAY_BE_NULL:
+            is_needed = ours in _NEEDED or (self.defaults.get(theirs) and ours not in _MAY_BE_NULL)
+            if is_needed and ours not in model:
                 raise config.missing(theirs)
-        for ours in (each for each in _NEEDED if each not in model):
-            raise config.missing(self.names[ours])
         if self.defaults and "head_size" not in model and model["hidden"] % model["heads"]:
             model["head_size"] = head_size(model)
         for rule in self.rules:
@@ -53,16 +63,10 @@ class Family:
             extra = model.get("extra_weights", 0) + more.get("extra_weights", 0)
             model = without_unset(model | more | {"extra_weights": extra or None})
         for name, plain in (_PLAIN | {"attention_bias": model["arch"] != "llama"}).items():
-            if name not in self.handles and _differs(config, name, plain):
+            kind = _KIND_OF_TYPE[type(plain)]
+            if name not in config.asked and config.get(name, kind) not in (None, plain):
                 model["rough"] = True
         return model
-
-
-def _differs(config: Config, name: str, plain: object) -> bool:
-    if isinstance(plain, list):
-        return bool(config.listed(name, int))
-    value = config.flag(name) if isinstance(plain, bool) else config.count(name)
-    return value not in (None, plain)
 
 
 def without_unset(model: Keys) -> Keys:
@@ -97,16 +101,20 @@ def head_size(model: Keys) -> int:
     return int(model.get("head_size") or max(1, model["hidden"] // model["heads"]))
 
 
-def windows(config: Config, model: Keys, window: int | None, usual_layers: int) -> Keys:
-    """The keys for a window on the layers that `layer_types` names, or else on `usual_layers`."""
-    if not window:
+def windows(config: Config, model: Keys, full: int = 0, name: str = "sliding_window") -> Keys:
+    """The keys for a window on the layers that `layer_types` names, or else on all but `full`."""
+    if not (window := config.get(name, LENGTH)):
         return {}
-    types = config.listed("layer_types", str)
+    types = config.get("layer_types", NAMES)
     if types is not None and len(types) != model["layers"]:
         raise config.wrong("layer_types", f"one name for each of the {model['layers']} layers")
-    count = usual_layers if types is None else len(types) - types.count("full_attention")
-    some = count if count < model["layers"] else None
-    return {"window": window, "window_layers": some} if count > 0 else {}
+    return window_keys(model, window, full if types is None else types.count("full_attention"))
+
+
+def window_keys(model: Keys, window: int, full: int) -> Keys:
+    """The keys for a window on all layers but `full`."""
+    count = model["layers"] - full
+    return {"window": window, "window_layers": count if full else None} if count > 0 else {}
 
 
 def mixture(model: Keys, dense_layers: int, dense_ffn: int, shared_ffn: int = 0) -> Keys:

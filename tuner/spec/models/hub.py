@@ -10,7 +10,7 @@ from pydantic import ValidationError
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB
 from tuner.spec.models import rough
-from tuner.spec.models.config import Config, read_json
+from tuner.spec.models.config import FLAG, LENGTH, Config, read_json
 from tuner.spec.models.families import COSTED, TRAINED, WRAPPERS
 from tuner.spec.models.family import Keys
 from tuner.spec.models.model import Model
@@ -75,9 +75,11 @@ def model_of_config(
         model["variant"] = name
     if text is not whole and whole.family not in WRAPPERS:
         model["rough"] = True  # nothing is known of what surrounds the text model
+    if name in COSTED and model.get("experts") == 1:
+        model["rough"] = True  # one expert still has a router, which a plain MLP does not
     if model["arch"] != "vit":
         # Within Mistral's window, the model is one that the built-in trainer has.
-        window = text.length("sliding_window") if name in ("mistral", "mixtral") else None
+        window = text.get("sliding_window", LENGTH) if name in ("mistral", "mixtral") else None
         model["seq"] = seq or min(model.get("seq", _USUAL_SEQ), window or _USUAL_SEQ, _USUAL_SEQ)
         if model.get("window", 0) >= model["seq"]:
             model = {k: v for k, v in model.items() if k not in ("window", "window_layers")}
@@ -98,7 +100,7 @@ def _text_model(config: Config) -> tuple[str, Config]:
         raise config.missing(_SECTIONS[0])
     text = config.section(key)
     name = text.family or WRAPPERS.get(family, "")
-    tied = config.flag("tie_word_embeddings")
+    tied = config.get("tie_word_embeddings", FLAG)
     text = text.over({} if tied is None else {"tie_word_embeddings": tied})
     return name, text.over(_FAMILIES[name].nested) if name in _FAMILIES else text
 

@@ -6,8 +6,18 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.spec.models.config import MOST, Config, read_json
-from tuner.spec.models.family import Keys, head_size, mixture, without_unset
+from tuner.spec.models.config import (
+    COUNT_OR_ZERO,
+    FLAG,
+    INTEGERS,
+    MOST,
+    NAMES,
+    TEXT,
+    Config,
+    read_json,
+    whole,
+)
+from tuner.spec.models.family import Keys, head_size, mixture, window_keys, without_unset
 from tuner.spec.models.model import MOST_LAYERS, MOST_SCALE, Model
 
 _INDEX = "model.safetensors.index.json"
@@ -52,15 +62,16 @@ def nearest_llama(config: Config) -> Keys:
         config = config.over(config.section(section).values)
     if pattern := _pattern(config):
         config = config.over({"num_hidden_layers": len(pattern)})
-    layers, hidden, vocab = (_needed(config, key) for key in ("layers", "hidden", "vocab"))
+    layers = _needed(config, "layers", MOST_LAYERS)
+    hidden, vocab = _needed(config, "hidden"), _needed(config, "vocab")
     heads = _size(config, "heads", 1) or max(1, hidden // _USUAL_HEAD_SIZE)
     model: Keys = {"arch": "llama", "rough": True, "hidden": hidden, "vocab": vocab, "heads": heads}
     model |= {
-        "layers": layers * (2 if config.flag("is_encoder_decoder") else 1),
+        "layers": layers * (2 if config.get("is_encoder_decoder", FLAG) else 1),
         "seq": _size(config, "seq", most=_MOST_PARAMETERS),
         "head_size": _size(config, "head_size"),
         # transformers 4 leaves this key out where it is true.
-        "tied_embeddings": config.flag("tie_word_embeddings") is not False,
+        "tied_embeddings": config.get("tie_word_embeddings", FLAG) is not False,
     }
     model |= _attention(config, model) | _mlp(config, model)
     return without_unset(model | ({"pattern": pattern} if pattern else _window(config, model)))
@@ -68,31 +79,27 @@ def nearest_llama(config: Config) -> Keys:
 
 def _pattern(config: Config) -> str | None:
     """The layers of a hybrid such as Nemotron-H, in which an MLP is a layer of its own."""
-    types = config.listed("layers_block_type", str) or []
+    types = config.get("layers_block_type", NAMES) or []
     if {"mlp", "moe"} & {*types}:
         return "".join(_SYMBOLS.get(each, "M") for each in types)
-    return config.text("hybrid_override_pattern")
+    return config.get("hybrid_override_pattern", TEXT)
 
 
 def _size(config: Config, key: str, least: int = -1, most: int = MOST) -> int | None:
     """A size under any of its names. 0 and -1 mean none; of a list by layer, the largest."""
     name = config.first(*_ALIASES[key].split())
-    if isinstance(config.values.get(name), list) and (each := config.listed(name, int)):
+    if isinstance(config.values.get(name), list) and (each := config.get(name, INTEGERS)):
         config = replace(config, values={name: max(each)})
-    value = config.count(name, least, most) if name else None
+    value = config.get(name, whole(least, most))
     return value if value and value > 0 else None
 
 
-def _needed(config: Config, key: str) -> int:
-    names = _ALIASES[key].split()
-    value = config.count(
-        config.first(*names) or names[0], 1, MOST_LAYERS if key == "layers" else MOST
-    )
-    if value is None:
+def _needed(config: Config, key: str, most: int = MOST) -> int:
+    if (value := _size(config, key, 1, most)) is None:
         raise InputError(
-            f"{config.path}: {config.prefix}{names[0]} is missing. tune does not know this "
-            "family, and needs its layers, hidden size and vocabulary to estimate it. Set the "
-            "field, or describe the model in a spec."
+            f"{config.path}: {config.prefix}{_ALIASES[key].split()[0]} is missing. tune does not "
+            "know this family, and needs its layers, hidden size and vocabulary to estimate it. "
+            "Set the field, or describe the model in a spec."
         )
     return value
 
@@ -102,7 +109,7 @@ def _attention(config: Config, model: Keys) -> Keys:
         keys = {key: _size(config, key) for key in ("q_rank", "rope_head_size", "value_head_size")}
         return keys | {"kv_rank": rank, "head_size": _size(config, "key_size") or head_size(model)}
     # Falcon's newer models keep `multi_query` on, and ignore it.
-    has_one = config.flag("multi_query") and not config.flag("new_decoder_architecture")
+    has_one = config.get("multi_query", FLAG) and not config.get("new_decoder_architecture", FLAG)
     stated = 1 if has_one else _size(config, "kv_heads")
     kv_heads = stated if stated and model["heads"] % stated == 0 else None
     return {"kv_heads": kv_heads, "head_size": head_size(model)}
@@ -112,24 +119,25 @@ def _window(config: Config, model: Keys) -> Keys:
     """The layers without full attention. A recurrent one is taken for a short window."""
     layers = model["layers"]
     window = _size(config, "window", most=_MOST_PARAMETERS)
-    window = None if config.flag("use_sliding_window") is False else window
-    if types := config.listed(config.first("layer_types", "layers_block_type"), str):
+    window = None if config.get("use_sliding_window", FLAG) is False else window
+    if types := config.get(config.first("layer_types", "layers_block_type"), NAMES):
         others = [each for each in types if each not in _FULL]
         is_recurrent = any("attention" not in each or "linear" in each for each in others)
         count = round(layers * len(others) / len(types))
-    elif interval := config.count(config.first("full_attention_interval", "attn_layer_period"), 0):
+    elif interval := config.get(
+        config.first("full_attention_interval", "attn_layer_period"), COUNT_OR_ZERO
+    ):
         is_recurrent, count = True, layers - layers // interval
     else:
         is_recurrent, count = not _size(config, "heads"), layers
     window = window or (_RECURRENT_CHUNK if is_recurrent else None)
-    some = count if count < layers else None
-    return {"window": window, "window_layers": some} if window and count else {}
+    return window_keys(model, window, layers - count) if window else {}
 
 
 def _mlp(config: Config, model: Keys) -> Keys:
     stated, experts = _size(config, "ffn"), _size(config, "experts") or 1
     ffn = stated or 4 * model["hidden"]
-    if experts == 1 or config.flag("is_moe") is False:
+    if experts == 1 or config.get("is_moe", FLAG) is False:
         if stated and _is_gated(config):
             return {"ffn": ffn}
         # Three matrices with the weights of two. The same values of mp still divide the width.
@@ -153,12 +161,12 @@ def _is_gated(config: Config) -> bool:
     return "rms_norm_eps" in config.values and "gelu" in activation
 
 
-def scale_of(model: Model, whole: Config, text: Config, parameters: int | None) -> Keys:
+def scale_of(model: Model, outer: Config, text: Config, parameters: int | None) -> Keys:
     """The `weight_scale` that gives the model its true number of parameters, if that is known."""
-    source = f"{whole.path}: the trainer counted"
-    if parameters is None and (index := _index_beside(whole.path)):
+    source = f"{outer.path}: the trainer counted"
+    if parameters is None and (index := _index_beside(outer.path)):
         source = f"{index}: metadata gives"
-        parameters = _indexed_parameters(index, whole.over(text.values))
+        parameters = _indexed_parameters(index, outer.over(text.values))
     if parameters is None:
         return {}
     layer = model.architecture.layer
@@ -184,10 +192,10 @@ def _indexed_parameters(index: Path, config: Config) -> int | None:
     metadata = Config.of(read_json(index, _INDEX_MIB, "checkpoint's index"), index)
     metadata = metadata.section("metadata")
     quantized = config.section("quantization_config")
-    if quantized.values and quantized.text("quant_method") != "fp8":
+    if quantized.values and quantized.get("quant_method", TEXT) != "fp8":
         return None  # several weights are packed into each element
-    if count := metadata.count("total_parameters", most=_MOST_PARAMETERS):
+    if count := metadata.get("total_parameters", whole(most=_MOST_PARAMETERS)):
         return count
-    size = metadata.count("total_size", most=_MOST_PARAMETERS)
-    element = _DTYPE_BYTES.get(config.text(config.first("dtype", "torch_dtype")) or "")
+    size = metadata.get("total_size", whole(most=_MOST_PARAMETERS))
+    element = _DTYPE_BYTES.get(config.get(config.first("dtype", "torch_dtype"), TEXT) or "")
     return size // element if size and element and not quantized.values else None
