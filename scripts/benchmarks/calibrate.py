@@ -15,14 +15,15 @@ from scipy.optimize import least_squares, minimize
 from scipy.special import ndtr
 
 from tuner.cost.arrays import Array, Indices
-from tuner.cost.calibration import FILE, SPREADS, Calibration, Constants, Errors, Published
+from tuner.cost.calibration import FILE, Calibration, Constants, Errors, Published
 from tuner.cost.cases import case_of_row
 from tuner.cost.forecast import Accuracy, Forecast
-from tuner.cost.timing import Scales, timing
+from tuner.cost.timing import SPREADS, timing
 from tuner.tables.rows import Row
 
 NEUTRAL = Calibration(
-    general=Constants(scales=Scales()._asdict(), state_slack=0, activation_slack=0), trainers={}
+    general=Constants(scales=dict.fromkeys(SPREADS, 1.0), state_slack=0, activation_slack=0),
+    trainers={},
 )
 TIME_ERROR = 0.05  # of a contender, where the model holds
 GENERAL_SHARE, TRAINER_SHARE = 0.3, 0.18  # of `SPREADS`, as priors
@@ -62,11 +63,11 @@ def runs_of(tables: Tables, trainers: list[str]) -> Runs:
 def fit_scales(runs: Runs, trainers: int) -> Array:
     """Logarithms: a row for the general values, and one for each trainer."""
     ran = runs.share > 0
-    work, table, trainer = runs.forecast.work.take(ran), runs.table[ran], runs.trainer[ran]
+    timed, table, trainer = runs.forecast.take(ran), runs.table[ran], runs.trainer[ran]
     measured = np.log([row.step_s for row in runs.rows if row.rate])
     weight = runs.weight[ran] * (0.1 + runs.share[ran] ** 2)
     count = (1 + trainers) * len(SPREADS)
-    spreads = np.array([GENERAL_SHARE, *[TRAINER_SHARE] * trainers])[:, None] * SPREADS
+    spreads = np.array([GENERAL_SHARE, *[TRAINER_SHARE] * trainers])[:, None] * [*SPREADS.values()]
 
     def logs_of(flat: Array) -> Array:
         logs = flat[:count].reshape(spreads.shape) * spreads
@@ -75,7 +76,7 @@ def fit_scales(runs: Runs, trainers: int) -> Array:
 
     def residuals(flat: Array) -> Array:
         scales = np.exp(logs_of(flat)[1 + trainer]).T
-        errors = np.log(timing(work, Scales(*scales)).total) - measured
+        errors = np.log(timing(timed.knobs, timed.work, scales).total) - measured
         errors += flat[count:][table] * SITE_SPREAD
         # Cauchy's loss: some published runs are ten times slower than their neighbours.
         losses = np.sign(errors) * np.sqrt(weight * 2 * np.log1p((errors / TIME_ERROR) ** 2))
@@ -111,7 +112,7 @@ def calibrate(tables: Tables) -> Calibration:
     runs = runs_of(tables, trainers)
     general, *each = (
         Constants(
-            scales=dict(zip(Scales._fields, np.exp(logs).round(3).tolist(), strict=True)),
+            scales=dict(zip(SPREADS, np.exp(logs).round(3).tolist(), strict=True)),
             state_slack=round(slack[0], 3),
             activation_slack=round(slack[1], 3),
         )

@@ -1,6 +1,6 @@
 """Layouts as columns: arrays with one value for each layout, so all are computed at once."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields
 from functools import cached_property, reduce
 from operator import attrgetter
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tuner.knobs.knob import Knob, Value
-from tuner.knobs.layout import Layout
+from tuner.knobs.layout import CORE_BY_NAME, Layout
 from tuner.knobs.switches import ETP, RECOMPUTE_BLOCK, RECOMPUTE_EVERY, SWITCHES
 
 Array = NDArray[np.floating]
@@ -20,12 +20,14 @@ Indices = NDArray[np.intp]
 
 @dataclass(frozen=True)
 class Columns:
-    """A table of layouts. Each field is an array with layouts on its last axis, or `Columns`."""
+    """A table: arrays with layouts on their last axis, and `Columns` or dicts of such arrays."""
 
     def take(self, chosen: Indices | Mask | slice) -> Self:
         """Returns the same columns for the chosen layouts only."""
 
         def taken(column: Any) -> Any:
+            if isinstance(column, dict):
+                return {name: taken(each) for name, each in column.items()}
             return column.take(chosen) if isinstance(column, Columns) else column[..., chosen]
 
         return type(self)(*(taken(getattr(self, field.name)) for field in fields(self)))
@@ -35,6 +37,8 @@ class Columns:
         """Concatenates the layouts of several tables, in order."""
 
         def join(columns: list[Any]) -> Any:
+            if isinstance(columns[0], dict):
+                return {name: join([each[name] for each in columns]) for name in columns[0]}
             is_nested = isinstance(columns[0], Columns)
             return columns[0].joined(columns) if is_nested else np.concatenate(columns, axis=-1)
 
@@ -145,3 +149,10 @@ def own_columns(layouts: Sequence[Layout], knobs: Sequence[Knob]) -> Array:
     ]
     columns: Array = np.array(rows, dtype=np.float64).reshape(len(owns), len(knobs))[places].T
     return columns
+
+
+def group_ids(layouts: Sequence[Layout], ignored: Collection[str]) -> Array:
+    """A number that is the same in layouts that differ only in the knobs of these names."""
+    core = attrgetter(*(name for name in CORE_BY_NAME if name not in ignored))
+    owns = {own: tuple(p for p in own if p[0] not in ignored) for own in {x.own for x in layouts}}
+    return np.array([hash((core(x), owns[x.own])) >> 12 for x in layouts], float)  # 52 bits

@@ -3,48 +3,20 @@
 `scripts/bench calibrate` writes calibration.json.
 """
 
+from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from tuner.cost.timing import Scales
+from tuner.cost.cases import Setting
 from tuner.spec.fields import Frozen
 
 FILE = Path(__file__).with_name("calibration.json")
-
-# Assumed standard deviations of each scale's logarithm. Rates of the device are known best; the
-# network and the host depend on the site and on the trainer's code.
-SPREADS = Scales(
-    matmul=0.07,
-    fp8=0.15,
-    casts=0.5,
-    operands=0.25,
-    tails=0.3,
-    flash=0.2,
-    scores=0.2,
-    elementwise=0.25,
-    eager=0.5,
-    routing=0.5,
-    accumulate=0.3,
-    loss=0.3,
-    launch=0.25,
-    routing_launch=0.5,
-    collective_launch=0.3,
-    link=0.3,
-    network=0.6,
-    latency=0.5,
-    dispatch=0.5,
-    transfer=0.4,
-    hop=0.45,
-    lockstep=0.8,
-    reduce=0.3,
-    optimizer=0.4,
-)
 
 
 class Constants(Frozen):
     """The fitted constants of the time and memory models, for one trainer or in general."""
 
-    scales: dict[str, float]  # by the fields of `Scales`
+    scales: dict[str, float]  # by the keys of `timing.SPREADS`
     # What a run needs beyond the counted tensors, as a share of them. It is mostly memory
     # fragmentation, which comes from what is freed and allocated again.
     state_slack: float
@@ -67,6 +39,17 @@ class Errors(Frozen):
     experts: tuple[float, float] = (1, 1)
 
 
+@dataclass(frozen=True)
+class Backing:
+    """The published runs that resemble a setting. All counts are of its kind: dense or experts."""
+
+    low: float  # factors on a predicted step time, between which 80% of such runs fell
+    high: float
+    runs: int  # of this trainer on this GPU
+    runs_of_trainer: int
+    runs_on_gpu: int
+
+
 class Calibration(Frozen):
     """The fitted constants of all trainers, as calibration.json holds them."""
 
@@ -79,6 +62,19 @@ class Calibration(Frozen):
     def of(self, trainer: str) -> Constants:
         """Returns the trainer's own constants, or the general ones if it has none."""
         return self.trainers.get(trainer, self.general)
+
+    def backing(self, setting: Setting) -> Backing:
+        """How far a step time may be off: further for a trainer without constants of its own."""
+        has_experts = bool(setting.model.layer.routers)
+        alike = [each for each in self.published if each.has_experts == has_experts]
+        of_trainer = [each for each in alike if each.trainer == setting.trainer]
+        errors = self.errors if of_trainer else self.general_errors
+        return Backing(
+            *(errors.experts if has_experts else errors.dense),
+            runs=sum(each.runs for each in of_trainer if each.profile == setting.profile.name),
+            runs_of_trainer=sum(each.runs for each in of_trainer),
+            runs_on_gpu=sum(each.runs for each in alike if each.profile == setting.profile.name),
+        )
 
 
 @cache

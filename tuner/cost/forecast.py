@@ -9,25 +9,24 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from operator import attrgetter
+from itertools import groupby
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask, own_columns
+from tuner.cost.arrays import Array, Columns, LayoutColumns, Mask, group_ids, own_columns
 from tuner.cost.calibration import Calibration
 from tuner.cost.cases import Case, Setting
 from tuner.cost.engines import engine_of, has_engine
 from tuner.cost.memory.peak import Tensors, limit_mib, tensors_of
-from tuner.cost.timing import Scales, Timing, timing
+from tuner.cost.timing import SPREADS, Timing, timing
 from tuner.cost.work import Work, work_of
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE_BY_NAME, Layout
+from tuner.knobs.layout import Layout
 from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.tables.rows import Row
 
 _ROUGH_MODEL, _STRANGE_TRAINER = 0.25, 0.05  # their `doubt`; assumed
 _FEW_VALUES = 8
-_CORE_VALUES = attrgetter(*CORE_BY_NAME)
 _CPU_SLACK = 0.06  # malloc's and gloo's, measured by lowering the cap until a run fails
 
 
@@ -59,9 +58,7 @@ class OwnColumns(Columns):
         sds = np.array(
             [(k.time_sd, k.memory_sd, k.distance / np.sqrt(2)) for k, _ in rows], has.dtype
         )
-        names = {knob.name for knob in knobs if knob.level == "switch"}
-        owns = {own: tuple(p for p in own if p[0] not in names) for own in {x.own for x in layouts}}
-        structure = np.array([hash((_CORE_VALUES(x), owns[x.own])) >> 12 for x in layouts], float)
+        structure = group_ids(layouts, {knob.name for knob in knobs if knob.level == "switch"})
         time, memory, distance = (each[:, None] * has for each in sds.reshape(-1, 3).T)
         unmodelled = has[[knob.name not in SWITCHES_BY_NAME for knob, _ in rows]]
         return cls(time, memory, distance, unmodelled, structure)
@@ -73,14 +70,14 @@ class Forecast(Columns):
 
     knobs: LayoutColumns
     work: Work
-    scales: Array  # a row for each field of `Scales`
+    scales: Array  # a row for each of `SPREADS`
     tensors: Tensors
     slack_mib: Array
     limit_mib: Array  # on the tensors and the slack together; infinite where there is none
     tokens: Array  # in a step
     peak_error: Array  # of the peak that the trainer would report
     doubt: Array  # 0 for a known trainer and model, and up to 1 for a model that is a guess
-    own: "OwnColumns"
+    own: OwnColumns
 
     @classmethod
     def of(
@@ -88,13 +85,11 @@ class Forecast(Columns):
     ) -> "Forecast":
         """Predicts each case, in the order given. `own_knobs` are those that no model covers."""
         places: defaultdict[Setting, list[int]] = defaultdict(list)
-        setting, members = None, []
-        for place, case in enumerate(cases):
-            if case.setting is not setting:  # hashing one is slow, and a job's cases share theirs
-                setting, members = case.setting, places[case.setting]
-            members.append(place)
+        # Hashing a setting is slow, and a job's cases share theirs.
+        for setting, run in groupby(range(len(cases)), key=lambda n: cases[n].setting):
+            places[setting] += run
         parts = [
-            cls._in_one_setting(setting, [cases[n].layout for n in members], calibration, own_knobs)
+            cls.of_layouts(setting, [cases[n].layout for n in members], calibration, own_knobs)
             for setting, members in places.items()
         ]
         if len(parts) == 1:
@@ -102,16 +97,17 @@ class Forecast(Columns):
         return cls.joined(parts).take(np.argsort(np.concatenate(list(places.values()))))
 
     @classmethod
-    def _in_one_setting(
+    def of_layouts(
         cls,
         setting: Setting,
         layouts: Sequence[Layout],
         calibration: Calibration,
-        own_knobs: Sequence[Knob],
+        own_knobs: Sequence[Knob] = (),
     ) -> "Forecast":
+        """Predicts layouts that share one setting."""
         x = LayoutColumns.of(layouts)
         constants, tensors = calibration.of(setting.trainer), tensors_of(setting, x)
-        scales = np.array([[constants.scales[name]] for name in Scales._fields])
+        scales = np.array([[constants.scales[name]] for name in SPREADS])
         slack_mib = constants.state_slack * tensors.state
         slack_mib += constants.activation_slack * (tensors.total - tensors.state)
         return cls(
@@ -133,7 +129,7 @@ class Forecast(Columns):
     @cached_property
     def timing(self) -> Timing:
         """The predicted seconds of a step, by kind of work."""
-        return timing(self.work, Scales(*self.scales))
+        return timing(self.knobs, self.work, self.scales)
 
     @property
     def step_s(self) -> Array:

@@ -31,42 +31,41 @@ class Links:
 
         `whole_bytes` is the unsharded size over all `calls`, whose number adds only latency.
         """
-        profile = self.setting.profile
-        local = np.clip(np.floor(self.linked / stride), 1, ranks)
+        local = self._local(ranks, stride)
         nodes = np.ceil(ranks / local)
         # The group's ranks on a node share the crossing, each through its own port.
-        inside = whole_bytes * (local - 1) / local / (profile.link_gb_s * 1e9)
-        across = whole_bytes * (nodes - 1) / nodes / local / (profile.network_gb_s * 1e9)
-        # Each step of a ring waits for its slowest hop.
-        hop_us = np.where(nodes > 1, profile.network_latency_us, profile.link_latency_us)
-        latency_us = np.minimum(ranks - 1, _LONGEST_RING) * hop_us
-        return np.array([inside, across, calls * latency_us * 1e-6])
+        inside, across = (local - 1) / local, (nodes - 1) / nodes / local
+        hops = calls * np.minimum(ranks - 1, _LONGEST_RING)
+        return self._seconds(whole_bytes * inside, whole_bytes * across, hops, nodes > 1)
 
     def all_to_all(self, own_bytes: Array, ranks: Array, stride: Array, calls: int = 1) -> Array:
         """An all-to-all. Each rank sends each other an equal share, so crossings are not pooled.
 
         `own_bytes` is what one rank holds over all `calls`. The `ranks` lie `stride` apart.
         """
-        profile = self.setting.profile
-        local = np.clip(np.floor(self.linked / stride), 1, ranks)
-        inside = own_bytes * (local - 1) / ranks / (profile.link_gb_s * 1e9)
-        across = own_bytes * (ranks - local) / ranks / (profile.network_gb_s * 1e9)
-        hop_us = np.where(ranks > local, profile.network_latency_us, profile.link_latency_us)
-        return np.array([inside, across, calls * (ranks - 1) * hop_us * 1e-6])
+        local = self._local(ranks, stride)
+        inside, across = own_bytes * (local - 1) / ranks, own_bytes * (ranks - local) / ranks
+        return self._seconds(inside, across, calls * (ranks - 1), ranks > local)
 
     def dispatch(self, token_bytes: Array, copies: float, ranks: Array, stride: Array) -> Array:
         """DeepEP's all-to-all: a token crosses once to each node that has one of its experts."""
-        nodes = np.ceil(ranks / np.clip(np.floor(self.linked / stride), 1, ranks))
-        inside, across, _ = self.all_to_all(token_bytes * copies, ranks, stride)
+        nodes = np.ceil(ranks / self._local(ranks, stride))
+        inside, across, latency = self.all_to_all(token_bytes * copies, ranks, stride)
         reached = nodes * (1 - (1 - 1 / nodes) ** max(copies, 1))
-        profile = self.setting.profile
-        hop_us = np.where(nodes > 1, profile.network_latency_us, profile.link_latency_us)
-        return np.array([inside, across * reached / max(copies, 1), (ranks > 1) * hop_us * 1e-6])
+        one_hop = latency / np.maximum(1, ranks - 1)
+        return np.array([inside, across * reached / max(copies, 1), one_hop])
 
-    def hop(self, sent_bytes: Array, crosses_nodes: Array) -> Array:
-        """A point-to-point transfer between two stages. `crosses_nodes` is 0 or 1."""
+    def hop(self, sent_bytes: Array, crosses: Array) -> Array:
+        """A point-to-point transfer between two stages. `crosses` is 1 across nodes, or else 0."""
+        return self._seconds((1 - crosses) * sent_bytes, crosses * sent_bytes, 1, crosses > 0)
+
+    def _local(self, ranks: Array, stride: Array) -> Array:
+        """How many of a group's ranks the fast links join."""
+        return np.clip(np.floor(self.linked / stride), 1, ranks)
+
+    def _seconds(self, inside: Array, across: Array, hops: Array | int, crosses: Mask) -> Array:
+        """The rows for these bytes. Each of the `hops` waits for the group's slowest link."""
         profile = self.setting.profile
-        inside = (1 - crosses_nodes) * sent_bytes / (profile.link_gb_s * 1e9)
-        across = crosses_nodes * sent_bytes / (profile.network_gb_s * 1e9)
-        latency_us = np.where(crosses_nodes, profile.network_latency_us, profile.link_latency_us)
-        return np.array([inside, across, latency_us * 1e-6])
+        hop_s = np.where(crosses, profile.network_latency_us, profile.link_latency_us) * 1e-6
+        link, network = profile.link_gb_s * 1e9, profile.network_gb_s * 1e9
+        return np.array([inside / link, across / network, hops * hop_s])

@@ -1,14 +1,13 @@
 """Every valid layout ranked with no device, and what trials of them would cost."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from tuner.cost.arrays import Array
-from tuner.cost.backing import Backing
-from tuner.cost.calibration import fitted
-from tuner.cost.cases import Case, Setting
+from tuner.cost.calibration import Backing, fitted
+from tuner.cost.cases import Setting
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import enumerate_layouts, is_listed
@@ -65,8 +64,8 @@ class Plan:
     def of(cls, problem: Problem, setting: Setting, layouts: list[Layout] | None = None) -> "Plan":
         """Predicts and ranks the given layouts, or else every valid one."""
         layouts = layouts or enumerate_layouts(problem)
-        forecast = Forecast.of([Case(setting, layout) for layout in layouts], fitted())
-        return cls._ranked(problem, setting, layouts, forecast)
+        forecast = Forecast.of_layouts(setting, layouts, fitted())
+        return cls(problem, setting, layouts, forecast).with_forecast(forecast)
 
     @classmethod
     def with_switches(cls, problem: Problem, setting: Setting) -> "Plan":
@@ -79,24 +78,21 @@ class Plan:
         is_near = forecast.needed_mib < _NEARLY * forecast.limit_mib
         rate = forecast.tokens / forecast.step_s * is_near
         places = {*range(_SWITCHED), *np.argsort(-rate, kind="stable")[:_SWITCHED].tolist()}
-        known, best = set(plan.layouts), [plan.layouts[n] for n in sorted(places) if n < len(rate)]
-        found = []
-        for layout in best:
-            variant = layout
-            for _ in range(_ROUNDS):  # it keeps its place in a tie, as the sort is stable
-                variant = cls.of(problem, setting, [variant, *switches.neighbours(variant)])._first
-            found += [variant] * (variant not in known and is_listed(variant, problem))
-            known.add(variant)
+        best = [plan.layouts[n] for n in sorted(places) if n < len(rate)]
+        for _ in range(_ROUNDS):  # each keeps its place in a tie, as the sort is stable
+            best = [cls.of(problem, setting, [x, *switches.neighbours(x)])._first for x in best]
+        known = set(plan.layouts)
+        found = [x for x in dict.fromkeys(best) if x not in known and is_listed(x, problem)]
         if not found:
             return plan
-        more = Forecast.of([Case(setting, layout) for layout in found], fitted())
-        return cls._ranked(
-            problem, setting, plan.layouts + found, Forecast.joined([forecast, more])
-        )
+        forecast = Forecast.joined([forecast, Forecast.of_layouts(setting, found, fitted())])
+        return replace(plan, layouts=plan.layouts + found).with_forecast(forecast)
 
     def with_forecast(self, forecast: Forecast) -> "Plan":
         """Ranks the same layouts by another forecast, which has them in the present order."""
-        return self._ranked(self.problem, self.setting, self.layouts, forecast)
+        order = np.lexsort((forecast.step_s / forecast.tokens, ~forecast.fits))
+        layouts = [self.layouts[place] for place in order]
+        return replace(self, layouts=layouts, forecast=forecast.take(order))
 
     @property
     def _first(self) -> Layout:
@@ -106,14 +102,7 @@ class Plan:
     @property
     def backing(self) -> Backing:
         """How far its step times may be off."""
-        return Backing.of(self.setting, fitted())
-
-    @classmethod
-    def _ranked(
-        cls, problem: Problem, setting: Setting, layouts: list[Layout], forecast: Forecast
-    ) -> "Plan":
-        order = np.lexsort((forecast.step_s / forecast.tokens, ~forecast.fits))
-        return cls(problem, setting, [layouts[place] for place in order], forecast.take(order))
+        return fitted().backing(self.setting)
 
     @property
     def fitting(self) -> int:

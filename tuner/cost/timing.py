@@ -5,47 +5,47 @@ sets the pace, and the others add once, as the bubble, which interleaving divide
 """
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from functools import reduce
 
 import numpy as np
 
-from tuner.cost.arrays import Array, Parts
+from tuner.cost.arrays import Array, LayoutColumns, Parts
 from tuner.cost.work import Work
+from tuner.knobs import switches as on
 
-Scale = float | Array
 # Assumed: the share of traffic that can hide behind compute. It still takes some of the device,
 # and its last part has no cover.
 _CP_OVERLAP, _DP_OVERLAP, _MP_OVERLAP, _EP_OVERLAP = 0.7, 0.85, 0.8, 0.7
 _BACKWARD_SHARE = 2 / 3  # two of three passes; only then are there gradients to reduce
-
-
-class Scales(NamedTuple):
-    """The fitted factors: what each kind of work really costs, over what `Work` counts."""
-
-    matmul: Scale = 1.0
-    fp8: Scale = 1.0
-    casts: Scale = 1.0
-    operands: Scale = 1.0
-    tails: Scale = 1.0
-    flash: Scale = 1.0
-    scores: Scale = 1.0
-    elementwise: Scale = 1.0
-    eager: Scale = 1.0
-    routing: Scale = 1.0
-    accumulate: Scale = 1.0
-    loss: Scale = 1.0
-    launch: Scale = 1.0
-    routing_launch: Scale = 1.0
-    collective_launch: Scale = 1.0
-    link: Scale = 1.0
-    network: Scale = 1.0
-    latency: Scale = 1.0
-    dispatch: Scale = 1.0  # to the experts, beyond the link's own cost
-    transfer: Scale = 1.0  # between stages, beyond the link's own cost
-    hop: Scale = 1.0
-    lockstep: Scale = 1.0  # stages on different nodes waiting for one another's hosts
-    reduce: Scale = 1.0  # over dp, beyond the link's own cost
-    optimizer: Scale = 1.0
+# The scales are the fitted factors: what each kind of work really costs, over what `Work` counts.
+# Each has the assumed standard deviation of its logarithm here. Rates of the device are known best;
+# the network and the host depend on the site and on the trainer's code.
+SPREADS = {
+    "matmul": 0.07,
+    "fp8": 0.15,  # on top of matmul
+    "casts": 0.5,
+    "operands": 0.25,  # reading and writing them, which is what makes a small matmul slow
+    "tails": 0.3,
+    "flash": 0.2,
+    "scores": 0.2,
+    "elementwise": 0.25,
+    "eager": 0.5,
+    "routing": 0.5,
+    "accumulate": 0.3,
+    "loss": 0.3,
+    "launch": 0.25,
+    "routing_launch": 0.5,
+    "collective_launch": 0.3,
+    "link": 0.3,
+    "network": 0.6,
+    "latency": 0.5,
+    "dispatch": 0.5,  # to the experts, beyond the link's own cost
+    "transfer": 0.4,  # between stages, beyond the link's own cost
+    "hop": 0.45,
+    "lockstep": 0.8,  # stages on different nodes waiting for one another's hosts
+    "reduce": 0.3,  # over dp, beyond the link's own cost
+    "optimizer": 0.4,
+}
 
 
 @dataclass(frozen=True)
@@ -66,12 +66,18 @@ class Timing(Parts):
     optimizer: Array
 
 
-def timing(w: Work, c: Scales) -> Timing:
-    """Adds up a step's seconds from the work `w`, scaled by the constants `c`."""
+def timing(x: LayoutColumns, w: Work, scales: Array) -> Timing:
+    """Adds up a step's seconds from the work `w`. `scales` has a row for each of `SPREADS`."""
+    c: dict[str, Array] = dict(zip(SPREADS, scales, strict=True))
 
-    def traffic(rows: Array) -> Array:
-        """Scales and adds the three rows of seconds: inside a node, across nodes, and latency."""
-        seconds: Array = c.link * rows[0] + c.network * rows[1] + c.latency * rows[2]
+    def scaled(*kinds: str) -> Array:
+        """The sum of these kinds of work, each times the scale of its name."""
+        return reduce(np.add, (c[kind] * w.seconds[kind] for kind in kinds))
+
+    def traffic(kind: str) -> Array:
+        """Scales and adds its three rows of seconds: inside a node, across nodes, and latency."""
+        inside, across, latency = w.seconds[kind]
+        seconds: Array = c["link"] * inside + c["network"] * across + c["latency"] * latency
         return seconds
 
     def waiting(busy_s: Array, beside_s: Array, overlaps: Array) -> Array:
@@ -80,46 +86,44 @@ def timing(w: Work, c: Scales) -> Timing:
             return beside_s
         return beside_s + overlaps * (_longer(busy_s, beside_s) - busy_s - beside_s)
 
-    matmul = c.matmul * w.matmul_s + c.operands * w.operands_s + c.tails * w.tails_s
-    matmul = matmul + c.matmul * c.fp8 * w.fp8_s + c.casts * w.casts_s
-    attention = c.flash * w.flash_s + c.scores * w.scores_s
-    elementwise = c.elementwise * w.elementwise_s + c.accumulate * w.accumulate_s
-    elementwise = elementwise + c.eager * w.eager_s + c.routing * w.routing_s
-    mp = waiting(matmul, traffic(w.mp_s), _MP_OVERLAP * w.overlaps_mp)
-    cp = waiting(attention, traffic(w.cp_s), _CP_OVERLAP * w.hides_cp * w.is_asynchronous)
-    ep = waiting(matmul + attention, c.dispatch * traffic(w.ep_s), _EP_OVERLAP * w.overlaps_ep)
+    matmul = scaled("matmul", "operands", "tails", "casts") + c["matmul"] * scaled("fp8")
+    attention = scaled("flash", "scores")
+    elementwise = scaled("elementwise", "accumulate", "eager", "routing")
+    mp = waiting(matmul, traffic("mp"), _MP_OVERLAP * x[on.TP_OVERLAP])
+    cp = waiting(attention, traffic("cp"), _CP_OVERLAP * w.hides_cp * w.is_asynchronous)
+    ep = waiting(matmul + attention, c["dispatch"] * traffic("ep"), _EP_OVERLAP * x[on.EP_OVERLAP])
     busy = matmul + attention + elementwise + mp + cp + ep
-    host = c.launch * w.launch_s + c.collective_launch * w.collective_launch_s
-    launch = waiting(busy, host + c.routing_launch * w.routing_launch_s, w.is_asynchronous)
+    host = scaled("launch", "collective_launch", "routing_launch")
+    launch = waiting(busy, host, w.is_asynchronous)
     layer = busy + launch
 
-    head = c.matmul * w.head_s + c.loss * w.loss_s
+    head = c["matmul"] * w.seconds["head"] + scaled("loss")
     is_last_slowest = w.last_layers * layer + head >= w.most_layers * layer
     layers = np.where(is_last_slowest, w.last_layers, w.most_layers)
     compute = layers * layer + is_last_slowest * head
-    transfers = c.transfer * traffic(w.pp_s) + c.hop * w.hop_s
-    pp = transfers + waiting(compute + transfers, c.lockstep * w.lockstep_s, w.is_asynchronous)
-    other_stages = w.layers * layer + head - compute + (w.pp - 1) * transfers
+    transfers = c["transfer"] * traffic("pp") + scaled("hop")
+    pp = transfers + waiting(compute + transfers, scaled("lockstep"), w.is_asynchronous)
+    other_stages = w.layers * layer + head - compute + (x.pp - 1) * transfers
 
     hidden = _DP_OVERLAP * w.overlaps_dp * w.is_asynchronous
-    dp = w.micro_batches * waiting(compute, c.reduce * traffic(w.zero_s), hidden)
-    dp = dp + waiting(compute * _BACKWARD_SHARE, c.reduce * traffic(w.dp_s), hidden)
-    gather = c.reduce * traffic(w.gather_s)
-    dp = dp + waiting(compute * (1 - _BACKWARD_SHARE), gather, _DP_OVERLAP * w.overlaps_gather)
-    passes = w.micro_batches * layers
+    dp = x.micro_batches * waiting(compute, c["reduce"] * traffic("zero"), hidden)
+    dp = dp + waiting(compute * _BACKWARD_SHARE, c["reduce"] * traffic("dp"), hidden)
+    gather, hidden = c["reduce"] * traffic("gather"), _DP_OVERLAP * x[on.OVERLAP_PARAM_GATHER]
+    dp = dp + waiting(compute * (1 - _BACKWARD_SHARE), gather, hidden)
+    passes = x.micro_batches * layers
     return Timing(
         matmul=passes * matmul,
         attention=passes * attention,
         elementwise=passes * elementwise,
         launch=passes * launch,
-        last_stage=w.micro_batches * is_last_slowest * head,
+        last_stage=x.micro_batches * is_last_slowest * head,
         mp=passes * mp,
         cp=passes * cp,
         ep=passes * ep,
-        pp=w.micro_batches * pp + traffic(w.tied_s),
+        pp=x.micro_batches * pp + traffic("tied"),
         dp=dp,
         bubble=other_stages * w.bubble_share,
-        optimizer=c.optimizer * w.optimizer_s,
+        optimizer=scaled("optimizer"),
     )
 
 

@@ -3,7 +3,7 @@
 Matrix work follows Narayanan et al. 2021, "Efficient Large-Scale Language Model Training on GPU
 Clusters" (appendix), and mp traffic its section 3.2. ZeRO's traffic follows Rajbhandari et al.
 2020, "ZeRO", section 7, and that of experts Liu et al. 2025, "MoE Parallel Folding". Counts of
-bytes and launches are rough, and `timing.Scales` corrects each.
+bytes and launches are rough, and a fitted scale corrects each.
 
 The profile is the hardware's rates and latencies. `x` holds the knobs of many layouts as columns.
 """
@@ -21,7 +21,7 @@ from tuner.cost.stages import Stages, layer_weights
 from tuner.knobs import switches as on
 from tuner.spec.models.blocks import FLOPS_A_WEIGHT
 
-# Assumed orders of magnitude. `timing.Scales` has a fitted factor for each.
+# Assumed orders of magnitude. Each has a scale in `timing.SPREADS`.
 _LAUNCH_PASS_S = 0.7e-3  # the host's time to launch one pass through a layer
 _LAUNCH_COLLECTIVE_S = 0.1e-3
 _KERNEL_TAILS_S = 0.1e-3  # a pass's kernels each start and end with the device part idle
@@ -46,52 +46,15 @@ _CUDNN_EFFICIENCY = 0.7  # Shah et al. 2024, "FlashAttention-3", for H100 and a 
 
 @dataclass(frozen=True)
 class Work(Columns):
-    """The seconds of each kind of work at the profile's rates, before `timing.Scales` applies.
+    """The seconds of each kind of work at the profile's rates, and what says how they add up."""
 
-    Traffic has three rows of seconds: for bytes inside a node, bytes across nodes, and latency.
-    """
-
-    # For one layer and one micro-batch, forward and backward.
-    matmul_s: Array
-    fp8_s: Array
-    casts_s: Array
-    operands_s: Array  # reading and writing them, which is what makes a small matmul slow
-    tails_s: Array
-    flash_s: Array
-    scores_s: Array
-    elementwise_s: Array
-    eager_s: Array
-    routing_s: Array
-    accumulate_s: Array
-    launch_s: Array
-    routing_launch_s: Array
-    collective_launch_s: Array
-    mp_s: Array
-    cp_s: Array
-    ep_s: Array
-    # For one micro-batch.
-    head_s: Array
-    loss_s: Array
-    pp_s: Array
-    hop_s: Array
-    lockstep_s: Array
-    zero_s: Array
-    # For the step.
-    dp_s: Array
-    gather_s: Array
-    tied_s: Array
-    optimizer_s: Array
-    # How they add up.
+    # Traffic has three rows of seconds: for bytes inside a node, bytes across nodes, and latency.
+    seconds: dict[str, Array]
     layers: Array
     most_layers: Array
     last_layers: Array
-    pp: Array
     bubble_share: Array  # of 1F1B's
-    micro_batches: Array
     overlaps_dp: Array
-    overlaps_gather: Array
-    overlaps_mp: Array
-    overlaps_ep: Array
     hides_cp: Array  # behind the attention
     is_asynchronous: Array  # the host runs ahead of the device
 
@@ -101,19 +64,14 @@ def work_of(setting: Setting, x: LayoutColumns) -> Work:
     model, engine, ones = setting.model, engine_of(setting), np.ones_like(x.mp)
     stages = Stages.of(model, engine, x)
     return Work(
-        **_on_the_device(setting, engine, x, stages),
-        **_between_ranks(setting, engine, x, stages),
-        **_over_replicas(setting, engine, x, stages),
+        seconds=_on_the_device(setting, engine, x, stages)
+        | _between_ranks(setting, engine, x, stages)
+        | _over_replicas(setting, engine, x, stages),
         layers=model.layers * ones,
         most_layers=stages.layers.max(axis=0),
         last_layers=stages.layers[-1],
-        pp=x.pp,
         bubble_share=_BUBBLES[x[on.SCHEDULE].astype(int)] / x.interleave,
-        micro_batches=x.micro_batches,
         overlaps_dp=np.maximum(np.isin(x.zero, engine.overlapped_zero), x[on.OVERLAP_GRAD_REDUCE]),
-        overlaps_gather=x[on.OVERLAP_PARAM_GATHER],
-        overlaps_mp=x[on.TP_OVERLAP],
-        overlaps_ep=x[on.EP_OVERLAP],
         hides_cp=ones * (not engine.uses_ulysses),
         is_asynchronous=ones * (setting.profile.kind == "cuda"),
     )
@@ -129,7 +87,7 @@ def _redone_parts(engine: Engine, x: LayoutColumns) -> tuple[Array, Array, Array
 def _on_the_device(
     setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages
 ) -> dict[str, Array]:
-    """The fields of `Work` for one rank's kernels, and for launching them."""
+    """One rank's kernels and their launches, for a layer and a micro-batch, forward and back."""
     model, element, block = setting.model, setting.element_bytes, setting.model.layer
     flops, bandwidth = setting.profile.flops(setting.precision), setting.profile.memory_gb_s * 1e9
     tokens, hidden, weights_each = x.mbs * model.seq / x.cp, model.hidden, layer_weights(model, x)
@@ -169,28 +127,28 @@ def _on_the_device(
     head_flops = FLOPS_A_WEIGHT * (1 - is_frozen / 3) * predicted * stages.vocabulary_weights
     summed_bytes = setting.trained_share * (element + 2 * engine.reduced_bytes)
     return {
-        "matmul_s": (1 - x[on.FP8]) * linear_s + plain_flops / flops,
-        "fp8_s": x[on.FP8] * linear_s / setting.profile.fp8_gain,
-        "casts_s": x[on.FP8] * passes * (operands - weights_each) * _CAST_BYTES / 2 / bandwidth,
-        "operands_s": matmul_passes * (element - x[on.FP8]) * operands / bandwidth,
-        "tails_s": passes * kernels * _KERNEL_TAILS_S,
-        "flash_s": flash_flops / (flops * (_CUDNN_EFFICIENCY if has_cudnn else _FLASH_EFFICIENCY)),
-        "scores_s": attention_passes * scores * _SCORE_TRIPS * element / bandwidth,
-        "elementwise_s": trip_s * trips,
-        "eager_s": trip_s * (eager_trips + is_frozen * _ADAPTER_TRIPS * hidden),
-        "routing_s": trip_s * hidden * _ROUTED_TRIPS * routed * routing,
-        "accumulate_s": weights_each * summed_bytes / bandwidth,
-        "launch_s": (passes + x.partly * _CORE_KERNEL_SHARE + hooks) * kernels * _LAUNCH_PASS_S,
-        "routing_launch_s": (passes + mlp_again) * block.routers * _ROUTING_PASS_S,
-        "head_s": head_flops / flops,
-        "loss_s": predicted * model.vocab / x.mp * _LOGIT_TRIPS * logit_bytes / bandwidth,
+        "matmul": (1 - x[on.FP8]) * linear_s + plain_flops / flops,
+        "fp8": x[on.FP8] * linear_s / setting.profile.fp8_gain,
+        "casts": x[on.FP8] * passes * (operands - weights_each) * _CAST_BYTES / 2 / bandwidth,
+        "operands": matmul_passes * (element - x[on.FP8]) * operands / bandwidth,
+        "tails": passes * kernels * _KERNEL_TAILS_S,
+        "flash": flash_flops / (flops * (_CUDNN_EFFICIENCY if has_cudnn else _FLASH_EFFICIENCY)),
+        "scores": attention_passes * scores * _SCORE_TRIPS * element / bandwidth,
+        "elementwise": trip_s * trips,
+        "eager": trip_s * (eager_trips + is_frozen * _ADAPTER_TRIPS * hidden),
+        "routing": trip_s * hidden * _ROUTED_TRIPS * routed * routing,
+        "accumulate": weights_each * summed_bytes / bandwidth,
+        "launch": (passes + x.partly * _CORE_KERNEL_SHARE + hooks) * kernels * _LAUNCH_PASS_S,
+        "routing_launch": (passes + mlp_again) * block.routers * _ROUTING_PASS_S,
+        "head": head_flops / flops,  # this and the loss come once, and not in each layer
+        "loss": predicted * model.vocab / x.mp * _LOGIT_TRIPS * logit_bytes / bandwidth,
     }
 
 
 def _between_ranks(
     setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages
 ) -> dict[str, Array]:
-    """The fields of `Work` for activations that travel: over mp, cp, ep and pp."""
+    """A micro-batch's activations that travel: over mp, cp and ep in a layer, and over pp."""
     model, element, block = setting.model, setting.element_bytes, setting.model.layer
     tokens, links, redone = x.mbs * model.seq / x.cp, Links(setting), x.redone(model.layers)
     core_again, _, mlp_again = _redone_parts(engine, x)
@@ -227,21 +185,21 @@ def _between_ranks(
     tied_bytes = model.is_tied * (x.pp > 1) * stages.vocabulary_weights * engine.reduced_bytes
     lockstep_s = stages.layers.max(axis=0) * (x.mp > 1) * x.mp * engine.lockstep_s
     return {
-        "collective_launch_s": mp_calls * _LAUNCH_COLLECTIVE_S,
-        "mp_s": (mp_halves + x.partition_activations) * mp_half_s,
-        "cp_s": cp_s,
-        "ep_s": 2 * (2 + redone + mlp_again) * ep_s,
-        "pp_s": 2 * hops * (links.hop(sent_bytes, crosses_nodes) + regathered),
-        "hop_s": hops * _HOP_S,
-        "lockstep_s": crosses_nodes * lockstep_s,
-        "tied_s": links.hop(tied_bytes, crosses_nodes) * (tied_bytes > 0),
+        "collective_launch": mp_calls * _LAUNCH_COLLECTIVE_S,
+        "mp": (mp_halves + x.partition_activations) * mp_half_s,
+        "cp": cp_s,
+        "ep": 2 * (2 + redone + mlp_again) * ep_s,
+        "pp": 2 * hops * (links.hop(sent_bytes, crosses_nodes) + regathered),
+        "hop": hops * _HOP_S,
+        "lockstep": crosses_nodes * lockstep_s,
+        "tied": links.hop(tied_bytes, crosses_nodes) * (tied_bytes > 0),  # once in a step
     }
 
 
 def _over_replicas(
     setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages
 ) -> dict[str, Array]:
-    """The fields of `Work` for gradients, weights and the optimizer."""
+    """Gradients, weights and the optimizer, for a step. ZeRO's traffic is for a micro-batch."""
     links, trained, shards = Links(setting), setting.trained_share, shard_group(setting, x)
     weights, expert_weights = stages.weights.max(axis=0), stages.spread_weights.max(axis=0)
     dense_weights, buckets = weights - expert_weights, 1 + stages.layers.max(axis=0)
@@ -259,10 +217,10 @@ def _over_replicas(
     updated = trained * np.where(x.zero > 0, shard, weights)
     update_s = _UPDATE_BYTES / (setting.profile.memory_gb_s * 1e9)
     return {
-        "zero_s": (x.zero == 2) * engine.reduce_halves * reduce_half
+        "zero": (x.zero == 2) * engine.reduce_halves * reduce_half
         + (x.zero == 3) * (reduce_half + 2 * gather)
         + across_groups,
-        "dp_s": (x.zero < 2) * reduce_half * np.where(x.zero == 1, engine.reduce_halves, 2),
-        "gather_s": ((x.zero == 1) * trained + (x.zero == 2)) * gather,
-        "optimizer_s": updated * np.where(x[on.OFFLOAD], 1 / _HOST_UPDATES, update_s),
+        "dp": (x.zero < 2) * reduce_half * np.where(x.zero == 1, engine.reduce_halves, 2),
+        "gather": ((x.zero == 1) * trained + (x.zero == 2)) * gather,
+        "optimizer": updated * np.where(x[on.OFFLOAD], 1 / _HOST_UPDATES, update_s),
     }

@@ -1,9 +1,8 @@
 """Which layouts are still worth a trial."""
 
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import compress
 
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result, Trial
@@ -78,66 +77,40 @@ class CandidatePool:
         """Sorts the space into urgent, untried and ruled-out layouts, given these trials."""
         offered = self._add(self._neighbours(trials)) if self._neighbours else []
         history: defaultdict[int, list[Trial]] = defaultdict(list)
-        too_big: set[int] = set()
-        suspected: set[Layout] = set()
         for trial in trials:
-            layout = trial.layout.effective()
-            if trial.phase == "search" and layout in self._places:
+            if trial.phase == "search" and (layout := trial.layout.effective()) in self._places:
                 history[self._places[layout]].append(trial)
-            if trial.result and trial.outcome is Outcome.OOM_DEVICE:
-                if not trial.result.is_suspected or layout in suspected:
-                    too_big.update(self._needing_at_least(layout))
-                suspected.add(layout)
-        proven = {pair for trial in trials if trial.measurement for pair in trial.layout.own}
-        urgent = [
-            place
-            for place in self._to_try_again(history)
-            # Leaving out half of the switches that have never run tells more than a repeat.
-            if not (
-                self._neighbours and place not in self._first and has_crashed(history[place][-1])
-            )
-            or proven >= {*self.space[place].own}
-        ]
-        urgent = [place for place in self._first if place not in history][:1] or urgent
-        is_open = [True] * self._listed + [False] * (len(self.space) - self._listed)
-        for place in offered:
-            is_open[place] = True
+        places = (*range(self._listed), *sorted(offered))
+        left = {place: self._effective[place] for place in places if place not in history}
+
+        def taken(places: Iterable[int]) -> tuple[Layout, ...]:
+            """The layouts at these places, which are then no longer left."""
+            return tuple(self.space[place] for place in places if left.pop(place, None))
+
+        too_big = {n for x in _out_of_memory(trials) for n in self._needing_at_least(x)}
         shown = {n for x in self.too_large for n in self._needing_at_least(x.effective())}
         if history or not shown.issuperset(range(self._listed)):  # only a trial can end a study
             too_big |= shown - {*self._first}
-        too_big = {place for place in too_big if is_open[place]}
-        for place in (*history, *too_big):
-            is_open[place] = False
+        ruled_out = taken(sorted(too_big))
         # After a spec is narrowed, what ran outside it must not leave it with nothing to try.
         has_run = any(trial.measurement for seen in history.values() for trial in seen)
         inside = [t for t in trials if has_run or not t.measurement]
-        rejected, waiting = self._suspected(inside, is_open)
-        for place in (*rejected, *waiting):
-            is_open[place] = False
+        regions = list(suspects(inside)) if self._is_live else []
+        rejected = taken(sorted(n for each in regions for n in left if is_within(left[n], each)))
+        for region in regions:
+            taken(far_half(left, region))  # these wait while the region's edge is bisected
+        urgent = [place for place in self._first if place not in history][:1]
+        urgent = urgent or self._to_try_again(history, trials)
         return Candidates(
             urgent=tuple(self.space[place] for place in urgent),
-            untried=tuple(compress(self.space, is_open)),
-            ruled_out=tuple(self.space[place] for place in sorted(too_big - history.keys())),
-            rejected=tuple(self.space[place] for place in rejected),
+            untried=tuple(self.space[place] for place in left),
+            ruled_out=ruled_out,
+            rejected=rejected,
         )
 
-    def _suspected(
-        self, trials: Sequence[Trial], is_open: Sequence[bool]
-    ) -> tuple[list[int], list[int]]:
-        """The open places that failures rule out, and those that wait for a bisection."""
-        regions = list(suspects(trials)) if self._is_live else []
-        left = dict(compress(enumerate(self._effective), is_open)) if regions else {}
-        rejected = [n for n, x in left.items() if any(is_within(x, each) for each in regions)]
-        for place in rejected:
-            del left[place]
-        waiting = []
-        for region in regions:
-            for place in far_half(left, region):
-                waiting.append(place)
-                del left[place]
-        return rejected, waiting
-
-    def _to_try_again(self, history: Mapping[int, Sequence[Trial]]) -> list[int]:
+    def _to_try_again(
+        self, history: Mapping[int, list[Trial]], trials: Sequence[Trial]
+    ) -> list[int]:
         """The indices of the layouts that get another trial. `history` has each one's trials.
 
         One failure may be chance, unless another layout has already failed twice from that cause.
@@ -150,10 +123,19 @@ class CandidatePool:
             kind_of(a) for a, b, *_ in failed_twice if a and b and kind_of(a) == kind_of(b)
         }
 
+        proven = {pair for trial in trials if trial.measurement for pair in trial.layout.own}
+
         def deserves_retry(place: int, result: Result | None) -> bool:
-            if result is None or result.retry != "if new":
-                return result is not None and result.retry == "always"
-            return self._is_live and (place in self._first or kind_of(result) not in recurring)
+            # Leaving out half of the switches that have never run tells more than a repeat.
+            is_bisected = (
+                self._neighbours and place not in self._first and has_crashed(history[place][-1])
+            )
+            if result is None or (is_bisected and not proven >= {*self.space[place].own}):
+                return False
+            is_new = place in self._first or kind_of(result) not in recurring
+            return result.retry == "always" or (
+                result.retry == "if new" and self._is_live and is_new
+            )
 
         return sorted(
             place
@@ -170,3 +152,12 @@ class CandidatePool:
                 if self._dominance.needs_at_least(self._effective[place], failed)
             ]
         return self._larger[failed]
+
+
+def _out_of_memory(trials: Sequence[Trial]) -> list[Layout]:
+    """The effective layouts that ran out of memory for sure, or were suspected to twice."""
+    weights = Counter[Layout]()
+    for trial in trials:
+        if trial.result and trial.outcome is Outcome.OOM_DEVICE:
+            weights[trial.layout.effective()] += 1 if trial.result.is_suspected else 2
+    return [layout for layout, weight in weights.items() if weight > 1]

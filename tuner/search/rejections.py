@@ -11,38 +11,24 @@ from statistics import median_high
 from typing import NamedTuple
 
 from tuner.knobs.knob import Value
-from tuner.knobs.layout import (
-    CORE_BY_NAME,
-    CP,
-    DP,
-    EP,
-    INTERLEAVE,
-    MBS,
-    MP,
-    PP,
-    RECOMPUTE,
-    RECOMPUTE_LAYERS,
-    SEQUENCE_PARALLEL,
-    ZERO,
-    Layout,
-)
+from tuner.knobs.layout import CORE_BY_NAME, Layout
 from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.records import Outcome, Result, Trial
 from tuner.search.culprits import has_crashed
 
 # The words by which trainers' messages name a knob.
 _WORDS = {
-    MP: r"tensor.(model.)?parallel|\be?tp\b",
-    PP: r"pipeline|\bpp\b",
-    CP: r"context.parallel|\bcp\b",
-    DP: r"data.parallel|\bdp\b",
-    EP: r"expert.(model.)?parallel|\bep\b",
-    MBS: r"micro.?batch|\bmbs\b|\bgbs\b",
-    INTERLEAVE: r"virtual|interleav|\bvpp?\b",
-    ZERO: r"\bzero\b|stage [123]\b|distributed.optimizer",
-    RECOMPUTE: r"recomput|checkpointing",
-    RECOMPUTE_LAYERS: r"recompute.num.layers",
-    SEQUENCE_PARALLEL: r"sequence.parallel",
+    "mp": r"tensor.(model.)?parallel|\be?tp\b",
+    "pp": r"pipeline|\bpp\b",
+    "cp": r"context.parallel|\bcp\b",
+    "dp": r"data.parallel|\bdp\b",
+    "ep": r"expert.(model.)?parallel|\bep\b",
+    "mbs": r"micro.?batch|\bmbs\b|\bgbs\b",
+    "interleave": r"virtual|interleav|\bvpp?\b",
+    "zero": r"\bzero\b|stage [123]\b|distributed.optimizer",
+    "recompute": r"recomput|checkpointing",
+    "recompute_layers": r"recompute.num.layers",
+    "sequence_parallel": r"sequence.parallel",
 }
 _INDIVISIBLE = r"divisible|divide|multiple of"  # 4 may divide what 3 and 6 do not
 
@@ -99,19 +85,16 @@ def suspects(trials: Sequence[Trial]) -> Iterator[Suspect]:
             is_ordered = not re.search(_INDIVISIBLE, cause, re.IGNORECASE)
             yield from _repeated(layouts, passed, is_ordered=is_ordered)
     for trial in trials if accepted else ():
-        if (
-            trial.result
-            and trial.outcome is Outcome.INVALID_CONFIG
-            and proven >= {*trial.layout.own}
-        ):
+        is_rejection = trial.outcome is Outcome.INVALID_CONFIG
+        if trial.result and is_rejection and proven >= {*trial.layout.own}:
             yield from _named(trial.layout.effective(), trial.result.cause or "", accepted)
 
 
 def _named(rejected: Layout, cause: str, accepted: Set[Layout]) -> Iterator[Suspect]:
     """The rejected layout's values of the knobs that the trainer's message names."""
     message = re.sub(r"^rank \d+ on \S+: ", "", cause)
-    named = [knob for knob, words in _WORDS.items() if re.search(words, message, re.IGNORECASE)]
-    suspect = {Condition(knob.name, frozenset({rejected[knob]})): inf for knob in named}
+    named = [name for name, words in _WORDS.items() if re.search(words, message, re.IGNORECASE)]
+    suspect = {Condition(name, frozenset({_value(rejected, name)})): inf for name in named}
     if not any(is_within(x, suspect) for x in accepted):
         yield suspect
 

@@ -26,13 +26,12 @@ class Coding:
             self.distributions[knob.name] = IntDistribution(min(codes), max(codes), log=is_size)
         self.add(space)
 
-    def covers(self, layouts: Sequence[Layout]) -> bool:
-        """True if it has the own knobs' values of each of these layouts."""
-        return all(layout.own in self._owns for layout in layouts)
-
     def add(self, layouts: Sequence[Layout]) -> None:
         """Takes in more layouts, which differ from the space's only in their own knobs."""
-        owns = self._owns = self._owns | dict.fromkeys(layout.own for layout in layouts)
+        owns = self._owns | dict.fromkeys(layout.own for layout in layouts)
+        if len(owns) == len(self._owns):
+            return
+        self._owns = owns
         # An own knob is coded by its value's place in this list, where None is its default.
         self._own_values: dict[str, list[Value | None]] = {
             name: list(dict.fromkeys(dict(own).get(name) for own in owns))

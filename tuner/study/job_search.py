@@ -130,16 +130,15 @@ def sampler_inputs(
         own = replace(setting, model=model.architecture) if model and run.seq else setting
         warm_start.append((Case(own, layout), result_of(run, own.model.units)))
     problem = problem_of_job(job)
-    baseline = baseline_of(problem)
+    baseline, is_allowed = baseline_of(problem), cache(partial(is_in_space, problem=problem))
     return SamplerInputs(
-        is_allowed=cache(partial(is_in_space, problem=problem)),
         trusted=dict(baseline.own if baseline else ()),
         case_of=lambda layout: Case(setting, layout),
         own_knobs=problem.own_knobs,
         limits=job.spec.trial,
         is_length_stated=bool(job.spec.budget.tokens or job.spec.budget.samples),
         headroom=job.spec.headroom,
-        has_headroom=lambda measurement: has_headroom(job, measurement),
+        can_win=lambda layout, measurement: is_allowed(layout) and has_headroom(job, measurement),
         warm_start=tuple(warm_start),
     )
 

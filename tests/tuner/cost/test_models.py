@@ -55,7 +55,7 @@ def test_the_engine_decides_what_overlaps_and_the_trainer_what_the_loss_holds():
         for engine in (None, "deepspeed")
     )
     assert fsdp.timing.dp < deepspeed.timing.dp
-    assert fsdp.work.loss_s == deepspeed.work.loss_s
+    assert fsdp.work.seconds["loss"] == deepspeed.work.seconds["loss"]
 
 
 def test_weights_are_the_models_parameters():

@@ -80,8 +80,8 @@ def test_a_slow_network_is_learned_and_changes_untried_layouts():
     cluster = Cluster(network_gb_s=22 / 4)
     *seen, unseen = cluster.running(13)
     belief = StepTimePosterior.after(cluster.evidence(seen))
-    assert belief.scales.network > 2.5
-    assert belief.scales.matmul == pytest.approx(1, abs=0.1)
+    assert belief.scales["network"] > 2.5
+    assert belief.scales["matmul"] == pytest.approx(1, abs=0.1)
     true_s = cluster.results[cluster.space[unseen]].measurement.step_s
     assert 2.718 ** belief.log_step_s(cluster.expected.take([unseen])).mean == pytest.approx(
         true_s, rel=0.05

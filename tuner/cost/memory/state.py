@@ -10,7 +10,7 @@ import numpy as np
 from tuner.adapters.builtin.trainer import LARGEST_BUCKET, bucket_elements
 from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.cases import Setting
-from tuner.cost.engines import Engine
+from tuner.cost.engines import Engine, engine_of
 from tuner.cost.stages import Stages, layer_weights
 from tuner.knobs.switches import HSDP, NARROW_STATE, OFFLOAD
 
@@ -66,13 +66,15 @@ def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages)
     # DeepSpeed's ZeRO keeps a master copy even of fp32 weights.
     optimizer = share(1) * (moments + np.where(is_built_in & (x.zero > 0), _MASTER_BYTES, master))
     has_weights = 1 - (engine.gathers_from_master and master > 0) * (x.zero == 3)
-    buffers = _deepspeed_buffers if is_built_in else _megatron_buffers
+    shard, expert_shard = share(1) * kept, expert_share(1) * kept  # what this rank updates
     return ModelState(
         weights=(share(3) + expert_share(3)) * element * has_weights,
         gradients=(share(2) + expert_share(2)) * engine.gradient_bytes * trained,
         kept_gradients=expert_share(2) * engine.gradient_bytes * trained,
         optimizer=(optimizer + expert_share(1) * (moments + master)) * kept,
-        buffers=buffers(setting, engine, x, stages, share(1) * kept, expert_share(1) * kept),
+        buffers=_deepspeed_buffers(setting, x, stages, shard, expert_shard)
+        if is_built_in
+        else _megatron_buffers(setting, x, stages, shard + expert_shard),
     )
 
 
@@ -82,41 +84,26 @@ def shard_group(setting: Setting, x: LayoutColumns) -> Array:
     return np.where(x[HSDP], on_a_node, x.replicas)
 
 
-def _megatron_buffers(
-    setting: Setting,
-    engine: Engine,
-    x: LayoutColumns,
-    stages: Stages,
-    shard: Array,
-    expert_shard: Array,
-) -> Buffers:
-    """The buffers of every engine but the built-in one.
-
-    `shard` and `expert_shard` count the weights that this rank's optimizer updates.
-    """
-    layer = layer_weights(setting.model, x)
+def _megatron_buffers(setting: Setting, x: LayoutColumns, stages: Stages, shard: Array) -> Buffers:
+    """The buffers of every engine but the built-in one, on a rank that updates `shard` weights."""
+    engine, layer = engine_of(setting), layer_weights(setting.model, x)
     shapes = setting.model.layer.split_weights / x.mp + stages.is_last * stages.vocabulary_weights
     spare = engine.has_gradient_buffers * shapes
     # ZeRO 2 holds one unit's whole gradient at a time, and ZeRO 3 its weights as well.
     in_transit = np.maximum(x.zero - 1, 0) * np.maximum(layer, stages.vocabulary_weights)
     held = (spare + in_transit) * setting.element_bytes
-    return Buffers(held, held, held, held, held, held, (shard + expert_shard) * engine.update_bytes)
+    return Buffers(held, held, held, held, held, held, shard * engine.update_bytes)
 
 
 def _deepspeed_buffers(
-    setting: Setting,
-    engine: Engine,
-    x: LayoutColumns,
-    stages: Stages,
-    shard: Array,
-    expert_shard: Array,
+    setting: Setting, x: LayoutColumns, stages: Stages, shard: Array, expert_shard: Array
 ) -> Buffers:
     """The buffers of DeepSpeed's ZeRO stages, with the built-in trainer's bucket size.
 
     They follow DeepSpeed's `engine.py`, `stage_1_and_2.py` and `stage3.py`. `shard` and
     `expert_shard` count the weights that this rank's optimizer updates.
     """
-    model, element = setting.model, setting.element_bytes
+    model, element, engine = setting.model, setting.element_bytes, engine_of(setting)
     weights = stages.weights - stages.spread_weights  # those that DeepSpeed has
 
     def by_zero(*counts: Array | int) -> Array:

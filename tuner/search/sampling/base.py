@@ -40,7 +40,7 @@ class LayoutSampler(BaseSampler):
 
     def offer(self, candidates: Sequence[Layout], trials: Sequence[Trial]) -> None:
         """Sets the layouts for the next choice. `trials` are the study's so far, ended or not."""
-        if candidates is not self._offered and not self.coding.covers(candidates):
+        if candidates is not self._offered:
             self.coding.add(candidates)
         self._offered = candidates
 
@@ -57,13 +57,8 @@ class LayoutSampler(BaseSampler):
         return self._offered
 
     @abstractmethod
-    def choose(
-        self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
-    ) -> Layout:
-        """Picks the next layout from `candidates`, with `rng` as its only source of chance.
-
-        `candidates` are the layouts on offer.
-        """
+    def choose(self, study: Study, trial: FrozenTrial, rng: random.Random) -> Layout:
+        """Picks the next layout from those on offer, with `rng` as its only source of chance."""
 
     def infer_relative_search_space(
         self, study: Study, trial: FrozenTrial
@@ -81,7 +76,7 @@ class LayoutSampler(BaseSampler):
         finished = {tuple(each.params.items()) for each in study.get_trials(deepcopy=False)}
         tried = sum(len(params) == len(search_space) for params in finished)
         rng = random.Random(f"{self._seed} {tried}")
-        return self.coding.encode(self.choose(self._offered, study, trial, rng))
+        return self.coding.encode(self.choose(study, trial, rng))
 
     def sample_independent(
         self,

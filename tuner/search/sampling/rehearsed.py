@@ -15,7 +15,7 @@ from tuner.store.rehearsals import Rehearsal
 # Both are assumed, and relative.
 _TIME_ERROR = 0.1  # of two steps, timed beside other rehearsals
 _UNTRUSTED_ERROR = 0.15  # of a peak from a trainer whose rehearsals have not been checked
-_ABSENT = ("mp_s", "cp_s", "ep_s", "pp_s", "lockstep_s", "zero_s", "dp_s", "gather_s", "tied_s")
+_ABSENT = ("mp", "cp", "ep", "pp", "lockstep", "zero", "dp", "gather", "tied")
 _LEAST_TIMED = 3  # fewer times say nothing about how layouts differ
 
 
@@ -85,8 +85,6 @@ class Rehearsed:
         )
 
         def hint(forecast: Forecast) -> Array:
-            if not len(forecast):
-                return np.zeros(0)
             own = _without_peers(forecast)
             ratio = np.exp(posterior.log_step_s(own).mean) / own.step_s
             shift: Array = np.log1p((ratio - 1) * np.minimum(1, own.step_s / forecast.step_s))
@@ -101,5 +99,6 @@ class Rehearsed:
 def _without_peers(forecast: Forecast) -> Forecast:
     """The forecast of a rehearsal, which has no transfer and no bubble."""
     work = forecast.work
-    zeros = {name: np.zeros_like(getattr(work, name)) for name in (*_ABSENT, "bubble_share")}
-    return replace(forecast, work=replace(work, **zeros))
+    seconds = work.seconds | {name: 0 * work.seconds[name] for name in _ABSENT}
+    alone = replace(work, seconds=seconds, bubble_share=0 * work.bubble_share)
+    return replace(forecast, work=alone)

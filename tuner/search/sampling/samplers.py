@@ -18,19 +18,15 @@ from tuner.search.sampling.guided import Guided, SamplerInputs
 class Grid(LayoutSampler):
     """Tries the layouts in the order in which they were enumerated."""
 
-    def choose(
-        self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
-    ) -> Layout:
-        return candidates[0]
+    def choose(self, study: Study, trial: FrozenTrial, rng: random.Random) -> Layout:
+        return self._offered[0]
 
 
 class Random(LayoutSampler):
     """Picks a layout uniformly at random."""
 
-    def choose(
-        self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
-    ) -> Layout:
-        return rng.choice(candidates)
+    def choose(self, study: Study, trial: FrozenTrial, rng: random.Random) -> Layout:
+        return rng.choice(self._offered)
 
 
 class Tpe(LayoutSampler):
@@ -38,12 +34,10 @@ class Tpe(LayoutSampler):
 
     STARTUP_TRIALS = 4
 
-    def choose(
-        self, candidates: Sequence[Layout], study: Study, trial: FrozenTrial, rng: random.Random
-    ) -> Layout:
+    def choose(self, study: Study, trial: FrozenTrial, rng: random.Random) -> Layout:
         judged = study.get_trials(deepcopy=False, states=(TrialState.COMPLETE, TrialState.PRUNED))
         if len(judged) < self.STARTUP_TRIALS:
-            return rng.choice(candidates)
+            return rng.choice(self._offered)
         tpe = TPESampler(n_startup_trials=0, seed=rng.getrandbits(32))
         point = {
             knob: (tpe.sample_independent(study, trial, knob, bounds), bounds)
@@ -55,7 +49,7 @@ class Tpe(LayoutSampler):
             values = self.coding.encode(layout)
             return sum(_gap(values[knob], *target) ** 2 for knob, target in point.items())
 
-        return min(candidates, key=distance)
+        return min(self._offered, key=distance)
 
 
 def _gap(a: int, b: int, bounds: IntDistribution) -> float:

@@ -10,17 +10,17 @@ what the time model's formulas miss. An own knob is one that the cost models do 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from tuner.cost.arrays import Array
-from tuner.cost.calibration import SPREADS
 from tuner.cost.forecast import Forecast
-from tuner.cost.timing import Scales, timing
+from tuner.cost.timing import SPREADS, timing
 from tuner.search.sampling.observations import Observations, features, kernel
 
 # The priors here are assumed. `scripts/bench search` shows what they are worth.
-_SPREADS = np.array(SPREADS)
+_SPREADS = np.array([*SPREADS.values()])
 _LEVEL = 0.1  # how far all layouts together may be off
 _DOUBTED_LEVEL, _DOUBTED_SLOPES = 2, 4  # what each grows by, for each unit of a forecast's `doubt`
 _OWN_SHARE = 0.3  # of the misfit, what a structure shares with no other
@@ -39,8 +39,7 @@ _BLOCK = 1024  # layouts at a time, which keeps the arrays in the cache
 Hint = Callable[[Forecast], Array]
 
 
-@dataclass(frozen=True)
-class Normal:
+class Normal(NamedTuple):
     """Independent normal distributions, one for each layout. `spread` is the standard deviation."""
 
     mean: Array
@@ -66,7 +65,7 @@ class StepTimePosterior:
         shifts, outlier_noise = np.zeros_like(_SPREADS), np.zeros_like(measured)
         for round_ in range(_ROUNDS):
             seen, noise = _Points.of(ran.forecast, shifts, hint), own_noise + outlier_noise
-            residuals = measured - seen.modelled + seen.slopes @ shifts
+            residuals = measured - seen.modelled
             misfit = _likely_misfit(seen, noise, residuals)
             precision = np.linalg.inv(seen.own_covariance(misfit, noise))
             weights = precision @ residuals
@@ -76,9 +75,9 @@ class StepTimePosterior:
         return cls(shifts, misfit, seen, noise, weights, hint)
 
     @property
-    def scales(self) -> Scales:
+    def scales(self) -> dict[str, float]:
         """What each kind of work costs on this cluster, as a factor on the calibration."""
-        return Scales(*np.exp(self.shifts * _SPREADS))
+        return dict(zip(SPREADS, np.exp(self.shifts * _SPREADS), strict=True))
 
     def log_step_s(self, forecast: Forecast, awaited: Forecast | None = None) -> Normal:
         """Predicts the logarithm of each layout's step time in seconds.
@@ -87,31 +86,29 @@ class StepTimePosterior:
         """
         known, noise, count = self.seen, self.noise, len(self.noise)
         if awaited is not None and len(awaited):
-            known = known.plus(_Points.of(awaited, self.shifts, self.hint))
+            more = _Points.of(awaited, self.shifts, self.hint)
+            known = _Points(*map(np.concatenate, zip(known, more, strict=True)))
             noise = np.append(noise, np.zeros(len(awaited)))
         whiten = np.linalg.inv(np.linalg.cholesky(known.own_covariance(self.misfit, noise)))
         means, variances = [], []
-        for start in range(0, len(forecast), _BLOCK):
+        for start in range(0, len(forecast) or 1, _BLOCK):
             block = forecast.take(slice(start, start + _BLOCK))
             points = _Points.of(block, self.shifts, self.hint)
             shared = points.covariance(known, self.misfit)
-            unshifted = points.modelled - points.slopes @ self.shifts
-            means.append(unshifted + shared[:, :count] @ self.weights)
+            means.append(points.modelled + shared[:, :count] @ self.weights)
             variances.append(points.variance(self.misfit) - ((shared @ whiten.T) ** 2).sum(axis=1))
         return Normal(np.concatenate(means), np.sqrt(np.concatenate(variances)))
 
     def log_step_s_of_seen(self) -> Array:
         """The posterior mean log step time of each trial that ran, without its noise."""
-        seen = self.seen
-        covariance = seen.own_covariance(self.misfit, np.zeros_like(self.noise))
-        return seen.modelled - seen.slopes @ self.shifts + covariance @ self.weights
+        covariance = self.seen.own_covariance(self.misfit, np.zeros_like(self.noise))
+        return self.seen.modelled + covariance @ self.weights
 
 
-@dataclass(frozen=True)
-class _Points:
+class _Points(NamedTuple):
     """Layouts as inputs of the Gaussian process, with the time model linearised at each."""
 
-    modelled: Array  # the time model's log step time
+    modelled: Array  # the linearised model's log step time, with no shift
     slopes: Array  # a row for each point, by each shift
     features: Array
     effects: Array  # a row for each point: its level, and each value of an own knob
@@ -123,7 +120,8 @@ class _Points:
         scales = forecast.scales * np.exp(shifts * _SPREADS)[:, None]
         # The first row of each scale is as it stands, and each later row has one scale raised.
         raised = np.exp(_SLOPE_STEP * _SPREADS[:, None] * np.eye(len(shifts), len(shifts) + 1, 1))
-        logs = np.log(timing(forecast.work, Scales(*raised[..., None] * scales[:, None])).total)
+        step_s = timing(forecast.knobs, forecast.work, raised[..., None] * scales[:, None]).total
+        logs = np.log(step_s)
         slopes = (logs[1:] - logs[0]).T / _SLOPE_STEP
         # The doubt adds effects that are not linearised again, as the constants' are.
         doubt = forecast.doubt[:, None]
@@ -134,13 +132,8 @@ class _Points:
             hinted = hint(forecast)
             logs[0] += _HINT_WEIGHT * hinted
             effects = np.hstack([effects, _HINT_SD * hinted[:, None]])
-        return cls(logs[0], slopes, features(forecast), effects, forecast.own.structure)
-
-    def plus(self, more: "_Points") -> "_Points":
-        """These points followed by `more`."""
-        return _Points(
-            *map(np.concatenate, zip(vars(self).values(), vars(more).values(), strict=True))
-        )
+        modelled = logs[0] - slopes @ shifts
+        return cls(modelled, slopes, features(forecast), effects, forecast.own.structure)
 
     def covariance(self, other: "_Points", misfit: float) -> Array:
         """The prior covariance of each of these points with each of `other`."""
