@@ -35,7 +35,7 @@ class Links:
         nodes = np.ceil(ranks / local)
         # The group's ranks on a node share the crossing, each through its own port.
         inside, across = (local - 1) / local, (nodes - 1) / nodes / local
-        hops = calls * np.minimum(ranks - 1, _LONGEST_RING)
+        hops: Array = np.multiply(calls, np.minimum(ranks - 1, _LONGEST_RING))
         return self._seconds(whole_bytes * inside, whole_bytes * across, hops, nodes > 1)
 
     def all_to_all(self, own_bytes: Array, ranks: Array, stride: Array, calls: int = 1) -> Array:

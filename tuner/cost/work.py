@@ -98,7 +98,8 @@ def _on_the_device(
     matmul_passes = passes - is_frozen + (engine.selective == "operations") * x.partly / 2
     matmul_passes += mlp_again * block.kept_mlp_units * hidden / block.active_weights
     linear_s = 2 * matmul_passes * tokens * block.active_weights / x.mp / flops
-    operands = weights_each + tokens * (2 * hidden * block.matmul_pairs + block.matmul_width / x.mp)
+    widths = block.active_weights / hidden  # of the matrices, whose other side is the hidden size
+    operands = weights_each + tokens * (2 * hidden * block.matmul_pairs + widths / x.mp)
     # Each mp rank has its own tokens for whole experts.
     operands -= tokens * 2 * hidden * block.routed_copies * (1 - x.etp / x.mp)
 

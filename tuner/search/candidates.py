@@ -126,16 +126,13 @@ class CandidatePool:
         proven = {pair for trial in trials if trial.measurement for pair in trial.layout.own}
 
         def deserves_retry(place: int, result: Result | None) -> bool:
+            is_first, last = place in self._first, history[place][-1]
             # Leaving out half of the switches that have never run tells more than a repeat.
-            is_bisected = (
-                self._neighbours and place not in self._first and has_crashed(history[place][-1])
-            )
-            if result is None or (is_bisected and not proven >= {*self.space[place].own}):
+            has_suspects = self._neighbours and not proven >= {*self.space[place].own}
+            if result is None or (has_suspects and has_crashed(last) and not is_first):
                 return False
-            is_new = place in self._first or kind_of(result) not in recurring
-            return result.retry == "always" or (
-                result.retry == "if new" and self._is_live and is_new
-            )
+            is_new = self._is_live and (is_first or kind_of(result) not in recurring)
+            return result.retry == "always" or (result.retry == "if new" and is_new)
 
         return sorted(
             place

@@ -148,15 +148,13 @@ def _warm_start_trials(path: str, job: Job, emit: Listener) -> list[tuple[Case, 
     folder = StudyFolder(Path(path))
     try:
         other, trials = folder.read_job(), read_trials(folder)
-    except InputError as error:  # it may have been moved since this study began
+        setting = setting_of_job(other)
+        if other.hardware.name != job.hardware.name:
+            raise InputError(f"it ran on another device, {other.hardware.name}")
+        if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
+            raise InputError("it is of another trainer, or an unknown model")
+    except InputError as error:  # it may also have been moved since this study began
         emit(Notice(f"Not learning from {path}: {error}"))
-        return []
-    if other.hardware.name != job.hardware.name:
-        emit(Notice(f"Not learning from {path}: it ran on another device, {other.hardware.name}"))
-        return []
-    setting = setting_of_job(other)
-    if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
-        emit(Notice(f"Not learning from {path}: it is of another trainer, or an unknown model"))
         return []
     usable_trials = [
         (Case(setting, trial.layout), trial.result)

@@ -3,6 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tuner.spec.models.model import Model
 
 # FLOPs for each weight that a token meets: 2 forward, and twice that backward. For each key that
 # a query meets there are two such products. Chowdhery et al. 2022, "PaLM", appendix B.
@@ -20,7 +24,6 @@ class Block:
     small_weights: float = 0  # too few to count in memory: split biases and the heads' norms
     active_weights: float = 0  # the matrix weights that a token meets, without a router's
     matmul_pairs: float = 0  # that a token passes through, from the hidden size and back to it
-    matmul_width: float = 0  # the sum of their other sides
     heads: float = 0
     head_size: float = 0
     q_size: float = 0
@@ -38,7 +41,7 @@ class Block:
 
     def scaled(self, factor: float) -> "Block":
         """The block with `factor` times the weights in its large matrices, and their work."""
-        names = ("split_weights", "expert_weights", "active_weights", "matmul_width")
+        names = ("split_weights", "expert_weights", "active_weights")
         return replace(self, **{name: factor * getattr(self, name) for name in names})
 
 
@@ -47,19 +50,19 @@ def norm(hidden: int, *, has_bias: bool) -> Block:
     return Block(whole_weights=hidden * (1 + has_bias))
 
 
-def attention(
-    hidden: int, heads: int, kv_heads: int, head_size: float, *, has_bias: bool, extras: float = 0
-) -> Block:
-    """Multi-head or grouped-query attention. `extras` counts small weights beyond the biases."""
-    q_size, kv_size = heads * head_size, kv_heads * head_size
+def attention(model: "Model") -> Block:
+    """Multi-head or grouped-query attention."""
+    hidden, heads, head_size = model.hidden, model.heads, model.head_width
+    has_bias = model.arch != "llama"
+    q_size, kv_size = heads * head_size, (model.kv_heads or heads) * head_size
+    qkv_biases = (has_bias or model.qkv_bias) * (q_size + 2 * kv_size)
     width = 2 * q_size + 2 * kv_size  # queries, keys and values in; the heads' output back
     return Block(
         split_weights=hidden * width,
         whole_weights=has_bias * hidden,
-        small_weights=has_bias * (q_size + 2 * kv_size) + extras,
+        small_weights=qkv_biases + model.qk_norm * 2 * head_size,
         active_weights=hidden * width,
         matmul_pairs=1,
-        matmul_width=width,
         heads=heads,
         head_size=head_size,
         q_size=q_size,
@@ -73,15 +76,13 @@ def windowed_share(window: int, seq: int) -> float:
     return 1 - beyond * (beyond + 1) / (seq * (seq + 1))
 
 
-def latent_attention(
-    hidden: int, heads: int, *, ranks: tuple[int, int], key: float, rope: int, value: float
-) -> Block:
-    """Multi-head latent attention (DeepSeek-V2, section 2.1).
-
-    `ranks` are those of the queries (0 if uncompressed) and of the keys and values. `key`, `rope`
-    and `value` are the sizes of a head's key without position, of its rotary part and of its value.
-    """
-    q_rank, kv_rank = ranks
+def latent_attention(model: "Model") -> Block:
+    """Multi-head latent attention (DeepSeek-V2, section 2.1). The queries may be uncompressed."""
+    hidden, heads = model.hidden, model.heads
+    q_rank, kv_rank = model.q_rank or 0, model.kv_rank or 0
+    # The sizes of a head's key without position, of its rotary part and of its value.
+    key, rope = model.head_width, model.rope_head_size
+    value = model.value_head_size or key
     down = hidden * (q_rank + kv_rank + rope)
     up = heads * ((q_rank or hidden) * (key + rope) + kv_rank * (key + value) + value * hidden)
     size = heads * (key + rope + value) / 2  # the mean of attention's two products
@@ -90,7 +91,6 @@ def latent_attention(
         whole_weights=down + q_rank + kv_rank,
         active_weights=down + up,
         matmul_pairs=1,
-        matmul_width=(down + up) / hidden,
         heads=heads,
         head_size=key + rope,
         q_size=size,
@@ -106,7 +106,6 @@ def mamba(hidden: int, state: int) -> Block:
         split_weights=hidden * width,
         active_weights=hidden * width,
         matmul_pairs=1,
-        matmul_width=width,
         mlp_units=inner,
         kept_mlp_units=width,
     )
@@ -117,18 +116,14 @@ def next_token_head(hidden: int, vocab: int) -> Block:
 
     That is three norms, a projection, and one more pass through the shared output layer.
     """
-    return Block(
-        split_weights=2 * hidden * hidden,
-        whole_weights=3 * hidden,
-        active_weights=(2 * hidden + vocab) * hidden,
-        matmul_width=2 * hidden + vocab,
-    )
+    active = (2 * hidden + vocab) * hidden
+    return Block(split_weights=2 * hidden * hidden, whole_weights=3 * hidden, active_weights=active)
 
 
-def mlp(
-    hidden: int, ffn: int, *, is_gated: bool, has_bias: bool, experts: int = 1, top_k: int = 1
-) -> Block:
+def mlp(model: "Model", ffn: int, experts: int = 1) -> Block:
     """An MLP, or a mixture of `experts` MLPs of which a token visits `top_k`."""
+    hidden, top_k = model.hidden, min(model.top_k, experts)
+    is_gated, has_bias = model.arch == "llama", model.arch != "llama"
     width, is_routed = ffn * (2 + is_gated), experts > 1
     return Block(
         split_weights=(not is_routed) * hidden * width,
@@ -137,7 +132,6 @@ def mlp(
         small_weights=has_bias * (experts * ffn + (experts - 1) * hidden),
         active_weights=top_k * hidden * width,
         matmul_pairs=top_k,
-        matmul_width=top_k * width,
         mlp_units=top_k * ffn,
         kept_mlp_units=top_k * width,  # each matrix's input or output
         routers=is_routed,

@@ -80,6 +80,11 @@ class Model(Frozen):
         return self.ffn or 4 * self.hidden
 
     @property
+    def head_width(self) -> float:
+        """The size of a head. A table's row may give sizes that do not divide."""
+        return self.head_size or self.hidden / self.heads
+
+    @property
     def is_tied(self) -> bool:
         """True if the output layer's weights are the embedding's."""
         return self.arch == "gpt" if self.tied_embeddings is None else self.tied_embeddings
@@ -95,6 +100,7 @@ class Model(Frozen):
         hidden, is_llama, ffn = self.hidden, self.arch == "llama", self.ffn_size
         patch_size = CHANNELS * (self.patch or 0) ** 2
         positions = 0 if self.arch in ("llama", "neox") else max(self.positions or 0, self.seq)
+        qkv_width = (self.heads + 2 * (self.kv_heads or self.heads)) * self.head_width
         runs = self._runs()
         if scale := self.weight_scale:
             runs = tuple((n, tuple(block.scaled(scale) for block in each)) for n, each in runs)
@@ -108,7 +114,7 @@ class Model(Frozen):
             has_dropout=self.dropout > 0,
             has_rms_norm=is_llama,
             ffn=ffn,
-            widest=max(ffn * (1 + is_llama), self._qkv_width),
+            widest=max(ffn * (1 + is_llama), qkv_width),
             patch_size=patch_size,
             is_vit=self.arch == "vit",
             is_latent=self.kv_rank is not None,
@@ -127,19 +133,17 @@ class Model(Frozen):
         skipped = 1 - blocks.windowed_share(self.window, self.seq)
         return 1 - skipped * (self.window_layers or layers) / layers
 
-    @property
-    def _qkv_width(self) -> float:
-        head_size = self.head_size or self.hidden / self.heads
-        return (self.heads + 2 * (self.kv_heads or self.heads)) * head_size
-
     def _runs(self) -> tuple[tuple[int, tuple[Block, ...]], ...]:
         """Each kind of layer, with its count. The last layer carries those of `mtp_layers`."""
         norm = blocks.norm(self.hidden, has_bias=self.arch != "llama")
-        attention: tuple[Block, ...] = (norm, self._attention())
-        sparse = (norm, *self._experts())
+        mixing = blocks.latent_attention(self) if self.kv_rank else blocks.attention(self)
+        attention: tuple[Block, ...] = (norm, mixing)
+        sparse: tuple[Block, ...] = (norm, blocks.mlp(self, self.ffn_size, self.experts))
+        if self.shared_ffn:
+            sparse += (blocks.mlp(self, self.shared_ffn),)
         if self.extra_weights:
             attention += (Block(small_weights=self.extra_weights),)
-        dense = (norm, self._mlp(self.dense_ffn or self.ffn_size))
+        dense = (norm, blocks.mlp(self, self.dense_ffn or self.ffn_size))
         if self.pattern:
             mixer = (norm, blocks.mamba(self.hidden, self.mamba_state))
             kinds = {"M": mixer, "*": attention, "-": dense, "E": sparse}
@@ -150,29 +154,6 @@ class Model(Frozen):
             extra = (*layer, blocks.next_token_head(self.hidden, self.vocab)) * self.mtp_layers
             runs[1:] = [(runs[1][0] - 1, layer), (1, (*layer, *extra))]
         return tuple(run for run in runs if run[0])
-
-    def _attention(self) -> Block:
-        hidden, heads, is_llama = self.hidden, self.heads, self.arch == "llama"
-        size = self.head_size or hidden / heads
-        if self.kv_rank:
-            ranks, value = (self.q_rank or 0, self.kv_rank), self.value_head_size or size
-            return blocks.latent_attention(
-                hidden, heads, ranks=ranks, key=size, rope=self.rope_head_size, value=value
-            )
-        extras = self.qk_norm * 2 * size + (is_llama and self.qkv_bias) * self._qkv_width
-        kv_heads = self.kv_heads or heads
-        return blocks.attention(hidden, heads, kv_heads, size, has_bias=not is_llama, extras=extras)
-
-    def _experts(self) -> tuple[Block, ...]:
-        """The routed experts and the shared one. With one expert, that is a plain MLP."""
-        routed = self._mlp(self.ffn_size, self.experts)
-        return (routed, self._mlp(self.shared_ffn)) if self.shared_ffn else (routed,)
-
-    def _mlp(self, ffn: int, experts: int = 1) -> Block:
-        is_llama, top_k = self.arch == "llama", min(self.top_k, experts)
-        return blocks.mlp(
-            self.hidden, ffn, is_gated=is_llama, has_bias=not is_llama, experts=experts, top_k=top_k
-        )
 
     @model_validator(mode="before")
     @classmethod
