@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tuner.adapters import placeholders
-from tuner.adapters.base import EXPORT_STEPS
 from tuner.command.flags import Flags
 from tuner.command.line import split_command
 from tuner.knobs.knob import Knob
@@ -14,6 +13,7 @@ from tuner.knobs.switches import COMPILE, SWITCHES_BY_NAME
 from tuner.spec.job import Job
 from tuner.spec.schema import Command, Spec
 
+EXPORT_STEPS = 1000  # an exported script's steps, if the user has given no number
 _SKIPPED_STEPS = 20  # the steps that fp16 may skip while it finds its loss scale
 COMPILES = "compiles"  # a trainer's feature: its config file turns torch.compile on
 _OFF = r"(?![ =](?:false|no|none|off|0)\b)"
@@ -41,14 +41,18 @@ class LaunchContext:
     @property
     def command(self) -> Command:
         """The user's command: the spec's `trainer` section."""
-        return command_of(self.job.spec)
+        return self.job.spec.command
 
     @cached_property
     def flags(self) -> Flags:
         """The user's flags, and in a trial `trial_args`, with their placeholders filled in."""
-        words = [*map(str, flags_of(self.job.spec).words), *self.command.trial_args * self.is_trial]
+        own = map(str, flags_of(self.job.spec).words)
+        return self.filled(*own, *self.command.trial_args * self.is_trial)
+
+    def filled(self, *words: str) -> Flags:
+        """The words as flags, with their placeholders filled in."""
         if not any("{" in word for word in words):
-            return Flags(tuple(words))
+            return Flags(words)
         return Flags(tuple(placeholders.filled_words(words, self._values, self.layout)))
 
     @cached_property
@@ -72,7 +76,18 @@ class LaunchContext:
     @cached_property
     def is_baseline(self) -> bool:
         """True if this is the command's own layout, at its own batch and on as many ranks."""
-        return is_users_own(self.layout, self.job.spec)
+        layout, spec, command = self.layout, self.job.spec, self.command
+        if command.present is None or command.sizes.get("gbs") != layout.gbs:
+            return False
+        values = command.present.as_dict() | {"dp": layout.dp, "gbs": layout.gbs}
+        present, own = Layout.of(values), {k: v for k, v in layout.own if k not in spec.own_knobs}
+        for name in values.keys() - CORE_BY_NAME.keys():
+            switch = SWITCHES_BY_NAME.get(name)
+            is_idle = switch and not (hasattr(spec.knobs, name) and switch.has_effect(layout))
+            if not is_idle and own.pop(name, False) != values[name]:
+                return False
+        has_as_many = layout.dp * layout.mp * layout.pp * layout.cp == command.sizes["ranks"]
+        return has_as_many and not own and present.effective() == layout.with_own(()).effective()
 
     def keeps(self, *knobs: Knob) -> bool:
         """True if the layout has the user's values for these knobs, so their flags can stay."""
@@ -88,37 +103,15 @@ class LaunchContext:
         return knob in CORE or hasattr(self.job.spec.knobs, knob.name)
 
 
-def command_of(spec: Spec) -> Command:
-    """The spec's `trainer` section, which it must have."""
-    assert spec.trainer is not None, "only a spec with a command is given to such a trainer"
-    return spec.trainer
-
-
 def flags_of(spec: Spec) -> Flags:
     """The arguments of the spec's command, with placeholders still unfilled."""
-    return split_command(command_of(spec).command)[1]
+    return split_command(spec.command.command)[1]
 
 
 def is_as_present(layout: Layout, spec: Spec, *knobs: Knob) -> bool:
     """Whether the layout gives these knobs the values that the user's command does."""
-    present = command_of(spec).present
+    present = spec.command.present
     return present is not None and all(layout[k] == getattr(present, k.name, None) for k in knobs)
-
-
-def is_users_own(layout: Layout, spec: Spec) -> bool:
-    """Whether the layout does the same work as the user's command, on as many ranks."""
-    command = command_of(spec)
-    if command.present is None or command.sizes.get("gbs") != layout.gbs:
-        return False
-    values = command.present.as_dict() | {"dp": layout.dp, "gbs": layout.gbs}
-    present, own = Layout.of(values), {k: v for k, v in layout.own if k not in spec.own_knobs}
-    for name in values.keys() - CORE_BY_NAME.keys():
-        switch = SWITCHES_BY_NAME.get(name)
-        is_idle = switch and not (hasattr(spec.knobs, name) and switch.has_effect(layout))
-        if not is_idle and own.pop(name, False) != values[name]:
-            return False
-    has_as_many = layout.dp * layout.mp * layout.pp * layout.cp == command.sizes["ranks"]
-    return has_as_many and not own and present.effective() == layout.with_own(()).effective()
 
 
 def captures_graphs(spec: Spec) -> bool:
@@ -129,7 +122,7 @@ def captures_graphs(spec: Spec) -> bool:
 def _settings_text(spec: Spec) -> str:
     """The command's words, its resolved settings and its variables, as one text to search."""
     variables = (f"{name}={value}" for name, value in spec.env.items())
-    return " ".join([*command_of(spec).command, *command_of(spec).resolved, *variables])
+    return " ".join([*spec.command.command, *spec.command.resolved, *variables])
 
 
 def warmup_steps(spec: Spec, layout: Layout) -> int:
@@ -137,11 +130,9 @@ def warmup_steps(spec: Spec, layout: Layout) -> int:
 
     A trial may find that more steps were warm-up.
     """
-    found = [spec.trial.warmup_steps, _COMPILE_STEPS * (layout[COMPILE] is True)]
-    if spec.trainer:
-        text = _settings_text(spec)
-        if COMPILES in spec.trainer.features or _COMPILE.search(text):
-            found.append(_COMPILE_STEPS)
-        if (eager := _EAGER_STEPS.search(text)) or _GRAPHS.search(text):
-            found.append((int(eager[1]) if eager else _USUAL_EAGER_STEPS) + 1)  # and the capture
+    text, found = _settings_text(spec), [spec.trial.warmup_steps]
+    if layout[COMPILE] is True or COMPILES in spec.command.features or _COMPILE.search(text):
+        found.append(_COMPILE_STEPS)
+    if (eager := _EAGER_STEPS.search(text)) or _GRAPHS.search(text):
+        found.append((int(eager[1]) if eager else _USUAL_EAGER_STEPS) + 1)  # and the capture
     return max(found)

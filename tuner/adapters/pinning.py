@@ -26,7 +26,7 @@ def only(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
 def keeping_checkpoints(spec: Spec, gpus: int) -> Spec:
     """The spec with the knobs held whose change would keep the user's checkpoint from loading."""
     own, knobs = _users_layout(spec, gpus, "--keep-checkpoints"), trainer_of(spec).resuming(spec)
-    ranks = spec.trainer.sizes.get("ranks", gpus) if spec.trainer else gpus
+    ranks = spec.command.sizes.get("ranks", gpus)
     if DP in knobs and ranks != gpus:
         raise InputError(
             f"--keep-checkpoints: the command has {ranks} ranks, and on {gpus} {knobs[DP]}. "
@@ -40,14 +40,11 @@ def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str
 
     These are the changes that `layout` makes, or without one those that the spec allows.
     """
-    present = spec.trainer and spec.trainer.present
-    if not (spec.trainer and present):
+    if not (present := spec.command.present):
         return []
     problem, by_reason = problem_of(spec, gpus, gpus), defaultdict(list)
-    ranks = spec.trainer.sizes.get("ranks", gpus)
-    own = completed(present, problem).with_value(
-        DP, ranks // (present.mp * present.pp * present.cp)
-    )
+    ranks, split = spec.command.sizes.get("ranks", gpus), present.mp * present.pp * present.cp
+    own = completed(present, problem).with_value(DP, ranks // split)
     bound = [knob for knob in trainer_of(spec).knobs(spec) if knob in problem.knobs]
     for knob, reason in trainer_of(spec).resuming(spec).items():
         if layout:
@@ -63,10 +60,9 @@ def on_resuming(spec: Spec, gpus: int, layout: Layout | None = None) -> list[str
         f"{', '.join(names)}: {reason}"
         for reason, names in by_reason.items()
     ]
-    is_offered = found and not layout
-    return (
-        [*found, "--keep-checkpoints searches only layouts that load it"] if is_offered else found
-    )
+    if found and not layout:
+        found.append("--keep-checkpoints searches only layouts that load it")
+    return found
 
 
 def _may_change(
@@ -81,7 +77,7 @@ def _may_change(
 
 
 def _users_layout(spec: Spec, gpus: int, flag: str) -> Layout:
-    named = spec.baseline or (spec.trainer and spec.trainer.present)
+    named = spec.baseline or spec.command.present
     if not named:
         raise InputError(
             f"{flag}: there is no layout of yours to keep to. Set `baseline` in a spec."
@@ -93,7 +89,6 @@ def _users_layout(spec: Spec, gpus: int, flag: str) -> Layout:
 
 def _pinned(spec: Spec, knobs: Iterable[Knob], layout: Layout) -> Spec:
     # A switch that is idle in the user's layout keeps their value in the others.
-    idle = spec.trainer.switches if spec.trainer else {}
-    values = {knob.name: (idle.get(knob.name, layout[knob]),) for knob in knobs}
+    values = {knob.name: (spec.command.switches.get(knob.name, layout[knob]),) for knob in knobs}
     own = {name: values.pop(name, allowed) for name, allowed in spec.own_knobs.items()}
     return spec.model_copy(update={"knobs": spec.knobs.model_copy(update=values), "own_knobs": own})

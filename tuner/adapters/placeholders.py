@@ -78,7 +78,7 @@ def _substituted(text: str, values: Mapping[str, object], is_on: Callable[[str],
 
 def refuse_unused(spec: Spec) -> None:
     """Refuses a spec with an own knob that neither its command nor its `env` uses."""
-    texts = [*spec.env.values(), *(spec.trainer.command if spec.trainer else ())]
+    texts = [*spec.env.values(), *spec.command.command]
     for name in spec.own_knobs.keys() - names_in(texts):
         raise InputError(
             f"{spec.name}: own_knobs.{name}: nothing takes it. "

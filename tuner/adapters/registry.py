@@ -14,7 +14,6 @@ from tuner.adapters.megatron.variants.swift import SwiftMegatron
 from tuner.adapters.placeholders import refuse_unused
 from tuner.adapters.template.trainer import Template
 from tuner.adapters.torchtitan.trainer import Torchtitan
-from tuner.adapters.users import UsersTrainer
 from tuner.command.line import CommandLine
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
@@ -27,9 +26,10 @@ from tuner.spec.schema import Spec
 # In order of precedence: a command goes to the first trainer that recognises it.
 _KNOWN = (SwiftMegatron(), Bridge(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
 USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
+FOR_ANY_MODEL = MegatronLM.kind  # plans a model that the built-in trainer lacks
 
 
-def trainer_named(kind: str) -> UsersTrainer:
+def trainer_named(kind: str) -> Trainer:
     """The trainer with this `trainer.kind`. An unknown kind is an input error."""
     kinds = {trainer.kind: trainer for trainer in USERS_TRAINERS}
     if kind not in kinds:
@@ -42,7 +42,7 @@ def trainer_of(spec: Spec) -> Trainer:
     return trainer_named(spec.trainer.kind) if spec.trainer else BuiltinTrainer()
 
 
-def recognised(line: CommandLine) -> UsersTrainer:
+def recognised(line: CommandLine) -> Trainer:
     """The first trainer that recognises the command. If none does, the error says what to do."""
     for trainer in USERS_TRAINERS if line.is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
@@ -58,12 +58,6 @@ def recognised(line: CommandLine) -> UsersTrainer:
         "  tune run --gpus 8 --gbs 256 -- ./train.sh --batch {mbs} --accumulate {micro_batches}\n"
         "The command then runs once for each rank. docs/trainers.md has the rest."
     )
-
-
-def own_knobs_of(trainer: UsersTrainer) -> tuple[Knob, ...]:
-    """The knobs that this trainer has beside the core ones."""
-    bound = (knob for each in trainer.bindings for knob in each.knobs if knob not in CORE)
-    return (*bound, *trainer.switches)
 
 
 def problem_of(spec: Spec, gpus: int, gpus_per_node: int) -> Problem:
@@ -90,7 +84,7 @@ def problem_of_job(job: Job) -> Problem:
 
 def _rejections(spec: Spec, last: Knob) -> Iterator[Rule]:
     """A rule for each reason that the trainer's own checks gave. `last` is the last knob set."""
-    for reason, layouts in spec.trainer.rejected.items() if spec.trainer else ():
+    for reason, layouts in spec.command.rejected.items():
         why = reason.rstrip(".").replace("{", "{{").replace("}", "}}")
         holds = partial(_is_not_among, frozenset(layouts))
         yield Rule("trainer-accepts", last, holds, why, "Choose another layout")

@@ -7,18 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tuner.adapters.builtin.trainer import BUILT_IN_SWITCHES
-from tuner.adapters.context import command_of
-from tuner.adapters.offers import Offer, Scope
+from tuner.adapters.base import Description, Trainer
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.offers import Offer, Scope, offer_of
 from tuner.adapters.pinning import on_resuming
-from tuner.adapters.registry import own_knobs_of, problem_of, recognised, trainer_named
-from tuner.adapters.users import Description, UsersTrainer
+from tuner.adapters.registry import FOR_ANY_MODEL, problem_of, recognised, trainer_named, trainer_of
 from tuner.command import deepspeed_json
 from tuner.command.hiding import known_secrets, without_secrets
 from tuner.command.line import CommandLine, parse_command
 from tuner.command.secrets import NOT_STORED, REFERENCE
 from tuner.errors import InputError
-from tuner.knobs.knob import Knob
 from tuner.knobs.switches import SWITCHES_BY_NAME
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
@@ -26,20 +24,12 @@ from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.models.model import COST_ONLY, Model
-from tuner.spec.schema import (
-    BUILT_IN,
-    RUN_SAMPLES,
-    SET_FOR_EACH_RANK,
-    STATES_MODEL,
-    Launcher,
-    Spec,
-    Training,
-)
+from tuner.spec.schema import RUN_SAMPLES, SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
 from tuner.spec.validation import validated_spec
 
 Content = dict[str, Any]
 Notify = Callable[[str], None]
-Asking = Callable[[UsersTrainer, CommandLine], CommandLine]  # adds the trainer's answer
+Asking = Callable[[Trainer, CommandLine], CommandLine]  # adds the trainer's answer
 ASKED = "asked"  # a feature: the trainer answered, so it accepts the user's own command
 
 
@@ -81,16 +71,16 @@ def sketched_spec(
         {**content, "gbs": 1, "knobs": {}, "baseline": None, "layouts": ()}, documents, ()
     ).model
     assert model is not None
-    if kind == BUILT_IN or not (kind or any(getattr(model, name) for name in COST_ONLY)):
+    if kind == BuiltinTrainer.kind or not (kind or any(getattr(model, name) for name in COST_ONLY)):
         return None
-    if (words := trainer_named(kind or "megatron-lm").sketch(model)) is None:
+    if (words := trainer_named(kind or FOR_ANY_MODEL).sketch(model)) is None:
         raise InputError(f"--trainer: {kind} has no usual command to plan by. Give yours.")
     if not (gbs or "gbs" in content):
         raise documents[0].error(None, "gbs: is missing. Set the global batch, or give --gbs N.")
     job: Content = {"baseline": None, **content, "trainer": {"command": list(words)}}
     spec = spec_of(job, documents, (), gpus, gbs, None, switches)
     notice = f"With no command, this plans for {shlex.join(words)}, with the model's flags"
-    command = command_of(spec).model_copy(update={"notices": (notice,)})
+    command = spec.command.model_copy(update={"notices": (notice,)})
     return spec.model_copy(update={"trainer": command})
 
 
@@ -117,9 +107,7 @@ def spec_of(
     if not (command or section):
         if "gbs" not in content and "model" in content:
             raise document.error(None, "gbs: is missing. Set the global batch, or give --gbs N.")
-        spec = without_secrets(validated_spec(content, documents, BUILT_IN_SWITCHES))
-        _refuse_what_the_built_in_trainer_lacks(spec, document)
-        return _with_named_switches(spec)
+        return BuiltinTrainer().checked_spec(content, documents)
     # A folder that a file names is beside that file.
     beside = next((d.path.parent for d in documents if ("trainer", "directory") in d.lines), Path())
     directory = (beside / Path(str(section.get("directory", ""))).expanduser()).absolute()
@@ -137,16 +125,14 @@ def spec_of(
     if asking:
         line = asking(trainer, replace(line, ranks=line.ranks or gpus))
     found = trainer.describe(line, gpus)
-    offer = _offer(own_knobs_of(trainer), found, content, switches)
-    own_knobs, present = offer.knobs, found.present
-    if present is not None:
-        present = {k: v for k, v in present.items() if k not in SWITCHES_BY_NAME} | dict(offer.on)
+    offer = offer_of(trainer.own_knobs, found, content, switches)
+    present = {k: v for k, v in found.values.items() if k not in SWITCHES_BY_NAME} | offer.on
+    present = present if found.has_baseline else {}
     is_bare = line.launcher.model_copy(update={"container": ()}) == Launcher()
     features = {ASKED: line.answer, STATES_MODEL: "layers" in (found.model or ())}
     job_sizes = {"gbs": found.gbs, "ranks": line.ranks or gpus} if found.gbs else {}
-    job_sizes |= (
-        {RUN_SAMPLES: found.run_samples} if found.run_samples and found.run_samples > 0 else {}
-    )
+    if found.run_samples and found.run_samples > 0:
+        job_sizes[RUN_SAMPLES] = found.run_samples
     config = found.deepspeed_json
     if path := section.pop("deepspeed_config", None):
         config = deepspeed_json.read_deepspeed_json(directory / str(path))
@@ -156,7 +142,7 @@ def spec_of(
         "prefix": line.prefix,
         "launcher": (launcher or {}) if is_bare else line.launcher,
         "directory": str(line.directory),
-        "present": present and {**present, "dp": None, "gbs": None},
+        "present": {**present, "dp": None, "gbs": None} if present else None,
         "switches": offer.on,
         "offered": offer.offered,
         "features": (*found.features, *(name for name, is_so in features.items() if is_so)),
@@ -167,13 +153,11 @@ def spec_of(
         "config_digest": found.config_digest,
         "notices": tuple(found.notices),
     }
-    content = merged(_defaults(found, line, content, offer), content)
-    if not trainer.can_shorten:
-        content = merged({"trial": {"shorten": False}}, content)
+    content = merged(_defaults(trainer, found, line, content, offer), content)
     if "gbs" not in content:
         raise InputError("the command does not give the global batch. Add --gbs N before `--`.")
-    spec = validated_spec(content, documents, own_knobs)
-    for name in (knob.name for knob in own_knobs if knob.name in spec.own_knobs):
+    spec = validated_spec(content, documents, offer.knobs)
+    for name in (knob.name for knob in offer.knobs if knob.name in spec.own_knobs):
         raise InputError(f"own_knobs.{name}: {trainer.kind} has it already. Set it under `knobs`.")
     _refuse_secrets_in(line, spec)
     spec = without_secrets(spec)
@@ -185,24 +169,26 @@ def spec_of(
             f"the command's global batch is {found.gbs}, and {spec.name}'s is {spec.gbs[0]}. "
             "Make them agree; for a search, --gbs goes over both."
         )
-    return _with_present_baseline(spec, gpus)
+    # The command's own layout is the baseline, if the spec sets none and that can run.
+    if "baseline" in spec.model_fields_set or not present or _why_no_baseline(spec, gpus):
+        return spec
+    return spec.model_copy(update={"baseline": spec.command.present})
 
 
 def cautions(spec: Spec, gpus: int) -> list[str]:
     """The warnings that a user should see before spending GPU time on a search."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
     found = [f"training.data: {path} is not found on this machine" for path in missing]
-    if spec.trainer and not spec.trainer.sandbox:
+    if not spec.command.sandbox:
         found.append("The sandbox is off, so trials may overwrite or delete your files")
-    if spec.trainer and (dropped := spec.trainer.launcher.dropped):
+    if dropped := spec.command.launcher.dropped:
         found.append(f"Neither trials nor the script take over {', '.join(dropped)}")
-    own_knobs = own_knobs_of(trainer_named(spec.trainer.kind)) if spec.trainer else ()
-    searched = (k.name for k in own_knobs if k.is_searched and k.level != "switch")
+    searched = (k.name for k in trainer_of(spec).own_knobs if k.is_searched and k.level != "switch")
     if names := ", ".join(name for name in searched if not hasattr(spec.knobs, name)):
         found.append(f"This study began before tune searched {names}. A new --study does")
     if spec.model and spec.model.rough:
         found.append("The model is of a family that tune does not know, so predictions are rough")
-    found += spec.trainer.notices if spec.trainer else ()
+    found += spec.command.notices
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
 
@@ -220,18 +206,10 @@ def _words(section: Content, key: str, document: Document) -> list[str]:
     raise document.error(document.lines.get(("trainer", key)), f"trainer.{key}: {problem}.")
 
 
-def _offer(knobs: Sequence[Knob], found: Description, content: Content, scope: Scope) -> Offer:
-    """The trainer's own knobs for the job of this command and this spec, which is not yet valid."""
-    model, users = (content.get(key) for key in ("model", "own_knobs"))
-    shape = {**(found.model or {}), **(model if isinstance(model, dict) else {})}
-    has_experts = str(shape.get("experts", 1)) != "1"
-    users = users if isinstance(users, dict) else ()
-    return Offer.of(knobs, found, scope, users, has_experts=has_experts)
-
-
-def _defaults(found: Description, line: CommandLine, content: Content, offer: Offer) -> Content:
+def _defaults(
+    trainer: Trainer, found: Description, line: CommandLine, content: Content, offer: Offer
+) -> Content:
     """The keys that the command implies, where the spec does not have them."""
-    present = found.present or {}
     # Part of a model is of use only where the spec has the rest.
     has_model = bool(found.model and ("layers" in found.model or "model" in content))
     defaults = {
@@ -239,8 +217,9 @@ def _defaults(found: Description, line: CommandLine, content: Content, offer: Of
         "model": dict(found.model or {}) if has_model else None,
         "gbs": found.gbs,
         "precision": found.precision,
-        "knobs": {**offer.values, **found.knobs},
-        "mp_across_nodes": present.get("mp", 1) > USUAL_NODE,
+        "knobs": offer.values,
+        "mp_across_nodes": found.has_baseline and found.values.get("mp", 1) > USUAL_NODE,
+        "trial": None if trainer.can_shorten else {"shorten": False},
     }
     return {key: value for key, value in defaults.items() if value is not None}
 
@@ -257,39 +236,6 @@ def _refuse_secrets_in(line: CommandLine, spec: Spec) -> None:
         )
 
 
-def _with_named_switches(spec: Spec) -> Spec:
-    """Pins a switch that only `baseline` or `layouts` names. They would lose one not in `knobs`."""
-    named = {name for each in (spec.baseline, *spec.layouts) if each for name in each.as_dict()}
-    pins = {
-        knob.name: (knob.default,)
-        for knob in BUILT_IN_SWITCHES
-        if knob.name in named and not hasattr(spec.knobs, knob.name)
-    }
-    return spec.model_copy(update={"knobs": spec.knobs.model_copy(update=pins)}) if pins else spec
-
-
-def _refuse_what_the_built_in_trainer_lacks(spec: Spec, document: Document) -> None:
-    if spec.model is None:
-        raise document.error(
-            None, "model: is missing. Set it, or start from a preset with `extends`."
-        )
-    if spec.model.experts > 1 and spec.model.arch != "llama":
-        line = document.lines.get(("model", "experts"))
-        raise document.error(
-            line, "model.experts: the built-in trainer has them only in arch llama."
-        )
-    for name in (name for name in COST_ONLY if getattr(spec.model, name)):
-        line = document.lines.get(("model", name))
-        raise document.error(
-            line,
-            f"model.{name}: the built-in trainer cannot train this model. Give your own trainer's "
-            "command after `--`; `tune plan` needs none.",
-        )
-    if spec.model.arch == "vit" and spec.training.data:
-        line = document.lines.get(("training", "data"))
-        raise document.error(line, "training.data: the built-in ViT has only synthetic images.")
-
-
 def _refuse_contradictions(spec: Spec, found: Description) -> None:
     """Refuses a spec whose model or precision is not the command's, which decides what trains."""
     for name in ("layers", "hidden", "heads", "seq"):
@@ -303,14 +249,6 @@ def _refuse_contradictions(spec: Spec, found: Description) -> None:
         raise InputError(f"precision: the command trains in {found.precision}. Set it there.")
 
 
-def _with_present_baseline(spec: Spec, gpus: int) -> Spec:
-    """The spec with the command's own layout as baseline, if it sets none and that can run."""
-    present = spec.trainer and spec.trainer.present
-    if "baseline" in spec.model_fields_set or not present or _why_no_baseline(spec, gpus):
-        return spec
-    return spec.model_copy(update={"baseline": present})
-
-
 def _holds_tokens(path: str) -> bool:
     """True if the path, or the index file `<path>.idx`, can be read."""
     return any(os.access(each, os.R_OK) for each in (path, f"{path}.idx"))
@@ -318,7 +256,7 @@ def _holds_tokens(path: str) -> bool:
 
 def _why_no_baseline(spec: Spec, gpus: int) -> str | None:
     """A notice, if the command's own layout cannot run on these devices."""
-    present = spec.trainer and spec.trainer.present
+    present = spec.command.present
     if spec.baseline or not present:
         return None
     problem = problem_of(spec, gpus, gpus)

@@ -72,7 +72,7 @@ class Flags:
         kept = [group for group in self._groups if not names[group[0]]]
         return self if len(kept) == len(self._groups) else self._of_groups(kept)
 
-    def setting(self, settings: Iterable[tuple[str, bool | int | str | File | None]]) -> Self:
+    def setting(self, settings: Iterable[tuple[str, object]]) -> Self:
         """A copy with these flags set, at the end. True is a bare switch; False or None removes."""
         values = dict(settings)
         groups = list(self.without(*values)._groups)
@@ -81,7 +81,7 @@ class Flags:
                 groups.append((name, [f"--{name}"]))
             elif value is not None and value is not False:
                 word = value if isinstance(value, File) else str(value)
-                groups.append((name, [f"--{name}", word]))
+                groups.append((name, [f"--{name}", *(value if type(value) is tuple else [word])]))
         return self._of_groups(groups)
 
     def changing(self, settings: Iterable[tuple[str, str | File]]) -> Self:

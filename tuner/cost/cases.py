@@ -26,7 +26,8 @@ _LATENT = {"q_rank": 1536, "kv_rank": 512, "head_size": 128, "value_head_size": 
 _USUAL: dict[Knob, Value] = {switches.DISPATCHER: "alltoall", switches.GROUPED_GEMM: True}
 _USUAL |= {switches.OVERLAP_GRAD_REDUCE: True, switches.OVERLAP_PARAM_GATHER: True}
 _TUNED = {knob: knob.expert for knob in switches.SWITCHES if knob.expert and knob.is_searched}
-_TUNED |= {switches.DISPATCHER: "flex", switches.COMPILE: False, switches.LIGER: False}
+_TUNED |= {switches.DISPATCHER: "flex", switches.COMPILE: False}
+_TUNED[switches.SWITCHES_BY_NAME["liger"]] = False
 _OTHER_SIZE = 0.1  # a GPU whose memory differs from its profile's by this share is another model
 _USABLE_SHARE = 0.988  # of the size that a GPU is sold as; assumed
 
@@ -66,7 +67,7 @@ def setting_of_spec(
     spec: Spec, profile: Profile, gpus_per_node: int, cap_mib: float | None = None
 ) -> Setting | None:
     """Builds the setting of a spec on this hardware, or returns None if the spec has no model."""
-    model, features = spec.model, spec.trainer.features if spec.trainer else ()
+    model, features = spec.model, spec.command.features
     if model is None:
         return None
     has_kernel = profile.kind == "cuda" or not model.dropout  # CPU flash attention has no dropout
@@ -87,10 +88,10 @@ def setting_of_spec(
 
 def _trained_share(spec: Spec) -> float:
     """The share of the parameters that train: as the trainer counted them, or else LoRA's usual."""
-    sizes = spec.trainer.sizes if spec.trainer else {}
+    sizes = spec.command.sizes
     if sizes.get("frozen"):
         return sizes["trainable"] / (sizes["trainable"] + sizes["frozen"])
-    return _USUAL_ADAPTERS if spec.trainer and ADAPTERS in spec.trainer.features else 1
+    return _USUAL_ADAPTERS if ADAPTERS in spec.command.features else 1
 
 
 def setting_of_job(job: Job) -> Setting | None:

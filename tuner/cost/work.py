@@ -152,7 +152,7 @@ def _on_the_device(
     has_cudnn = engine.has_cudnn_attention and setting.profile.fp8_gain > 1
     plain_flops = attention_flops * attention_passes * (not setting.has_flash)
 
-    is_fused = np.maximum(x[on.COMPILE], x[on.LIGER])
+    is_fused = np.maximum(x[on.COMPILE], x[on.SWITCHES_BY_NAME["liger"]])
     trip_s = (passes + elementwise_again / 2) * tokens * element / bandwidth
     trips = (_HEAD_TRIPS * hidden + _MLP_TRIPS * block.mlp_units) / x.mp
     trips += hidden * _STREAM_TRIPS / x.stream_split

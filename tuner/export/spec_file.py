@@ -32,12 +32,12 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     layouts, knobs = enumerate_layouts(problem), {knob.name: knob for knob in problem.knobs}
     if spec.model and spec.model.arch == "vit":
         del content["model"]["seq"]  # it follows from the image
-    offered = spec.trainer.offered if spec.trainer else {}
+    offered = spec.command.offered
 
     def is_written(knob: Knob, allowed: Sequence[Value] | None) -> bool:
         """A switch is left to the installation that runs the spec, unless the user has set it."""
         if knob.level == "switch":
-            own = (spec.trainer.switches if spec.trainer else {}).get(knob.name, knob.default)
+            own = spec.command.switches.get(knob.name, knob.default)
             return allowed != offered.get(knob.name, (own,))
         varies = len({layout[knob] for layout in layouts}) > 1
         is_idle = knob not in CORE and not knob.is_searched and allowed == (knob.default,)

@@ -70,7 +70,7 @@ def request_to_rerun(
 
 def _named(layout: Layout, spec: Spec) -> dict[str, object]:
     """The layout as a spec's `layouts` has it."""
-    on = spec.trainer.switches if spec.trainer else {}
+    on = spec.command.switches
     values = {k.name: k.values[0] for k in SWITCHES if k.name in on} | layout.as_dict()
     own = {name: values.pop(name) for name in spec.own_knobs if name in values}
     return {**values, "own": own}

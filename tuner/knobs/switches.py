@@ -1,28 +1,40 @@
-"""The switches that the cost models know. Each trainer binds those that it has.
+"""The switches that the cost models know. Each trainer binds those that it has, and may add more.
 
 Their standard deviations are assumed: wider where published gains differ more between jobs.
 """
 
 from functools import partial
+from typing import Any
 
 from tuner.knobs.knob import SWITCH, Knob, KnobValues
 
-_choice = partial(Knob, level="switch", distance=0.1, time_sd=0.02, memory_sd=0.02)
-_switch = partial(_choice, default=False, values=SWITCH, expert=True)
+SWITCHES: list[Knob] = []  # a switch's `applies` and its rules read only those before it
+SWITCHES_BY_NAME: dict[str, Knob] = {}
 
-OVERLAP_GRAD_REDUCE = _switch(
+
+def choice(name: str, help: str, after: Knob | None = None, **fields: Any) -> Knob:
+    """Declares a switch with several values, and lists it last or else `after` another."""
+    usual: dict[str, Any] = {"distance": 0.1, "time_sd": 0.02, "memory_sd": 0.02}
+    knob = SWITCHES_BY_NAME[name] = Knob(name, help, level="switch", **usual | fields)
+    SWITCHES.insert(SWITCHES.index(after) + 1 if after else len(SWITCHES), knob)
+    return knob
+
+
+switch = partial(choice, default=False, values=SWITCH, expert=True)
+
+OVERLAP_GRAD_REDUCE = switch(
     "overlap_grad_reduce",
     "Reduces gradients beside the backward pass.",
     applies=lambda x: x.dp * x.cp > 1,
     words="overlap.(grad.reduce|comm)",
 )
-OVERLAP_PARAM_GATHER = _switch(
+OVERLAP_PARAM_GATHER = switch(
     "overlap_param_gather",
     "Gathers the updated weights beside the next forward pass.",
     applies=lambda x: x.zero > 0 and x[OVERLAP_GRAD_REDUCE],
     words="param.gather",
 )
-COMPILE = _switch(
+COMPILE = switch(
     "compile",
     "Compiles the model with `torch.compile`.",
     expert=None,
@@ -32,7 +44,7 @@ COMPILE = _switch(
     memory_sd=0.06,
     words="dynamo|inductor|triton|torch.compile",
 )
-TP_OVERLAP = _switch(
+TP_OVERLAP = switch(
     "tp_overlap",
     "Runs mp's collectives beside its matmuls.",
     applies=lambda x: x.mp > 1 and x.sequence_parallel,
@@ -40,18 +52,10 @@ TP_OVERLAP = _switch(
     time_sd=0.03,
     words="tp.comm.overlap|userbuffer|async.t(p|ensor)|symm(etric)?.mem",
 )
-FUSED_LOSS = _switch(
+FUSED_LOSS = switch(
     "fused_loss", "Fuses the cross-entropy's kernels.", time_sd=0.03, words="cross.entropy"
 )
-LIGER = _switch(
-    "liger",
-    "Liger's fused kernels, whose loss never holds all logits.",
-    needs_gpu=True,
-    time_sd=0.06,
-    memory_sd=0.1,
-    words="liger",
-)
-ETP = _choice(
+ETP = choice(
     "etp",
     "The experts' tensor parallelism. 0 follows mp.",
     default=0,
@@ -60,7 +64,7 @@ ETP = _choice(
     applies=lambda x: x.mp > 1,
     words=r"expert.tensor|\betp\b",
 )
-DISPATCHER = _choice(
+DISPATCHER = choice(
     "dispatcher",
     "How tokens reach their experts. `flex` is DeepEP or HybridEP.",
     default="allgather",
@@ -69,16 +73,16 @@ DISPATCHER = _choice(
     time_sd=0.04,
     words="dispatcher|deep.?ep|hybrid.?ep",
 )
-GROUPED_GEMM = _switch(
+GROUPED_GEMM = switch(
     "grouped_gemm", "Runs a rank's experts in one kernel.", needs_gpu=True, words="grouped.?(ge)?mm"
 )
-PERMUTE_FUSION = _switch(
+PERMUTE_FUSION = switch(
     "permute_fusion",
     "Fuses the sorting of tokens by expert.",
     needs_gpu=True,
     words="permut(e|ation)",
 )
-RECOMPUTE_BLOCK = _choice(
+RECOMPUTE_BLOCK = choice(
     "recompute_block",
     "Only this many layers of each chunk are recomputed. 0 is all.",
     default=0,
@@ -87,7 +91,7 @@ RECOMPUTE_BLOCK = _choice(
     time_sd=0.005,
     memory_sd=0.005,
 )
-RECOMPUTE_EVERY = _choice(
+RECOMPUTE_EVERY = choice(
     "recompute_every",
     "Only every Nth layer is recomputed, whole. 0 leaves it to `recompute`.",
     default=0,
@@ -96,7 +100,7 @@ RECOMPUTE_EVERY = _choice(
     time_sd=0.01,
     words="every.n.layers|selective.ac",
 )
-RECOMPUTE_MODULES = _choice(
+RECOMPUTE_MODULES = choice(
     "recompute_modules",
     "What selective recomputes: the attention core; norms and activations; or those and the MLP.",
     default="attention",
@@ -105,7 +109,7 @@ RECOMPUTE_MODULES = _choice(
     applies=lambda x: x.recompute == "selective",
     words="recompute.modules",
 )
-EP_OVERLAP = _switch(
+EP_OVERLAP = switch(
     "ep_overlap",
     "Runs one micro-batch's all-to-alls beside another's compute.",
     applies=lambda x: x.ep > 1 and (x.pp == 1 or x.interleave > 1) and x.recompute != "full",
@@ -114,7 +118,7 @@ EP_OVERLAP = _switch(
     memory_sd=0.05,
     words="overlap.moe|combined.1f1b|schedule.plan",
 )
-SCHEDULE = _choice(
+SCHEDULE = choice(
     "schedule",
     "The interleaved pipeline's schedule. The others fill its bubble with weight gradients.",
     default="1f1b",
@@ -124,14 +128,14 @@ SCHEDULE = _choice(
     memory_sd=0.08,
     words="zero.?bubble|dual.?pipe|stage.backward.(input|weight)",
 )
-HSDP = _switch(
+HSDP = switch(
     "hsdp",
     "FSDP shards within each node, and replicates across nodes.",
     expert=None,
     applies=lambda x: x.zero >= 2 and x.dp > 2,
     words="replicate",
 )
-SKIP_UNUSED_SEARCH = _switch(
+SKIP_UNUSED_SEARCH = switch(
     "skip_unused_search",
     "DDP does not search each step's graph for unused parameters.",
     applies=lambda x: x.dp > 1,
@@ -139,7 +143,7 @@ SKIP_UNUSED_SEARCH = _switch(
     memory_sd=0.005,
     words="unused.parameters|finished reduction",
 )
-FP8 = _switch(
+FP8 = switch(
     "fp8",
     "Multiplies the layers' matrices in 8 bits.",
     is_searched=False,
@@ -148,7 +152,7 @@ FP8 = _switch(
     memory_sd=0.06,
     words="fp8|float8",
 )
-NARROW_STATE = _switch(
+NARROW_STATE = switch(
     "narrow_state",
     "Keeps Adam's moments in bf16.",
     applies=lambda x: x.zero > 0,
@@ -156,7 +160,7 @@ NARROW_STATE = _switch(
     is_lossy=True,
     words="precision.aware",
 )
-OFFLOAD = _switch(
+OFFLOAD = switch(
     "offload",
     "Keeps the optimizer's state, and its update, on the host.",
     expert=None,
@@ -165,27 +169,9 @@ OFFLOAD = _switch(
     time_sd=0.2,
     words="offload",
 )
-
-# A switch's `applies` and its rules read only the switches before it.
-SWITCHES = (
-    *(OVERLAP_GRAD_REDUCE, OVERLAP_PARAM_GATHER, COMPILE, TP_OVERLAP, FUSED_LOSS, LIGER, ETP),
-    *(DISPATCHER, GROUPED_GEMM, PERMUTE_FUSION, RECOMPUTE_BLOCK, RECOMPUTE_EVERY),
-    *(
-        RECOMPUTE_MODULES,
-        EP_OVERLAP,
-        SCHEDULE,
-        HSDP,
-        SKIP_UNUSED_SEARCH,
-        FP8,
-        NARROW_STATE,
-        OFFLOAD,
-    ),
-)
-SWITCHES_BY_NAME = {knob.name: knob for knob in SWITCHES}
-SLOW_TO_START = tuple(knob for knob in SWITCHES if knob.start_s)
 OF_EXPERTS = (ETP, DISPATCHER, GROUPED_GEMM, PERMUTE_FUSION, EP_OVERLAP)
 
 
 def added_start_s(layout: KnobValues, other: KnobValues | None) -> float:
     """The seconds that the layout's switches add to a launch, beyond those of `other`."""
-    return sum(k.start_s for k in SLOW_TO_START if layout[k] and not (other and other[k]))
+    return sum(k.start_s for k in SWITCHES if k.start_s and layout[k] and not (other and other[k]))

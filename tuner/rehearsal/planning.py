@@ -9,7 +9,7 @@ from dataclasses import replace
 import numpy as np
 import psutil
 
-from tuner.adapters.registry import trainer_named
+from tuner.adapters.registry import trainer_of
 from tuner.command.hiding import referenced_secrets
 from tuner.command.shell import speed_variables
 from tuner.cost.forecast import Forecast
@@ -132,7 +132,7 @@ def _cpu_slots(needed_mib: float) -> int:
 def _hardware(plan: Plan, found: DeviceReport) -> Hardware:
     """The planned nodes, with the software that is installed here."""
     spec, profile = plan.problem.spec, plan.setting.profile
-    if spec.trainer and trainer_named(spec.trainer.kind).needs_probe(spec) and not found.has_probe:
+    if trainer_of(spec).needs_probe(spec) and not found.has_probe:
         raise InputError(
             "--rehearse: tune's probe does not load in the trainer's Python. Let PYTHONPATH and "
             "the temporary folder through to it, and drop `python -I` or `-E`."

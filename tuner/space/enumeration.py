@@ -62,7 +62,7 @@ def completed(named: NamedLayout, problem: Problem) -> Layout:
     By default dp takes the GPUs left, gbs is the spec's first, and switches are the command's.
     """
     spec, dp = problem.spec, max(1, problem.gpus // (named.mp * named.pp * named.cp))
-    unnamed = {"dp": dp, "gbs": spec.gbs[0], **(spec.trainer.switches if spec.trainer else {})}
+    unnamed = {"dp": dp, "gbs": spec.gbs[0], **spec.command.switches}
     return Layout.of(unnamed | named.as_dict(), problem.own_knobs)
 
 

@@ -43,7 +43,7 @@ class Problem:
     @cached_property
     def chunks_without_a_layer(self) -> int:
         """The pipeline chunks that may hold only the embedding or the loss, as the user's do."""
-        return self.spec.trainer.sizes.get("end_chunks", 0) if self.spec.trainer else 0
+        return self.spec.command.sizes.get("end_chunks", 0)
 
     @cached_property
     def knobs(self) -> tuple[Knob, ...]:

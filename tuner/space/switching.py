@@ -27,7 +27,7 @@ class Switches:
         self._rules = {k: [rule for rule in problem.rules if rule.knob is k] for k in self.knobs}
         self._allowed = {k: getattr(spec.knobs, k.name) or k.values for k in self.knobs}
         named = spec.baseline.as_dict() if spec.baseline else {}
-        stated = {**(spec.trainer.switches if spec.trainer else {}), **named}
+        stated = {**spec.command.switches, **named}
         self.users: Bundle = {name: stated[name] for name in stated if name in self._names}
         self.start: Bundle = {knob.name: self._first_value(knob) for knob in self.knobs}
 

@@ -67,7 +67,6 @@ CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_PROBE = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
 WITHOUT_PROBE = "without-hook"  # a feature: its trials are timed by the trainer's own log
-PRECISION_BY_FLAG = "precision-by-flag"  # a feature: no launcher tells its ranks the precision
 RUN_SAMPLES = "run_samples"  # one of a command's `sizes`: all that its run trains on
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -119,6 +118,9 @@ class Command(Frozen):
     offered: dict[str, tuple[OwnValue, ...]] = Field(default_factory=dict)
     captured_from: tuple[Text, ...] = ()  # the words after `--capture --`
     captured: tuple[Text, ...] = ()  # the whole command that those words launched
+
+
+_BUILT_IN_COMMAND = Command(kind=BUILT_IN, command=("python", "-m", "trials"), directory=".")
 
 
 class TrialLimits(Frozen):
@@ -208,19 +210,24 @@ class Spec(Frozen):
     secrets: tuple[VariableName, ...] = ()  # variables that ranks get, and nothing stores
 
     @property
+    def command(self) -> Command:
+        """The `trainer` section. That of the built-in trainer states nothing."""
+        return self.trainer or _BUILT_IN_COMMAND
+
+    @property
     def trainer_kind(self) -> str:
         """The name of the trainer, which is `BUILT_IN` if the spec gives none."""
-        return self.trainer.kind if self.trainer else BUILT_IN
+        return self.command.kind
 
     @property
     def gpu_ids(self) -> tuple[str, ...]:
         """The GPUs that the command chooses on each node, in its order. Empty for any."""
-        return self.trainer.launcher.gpu_ids if self.trainer else ()
+        return self.command.launcher.gpu_ids
 
     @property
     def container(self) -> tuple[str, ...]:
         """The Pyxis options of the command's srun. Empty if it has none."""
-        return self.trainer.launcher.container if self.trainer else ()
+        return self.command.launcher.container
 
     @property
     def tokens_per_sample(self) -> int:
@@ -236,7 +243,7 @@ class Spec(Frozen):
     @property
     def has_uneven_lengths(self) -> bool:
         """True if samples may be shorter than `model.seq`, so it does not give a step's tokens."""
-        return self.trainer is not None and UNEVEN_LENGTHS in self.trainer.features
+        return UNEVEN_LENGTHS in self.command.features
 
     @property
     def run_samples(self) -> float | None:

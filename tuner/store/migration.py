@@ -19,7 +19,7 @@ from tuner.command.hiding import split_secrets
 from tuner.command.launchers.accelerate import VARIABLE_PREFIXES
 from tuner.records import Ending, Outcome, Result, Trial, standard_error
 from tuner.spec.job import Job
-from tuner.spec.schema import PRECISION_BY_FLAG, WITHOUT_PROBE, Launcher, Spec
+from tuner.spec.schema import WITHOUT_PROBE, Launcher, Spec
 
 Stored = dict[str, Any]
 
@@ -54,7 +54,7 @@ def migrated_job(stored: Stored) -> Job:
 
 def _with_a_bare_launcher(trainer: Stored) -> Stored:
     """A `trainer` section of 060790d, with the settings that give the launch that it had."""
-    added = (WITHOUT_PROBE, PRECISION_BY_FLAG) if trainer.get("kind") == "hf-trainer" else ()
+    added = (WITHOUT_PROBE,) if trainer.get("kind") == "hf-trainer" else ()
     return trainer | {
         "launcher": _BARE,
         "features": (*trainer.get("features", ()), *added),

@@ -5,9 +5,8 @@ from contextlib import closing
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from tuner.adapters.asking import Question
+from tuner.adapters.base import Question, Trainer
 from tuner.adapters.placeholders import has_placeholder
-from tuner.adapters.users import UsersTrainer
 from tuner.command.launch import Launch
 from tuner.command.line import CommandLine, split_command
 from tuner.command.outputs import outputs_in
@@ -45,7 +44,7 @@ class Answer:
 
 
 def with_answer(
-    trainer: UsersTrainer, line: CommandLine, notify: Callable[[str], None], sandbox: bool = True
+    trainer: Trainer, line: CommandLine, notify: Callable[[str], None], sandbox: bool = True
 ) -> CommandLine:
     """The command with the trainer's answer about it, as far as the trainer can be asked."""
     if (question := trainer.question(line)) is None:

@@ -7,8 +7,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from tuner.adapters.context import command_of
-from tuner.adapters.registry import problem_of_job, structure_name, trainer_named
+from tuner.adapters.registry import problem_of_job, structure_name, trainer_of
 from tuner.adapters.specs import ASKED, Notify
 from tuner.command.launch import Launch
 from tuner.command.line import CommandLine, split_command
@@ -60,10 +59,8 @@ def likeliest_first(job: Job) -> list[Layout]:
 def judged(request: Request, notify: Notify) -> Spec:
     """The spec without the layouts that the trainer rejects, if it has answered and can judge."""
     spec, gpus = request.spec, request.gpus
-    if spec.trainer is None or ASKED not in spec.trainer.features:
-        return spec
-    trainer, command = trainer_named(spec.trainer.kind), command_of(spec)
-    if not trainer.judges(spec):
+    trainer, command = trainer_of(spec), spec.command
+    if ASKED not in command.features or not trainer.judges(spec):
         return spec
     job = assumed_job(request)
     problem, likeliest = problem_of_job(job), likeliest_first(job)

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING
 
 import psutil
 
-from tuner.adapters.registry import problem_of, problem_of_job, trainer_named, trainer_of
+from tuner.adapters.registry import problem_of, problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
 from tuner.command.hiding import referenced_secrets
 from tuner.dispatch.ray.allocation import allocation_end
@@ -175,14 +175,11 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
 
 def _check_probe(job: Job, emit: Listener) -> None:
     """Says if the trials' probe did not load in the survey, and refuses a job that needs it."""
-    command = job.spec.trainer
-    if job.hardware.has_probe or not (
-        command and trainer_named(command.kind).needs_probe(job.spec)
-    ):
+    if job.hardware.has_probe or not trainer_of(job.spec).needs_probe(job.spec):
         return
     cause = "tune's probe does not load in the trainer's Python"
     fix = "Let PYTHONPATH and the temporary folder through to it, and drop `python -I` or `-E`"
-    if NEEDS_PROBE in command.features:
+    if NEEDS_PROBE in job.spec.command.features:
         raise InputError(
             f"{cause}, and flags alone cannot keep this job's trials from your run. {fix}."
         )

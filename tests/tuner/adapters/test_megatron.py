@@ -190,7 +190,7 @@ def test_uneven_stages_are_cut_anew_for_each_pp_and_lose_no_layer():
             cut = flags.value(stages.LAYOUT) or "t" * 13
             assert (cut.count("t"), cut.count("|") + 1) == (13, x.pp * x.interleave)
             assert not flags.has("decoder-last-*")
-            assert stages.read_interleave(Settings(flags, 8)) == {"interleave": x.interleave}
+            assert stages.read_interleave(Settings(flags, 8)) == x.interleave
 
 
 def test_a_hybrids_pattern_is_cut_anew_and_keeps_its_layers():

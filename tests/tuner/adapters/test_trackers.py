@@ -10,7 +10,7 @@ from threading import Thread
 import pytest
 
 from tests.support.commands import Reading, write
-from tuner.adapters.asking import Question
+from tuner.adapters.base import Question
 from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
 from tuner.rehearsal.launches import rehearsal_launch

@@ -1,11 +1,16 @@
 """The built-in trainer, `python -m trials`."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
-from tuner.adapters.base import EXPORT_STEPS, Purpose, Rehearsing
+from tuner.adapters.base import Purpose, Rehearsing, Trainer
+from tuner.adapters.bindings import Binding
+from tuner.adapters.context import EXPORT_STEPS, warmup_steps
 from tuner.adapters.placeholders import fixed_env, with_own_values
+from tuner.command.flags import Flags
+from tuner.command.hiding import without_secrets
 from tuner.command.launch import File, Launch, Python
 from tuner.command.launchers.ranks import TORCHRUN_DEFAULTS, as_launched
 from tuner.knobs.knob import Knob
@@ -14,15 +19,15 @@ from tuner.knobs.switches import COMPILE, RECOMPUTE_BLOCK
 from tuner.logs.own import OwnLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import ONE_WAY_TO_SPLIT_TRANSFERS, SEQUENCE_RULES, Rule, largest_chunk
-from tuner.space.shortening import short_counts
+from tuner.spec.document import Document
 from tuner.spec.job import Job, Request
 from tuner.spec.models.blocks import Architecture
-from tuner.spec.models.model import Model
-from tuner.spec.schema import Spec
+from tuner.spec.models.model import COST_ONLY, Model
+from tuner.spec.schema import BUILT_IN, Spec
+from tuner.spec.validation import validated_spec
 
 LARGEST_BUCKET = 100_000_000  # elements
 BUILT_IN_SWITCHES = (COMPILE, RECOMPUTE_BLOCK)  # searched only if the spec's `knobs` names them
-_COMPILE_WARMUP_STEPS = 5
 _PRELOAD = "trials.preload"
 _DEEPSPEED_JSON = "ds_config.json"
 _STORE = "store"
@@ -88,8 +93,28 @@ _RULES = (
 )
 
 
-class BuiltinTrainer:
-    """The `Trainer` for a spec with no command: tune's own, on DeepSpeed."""
+class BuiltinTrainer(Trainer):
+    """The trainer of a spec with no command: tune's own, on DeepSpeed."""
+
+    kind = BUILT_IN
+    can_shorten = True
+    bindings = tuple(map(Binding, (*CORE, *BUILT_IN_SWITCHES)))  # `launch` writes them by name
+
+    def checked_spec(self, content: dict[str, Any], documents: list[Document]) -> Spec:
+        """The validated spec, which must ask for nothing that this trainer lacks."""
+        spec = without_secrets(validated_spec(content, documents, self.own_knobs))
+        document = documents[0]
+        if spec.model is None:
+            fix = "Set it, or start from a preset with `extends`."
+            raise document.error(None, f"model: is missing. {fix}")
+        for key, why in _lacking(spec):
+            raise document.error(document.lines.get(key), f"{'.'.join(key)}: {why}")
+        # `baseline` and `layouts` would lose a switch that is not in `knobs`, so it is pinned.
+        named = {name for x in (spec.baseline, *spec.layouts) if x for name in x.as_dict()}
+        named -= dict(spec.knobs).keys()
+        pins = {knob.name: (knob.default,) for knob in self.own_knobs if knob.name in named}
+        knobs = spec.knobs.model_copy(update=pins)
+        return spec.model_copy(update={"knobs": knobs}) if pins else spec
 
     def survey(self, request: Request) -> Launch:
         command = (Python(), "-m", "trials.survey", request.device, File(_STORE))
@@ -112,14 +137,14 @@ class BuiltinTrainer:
             "memory_mib": job.memory_mib,
             # Longer than the tuner's own limits, so that it is the tuner that calls a hang.
             "timeout_s": round(2 * max(limits.startup_timeout, limits.step_timeout)) + 1,
-            "warmup_steps": _warmup_steps(job.spec, layout),
+            "warmup_steps": warmup_steps(job.spec, layout),
             **(_training(job.spec) if purpose == "export" else self._trial(job, layout, purpose)),
         }
-        flags = [word for name, value in settings.items() for word in _flag(name, value)]
+        flags = Flags(()).setting((name.replace("_", "-"), v) for name, v in settings.items())
         files = ("--deepspeed-config", File(_DEEPSPEED_JSON), "--local-store", File(_STORE))
         env = _environment(job) | job.spec.env
         launch = Launch(
-            command=(Python(), "-m", "trials", *flags, *files),
+            command=(Python(), "-m", "trials", *flags.words, *files),
             env={name: with_own_values(text, layout) for name, text in env.items()},
             files={_DEEPSPEED_JSON: _deepspeed_json(job, layout), _STORE: ""},
             preload=_PRELOAD if purpose == "search" else None,
@@ -132,8 +157,7 @@ class BuiltinTrainer:
         return OwnLog()
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        core = (knob for knob in CORE if knob is not CP or _model_of(spec).arch != "vit")
-        return [*core, *BUILT_IN_SWITCHES]
+        return [k for k in super().knobs(spec) if k is not CP or _model_of(spec).arch != "vit"]
 
     def why_not(self, knob: Knob) -> str:
         return "a ViT has no context to split"
@@ -144,9 +168,6 @@ class BuiltinTrainer:
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         why = "each rank saves its own shard of the weights and of the optimizer's state"
         return dict.fromkeys((MP, PP, CP, DP, EP, INTERLEAVE, ZERO), why)
-
-    def engine(self, spec: Spec) -> str | None:
-        return None
 
     def rehearsing(self, spec: Spec) -> Rehearsing:
         def faked(launch: Launch, steps: int) -> Launch:
@@ -161,12 +182,12 @@ class BuiltinTrainer:
     def _trial(self, job: Job, layout: Layout, purpose: Purpose) -> dict[str, object]:
         """The settings that only a trial has: its length, short steps, routing and data."""
         spec, limits = job.spec, job.spec.trial
-        counts = short_counts(layout) if purpose == "search" and limits.shorten else None
+        counts = self._context(job, layout, purpose).short_counts
         timed = limits.most_steps * (2 if counts else 1)
         data_keys = {"data", "data_type"} if limits.real_data else set()
         return {
             # The tuner ends it sooner if it can.
-            "steps": _warmup_steps(spec, layout) + timed,
+            "steps": warmup_steps(spec, layout) + timed,
             "short_steps": counts and ",".join(map(str, counts)),
             "balanced_routing": self.balances_routing(spec),
             "rehearse_save": purpose == "confirm" and spec.training.checkpoints is not None,
@@ -179,8 +200,18 @@ def _model_of(spec: Spec) -> Model:
     return spec.model
 
 
-def _warmup_steps(spec: Spec, layout: Layout) -> int:
-    return max(spec.trial.warmup_steps, _COMPILE_WARMUP_STEPS if layout[COMPILE] else 0)
+def _lacking(spec: Spec) -> Iterator[tuple[tuple[str, str], str]]:
+    """Each key of the spec that asks for what the trainer cannot do, with the reason."""
+    model = _model_of(spec)
+    if model.experts > 1 and model.arch != "llama":
+        yield ("model", "experts"), "the built-in trainer has them only in arch llama."
+    why = (
+        "the built-in trainer cannot train this model. Give your own trainer's command after "
+        "`--`; `tune plan` needs none."
+    )
+    yield from ((("model", name), why) for name in COST_ONLY if getattr(model, name))
+    if model.arch == "vit" and spec.training.data:
+        yield ("training", "data"), "the built-in ViT has only synthetic images."
 
 
 def _training(spec: Spec) -> dict[str, object]:
@@ -188,16 +219,6 @@ def _training(spec: Spec) -> dict[str, object]:
     settings = spec.training.model_dump(exclude={"checkpoints"})
     steps = spec.training.steps or EXPORT_STEPS
     return settings | {"steps": steps, "save": spec.training.checkpoints}
-
-
-def _flag(name: str, value: object) -> list[str]:
-    """A setting as command-line words: none for None or False, and a bare flag for True."""
-    flag = f"--{name.replace('_', '-')}"
-    if value is None or value is False:
-        return []
-    if isinstance(value, tuple):
-        return [flag, *value]
-    return [flag] if value is True else [flag, str(value)]
 
 
 def _environment(request: Request) -> dict[str, str]:

@@ -1,7 +1,7 @@
 """How each tool on top of the Trainer names its settings, and how it takes an override."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -35,6 +35,11 @@ class Dialect:
         """The command's own settings, as flags with values. `--no_x` turns x off."""
         off = {name[3:]: False for name in flags.only("no_bf16", "no_*_checkpointing").names}
         return Flags((*flags.words, *Flags.of(off).words))
+
+    def checkpointing_name(self, stated: Flags) -> str:
+        """The setting that decides recomputation: the newer one, where it is stated."""
+        is_newer = self is not AXOLOTL and stated.has("activation_checkpointing")
+        return "activation_checkpointing" if is_newer else "gradient_checkpointing"
 
     def setting(self, flags: Flags, values: Mapping[str, Setting]) -> Flags:
         """The flags with these settings, which have the Trainer's names, over the file's."""
@@ -130,8 +135,12 @@ AXOLOTL = _Fire(
         )
     ),
 )
-DIALECTS = (TRAINER, TRL, LLAMA_FACTORY, SWIFT, AXOLOTL)
 _BY_PACKAGE = {"llamafactory": LLAMA_FACTORY, "swift": SWIFT, "axolotl": AXOLOTL, "trl": TRL}
+
+
+def dialect_in(features: Sequence[str]) -> Dialect:
+    """The dialect that a command's features name."""
+    return next((each for each in _BY_PACKAGE.values() if each.name in features), TRAINER)
 
 
 def dialect_of(line: CommandLine) -> Dialect:

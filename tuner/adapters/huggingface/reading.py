@@ -21,6 +21,10 @@ from tuner.spec.fields import Precision
 from tuner.spec.models.hub import config_path, model_in, model_of_config
 
 MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
+# Features of a command, beside its dialect's name.
+FSDP, FSDP_RECOMPUTES, NAMED_STAGE = "fsdp", "fsdp-recomputes", "named-stage"
+COUNTS_TOKENS, KEEPS_SAVED_MBS = "counts-tokens", "keeps-saved-mbs"
+MAY_RESHARD = "may-reshard"  # FSDP2, whose weights may stay gathered for the backward pass
 ASKED_STEPS = 1  # the `max_steps` with which the trainer is asked
 _DEFAULT_MBS = 8
 _SWIFT_BATCH = 16  # that ms-swift accumulates up to, unless it is told the steps
@@ -73,6 +77,11 @@ class TrainerJob:
     def mbs(self) -> int:
         """The samples in a micro-batch."""
         return self.settings.count(MBS) or _DEFAULT_MBS
+
+    @property
+    def gbs(self) -> int:
+        """The samples in a step."""
+        return self.mbs * self.accumulation * self.ranks // math.prod(self.split)
 
     @property
     def max_steps(self) -> int:
@@ -198,8 +207,7 @@ class TrainerJob:
     def _sets_recompute(self) -> bool:
         if self.dialect is LLAMA_FACTORY:
             return not self.settings.is_on("disable_gradient_checkpointing")
-        is_newer = self.dialect is not AXOLOTL and self.stated.has("activation_checkpointing")
-        name = "activation_checkpointing" if is_newer else "gradient_checkpointing"
+        name = self.dialect.checkpointing_name(self.stated)
         if not self.stated.has(name) and self.line.answer.get("checkpoints") is not None:
             return bool(self._asked.get(name) or self._asked.get("activation_checkpointing"))
         return self.settings.is_on(name) or "offload" in (self.settings.value(name) or "")

@@ -3,28 +3,19 @@
 import json
 import math
 import os
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
-from tuner.adapters.asking import Question
-from tuner.adapters.base import Rehearsing
-from tuner.adapters.bindings import checked_layout
-from tuner.adapters.context import COMPILES, LaunchContext, command_of, flags_of
-from tuner.adapters.huggingface import guards, reading, switches
-from tuner.adapters.huggingface.dialects import (
-    AXOLOTL,
-    DIALECTS,
-    LLAMA_FACTORY,
-    SWIFT,
-    TRAINER,
-    TRL,
-    Dialect,
-    Setting,
-    dialect_of,
-)
+from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Question, Rehearsing, Trainer
+from tuner.adapters.bindings import checked_layout, read_values
+from tuner.adapters.context import COMPILES, LaunchContext, flags_of
+from tuner.adapters.huggingface import guards, reading
+from tuner.adapters.huggingface.bindings import BINDINGS, PACKAGES, offered
+from tuner.adapters.huggingface.dialects import AXOLOTL, SWIFT, TRAINER, TRL, dialect_in, dialect_of
 from tuner.adapters.huggingface.reading import TrainerJob
-from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 from tuner.command import deepspeed_json
 from tuner.command.config_files import digest_of
 from tuner.command.flags import Flags
@@ -33,27 +24,16 @@ from tuner.command.launchers import accelerate
 from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CP, DP, GBS, MBS, MP, RECOMPUTE, ZERO
+from tuner.knobs.layout import CP, DP, MBS, MP, RECOMPUTE, ZERO
+from tuner.knobs.switches import COMPILE, OVERLAP_GRAD_REDUCE
 from tuner.logs.formats.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
-from tuner.space.rules import Rule, no_selective
+from tuner.space.rules import HSDP_NEEDS_NODES, Rule, no_selective, switch_needs
+from tuner.spec import schema
 from tuner.spec.models.model import Model
-from tuner.spec.schema import (
-    ADAPTERS,
-    NEEDS_PROBE,
-    NO_MASTER,
-    PLAIN_ATTENTION,
-    PRECISION_BY_FLAG,
-    UNEVEN_LENGTHS,
-    WITHOUT_PROBE,
-    Command,
-    Spec,
-)
+from tuner.spec.schema import Command, Spec
 
-# Features of a command, beside its dialect's name.
-_FSDP, _FSDP_RECOMPUTES, _NAMED_STAGE = "fsdp", "fsdp-recomputes", "named-stage"
-_COUNTS_TOKENS, _KEEPS_SAVED_MBS = "counts-tokens", "keeps-saved-mbs"
-_MAY_RESHARD = "may-reshard"  # FSDP2, whose weights may stay gathered for the backward pass
+_UNSET = (None, "no", "false", "False")
 _FSDP_FILE = File("fsdp_config.json")
 _NO_ENGINE = dict.fromkeys(
     ("ACCELERATE_USE_FSDP", "ACCELERATE_USE_DEEPSPEED", "ACCELERATE_USE_PARALLELISM_CONFIG"),
@@ -63,16 +43,16 @@ _OTHER_ENGINES = ("USE_RAY", "USE_MCA", "USE_V1", "USE_MEGATRON_BRIDGE")  # LLaM
 _NO_TELEMETRY = {"AXOLOTL_DO_NOT_TRACK": "1"}
 
 
-class HuggingFace(UsersTrainer):
+class HuggingFace(Trainer):
     """A script or a tool built on Hugging Face's Trainer, under DDP, FSDP or DeepSpeed."""
 
     kind = "hf-trainer"
     can_shorten = False  # on a GPU, with samples of uneven length, short steps were 13-19% low
-    switches = switches.KNOBS
+    bindings = BINDINGS
 
     def recognises(self, line: CommandLine) -> bool:
         dialect, flags = dialect_of(line), line.flags
-        if dialect in (LLAMA_FACTORY, SWIFT, AXOLOTL) or (dialect is TRL and flags.has("config")):
+        if dialect not in (TRAINER, TRL) or (dialect is TRL and flags.has("config")):
             return True
         with suppress(InputError):
             flags = TrainerJob(line, dialect, 1).stated
@@ -93,7 +73,7 @@ class HuggingFace(UsersTrainer):
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
         env = _NO_ENGINE | _NO_TELEMETRY
-        return Question("huggingface_asking", "transformers", flags, env, {}, switches.PACKAGES)
+        return Question("huggingface_asking", "transformers", flags, env, {}, PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         stage = json.dumps({"zero_optimization": {"stage": 2}})
@@ -102,12 +82,9 @@ class HuggingFace(UsersTrainer):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         job = TrainerJob(line, dialect_of(line), line.ranks or gpus)
-        settings, (mp, cp), text = job.settings, job.split, job.deepspeed_json
+        settings, text = job.settings, job.deepspeed_json
         _refuse_what_cannot_be_overridden(job)
-        gbs = job.mbs * job.accumulation * job.ranks // (mp * cp)
-        recompute = "full" if job.recomputes else "none"
-        sizes = {"mp": mp, "cp": cp, "mbs": job.mbs, "gbs": gbs, "zero": job.zero}
-        layout = checked_layout(present := {**sizes, "recompute": recompute})
+        own = checked_layout(values := read_values(BINDINGS, job))
         is_named = job.named_stage is not None and "offload" not in str(settings.value("deepspeed"))
         stages = deepspeed_json.zero_stages(text or "{}") if text or is_named else [job.zero]
         has_file = job.stated.has("fsdp_config") and job.dialect is not AXOLOTL
@@ -119,62 +96,62 @@ class HuggingFace(UsersTrainer):
         cannot_unset = job.dialect in (TRAINER, TRL) and job.config.get("resume_from_checkpoint")
         features = {
             job.dialect.name: job.dialect is not TRAINER,
-            PLAIN_ATTENTION: settings.value("attn_implementation") == "eager",
-            UNEVEN_LENGTHS: not settings.has("block_size"),
+            schema.PLAIN_ATTENTION: settings.value("attn_implementation") == "eager",
+            schema.UNEVEN_LENGTHS: not settings.has("block_size"),
             COMPILES: settings.is_on("torch_compile"),
-            NEEDS_PROBE: "set_in_code" in line.answer or cannot_unset,
-            ADAPTERS: job.has_adapters and "frozen" not in line.answer,
-            NO_MASTER: not job.has_master,
-            _MAY_RESHARD: may_reshard,
-            _FSDP: job.fsdp_config is not None,
-            _FSDP_RECOMPUTES: job.fsdp_recomputes,
-            _NAMED_STAGE: is_named,
-            _COUNTS_TOKENS: settings.value("include_num_input_tokens_seen") not in _UNSET,
-            _KEEPS_SAVED_MBS: major == "4",
+            schema.NEEDS_PROBE: "set_in_code" in line.answer or cannot_unset,
+            schema.ADAPTERS: job.has_adapters and "frozen" not in line.answer,
+            schema.NO_MASTER: not job.has_master,
+            reading.MAY_RESHARD: may_reshard,
+            reading.FSDP: job.fsdp_config is not None,
+            reading.FSDP_RECOMPUTES: job.fsdp_recomputes,
+            reading.NAMED_STAGE: is_named,
+            reading.COUNTS_TOKENS: settings.value("include_num_input_tokens_seen") not in _UNSET,
+            reading.KEEPS_SAVED_MBS: major == "4",
         }
         fsdp_config = {k: v for k, v in (job.fsdp_config or {}).items() if k != "mode"}
         return Description(
             model=job.model,
-            gbs=gbs,
+            gbs=own.gbs,
             precision=job.precision,
-            present=present,
+            values=values,
             knobs={
-                "mbs": sorted({*(() if job.mbs_sets_rollouts else MICRO_BATCHES), layout.mbs}),
-                "zero": stages,
-                "recompute": [recompute] if job.forces_recompute else ["none", "full"],
-                **({"mp": [mp], "cp": [cp]} if mp * cp > 1 else {}),
+                MBS: sorted({*(() if job.mbs_sets_rollouts else MICRO_BATCHES), own.mbs}),
+                ZERO: stages,
+                RECOMPUTE: [own.recompute] if job.forces_recompute else ["none", "full"],
+                **({MP: [own.mp], CP: [own.cp]} if own.mp * own.cp > 1 else {}),
+                **offered(job),
             },
             deepspeed_json=text,
             features=tuple(name for name, is_so in features.items() if is_so),
-            sizes={
-                name: line.answer[name] for name in ("trainable", "frozen") if name in line.answer
-            },
+            sizes={k: line.answer[k] for k in ("trainable", "frozen") if k in line.answer},
             fsdp_json=json.dumps(fsdp_config) if has_file and job.fsdp_config else None,
             resolved=guards.names_set_by(Flags.of(job.config), job.dialect),
             config_digest=digest_of(job.config) if job.config else None,
-            run_samples=job.max_steps * gbs,
-            switches=switches.read(job),
-            offered=switches.offered(job),
+            run_samples=job.max_steps * own.gbs,
             notices=list(job.notices()),
         )
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        present = command_of(spec).present
-        split = (MP, CP) if present and present.mp * present.cp > 1 else ()
-        return (DP, GBS, MBS, ZERO, RECOMPUTE, *split, *self.switches)
+        present = spec.command.present
+        is_split = present and present.mp * present.cp > 1
+        return [knob for knob in super().knobs(spec) if is_split or knob not in (MP, CP)]
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        command = command_of(spec)
-        present, rules = (
-            command.present,
-            [no_selective("the Trainer recomputes whole layers or none")],
-        )
+        command, present = spec.command, spec.command.present
         assert present is not None
-        rules += switches.rules(spec)
-        if _MAY_RESHARD in command.features:
+        rules = [no_selective("the Trainer recomputes whole layers or none"), HSDP_NEEDS_NODES]
+        # These say where tune may turn a switch on. The user's own stay on everywhere.
+        if OVERLAP_GRAD_REDUCE.name not in command.switches:
+            need = "ZeRO 1 or 2"
+            rules.append(switch_needs(OVERLAP_GRAD_REDUCE, lambda x, p: x.zero in (1, 2), need))
+        if command.deepspeed_json and COMPILE.name not in command.switches:
+            need = "weights that ZeRO 3 does not gather"
+            rules.append(switch_needs(COMPILE, lambda x, p: x.zero < 3, need))
+        if reading.MAY_RESHARD in command.features:
             why, fix = "FSDP2 shards as ZeRO 2 or 3", "Allow knobs.zero 2 or 3"
             rules.append(Rule("fsdp-shards", ZERO, lambda x, p: x.zero >= 2, why, fix))
-        elif command.deepspeed_json is None and _NAMED_STAGE not in command.features:
+        elif not _has_deepspeed(command):
             why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
             rules.append(
                 Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == present.zero, why, fix)
@@ -186,16 +163,14 @@ class HuggingFace(UsersTrainer):
         return rules
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        command, dialect = context.command, _dialect(context.command)
-        found = _with_layout(context, dialect)
-        settings: dict[str, Setting] = {}
-        precision = context.job.precision
+        command, found = context.command, _with_layout(context)
+        dialect, precision, settings = dialect_in(command.features), context.job.precision, {}
         # DeepSpeed's "auto" reads the Trainer's flag, and not accelerate's variable.
         is_accelerates = context.env.get("ACCELERATE_MIXED_PRECISION") == precision
-        is_by_flag = PRECISION_BY_FLAG in command.features
-        needs_flag = (command.deepspeed_json and is_accelerates) or is_by_flag
+        # A bare launcher does not set that variable at all.
+        needs_flag = (command.deepspeed_json and is_accelerates) or command.launcher.name == "bare"
         if needs_flag and precision != "fp32" and not found.flags.is_on(precision):
-            settings[precision] = True
+            settings[str(precision)] = True
         if context.job.device == "cpu" and dialect is not AXOLOTL:
             settings["use_cpu"] = True  # or each rank trains alone, and exits with 0
         found = replace(found, flags=dialect.setting(found.flags, settings))
@@ -210,20 +185,19 @@ class HuggingFace(UsersTrainer):
         )
 
     def needs_probe(self, spec: Spec) -> bool:
-        return WITHOUT_PROBE not in command_of(spec).features
+        return schema.WITHOUT_PROBE not in spec.command.features
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
-        command, found = command_of(spec), {}
-        if command.deepspeed_json or _NAMED_STAGE in command.features:
+        command, found = spec.command, {}
+        if _has_deepspeed(command):
             why = "DeepSpeed saves each rank's shard; convert it with ds_to_universal.py first"
             found = {ZERO: why, DP: why}
-        if _KEEPS_SAVED_MBS in command.features:
+        if reading.KEEPS_SAVED_MBS in command.features:
             found[MBS] = "before version 5, transformers resumes with the saved mbs, at another gbs"
         return found
 
     def engine(self, spec: Spec) -> str | None:
-        command = command_of(spec)
-        return "deepspeed" if command.deepspeed_json or _NAMED_STAGE in command.features else None
+        return "deepspeed" if _has_deepspeed(spec.command) else None
 
     def reader(self, spec: Spec) -> Reader:
         return HuggingFaceLog()
@@ -232,11 +206,8 @@ class HuggingFace(UsersTrainer):
         return guards.for_a_template(flags, dialect_of(line))
 
 
-_UNSET = (None, "no", "false", "False")
-
-
-def _dialect(command: Command) -> Dialect:
-    return next((each for each in DIALECTS if each.name in command.features), TRAINER)
+def _has_deepspeed(command: Command) -> bool:
+    return bool(command.deepspeed_json) or reading.NAMED_STAGE in command.features
 
 
 def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
@@ -272,55 +243,30 @@ def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
             )
 
 
-def _with_layout(context: LaunchContext, dialect: Dialect) -> Arguments:
+def _with_layout(context: LaunchContext) -> Arguments:
     """The user's flags, variables and files with the layout in them."""
     x, command, flags = context.layout, context.command, context.flags
-    settings: dict[str, Setting] = {}
-    env, files = dict[str, str](), dict[str, str]()
-    if not context.is_baseline:
-        settings = {reading.MBS: x.mbs, reading.ACCUMULATION: x.micro_batches}
-        if dialect is AXOLOTL and Flags((*command.resolved, *flags.words)).has("batch_size"):
-            settings["batch_size"] = None
-        if _NAMED_STAGE in command.features:
-            settings["deepspeed"] = f"zero{x.zero}"
-    fsdp: dict[str, bool] = {}
-    if _MAY_RESHARD in command.features and not context.keeps(ZERO) and x.dp > 1:
-        fsdp["reshard_after_forward"] = x.zero == 3
-    if not context.keeps(RECOMPUTE):
-        if _FSDP_RECOMPUTES in command.features and dialect is AXOLOTL:
-            settings["fsdp_config__activation_checkpointing"] = False
-        elif _FSDP_RECOMPUTES in command.features:
-            fsdp["activation_checkpointing"] = False
-        settings |= _recompute_settings(context, dialect)
+    sections: defaultdict[str, dict[str, Any]] = defaultdict(dict)
+    if x.zero == 3 and not context.keeps(ZERO):  # or the run would end with no weights file
+        sections["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
+    for binding in BINDINGS:
+        for key, value in binding.changes(flags, context).items():
+            section, _, name = key.rpartition(".")
+            sections["env" if name.isupper() else section][name] = value
+    settings, env, fsdp, files = sections[""], sections["env"], sections["fsdp"], {}
     if fsdp and command.fsdp_json:
         settings["fsdp_config"] = _FSDP_FILE
         files[_FSDP_FILE.name] = json.dumps(json.loads(command.fsdp_json) | fsdp)
     else:
-        env |= {f"FSDP_{name.upper()}": str(value).lower() for name, value in fsdp.items()}
-    if not context.is_baseline:
-        settings |= switches.settings(context)
-        env |= switches.variables(context)
+        env = {f"FSDP_{name.upper()}": value for name, value in fsdp.items()} | env
     if command.deepspeed_json:
         settings["deepspeed"] = deepspeed_json.FILE
     variables = {"ACCELERATE_DEEPSPEED_ZERO_STAGE": x.zero}
     variables["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = x.micro_batches
-    env |= {name: str(value) for name, value in variables.items() if name in context.env}
-    # Without it, a run that moves to ZeRO 3 would end with shards and no weights file.
-    saves = {"stage3_gather_16bit_weights_on_model_save": True}
-    zero = saves if x.zero == 3 and not context.keeps(ZERO) else {}
-    zero = zero | switches.zero_settings(context)
-    found = Arguments(dialect.setting(flags, settings), env, files)
-    return found.with_deepspeed_json(context, zero_optimization=zero)
-
-
-def _recompute_settings(context: LaunchContext, dialect: Dialect) -> dict[str, Setting]:
-    """The settings for the layout's recomputation, under the name that wins in this command."""
-    is_on = context.layout.recompute == "full"
-    stated = Flags((*context.command.resolved, *dialect.overrides(context.flags).words))
-    is_newer = dialect is not AXOLOTL and stated.has("activation_checkpointing")
-    name = "activation_checkpointing" if is_newer else "gradient_checkpointing"
-    inverse = {"disable_gradient_checkpointing": not is_on} if dialect is LLAMA_FACTORY else {}
-    return {name: is_on, **inverse}
+    env |= {name: value for name, value in variables.items() if name in context.env}
+    flags = dialect_in(command.features).setting(flags, settings)
+    found = Arguments(flags, {name: json.dumps(value) for name, value in env.items()}, files)
+    return found.with_deepspeed_json(context, zero_optimization=sections["zero_optimization"])
 
 
 def _probe_settings(context: LaunchContext) -> dict[str, object]:
@@ -329,13 +275,13 @@ def _probe_settings(context: LaunchContext) -> dict[str, object]:
     if not context.is_baseline:
         if not context.keeps(RECOMPUTE) or x.recompute == "none":
             expected["recompute"] = x.recompute
-        if command.deepspeed_json or _NAMED_STAGE in command.features:
+        if _has_deepspeed(command):
             expected["engine"] = f"ZeRO {x.zero}"
-    if _FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
+    if reading.FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
         expected["engine"] = "FSDP"
     return {
         "steps": context.steps,
         "expected": expected,
-        "counts_tokens": _COUNTS_TOKENS in command.features,
-        "split_by_wrapper": x.mp * x.cp if _dialect(command) in (SWIFT, AXOLOTL) else 1,
+        "counts_tokens": reading.COUNTS_TOKENS in command.features,
+        "split_by_wrapper": x.mp * x.cp if dialect_in(command.features) in (SWIFT, AXOLOTL) else 1,
     }

@@ -1,9 +1,8 @@
 """Megatron's global batch: one number, or a schedule that is tuned at its last batch."""
 
 import re
-from typing import Any
 
-from tuner.adapters.bindings import Settings
+from tuner.adapters.bindings import Changes, Settings
 from tuner.adapters.context import LaunchContext
 from tuner.command.flags import Flags
 from tuner.errors import InputError
@@ -25,15 +24,15 @@ def scheduled_batches(flags: Flags) -> list[int]:
     return [round(batch) for _, batch in sorted(steps)]
 
 
-def read_batch(settings: Settings) -> dict[str, Any]:
+def read_batch(settings: Settings) -> int | None:
     """Reads the global batch, if the command gives one."""
-    stated, batches = settings.count(GLOBAL), scheduled_batches(settings.flags)
+    stated, batches = settings.flags.count(GLOBAL), scheduled_batches(settings.flags)
     if batches and stated not in (None, batches[-1]):
         raise InputError(
             f"--{GLOBAL} is {stated}, and --{SCHEDULE} ends at {batches[-1]}. Megatron refuses the "
             "two together: remove one."
         )
-    return {"gbs": gbs} if (gbs := batches[-1] if batches else stated) is not None else {}
+    return batches[-1] if batches else stated
 
 
 def run_samples(flags: Flags, gbs: int | None) -> int | None:
@@ -42,9 +41,9 @@ def run_samples(flags: Flags, gbs: int | None) -> int | None:
     return flags.count("train-samples") or (iterations and gbs and iterations * gbs)
 
 
-def write_batch(flags: Flags, context: LaunchContext) -> Flags:
+def write_batch(flags: Flags, context: LaunchContext) -> Changes:
     """Writes the global batch, unless a schedule gives it."""
-    return flags if flags.has(SCHEDULE) else flags.setting([(GLOBAL, context.layout.gbs)])
+    return {} if flags.has(SCHEDULE) else {GLOBAL: context.layout.gbs}
 
 
 def with_one_batch(flags: Flags, context: LaunchContext) -> Flags:

@@ -1,140 +1,125 @@
 """The knobs as Megatron-LM's flags."""
 
 from collections.abc import Callable
-from typing import Any
 
-from tuner.adapters.bindings import Binding, Custom, Option, Settings, Switch
+from tuner.adapters.bindings import Binding, Changes, Settings, in_place_of
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import batch, stages, switches
 from tuner.adapters.megatron.reading import FSDP, HAS_SCATTER_GATHER, LACKS
 from tuner.command.flags import Flags
-from tuner.knobs.layout import (
-    CP,
-    EP,
-    GBS,
-    INTERLEAVE,
-    MBS,
-    MP,
-    PARTITION_ACTIVATIONS,
-    PP,
-    RECOMPUTE,
-    RECOMPUTE_LAYERS,
-    SCATTER_GATHER,
-    SEQUENCE_PARALLEL,
-    ZERO,
-)
+from tuner.knobs import layout as core
 
-_RECOMPUTATION = (RECOMPUTE, RECOMPUTE_LAYERS, PARTITION_ACTIVATIONS)
+_CP = "context-parallel-size"
+_RECOMPUTATION = (core.RECOMPUTE, core.RECOMPUTE_LAYERS, core.PARTITION_ACTIVATIONS)
 _RECOMPUTE_FLAGS = (
     *("recompute-granularity", "recompute-method", "recompute-num-layers", "recompute-activations"),
     *("checkpoint-activations", "checkpoint-num-layers", "activations-checkpoint-*"),
     *("distribute-*-activations", "partition-activations"),
 )
+_SPANS = ("recompute-num-layers", "checkpoint-num-layers", "activations-checkpoint-num*")
 _ZERO_STAGES = {"no_shard": 0, "optim": 1, "optim_grads": 2, "optim_grads_params": 3}
 
 
-def _read_scatter_gather(settings: Settings) -> dict[str, Any]:
+def _read_scatter_gather(settings: Settings) -> bool:
     is_off = settings.flags.has("no-scatter-gather-tensors-*")
-    return {"scatter_gather": HAS_SCATTER_GATHER in settings.features and not is_off}
+    return HAS_SCATTER_GATHER in settings.features and not is_off
 
 
-def write_scatter_gather(flags: Flags, context: LaunchContext) -> Flags:
+def _write_scatter_gather(flags: Flags, context: LaunchContext) -> Changes:
     """Sets the flag that turns scatter-gather off. Checkouts that have it default to on."""
-    x = context.layout
-    if HAS_SCATTER_GATHER in context.command.features and SCATTER_GATHER.has_effect(x):
-        return flags.setting([("no-scatter-gather-tensors-in-pipeline", not x.scatter_gather)])
-    return flags
+    x, has_it = context.layout, HAS_SCATTER_GATHER in context.command.features
+    changes = {"no-scatter-gather-tensors-in-pipeline": not x.scatter_gather}
+    return changes if has_it and core.SCATTER_GATHER.has_effect(x) else {}
 
 
-def _read_recomputation(settings: Settings) -> dict[str, Any]:
+def _read_recompute(settings: Settings) -> str:
     """Reads the flags of current Megatron-LM, of old checkouts and of Megatron-DeepSpeed."""
-    flags, granularity = settings.flags, settings.text("recompute-granularity")
-    mode = "selective" if granularity or flags.has("recompute-activations") else "none"
-    has_old_flag = flags.has("checkpoint-activations", "activations-checkpoint-method")
-    if granularity == "full" or has_old_flag:
-        mode = "full"
-    partitions = flags.has("distribute-saved-activations", "distribute-checkpointed-activations")
-    partitions |= flags.has("partition-activations") and flags.has("deepspeed-activation-*")
-    is_uniform = mode == "full" and flags.value("recompute-method") != "block"
-    span = flags.count(
-        "recompute-num-layers", "checkpoint-num-layers", "activations-checkpoint-num*"
-    )
-    return {
-        "recompute": mode,
-        "recompute_layers": (span or 1) if is_uniform else 1,
-        "partition_activations": partitions,
-    }
+    flags, granularity = settings.flags, settings.flags.value("recompute-granularity")
+    if granularity == "full" or flags.has("checkpoint-activations", "activations-*-method"):
+        return "full"
+    return "selective" if granularity or flags.has("recompute-activations") else "none"
 
 
-def recomputation_binding(write_full: Callable[[Flags, LaunchContext], Flags]) -> Custom:
-    """The binding of the three recomputation knobs. `write_full` writes full recomputation."""
-
-    def write(flags: Flags, context: LaunchContext) -> Flags:
-        if context.keeps(*_RECOMPUTATION, MP, PP, INTERLEAVE, ZERO):
-            return flags
-        flags, mode = flags.without(*_RECOMPUTE_FLAGS), context.layout.recompute
-        if mode == "selective":
-            return flags.setting([("recompute-granularity", "selective")])
-        flags = flags.without("recompute-modules")
-        return write_full(flags, context) if mode == "full" else flags
-
-    return Custom(_RECOMPUTATION, _read_recomputation, write)
+def _read_span(settings: Settings) -> int:
+    is_block = settings.flags.value("recompute-method") == "block"
+    span = settings.flags.count(*_SPANS) or 1
+    return span if _read_recompute(settings) == "full" and not is_block else 1
 
 
-def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Flags:
+def _read_partitioning(settings: Settings) -> bool:
+    flags = settings.flags
+    is_deepspeeds = flags.has("partition-activations") and flags.has("deepspeed-activation-*")
+    return is_deepspeeds or flags.has("distribute-*-activations")
+
+
+def recompute_binding(write_full: Callable[[Flags, LaunchContext], Changes]) -> Binding:
+    """The binding that writes all three recomputation knobs, if full then by `write_full`."""
+
+    def write(flags: Flags, context: LaunchContext) -> Changes:
+        if context.keeps(*_RECOMPUTATION, core.MP, core.PP, core.INTERLEAVE, core.ZERO):
+            return {}
+        if context.layout.recompute == "selective":
+            return in_place_of(_RECOMPUTE_FLAGS, {"recompute-granularity": "selective"})
+        full = write_full(flags, context) if context.layout.recompute == "full" else {}
+        return in_place_of((*_RECOMPUTE_FLAGS, "recompute-modules"), full)
+
+    return Binding(core.RECOMPUTE, read=_read_recompute, write=write)
+
+
+def _write_full_recomputation(flags: Flags, context: LaunchContext) -> Changes:
     x = context.layout.effective()
+    span, is_split = x.recompute_layers, x.partition_activations
     if f"{LACKS}recompute-granularity" in context.command.features:
-        names = "checkpoint-num-layers", "distribute-checkpointed-activations"
-        flags = flags.setting([("checkpoint-activations", True)])
-    else:
-        names = "recompute-num-layers", "distribute-saved-activations"
-        flags = flags.setting([("recompute-granularity", "full"), ("recompute-method", "uniform")])
-    return flags.setting(zip(names, (x.recompute_layers, x.partition_activations), strict=True))
+        mode: Changes = {"checkpoint-activations": True, "checkpoint-num-layers": span}
+        return {**mode, "distribute-checkpointed-activations": is_split}
+    mode = {"recompute-granularity": "full", "recompute-method": "uniform"}
+    return {**mode, "recompute-num-layers": span, "distribute-saved-activations": is_split}
 
 
-def _read_zero(settings: Settings) -> dict[str, Any]:
+def _read_zero(settings: Settings) -> int:
     if settings.flags.has(*FSDP):
-        return {"zero": _ZERO_STAGES.get(settings.text("data-parallel-sharding-strategy"), 3)}
-    return {"zero": int(settings.flags.has("use-distributed-optimizer"))}
+        return _ZERO_STAGES.get(settings.flags.value("data-parallel-sharding-strategy") or "", 3)
+    return int(settings.flags.has("use-distributed-optimizer"))
 
 
-def _write_zero(flags: Flags, context: LaunchContext) -> Flags:
-    if flags.has(*FSDP) or not ZERO.has_effect(context.layout):  # experts may still have a dp
-        return flags
-    if context.layout.zero == 0:
-        flags = flags.without("overlap-param-gather*", "num-distributed-optimizer-instances")
-    return flags.setting([("use-distributed-optimizer", context.layout.zero == 1)])
+def _write_zero(flags: Flags, context: LaunchContext) -> Changes:
+    x, dependents = context.layout, ("overlap-param-gather*", "num-distributed-optimizer-instances")
+    if flags.has(*FSDP) or not core.ZERO.has_effect(x):  # experts may still have a dp
+        return {}
+    return in_place_of(() if x.zero else dependents, {"use-distributed-optimizer": x.zero == 1})
 
 
-def ep_binding(flag: str) -> Option:
+def ep_binding(flag: str) -> Binding:
     """The binding of ep to `flag`. The forks name it differently, and old checkouts have none."""
-    return Option(
-        EP,
-        flag,
-        aliases=("expert-model-parallel-size", "moe-expert-parallel-size"),
-        when=lambda context: context.layout.ep > 1 or context.flags.has(flag),
+    names = (flag, "expert-model-parallel-size", "moe-expert-parallel-size")
+    return Binding(
+        core.EP,
+        read=lambda settings: settings.flags.count(*names),
+        write=lambda flags, c: {flag: c.layout.ep} if c.layout.ep > 1 or flags.has(flag) else {},
     )
 
 
-def _needs_cp_flag(context: LaunchContext) -> bool:
-    """True if cp differs from the user's, and is above 1 or has a flag to overwrite."""
-    is_needed = context.layout.cp > 1 or context.flags.has("context-parallel-size")
-    return is_needed and not context.keeps(CP)
+def _write_cp(flags: Flags, context: LaunchContext) -> Changes:
+    """Writes a cp that differs from the user's, if it is above 1 or has a flag to overwrite."""
+    is_needed = context.layout.cp > 1 or flags.has(_CP)
+    return {_CP: context.layout.cp} if is_needed and not context.keeps(core.CP) else {}
 
 
-BINDINGS: tuple[Binding, ...] = (
-    Custom((INTERLEAVE,), stages.read_interleave, stages.write_interleave),
-    Custom((SCATTER_GATHER,), _read_scatter_gather, write_scatter_gather),
-    Option(
-        CP, "context-parallel-size", aliases=("ds-sequence-parallel-size",), when=_needs_cp_flag
+BINDINGS = (
+    Binding(core.INTERLEAVE, read=stages.read_interleave, write=stages.write_interleave),
+    Binding(core.SCATTER_GATHER, read=_read_scatter_gather, write=_write_scatter_gather),
+    Binding(
+        core.CP, read=lambda s: s.flags.count(_CP, "ds-sequence-parallel-size"), write=_write_cp
     ),
     ep_binding("expert-model-parallel-size"),
-    Option(MP, "tensor-model-parallel-size"),
-    Option(PP, "pipeline-model-parallel-size", dependents=("defer-embedding-wgrad-compute",)),
-    Switch(SEQUENCE_PARALLEL, "sequence-parallel", dependents=("tp-comm-overlap",)),
-    Option(MBS, "micro-batch-size"),
-    Custom((GBS,), batch.read_batch, batch.write_batch),
-    recomputation_binding(_write_full_recomputation),
-    Custom((ZERO,), _read_zero, _write_zero),
+    Binding(core.MP, "tensor-model-parallel-size"),
+    Binding(core.PP, "pipeline-model-parallel-size", dependents=("defer-embedding-wgrad-compute",)),
+    Binding(core.SEQUENCE_PARALLEL, "sequence-parallel", dependents=("tp-comm-overlap",)),
+    Binding(core.MBS, "micro-batch-size"),
+    Binding(core.GBS, read=batch.read_batch, write=batch.write_batch),
+    recompute_binding(_write_full_recomputation),
+    Binding(core.RECOMPUTE_LAYERS, read=_read_span),
+    Binding(core.PARTITION_ACTIVATIONS, read=_read_partitioning),
+    Binding(core.ZERO, read=_read_zero, write=_write_zero),
     *switches.BINDINGS,
 )

@@ -4,11 +4,12 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.adapters.context import LaunchContext
+from tuner.adapters.context import LaunchContext, flags_of
 from tuner.adapters.megatron import batch
+from tuner.adapters.megatron.reading import is_current
 from tuner.command.flags import Flags
 from tuner.command.launch import File, Launch
-from tuner.spec.schema import Command
+from tuner.spec.schema import Spec
 
 _CHECKPOINTS_AND_TRACKERS = (
     *("save", "save-*", "load", "load-tag", "pretrained-checkpoint", "finetune", "async-save"),
@@ -26,18 +27,19 @@ _TRIAL_LOSS_SCALE = 4096  # from 2**32, fp16 skips about 18 steps before it appl
 _FEWEST_STEPS = 32  # that a trial may be held to, so that it ends before an evaluation
 
 
-def caches(flags: Flags, command: Command, *, is_current: bool) -> list[str]:
+def caches(spec: Spec) -> list[str]:
     """Where rank 0 puts its datasets' indices and compiled helpers, which every node reads."""
+    flags, is_new = flags_of(spec), is_current(spec)
 
     def exists(path: str) -> bool:
-        return os.access(Path(command.directory, path), os.F_OK)
+        return os.access(Path(spec.command.directory, path), os.F_OK)
 
     found = [path for each in _BUILT if exists(path := f"megatron/{each}")]
     if stated := flags.value("data-cache-path"):
         return [*found, stated]
     words = " ".join(map(str, flags.only("*data-path").words)).split()
     prefixes = (Path(word) for word in words if exists(f"{word}.idx"))
-    return found + [str(x / "cache" if is_current else x.parent / "index-cache") for x in prefixes]
+    return found + [str(x / "cache" if is_new else x.parent / "index-cache") for x in prefixes]
 
 
 def without_outputs(flags: Flags) -> Flags:
@@ -60,7 +62,7 @@ def for_a_rehearsal(launch: Launch, steps: int) -> Launch:
     return replace(launch, command=(launch.command[0], *flags.words))
 
 
-def for_a_trial(flags: Flags, context: LaunchContext, *, is_current: bool) -> Flags:
+def for_a_trial(flags: Flags, context: LaunchContext) -> Flags:
     """The flags for a short run that logs every step, and neither saves nor evaluates."""
     steps, interval = context.steps, flags.count("eval-interval") or 0
     if (flags.count("train-iters") or steps) < steps:
@@ -68,15 +70,10 @@ def for_a_trial(flags: Flags, context: LaunchContext, *, is_current: bool) -> Fl
     flags = without_outputs(flags).without("exit-*", "rampup-batch-size")
     # The evaluation flags are part of the data cache's key. Other values would add files to it.
     has_cache = flags.has("*data-path", "*data-args-path") and not flags.has("mock-data")
-    evaluation = [("eval-iters", 0), ("eval-interval", 10**6)]
+    evaluation = {"eval-iters": 0, "eval-interval": 10**6}
     if has_cache and interval > _FEWEST_STEPS:
-        steps, evaluation = min(steps, interval - 1), []
-    return flags.setting(
-        [
-            ("exit-interval", steps),
-            ("log-interval", 1),
-            *([] if flags.has("dataloader-fast-cache-load") else evaluation),
-            ("initial-loss-scale", context.job.precision == "fp16" and _TRIAL_LOSS_SCALE),
-            ("no-one-logger", is_current),
-        ]
-    )
+        steps, evaluation = min(steps, interval - 1), {}
+    limits: dict[str, int] = {"exit-interval": steps, "log-interval": 1}
+    limits |= {} if flags.has("dataloader-fast-cache-load") else evaluation
+    limits["initial-loss-scale"] = context.job.precision == "fp16" and _TRIAL_LOSS_SCALE
+    return flags.setting([*limits.items(), ("no-one-logger", is_current(context.job.spec))])

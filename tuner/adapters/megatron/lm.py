@@ -3,35 +3,23 @@
 import re
 from collections.abc import Mapping, Sequence
 
-from tuner.adapters.asking import Question
-from tuner.adapters.base import Rehearsing
+from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Question, Rehearsing, Trainer
 from tuner.adapters.bindings import Binding, Settings, checked_layout, read_values, write_layout
-from tuner.adapters.context import LaunchContext, command_of, flags_of
+from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import batch, guards, optimisations, reading, rules, stages, switches
 from tuner.adapters.megatron.bindings import BINDINGS
-from tuner.adapters.megatron.shortening import HAS_SCHEDULE, shortened
+from tuner.adapters.megatron.reading import is_current, megatron_flags
+from tuner.adapters.megatron.shortening import shortened
 from tuner.adapters.megatron.vocabulary import vocabulary_of
-from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
-from tuner.errors import InputError
+from tuner.knobs import layout as core
 from tuner.knobs.knob import Knob, Value
-from tuner.knobs.layout import (
-    EP,
-    INTERLEAVE,
-    MP,
-    PP,
-    SCATTER_GATHER,
-    SEQUENCE_PARALLEL,
-    ZERO,
-    Layout,
-)
 from tuner.knobs.switches import DISPATCHER, EP_OVERLAP, ETP, RECOMPUTE_MODULES
 from tuner.logs.formats.megatron import MegatronLog
 from tuner.logs.readings import Reader
-from tuner.space.rules import Rule, no_selective, switched_off
-from tuner.spec.job import Job
-from tuner.spec.models.model import MOST_LAYERS, Model
+from tuner.space.rules import Rule
+from tuner.spec.models.model import Model
 from tuner.spec.schema import PLAIN_ATTENTION, Spec
 
 _NEED_ZERO = ("use-precision-aware-optimizer", "fp[48]-param-gather", "optimizer-cpu-offload")
@@ -40,26 +28,20 @@ _BLACKWELL = re.compile(r"\bG?B[123]00\b")
 _LONG_SEQUENCE = 8192  # tokens; from this length, cp is searched by default
 
 
-def _is_current(spec: Spec) -> bool:
-    """True unless the command runs an old Megatron-LM or Megatron-DeepSpeed."""
-    return reading.OLD_CHECKOUT not in command_of(spec).features
-
-
-class MegatronLM(UsersTrainer):
+class MegatronLM(Trainer):
     """Megatron-LM's pretraining scripts, in a current or an old checkout."""
 
     kind = "megatron-lm"
-    bindings = BINDINGS
+    can_shorten = True
+    bindings: Sequence[Binding] = BINDINGS
 
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
 
     def rehearsing(self, spec: Spec) -> Rehearsing:
-        if self.kind != MegatronLM.kind:  # its variants have no --fake-process-group
-            return super().rehearsing(spec)
-        if not _is_current(spec):
+        if not is_current(spec):
             return Rehearsing("this Megatron is too old to have --fake-process-group")
-        if flags_of(spec).has("fp16"):
+        if megatron_flags(spec).has("fp16"):
             return Rehearsing(
                 "Megatron's fake receives hold garbage, so in fp16 it would skip every step"
             )
@@ -72,7 +54,7 @@ class MegatronLM(UsersTrainer):
         )
 
     def caches(self, spec: Spec) -> Sequence[str]:
-        return guards.caches(flags_of(spec), command_of(spec), is_current=_is_current(spec))
+        return guards.caches(spec)
 
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
@@ -88,72 +70,30 @@ class MegatronLM(UsersTrainer):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         line = reading.as_resolved(line)
-        flags, features, vocab = line.flags, reading.checkout_features(line), vocabulary_of(line)
+        flags, vocab = line.flags, vocabulary_of(line)
+        settings = self._settings(line, line.ranks or gpus)
+        values = read_values(self._bindings_for(flags), settings)
+        x, gbs = checked_layout(values), values.get("gbs")
+        if gbs is None and "mbs" in values:
+            gbs = x.mbs * max(1, settings.ranks // (x.mp * x.pp * x.cp))
         is_uneven = flags.has(*stages.UNEVEN) and not flags.has(*stages.PATTERN)
-        has_layouts = flags.has(stages.LAYOUT) or self._has_layout_strings(line)
-        if (is_uneven and has_layouts) or flags.has(stages.PATTERN[0]):
-            features.append(stages.ANY_STAGES)
-        elif has_layouts and not flags.has(*stages.PATTERN, "standalone-embedding-stage"):
-            features.append(stages.ANY_PP)
-        known = reading.known_flags(line)
-        if batch.SCHEDULE.replace("-", "_") in known or not known:
-            features.append(HAS_SCHEDULE)
-        if not self._has_flash(flags, features):
-            features.append(PLAIN_ATTENTION)
-        settings = self._settings(Settings(flags, line.ranks or gpus, features=(*features,)), line)
-        found = read_values(self._bindings_for(flags), settings)
-        present, layout = found if "mbs" in found else None, checked_layout(found)
-        gbs = found.get("gbs")
-        if gbs is None and present:
-            gbs = layout.mbs * max(1, settings.ranks // (layout.mp * layout.pp * layout.cp))
-        zero_is_fixed = flags.has(*reading.FSDP, *_NEED_ZERO)
-        is_long = (flags.count("seq-length") or 0) >= _LONG_SEQUENCE
-        may_split_context = is_long and reading.OLD_CHECKOUT not in features and not zero_is_fixed
-        may_split_context &= PLAIN_ATTENTION not in features  # cp needs Transformer Engine
-        knobs = {
-            "mbs": sorted({*MICRO_BATCHES[:5], layout.mbs}),
-            "interleave": sorted({1, 2, 3, 4, 5, 6, 8, layout.interleave}),
-            "zero": [layout.zero] if zero_is_fixed else [0, 1],
-            "recompute_layers": sorted({1, layout.recompute_layers}),
-            "sequence_parallel": [False, True],
-            "cp": sorted({layout.cp, *((1, 2, 4, 8) if may_split_context else ())}),
-        }
-        is_old = reading.OLD_CHECKOUT in features
-        offered = {} if is_old else self._offered(line, reading.layers_of(flags) or MOST_LAYERS)
-        if PLAIN_ATTENTION in features:  # its scores are what is worth recomputing
-            offered.pop(RECOMPUTE_MODULES, None)
-        end_chunks = layout.pp * layout.interleave - (reading.layers_of(flags) or 0)
+        end_chunks = x.pp * x.interleave - (reading.layers_of(flags) or 0)
         return Description(
-            reading.model_of(flags, vocab),
-            gbs,
-            reading.precision_of(flags),
-            present,
-            knobs,
-            settings.deepspeed_json,
-            settings.features,
+            model=reading.model_of(flags, vocab),
+            gbs=gbs,
+            precision=reading.precision_of(flags),
+            values=values,
+            has_baseline="mbs" in values,
+            knobs=_worth_trying(line, settings.features, x),
+            deepspeed_json=settings.deepspeed_json,
+            features=settings.features,
             sizes={"end_chunks": end_chunks} if is_uneven and end_chunks > 0 else {},
             run_samples=batch.run_samples(flags, gbs),
-            switches=found,
-            offered=offered,
             notices=list(reading.notices(flags, vocab)),
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        flags, features = flags_of(spec), command_of(spec).features
-        found = [*self._rules_of_checkout(spec), rules.even_stages(spec)]
-        if reading.HAS_SCATTER_GATHER not in features:
-            found.append(switched_off(SCATTER_GATHER, "this Megatron has no scatter-gather"))
-        if not _is_current(spec) or flags.has("no-overlap-p2p-communication"):
-            found.append(rules.INTERLEAVE_FROM_3)
-        if not flags.has(*reading.FSDP):
-            most = int(f"{reading.LACKS}use-distributed-optimizer" not in features)
-            why, fix = f"this command has no ZeRO above {most}", "Lower knobs.zero"
-            found.append(Rule("no-fsdp", ZERO, lambda x, p: x.zero <= most, why, fix))
-        if _is_current(spec):
-            found += rules.of_current_flags(spec)
-        if spec.model and spec.model.experts > 1 and _is_current(spec):
-            found.append(rules.EXPERTS_NEED_SEQUENCE_PARALLEL)
-        return found
+        return [*rules.shared(spec), *rules.of_own_engine(spec)]
 
     def arguments(self, context: LaunchContext) -> Arguments:
         flags, model = context.flags, context.job.spec.model
@@ -163,21 +103,19 @@ class MegatronLM(UsersTrainer):
         if context.is_trial:
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("moe-router-force-load-balancing", True)])
-            flags = guards.for_a_trial(flags, context, is_current=_is_current(context.job.spec))
+            flags = guards.for_a_trial(flags, context)
         flags, counts = shortened(flags, context)
         return Arguments(flags, self._environment(flags, context), micro_batches=counts)
 
-    def shortens(self, job: Job, layout: Layout) -> bool:
-        return self.can_shorten
-
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
-        flags, sizes = flags_of(spec), (MP, PP, EP, INTERLEAVE, ETP)
-        if not _is_current(spec) or flags.value("ckpt-format") == "torch":
+        flags, sizes = megatron_flags(spec), (core.MP, core.PP, core.EP, core.INTERLEAVE, ETP)
+        if not is_current(spec) or flags.value("ckpt-format") == "torch":
             why = "this checkpoint format has a file for each rank, and must be converted first"
-            return dict.fromkeys((*sizes, ZERO), why)
+            return dict.fromkeys((*sizes, core.ZERO), why)
         if flags.has("no-load-optim", "finetune", *reading.FSDP):
             return {}
-        found = {ZERO: "the optimizer's state is saved in another form; load with --no-load-optim"}
+        why = "the optimizer's state is saved in another form; load with --no-load-optim"
+        found = {core.ZERO: why}
         if flags.has("use-distributed-optimizer") and not flags.has("*optim-fully-reshardable"):
             why = (
                 "the distributed optimizer's state loads only under the same sizes; save once with "
@@ -187,7 +125,7 @@ class MegatronLM(UsersTrainer):
         return found
 
     def engine(self, spec: Spec) -> str | None:
-        is_half = _is_current(spec) and flags_of(spec).has("grad-reduce-in-bf16")
+        is_half = is_current(spec) and megatron_flags(spec).has("grad-reduce-in-bf16")
         return "megatron-core-bf16-gradients" if is_half else None
 
     def reader(self, spec: Spec) -> Reader:
@@ -197,7 +135,7 @@ class MegatronLM(UsersTrainer):
         return guards.without_outputs(flags)
 
     def balances_routing(self, spec: Spec) -> bool:
-        return _is_current(spec) and bool(spec.model and spec.model.experts > 1)
+        return is_current(spec) and bool(spec.model and spec.model.experts > 1)
 
     def _with_layout(self, flags: Flags, context: LaunchContext) -> Flags:
         """The flags with the layout in them, and without what Megatron refuses in that layout."""
@@ -207,50 +145,23 @@ class MegatronLM(UsersTrainer):
         flags = write_layout(self._bindings_for(flags), flags, context)
         return optimisations.without_invalid(flags, context.layout)
 
-    def _offered(self, line: CommandLine, layers: int) -> dict[Knob, Sequence[Value]]:
-        """The switches to search for this command, with their values."""
-        return switches.offered(line, layers)
-
-    def _has_layout_strings(self, line: CommandLine) -> bool:
-        """True if the command takes --pipeline-model-parallel-layout."""
-        return reading.has_layout_strings(line)
-
     def _bindings_for(self, flags: Flags) -> Sequence[Binding]:
         """The bindings for a command with these flags."""
         return self.bindings
 
-    def _settings(self, settings: Settings, line: CommandLine) -> Settings:
-        """The settings, with what the command's files add."""
-        return settings
-
-    def _has_flash(self, flags: Flags, features: Sequence[str]) -> bool:
-        """True if attention runs in a flash or fused kernel."""
-        is_plain = flags.value("attention-backend", "transformer-impl") in ("local", "unfused")
-        return flags.has("use-flash-attn*") or not (is_plain or reading.OLD_CHECKOUT in features)
-
-    def _rules_of_checkout(self, spec: Spec) -> list[Rule]:
-        """The rules that all Megatrons share, and those for what this checkout lacks."""
-        if spec.model is None:
-            raise InputError(
-                "the command does not give the model's shape. Add --num-layers and the rest, or "
-                "name a preset before it: tune run gpt13b --gpus 32 -- python pretrain_gpt.py"
-            )
-        features, found = command_of(spec).features, rules.shared(spec)
-        if f"{reading.LACKS}sequence-parallel" in features:
-            found.append(switched_off(SEQUENCE_PARALLEL, "this Megatron is too old for it"))
-        if f"{reading.LACKS}recompute-granularity" in features:
-            found.append(no_selective("this Megatron is too old for it"))
-        return found
+    def _settings(self, line: CommandLine, ranks: int) -> Settings:
+        """What the command, its checkout and its files say."""
+        return Settings(line.flags, ranks, reading.features_of(line, is_fork=False))
 
     def _with_model(self, flags: Flags, model: Model, context: LaunchContext) -> Flags:
         """Adds the flags that train the spec's model on a bare checkout. The user's flags stay."""
-        is_current, precision = _is_current(context.job.spec), context.job.precision
+        is_new, precision = is_current(context.job.spec), context.job.precision
         needed: dict[str, bool | int | str] = {
-            **reading.model_flags(model, is_current=is_current),
+            **reading.model_flags(model, is_current=is_new),
             "lr": "1e-4",
             "train-iters": not flags.has("train-samples") and 1000,
             "eval-interval": 1000,
-            "mock-data": is_current and not flags.has("*data-path", "data-args-path"),
+            "mock-data": is_new and not flags.has("*data-path", "data-args-path"),
             precision: precision != "fp32",
         }
         if not flags.has("tokenizer-type", "vocab-file"):
@@ -265,11 +176,32 @@ class MegatronLM(UsersTrainer):
             return {_QUEUES: "8"} if own == "1" else {}  # CUDA's default
         if own == "1" and x[EP_OVERLAP] is True and context.switches(EP_OVERLAP):
             return {_QUEUES: "32"}  # with one queue, nothing would overlap
-        is_split = x.mp * x.cp > 1 and not flags.has(optimisations.EP_OVERLAP)
+        is_split = x.mp * x.cp > 1 and not flags.has(switches.EP_OVERLAP)
         is_theirs_split = present and present.mp * present.cp > 1
         # Blackwell needs none, and a user who splits with more queues has a Megatron that agrees.
         is_exempt = _BLACKWELL.search(job.hardware.name) or (
-            own and is_theirs_split and not context.flags.has(optimisations.EP_OVERLAP)
+            own and is_theirs_split and not megatron_flags(job.spec).has(switches.EP_OVERLAP)
         )
-        is_needed = (is_split and not is_exempt) or not _is_current(job.spec)
+        is_needed = (is_split and not is_exempt) or not is_current(job.spec)
         return {_QUEUES: "1"} if is_needed and not (own and context.is_baseline) else {}
+
+
+def _worth_trying(
+    line: CommandLine, features: Sequence[str], own: core.Layout
+) -> dict[Knob, Sequence[Value]]:
+    """The values to search of each knob, beside the user's `own`."""
+    is_old, is_plain = reading.OLD_CHECKOUT in features, PLAIN_ATTENTION in features
+    zero_is_fixed = line.flags.has(*reading.FSDP, *_NEED_ZERO)
+    is_long = (line.flags.count("seq-length") or 0) >= _LONG_SEQUENCE
+    may_split = is_long and not (is_old or zero_is_fixed or is_plain)  # cp needs Transformer Engine
+    offered = {} if is_old else switches.offered(line)
+    if is_plain:  # its scores are what is worth recomputing
+        offered.pop(RECOMPUTE_MODULES, None)
+    return offered | {
+        core.MBS: sorted({*MICRO_BATCHES[:5], own.mbs}),
+        core.INTERLEAVE: sorted({1, 2, 3, 4, 5, 6, 8, own.interleave}),
+        core.ZERO: [own.zero] if zero_is_fixed else [0, 1],
+        core.RECOMPUTE_LAYERS: sorted({1, own.recompute_layers}),
+        core.SEQUENCE_PARALLEL: [False, True],
+        core.CP: sorted({own.cp, *((1, 2, 4, 8) if may_split else ())}),
+    }

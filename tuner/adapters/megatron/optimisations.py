@@ -3,32 +3,21 @@
 The conditions are those of `validate_args`, `TransformerConfig` and the token dispatchers.
 """
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from math import prod
 
+from tuner.adapters.megatron.switches import DISPATCHER, EP_OVERLAP, ETP, OF_EP_OVERLAP, OF_FLEX
 from tuner.command.flags import Flags
+from tuner.knobs import switches as on
 from tuner.knobs.layout import Layout
 
-EP_OVERLAP = "overlap-moe-expert-parallel-comm"
-_HIERARCHY, _INSTANCES = (
-    "hierarchical-context-parallel-sizes",
-    "num-distributed-optimizer-instances",
-)
+_HIERARCHY = "hierarchical-context-parallel-sizes"
+_INSTANCES = "num-distributed-optimizer-instances"
 
 
-@dataclass(frozen=True)
-class Optimisation:
-    """Flags that go together: the first turns it on, and all are dropped where it is not valid."""
-
-    flags: tuple[str, ...]
-    is_valid: Callable[[Layout, Flags], bool]
-    instead: Mapping[str, str] = field(default_factory=dict)
-
-
-def expert_mp(x: Layout, flags: Flags) -> int:
-    """The experts' tensor parallelism, which follows mp unless a flag sets it."""
-    return flags.count("expert-tensor-parallel-size") or x.mp
+def _expert_ranks(x: Layout, flags: Flags) -> int:
+    """The ranks that hold one copy of the experts. Their mp is the model's, unless it is set."""
+    return x.ep * (flags.count(ETP) or x.mp)
 
 
 def _graphs_hold(x: Layout, flags: Flags) -> bool:
@@ -51,43 +40,29 @@ def _hierarchy_fits(x: Layout, flags: Flags) -> bool:
 def _instances_divide(x: Layout, flags: Flags) -> bool:
     """The optimizer's shard groups must divide both dp x cp and the experts' own dp."""
     instances, ranks = flags.count(_INSTANCES) or 1, x.dp * x.cp
-    expert_ranks = (
-        ranks * x.mp // (x.ep * expert_mp(x, flags)) if flags.has("num-experts") else ranks
-    )
-    return ranks % instances == expert_ranks % instances == 0
+    expert_dp = ranks * x.mp // _expert_ranks(x, flags) if flags.has("num-experts") else ranks
+    return ranks % instances == expert_dp % instances == 0
 
 
-def _dispatcher_holds(x: Layout, flags: Flags) -> bool:
-    return flags.value("moe-token-dispatcher-type") != "flex" or x.ep * expert_mp(x, flags) > 1
-
-
-_GRAPH_FLAGS = ("cuda-graph-*", "*-cuda-graph")
-_OPTIMISATIONS = (
-    Optimisation(
-        (EP_OVERLAP, "delay-wgrad-compute", "ep-overlap-*"),
-        lambda x, _: x.ep > 1 and (x.pp == 1 or x.interleave > 1) and x.recompute != "full",
-    ),
-    *(
-        Optimisation((first, *_GRAPH_FLAGS), _graphs_hold)
-        for first in ("cuda-graph-impl", "enable-cuda-graph", "external-cuda-graph")
-    ),
-    Optimisation((_HIERARCHY, "cp-comm-type"), _hierarchy_fits),
-    Optimisation(("cpu-offloading*",), lambda x, _: x.pp == 1 and x.recompute == "none"),
-    Optimisation(("moe-layer-recompute",), lambda x, _: x.recompute != "full"),
-    Optimisation((_INSTANCES,), _instances_divide),
-    Optimisation(("overlap-p2p-communication-warmup-flush",), lambda x, _: x.interleave > 1),
-    Optimisation(("overlap-param-gather-with-optimizer-step",), lambda x, _: x.interleave > 1),
-    Optimisation(
-        ("moe-token-dispatcher-type", "moe-flex-*", "moe-*deepep*", "moe-*hybridep*"),
-        _dispatcher_holds,
-        instead={"moe-token-dispatcher-type": "alltoall"},
-    ),
-)
+# Flags that go together: the first turns it on, and all are dropped where it is not valid.
+_IS_VALID: dict[tuple[str, ...], Callable[[Layout, Flags], bool]] = {
+    (EP_OVERLAP, *OF_EP_OVERLAP): lambda x, _: on.EP_OVERLAP.has_effect(x),
+    ("cuda-graph-impl", "cuda-graph-*", "*-cuda-graph"): _graphs_hold,
+    ("e*-cuda-graph", "cuda-graph-*", "*-cuda-graph"): _graphs_hold,  # enable- or external-
+    (_HIERARCHY, "cp-comm-type"): _hierarchy_fits,
+    ("cpu-offloading*",): lambda x, _: x.pp == 1 and x.recompute == "none",
+    ("moe-layer-recompute",): lambda x, _: x.recompute != "full",
+    (_INSTANCES,): _instances_divide,
+    ("overlap-p2p-communication-warmup-flush",): lambda x, _: x.interleave > 1,
+    ("overlap-param-gather-with-optimizer-step",): lambda x, _: x.interleave > 1,
+}
 
 
 def without_invalid(flags: Flags, layout: Layout) -> Flags:
     """The flags without each optimisation that Megatron would refuse in this layout."""
-    for each in _OPTIMISATIONS:
-        if flags.has(each.flags[0]) and not each.is_valid(layout, flags):
-            flags = flags.without(*each.flags).setting(each.instead.items())
+    for names, is_valid in _IS_VALID.items():
+        if flags.has(names[0]) and not is_valid(layout, flags):
+            flags = flags.without(*names)
+    if flags.value(DISPATCHER) == "flex" and _expert_ranks(layout, flags) == 1:
+        return flags.without(*OF_FLEX).setting([(DISPATCHER, "alltoall")])
     return flags

@@ -6,16 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tuner.adapters.context import flags_of
 from tuner.adapters.megatron import batch, stages
 from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.spec.fields import Precision
 from tuner.spec.models.model import COST_ONLY, GPT2_VOCAB, MOST_LAYERS, Model
+from tuner.spec.schema import PLAIN_ATTENTION, Spec
 
 # Features of a checkout. One that cannot be read is taken to be current.
 HAS_SCATTER_GATHER = "scatter-gather"
 OLD_CHECKOUT = "no-core"  # from before the trainer moved to megatron/training, or a fork of one
+HAS_SCHEDULE = "batch-schedule"
 LACKS = "lacks-"  # followed by one of the flags below
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
 FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
@@ -42,6 +45,16 @@ def is_megatron(line: CommandLine) -> bool:
     return is_named or has_shape or line.flags.has("tensor-model-parallel-size")
 
 
+def is_current(spec: Spec) -> bool:
+    """True unless the command runs an old Megatron-LM or Megatron-DeepSpeed."""
+    return OLD_CHECKOUT not in spec.command.features
+
+
+def megatron_flags(spec: Spec) -> Flags:
+    """The command's flags; for a wrapper, those of Megatron-LM that its settings amount to."""
+    return Flags(spec.command.resolved) if spec.command.resolved else flags_of(spec)
+
+
 def old_source(line: CommandLine, name: str) -> str:
     """The text of `megatron/<name>` in the command's checkout, or "" if there is none.
 
@@ -53,16 +66,26 @@ def old_source(line: CommandLine, name: str) -> str:
     return ""
 
 
-def checkout_features(line: CommandLine) -> list[str]:
-    """The features of an old checkout, read from its source; none for a current one."""
-    arguments = old_source(line, "arguments.py")
-    if not arguments:
-        return []
-    found = [OLD_CHECKOUT, *(LACKS + flag for flag in _LATER_FLAGS if f"--{flag}" not in arguments)]
-    # Later checkouts still parse its flag, and ignore it.
-    if "scatter_gather_tensors_in_pipeline" in old_source(line, "p2p_communication.py"):
-        found.append(HAS_SCATTER_GATHER)
-    return found
+def features_of(line: CommandLine, *, is_fork: bool) -> tuple[str, ...]:
+    """What the checkout has or lacks, by its source or its answer, and what the flags use."""
+    flags, old, known = line.flags, old_source(line, "arguments.py"), known_flags(line)
+    has_layouts = not is_fork and (not known or stages.LAYOUT.replace("-", "_") in known)
+    has_layouts |= flags.has(stages.LAYOUT)
+    is_hybrid, is_old = flags.has(*stages.PATTERN), is_fork or bool(old)
+    is_uneven = has_layouts and flags.has(*stages.UNEVEN) and not is_hybrid
+    is_plain = flags.value("attention-backend", "transformer-impl") in ("local", "unfused")
+    # Later checkouts still parse the flag for scatter-gather, and ignore it.
+    sends = old and old_source(line, "p2p_communication.py")
+    features = {
+        OLD_CHECKOUT: is_old,
+        **{LACKS + flag: old and f"--{flag}" not in old for flag in _LATER_FLAGS},
+        HAS_SCATTER_GATHER: "scatter_gather_tensors_in_pipeline" in sends,
+        stages.ANY_STAGES: is_uneven or flags.has(stages.PATTERN[0]),
+        stages.ANY_PP: has_layouts and not (is_uneven or is_hybrid),
+        HAS_SCHEDULE: not known or batch.SCHEDULE.replace("-", "_") in known,
+        PLAIN_ATTENTION: (is_plain or is_old) and not flags.has("use-flash-attn*"),
+    }
+    return tuple(name for name, is_so in features.items() if is_so)
 
 
 def known_flags(line: CommandLine) -> set[str]:
@@ -77,12 +100,6 @@ def known_flags(line: CommandLine) -> set[str]:
     configs = ("core/transformer/transformer_config.py", "core/model_parallel_config.py")
     source += "".join(old_source(line, name) for name in configs)
     return set(re.findall(r"\w+", source.replace("--", " ").replace("-", "_")))
-
-
-def has_layout_strings(line: CommandLine) -> bool:
-    """True unless the checkout is known to be from before pipeline layout strings."""
-    known = known_flags(line)
-    return not known or stages.LAYOUT.replace("-", "_") in known
 
 
 def as_resolved(line: CommandLine) -> CommandLine:

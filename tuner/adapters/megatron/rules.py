@@ -2,27 +2,23 @@
 
 from collections.abc import Iterator
 
-from tuner.adapters.context import command_of, flags_of, is_as_present
-from tuner.adapters.megatron import batch, stages, switches
-from tuner.knobs.layout import (
-    EP,
-    INTERLEAVE,
-    MBS,
-    MP,
-    PP,
-    RECOMPUTE_LAYERS,
-    SEQUENCE_PARALLEL,
-    Layout,
-)
-from tuner.knobs.switches import ETP
-from tuner.space.rules import SEQUENCE_RULES, Problem, Rule, switched_off
+from tuner.adapters.context import is_as_present
+from tuner.adapters.megatron import batch, reading, stages, switches
+from tuner.adapters.megatron.reading import LACKS, megatron_flags
+from tuner.errors import InputError
+from tuner.knobs import layout as core
+from tuner.knobs import switches as on
+from tuner.knobs.layout import EP, INTERLEAVE, MBS, MP, PP, SEQUENCE_PARALLEL, Layout
+from tuner.knobs.switches import ETP, RECOMPUTE_BLOCK
+from tuner.space import rules as common
+from tuner.space.rules import Problem, Rule, switch_needs, switched_off
 from tuner.spec.schema import Spec
 
 
 def even_stages(spec: Spec) -> Rule:
     """The rule that chunks hold equal numbers of layers, unless the user's own do not."""
-    flags, is_free = flags_of(spec), stages.ANY_STAGES in command_of(spec).features
-    takes_any_pp = stages.ANY_PP in command_of(spec).features
+    flags, is_free = megatron_flags(spec), stages.ANY_STAGES in spec.command.features
+    takes_any_pp = stages.ANY_PP in spec.command.features
     is_uneven = flags.has(*stages.UNEVEN, *stages.PATTERN)
     return Rule(
         "stages-are-even",
@@ -39,14 +35,14 @@ def even_stages(spec: Spec) -> Rule:
     )
 
 
-INTERLEAVE_FROM_3 = Rule(
+_INTERLEAVE_FROM_3 = Rule(
     "interleave-needs-three-stages",
     INTERLEAVE,
     lambda x, p: x.interleave == 1 or x.pp > 2,
     "without overlapped transfers Megatron interleaves only from pp 3, not pp {x.pp}",
     "Allow knobs.interleave 1, or a knobs.pp above 2",
 )
-EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
+_EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
     "experts-need-sequence-parallel",
     SEQUENCE_PARALLEL,
     lambda x, p: x.mp == 1 or x.sequence_parallel,
@@ -55,7 +51,7 @@ EXPERTS_NEED_SEQUENCE_PARALLEL = Rule(
 )
 _CHECKPOINTS_ARE_EVEN = Rule(
     "checkpoints-are-even",
-    RECOMPUTE_LAYERS,
+    core.RECOMPUTE_LAYERS,
     lambda x, p: (
         p.spec.layers // (x.pp * x.interleave) % x.recompute_layers == 0 or x.recompute != "full"
     ),
@@ -64,9 +60,14 @@ _CHECKPOINTS_ARE_EVEN = Rule(
 )
 
 
-def shared(spec: Spec) -> list[Rule]:
-    """The rules of every Megatron, for this command's flags."""
-    stated = flags_of(spec).count("expert-tensor-parallel-size")
+def shared(spec: Spec) -> Iterator[Rule]:
+    """The rules of every Megatron, for this command's flags and for what its checkout lacks."""
+    if spec.model is None:
+        raise InputError(
+            "the command does not give the model's shape. Add --num-layers and the rest, or "
+            "name a preset before it: tune run gpt13b --gpus 32 -- python pretrain_gpt.py"
+        )
+    stated = megatron_flags(spec).count(switches.ETP)
     is_searched = hasattr(spec.knobs, ETP.name)
     sizes = [int(size) for size in getattr(spec.knobs, ETP.name, None) or ETP.values]
 
@@ -76,21 +77,34 @@ def shared(spec: Spec) -> list[Rule]:
 
     why = "ep {x.ep} does not divide what pp {x.pp} and the experts' share of mp {x.mp} leave"
     fix = "Lower knobs.ep, knobs.mp or knobs.pp, or allow knobs.etp 1"
-    experts_fit = (
-        Rule("experts-fit", EP, lambda x, p: any(fit(x, p, etp) for etp in sizes), why, fix),
-        Rule("etp-fits", ETP, lambda x, p: fit(x, p, x[ETP]), why, fix),
-    )
-    return [
-        *experts_fit[: 1 + is_searched],
-        *_on_batches(spec),
-        _CHECKPOINTS_ARE_EVEN,
-        *SEQUENCE_RULES,
-    ]
+    yield Rule("experts-fit", EP, lambda x, p: any(fit(x, p, etp) for etp in sizes), why, fix)
+    yield Rule("etp-fits", ETP, lambda x, p: fit(x, p, x[ETP]), why, fix)
+    yield from (*_on_batches(spec), _CHECKPOINTS_ARE_EVEN, *common.SEQUENCE_RULES)
+    if f"{LACKS}sequence-parallel" in spec.command.features:
+        yield switched_off(SEQUENCE_PARALLEL, "this Megatron is too old for it")
+    if f"{LACKS}recompute-granularity" in spec.command.features:
+        yield common.no_selective("this Megatron is too old for it")
+
+
+def of_own_engine(spec: Spec) -> Iterator[Rule]:
+    """The rules of Megatron's own pipeline and optimizer, which DeepSpeed's engine replaces."""
+    flags, features = megatron_flags(spec), spec.command.features
+    yield even_stages(spec)
+    if reading.HAS_SCATTER_GATHER not in features:
+        yield switched_off(core.SCATTER_GATHER, "this Megatron has no scatter-gather")
+    if not reading.is_current(spec) or flags.has("no-overlap-p2p-communication"):
+        yield _INTERLEAVE_FROM_3
+    if not flags.has(*reading.FSDP):
+        most = int(f"{LACKS}use-distributed-optimizer" not in features)
+        why, fix = f"this command has no ZeRO above {most}", "Lower knobs.zero"
+        yield Rule("no-fsdp", core.ZERO, lambda x, p: x.zero <= most, why, fix)
+    if reading.is_current(spec):
+        yield from (*_of_current_flags(spec), *_of_switches(spec))
 
 
 def _on_batches(spec: Spec) -> Iterator[Rule]:
     """The rules for the batches other than the tuned one: a ramp's, a schedule's, evaluation's."""
-    flags = flags_of(spec)
+    flags = megatron_flags(spec)
     ramp = [int(n) for n in (flags.value("rampup-batch-size") or "").split()[:2] if n.isdecimal()]
     yield Rule(
         "ramp-divides",
@@ -124,9 +138,9 @@ def _on_batches(spec: Spec) -> Iterator[Rule]:
         )
 
 
-def of_current_flags(spec: Spec) -> Iterator[Rule]:
+def _of_current_flags(spec: Spec) -> Iterator[Rule]:
     """The rules that follow from flags which only a current Megatron-LM has."""
-    flags = flags_of(spec)
+    flags = megatron_flags(spec)
     if flags.has("use-torch-fsdp2"):
         yield switched_off(PP, "--use-torch-fsdp2 has no pipeline")
         yield switched_off(EP, "--use-torch-fsdp2 has no expert parallelism")
@@ -140,8 +154,39 @@ def of_current_flags(spec: Spec) -> Iterator[Rule]:
         yield Rule(
             "biased-experts", ETP, lambda x, p: 1 in (x.mp, x[ETP]), why, "Allow knobs.etp 1"
         )
-    elif has_bias and not flags.has("expert-tensor-parallel-size"):
+    elif has_bias and not flags.has(switches.ETP):
         yield switched_off(MP, why)
-    if flags.has(*stages.PATTERN) and stages.ANY_STAGES not in command_of(spec).features:
+    if flags.has(*stages.PATTERN) and stages.ANY_STAGES not in spec.command.features:
         yield switched_off(INTERLEAVE, "this hybrid's pattern cannot name virtual stages")
-    yield from switches.rules(spec)
+    if spec.model and spec.model.experts > 1:
+        yield _EXPERTS_NEED_SEQUENCE_PARALLEL
+
+
+def _of_switches(spec: Spec) -> Iterator[Rule]:
+    """The rules of the switches, from `validate_args`, `TransformerConfig` and the dispatchers."""
+    own_block = spec.command.switches.get(RECOMPUTE_BLOCK.name)
+    stated = megatron_flags(spec).count(switches.ETP)
+
+    def has_one_node(x: Layout, p: Problem) -> bool:
+        return x.mp <= p.gpus_per_node or spec.mp_across_nodes
+
+    def block_fits(x: Layout, p: Problem) -> bool:
+        is_part = x[RECOMPUTE_BLOCK] < common.largest_chunk(x, p) and x.recompute_layers == 1
+        return is_part or x[RECOMPUTE_BLOCK] == own_block
+
+    def can_overlap(x: Layout, p: Problem) -> bool:
+        is_recomputed = spec.model and spec.model.experts > 1 and x[on.RECOMPUTE_MODULES] == "mlp"
+        return x[on.DISPATCHER] != "allgather" and not is_recomputed
+
+    yield switch_needs(on.TP_OVERLAP, has_one_node, "mp on one node")
+    yield Rule(
+        "flex-needs-ranks",
+        on.DISPATCHER,
+        lambda x, p: x[on.DISPATCHER] != "flex" or x.ep * (x[ETP] or stated or x.mp) > 1,
+        "the flex dispatcher needs experts on more than one rank",
+        "Allow knobs.dispatcher alltoall",
+    )
+    need = "fewer layers than a chunk has, and recompute_layers 1"
+    yield switch_needs(RECOMPUTE_BLOCK, block_fits, need)
+    need = "an all-to-all dispatcher, and experts that are not recomputed"
+    yield switch_needs(on.EP_OVERLAP, can_overlap, need)

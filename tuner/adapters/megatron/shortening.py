@@ -8,10 +8,10 @@ from itertools import groupby
 
 from tuner.adapters.context import LaunchContext, captures_graphs, warmup_steps
 from tuner.adapters.megatron.batch import GLOBAL, SCHEDULE
+from tuner.adapters.megatron.reading import HAS_SCHEDULE
 from tuner.command.flags import Flags
 from tuner.knobs.switches import EP_OVERLAP
 
-HAS_SCHEDULE = "batch-schedule"  # a feature of the checkout
 # These count in iterations or micro-batches of the user's own batch.
 _NEED_WHOLE_STEPS = (
     *("perform-rl-step", "phase-transition-iterations", "start-eval-at-iter", "iterations-to-skip"),

@@ -2,9 +2,8 @@
 
 import re
 from functools import cache
-from typing import Any
 
-from tuner.adapters.bindings import Settings
+from tuner.adapters.bindings import Changes, Settings, in_place_of
 from tuner.adapters.context import LaunchContext
 from tuner.command.flags import Flags
 from tuner.errors import InputError
@@ -42,25 +41,25 @@ def _unrolled(layout: str) -> str:
     return text
 
 
-def read_interleave(settings: Settings) -> dict[str, Any]:
+def read_interleave(settings: Settings) -> int:
     """Reads the model chunks on each stage. Refuses a split that would drop layers."""
-    flags, pp = settings.flags, settings.count("pipeline-model-parallel-size") or 1
-    layers = settings.count("num-layers") or 0
+    flags, pp = settings.flags, settings.flags.count("pipeline-model-parallel-size") or 1
+    layers = flags.count("num-layers") or 0
     layout, pattern = flags.value(LAYOUT), flags.value(*PATTERN) or ""
     if layout or "|" in pattern:
         stages = (_unrolled(layout) if layout else pattern.partition("/")[0]).count("|") + 1
         if stages % pp:
             name = LAYOUT if layout else PATTERN[0]
             raise InputError(f"--{name} has {stages} stages, no multiple of pp {pp}. Correct one.")
-        return {"interleave": stages // pp}
+        return stages // pp
     _refuse_lost_layers(flags, layers, pp)
-    span, slots = settings.count(_SPAN), layers + sum(map(flags.has, _ACCOUNTED))
+    span, slots = flags.count(_SPAN), layers + sum(map(flags.has, _ACCOUNTED))
     if span and slots % (pp * span) and not flags.without(*_ACCOUNTED).has(*UNEVEN):
         raise InputError(
             f"--num-layers {layers} is not a multiple of pp {pp} x {span} layers a virtual stage. "
             "Some Megatrons then drop layers without a word. Fix that flag, or remove it."
         )
-    return {"interleave": (-(-slots // (pp * span)) if span else settings.count(_CHUNKS)) or 1}
+    return (-(-slots // (pp * span)) if span else flags.count(_CHUNKS)) or 1
 
 
 def _refuse_lost_layers(flags: Flags, layers: int, pp: int) -> None:
@@ -75,28 +74,27 @@ def _refuse_lost_layers(flags: Flags, layers: int, pp: int) -> None:
         )
 
 
-def write_interleave(flags: Flags, context: LaunchContext) -> Flags:
+def write_interleave(flags: Flags, context: LaunchContext) -> Changes:
     """Cuts the stages for the layout's pp and interleave, in the user's own way where that fits."""
     if context.keeps(PP, INTERLEAVE):
-        return flags
+        return {}
     x, layers = context.layout, context.job.spec.layers
-    chunks, accounted = x.pp * x.interleave, flags.only(*_ACCOUNTED)
+    chunks, accounted = x.pp * x.interleave, dict.fromkeys(flags.only(*_ACCOUNTED).names, True)
     has_any_stages = ANY_STAGES in context.command.features
-    flags = flags.without(*UNEVEN, _SPAN, _CHUNKS, "microbatch-group-size-per-*")
+    old, slots = (*UNEVEN, _SPAN, _CHUNKS, "microbatch-group-size-per-*"), layers + len(accounted)
     if name := next(filter(flags.has, PATTERN), None):
         _, slash, mtp = str(flags.value(name)).partition("/")
         symbols = iter(hybrid_layers(flags))
         sizes = _balanced(layers, chunks if has_any_stages else 1, 0, 0)
         stages = ("".join(next(symbols) for _ in range(size)) for size in sizes)
-        return flags.setting([(name, "|".join(stages) + slash + mtp)])
-    slots = layers + len(accounted.names)
+        return in_place_of(old, {name: "|".join(stages) + slash + mtp})
     if x.pp > 1 and has_any_stages and slots % chunks == 0:
-        flags, layers = Flags((*flags.words, *accounted.words)), slots
+        return in_place_of(old, {**accounted, _SPAN: x.interleave > 1 and slots // chunks})
     if layers % chunks == 0:
-        return flags.setting([(_SPAN, x.interleave > 1 and layers // chunks)])
+        return in_place_of(old, {_SPAN: x.interleave > 1 and layers // chunks})
     mtp_layers = flags.count("mtp-num-layers") or 0
     cut = "|".join("t" * size for size in _balanced(layers, chunks, 1, 1 + mtp_layers))
-    return flags.setting([(LAYOUT, f"E{cut}{'m' * mtp_layers}L")])
+    return in_place_of(old, {LAYOUT: f"E{cut}{'m' * mtp_layers}L"})
 
 
 @cache

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from tuner.adapters.context import LaunchContext, command_of
+from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Trainer
+from tuner.adapters.context import LaunchContext
 from tuner.adapters.placeholders import NAMES, has_placeholder, names_in
-from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 from tuner.command import deepspeed_json
 from tuner.command.hiding import json_without_secrets
 from tuner.command.launch import File
@@ -13,26 +13,25 @@ from tuner.command.line import CommandLine
 from tuner.command.outputs import is_input_name, is_output_name, settings_in
 from tuner.command.secrets import words_in_name
 from tuner.errors import InputError, suggest
-from tuner.knobs.knob import Knob
-from tuner.knobs.layout import CORE, DP, GBS, MBS, ZERO
+from tuner.knobs import layout as core
+from tuner.knobs.knob import Knob, Value
 from tuner.logs.formats.known import AnyLog
 from tuner.logs.pattern import PatternLog
 from tuner.logs.readings import Reader
 from tuner.spec.schema import Launcher, Spec
 
 # The knobs that a placeholder sets, where it is not named after one.
-_KNOBS_OF = {"deepspeed_config": (MBS, ZERO), "micro_batches": (MBS,)}
+_KNOBS_OF = {"deepspeed_config": (core.MBS, core.ZERO), "micro_batches": (core.MBS,)}
 _LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
 _UNTRACKED = File("untracked_ds_config.json")
 
 
-class Template(UsersTrainer):
+class Template(Trainer):
     """The trainer for a command with placeholders. `known` trainers lend it their guards."""
 
     kind = "template"
-    can_shorten = False
 
-    def __init__(self, known: Sequence[UsersTrainer]) -> None:
+    def __init__(self, known: Sequence[Trainer]) -> None:
         self._known = known
 
     def recognises(self, line: CommandLine) -> bool:
@@ -53,21 +52,21 @@ class Template(UsersTrainer):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         names = names_in([*line.command, *line.env.values()])
-        knobs: dict[str, object] = {"mbs": list(MICRO_BATCHES), "interleave": [1, 2, 4]}
-        knobs |= {"recompute_layers": [1], "sequence_parallel": [False, True]}
+        knobs: dict[Knob, Sequence[Value]] = {core.MBS: MICRO_BATCHES, core.INTERLEAVE: (1, 2, 4)}
+        knobs |= {core.RECOMPUTE_LAYERS: (1,), core.SEQUENCE_PARALLEL: (False, True)}
         if names.get("recompute"):  # a switch has only two positions
-            knobs["recompute"] = ["none", "full"]
+            knobs[core.RECOMPUTE] = ("none", "full")
         config = "{}" if "deepspeed_config" in names else None
         return Description(knobs=knobs, deepspeed_json=config)
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
-        command = command_of(spec)
+        command = spec.command
         names = names_in([*command.command, *spec.env.values()])
         for name in names_in(command.trial_args) | names:
             if name not in (known := (*NAMES, *spec.own_knobs)):
                 raise InputError(f"trainer: {{{name}}} is no placeholder. {suggest(name, known)}")
-        named = (knob for knob in CORE if not names.keys().isdisjoint((knob.name, *knob.synonyms)))
-        return (DP, GBS, *named, *(knob for name in names for knob in _KNOBS_OF.get(name, ())))
+        named = (knob for knob in core.CORE if names.keys() & {knob.name, *knob.synonyms})
+        return (core.DP, core.GBS, *named, *(k for name in names for k in _KNOBS_OF.get(name, ())))
 
     def why_not(self, knob: Knob) -> str:
         return f"the command has no {{{{{knob.name}}}}} to set it by"
@@ -77,7 +76,7 @@ class Template(UsersTrainer):
         return found.with_deepspeed_json(context)
 
     def reader(self, spec: Spec) -> Reader:
-        pattern = command_of(spec).step_time
+        pattern = spec.command.step_time
         return PatternLog(pattern) if pattern else AnyLog()
 
     def _for_a_trial(self, context: LaunchContext) -> Arguments:

@@ -12,6 +12,7 @@ from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
 
 COUNTS_TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
+MODE = "activation_checkpoint.mode"
 RECOMPUTE_WORDS = ("activation-checkpoint:", "activation_checkpoint:")
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
 _LLAMA3 = {
@@ -29,13 +30,13 @@ STOCK: dict[str, dict[str, Any]] = {
     | {"parallelism.pipeline_parallel_schedule": "Interleaved1F1B"},
     "llama3_8b": dict(zip(_STOCK_NAMES, (8192, 8192), strict=True)),
     "llama3_70b": dict(zip(_STOCK_NAMES, (8192, 8 * 8192), strict=True))
-    | {"parallelism.tensor_parallel_degree": 8, "activation_checkpoint.mode": "full"},
+    | {"parallelism.tensor_parallel_degree": 8, MODE: "full"},
 }
 
 
 def settings_of(line: CommandLine, gpus: int) -> Settings:
     """The command's settings: its flags over its TOML file, its answer or its stock config."""
-    flags, mode = without_recompute_word(line.flags)
+    flags, recompute_words = split_at_recompute_word(line.flags)
     config = dict(line.answer.get("config") or STOCK.get(flags.value("config") or "", {}))
     if name := flags.value("job.config_file"):
         path = line.located(name)
@@ -46,16 +47,16 @@ def settings_of(line: CommandLine, gpus: int) -> Settings:
         for section, keys in sections.items():
             for key, value in keys.items() if isinstance(keys, dict) else ():
                 config[f"{section}.{key}"] = value
-    if mode:
-        config["activation_checkpoint.mode"] = mode
+    if recompute_words and (mode := str(recompute_words[0]).partition(":")[2]):
+        config[MODE] = mode
     compiles = any(config.get(name) is True for name in ("compile.enable", "training.compile"))
     features = (COUNTS_TOKENS,) * flags.has("module", "config") + (COMPILES,) * compiles
-    return Settings(flags, line.ranks or gpus, config, features)
+    return Settings(Flags((*Flags.of(config).words, *flags.words)), line.ranks or gpus, features)
 
 
 def size_of(settings: Settings, name: str, default: int = 1) -> int:
     """The setting as a positive number, or else `default`, as for -1 (left to torchtitan)."""
-    size = settings.count(name)
+    size = settings.flags.count(name)
     return size if size and size > 0 else default
 
 
@@ -68,17 +69,17 @@ def seq_of(settings: Settings) -> int:
 
 def model_of(settings: Settings, seq: int) -> dict[str, Any] | None:
     """The keys of a spec's `model` for a stock Llama 3; None for any other model."""
-    name = f"{settings.text('model.name', 'llama3')}_{settings.text('model.flavor', 'debugmodel')}"
-    family, _, flavour = (settings.text("config") or name).lower().partition("_")
+    value = settings.flags.value
+    name = f"{value('model.name') or 'llama3'}_{value('model.flavor') or 'debugmodel'}"
+    family, _, flavour = (value("config") or name).lower().partition("_")
     sizes = _LLAMA3.get(flavour.partition("_")[0]) if family == "llama3" else None
     common = {"arch": "llama", "tied_embeddings": False, "seq": seq}
     return dict(zip(_SHAPE, sizes, strict=True)) | common if sizes else None
 
 
-def without_recompute_word(flags: Flags) -> tuple[Flags, str | None]:
-    """The flags without the word `activation-checkpoint:MODE`, and that mode or None."""
-    rest, words = split_at_recompute_word(flags)
-    return rest, str(words[0]).partition(":")[2] if words else None
+def has_budget(settings: Settings) -> bool:
+    """True if recomputation follows a memory budget."""
+    return "budget" in (settings.flags.value(MODE) or "")
 
 
 def split_at_recompute_word(flags: Flags) -> tuple[Flags, tuple[Word, ...]]:
@@ -88,9 +89,7 @@ def split_at_recompute_word(flags: Flags) -> tuple[Flags, tuple[Word, ...]]:
     """
     for place, word in enumerate(flags.words):
         if isinstance(word, str) and word.startswith(RECOMPUTE_WORDS):
-            rest, own = (
-                Flags(flags.words[:place] + flags.words[place + 1 :]),
-                "activation_checkpoint.*",
-            )
+            rest = Flags(flags.words[:place] + flags.words[place + 1 :])
+            own = "activation_checkpoint.*"
             return rest.without(own), (word, *rest.only(own).words)
     return flags, ()

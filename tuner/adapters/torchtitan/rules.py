@@ -1,23 +1,23 @@
 """torchtitan's rules."""
 
-from tuner.adapters.context import command_of
 from tuner.adapters.torchtitan.reading import COUNTS_TOKENS
 from tuner.knobs.layout import CP, DP, INTERLEAVE, MBS, ZERO, Layout
-from tuner.space.rules import Problem, Rule
+from tuner.knobs.switches import COMPILE, FP8, RECOMPUTE_EVERY, SCHEDULE, TP_OVERLAP
+from tuner.space.rules import HSDP_NEEDS_NODES, Problem, Rule, switch_needs
 
 
 def _keeps_precision(x: Layout, p: Problem) -> bool:
     """False if the layout drops FSDP that the command had, so that 0.2 would train in fp32."""
-    present = command_of(p.spec).present
+    present = p.spec.command.present
     was_sharded = present is None or present.mp * present.pp < p.gpus
     is_sharded = x.dp * x.cp > 1 or x.mp * x.pp == 1
-    is_exempt = p.spec.precision == "fp32" or COUNTS_TOKENS in command_of(p.spec).features
+    is_exempt = p.spec.precision == "fp32" or COUNTS_TOKENS in p.spec.command.features
     return is_sharded or is_exempt or not was_sharded
 
 
 def _shards(x: Layout, p: Problem) -> int:
     """The number of dp ranks over which FSDP shards one replica."""
-    return max(1, x.dp // command_of(p.spec).sizes["replicas"]) if x.zero else 1
+    return max(1, x.dp // p.spec.command.sizes["replicas"]) if x.zero else 1
 
 
 RULES = (
@@ -31,7 +31,7 @@ RULES = (
     Rule(
         "sequence-splits",
         CP,
-        lambda x, p: command_of(p.spec).sizes["seq"] % (2 * x.mp * x.cp) == 0,
+        lambda x, p: p.spec.command.sizes["seq"] % (2 * x.mp * x.cp) == 0,
         "the sequence cannot be split over mp {x.mp} and cp {x.cp}",
         "Change knobs.mp",
     ),
@@ -62,10 +62,21 @@ RULES = (
         lambda x, p: (
             x.dp == 1
             or (x.zero == 0 and x.mp * x.pp * x.cp == 1)
-            or (x.zero >= 2 and x.dp % command_of(p.spec).sizes["replicas"] == 0)
+            or (x.zero >= 2 and x.dp % p.spec.command.sizes["replicas"] == 0)
         ),
         "torchtitan shards as ZeRO 2 or 3 within the command's replicas, and has ZeRO 0 only "
         "without mp and pp",
         "Allow knobs.zero 2 or 3",
+    ),
+    switch_needs(TP_OVERLAP, lambda x, p: x[COMPILE], "compile"),
+    switch_needs(
+        RECOMPUTE_EVERY, lambda x, p: x.recompute == "selective", "selective recomputation"
+    ),
+    switch_needs(SCHEDULE, lambda x, p: not x[COMPILE], "a model that is not compiled"),
+    HSDP_NEEDS_NODES,
+    switch_needs(
+        FP8,
+        lambda x, p: COUNTS_TOKENS not in p.spec.command.features,
+        "torchtitan 0.2; later releases set it in the config function",
     ),
 )

@@ -2,31 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
-from tuner.adapters.asking import Question
-from tuner.adapters.base import Rehearsing
+from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Question, Rehearsing, Trainer
 from tuner.adapters.bindings import checked_layout, read_values, write_layout
-from tuner.adapters.context import LaunchContext, command_of
-from tuner.adapters.torchtitan import switches
-from tuner.adapters.torchtitan.bindings import BINDINGS, local_batch
-from tuner.adapters.torchtitan.reading import (
-    ANY_MODEL,
-    COUNTS_TOKENS,
-    RECOMPUTE_WORDS,
-    STOCK,
-    model_of,
-    seq_of,
-    settings_of,
-    size_of,
-    split_at_recompute_word,
-)
+from tuner.adapters.context import LaunchContext
+from tuner.adapters.torchtitan import reading
+from tuner.adapters.torchtitan.bindings import BINDINGS, REPLICAS, local_batch, offered, toggled
+from tuner.adapters.torchtitan.reading import COUNTS_TOKENS, size_of, split_at_recompute_word
 from tuner.adapters.torchtitan.rules import RULES
-from tuner.adapters.torchtitan.switches import REPLICAS
-from tuner.adapters.users import MICRO_BATCHES, Arguments, Description, UsersTrainer
 from tuner.command.flags import Flags
 from tuner.command.launch import File
 from tuner.command.line import CommandLine
+from tuner.knobs import layout as core
 from tuner.knobs.knob import Knob
-from tuner.knobs.layout import DP, RECOMPUTE, Layout
 from tuner.knobs.switches import SCHEDULE
 from tuner.logs.formats.torchtitan import TorchtitanLog
 from tuner.logs.readings import Reader
@@ -41,10 +28,11 @@ _UNREAD = (
 )
 
 
-class Torchtitan(UsersTrainer):
+class Torchtitan(Trainer):
     """torchtitan: 0.2 with a TOML file, or a later release with a config function."""
 
     kind = "torchtitan"
+    can_shorten = True
     bindings = BINDINGS
 
     def recognises(self, line: CommandLine) -> bool:
@@ -67,46 +55,46 @@ class Torchtitan(UsersTrainer):
             "training.num_tokens_per_microbatch_per_dp_rank": model.seq,
             "parallelism.expert_parallel_degree": model.experts,
         }
-        flags = Flags(("--module", "any", "--config", ANY_MODEL)).setting(sizes.items())
+        flags = Flags(("--module", "any", "--config", reading.ANY_MODEL)).setting(sizes.items())
         return ("python", "-m", "torchtitan.train", *map(str, flags.words))
 
     def judges(self, spec: Spec) -> bool:
-        return COUNTS_TOKENS in command_of(spec).features
+        return COUNTS_TOKENS in spec.command.features
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        settings = settings_of(line, gpus)
-        present = read_values(self.bindings, settings)
+        settings = reading.settings_of(line, gpus)
+        values, counts_tokens = read_values(BINDINGS, settings), COUNTS_TOKENS in settings.features
         if gpus == settings.ranks == 1:  # no layout has a rank to shard over
-            present["zero"] = 0
-        layout = checked_layout(present)
-        seq, replicas = seq_of(settings), size_of(settings, REPLICAS)
-        is_known = COUNTS_TOKENS not in settings.features or settings.text("config") in STOCK
-        is_known |= "config" in line.answer
+            values["zero"] = 0
+        layout = checked_layout(values)
+        seq, replicas = reading.seq_of(settings), size_of(settings, REPLICAS)
+        is_stock = settings.flags.value("config") in reading.STOCK
+        is_known = not counts_tokens or is_stock or "config" in line.answer
         notices = [] if is_known else [_UNREAD]
-        if "budget" in settings.text("activation_checkpoint.mode"):
+        if reading.has_budget(settings):
             notices.append("recompute=selective stands for your memory budget, which it keeps")
-        asked = line.answer.get("model")
-        is_fp32 = settings.text("training.mixed_precision_param") == "float32"
+        asked = line.answer.get("model") and {"arch": "llama", "seq": seq, **line.answer["model"]}
+        is_fp32 = settings.flags.value("training.mixed_precision_param") == "float32"
         return Description(
-            model={"arch": "llama", "seq": seq, **asked} if asked else model_of(settings, seq),
+            model=asked or reading.model_of(settings, seq),
             gbs=layout.gbs,
             precision="fp32" if is_fp32 else "bf16",
-            present=present if is_known else None,
+            values=values,
+            has_baseline=is_known,
             knobs={
-                "mbs": sorted({*MICRO_BATCHES[:5], layout.mbs}),
-                "interleave": [1, 2],
-                "cp": [layout.cp],
+                core.MBS: sorted({*MICRO_BATCHES[:5], layout.mbs}),
+                core.INTERLEAVE: [1, 2],
+                core.CP: [layout.cp],
                 # A divisor of the user's ep divides the experts, whose number may be unknown.
-                "ep": [size for size in range(1, layout.ep + 1) if layout.ep % size == 0],
-                "zero": [0, 2, 3],
-                "recompute_layers": [1],
-                "sequence_parallel": [layout.sequence_parallel],
+                core.EP: [size for size in range(1, layout.ep + 1) if layout.ep % size == 0],
+                core.ZERO: [0, 2, 3],
+                core.RECOMPUTE_LAYERS: [1],
+                core.SEQUENCE_PARALLEL: [layout.sequence_parallel],
+                # What a config that was not read has on is not known.
+                **(offered(settings, line.answer.get("packages")) if is_known else {}),
             },
-            features=(*settings.features, *[CHUNKS_LOSS] * (COUNTS_TOKENS in settings.features)),
+            features=(*settings.features, *[CHUNKS_LOSS] * counts_tokens),
             run_samples=size_of(settings, "training.steps", 0) * layout.gbs,
-            switches=present,
-            # What a config that was not read has on is not known.
-            offered=switches.offered(settings, line.answer.get("packages")) if is_known else {},
             notices=notices,
             sizes={
                 "replicas": replicas if replicas < layout.dp else 1,
@@ -116,13 +104,13 @@ class Torchtitan(UsersTrainer):
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
-        return (*RULES, *switches.RULES)
+        return RULES
 
     def arguments(self, context: LaunchContext) -> Arguments:
         flags, recompute_words = split_at_recompute_word(context.flags)
         flags = write_layout(self.bindings, flags, context)
-        if COUNTS_TOKENS in context.command.features and not context.keeps(RECOMPUTE):
-            recompute_words = (RECOMPUTE_WORDS[0] + context.layout.recompute,)
+        if COUNTS_TOKENS in context.command.features and not context.keeps(core.RECOMPUTE):
+            recompute_words = (reading.RECOMPUTE_WORDS[0] + context.layout.recompute,)
         if context.is_trial:
             flags = _without_outputs(flags, COUNTS_TOKENS in context.command.features)
             flags = flags.setting([("training.steps", context.steps), ("metrics.log_freq", 1)])
@@ -134,9 +122,9 @@ class Torchtitan(UsersTrainer):
 
     def needs_probe(self, spec: Spec) -> bool:
         # Later releases capture a whole step as one CUDA graph, whose length cannot change.
-        return spec.trial.shorten and COUNTS_TOKENS not in command_of(spec).features
+        return spec.trial.shorten and COUNTS_TOKENS not in spec.command.features
 
-    def shortens(self, job: Job, layout: Layout) -> bool:
+    def shortens(self, job: Job, layout: core.Layout) -> bool:
         if not (job.hardware.has_probe and self.needs_probe(job.spec)):
             return False
         # A line through two steps needs one bubble a step, of a size that they share with it.
@@ -149,10 +137,10 @@ class Torchtitan(UsersTrainer):
             "the data loader's state does not reshard; leave it out with "
             "--checkpoint.exclude_from_loading dataloader, and lose the place in the data"
         )
-        return {DP: why}
+        return {core.DP: why}
 
     def balances_routing(self, spec: Spec) -> bool:
-        present = command_of(spec).present
+        present = spec.command.present
         return bool((spec.model and spec.model.experts > 1) or (present and present.ep > 1))
 
     def reader(self, spec: Spec) -> Reader:
@@ -176,5 +164,5 @@ def _without_outputs(flags: Flags, counts_tokens: bool) -> Flags:
         *(f"{profiler}.enable_profiling", f"{profiler}.enable_memory_snapshot"),
         f"{validator}.enable",
     )
-    flags = flags.without(*switches).setting((name.replace(".", ".no_"), True) for name in switches)
+    flags = flags.setting(pair for name in switches for pair in toggled(name, False).items())
     return flags.setting([("dump_folder" if counts_tokens else "job.dump_folder", File("output"))])

@@ -15,7 +15,7 @@ from tuner.cost.arrays import Array, LayoutColumns
 from tuner.cost.cases import Setting
 from tuner.cost.engines import Engine
 from tuner.cost.stages import Stages
-from tuner.knobs.switches import COMPILE, EP_OVERLAP, FP8, LIGER, RECOMPUTE_MODULES
+from tuner.knobs.switches import COMPILE, EP_OVERLAP, FP8, RECOMPUTE_MODULES, SWITCHES_BY_NAME
 
 # `scripts/bench memory` checks these three against the built-in trainer's peaks.
 _PLAIN_SCORE_COPIES = 3  # the softmax's output, the dropout's mask and its output
@@ -113,7 +113,8 @@ def activations_of(
     ends_stream = whole_stream if engine.is_built_in else stream
     predicted = x.mbs if model.is_vit else tokens
     logits = stages.is_last * predicted * stages.vocabulary_weights / model.hidden
-    chunks = np.where(np.maximum(x[LIGER], setting.chunks_loss), _LOSS_CHUNKS, 1)
+    is_chunked = np.maximum(x[SWITCHES_BY_NAME["liger"]], setting.chunks_loss)
+    chunks = np.where(is_chunked, _LOSS_CHUNKS, 1)
     logits = logits / chunks * np.where(x[COMPILE], _COMPILED_LOGITS, 1)
     sent = np.where(x.scatter_gather, whole_stream / x.mp, stream) * (x.pp > 1)
     return Activations(

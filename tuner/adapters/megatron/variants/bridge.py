@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from tuner.adapters.asking import Question
+from tuner.adapters.base import Arguments, Description, Question
+from tuner.adapters.bindings import Changes
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron.switches import PACKAGES
-from tuner.adapters.megatron.variants.wrapper import KEPT, Changes, Wrapper, as_flags
-from tuner.adapters.users import Arguments, Description
+from tuner.adapters.megatron.variants.wrapper import KEPT, Wrapper, as_flags
 from tuner.command.flags import Flags
 from tuner.command.launch import Word
 from tuner.command.line import CommandLine
@@ -38,9 +38,9 @@ _BRIDGE_SECTIONS = {
     ),
 }
 _BRIDGE_OFF = (
-    *(f"checkpoint.{name}" for name in ("save", "load", "non_persistent_ckpt_type")),
-    *(f"logger.{name}" for name in ("tensorboard_dir", "wandb_project", "save_config_filepath")),
-    *(f"logger.{name}" for name in ("mlflow_experiment", "comet_project")),
+    *("checkpoint.save", "checkpoint.load", "checkpoint.non_persistent_ckpt_type"),
+    *("logger.tensorboard_dir", "logger.wandb_project", "logger.save_config_filepath"),
+    *("logger.mlflow_experiment", "logger.comet_project"),
 )
 _BRIDGE_SET = "bridge-sets:"  # a feature, followed by a field that the recipe has set
 

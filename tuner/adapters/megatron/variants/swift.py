@@ -5,11 +5,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from tuner.adapters.asking import Question
+from tuner.adapters.base import Description, Question
+from tuner.adapters.bindings import Changes
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import reading
-from tuner.adapters.megatron.variants.wrapper import KEPT, Changes, Wrapper, as_flags
-from tuner.adapters.users import Description
+from tuner.adapters.megatron.variants.wrapper import KEPT, Wrapper, as_flags
 from tuner.command.flags import Flags
 from tuner.command.launch import File
 from tuner.command.line import CommandLine
@@ -19,6 +19,14 @@ from tuner.logs.readings import Reader
 from tuner.spec.models.hub import config_path, model_in
 from tuner.spec.models.model import Model
 from tuner.spec.schema import UNEVEN_LENGTHS, Spec
+
+_OUTPUTS = ("save*", "*wandb*", "swanlab*", "tensorboard_dir", "push_to_hub", "merge_lora")
+
+
+def _without_outputs(flags: Flags) -> Flags:
+    """The flags without checkpoints and trackers, and with a scratch folder for the rest."""
+    scratch = {"output_dir": File("output"), "report_to": "tensorboard"}
+    return flags.without(*_OUTPUTS).setting(scratch.items())
 
 
 class SwiftMegatron(Wrapper):
@@ -30,14 +38,6 @@ class SwiftMegatron(Wrapper):
         | {"recompute_granularity": "selective", "expert_tensor_parallel_size": 1, "finetune": True}
         | {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True}
     )
-    _NOT_IN_A_TRIAL = (
-        "save*",
-        "*wandb*",
-        "swanlab*",
-        "tensorboard_dir",
-        "push_to_hub",
-        "merge_lora",
-    )
 
     def recognises(self, line: CommandLine) -> bool:
         return re.search(r"swift[./]cli[./]_megatron", line.program) is not None
@@ -46,11 +46,11 @@ class SwiftMegatron(Wrapper):
         return None  # it starts its process groups while it parses its arguments
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
-        found, notices = super().describe(line, gpus), list[str]()
+        found = super().describe(line, gpus)
+        notices = list(found.notices)
         if line.flags.value("tuner_type", "train_type") == "lora":
             notices.append("The cost models take LoRA for full training, so they overstate memory")
-        features = (*found.features, UNEVEN_LENGTHS)
-        return replace(found, features=features, notices=[*found.notices, *notices])
+        return replace(found, features=(*found.features, UNEVEN_LENGTHS), notices=notices)
 
     def reader(self, spec: Spec) -> Reader:
         return SwiftMegatronLog()
@@ -59,8 +59,7 @@ class SwiftMegatron(Wrapper):
         return False  # its router is trained already
 
     def guarded(self, flags: Flags, line: CommandLine) -> Flags:
-        guards: dict[str, str | File] = {"output_dir": File("output"), "report_to": "tensorboard"}
-        return flags.without(*self._NOT_IN_A_TRIAL).setting(guards.items())
+        return _without_outputs(flags)
 
     def _megatron_flags(self, line: CommandLine) -> Flags:
         own = Flags((*self._DEFAULTS.words, *line.flags.words)).only(*KEPT)
@@ -87,20 +86,14 @@ class SwiftMegatron(Wrapper):
         return Model.model_validate(model_in(path, line.flags.count("max_length")))
 
     def _with_changes(self, flags: Flags, changes: Changes) -> Flags:
-        for name, value in changes.items():
-            off = "none" if name == "recompute_granularity" else None  # its default is selective
-            text = (
-                str(value).lower() if isinstance(value, bool) else off if value is None else value
-            )
-            flags = flags.setting([(name, text)])
-        return flags
+        values = {k: str(v).lower() if isinstance(v, bool) else v for k, v in changes.items()}
+        if values.get("recompute_granularity", "") is None:  # its default is selective
+            values["recompute_granularity"] = "none"
+        return flags.setting(values.items())
 
     def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
         # It always saves after its last step, so the tuner ends it long before that one.
         limits = {"train_iters": 10 * context.steps, "save_steps": 10**6, "eval_iters": 0}
         off = dict.fromkeys(("check_model", "add_version"), "false")
-        flags = flags.without(*self._NOT_IN_A_TRIAL, "num_train_epochs", "eval_steps")
-        scratch: dict[str, str | File] = {"output_dir": File("output"), "report_to": "tensorboard"}
-        return flags.setting(
-            [*scratch.items(), *limits.items(), *off.items(), ("logging_steps", 1)]
-        )
+        flags = _without_outputs(flags).without("num_train_epochs", "eval_steps")
+        return flags.setting([*limits.items(), *off.items(), ("logging_steps", 1)])

@@ -4,24 +4,23 @@ Each reads its job into Megatron-LM's flags, and writes back only what a layout 
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tuner.adapters.context import LaunchContext, command_of
+from tuner.adapters.base import Arguments, Description, Trainer
+from tuner.adapters.bindings import Changes
+from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import stages
 from tuner.adapters.megatron.lm import MegatronLM
-from tuner.adapters.users import Arguments, Description
 from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
-from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import PARTITION_ACTIVATIONS
 from tuner.knobs.switches import EP_OVERLAP, RECOMPUTE_MODULES, TP_OVERLAP
 from tuner.space.rules import Rule, switched_off
 from tuner.spec.models.model import Model
 from tuner.spec.schema import Spec
 
-Changes = Mapping[str, bool | int | str | None]  # by Megatron's names, with _; None unsets one
 _VIRTUAL = "virtual_pipeline_model_parallel_size"
 _CHUNK_FLAGS = ("num-layers-per-virtual-pipeline-stage", "num-virtual-stages-per-pipeline-rank")
 # The settings that say how the job is laid out. No other is kept, so neither is a secret.
@@ -44,17 +43,11 @@ def as_flags(values: Iterable[tuple[str, Any]]) -> Flags:
     return Flags(()).setting((name.replace("_", "-"), value) for name, value in named)
 
 
-def _as_megatron(spec: Spec) -> Spec:
-    """The spec with the Megatron-LM command that its own amounts to."""
-    command = command_of(spec)
-    words = {"command": ("python", "pretrain_gpt.py", *command.resolved), "trial_args": ()}
-    return spec.model_copy(update={"trainer": command.model_copy(update=words)})
-
-
 class Wrapper(MegatronLM):
     """A tool whose job is read and searched as the Megatron-LM command that it amounts to."""
 
     can_shorten = False
+    rehearsing = Trainer.rehearsing  # it has no --fake-process-group
     _usual_flags: tuple[str, ...] = ()  # of its recipes, as Megatron-LM's
 
     @abstractmethod
@@ -63,7 +56,7 @@ class Wrapper(MegatronLM):
 
     @abstractmethod
     def _with_changes(self, flags: Flags, changes: Changes) -> Flags:
-        """The tool's own flags, with these settings."""
+        """The tool's own flags, with these settings by Megatron's names. None unsets one."""
 
     @abstractmethod
     def _for_a_trial(self, flags: Flags, context: LaunchContext) -> Flags:
@@ -75,30 +68,20 @@ class Wrapper(MegatronLM):
     def sketch(self, model: Model) -> Sequence[str] | None:
         return (*(super().sketch(model) or ()), *self._usual_flags)
 
-    def _offered(self, line: CommandLine, layers: int) -> dict[Knob, Sequence[Value]]:
-        found = super()._offered(line, layers)
-        return {knob: values for knob, values in found.items() if knob not in _SET_ELSEWHERE}
-
-    def engine(self, spec: Spec) -> str | None:
-        return super().engine(_as_megatron(spec))
-
     def describe(self, line: CommandLine, gpus: int) -> Description:
         flags = self._megatron_flags(line)
         command = ("python", "pretrain_gpt.py", *map(str, flags.words))
         found = super().describe(replace(line, command=command, answer={}), gpus)
-        return replace(found, resolved=flags)
+        knobs = {knob: values for knob, values in found.knobs.items() if knob not in _SET_ELSEWHERE}
+        return replace(found, knobs=knobs, resolved=flags)
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         why = f"{self.kind} has no setting for it"
-        return [*super().rules(_as_megatron(spec)), switched_off(PARTITION_ACTIVATIONS, why)]
-
-    def resuming(self, spec: Spec) -> Mapping[Knob, str]:
-        return super().resuming(_as_megatron(spec))
+        return [*super().rules(spec), switched_off(PARTITION_ACTIVATIONS, why)]
 
     def arguments(self, context: LaunchContext) -> Arguments:
-        job = context.job.model_copy(update={"spec": _as_megatron(context.job.spec)})
-        inner = replace(context, job=job)
-        before, after = inner.flags, self._with_layout(inner.flags, inner)
+        before = context.filled(*context.command.resolved)
+        after = self._with_layout(before, context)
         changes: dict[str, bool | int | str | None] = {}
         for name in Flags((*before.words, *after.words)).without(*_CHUNK_FLAGS).names:
             if (old := before.value(name)) != (new := after.value(name)):
@@ -110,4 +93,4 @@ class Wrapper(MegatronLM):
             changes.setdefault("pipeline_model_parallel_layout", after.value(stages.LAYOUT))
         flags = self._with_changes(context.flags, changes)
         flags = self._for_a_trial(flags, context) if context.is_trial else flags
-        return Arguments(flags, self._environment(after, inner))
+        return Arguments(flags, self._environment(after, context))

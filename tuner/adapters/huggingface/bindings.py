@@ -1,0 +1,166 @@
+"""The knobs as the Trainer's settings, and which of its switches a job has.
+
+A name in capitals is one of accelerate's variables, and `section.name` is in a JSON file.
+"""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from tuner.adapters.bindings import Binding, Changes
+from tuner.adapters.context import LaunchContext
+from tuner.adapters.huggingface import reading
+from tuner.adapters.huggingface.dialects import AXOLOTL, LLAMA_FACTORY, TRAINER, TRL, dialect_in
+from tuner.adapters.huggingface.reading import FSDP_RECOMPUTES, MAY_RESHARD, NAMED_STAGE, TrainerJob
+from tuner.command import deepspeed_json
+from tuner.command.flags import Flags
+from tuner.command.launchers import accelerate
+from tuner.knobs import switches as on
+from tuner.knobs.knob import Knob, Value
+from tuner.knobs.layout import CP, GBS, MBS, MP, RECOMPUTE, ZERO
+from tuner.space.rules import shards_on_a_node
+
+LIGER = on.switch(
+    "liger",
+    "Liger's fused kernels, whose loss never holds all logits.",
+    after=on.FUSED_LOSS,
+    needs_gpu=True,
+    time_sd=0.06,
+    memory_sd=0.1,
+    words="liger",
+)
+PACKAGES = ("liger_kernel", "triton")  # that some switches need
+_UNUSED, _OPTIONS = "ddp_find_unused_parameters", "activation_checkpointing_kwargs"
+_USUAL_OPTIONS = {"use_reentrant": False}
+
+
+def _write_batch(flags: Flags, context: LaunchContext) -> Changes:
+    x, command = context.layout, context.command
+    changes: Changes = {reading.MBS: x.mbs, reading.ACCUMULATION: x.micro_batches}
+    is_stated = Flags((*command.resolved, *flags.words)).has("batch_size")
+    is_axolotls = is_stated and dialect_in(command.features) is AXOLOTL
+    return {**changes, "batch_size": None} if is_axolotls else changes
+
+
+def _write_zero(flags: Flags, context: LaunchContext) -> Changes:
+    """Writes ms-swift's named stage, or FSDP2's resharding. DeepSpeed's JSON has the stage."""
+    x, features = context.layout, context.command.features
+    changes: dict[str, object] = {"deepspeed": f"zero{x.zero}"} if NAMED_STAGE in features else {}
+    if MAY_RESHARD in features and not context.keeps(ZERO) and x.dp > 1:
+        changes["fsdp.reshard_after_forward"] = x.zero == 3
+    return changes
+
+
+def _write_recompute(flags: Flags, context: LaunchContext) -> Changes:
+    """Writes the layout's recomputation, under the name that wins in this command."""
+    if context.keeps(RECOMPUTE):
+        return {}
+    command, is_on, changes = context.command, context.layout.recompute == "full", {}
+    dialect = dialect_in(command.features)
+    if FSDP_RECOMPUTES in command.features:
+        section = "fsdp_config__" if dialect is AXOLOTL else "fsdp."
+        changes[f"{section}activation_checkpointing"] = False
+    stated = Flags((*command.resolved, *dialect.overrides(flags).words))
+    changes[dialect.checkpointing_name(stated)] = is_on
+    if dialect is LLAMA_FACTORY:
+        changes["disable_gradient_checkpointing"] = not is_on
+    return changes
+
+
+def _checkpointing_options(job: TrainerJob) -> dict[str, Any] | None:
+    """The options that the job gives checkpointing; None if they cannot be read."""
+    try:
+        return dict(json.loads(job.stated.value(_OPTIONS, "gradient_checkpointing_kwargs") or "{}"))
+    except (ValueError, TypeError):
+        return None
+
+
+def _read_every(job: TrainerJob) -> int:
+    every: Any = (_checkpointing_options(job) or {}).get("every_n_layers")
+    return every if every != 1 and every in on.RECOMPUTE_EVERY.values else 0
+
+
+def _write_every(flags: Flags, context: LaunchContext) -> Changes:
+    every = {"every_n_layers": context.layout[on.RECOMPUTE_EVERY] or 1}
+    return {_OPTIONS: json.dumps(_USUAL_OPTIONS | every)}
+
+
+def _read_overlap(job: TrainerJob) -> bool:
+    keys = ("zero_optimization", "overlap_comm")
+    return deepspeed_json.value_at(job.deepspeed_json or "{}", *keys) is True
+
+
+def _read_compile(job: TrainerJob) -> bool:
+    is_dynamo = job.line.env.get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO"
+    return job.settings.is_on("torch_compile") or is_dynamo
+
+
+def _read_liger(job: TrainerJob) -> bool:
+    return job.settings.is_on(job.dialect.names.get("use_liger_kernel", "use_liger_kernel"))
+
+
+def _write_hsdp(flags: Flags, context: LaunchContext) -> Changes:
+    shards = shards_on_a_node(context.layout, context.job.hardware.gpus_per_node)
+    return {
+        "ACCELERATE_USE_PARALLELISM_CONFIG": True,
+        "PARALLELISM_CONFIG_DP_SHARD_SIZE": shards,
+        "PARALLELISM_CONFIG_DP_REPLICATE_SIZE": context.layout.dp // shards,
+    }
+
+
+BINDINGS = (
+    Binding(MP, read=lambda job: job.split[0]),
+    Binding(CP, read=lambda job: job.split[1]),
+    Binding(MBS, read=lambda job: job.mbs, write=_write_batch),
+    Binding(GBS, read=lambda job: job.gbs),
+    Binding(ZERO, read=lambda job: job.zero, write=_write_zero),
+    Binding(RECOMPUTE, read=lambda j: "full" if j.recomputes else "none", write=_write_recompute),
+    Binding(
+        on.OVERLAP_GRAD_REDUCE,
+        "zero_optimization.overlap_comm",
+        read=_read_overlap,
+        stays=lambda x: x.dp == 1,
+    ),
+    Binding(on.COMPILE, "torch_compile", read=_read_compile),
+    Binding(LIGER, "use_liger_kernel", read=_read_liger),
+    Binding(
+        on.RECOMPUTE_EVERY,
+        read=_read_every,
+        write=_write_every,
+        stays=lambda x: x.recompute != "full",
+    ),
+    Binding(on.HSDP, write=_write_hsdp),
+    Binding(
+        on.SKIP_UNUSED_SEARCH,
+        read=lambda job: job.settings.has(_UNUSED) and not job.settings.is_on(_UNUSED),
+        write=lambda _, context: {_UNUSED: not context.layout[on.SKIP_UNUSED_SEARCH]},
+        stays=lambda x: x.dp == 1,
+    ),
+)
+
+
+def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
+    """The switches that this installation has, and that go with the job's other settings."""
+    env, answer, model = job.line.env, job.line.answer, job.model_at(None) or {}
+    packages, options = answer.get("packages"), _checkpointing_options(job)
+    is_ddp = not (job.deepspeed_json or job.named_stage is not None or job.fsdp_config)
+    is_plain = bool(model) and not model.get("rough")  # a text model of a known family
+    is_possible = {
+        on.OVERLAP_GRAD_REDUCE: job.deepspeed_json is not None,
+        on.COMPILE: (packages is None or "triton" in packages) and not job.is_quantized,
+        LIGER: "liger_kernel" in (packages or ()) and is_plain and job.dialect is not AXOLOTL,
+        on.RECOMPUTE_EVERY: answer.get("recomputes_partly")
+        and job.dialect in (TRAINER, TRL)
+        and not (job.fsdp_recomputes or job.forces_recompute)
+        and options is not None
+        and all(k == "every_n_layers" or _USUAL_OPTIONS.get(k) is v for k, v in options.items()),
+        on.HSDP: env.get("FSDP_VERSION") == "2"
+        and not accelerate.is_set(env, "ACCELERATE_USE_PARALLELISM_CONFIG"),
+        # Only in such a model does every step use every parameter.
+        on.SKIP_UNUSED_SEARCH: is_ddp
+        and is_plain
+        and model.get("experts", 1) == 1
+        and not (job.stated.has(_UNUSED) or "text_config" in (answer.get("config") or ())),
+    }
+    values = {on.RECOMPUTE_EVERY: (0, 2, 3, 4)}
+    return {knob: values.get(knob, knob.values) for knob, is_so in is_possible.items() if is_so}
