@@ -48,7 +48,9 @@ def to_yaml(spec: Spec, gpus: int) -> str:
         for name, allowed in spec.knobs
         if is_written(knobs[name], allowed)
     }
-    content = {"version": spec.version} | {k: v for k, v in content.items() if v != {}}
+    # An empty baseline is the layout with every knob at its default.
+    stated = {k: v for k, v in content.items() if v != {} or k == "baseline"}
+    content = {"version": spec.version} | stated
     content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})
     heading = "# Pin a knob, list values, or write `free`. docs/specs.md has every key.\n"
     if spec.trainer and spec.trainer.present:
