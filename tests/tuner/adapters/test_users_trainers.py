@@ -1,4 +1,4 @@
-"""The contract of a trainer of the user's own, and each one's particular rules."""
+"""A trainer of the user's own: its launcher, its mistakes, and each one's particular rules."""
 
 import json
 import shlex
@@ -8,46 +8,16 @@ from pathlib import PurePath
 import pytest
 
 from tests.support.jobs import gpu_job, make_job
+from tests.support.trainer_commands import COMMANDS, GPT
 from tuner.adapters.megatron import reading
 from tuner.adapters.registry import problem_of, problem_of_job, trainer_of
 from tuner.adapters.specs import load_spec
 from tuner.command.flags import Flags
 from tuner.errors import InputError
-from tuner.export.spec_file import to_yaml
 from tuner.knobs.layout import Layout
 from tuner.space.enumeration import baseline_of, broken_rules, enumerate_layouts
 
-GPT = """pretrain_gpt.py --num-layers 40 --hidden-size 5120 --num-attention-heads 40
-    --seq-length 2048 --wandb-project MINE
-    --tensor-model-parallel-size 4 --pipeline-model-parallel-size 2 --micro-batch-size 2
-    --global-batch-size 256 --fp16 --save MINE --load MINE --tensorboard-dir=MINE"""
-TITAN = "-m torchtitan.train --parallelism.tensor-parallel-degree=2 --metrics.enable_wandb"
-COMMANDS = {
-    "megatron-lm": f"{GPT} --use-distributed-optimizer --overlap-param-gather",
-    "old fork": f"old/{GPT} --checkpoint-activations",
-    "megatron-deepspeed": f"{GPT} --deepspeed --deepspeed_config ds.json --zero-stage 1",
-    "hf-trainer": """run_clm.py --per_device_train_batch_size 4 --gradient_accumulation_steps 2
-        --config_name . --block_size 512 --bf16 --deepspeed ds.json --output_dir MINE
-        --resume_from_checkpoint MINE --report_to MINE""",
-    "torchtitan": f"{TITAN} --job.config_file titan.toml --job.dump_folder MINE",
-    "torchtitan now": f"{TITAN} --module llama3 --config llama3_8b --dump_folder MINE",
-}
-FILES = {
-    "ds.json": '{"zero_optimization": {"stage": 1}, "wandb": {"project": "MINE"}, "fp16": {}}',
-    "config.json": '{"n_layer": 4, "n_embd": 64, "n_head": 4, "vocab_size": 99}',
-    "titan.toml": '[model]\nflavor = "8B"\n[training]\nlocal_batch_size = 2',
-    "old/megatron/arguments.py": "'--checkpoint-activations'",
-    "old/megatron/p2p_communication.py": "if args.scatter_gather_tensors_in_pipeline:",
-}
-
-
-@pytest.fixture(autouse=True)
-def users_folder(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setenv("PATH", str(PurePath(sys.executable).parent))
-    for name, content in FILES.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(content)
+pytestmark = pytest.mark.usefixtures("trainers_files")
 
 
 def job_of(command, source=None, gbs=None):
@@ -61,46 +31,6 @@ def space_of(job):
 def launched(job, layout, purpose="export"):
     launch = trainer_of(job.spec).launch(job, layout, purpose)
     return shlex.join(launch.spelled(PurePath("out"), "python")), launch
-
-
-@pytest.mark.parametrize("name", COMMANDS)
-class TestEveryTrainer:
-    def test_each_layouts_command_reads_back_as_that_layout(self, name, tmp_path):
-        job = job_of(f"python {COMMANDS[name]}")
-        (tmp_path / "out").mkdir()
-        space = space_of(job)
-        for layout in space[:: len(space) // 25 or 1]:
-            command, launch = launched(job, layout)
-            for file, content in launch.files.items():
-                (tmp_path / "out" / file).write_text(content)
-            again = job_of(command)
-            assert baseline_of(problem_of_job(again)).effective() == layout.effective(), command
-            assert again.spec.model == job.spec.model
-
-    def test_a_trial_touches_nothing_of_the_users_and_the_export_keeps_it_all(self, name):
-        job = job_of(f"python {COMMANDS[name]}")
-        layout = baseline_of(problem_of_job(job))
-        (trial, in_trial), (export, exported) = (
-            launched(job, layout, p) for p in ("search", "export")
-        )
-        assert "MINE" not in trial + str(in_trial.files)
-        assert ".enable_wandb" not in trial
-        assert export.count("MINE") == COMMANDS[name].count("MINE")
-        assert not {"WANDB_MODE", "--exit-interval", "--max_steps", "--training.steps"} & {
-            *exported.env,
-            *exported.command,
-        }
-
-    def test_init_writes_a_spec_that_gives_the_same_launches(self, name, tmp_path):
-        job = job_of(f"A=1 python {COMMANDS[name]}")
-        (tmp_path / "spec.yaml").write_text(to_yaml(job.spec, 32))
-        again = job_of("", "spec.yaml")
-        assert space_of(again) == space_of(job)
-        assert again.spec.model_dump(exclude={"knobs"}) == job.spec.model_dump(exclude={"knobs"})
-
-    def test_it_is_recognised(self, name):
-        kind = {"old fork": "megatron-lm"}.get(name, name.split()[0])
-        assert job_of(f"python {COMMANDS[name]}").spec.trainer_kind == kind
 
 
 @pytest.mark.parametrize(
