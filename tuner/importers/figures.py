@@ -33,16 +33,19 @@ _SPREAD = re.compile(rf"(?i)\s*(?:\xb1|\+/?-)\s*{NUMBER}(?: ?%|(?P<unit> ?{UNIT}
 _SCALED = re.compile(rf"(?i)({NUMBER}) ?([km])(?=tok|\b)")
 _ON_EACH_GPU = re.compile(r"^\d+ ?[x*\xd7] ?(?=[\d.,]+ ?[MG])|(?<=[BG]) ?[x*\xd7] ?\d+$")
 # All that may touch a number that has no unit: a separator, a bracket, an error or a footnote.
-_ENDS_A_NUMBER = re.compile(
-    r"$|[\s(\[;!?*\u2020\u2021\u2190-\u21ff\u2600-\u27bf\U0001f300-\U0001faff]|/"
-)
-# After a gap: the rest of a sum, a product, a power, a fraction or a clock's time.
-_NUMBER_CONTINUES = re.compile(
-    r"(?i)[x*:^+.\xb7\xd7\xf7]+\s*\d|e[+-]?\d|[$\\\d\xbc-\xbe\u2150-\u215e]"
-)
-# As in `3 s/sample`, `200 s for 100 steps` or `1 fwd + 2 bwd`.
-_OF_SOMETHING_ELSE = re.compile(r"(?i)\s*(?:[a-z]*\s*/\s*[a-z]|(?:per|for|vs|total)\b|\w+ \+ \d)")
-_RANGE = re.compile(r"(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d")
+_ENDS_A_NUMBER = r"$|[\s(\[;!?*/\u2020\u2021\u2190-\u21ff\u2600-\u27bf\U0001f300-\U0001faff]"
+# The rest of a sum, a product, a power, a fraction or a clock's time.
+_CONTINUES_A_NUMBER = r"(?!\.\d)[x*:^+.\xb7\xd7\xf7]+\s*\d|e[+-]?\d|[$\\\xbc-\xbe\u2150-\u215e]"
+_NOT_PLAIN = "is not one plain number; write it as in 90 or 1.5e3"
+# What may not follow a figure, and the reason. Anything else there is a remark.
+_NO_REMARKS = {
+    # As in `3 s/sample`, `200 s for 100 steps` or `1 fwd + 2 bwd`.
+    r"\s*(?:[a-z]*\s*/\s*[a-z]|(?:per|for|vs|total)\b|\w+ \+ \d)": "is not one figure for a step",
+    r"[ /,;]*(?:[-\u2010-\u2014\u2212~\u2192]>?|to|or|\.\.+) *\d": "is a range",
+    rf"(?<=[\d.,])(?!{_ENDS_A_NUMBER})|\s*(?:{_CONTINUES_A_NUMBER})": _NOT_PLAIN,
+    rf"[ /,;]*(?:\(?(?:{OTHER_UNIT}|{UNIT})(?:\)|$)|{OTHER_UNIT})": "has a unit that is not known",
+}
+_NOT_AFTER_A_FIGURE = {re.compile(after, re.I): reason for after, reason in _NO_REMARKS.items()}
 
 
 def says_oom(text: str) -> bool:
@@ -74,19 +77,16 @@ def read_figures(heading: Heading, text: str, mark: DecimalMark) -> CellValues:
             name += EACH * bool(is_per_gpu or heading.is_per_gpu)
         if name in columns:
             raise UnreadableError(f"{text!r} has two values for one figure")
-        if _OF_SOMETHING_ELSE.match(rest, found.end()):
-            raise UnreadableError(f"{text!r} is not one figure for a step")
-        if _is_cut_off(found) or (scale and not name.startswith(("samples", "tokens"))):
-            raise UnreadableError(f"{text!r} is not one plain number; write it as in 90 or 1.5e3")
+        for after, reason in _NOT_AFTER_A_FIGURE.items():
+            if after.match(rest, found.end()):
+                raise UnreadableError(f"{text!r} {reason}")
+        if scale and not name.startswith(("samples", "tokens")):
+            raise UnreadableError(f"{text!r} {_NOT_PLAIN}")
         columns[name], rest, scale = value, rest[found.end() :].lstrip(" /,;"), None
     if rest == start:
         if FAILURE.search(text):
             return {"status": "failed", "note": text}
         raise UnreadableError(f"{text!r} is not a figure")
-    if _RANGE.match(rest):
-        raise UnreadableError(f"{text!r} is a range")
-    if re.match(rf"(?i)\(?(?:{OTHER_UNIT}|{UNIT})(?:\)|$)|{OTHER_UNIT}", rest):
-        raise UnreadableError(f"{text!r} has a unit that is not known")
     return ({"note": rest} if rest else {}) | columns
 
 
@@ -119,14 +119,3 @@ def _figure(
     if unit == "steps/s":
         return "step_s", value and 1 / value
     return ("samples_per_s" if unit == "samples/s" else TOKENS_PER_S), value * scale
-
-
-def _is_cut_off(figure: re.Match[str]) -> bool:
-    """True if the matched number is only part of one, as in `1:30`, `1m30s` or `2 x 10^3`."""
-    after = figure.string[figure.end() :]
-    if _RANGE.match(after):  # a range gets its own error message
-        return False
-    is_touched = not (figure[2] or figure[0][-1].isspace() or _ENDS_A_NUMBER.match(after))
-    if _FIGURE.match(after.lstrip(" /,;")):  # the next figure
-        return is_touched
-    return is_touched or _NUMBER_CONTINUES.match(after.lstrip()) is not None
