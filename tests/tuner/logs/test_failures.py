@@ -30,6 +30,7 @@ SURE = {
         "RuntimeError: FATAL ERROR :: MODULE:PT_DEVMEM Allocation failed for size::1024",
         "cupy.cuda.memory.OutOfMemoryError: Out of memory allocating 8,000 bytes",
         "RuntimeError: gemm.cu:12 in function run: CUDA Error: out of memory",
+        "ValueError: Free memory on startup is less than desired GPU memory utilization (0.9)",
         "F0102 03:04:05.6 77 a.cpp:8] Check failed: cudaMalloc(p, n) : out of memory (2)",
     ],
     "oom_host": [

@@ -6,8 +6,8 @@ ranked, and the earliest line that matches the highest-ranked pattern is the cau
 
 import re
 from collections import Counter, defaultdict, deque
-from dataclasses import dataclass
 from functools import cache, lru_cache
+from itertools import count
 from typing import NamedTuple
 
 from tuner.logs.divergence import Divergence, may_diverge, may_have_figure
@@ -41,22 +41,18 @@ _REFUSED, _DIVERGED, _NETWORK_FAILED, _UNEXPLAINED = map(
 _FINDINGS = (Outcome.OOM_DEVICE, Outcome.OOM_HOST)  # they stand, whatever the run did next
 
 
-@dataclass(frozen=True)
-class RootCause:
-    """The log line that best explains a failure, the rank that printed it, and its pattern."""
-
-    pattern: ErrorPattern
-    rank: int
-    line: str
-
-
-class _Evidence(NamedTuple):
-    """A line that matched. The least is the strongest."""
+class RootCause(NamedTuple):
+    """A line that may explain a failure, and its rank. Of several, the least is the likeliest."""
 
     position: int  # of its pattern in `ERROR_PATTERNS`
     order: int  # in which the lines came
     rank: int
     line: str
+
+    @property
+    def pattern(self) -> ErrorPattern:
+        """The kind of error that the line shows."""
+        return ERROR_PATTERNS[self.position]
 
 
 class _Signs(NamedTuple):
@@ -66,7 +62,6 @@ class _Signs(NamedTuple):
     is_traceback: bool
     may_diverge: bool
     may_have_figure: bool
-    is_ordinary: bool  # it matters only as a sign that a rank has recovered
 
 
 class Classifier:
@@ -74,42 +69,34 @@ class Classifier:
 
     def __init__(self) -> None:
         self._ranks = defaultdict[int, _RankLog](_RankLog)
-        self._watched: set[int] = set()  # the ranks whose next steps may clear them
-        self._last = defaultdict[int, deque[str]](lambda: deque(maxlen=_LAST_LINES))
-        self._order = 0
+        self._order = count(1)
 
     def feed(self, rank: int, line: str) -> None:
         """Takes one line of a rank's output."""
         if len(line) > 2 * _LONGEST_READ:
             line = f"{line[:_LONGEST_READ]} ... {line[-_LONGEST_READ:]}"
-        self._last[rank].append(line)
-        signs = _signs(shape_of(line))
-        if signs.is_ordinary and not (rank in self._watched and signs.may_have_figure):
-            return
-        log = self._ranks[rank]
-        self._order += 1
+        log, signs = self._ranks[rank], _signs(shape_of(line))
+        log.last.append(line)
         if signs.is_traceback:
             log.read_traceback(line)
         if signs.messages:
-            log.read_error(rank, self._order, line, signs.messages)
-        if signs.may_diverge or (rank in self._watched and signs.may_have_figure):
+            log.read_error(rank, next(self._order), line, signs.messages)
+        if signs.may_diverge or (signs.may_have_figure and log.may_recover):
             log.read_step(line)
-        (self._watched.add if log.may_recover else self._watched.discard)(rank)
 
     @property
     def root_cause(self) -> RootCause | None:
         """The best evidence of a failure so far, if there is any."""
         found = min(self._evidence(), default=None)
-        if found is None:
-            return None
-        if found.position >= _NETWORK_FAILED:
+        if found and found.position >= _NETWORK_FAILED:
             # Those explain nothing. Steps may follow a fatal error if they waited in a buffer.
-            found = min([found, *(log.survived for log in self._ranks.values() if log.survived)])
-        return RootCause(ERROR_PATTERNS[found.position], found.rank, found.line)
+            return min([found, *(log.survived for log in self._ranks.values() if log.survived)])
+        return found
 
     def with_last_words(self, rank: int, ending: str) -> str:
         """Adds the rank's last line to `ending`, since no pattern knows a script's own refusal."""
-        said = [line for line in self._last[rank] if line.strip() and not _WARNING.search(line)]
+        last = self._ranks[rank].last
+        said = [line for line in last if line.strip() and not _WARNING.search(line)]
         return f"{ending}, after printing `{_excerpt(said[-1], 0)}`" if said else ending
 
     def reason(self, rank: int, ending: str) -> str:
@@ -124,7 +111,7 @@ class Classifier:
         """The ranks that have said why they failed."""
         return {found.rank for found in self._evidence() if found.position != _UNEXPLAINED}
 
-    def _evidence(self) -> list[_Evidence]:
+    def _evidence(self) -> list[RootCause]:
         return [found for rank, log in self._ranks.items() for found in log.evidence(rank)]
 
 
@@ -132,9 +119,10 @@ class _RankLog:
     """The evidence in one rank's lines."""
 
     def __init__(self) -> None:
-        self.survived: _Evidence | None = None  # the last error after which it went on training
+        self.last = deque[str](maxlen=_LAST_LINES)
+        self.survived: RootCause | None = None  # the last error after which it went on training
         self._is_checking = False  # its last frame was a check of the settings
-        self._best: _Evidence | None = None
+        self._best: RootCause | None = None
         self._divergence = Divergence()
         self._steps = Counter[bytes]()  # the lines with a loss since its last error, by shape
         self._is_ignoring = False  # its next error is one that Python ignored
@@ -142,10 +130,10 @@ class _RankLog:
         self._is_over = False  # a launcher or a scheduler has said so
         self._is_killed = False  # by its scheduler
 
-    def evidence(self, rank: int) -> list[_Evidence]:
+    def evidence(self, rank: int) -> list[RootCause]:
         """Returns its strongest error and its divergence, as far as it has them."""
         line = self._divergence.evidence
-        diverged = [_Evidence(_DIVERGED, 0, rank, _excerpt(line, 0))] if line else []
+        diverged = [RootCause(_DIVERGED, 0, rank, _excerpt(line, 0))] if line else []
         return [self._best, *diverged] if self._best else diverged
 
     @property
@@ -155,10 +143,9 @@ class _RankLog:
 
     @property
     def _may_survive(self) -> bool:
-        best = self._best
-        if best is None or self._is_over:
+        if self._best is None or self._is_over:
             return False
-        return _outcome(best) not in _FINDINGS or ERROR_PATTERNS[best.position].is_suspected
+        return self._best.pattern.outcome not in _FINDINGS or self._best.pattern.is_suspected
 
     def read_step(self, line: str) -> None:
         """Takes a line that may report a step. An error that training outlives is no cause."""
@@ -177,7 +164,7 @@ class _RankLog:
         elif "Exception ignored" in line or "--- Logging error ---" in line:
             self._is_ignoring = True
         elif "During handling of the above exception" in line:
-            self._is_handled = bool(self._best and _outcome(self._best) is Outcome.UNKNOWN)
+            self._is_handled = bool(self._best and self._best.pattern.outcome is Outcome.UNKNOWN)
 
     def read_error(self, rank: int, order: int, line: str, messages: list[int]) -> None:
         """Takes a line that may match those messages, and keeps it if it is the strongest yet."""
@@ -196,12 +183,8 @@ class _RankLog:
         if self._is_checking and _REJECTION.search(line):
             position = min(position, _REFUSED)
         if self._best is None or position < self._best.position + self._is_handled:
-            self._best = _Evidence(position, order, rank, _excerpt(line, end))
+            self._best = RootCause(position, order, rank, _excerpt(line, end))
             self._is_handled = False
-
-
-def _outcome(evidence: _Evidence) -> Outcome:
-    return ERROR_PATTERNS[evidence.position].outcome
 
 
 def _excerpt(line: str, end: int) -> str:
@@ -212,8 +195,8 @@ def _excerpt(line: str, end: int) -> str:
 @lru_cache(maxsize=4096)
 def _signs(shape: bytes) -> _Signs:
     """Returns what a line of this shape may be. Most lines of a log share a few shapes."""
-    found = _index().candidates(shape), bool(_TRACEBACK.search(shape)), may_diverge(shape)
-    return _Signs(*found, may_have_figure(shape), is_ordinary=not any(found))
+    messages, is_traceback = _index().candidates(shape), bool(_TRACEBACK.search(shape))
+    return _Signs(messages, is_traceback, may_diverge(shape), may_have_figure(shape))
 
 
 def _first_match(line: str, messages: list[int]) -> tuple[int, int] | None:

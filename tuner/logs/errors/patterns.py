@@ -66,6 +66,7 @@ _DEVICE_FULL = (
     r"allocation is out of device memory|CL_MEM_OBJECT_ALLOCATION_FAILURE|error code is 207001",
     r"CommandBufferCallbackErrorOutOfMemory|not enough GPU video memory",
     r"no executable batch size found|no available memory for the cache blocks",
+    r"is less than desired GPU memory utilization",
 )
 # Any other allocator's exception.
 _ALLOCATION_FAILED = (
