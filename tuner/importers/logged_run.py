@@ -5,9 +5,8 @@ extrapolated from a pair of them.
 """
 
 import statistics
-from array import array
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
 
 from tuner.logs.errors.failures import Classifier, RootCause
@@ -28,65 +27,51 @@ _MEGATRON_RELATIVES = {
 _SUPPLEMENTS = ("megatron-bridge", "hf-trainer", "deepspeed")
 
 
-@dataclass(frozen=True)
-class LoggedRun:
-    """What a whole log says of its run: settings, step times, peak memory and failure."""
-
-    framework: str | None
-    facts: Mapping[str, bool | int | float | str]
-    steps_s: list[float]  # the time of every step that was read
-    steady_s: list[float]  # without warm-up and skipped steps
-    step_s: float | None  # the median of `steady_s`, or else the last step's time
-    peak: Peak
-    failure: RootCause | None
-    is_extrapolated: bool = False  # True if `steady_s` was extrapolated from short steps
-
-
 @dataclass
-class _Tally:
-    """Accumulates the readings of one log format."""
+class LoggedRun:
+    """What a log says of its run: settings, step times, peak memory and failure."""
 
+    framework: str | None = None
     facts: dict[str, bool | int | float | str] = field(default_factory=dict)
-    steps_s: "array[float]" = field(default_factory=lambda: array("d"))
-    steady_s: "array[float]" = field(default_factory=lambda: array("d"))
+    steps_s: list[float] = field(default_factory=list)  # the time of every step that was read
+    steady_s: list[float] = field(default_factory=list)  # without warm-up and skipped steps
     peak: Peak = field(default_factory=Peak)
-    last: Step | None = None
-    pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
+    failure: RootCause | None = None
+    _last: Step | None = None
+    _pairing: ShortStepPairs = field(default_factory=ShortStepPairs)
 
     def add(self, readings: Iterable[Reading]) -> None:
-        """Records settings, peaks and steps. Warm-up and skipped steps stay out of `steady_s`."""
+        """Records settings, peaks and steps. A step that is printed twice counts once."""
         for reading in readings:
             if isinstance(reading, Peak):
                 self.peak = self.peak.highest(reading)
             elif isinstance(reading, Fact):
                 previous = self.facts.get(reading.column, reading.value)
                 if reading.column == "gbs" and previous != reading.value:
-                    del self.steady_s[:]  # the batch is ramping up, and only the last one counts
+                    self.steady_s.clear()  # the batch is ramping up, and only the last one counts
                 self.facts[reading.column] = reading.value
             elif isinstance(reading, Step):
-                if self.last and self.last.number == reading.number:  # printed twice
+                if self._last and self._last.number == reading.number:
                     continue
                 self.steps_s.append(reading.step_s)
-                is_steady = reading.is_applied and self.last and reading.number > _WARM_UP
-                if is_steady and reading.micro_batches is None:
-                    self.steady_s.append(reading.step_s)
-                elif is_steady:
+                if reading.is_applied and self._last and reading.number > _WARM_UP:
+                    whole = self._micro_batches if reading.micro_batches else 1
                     timed = reading.micro_batches, reading.step_s
-                    self.steady_s.extend(self.pairing.whole_s(*timed, self._micro_batches))
-                self.last = reading
+                    self.steady_s += self._pairing.whole_s(*timed, whole)
+                self._last = reading
 
     @property
     def step_s(self) -> float | None:
         """The median steady step in seconds, or else the last if it was whole and applied."""
         if self.steady_s:
             return statistics.median(self.steady_s)
-        last = self.last
-        return last.step_s if last and last.is_applied and not self.is_short else None
+        last = self._last
+        return last.step_s if last and last.is_applied and not self.is_extrapolated else None
 
     @property
-    def is_short(self) -> bool:
+    def is_extrapolated(self) -> bool:
         """True if the last step ran only some of a whole step's micro-batches."""
-        return self.last is not None and self.last.micro_batches not in (None, self._micro_batches)
+        return bool(self._last and self._last.micro_batches not in (None, self._micro_batches))
 
     @property
     def _micro_batches(self) -> int:
@@ -94,7 +79,7 @@ class _Tally:
         match [self.facts.get(name) for name in ("gbs", "dp", "mbs")]:
             case [int(gbs), int(dp), int(mbs)] if dp * mbs:
                 return gbs // (dp * mbs)
-        return (self.last and self.last.micro_batches) or 1
+        return (self._last and self._last.micro_batches) or 1
 
 
 def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
@@ -104,7 +89,7 @@ def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
     """
     stated = {} if step_time is None else {"--step-time": PatternLog(step_time)}
     readers = stated | {name: make() for name, make in FORMATS.items()}
-    tallies = {name: _Tally() for name in readers}
+    runs = {name: LoggedRun() for name in readers}
     classifier, relatives, remaining = Classifier(), set[str](), iter(lines)
     while block := list(islice(remaining, _BLOCK_LINES)):
         for line in block:
@@ -113,30 +98,23 @@ def read_run(lines: Iterable[str], step_time: str | None = None) -> LoggedRun:
         shapes = b"\n".join(set(_shape(text).split(b"\n")))  # far less to search than the text
         for name, reader in readers.items():
             if _may_hold(shapes, reader.cues):
-                tallies[name].add(chain.from_iterable(map(reader.read, block)))
+                runs[name].add(chain.from_iterable(map(reader.read, block)))
         for name, words in _MEGATRON_RELATIVES.items():
             if name not in relatives and _may_hold(shapes, words):
                 relatives.update(name for word in words if word in text)
     for name, reader in readers.items():
-        tallies[name].add(reader.finish())
+        runs[name].add(reader.finish())
 
-    matched = tallies.pop("--step-time", None)
-    framework, known = _known_format(tallies)
+    matched = runs.pop("--step-time", None)
+    framework, known = _known_format(runs)
     if framework == "megatron-lm":
         framework = next((name for name in _MEGATRON_RELATIVES if name in relatives), framework)
-    sources, timed = [known, *(tallies[name] for name in _SUPPLEMENTS)], matched or known
+    sources = [known, *(runs[name] for name in _SUPPLEMENTS)]
     facts = {column: value for each in reversed(sources) for column, value in each.facts.items()}
     facts.pop("framework", None)
-    return LoggedRun(
-        framework=framework,
-        facts=facts,
-        steps_s=timed.steps_s.tolist(),
-        steady_s=timed.steady_s.tolist(),
-        step_s=timed.step_s,
-        peak=next((each.peak for each in sources if each.peak != Peak()), Peak()),
-        failure=classifier.root_cause,
-        is_extrapolated=timed.is_short,
-    )
+    peak = next((each.peak for each in sources if each.peak != Peak()), Peak())
+    timed, failure = matched or known, classifier.root_cause
+    return replace(timed, framework=framework, facts=facts, peak=peak, failure=failure)
 
 
 def _shape(text: str) -> bytes:
@@ -148,12 +126,12 @@ def _may_hold(shapes: bytes, words: Iterable[str]) -> bool:
     return any(_shape(word) in shapes for word in words)
 
 
-def _known_format(tallies: Mapping[str, _Tally]) -> tuple[str | None, _Tally]:
-    """Returns the trainer's name and the tally of the format that knows the most."""
-    bar = _Tally() if tallies["hf-trainer"].facts else tallies["hf-trainer"]  # with no trainer
-    named = {name: tally for name, tally in tallies.items() if tally is not bar}
-    stepping = [name for name, tally in named.items() if tally.steps_s]
-    name = next(iter(stepping or [name for name, tally in named.items() if tally.facts]), None)
+def _known_format(runs: Mapping[str, LoggedRun]) -> tuple[str | None, LoggedRun]:
+    """Returns the trainer's name, and the run as read by the format that knows the most."""
+    bar = LoggedRun() if runs["hf-trainer"].facts else runs["hf-trainer"]  # with no trainer
+    named = {name: run for name, run in runs.items() if run is not bar}
+    stepping = [name for name, run in named.items() if run.steps_s]
+    name = next(iter(stepping or [name for name, run in named.items() if run.facts]), None)
     # Beside a trainer that prints its steps itself and printed none, a bar is of something else.
     if name is None or (bar.steps_s and not stepping and name == "deepspeed"):
         return name, bar

@@ -124,7 +124,7 @@ class TrainerRunLog(Reader):
         elif "eval_runtime" in text:
             self._read_evaluation(text)
         elif "Total " in text:
-            if match := TOTAL_BATCH.search(text):
+            if match := re.search(TOTAL_BATCH, text):
                 self._facts |= {"framework": "hf-trainer", "gbs": int(match[1].replace(",", ""))}
             elif match := _TOTAL_STEPS.search(text):
                 self._total_steps = int(match[1].replace(",", ""))

@@ -14,9 +14,9 @@ BRANCHES = st.lists(PIECES.map("".join), min_size=1, max_size=4).map("".join)
 
 def test_each_alternative_has_its_longest_plain_run_as_a_keyword():
     assert keywords_of(r"(CUDA|HIP) out of memory|tasks? \d+: Killed\.|x9y") == [
-        b" out of memory",
-        b": killed.",
-        b"xy",
+        " out of memory",
+        ": Killed.",
+        "x9y",
     ]
 
 

@@ -120,6 +120,20 @@ def test_nanogpt(line):
     assert (run.framework, run.step_s) == ("nanogpt", 0.25)
 
 
+@pytest.mark.parametrize(
+    ("framework", "line"),
+    [
+        ("verl", "step:{n} - timing_s/gen:0.100 - timing_s/step:{s:.3f} - timing_s/ref:0.050"),
+        ("timm", "Train: 0 [{n:4}/900 (  0%)]  Loss: 6.9 (6.9)  Time: {s:.3f}s,  9/s  (3.0s, 1/s)"),
+        ("olmo-core", "  throughput/device/BPS={rate}\n  throughput/device/BPS (actual avg)=0.5"),
+    ],
+)
+def test_a_steps_own_time_is_read_and_not_its_parts_or_the_mean(framework, line):
+    steps = (line.format(n=n, s=s, rate=1 / s) for n, s in enumerate([8, 0.5, 0.25, 0.25], 1))
+    run = read_run("\n".join(steps).splitlines())
+    assert (run.framework, run.steps_s, run.step_s) == (framework, [8, 0.5, 0.25, 0.25], 0.25)
+
+
 @pytest.mark.parametrize("every", [1, 3, 10])
 @pytest.mark.parametrize(
     ("line", "mark", "first"),

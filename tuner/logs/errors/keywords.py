@@ -20,8 +20,8 @@ def shape_of(text: str) -> bytes:
     return text.encode(errors="ignore").translate(_LOWER, _VARYING)
 
 
-def keywords_of(pattern: str) -> list[bytes]:
-    """Returns, for each alternative of a pattern, the longest shape that all its matches hold."""
+def keywords_of(pattern: str) -> list[str]:
+    """Returns, for each alternative of a pattern, the longest text that all its matches hold."""
     alternatives, depth = [[""]], 0
     for atom, repeat in _TOKEN.findall(pattern):
         depth += (atom == "(") - (atom == ")")
@@ -32,7 +32,7 @@ def keywords_of(pattern: str) -> list[bytes]:
             alternatives[-1][-1] += atom[-1]
         else:
             alternatives[-1].append("")
-    return [max(map(shape_of, runs), key=len) for runs in alternatives]
+    return [max(runs, key=lambda run: len(shape_of(run))) for runs in alternatives]
 
 
 class KeywordIndex:
@@ -40,7 +40,7 @@ class KeywordIndex:
 
     def __init__(self, patterns: Sequence[str]) -> None:
         self._keywords = [
-            (n, word) for n, each in enumerate(patterns) for word in keywords_of(each)
+            (n, shape_of(word)) for n, each in enumerate(patterns) for word in keywords_of(each)
         ]
         self._any = re.compile(_trie(word for _, word in self._keywords))
         self._beginning_with = cache(

@@ -1,31 +1,51 @@
 """Every format of log that is known."""
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
+from tuner.logs.formats.declared import AMOUNT, Format, Line
 from tuner.logs.formats.deepspeed import DeepSpeedLog
 from tuner.logs.formats.huggingface import HuggingFaceLog
-from tuner.logs.formats.megatron import BridgeLog, MegatronLog
-from tuner.logs.formats.nanogpt import LitGptLog, NanoGptLog
-from tuner.logs.formats.nanotron import NanotronLog
-from tuner.logs.formats.nemo import NemoLog
-from tuner.logs.formats.oneflow import LibaiLog, OneFlowLog
+from tuner.logs.formats.megatron import MegatronLog
+from tuner.logs.formats.others import LibaiLog, LitGptLog, NanotronLog, NemoLog, OneFlowLog
 from tuner.logs.formats.torchtitan import TorchtitanLog
 from tuner.logs.own import OwnLog
-from tuner.logs.readings import Reader, Reading, Step
+from tuner.logs.readings import WHOLE, Reader, Reading, Step
 from tuner.logs.trainer_run import TrainerRunLog
+
+_INDEX, _S, _MS = rf"(?P<index>{WHOLE})", rf"(?P<s>{AMOUNT})", rf"(?P<ms>{AMOUNT}) ?ms"
+# Bridge's first rank prints these, and its last rank prints Megatron's iterations.
+_BRIDGE = (
+    Line(rf"Step Time ?: {_S}s GPU utilization"),
+    Line(
+        r"memory \(GB\) \|(?=.*?(?P<unit>gigabytes))",
+        alloc="mem max allocated gigabytes",
+        reserved="mem max reserved gigabytes",
+    ),
+)
+_NANOGPT = (
+    Line(rf"iter {_INDEX}: loss \S+, time {_MS}"),
+    Line(rf"step +{_INDEX}[^|]{{0,30}}\| loss: .{{1,100}}?\| dt: +{_MS}"),  # also nanochat's
+)
+_VERL = Line(rf"\bstep:(?P<step>{WHOLE}) - .*?timing_s/step:{_S}")
+_TIMM = Line(rf"\bTrain: \d+ \[ *{_INDEX}/\d+ .{{0,80}}?Time: {_S}s,")
+_OLMO_CORE = Line(rf"throughput/device/BPS=(?P<per_s>{AMOUNT})")
 
 # If a log matches several formats the first wins: a trainer knows more than the library below it.
 FORMATS: dict[str, Callable[[], Reader]] = {
     "trials": OwnLog,
     "megatron-lm": MegatronLog,
-    "megatron-bridge": BridgeLog,
+    "megatron-bridge": partial(Format, *_BRIDGE),
     "torchtitan": TorchtitanLog,
     "nanotron": NanotronLog,
     "libai": LibaiLog,
     "oneflow": OneFlowLog,
     "nemo": NemoLog,
     "litgpt": LitGptLog,
-    "nanogpt": NanoGptLog,
+    "nanogpt": partial(Format, *_NANOGPT),
+    "verl": partial(Format, _VERL),
+    "timm": partial(Format, _TIMM),
+    "olmo-core": partial(Format, _OLMO_CORE),
     "hf-trainer": TrainerRunLog,
     "deepspeed": DeepSpeedLog,
 }

@@ -1,27 +1,27 @@
 """ms-swift's Megatron back end. It prints the mean step time since training began."""
 
-import re
 from collections.abc import Iterator
 
-from tuner.logs.readings import WHOLE, Peak, Reader, Reading, Step, number_after, positive_after
+from tuner.logs.formats.declared import Figures, Format, Line, Total, positive
+from tuner.logs.readings import WHOLE, Reading
 
-_ITERATION = re.compile(rf"'iteration': '({WHOLE})/")
+_RECORD = Line(
+    rf"^.*?'iteration': '(?P<step>{WHOLE})/",
+    mean_s=r"train speed\(s/it\)",
+    reserved=r"memory\(GiB\)",
+    loss="loss",
+    grad_norm="grad norm",
+)
 
 
-class SwiftMegatronLog(Reader):
+class SwiftMegatronLog(Format):
     """Reads its records, and takes a step's time from the change in their running mean."""
 
     def __init__(self) -> None:
-        self._number, self._elapsed_s = 0, 0.0
+        super().__init__(_RECORD)
+        self._clock = Total()
 
-    def read(self, line: str) -> Iterator[Reading]:
-        match, mean_s = _ITERATION.search(line), positive_after(r"train speed\(s/it\)", line)
-        if not (match and mean_s) or (number := int(match[1])) <= self._number:
-            return
-        if gib := positive_after(r"memory\(GiB\)", line):
-            yield Peak(reserved_mib=gib * 1024)
-        step_s = (mean_s * number - self._elapsed_s) / (number - self._number)
-        self._number, self._elapsed_s = number, mean_s * number
-        if step_s > 0:
-            loss, norm = number_after("loss", line), number_after("grad norm", line)
-            yield Step(number, step_s, loss, grad_norm=norm)
+    def readings(self, said: Figures) -> Iterator[Reading]:
+        if (mean_s := positive(said.get("mean_s"))) and (step := said["step"]) > self._clock.steps:
+            said |= {"s": self._clock.rise(step, step * mean_s), "unit": "GiB"}
+            yield from super().readings(said)
