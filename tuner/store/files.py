@@ -1,13 +1,18 @@
-"""Writing files: whole or not at all, and without losing one that the user has edited."""
+"""A study's files: written whole or not at all, and named in the error if they are damaged."""
 
-import hashlib
+import json
 import os
-import shutil
-from contextlib import suppress
-from itertools import count
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import ClassVar, Self
 
-_LARGEST_OUTPUT_BYTES = 2**28
+from pydantic import ValidationError
+
+from tuner.errors import InputError
+from tuner.spec.fields import Frozen
+
+FORMAT = 1
 
 
 def write_atomically(path: Path, text: str, *, executable: bool = False) -> None:
@@ -27,34 +32,37 @@ def write_atomically(path: Path, text: str, *, executable: bool = False) -> None
         draft.unlink(missing_ok=True)
 
 
-def replace_keeping(
-    path: Path, text: str, digests: Path, label: str, *, executable: bool = False
-) -> Path | None:
-    """Writes a file, first keeping a copy of the old one unless tune wrote it as it stands.
-
-    `digests` is a file that lists the SHA-256 of each text that tune has written, and gains this
-    one. Returns the copy, if it made one, named with `label` as in `name.LABEL-1.sh`.
-    """
-    digest, copy = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest(), None
-    written = digests.read_text(errors="replace").split() if digests.exists() else []
-    if path.exists() and _digest_of(path) not in (digest, *written):
-        names = (path.with_name(f"{path.stem}.{label}-{n}{path.suffix}") for n in count(1))
-        copy = next(name for name in names if not os.path.lexists(name))
-        try:
-            copy.hardlink_to(path)  # needs no room, however large the file
-        except OSError:
-            shutil.copy2(path, copy)
-    if digest not in written:
-        # In a study that is only readable, the next write makes a needless copy.
-        with suppress(OSError), digests.open("a") as file:
-            file.write(f"{digest}\n")
-    write_atomically(path, text, executable=executable)
-    return copy
+@contextmanager
+def naming_damage(path: Path, fix: str) -> Iterator[None]:
+    """Turns a failure to make sense of the file into an `InputError` that ends with `fix`."""
+    try:
+        yield
+    except (ValueError, KeyError, TypeError, AssertionError) as error:
+        problem = f"{type(error).__name__}: {error}"
+        if isinstance(error, ValidationError):
+            first = error.errors()[0]
+            problem = f"{'.'.join(map(str, first['loc']))}: {first['msg']}"
+        raise InputError(f"{path} is damaged ({problem}). {fix}") from None
 
 
-def _digest_of(path: Path) -> str | None:
-    """The file's SHA-256, or None if it is unreadable or too large to be an output of tune's."""
-    with suppress(OSError), path.open("rb") as file:
-        if path.stat().st_size <= _LARGEST_OUTPUT_BYTES:
-            return hashlib.file_digest(file, "sha256").hexdigest()
-    return None
+class JsonFile(Frozen):
+    """The content of one of a study's JSON files, which also holds the version of the format."""
+
+    fix: ClassVar[str]  # what the user can do if it is damaged
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        """Reads the file. If there is none, each field has its default."""
+        with naming_damage(path, cls.fix):
+            content = {**json.loads(path.read_bytes())} if path.exists() else {}
+            if (version := content.pop("format", FORMAT)) != FORMAT:
+                raise InputError(
+                    f"{path} has format {version}, and this tune reads format {FORMAT}. "
+                    "Upgrade tune to open it."
+                )
+            return cls.model_validate(content)
+
+    def write(self, path: Path, *, is_terse: bool = False) -> None:
+        """Replaces the file. A terse one is a single line, without the values that are defaults."""
+        content = {"format": FORMAT} | self.model_dump(mode="json", exclude_defaults=is_terse)
+        write_atomically(path, json.dumps(content, indent=None if is_terse else 2) + "\n")

@@ -2,88 +2,55 @@
 
 import errno
 import fcntl
-import json
+import hashlib
 import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
 from itertools import count
 from pathlib import Path
+from typing import Annotated
 
-from pydantic import ValidationError
+from pydantic import BeforeValidator
 
 from tuner.errors import InputError
 from tuner.records import Trial
 from tuner.spec.job import Job
-from tuner.store.files import replace_keeping, write_atomically
+from tuner.store.files import JsonFile, write_atomically
 from tuner.store.migration import migrated_job
 
-FORMAT = 1
-_JOBS_MARK = ".tune"
 _RESERVE_BYTES = 2**18
+_LARGEST_OUTPUT_BYTES = 2**28
 
 
-@dataclass(frozen=True)
+class _Settings(JsonFile):
+    fix = "Fix it or restore a copy."
+    job: Annotated[Job, BeforeValidator(migrated_job)]
+
+
 class StudyFolder:
     """The folder of one study, and the paths in it."""
 
-    path: Path
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.journal = path / "journal.log"  # Optuna's, which holds the trials
+        self.settings = path / "study.json"  # the job: its spec, options and hardware
+        self.script = path / "launch.sh"  # of the best layout
+        self.ledger = path / "spent.json"  # the wall time and GPU-hours spent
+        self.imported = path / "imported.json"  # runs measured elsewhere
+        self.rehearsals = path / "rehearsals.json"  # what rehearsals have shown
+        self.jobs = path / "jobs"  # the scripts and logs of submitted jobs
+        self.reserve = path / ".reserve"  # disk space, which is freed when a result would not fit
+        self._submitted = self.jobs / ".tune"  # exists once a job script has been written
+        self._lock = path / ".lock"
+        self._digests = path / ".launch.sha256"  # of each output written, to show later edits
 
     @classmethod
     def default_for(cls, spec_name: str, gpus: int) -> "StudyFolder":
         """The folder that a study gets without `--study`: runs/NAME-Ngpu."""
         safe_name = re.sub(r"[^\w.+-]+", "-", spec_name).strip(".-")[:60] or "study"
         return cls(Path("runs", f"{safe_name}-{gpus}gpu"))
-
-    @property
-    def journal(self) -> Path:
-        """Optuna's journal, which holds the trials."""
-        return self.path / "journal.log"
-
-    @property
-    def settings(self) -> Path:
-        """The file that holds the job: its spec, options and hardware."""
-        return self.path / "study.json"
-
-    @property
-    def script(self) -> Path:
-        """The launch script of the best layout."""
-        return self.path / "launch.sh"
-
-    @property
-    def ledger(self) -> Path:
-        """The file that holds the wall time and GPU-hours spent."""
-        return self.path / "spent.json"
-
-    @property
-    def imported(self) -> Path:
-        """The file that holds runs measured elsewhere."""
-        return self.path / "imported.json"
-
-    @property
-    def rehearsals(self) -> Path:
-        """The file that holds what rehearsals have shown."""
-        return self.path / "rehearsals.json"
-
-    @property
-    def jobs(self) -> Path:
-        """The folder for the scripts and logs of submitted jobs."""
-        return self.path / "jobs"
-
-    @property
-    def reserve(self) -> Path:
-        """A file that holds disk space, and is deleted when a result would not fit."""
-        return self.path / ".reserve"
-
-    @property
-    def _lock(self) -> Path:
-        return self.path / ".lock"
-
-    @property
-    def _digests(self) -> Path:
-        """The file that lists the SHA-256 of each output written, which shows later edits."""
-        return self.path / ".launch.sha256"
 
     def trial(self, number: int) -> Path:
         """The folder for one trial's script and logs."""
@@ -104,7 +71,7 @@ class StudyFolder:
 
     def refuse_if_taken(self) -> None:
         """Raises `InputError` if a new study here could overwrite files that are not tune's."""
-        is_ours = self.holds_a_study() or self._is_submitted() or self.imported.exists()
+        is_ours = self.holds_a_study() or self._submitted.exists() or self.imported.exists()
         if is_ours or not self.path.exists():
             return
         if not self.path.is_dir() or any(not e.name.startswith(".") for e in self.path.iterdir()):
@@ -113,12 +80,8 @@ class StudyFolder:
     def new_job_script(self) -> Path:
         """Returns an unused path for a job script, and marks the folder as this study's."""
         self.jobs.mkdir(parents=True, exist_ok=True)
-        (self.jobs / _JOBS_MARK).touch()
+        self._submitted.touch()
         return next(path for n in count(1) if not (path := self.jobs / f"job-{n}.sh").exists())
-
-    def _is_submitted(self) -> bool:
-        """True if a scheduler's job script has been written for this study."""
-        return (self.jobs / _JOBS_MARK).exists()
 
     def keep_reserve(self) -> None:
         """Writes the `reserve` file, if it is missing."""
@@ -127,34 +90,20 @@ class StudyFolder:
 
     def read_job(self) -> Job:
         """Reads the stored job, or raises an `InputError` that says why it cannot."""
-        if not self.holds_a_study() and self._is_submitted():
+        if self.holds_a_study():
+            return _Settings.read(self.settings).job
+        if self._submitted.exists():
             raise InputError(f"{self.path} has not started yet. Its jobs' logs go to {self.jobs}.")
-        if not self.holds_a_study() and self.imported.exists():
+        if self.imported.exists():
             raise InputError(f"{self.path} has only imported runs. Give it to `tune run --study`.")
-        if not self.holds_a_study():
-            raise InputError(
-                f"{self.path} is not a study: it has no {self.settings.name}. "
-                "`tune run` makes one, under runs/ by default."
-            )
-        try:
-            stored = json.loads(self.settings.read_bytes())
-            if stored["format"] != FORMAT:
-                raise InputError(
-                    f"{self.settings} has format {stored['format']}, and this tune reads format "
-                    f"{FORMAT}. Upgrade tune to open it."
-                )
-            return migrated_job(stored["job"])
-        except ValidationError as error:
-            first = error.errors()[0]
-            problem = f"job.{'.'.join(map(str, first['loc']))}: {first['msg']}"
-        except (ValueError, KeyError, TypeError) as error:
-            problem = f"{type(error).__name__}: {error}"
-        raise InputError(f"{self.settings} is damaged ({problem}). Fix it or restore a copy.")
+        raise InputError(
+            f"{self.path} is not a study: it has no {self.settings.name}. "
+            "`tune run` makes one, under runs/ by default."
+        )
 
     def write_job(self, job: Job) -> None:
-        """Stores the job, with the version of the format."""
-        stored = {"format": FORMAT, "job": job.model_dump(mode="json")}
-        write_atomically(self.settings, json.dumps(stored, indent=2) + "\n")
+        """Stores the job as it is."""
+        _Settings.model_construct(job=job).write(self.settings)
 
     def write_script(self, text: str) -> Path | None:
         """Writes the launch script. Returns a copy of the old one, if the user had edited it."""
@@ -165,8 +114,22 @@ class StudyFolder:
 
         It keeps a copy unless this study wrote the old file and nobody has edited it.
         """
-        label = "edited" if path.resolve() == self.script.resolve() else "kept"
-        return replace_keeping(path, text, self._digests, label, executable=executable)
+        digest, copy = hashlib.sha256(text.encode(errors="surrogateescape")).hexdigest(), None
+        ours = self._digests.read_text(errors="replace").split() if self._digests.exists() else []
+        if path.exists() and _digest_of(path) not in (digest, *ours):
+            label = "edited" if path.resolve() == self.script.resolve() else "kept"
+            names = (path.with_name(f"{path.stem}.{label}-{n}{path.suffix}") for n in count(1))
+            copy = next(name for name in names if not os.path.lexists(name))
+            try:
+                copy.hardlink_to(path)  # needs no room, however large the file
+            except OSError:
+                shutil.copy2(path, copy)
+        if digest not in ours:
+            # In a study that is only readable, the next write makes a needless copy.
+            with suppress(OSError), self._digests.open("a") as file:
+                file.write(f"{digest}\n")
+        write_atomically(path, text, executable=executable)
+        return copy
 
     def is_own_record(self, path: Path) -> bool:
         """True if `path` is one of the study's own records, which no output may replace."""
@@ -221,3 +184,11 @@ class StudyFolder:
             except OSError as error:
                 return error.errno in (errno.EACCES, errno.EAGAIN)
         return False
+
+
+def _digest_of(path: Path) -> str | None:
+    """The file's SHA-256, or None if it is unreadable or too large to be an output of tune's."""
+    with suppress(OSError), path.open("rb") as file:
+        if path.stat().st_size <= _LARGEST_OUTPUT_BYTES:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    return None

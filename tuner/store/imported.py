@@ -3,36 +3,22 @@
 import re
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from typing import Literal
 
-from pydantic import ValidationError
-
-from tuner.errors import InputError
-from tuner.spec.fields import Frozen
-from tuner.store.files import write_atomically
+from tuner.store.files import JsonFile
 from tuner.store.folder import StudyFolder
 from tuner.tables.rows import Run
 
 _NAMES = ("case", "build", "model", "gpu")
 
 
-class _Imported(Frozen):
-    format: Literal[1]
-    runs: tuple[Run, ...]
+class _Imported(JsonFile):
+    fix = "Upgrade tune, or remove it and import again."
+    runs: tuple[Run, ...] = ()
 
 
 def read_imported(folder: StudyFolder) -> tuple[Run, ...]:
     """Reads the study's imported runs. A folder with none gives an empty tuple."""
-    try:
-        return _Imported.model_validate_json(folder.imported.read_bytes()).runs
-    except (FileNotFoundError, NotADirectoryError):
-        return ()
-    except ValidationError as error:
-        first = error.errors()[0]
-        raise InputError(
-            f"{folder.imported} cannot be read ({'.'.join(map(str, first['loc']))}: "
-            f"{first['msg']}). Upgrade tune, or remove it and import again."
-        ) from None
+    return _Imported.read(folder.imported).runs
 
 
 def add_imported(folder: StudyFolder, runs: Sequence[Run]) -> int:
@@ -62,8 +48,7 @@ def add_imported(folder: StudyFolder, runs: Sequence[Run]) -> int:
                     break
             else:
                 stored.append(run)
-        text = _Imported(format=1, runs=tuple(stored)).model_dump_json(exclude_defaults=True)
-        write_atomically(folder.imported, text + "\n")
+        _Imported(runs=tuple(stored)).write(folder.imported, is_terse=True)
     return len(stored) - before
 
 

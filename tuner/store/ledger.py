@@ -8,23 +8,20 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Literal
 
-from pydantic import NonNegativeFloat, ValidationError
+from pydantic import NonNegativeFloat
 
-from tuner.errors import InputError
-from tuner.spec.fields import Frozen
-from tuner.store.files import write_atomically
+from tuner.store.files import JsonFile
 from tuner.store.folder import StudyFolder
 
 _RENEWAL_S = 3.0
 _FRESH_S = 60.0  # allows for clocks that differ, and for a file system's caches
 
 
-class Ledger(Frozen):
+class Ledger(JsonFile):
     """The wall time and GPU-hours that a study has spent, and which host is writing it."""
 
-    format: Literal[1] = 1
+    fix = "Restore a copy, or remove it to count the study's time from zero."
     wall_s: NonNegativeFloat = 0
     gpu_hours: NonNegativeFloat = 0
     writer: str | None = None  # its host, until it has left in good order
@@ -42,15 +39,7 @@ class Ledger(Frozen):
 
 def read_ledger(folder: StudyFolder) -> Ledger:
     """Reads the study's ledger, or returns an empty one if it has none."""
-    try:
-        return Ledger.model_validate_json(folder.ledger.read_bytes())
-    except FileNotFoundError:
-        return Ledger()
-    except ValidationError as error:
-        raise InputError(
-            f"{folder.ledger} is damaged ({error.errors()[0]['msg']}). "
-            "Restore a copy, or remove it to count the study's time from zero."
-        ) from None
+    return Ledger.read(folder.ledger)
 
 
 def refuse_a_remote_writer(folder: StudyFolder) -> None:
@@ -117,4 +106,4 @@ class CostMeter:
         entry = self.read().model_copy(update={"writer": writer, "written_at": time.time()})
         if self._folder.holds_a_study():
             with suppress(OSError):  # a full disk is reported before the next trial
-                write_atomically(self._folder.ledger, entry.model_dump_json() + "\n")
+                entry.write(self._folder.ledger)

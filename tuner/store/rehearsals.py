@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from pydantic import PositiveFloat, ValidationError
+from pydantic import PositiveFloat
 
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.spec.fields import Frozen
 from tuner.spec.job import Job
 from tuner.store.compatibility import refuse_changes
-from tuner.store.files import write_atomically
+from tuner.store.files import JsonFile
 from tuner.store.folder import StudyFolder
 
 
@@ -31,22 +31,14 @@ class Rehearsal(Frozen):
         return "out of memory" if self.outcome == "oom" else f"nothing learned: {self.cause}"
 
 
-class _Stored(Frozen):
-    format: Literal[1]
-    rehearsals: tuple[Rehearsal, ...]
+class _Rehearsals(JsonFile):
+    fix = "Upgrade tune, or remove it to rehearse again."
+    rehearsals: tuple[Rehearsal, ...] = ()
 
 
 def read_rehearsals(folder: StudyFolder) -> tuple[Rehearsal, ...]:
     """Reads the study's rehearsals, in the order in which they ran."""
-    try:
-        return _Stored.model_validate_json(folder.rehearsals.read_bytes()).rehearsals
-    except FileNotFoundError:
-        return ()
-    except ValidationError as error:
-        raise InputError(
-            f"{folder.rehearsals} cannot be read ({error.errors()[0]['msg']}). "
-            "Upgrade tune, or remove it to rehearse again."
-        ) from None
+    return _Rehearsals.read(folder.rehearsals).rehearsals
 
 
 def drop_if_stale(folder: StudyFolder, job: Job) -> None:
@@ -60,5 +52,4 @@ def drop_if_stale(folder: StudyFolder, job: Job) -> None:
 
 def write_rehearsals(folder: StudyFolder, rehearsals: Sequence[Rehearsal]) -> None:
     """Stores all of a study's rehearsals. The caller holds the study's lock."""
-    stored = _Stored(format=1, rehearsals=tuple(rehearsals))
-    write_atomically(folder.rehearsals, stored.model_dump_json(exclude_defaults=True) + "\n")
+    _Rehearsals(rehearsals=tuple(rehearsals)).write(folder.rehearsals, is_terse=True)

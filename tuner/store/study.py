@@ -12,10 +12,10 @@ from optuna.storages.journal import JournalFileBackend
 from optuna.trial import FrozenTrial, TrialState
 from pydantic import TypeAdapter
 
-from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.records import INTERRUPTED, Ending, Phase, Result, Trial
 from tuner.space.coding import Coding
+from tuner.store.files import naming_damage
 from tuner.store.folder import StudyFolder
 from tuner.store.ledger import read_ledger
 from tuner.store.migration import migrated_ending, migrated_result
@@ -75,11 +75,6 @@ class _SelfRepairingBackend(JournalFileBackend):
         return size
 
 
-def open_journal(folder: StudyFolder) -> JournalStorage:
-    """Opens the folder's journal as an Optuna storage."""
-    return JournalStorage(_SelfRepairingBackend(folder))
-
-
 def read_study(folder: StudyFolder) -> tuple[list[Trial], Ending | None]:
     """Reads a study's trials and ending without taking its lock, which the caller must not hold.
 
@@ -111,7 +106,7 @@ class Study:
 
         The caller must hold the folder's lock.
         """
-        study = _load(folder) or cls(_create(open_journal(folder)))
+        study = _load(folder) or cls._create(JournalStorage(_SelfRepairingBackend(folder)))
         for frozen in study._study.get_trials(deepcopy=False, states=(TrialState.RUNNING,)):
             trial = _trial_of(frozen)
             study.finish(frozen.number, (trial and trial.result) or INTERRUPTED)
@@ -122,7 +117,12 @@ class Study:
     @classmethod
     def in_memory(cls) -> "Study":
         """Creates an empty study that is never written to disk."""
-        return cls(_create(InMemoryStorage()))
+        return cls._create(InMemoryStorage())
+
+    @classmethod
+    def _create(cls, storage: BaseStorage) -> "Study":
+        optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
+        return cls(storage)
 
     def trials(self) -> list[Trial]:
         """All trials in order of their start, running ones included."""
@@ -165,29 +165,18 @@ class Study:
         self._study.tell(number, value, state=_STATES[result.outcome.policy.state])
 
 
-def _create(storage: BaseStorage) -> BaseStorage:
-    """Creates Optuna's empty study in the storage, and returns that storage."""
-    optuna.create_study(storage=storage, study_name=STUDY_NAME, direction="maximize")
-    return storage
-
-
 def _load(folder: StudyFolder) -> Study | None:
     """Loads the folder's study, or returns None if it has none. Raises if it is damaged."""
     if not folder.journal.exists():
         return None
-    try:
-        storage = open_journal(folder)
+    with naming_damage(folder.journal, "Restore a copy, or start again with another --study."):
+        storage = JournalStorage(_SelfRepairingBackend(folder))
         if not storage.get_all_studies():
             return None
         study = Study(storage)
         trials = study.trials()
         if "ending" not in study._study.user_attrs and trials:
             study.ending = migrated_ending(trials, folder.script, folder.read_job().spec)
-    except (ValueError, KeyError, TypeError, AssertionError) as error:
-        raise InputError(
-            f"{folder.journal} is damaged ({type(error).__name__}: {error}). "
-            "Restore a copy, or start again with another --study."
-        ) from None
     return study
 
 
