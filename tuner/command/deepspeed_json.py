@@ -7,7 +7,7 @@ from typing import Any
 from tuner.command.launch import File
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.spec.document import MAX_MIB, read_text
+from tuner.spec.document import MAX_MIB, parsing, read_text
 
 FILE = File("ds_config.json")
 _TRACKERS = ("tensorboard", "wandb", "comet", "csv_monitor", "monitor_config", "flops_profiler")
@@ -17,12 +17,9 @@ _TRIAL_SCALE_POWER = 12  # from 16, fp16 skips several steps before it applies o
 
 def read_json(path: Path) -> dict[str, Any]:
     """The JSON object in a file. Any other content is an input error."""
-    try:
-        content = json.loads(read_text(path, MAX_MIB, "JSON file"))
-    except json.JSONDecodeError as error:
-        raise InputError(f"{path}, line {error.lineno}: is not JSON: {error.msg}.") from None
-    except (RecursionError, ValueError):
-        raise InputError(f"{path}: is not JSON that can be read. Is it the right file?") from None
+    text = read_text(path, MAX_MIB, "JSON file")
+    with parsing(path, text):
+        content = json.loads(text)
     if not isinstance(content, dict):
         raise InputError(f"{path}: must hold one JSON object.")
     return content

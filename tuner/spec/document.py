@@ -4,8 +4,11 @@ Scalars stay text for the schema to read: PyYAML would take `1:30:00` for 5400 a
 string, and would let a repeated key win in silence.
 """
 
-from collections.abc import Callable
+import json
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -18,7 +21,7 @@ from tuner.knobs.layout import SYNONYMS
 MAX_MIB = 1
 MAX_DEPTH = 20
 MAX_VALUES = 100_000  # with aliases expanded
-_TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. A spec needs three."
+_TOO_DEEP = f"nests deeper than {MAX_DEPTH} levels. Is it the right file?"
 
 Value: TypeAlias = "str | list[Value] | dict[str, Value]"
 FieldPath: TypeAlias = tuple[str, ...]
@@ -39,24 +42,68 @@ class Document:
 
 def read_document(path: Path, example: str = "extends: gpt13b") -> Document:
     """Reads a YAML mapping. `example` is a valid line, for the error if the file is no mapping."""
-    document = Document(path)
     lines = read_text(path, MAX_MIB, "spec").split("\n")
     text = "\n".join(line.rstrip(" \t\r") for line in lines)
-    try:
-        _refuse_deep_nesting(text, document)
+    with parsing(path, text):
         root = yaml.compose(text, Loader=yaml.BaseLoader)
-    except yaml.MarkedYAMLError as error:
-        at = error.problem_mark.index if error.problem_mark else 0
-        has_tab = text[at : at + 1] == "\t"
-        problem = "YAML allows no tab here. Use spaces" if has_tab else f"not YAML: {error.problem}"
-        raise document.error(text.count("\n", 0, at) + 1, f"{problem}.") from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise document.error(line, "holds a control character. Save it as plain text.") from None
+    document, values = Document(path), count(1)
     if not isinstance(root, yaml.MappingNode):
         raise document.error(None, f"must hold `key: value` lines, such as `{example}`.")
-    document.content = _Walk(document).mapping(root, (), 0)
+
+    def value_of(node: yaml.Node, place: FieldPath, depth: int) -> Value:
+        line = node.start_mark.line + 1
+        if next(values) > MAX_VALUES:
+            raise document.error(line, f"expands to over {MAX_VALUES} values. List fewer.")
+        if depth > MAX_DEPTH:  # as with an alias inside its own anchor
+            raise document.error(line, _TOO_DEEP)
+        if isinstance(node, yaml.MappingNode):
+            return section_of(node, place, depth + 1)
+        if isinstance(node, yaml.SequenceNode):
+            return [value_of(item, place, depth + 1) for item in node.value]
+        return str(node.value)
+
+    def section_of(node: yaml.MappingNode, place: FieldPath, depth: int) -> dict[str, Value]:
+        content: dict[str, Value] = {}
+        for key_node, value_node in node.value:
+            line, key = key_node.start_mark.line + 1, key_node.value
+            if not isinstance(key_node, yaml.ScalarNode):
+                raise document.error(line, "a key must be a plain word.")
+            if place != ("env",):
+                key = key.lower().replace("-", "_")
+                key = SYNONYMS.get(key, key)
+            here = (*place, key)
+            if key in content:
+                problem = f"is already set on line {document.lines[here]}. Keep one."
+                raise document.error(line, f"{'.'.join(here)} {problem}")
+            document.lines[here] = line
+            content[key] = value_of(value_node, here, depth)
+        return content
+
+    document.content = section_of(root, (), 0)
     return document
+
+
+@contextmanager
+def parsing(path: Path, text: str) -> Iterator[None]:
+    """Turns a YAML or JSON parser's error in the file's `text` into one that names the line."""
+    located = Document(path).error
+    try:
+        yield
+    except json.JSONDecodeError as error:
+        raise located(error.lineno, f"is not JSON: {error.msg}.") from None
+    except yaml.MarkedYAMLError as error:
+        at = error.problem_mark.index if error.problem_mark else 0
+        line = text.count("\n", 0, at) + 1
+        if text[at : at + 1] == "\t":
+            raise located(line, "YAML allows no tab here. Use spaces.") from None
+        raise located(line, f"is not YAML: {error.problem}.") from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise located(line, "holds a control character. Save it as plain text.") from None
+    except RecursionError:
+        raise located(None, _TOO_DEEP) from None
+    except (ValueError, TypeError):
+        raise located(None, "holds a value that cannot be read. Is it the right file?") from None
 
 
 def decoder(errors: Literal["strict", "replace"]) -> Callable[[bytes, bool], str]:
@@ -84,54 +131,3 @@ def read_text(path: Path, max_mib: int, kind: str) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: is not UTF-8. Save it as UTF-8.") from None
-
-
-def _refuse_deep_nesting(text: str, document: Document) -> None:
-    depth = 0
-    for event in yaml.parse(text, Loader=yaml.BaseLoader):
-        depth += isinstance(event, yaml.CollectionStartEvent)
-        depth -= isinstance(event, yaml.CollectionEndEvent)
-        if depth > MAX_DEPTH:
-            mark = event.start_mark
-            raise document.error(mark.line + 1 if mark else None, _TOO_DEEP)
-
-
-@dataclass
-class _Walk:
-    """Converts YAML nodes to values, normalising keys and recording their lines."""
-
-    document: Document
-    values: int = 0
-
-    def value(self, node: yaml.Node, path: FieldPath, depth: int) -> Value:
-        self.values += 1
-        line = node.start_mark.line + 1
-        if self.values > MAX_VALUES:
-            raise self.document.error(line, f"expands to over {MAX_VALUES} values. List fewer.")
-        if depth > MAX_DEPTH:  # an alias inside its own anchor
-            raise self.document.error(line, _TOO_DEEP)
-        if isinstance(node, yaml.MappingNode):
-            return self.mapping(node, path, depth + 1)
-        if isinstance(node, yaml.SequenceNode):
-            return [self.value(item, path, depth + 1) for item in node.value]
-        return str(node.value)
-
-    def mapping(self, node: yaml.MappingNode, path: FieldPath, depth: int) -> dict[str, Value]:
-        content: dict[str, Value] = {}
-        for key_node, value_node in node.value:
-            line = key_node.start_mark.line + 1
-            if not isinstance(key_node, yaml.ScalarNode):
-                raise self.document.error(line, "a key must be a plain word.")
-            key = key_node.value
-            if path != ("env",):
-                key = key.lower().replace("-", "_")
-                key = SYNONYMS.get(key, key)
-            here = (*path, key)
-            if key in content:
-                first = self.document.lines[here]
-                raise self.document.error(
-                    line, f"{'.'.join(here)} is already set on line {first}. Keep one."
-                )
-            self.document.lines[here] = line
-            content[key] = self.value(value_node, here, depth)
-        return content

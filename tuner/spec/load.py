@@ -7,19 +7,10 @@ import search_spaces
 from tuner.errors import InputError, suggest
 from tuner.spec.document import MAX_MIB, Document, Value, read_document, read_text
 from tuner.spec.models.hub import config_path, is_a_hub_id, model_in
+from tuner.spec.schema import Spec
+from tuner.spec.validation import sections_of
 
-_SECTIONS = {
-    "trainer",
-    "model",
-    "knobs",
-    "own_knobs",
-    "budget",
-    "trial",
-    "final",
-    "training",
-    "baseline",
-    "env",
-}
+_SECTIONS = {*sections_of(Spec), "own_knobs", "env"} - {"layouts"}  # an empty one changes nothing
 
 
 def presets() -> dict[str, Path]:

@@ -82,14 +82,19 @@ def _describe(detail: ErrorDetails, schema: type[BaseModel], documents: Sequence
     return str(document.error(document.lines.get(path), f"{'.'.join(path)}: {problem}"))
 
 
-def _known_key_hint(path: tuple[str, ...], schema: type[BaseModel]) -> str:
-    """Says where an unknown key belongs, or which known key it resembles."""
-    sections = {
+def sections_of(schema: type[BaseModel]) -> dict[str, type[BaseModel]]:
+    """The schema's fields that have keys of their own, with the schema of each."""
+    return {
         name: kind
         for name, field in schema.model_fields.items()
         for kind in (field.annotation, *get_args(field.annotation))
         if isinstance(kind, type) and issubclass(kind, BaseModel)
     }
+
+
+def _known_key_hint(path: tuple[str, ...], schema: type[BaseModel]) -> str:
+    """Says where an unknown key belongs, or which known key it resembles."""
+    sections = sections_of(schema)
     *section, key = path
     if key in schema.model_fields:
         return "It belongs at the top level, with no indent."
