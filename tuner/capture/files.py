@@ -3,7 +3,7 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,13 +34,14 @@ class Copies:
         }
         self._kept: set[Path] = set()
         self._outputs: set[Path] = set()
+        self._named: dict[tuple[str, str], dict[str, Path]] = {}  # what `_find` gave a setting
         self.root = Path()
         self.is_dated = False  # a copy holds a mark
         self.folders: list[str] = []  # that the script made, and that the launch names
 
-    def keep(self, settings: Sequence[tuple[str, str]], notify: Notify) -> list[str]:
-        """Makes the copies, and returns each setting's value with their paths and with marks."""
-        named = [self._find(name, value) for name, value in settings]
+    def keep(self, settings: Iterable[tuple[str, str]], notify: Notify) -> None:
+        """Makes the copies for the launch's settings, each a name and a value."""
+        self._named = {setting: self._find(*setting) for setting in settings}
         whole = repr([(path, self._written[path]) for path in sorted(self._kept)])
         cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "tune/captured")
         self.root = cache.absolute() / hashlib.sha256(whole.encode()).hexdigest()[:16]
@@ -51,15 +52,16 @@ class Copies:
                 f"The script writes {self._shown(path)}. Trials and the export read its copy, "
                 f"{self._copy(path)}"
             )
-        inputs = {path for paths in named for path in paths.values()} - self._outputs
+        inputs = {path for paths in self._named.values() for path in paths.values()} - self._outputs
         for path in self._kept:
             above = [each for each in path.parents if each in inputs]
             for folder in (p for p in path.parents if p.is_relative_to([path.parent, *above][-1])):
                 self._link_neighbours(folder)
-        return [
-            self._redirected(name, value, paths)
-            for (name, value), paths in zip(settings, named, strict=True)
-        ]
+
+    def for_the_export(self) -> dict[str, str]:
+        """The variables that name the folders to make, and the copies that hold marks."""
+        variables = {"TUNE_FOLDERS": "\n".join(dict.fromkeys(self.folders))} if self.folders else {}
+        return variables | ({"TUNE_COPIES": str(self.root)} if self.is_dated else {})
 
     def _located(self, text: str) -> Path:
         """The real path of a name, through the links that the script made too."""
@@ -106,7 +108,10 @@ class Copies:
     def _shown(self, path: Path) -> Path:
         return path.relative_to(self._directory) if path.is_relative_to(self._directory) else path
 
-    def _redirected(self, name: str, value: str, paths: dict[str, Path]) -> str:
+    def lasting(self, name: str, value: str) -> str:
+        """The value of a setting that `keep` was given, with the copies' paths and with marks."""
+        paths = self._named[name, value]
+
         def place(text: str) -> str:
             path = paths[text]
             if path not in self._outputs and any(x.is_relative_to(path) for x in self._kept):
@@ -182,9 +187,8 @@ class Copies:
                 "pass the file to the trainer by a flag or a variable."
             )
         if lost:
-            names = ", ".join(str(self._shown(path)) for path in lost[:5]) + ", ..." * (
-                len(lost) > 5
-            )
+            names = ", ".join(str(self._shown(path)) for path in lost[:5])
+            names += ", ..." * (len(lost) > 5)
             notify(f"The launch does not name {names}, so what the script writes there is dropped")
 
 

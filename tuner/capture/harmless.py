@@ -3,11 +3,10 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from itertools import count
 from pathlib import Path
 
-from tuner.command.outputs import settings_in
-from tuner.command.secrets import SHORTEST, is_secret, words_in_name
+from tuner.command.outputs import FLAG, settings_in
+from tuner.command.secrets import SHORTEST, is_secret, new_variable
 
 _NUMBERS = re.compile(r"([-+]?(\d{1,7}+0*+(\.\d{1,12})?(e[-+]?\d+)?)([ ,x]+|$))+")
 _USUAL = re.compile(r"(localhost[\s,]*)+(:\d+)?|(\d{1,3}\.){3}\d{1,3}(:\d+)?|bfloat16|disabled")
@@ -55,23 +54,21 @@ def doubtful(
 
     `others` are all the script's variables, exported or not, from which an argument may come.
     """
-    arguments = [(flag, str(value)) for flag, value in settings_in(words)]
     found = {
         name: value
         for name, value in variables.items()
         if not is_harmless(name, value, directory, is_an_argument=any(value in w for w in words))
     }
-    for flag, text in arguments:
-        if is_harmless("", text, directory, is_an_argument=True):
+    for flag, text in settings_in(words):
+        is_a_flag = not flag and FLAG.match(text)
+        if is_a_flag or is_harmless("", text, directory, is_an_argument=True):
             continue
         is_a_key = _KEY.fullmatch(text) and not re.search("revision|commit|hash", flag)
         for value in [text] if is_a_key else _URL.findall(text):
             if is_harmless("", value, directory) or any(value in each for each in found.values()):
                 continue
-            stem = "_".join(["TUNE_SECRET", *map(str.upper, words_in_name(flag))])
-            new = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
             holders = (name for name, each in others.items() if each == value)
-            found[next(holders, None) or next(n for n in new if n not in found)] = value
+            found[next(holders, None) or new_variable(flag, found)] = value
     return found
 
 

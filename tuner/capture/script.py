@@ -24,22 +24,20 @@ from tuner.command.flags import Flags
 from tuner.command.launchers.front_ends import FRONT_ENDS
 from tuner.command.launchers.srun import container_of
 from tuner.command.line import LAUNCHERS, is_python
-from tuner.command.outputs import settings_in
+from tuner.command.outputs import settings_in, with_values
 from tuner.command.secrets import NOT_STORED, secret_values
 from tuner.command.shell import is_among
 from tuner.errors import InputError
 from tuner.sandbox import hold
-from tuner.sandbox.caches import INDUCTOR, inductors
 from tuner.spec.schema import SET_FOR_EACH_RANK
 
 SCRIPTS = (".sh", ".bash", ".sbatch", ".slurm", ".sub")
-_PYTHON = [sys.executable, "-P"]
 _NOT_THE_TRAINERS = (
     *("SLURM*", "SRUN_*", "SBATCH_*", "TUNE_CAPTURE_*", "BASH*", "PS1", "_", "PWD", "OLDPWD"),
     *("SHLVL", "NODE_RANK", "VIRTUAL_ENV_PROMPT", *(SET_FOR_EACH_RANK - {"CUDA_VISIBLE_DEVICES"})),
     # The books that `module` and conda keep.
     *("_ModuleTable*", "_LMFILES_*", "LOADEDMODULES*", "__LMOD_*", "__MODULES_*", "*_modshare"),
-    *("CONDA_PROMPT_MODIFIER", "CONDA_BACKUP_*", hold.VARIABLE),
+    *("CONDA_PROMPT_MODIFIER", "CONDA_BACKUP_*"),
 )
 _HARMLESS_TO_REFUSE = re.compile(r"(\S*/)?(mkdir|tee|touch|rm): ")
 _ALLOW = "--allow-network lets every line before the launch really use it"
@@ -76,23 +74,27 @@ def captured(
     finally:
         hold.remove(scratch)
         hold.remove(hold.layers_of(scratch))
-    if kind != hold.OVERLAY:  # what the sandbox itself has set
-        env |= {k: v for k, v in launch.env.items() if k == INDUCTOR and v == inductors()}
-        env |= {"TMPDIR": str(scratch / "tmp")} if kind else {}
-    stamps = Stamps.between(began, time.time(), seen.dates, typed, launch.directory)
+    stamps = Stamps(began, time.time(), seen.dates, typed, launch.directory)
     if launch.through:
         notify(f"The script starts the trainer through {', '.join(launch.through)}. Trials do not")
-    if unset := ", ".join(name for name in env.keys() - launch.env.keys() if _is_theirs(name)):
+    if unset := ", ".join(filter(_is_theirs, seen.shell.keys() - launch.env.keys())):
         notify(f"The script unsets {unset}. Unset that in this shell too, or trials get it")
     if per_task := ", ".join(filter(_is_theirs, launch.env.get(slurm.PER_TASK, "").split())):
         notify(f"The script sets {per_task} task by task. Here every rank gets the first task's")
-    directory, variables, command = _as_command(launch, env)
+    directory, variables, command = _as_command(launch, seen.shell)
     if seen.cut_off:
         _refuse_gaps(seen, variables, command, changes)
         notify(f"{_cut_off(seen)} The script went on without. If the job needs that, {_ALLOW}")
-    secrets = _lasting(
-        launch, variables, command, typed, Copies(changes, launch.directory, stamps), notify
-    )
+    copies = Copies(changes, launch.directory, stamps)
+    copies.keep([*variables.items(), *settings_in(command)], notify)
+    secrets = _secrets(launch, variables, command, typed, copies)
+    variables = {name: copies.lasting(name, value) for name, value in variables.items()}
+    # A secret stays as the script's own file has it, whatever date is in it.
+    command = [
+        word if any(each in word for each in secrets.values()) else str(lasting)
+        for word, lasting in zip(command, with_values(command, copies.lasting), strict=True)
+    ]
+    variables |= copies.for_the_export()
     if secrets:
         variables |= {**secrets, NOT_STORED: ",".join(secrets)}
         notify(
@@ -134,7 +136,7 @@ def _traced(
     network = "real" if not is_offline else "own" if start else "denied"
     with tempfile.TemporaryFile() as result, tempfile.TemporaryFile() as output:
         settings = [str(result.fileno()), str(gpus), kind or "", network]
-        tracer = [*_PYTHON, "-m", Started.__module__, *settings]
+        tracer = [sys.executable, "-P", "-m", Started.__module__, *settings]
         subprocess.run(
             [*start, *tracer, *words],
             env=env,
@@ -202,42 +204,19 @@ def _refuse_gaps(
         raise InputError(f"--capture: {_cut_off(seen)} Then {what} was empty. {_ALLOW}.")
 
 
-def _lasting(
-    launch: Started,
-    variables: dict[str, str],
-    words: list[str],
-    typed: str,
-    copies: Copies,
-    notify: Notify,
+def _secrets(
+    launch: Started, variables: Mapping[str, str], words: Sequence[str], typed: str, copies: Copies
 ) -> dict[str, str]:
-    """Points `variables` and `words` at copies, and marks their dates. Returns their secrets."""
-    own = [*variables]
-    settings, starts = [*variables.items()], []
-    for before, word in zip(["", *words], words, strict=False):
-        name, value = next(settings_in([word]), ("", word))
-        settings.append((name or (before if before.startswith("-") else ""), str(value)))
-        starts.append(f"{name}=" if name else "")
-    values = copies.keep(settings, notify)
-    kept = [start + value for start, value in zip(starts, values[len(own) :], strict=True)]
-    # A secret stays as the script's own file has it, whatever date is in it.
-    marked = dict(zip(own, values, strict=False))
+    """The doubtful values by variable, but for the paths of copies and the dated names of runs."""
     others = {k: v for k, v in (_assigned(typed) | dict(launch.env)).items() if _is_theirs(k)}
     secrets = doubtful(variables, words, others, launch.directory)
-    for name in own:
-        is_a_copy = marked[name].startswith(str(copies.root)) and os.access(marked[name], os.F_OK)
-        plain = marked[name].replace(START, "0").replace(JOB, "0")
-        is_a_name = plain != marked[name] and is_harmless(
-            name, plain, launch.directory, is_an_argument=True
-        )
-        if is_a_copy or is_a_name:
+    for name, value in variables.items():
+        lasting = copies.lasting(name, value)
+        is_a_copy = lasting.startswith(str(copies.root)) and os.access(lasting, os.F_OK)
+        plain = lasting.replace(START, "0").replace(JOB, "0")
+        is_plain = is_harmless(name, plain, launch.directory, is_an_argument=True)
+        if is_a_copy or (plain != lasting and is_plain):
             secrets.pop(name, None)
-    variables |= marked
-    for place, word in enumerate(words):
-        words[place] = word if any(each in word for each in secrets.values()) else kept[place]
-    if copies.folders:  # these two are for the export
-        variables["TUNE_FOLDERS"] = "\n".join(dict.fromkeys(copies.folders))
-    if copies.is_dated:
-        variables["TUNE_COPIES"] = str(copies.root)
     return secrets
 
 

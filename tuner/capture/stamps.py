@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -19,19 +18,17 @@ _SHORTEST = 4  # fewer digits could be any number
 _OF_A_RUN = re.compile(r"(?i)run|name|tag|stamp|date|version|job|exp")
 
 
-@dataclass(frozen=True)
 class Stamps:
-    """The dates that a script may have put in names while it ran."""
+    """The dates that a script may have put in names between the times `began` and `ended`.
 
-    dates: re.Pattern[str]
-    typed: str  # the script and its arguments: a date that stands there is meant to stay
-    directory: str
+    `seen` are those that its calls of `date` gave. `typed` is the script with its arguments: a
+    date that stands there is meant to stay.
+    """
 
-    @classmethod
-    def between(
-        cls, began: float, ended: float, seen: Iterable[str], typed: str, directory: str
-    ) -> "Stamps":
-        """The stamps of these seconds. `seen` are those that the script's calls of `date` gave."""
+    def __init__(
+        self, began: float, ended: float, seen: Iterable[str], typed: str, directory: str
+    ) -> None:
+        self.typed, self.directory = typed, directory
         seconds = [datetime.fromtimestamp(s, UTC) for s in range(int(began), int(ended) + 1)]
         moments = [*seconds, *(each.astimezone() for each in seconds)]
         texts = {each.strftime(form) for each in moments for form in (*_USUAL, *_USUAL_TOO)}
@@ -39,7 +36,7 @@ class Stamps:
         # The tracer puts <N> in the place of nanoseconds.
         longest_first = sorted(texts, key=len, reverse=True)
         either = "|".join(re.escape(text).replace("<N>", r"\d+") for text in longest_first)
-        return cls(re.compile(rf"(?<!\d)(?:{either}){_TIME_OF_DAY}(?!\d)"), typed, directory)
+        self.dates = re.compile(rf"(?<!\d)(?:{either}){_TIME_OF_DAY}(?!\d)")
 
     def marked(self, name: str, value: str) -> str:
         """The value of the flag, key or variable `name`, with marks in place of its stamps."""

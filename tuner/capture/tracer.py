@@ -56,6 +56,7 @@ class Seen:
     failures: int = 0
     cut_off: list[Sequence[str]] = field(default_factory=list)  # programs that wanted the network
     dates: list[str] = field(default_factory=list)  # what `date` may have printed
+    shell: dict[str, str] = field(default_factory=dict)  # its first variables, the sandbox's too
 
     def note_failures(self, words: Sequence[str]) -> None:
         """Puts any new failed connection down to the program with these words."""
@@ -239,6 +240,7 @@ def _main(result: str, gpus: str, kind: str, network: str, *command: str) -> Non
     isolation.drop_capabilities()
     if network == "denied":
         isolation.deny_network()
+    seen.shell = dict(os.environ)
     found = _capture(command, int(gpus), seen)
     written = [*scratch.glob("tmp/**/*"), *(tree.written() if tree else ())]
     changes = isolation.changes(written if found else ())

@@ -2,14 +2,14 @@
 
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from itertools import chain
 from typing import Self
 
 from tuner.command.launch import File, Word
+from tuner.command.shell import is_among
 from tuner.errors import InputError
 
 _SHORT = re.compile(r"-[A-Za-z](=.*|\d*)")
@@ -38,18 +38,18 @@ class Flags:
 
     def only(self, *patterns: str) -> Self:
         """A copy with only the flags that match the patterns, and their values."""
-        names = _matcher(patterns)
-        return self._of_groups([group for group in self._groups if names[group[0]]])
+        matches = _matcher(patterns)
+        return self._of_groups([group for group in self._groups if matches(group[0])])
 
     def has(self, *patterns: str) -> bool:
         """True if any flag matches one of the patterns."""
-        names = _matcher(patterns)
-        return any(names[name] for name, _ in self._groups)
+        matches = _matcher(patterns)
+        return any(matches(name) for name, _ in self._groups)
 
     def value(self, *names: str) -> str | None:
         """The value of the last flag with one of these names: "" if it is bare, None if absent."""
-        wanted = _matcher(names)
-        words = next((words for name, words in reversed(self._groups) if wanted[name]), None)
+        matches = _matcher(names)
+        words = next((words for name, words in reversed(self._groups) if matches(name)), None)
         if words is None:
             return None
         _, equals, joined = str(words[0]).partition("=")
@@ -68,8 +68,8 @@ class Flags:
 
     def without(self, *patterns: str) -> Self:
         """A copy without the flags that match the patterns, nor their values."""
-        names = _matcher(patterns)
-        kept = [group for group in self._groups if not names[group[0]]]
+        matches = _matcher(patterns)
+        kept = [group for group in self._groups if not matches(group[0])]
         return self if len(kept) == len(self._groups) else self._of_groups(kept)
 
     def setting(self, settings: Iterable[tuple[str, bool | int | str | File | None]]) -> Self:
@@ -115,16 +115,8 @@ class Flags:
         return groups
 
 
-class _Matcher(dict[str, bool]):
-    """Whether each name matches one of some patterns. A space's commands ask millions of times."""
-
-    def __init__(self, patterns: tuple[str, ...]) -> None:
-        self._patterns = [each.replace("_", "-") for each in patterns]
-
-    def __missing__(self, name: str) -> bool:
-        plain = name.replace("_", "-")
-        self[name] = bool(name) and any(fnmatchcase(plain, each) for each in self._patterns)
-        return self[name]
-
-
-_matcher = cache(_Matcher)
+@cache
+def _matcher(patterns: tuple[str, ...]) -> Callable[[str], bool]:
+    """Tells if a name matches one of the patterns. A space's commands ask millions of times."""
+    plain = [each.replace("_", "-") for each in patterns]
+    return cache(lambda name: bool(name) and is_among(name.replace("_", "-"), plain))

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
-from itertools import count
 
 from tuner.command.line import is_python
 from tuner.command.secrets import (
@@ -15,10 +14,10 @@ from tuner.command.secrets import (
     URL_PASSWORD,
     is_credential,
     is_secret,
+    new_variable,
     pattern_of,
     plain_part,
     references_in,
-    words_in_name,
 )
 from tuner.spec.fields import PLACEHOLDER
 from tuner.spec.schema import Spec
@@ -112,10 +111,8 @@ class SecretHider:
         taken = self._known | self.found
         variable = next((each for each in taken if taken[each] == value), None)
         if variable is None:
-            stem = "_".join(["TUNE_SECRET", *map(str.upper, words_in_name(name))])
-            numbered = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
             is_free = _is_a_variable(name) and name not in taken
-            variable = name if is_free else next(n for n in numbered if n not in self.found)
+            variable = name if is_free else new_variable(name, self.found)
         self.found[variable] = value
         return f"{{secret:{variable}}}"
 

@@ -4,7 +4,7 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -12,7 +12,7 @@ from typing import Any
 
 from tuner.command.flags import Flags
 from tuner.command.launchers import accelerate
-from tuner.command.launchers.front_ends import FRONT_ENDS, ToolCall, as_launcher, is_front_end
+from tuner.command.launchers.front_ends import FRONT_ENDS, ToolCall, front_end_of
 from tuner.command.launchers.ranks import deepspeed_env, launcher_of, long_options
 from tuner.command.launchers.srun import container_of, on_the_host, split_srun
 from tuner.errors import InputError
@@ -51,7 +51,7 @@ class CommandLine:
     @property
     def program(self) -> str:
         """The script or the module that the command runs."""
-        return self.command[_head_length(self.command) - 1]
+        return split_command(self.command)[0][-1]
 
     @property
     def is_readable(self) -> bool:
@@ -66,18 +66,11 @@ class CommandLine:
 
 def split_command(command: Sequence[str]) -> tuple[tuple[str, ...], Flags]:
     """Splits a command into the interpreter with its program, and the program's arguments."""
-    length = _head_length(command)
+    length = 1
+    if is_python(command[0]):
+        places = (n for n in range(1, len(command)) if command[n - 1] not in ("-W", "-X"))
+        length = next((n + 1 for n in places if not command[n].startswith("-")), len(command))
     return tuple(command[:length]), Flags(tuple(command[length:]))
-
-
-def _head_length(command: Sequence[str]) -> int:
-    """The number of words up to and including the script or the module."""
-    if not is_python(command[0]):
-        return 1
-    for place, word in enumerate(command[1:], 1):
-        if not word.startswith("-") and command[place - 1] not in ("-W", "-X"):
-            return place + 1
-    return len(command)
 
 
 def is_python(word: str) -> bool:
@@ -90,7 +83,7 @@ def is_launcher(words: Sequence[str]) -> bool:
     name = Path(words[0]).name
     if name in LAUNCHERS:
         return name != "accelerate" or "launch" in words[1:2]
-    return is_front_end(words) or split_command(words)[0][-1] in _LAUNCHER_MODULES
+    return front_end_of(words) is not None or split_command(words)[0][-1] in _LAUNCHER_MODULES
 
 
 def parse_command(
@@ -120,9 +113,9 @@ def parse_command(
     prefix, (first, *rest) = (*prefix, *rest[:start]), rest[start:]
     located = partial(on_the_host, container, directory)
     python = partial(_interpreter, first, directory, is_looked_up=not (prefix or container))
-    if is_front_end([first, *rest]):
+    if as_launcher := front_end_of([first, *rest]):
         call = ToolCall(rest[0], rest[1:], env, located, lambda: [*prefix, python()])
-        first, *rest = as_launcher(Path(first).name, call)
+        first, *rest = as_launcher(call)
     head, _ = split_command([first, *rest])
     program = Path(first).name if Path(first).name in LAUNCHERS else None
     program = program or (head[-1] if head[-1] in _LAUNCHER_MODULES else None)
@@ -131,7 +124,7 @@ def parse_command(
     if program:
         options, rest = _past_launcher(rest[len(head) - 1 :], first)
         if program.startswith("accelerate"):
-            options = _with_accelerates_file(options, env, located)
+            options = accelerate.over_file(options, env, located)
             env |= accelerate.accelerate_env(options)
         ranks = _ranks_of(options, visible)
     launcher = launcher_of(program, options, srun, visible)
@@ -142,16 +135,6 @@ def parse_command(
         inner = parse_command(rest, prefix, directory, container)
         return CommandLine(env | inner.env, inner.prefix, inner.command, launcher, ranks, directory)
     return CommandLine(env, prefix, (python(), *rest), launcher, ranks, directory)
-
-
-def _with_accelerates_file(
-    options: Flags, env: Mapping[str, str], located: Callable[[str], Path]
-) -> Flags:
-    """accelerate's options over its config file, or else over its default file."""
-    name = options.value("config_file")
-    path = located(name) if name else accelerate.default_file(env)
-    is_read = name or (path.is_file() and not options.has("cpu"))
-    return accelerate.over_file(options, path) if is_read else options
 
 
 def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:

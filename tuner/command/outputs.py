@@ -2,8 +2,9 @@
 
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from pathlib import Path
 
 from tuner.command.launch import Launch, Word
@@ -25,6 +26,7 @@ _NO_PATH = re.compile(
     r"|.*\.(py|sh|ya?ml|toml)"
 )
 _LONGEST_NAME = 255
+FLAG = re.compile(r"--?[A-Za-z][^=]*")
 _SETTING = re.compile(r"((?:--?|\+\+?)?[A-Za-z_][\w.-]*)=(.*)", re.DOTALL)
 
 
@@ -38,24 +40,28 @@ def is_input_name(name: str) -> bool:
     return _INPUT_NAME.search(" ".join(words_in_name(name))) is not None or name.endswith("PATH")
 
 
-def settings_in(words: Iterable[Word]) -> Iterator[tuple[str, Word]]:
-    """Yields (flag or key, value) for each value. A positional argument has the flag ""."""
-    flag = ""
-    for word in words:
-        if isinstance(word, str) and (match := _SETTING.fullmatch(word)):
+def settings_in(words: Iterable[Word]) -> Iterator[tuple[str, str]]:
+    """Yields (flag or key, value) for each word. A word that is no flag's value has the flag ""."""
+    texts = (word if isinstance(word, str) else "" for word in words)
+    for before, text in pairwise(("", *texts)):
+        if match := _SETTING.fullmatch(text):
             yield match[1], match[2]
-        elif isinstance(word, str) and re.match(r"--?[A-Za-z]", word):
-            flag = word
-            continue
         else:
-            yield flag, word
-        flag = ""
+            yield before if FLAG.fullmatch(before) and not FLAG.match(text) else "", text
+
+
+def with_values(words: Sequence[Word], change: Callable[[str, str], str]) -> tuple[Word, ...]:
+    """The words with each value that `settings_in` finds replaced by `change(name, value)`."""
+    return tuple(
+        word.removesuffix(value) + change(name, value) if isinstance(word, str) else word
+        for word, (name, value) in zip(words, settings_in(words), strict=True)
+    )
 
 
 def outputs_in(words: Iterable[Word], env: Mapping[str, str]) -> list[str]:
     """The values of the flags and variables that look like output paths."""
     settings = (*env.items(), *settings_in(words))
-    return [str(value) for name, value in settings if _is_an_output(name, value)]
+    return [value for name, value in settings if _is_an_output(name, value)]
 
 
 def with_outputs_in(scratch: Path, launch: Launch) -> Launch:
@@ -63,10 +69,10 @@ def with_outputs_in(scratch: Path, launch: Launch) -> Launch:
     assert launch.hold is not None
     allowed = [_located(each, launch.directory) for each in launch.hold.may_write]
 
-    def moved(name: str, value: Word) -> Word:
+    def moved(name: str, value: str) -> str:
         if not _is_an_output(name, value):
             return value
-        path = _located(str(value), launch.directory)
+        path = _located(value, launch.directory)
         if any(map(path.is_relative_to, allowed)):
             return value
         new = scratch / "outputs" / path.relative_to("/")
@@ -74,19 +80,12 @@ def with_outputs_in(scratch: Path, launch: Launch) -> Launch:
         (new if is_a_folder else new.parent).mkdir(parents=True, exist_ok=True)
         return str(new)
 
-    words: list[Word] = []
-    for before, word in zip(("", *launch.command), launch.command, strict=False):
-        if isinstance(word, str) and (match := _SETTING.fullmatch(word)):
-            words.append(f"{match[1]}={moved(match[1], match[2])}")
-        else:
-            is_a_flag = isinstance(before, str) and re.fullmatch(r"--?[A-Za-z][^=]*", before)
-            words.append(moved(str(before), word) if is_a_flag else word)
-    env = {name: str(moved(name, value)) for name, value in launch.env.items()}
-    return replace(launch, command=tuple(words), env=env)
+    env = {name: moved(name, value) for name, value in launch.env.items()}
+    return replace(launch, command=with_values(launch.command, moved), env=env)
 
 
-def _is_an_output(name: str, value: Word) -> bool:
-    if not isinstance(value, str) or _NO_PATH.fullmatch(value) or len(value) > _LONGEST_NAME:
+def _is_an_output(name: str, value: str) -> bool:
+    if _NO_PATH.fullmatch(value) or len(value) > _LONGEST_NAME:
         return False
     words = words_in_name(name)
     is_read = is_input_name(name.lower()) or any(map(_READ_NAME.fullmatch, words))

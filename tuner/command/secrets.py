@@ -7,7 +7,8 @@ import base64
 import json
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from itertools import count
 
 REFERENCE = re.compile(r"\{secret:([A-Za-z_][A-Za-z0-9_]*)\}")
 URL_PASSWORD = re.compile(r"""(?<=://)[^\s/:@"']*:([^\s/"']+)@""")
@@ -57,6 +58,13 @@ def is_secret(name: str, value: str) -> bool:
 def words_in_name(name: str) -> list[str]:
     """A name's words, without digits: `--save-dir`, `SAVE_DIR` and `saveDir` give save and dir."""
     return [word.lower() for word in re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+", name)]
+
+
+def new_variable(name: str, taken: Container[str]) -> str:
+    """A variable for the secret of the flag or key `name`, such as TUNE_SECRET_API_KEY."""
+    stem = "_".join(["TUNE_SECRET", *map(str.upper, words_in_name(name))])
+    numbered = (f"{stem}_{n}" if n > 1 else stem for n in count(1))
+    return next(each for each in numbered if each not in taken)
 
 
 def secret_values(env: Mapping[str, str], named: Iterable[str] = ()) -> list[str]:

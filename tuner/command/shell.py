@@ -1,7 +1,7 @@
 """Which variables of the shell reach a rank. Trials and exported scripts follow the same lists."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 
 from tuner.command.secrets import is_secret
@@ -41,8 +41,8 @@ _CHANGES_SPEED = re.compile(
 )
 
 
-def is_among(name: str, patterns: tuple[str, ...]) -> bool:
-    """True if the variable's name matches one of the glob patterns."""
+def is_among(name: str, patterns: Iterable[str]) -> bool:
+    """True if the name matches one of the glob patterns."""
     return any(fnmatchcase(name, pattern) for pattern in patterns)
 
 

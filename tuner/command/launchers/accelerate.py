@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -46,15 +46,13 @@ _DEEPSPEED_VARIABLES = {
 VARIABLE_PREFIXES = ("ACCELERATE_", "FSDP_", "PARALLELISM_CONFIG_")
 
 
-def default_file(env: Mapping[str, str]) -> Path:
-    """The file that `accelerate launch` reads when it is given none. It need not exist."""
-    env = {**os.environ, **env}
+def over_file(options: Flags, env: Mapping[str, str], located: Callable[[str], Path]) -> Flags:
+    """The launcher's options over those of its config file or its default file, all as options."""
+    env, named = {**os.environ, **env}, options.value("config_file")
     home = env.get("HF_HOME") or Path(env.get("XDG_CACHE_HOME", "~/.cache"), "huggingface")
-    return Path(home).expanduser() / "accelerate/default_config.yaml"
-
-
-def over_file(options: Flags, path: Path) -> Flags:
-    """The launcher's options over those of its config file, all as options."""
+    path = located(named) if named else Path(home).expanduser() / "accelerate/default_config.yaml"
+    if not named and (options.has("cpu") or not path.is_file()):
+        return options
     content, settings = read_config(path), dict[str, Any]()
     for name, value in content.items():
         if isinstance(value, dict):

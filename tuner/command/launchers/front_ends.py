@@ -28,15 +28,13 @@ class ToolCall:
     python: Callable[[], Sequence[str]]  # the command that starts the tool's Python
 
 
-def is_front_end(words: Sequence[str]) -> bool:
-    """True if the words start with a tool's launcher and one of its training actions."""
-    _, actions = _FRONT_ENDS.get(Path(words[0]).name, (None, ()))
-    return any(word in actions for word in words[1:2])
+FrontEnd = Callable[[ToolCall], list[str]]  # gives the torchrun or accelerate that a tool starts
 
 
-def as_launcher(tool: str, call: ToolCall) -> list[str]:
-    """The `torchrun` or `accelerate launch` command that the tool would start."""
-    return _FRONT_ENDS[tool][0](call)
+def front_end_of(words: Sequence[str]) -> FrontEnd | None:
+    """The tool whose launcher the words start with, if one of its training actions follows."""
+    front_end, actions = FRONT_ENDS.get(Path(words[0]).name, (None, ()))
+    return front_end if any(word in actions for word in words[1:2]) else None
 
 
 def _trl(call: ToolCall) -> list[str]:
@@ -95,13 +93,8 @@ def _swift(call: ToolCall, package: str = "swift.cli") -> list[str]:
             f"with NPROC_PER_NODE {ranks} on the GPUs {visible}, ms-swift spreads one rank's model "
             "over several. Trials give each rank one GPU: set NPROC_PER_NODE to their number."
         )
-    return [
-        *_torchrun({"NPROC_PER_NODE": ranks, **call.env}),
-        "-m",
-        f"{package}.{call.action}",
-        *flags,
-        *words,
-    ]
+    launcher = _torchrun({"NPROC_PER_NODE": ranks, **call.env})
+    return [*launcher, "-m", f"{package}.{call.action}", *flags, *words]
 
 
 def _axolotl(call: ToolCall) -> list[str]:
@@ -114,16 +107,11 @@ def _axolotl(call: ToolCall) -> list[str]:
         call.env["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
     start = {"torchrun": ["torchrun"], "python": ["torchrun", "--nproc_per_node=1"]}
     launcher = start.get(flags.value("launcher") or "", ["accelerate", "launch"])
-    return [
-        *launcher,
-        *options,
-        "-m",
-        "axolotl.cli.train",
-        *map(str, flags.without("launcher").words),
-    ]
+    rank = ["-m", "axolotl.cli.train", *map(str, flags.without("launcher").words)]
+    return [*launcher, *options, *rank]
 
 
-_FRONT_ENDS: dict[str, tuple[Callable[[ToolCall], list[str]], tuple[str, ...]]] = {
+FRONT_ENDS: dict[str, tuple[FrontEnd, tuple[str, ...]]] = {
     "trl": (_trl, ("sft", "dpo", "kto", "reward", "grpo", "rloo")),
     "llamafactory-cli": (_llama_factory, ("train",)),
     "lmf": (_llama_factory, ("train",)),
@@ -131,4 +119,3 @@ _FRONT_ENDS: dict[str, tuple[Callable[[ToolCall], list[str]], tuple[str, ...]]] 
     "megatron": (lambda call: _swift(call, "swift.cli._megatron"), ("sft", "pt", "rlhf")),
     "axolotl": (_axolotl, ("train",)),
 }
-FRONT_ENDS = tuple(_FRONT_ENDS)
