@@ -117,6 +117,12 @@ def test_a_study_in_format_1_opens(tmp_path):
         ("study.json", '{"format": 2}', "Upgrade tune"),
         ("study.json", '{"format": 1, "job": {}}', "job.spec"),
         ("study.json", "[", "study.json is damaged"),
+        (
+            "spent.json",
+            '{"format": 1, "wall_s": -1}',
+            r"spent.json is damaged \(wall_s: .*from zero",
+        ),
+        ("spent.json", '{"format": 2}', "Upgrade tune"),
         ("journal.log", "junk\n{}\n", "journal.log is damaged"),
     ],
 )
