@@ -37,7 +37,7 @@ def job(tmp_path, monkeypatch, ray_cluster):
 def test_every_option_of_the_command_line_is_a_keyword(name, options):
     flags = {param.name for param in typer.main.get_command(app).commands[name].params}
     flags -= {"as_json", "dry_run", "top", *["study"] * (name == "resume")}
-    assert flags == options.model_fields.keys() - {"command"}
+    assert flags == options.declared().keys() - {"command"}
 
 
 def test_importing_it_loads_no_library():
@@ -45,6 +45,20 @@ def test_importing_it_loads_no_library():
     loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
     assert not {"numpy", "pydantic", "optuna", "ray", "typer"} & {*loaded}
     assert all(hasattr(tuner, name) for name in tuner.__all__)
+
+
+def test_help_loads_no_slow_library():
+    imports = tune("--help", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr.splitlines()
+    loaded = {line.rpartition("|")[2].strip() for line in imports}
+    assert loaded & {"typer", "rich", "numpy", "pydantic", "optuna"} == {"typer"}
+
+
+def test_a_keyword_is_read_as_the_command_lines_text(tmp_path):
+    options = RunOptions(gpus="2", device="CPU", time=90, only=["mbs", "zero"], warm_start=tmp_path)
+    assert (options.gpus, options.device, options.time) == (2, "cpu", 90)
+    assert (options.only, options.warm_start, options.trials) == ("mbs,zero", (tmp_path,), None)
+    assert RunOptions(gpus=1, command="t.py 'a b'").command == ("t.py", "a b")
+    assert RunOptions(gpus=1, command=[tmp_path, 3]).command == (str(tmp_path), "3")
 
 
 def test_a_study_runs_off_the_main_thread_in_silence_and_is_the_command_lines(job, capfd):
@@ -89,6 +103,9 @@ def test_an_interrupt_ends_the_trial_and_saves_the_study(job):
         ({"gpus": 0}, "gpus: input should be greater"),
         ({"device": "tpu"}, "device: input should be 'cuda' or 'cpu'"),
         ({"command": "python 'a"}, "command: "),
+        ({"command": ["t.py", None]}, "command: None is no text"),
+        ({"gpu_hours": float("nan")}, "--gpu-hours: input should be"),
+        ({"gpus": None}, "--gpus: "),
         ({"time": "soon"}, "--time: 'soon' is not a duration"),
     ],
 )

@@ -66,7 +66,7 @@ def _serve(channel: Connection, began: float) -> None:
     from tuner.search.running import Event, Notice, TrialEnded, TrialStarted
     from tuner.store.folder import StudyFolder
     from tuner.study.session import run_study
-    from tuner.study.telling import ending_of, outcome_of, why_no_winner
+    from tuner.study.telling import outcome_of
 
     lock, is_done = threading.Lock(), threading.Event()
 
@@ -99,10 +99,7 @@ def _serve(channel: Connection, began: float) -> None:
             request = with_verdicts(request, send)
         else:
             request = resumed(folder := StudyFolder(path), options)
-        summary = run_study(request, folder, emit, began)
-        ranking, ending = summary.ranking, summary.ending
-        send(ending_of(ending))
-        end = folder.path, None if ranking.best else why_no_winner(ranking, ending)
+        end = folder.path, run_study(request, folder, emit, began).failure
     except KeyboardInterrupt:
         end = TuneError("the study was interrupted. Every finished trial is saved; run it again.")
     except TuneError as error:  # a subclass may hold what only this process can load

@@ -9,7 +9,7 @@ from pathlib import Path
 from tuner.adapters import pinning
 from tuner.adapters.offers import Scope
 from tuner.adapters.specs import load_spec
-from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, memory_mib
+from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions
 from tuner.command.hiding import SecretHider, known_secrets
 from tuner.errors import InputError
 from tuner.spec.job import Request
@@ -23,17 +23,17 @@ from tuner.study.judging import judged
 def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolder]:
     """What `run` is asked to do, and the folder of its study."""
     for other in options.warm_start:
-        StudyFolder(Path(other)).read_job()
-    spec = options.budgeted(spec_of(options, options.gpus, options.device, notify))
+        StudyFolder(other).read_job()
+    spec = _budgeted(spec_of(options, options.gpus, options.device, notify), options)
     if options.rehearse is not None:
         limits = spec.trial.model_copy(update={"rehearse": options.rehearse})
         spec = spec.model_copy(update={"trial": limits})
-    as_given = {"gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address"}
+    as_given = ("gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address")
     request = Request(
         spec=spec,
-        memory_mib=memory_mib(options.memory),
-        warm_start=tuple(dict.fromkeys(str(Path(each).resolve()) for each in options.warm_start)),
-        **options.model_dump(include=as_given),
+        memory_mib=options.memory,
+        warm_start=tuple(dict.fromkeys(str(each.resolve()) for each in options.warm_start)),
+        **{name: getattr(options, name) for name in as_given},
     )
     return request, _folder_of(options, spec.name)
 
@@ -42,12 +42,19 @@ def resumed(folder: StudyFolder, options: ResumeOptions) -> Request:
     """A study's stored request, but for the options that are given."""
     job = folder.read_job()
     changes = {
-        "spec": options.budgeted(job.spec.sandboxed(False) if options.no_sandbox else job.spec),
+        "spec": _budgeted(job.spec.sandboxed(False) if options.no_sandbox else job.spec, options),
         "address": options.address or (None if "RAY_ADDRESS" in os.environ else job.address),
         "parallel": options.parallel or job.parallel,
         "gpus_per_node": job.hardware.gpus_per_node,
     }
     return job.model_copy(update=changes)
+
+
+def _budgeted(spec: Spec, options: ResumeOptions) -> Spec:
+    """The spec with the parts of its budget that the options give."""
+    names = ("trials", "time", "gpu_hours", "tokens", "samples")
+    limits = {name: getattr(options, name) for name in names}
+    return spec.overridden(**limits, min_gain=0.0 if options.keep_going else None)
 
 
 def with_verdicts(request: Request, notify: Notify) -> Request:

@@ -1,170 +1,258 @@
-"""The options of `run`, `resume` and `plan`, which Python and the command line name alike."""
+"""The options that Python and the command line share."""
 
-import os
-from collections.abc import Callable, Mapping
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Callable
+from pathlib import Path
+from typing import Literal
 
-from pydantic import BeforeValidator, Field, ValidationError
-
-from tuner.errors import InputError, suggest
-from tuner.spec.fields import MAX_GPUS, Frozen, lower, split_words
-from tuner.spec.schema import Spec
+from tuner.api.declaring import (
+    ARGUMENTS,
+    BUDGET,
+    CLUSTER,
+    JOB,
+    OTHER,
+    OUTPUT,
+    REQUIRED,
+    SEARCH,
+    TRAINER,
+    Options,
+)
 from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
 Notify = Callable[[str], None]
-_MOST_COUNTS = 32
+Launcher = Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"]
+_MOST_GPUS, _MOST, _MOST_COUNTS = 2**20, 2**24, 32
 
 
-def _as_text(value: object) -> object:
-    is_spelled = isinstance(value, os.PathLike | int | float) and not isinstance(value, bool)
-    return str(value) if is_spelled else value
+def lower(text: str) -> str:
+    """Parses a name, in any case."""
+    return text.strip().lower()
 
 
-def _as_list(value: object) -> object:
-    """One value or several, as several. None is none."""
-    return (value,) if isinstance(value, str | int | os.PathLike) else value or ()
+def duration_s(text: str) -> float:
+    """Parses a duration into seconds, and checks its range."""
+    if not 0 < (seconds := parse_duration_s(text)) <= LONGEST_S:
+        raise ValueError(f"must be above 0 and at most a year, not {text!r}")
+    return seconds
 
 
-def _as_words(value: object) -> object:
-    return split_words(value) if isinstance(value, str) else value or ()
+def _words(line: str) -> list[str]:
+    from tuner.spec.fields import split_words
+
+    return split_words(line)
 
 
-def _as_line(value: object) -> object:
-    """A list as the command line has it, with commas."""
-    return ",".join(map(str, value)) if isinstance(value, list | tuple | range) else _as_text(value)
+def _counts(text: str) -> list[int]:
+    """Parses counts of GPUs, and sorts them. A range such as 8-256 goes up by doubling."""
+    counts = set()
+    for part in text.split(","):
+        ends = [int(e) if e.strip().isdecimal() and len(e) < 12 else 0 for e in part.split("-")]
+        if len(ends) > 2 or not 0 < ends[0] <= ends[-1] <= _MOST_GPUS:
+            raise ValueError(f"{part!r} is not a count up to {_MOST_GPUS}, or a range as 8-256")
+        counts |= {ends[0] << n for n in range((ends[-1] // ends[0]).bit_length())}
+    if len(counts) > _MOST_COUNTS:
+        raise ValueError(f"give at most {_MOST_COUNTS} counts")
+    return sorted(counts)
 
 
-Text = Annotated[str, BeforeValidator(_as_text)]
-Name = Annotated[str, BeforeValidator(lower)]
-Line = Annotated[str, BeforeValidator(_as_line)]
-Count = Annotated[int, Field(ge=1)]
-Words = Annotated[tuple[Text, ...], BeforeValidator(_as_words)]
-
-
-class Options(Frozen):
-    """A call's checked options."""
-
-    @classmethod
-    def of(cls, given: Mapping[str, Any]) -> Self:
-        """Raises `InputError` for an unknown name or a wrong value. None takes the default."""
-        for name in given.keys() - cls.model_fields.keys():
-            raise InputError(f"{name}: is no option. {suggest(name, cls.model_fields)}")
-        try:
-            return cls(**{name: value for name, value in given.items() if value is not None})
-        except ValidationError as error:
-            first = error.errors()[0]
-            raise InputError(f"{first['loc'][0]}: {first['msg'].lower()}.") from None
+USE_RAY = "Use a running Ray cluster, or `local` for a private one on loopback."
+COMMAND = ARGUMENTS.option(
+    None, "The words after `--`.", default=(), parse=_words, is_repeated=True
+)
+GPUS = JOB.count("Give the number of devices to train on.", _MOST_GPUS, REQUIRED)
+OUTPUT_FILE = OUTPUT.option("FILE", "Write to this file. Default: stdout.", "--output", "-o")
 
 
 class JobOptions(Options):
     """Which job is to be tuned, and which of its knobs."""
 
-    spec: Text | None = None
-    command: Words = ()
-    gbs: Annotated[Count, Field(le=2**24)] | None = None
-    seq: Annotated[Count, Field(le=2**24)] | None = None
-    capture: bool = False
-    allow_network: bool = False
-    no_sandbox: bool = False
-    no_ask: bool = False
-    only: Line | None = None
-    keep_checkpoints: bool = False
-    no_switches: bool = False
+    spec: str | None = ARGUMENTS.option(
+        "[SPEC] [-- COMMAND]",
+        "SPEC is a preset such as gpt13b, a YAML file, or a Hugging Face model's config or id. "
+        "COMMAND is your own training command. Give either, or both.",
+    )
+    command: tuple[str, ...] = COMMAND
+    gbs: int | None = JOB.count("Set the global batch, in samples. Default: the spec's.", _MOST)
+    seq: int | None = JOB.count("Set the sequence length, in tokens. Default: the spec's.", _MOST)
+    capture: bool = TRAINER.flag("Take the training command out of the shell script after `--`.")
+    allow_network: bool = TRAINER.flag(
+        "With --capture, let the script's lines before its launch really use the network."
+    )
+    no_sandbox: bool = TRAINER.flag(
+        "Run your code in place, where it may overwrite or delete your files."
+    )
+    no_ask: bool = TRAINER.flag(
+        "Read the command's flags alone, and do not run the trainer to ask for its settings."
+    )
+    only: str | None = SEARCH.option(
+        "KNOBS",
+        "Search only these knobs, as in mbs,recompute, and hold the others at your layout's "
+        "values. Default: all.",
+    )
+    keep_checkpoints: bool = SEARCH.flag("Search only layouts that can load your checkpoint.")
+    no_switches: bool = SEARCH.flag(
+        "Keep your own switches, such as overlaps and fused kernels, and try no others."
+    )
 
 
 class ResumeOptions(Options):
     """What may differ each time that a study is continued."""
 
-    trials: Count | None = None
-    time: Text | None = None
-    gpu_hours: Annotated[float, Field(allow_inf_nan=True)] | None = None
-    tokens: Text | None = None
-    samples: Text | None = None
-    keep_going: bool = False
-    address: str | None = None
-    parallel: Count | None = None
-    no_sandbox: bool = False
+    no_sandbox: bool = JobOptions.no_sandbox
+    address: str | None = CLUSTER.option(
+        "HOST:PORT", f"{USE_RAY} Default: RAY_ADDRESS, else the study's."
+    )
+    parallel: int | None = CLUSTER.count(
+        "Run at most this many trials at once. Default: what fits, and at most 4 with the guided "
+        "sampler.",
+        _MOST_GPUS,
+    )
+    trials: int | None = BUDGET.count(
+        "Limit the study's search trials. Interrupted trials and the final do not count. "
+        "Default: the spec's, else 20.",
+        _MOST,
+    )
+    time: float | None = BUDGET.option(
+        "DURATION",
+        "Limit the wall time of all runs of the study, as in 2h or 1:30:00. Default: the spec's, "
+        "else no limit.",
+        parse=duration_s,
+    )
+    gpu_hours: float | None = BUDGET.option(
+        "N",
+        "Limit the GPU-hours of all runs of the study. Default: the spec's, else no limit.",
+        limits={"gt": 0, "le": 1e9},
+    )
+    tokens: float | None = BUDGET.option(
+        "N",
+        "Give the length of your training run, as in 300B. A trial starts only if it should pay "
+        "within that. Default: the spec's or the command's.",
+        parse=parse_amount,
+    )
+    samples: float | None = BUDGET.option(
+        "N", "Give that length in samples, in place of --tokens.", parse=parse_amount
+    )
+    keep_going: bool = BUDGET.flag(
+        "Spend the whole budget, however little more trials promise. The study keeps this setting."
+    )
 
-    def budgeted(self, spec: Spec) -> Spec:
-        """The spec with the parts of its budget that these options give."""
-        if self.gpu_hours is not None and not 0 < self.gpu_hours <= 1e9:
-            raise InputError(f"--gpu-hours: must be a number above 0, not {self.gpu_hours:g}.")
-        return spec.overridden(
-            trials=self.trials,
-            time=duration_s(self.time, "--time"),
-            gpu_hours=self.gpu_hours,
-            min_gain=0.0 if self.keep_going else None,
-            tokens=parsed("--tokens", self.tokens, parse_amount),
-            samples=parsed("--samples", self.samples, parse_amount),
-        )
 
-
-class RunOptions(JobOptions, ResumeOptions):
+class RunOptions(ResumeOptions, JobOptions):
     """The options of `tune run`."""
 
-    gpus: Annotated[Count, Field(le=MAX_GPUS)]
-    study: Text | None = None
-    device: Annotated[Literal["cuda", "cpu"], BeforeValidator(lower)] = "cuda"
-    gpus_per_node: Count | None = None
-    memory: Text | None = None
-    warm_start: Annotated[tuple[Text, ...], BeforeValidator(_as_list)] = ()
-    rehearse: bool | None = None
-    sampler: Name = "guided"
-    seed: int = 0
+    gpus: int = GPUS
+    study: str | None = JOB.option(
+        "DIR",
+        "Keep the study in this folder: a new or empty one, or a study to continue. "
+        "Default: runs/<spec>-<N>gpu.",
+    )
+    address: str | None = CLUSTER.option(
+        "HOST:PORT", f"{USE_RAY} Default: RAY_ADDRESS, else the allocation's nodes, else local."
+    )
+    device: Literal["cuda", "cpu"] = CLUSTER.option(
+        "cuda|cpu",
+        "Run each rank on a GPU, or on CPU over gloo. Default: cuda.",
+        default="cuda",
+        parse=lower,
+    )
+    gpus_per_node: int | None = CLUSTER.count(
+        "Run this many ranks on every node. Default: as many as fit; for `submit`, up to 8."
+    )
+    memory: float | None = CLUSTER.option(
+        "SIZE",
+        "Cap each rank of the built-in trainer, as in 16GiB or 16GB, which are the same. On CUDA "
+        "this caps torch's allocator, so the context and NCCL's buffers come on top. On CPU it "
+        "caps the growth of the process. Default: no cap.",
+        parse=parse_size_mib,
+    )
+    warm_start: tuple[Path, ...] = SEARCH.repeated(
+        "DIR", "Learn from another study on the same kind of device. May be repeated."
+    )
+    rehearse: bool | None = SEARCH.option(
+        None,
+        "Always or never check memory with lone ranks before trials. The study keeps this "
+        "setting. Default: the spec's, else where it should pay.",
+    )
+    sampler: str = SEARCH.option(
+        "NAME",
+        "Choose layouts by `guided`, or by a sampler that ignores the cost models: `tpe`, `random` "
+        "or `grid`. Default: guided.",
+        default="guided",
+        parse=lower,
+    )
+    seed: int = SEARCH.option(
+        "N", "Seed the tpe and random samplers; guided draws no numbers. Default: 0.", default=0
+    )
 
 
 class PlanOptions(JobOptions):
     """The options of `tune plan`."""
 
-    gpus: Line
-    hardware: Text
-    gpus_per_node: Count | None = None
-    memory: Text | None = None
-    trainer: Name | None = None
-    rehearse: Count | None = None
-    layout: str | None = None
-
-    @property
-    def counts(self) -> list[int]:
-        """The counts of GPUs, in order. A range such as 8-256 goes up by doubling."""
-        counts = set()
-        for part in self.gpus.split(","):
-            ends = [int(e) if e.strip().isdecimal() and len(e) < 12 else 0 for e in part.split("-")]
-            if len(ends) > 2 or not 0 < ends[0] <= ends[-1] <= MAX_GPUS:
-                raise InputError(
-                    f"--gpus: {part!r} is not a count up to {MAX_GPUS}, or a range as 8-256."
-                )
-            counts |= {ends[0] << n for n in range((ends[-1] // ends[0]).bit_length())}
-        if len(counts) > _MOST_COUNTS:
-            raise InputError(f"--gpus: give at most {_MOST_COUNTS} counts.")
-        return sorted(counts)
-
-
-def parsed(flag: str, text: str | None, parse: Callable[[str], float]) -> float | None:
-    """Parses an option's value, if it was given. An error names the flag."""
-    try:
-        return None if text is None else parse(text)
-    except ValueError as error:
-        raise InputError(f"{flag}: {error}.") from None
-
-
-def memory_mib(memory: str | None) -> float | None:
-    """Parses --memory into MiB, if it was given."""
-    return parsed("--memory", memory, parse_size_mib)
+    gpus: list[int] = JOB.option(
+        "N",
+        "Give the number of devices. Several counts, as in 8,24, or 8-256 by doubling, show how "
+        "few will do and what more would buy.",
+        default=REQUIRED,
+        parse=_counts,
+    )
+    hardware: str = CLUSTER.option(
+        "NAME",
+        "Name the devices' profile, such as a100-80g or h100-80g, or its file.",
+        default=REQUIRED,
+    )
+    gpus_per_node: int | None = CLUSTER.count(
+        "Put this many ranks on every node. Default: the profile's."
+    )
+    memory: float | None = CLUSTER.option(
+        "SIZE", "Cap each rank's memory, as in 16GiB. Default: no cap.", parse=parse_size_mib
+    )
+    trainer: str | None = TRAINER.option(
+        "NAME",
+        "Plan by this trainer's rules and costs, such as megatron-lm's, with no command. "
+        "Default: the built-in trainer, or megatron-lm for a model that it cannot train.",
+        parse=lower,
+    )
+    rehearse: int | None = SEARCH.count(
+        "Check the memory of the N likeliest layouts with lone ranks on this machine, and rank "
+        "again. It takes one count of --gpus."
+    )
+    layout: str | None = OUTPUT.option(
+        "WORDS",
+        "Explain one layout: the rules that it breaks, or its time and memory. Write it as tune "
+        "prints it, or as tp=4,pp=8,recompute=full.",
+    )
 
 
-def duration_s(text: str | None, flag: str) -> float | None:
-    """Parses a duration into seconds, if it was given, and checks its range."""
-    seconds = parsed(flag, text, parse_duration_s)
-    if seconds is not None and not 0 < seconds <= LONGEST_S:
-        raise InputError(f"{flag}: must be above 0 and at most a year, not {text!r}.")
-    return seconds
+class ExportOptions(Options):
+    """The options of `tune export`."""
+
+    command: tuple[str, ...] = COMMAND
+    output: Path | None = OUTPUT_FILE
+    trial: int | None = OTHER.option("N", "Export this complete trial. Default: the best.")
+    launcher: Launcher = OTHER.option(
+        "NAME",
+        "Start the ranks with `torchrun`, `deepspeed`, `slurm`, `pbs` or `sge`; or write only "
+        "`flags`, or `json`. Default: torchrun.",
+        default="torchrun",
+        parse=lower,
+    )
+
+
+class ReportOptions(Options):
+    """The options of `tune report`."""
+
+    output: Path | None = OTHER.option(
+        "FILE.html", "Write to this file. Default: report.html in DIR.", "--output", "-o"
+    )
+    tokens: float | None = OTHER.option(
+        "N",
+        "Give the run's length, for its days and GPU-hours. Default: the study's, else 300B "
+        "tokens or 100M samples.",
+        "--tokens",
+        "--samples",
+        parse=parse_amount,
+    )
 
 
 def shown_by(progress: Notify | bool | None) -> Notify:
-    """What takes a call's lines of progress: the caller's function, or `print` for True."""
-    return progress if callable(progress) else print if progress else silent
-
-
-def silent(text: str) -> None:
-    """Drops a notice."""
+    """What takes a call's lines of progress: the caller's function, `print` for True, or none."""
+    return progress if callable(progress) else print if progress else lambda _: None

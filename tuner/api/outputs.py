@@ -1,19 +1,14 @@
 """What is made of a stored study: its JSON, its launch script and its report."""
 
-from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 
-from tuner.api.options import Notify, parsed
-from tuner.errors import InputError, TuneError, suggest
+from tuner.api.options import ExportOptions, Notify, ReportOptions
+from tuner.errors import InputError, TuneError
 from tuner.results.formats import imported_to_json, to_json
 from tuner.results.ranking import Ranking, read_ranking
-from tuner.spec.units import parse_amount
 from tuner.store.folder import StudyFolder
 from tuner.study.changes import changes_of
-
-_SCRIPTS = ("torchrun", "deepspeed", "slurm", "pbs", "sge")
-_LAUNCHERS = (*_SCRIPTS, "flags", "json")
 
 
 def has_only_imports(folder: StudyFolder) -> bool:
@@ -29,21 +24,13 @@ def status_json(folder: StudyFolder, ranking: Ranking | None = None) -> str:
     return to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)])
 
 
-def export(
-    folder: StudyFolder,
-    output: Path | None,
-    trial: int | None,
-    launcher: str,
-    command: Sequence[str],
-    notify: Notify,
-) -> str:
+def export(study: Path, options: ExportOptions, notify: Notify) -> str:
     """Returns the launch script of a trial, or of the best, and writes it to any `output`."""
     from tuner.adapters.pinning import on_resuming
     from tuner.export.script import launch_script
     from tuner.export.transfer import for_command
 
-    if launcher not in _LAUNCHERS:
-        raise InputError(f"--launcher: {launcher!r} is not known. {suggest(launcher, _LAUNCHERS)}")
+    folder, trial, launcher = StudyFolder(study), options.trial, options.launcher
     ranking = read_ranking(folder)
     if trial is None:
         if ranking.best is None:
@@ -62,25 +49,24 @@ def export(
             f"--trial: trial {trial} has no measurement ({chosen.outcome or 'running'}). "
             f"Choose a complete one; {folder.trial(trial) / 'trial.sh'} repeats this one."
         )
-    other = for_command(ranking.job, chosen.layout, command) if command else None
+    other = for_command(ranking.job, chosen.layout, options.command) if options.command else None
     script = launch_script(ranking, chosen, launcher, other)
     if launcher == "flags":  # they have no header to say it
         job = other or ranking.job
         for note in on_resuming(job.spec, job.gpus, chosen.layout):
             notify(note)
-    if output:
-        write_over(output, script, folder, notify, executable=launcher in _SCRIPTS)
+    if output := options.output:
+        write_over(output, script, folder, notify, executable=launcher not in ("flags", "json"))
         notify(f"Wrote {output}: trial {trial}, {chosen.layout}")
     return script
 
 
-def report(folder: StudyFolder, output: Path | None, length: str | None, notify: Notify) -> Path:
-    """Writes the study's page, and returns its path. `length` is the run's tokens or samples."""
+def report(study: Path, options: ReportOptions, notify: Notify) -> Path:
+    """Writes the study's page, and returns its path."""
     from tuner.report.page import report_of
 
-    amount = parsed("--tokens or --samples", length, parse_amount)
-    output = output or folder.path / "report.html"
-    write_over(output, report_of(folder, amount), folder, notify)
+    folder, output = StudyFolder(study), options.output or study / "report.html"
+    write_over(output, report_of(folder, options.tokens), folder, notify)
     notify(f"Wrote {output}")
     return output
 

@@ -9,7 +9,7 @@ from typing import Any
 from tuner.adapters.registry import problem_of
 from tuner.adapters.specs import cautions, sketched_spec
 from tuner.api.loading import keeping_variables, pinned, scope_of, spec_of, with_verdicts
-from tuner.api.options import Notify, PlanOptions, memory_mib, shown_by
+from tuner.api.options import Notify, PlanOptions, shown_by
 from tuner.cost.cases import setting_of_spec
 from tuner.cost.plan import Plan as Ranked
 from tuner.errors import InputError, TuneError
@@ -18,6 +18,7 @@ from tuner.space.naming import parse_layout
 from tuner.spec.job import Request, node_size
 from tuner.spec.profile import Profile, load_profile
 from tuner.spec.schema import Spec
+from tuner.spec.units import counted
 
 
 @dataclass(frozen=True)
@@ -37,26 +38,33 @@ class Plan:
     """A job's layouts on each count of GPUs, as the cost models rank them."""
 
     def __init__(self, spec: Spec, by_count: Mapping[int, Ranked | None]) -> None:
-        self._spec, self._by_count = spec, by_count  # None where no layout is valid
+        self.spec, self.by_count = spec, by_count  # None where no layout is valid
 
     def __repr__(self) -> str:
-        return f"<Plan of {self._spec.name}: {self.best}>"
+        return f"<Plan of {self.spec.name}: {self.best}>"
 
     @cached_property
     def layouts(self) -> list[Prediction]:
         """Every valid layout: by the count of GPUs, then those that fit, fastest first."""
-        plans = ((gpus, each) for gpus, each in self._by_count.items() if each)
+        plans = ((gpus, each) for gpus, each in self.by_count.items() if each)
         return [Prediction(gpus, **row) for gpus, each in plans for row in rows_of(each)]
 
     @property
     def best(self) -> Prediction | None:
         """The fastest layout on the fewest GPUs that the job should fit on, if there are any."""
-        plans = ((gpus, each) for gpus, each in self._by_count.items() if each and each.fitting)
+        plans = ((gpus, each) for gpus, each in self.by_count.items() if each and each.fitting)
         return next((Prediction(gpus, **rows_of(each, 1)[0]) for gpus, each in plans), None)
 
     def as_dict(self) -> dict[str, Any]:
-        """What `tune plan --json` prints."""
-        return plans_as_dict(self._by_count)
+        """What `tune plan --json` prints: all layouts of a lone count, or else each one's best."""
+        if len(self.by_count) == 1 and (only := next(iter(self.by_count.values()))):
+            return {"source": "predicted", "layouts": rows_of(only), "backing": vars(only.backing)}
+        rows = [
+            {"gpus": gpus, "fitting": each.fitting if each else 0}
+            | {"best": rows_of(each, 1)[0] if each and each.fitting else None}
+            for gpus, each in self.by_count.items()
+        ]
+        return {"source": "predicted", "fewest_gpus": self.best and self.best.gpus, "plans": rows}
 
 
 def plan(
@@ -69,16 +77,15 @@ def plan(
     **options: Any,
 ) -> Plan:
     """Ranks layouts as `tune plan` does, whose other options it takes as keywords."""
-    given = {"spec": spec, "command": command, "gpus": gpus, "hardware": hardware}
+    asked = PlanOptions(spec=spec, command=command, gpus=gpus, hardware=hardware, **options)
     with keeping_variables():
-        return Plan(*plans_of(PlanOptions.of(given | options), shown_by(progress)))
+        return plan_of(asked, shown_by(progress))
 
 
-def plans_of(options: PlanOptions, notify: Notify) -> tuple[Spec, dict[int, Ranked | None]]:
-    """The spec, and its plan on each count of GPUs. Among several, one with no layout is None."""
-    counts, profile = options.counts, load_profile(options.hardware)
+def plan_of(options: PlanOptions, notify: Notify) -> Plan:
+    """Plans on each count of GPUs. Among several, one with no valid layout is only reported."""
+    counts, profile = options.gpus, load_profile(options.hardware)
     spec = _spec_to_plan(options, profile, notify)
-    cap_mib = memory_mib(options.memory)
     named = None if options.layout is None else parse_layout(options.layout, problem_of(spec, 1, 1))
     if spec.model is None:
         raise InputError(f"{spec.name}: the cost models need the model's shape, under `model`.")
@@ -89,13 +96,14 @@ def plans_of(options: PlanOptions, notify: Notify) -> tuple[Spec, dict[int, Rank
         asked = options.gpus_per_node and min(options.gpus_per_node, gpus)
         per_node = node_size(gpus, asked, profile.gpus_per_node)
         problem = problem_of(spec, gpus, per_node)
-        setting = setting_of_spec(spec, profile, per_node, cap_mib)
+        setting = setting_of_spec(spec, profile, per_node, options.memory)
         assert setting is not None
         setting = replace(setting, trainer=options.trainer or setting.trainer)
         if not (chosen := named and as_planned(named, problem)):
             return Ranked.with_switches(problem, setting)
         if broken := broken_rules(chosen, problem):
-            raise TuneError("\n  ".join([f"{chosen} is not valid on {gpus} GPUs:", *broken]))
+            heading = f"{chosen} is not valid on {counted(gpus, 'GPU')}:"
+            raise TuneError("\n  ".join([heading, *broken]))
         return Ranked.of(problem, setting, [chosen])
 
     if len(counts) == 1:
@@ -107,7 +115,7 @@ def plans_of(options: PlanOptions, notify: Notify) -> tuple[Spec, dict[int, Rank
             from tuner.rehearsal.planning import rehearsed_plan  # it is slow to import
 
             ranked = rehearsed_plan(ranked, options.rehearse, notify)
-        return spec, {counts[0]: ranked}
+        return Plan(spec, {counts[0]: ranked})
     spec, plans = spec.model_copy(update={"baseline": None}), dict[int, Ranked | None]()
     for count in counts:
         try:
@@ -115,15 +123,15 @@ def plans_of(options: PlanOptions, notify: Notify) -> tuple[Spec, dict[int, Rank
         except TuneError as error:
             notify(str(error))
             plans[count] = None
-    return spec, plans
+    return Plan(spec, plans)
 
 
 def _spec_to_plan(options: PlanOptions, profile: Profile, notify: Notify) -> Spec:
     """The job's own spec, or a sketch of how a trainer would run a bare model."""
-    gpus, kind = options.counts[0], options.trainer
+    gpus, kind = options.gpus[0], options.trainer
     if kind and (options.command or not options.spec):
         raise InputError("--trainer: takes a preset, a spec or a model, and no command after `--`.")
-    if options.rehearse and len(options.counts) > 1:
+    if options.rehearse and len(options.gpus) > 1:
         raise InputError("--rehearse: give --gpus one count.")
     sketch, scope = None, scope_of(options, profile.kind)
     if options.spec and not options.command:
@@ -135,23 +143,6 @@ def _spec_to_plan(options: PlanOptions, profile: Profile, notify: Notify) -> Spe
     if options.rehearse:
         raise InputError("--rehearse: this plan has no command to run. Give yours after `--`.")
     return pinned(sketch, options, gpus)
-
-
-def plans_as_dict(plans: Mapping[int, Ranked | None]) -> dict[str, Any]:
-    """Every layout of one count of GPUs, or else the best of each count."""
-    if len(plans) == 1 and (only := next(iter(plans.values()))):
-        return {"source": "predicted", "layouts": rows_of(only), "backing": vars(only.backing)}
-    rows = [
-        {"gpus": gpus, "fitting": each.fitting if each else 0}
-        | {"best": rows_of(each, 1)[0] if each and each.fitting else None}
-        for gpus, each in plans.items()
-    ]
-    return {"source": "predicted", "fewest_gpus": fewest_gpus(plans), "plans": rows}
-
-
-def fewest_gpus(plans: Mapping[int, Ranked | None]) -> int | None:
-    """The smallest count of GPUs on which some layout should fit."""
-    return next((gpus for gpus, each in plans.items() if each and each.fitting), None)
 
 
 def rows_of(ranked: Ranked, top: int | None = None) -> list[dict[str, Any]]:

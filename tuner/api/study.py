@@ -10,7 +10,14 @@ from typing import Any
 from tuner.api import outputs
 from tuner.api.driver import search_apart
 from tuner.api.loading import keeping_variables
-from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions, shown_by, silent
+from tuner.api.options import (
+    ExportOptions,
+    Notify,
+    ReportOptions,
+    ResumeOptions,
+    RunOptions,
+    shown_by,
+)
 from tuner.errors import TuneError
 from tuner.store.folder import StudyFolder
 
@@ -68,19 +75,19 @@ class Study:
         command: str | Sequence[object] | None = None,
     ) -> str:
         """Returns the launch script as `tune export` makes it, and writes it to any `output`."""
-        words, path = JobOptions.of({"command": command}).command, Path(output) if output else None
+        output = output or None
+        options = ExportOptions(output=output, launcher=launcher, trial=trial, command=command)
         with keeping_variables():
-            folder = StudyFolder(self.folder)
-            return outputs.export(folder, path, trial, launcher.lower(), words, silent)
+            return outputs.export(self.folder, options, shown_by(None))
 
     def report(self, output: PathLike | None = None, *, tokens: float | str | None = None) -> Path:
         """Writes the page as `tune report` does, and returns its path."""
-        path, length = Path(output) if output else None, None if tokens is None else str(tokens)
-        return outputs.report(StudyFolder(self.folder), path, length, silent)
+        options = ReportOptions(output=output or None, tokens=tokens)
+        return outputs.report(self.folder, options, shown_by(None))
 
     def resume(self, *, progress: Notify | bool | None = None, **options: Any) -> "Study":
         """Continues the search as `tune resume` does, whose options it takes as keywords."""
-        return _searched(ResumeOptions.of(options), self.folder, progress)
+        return _searched(ResumeOptions(**options), self.folder, progress)
 
 
 class NoWinnerError(TuneError):
@@ -106,9 +113,8 @@ def run(
 
     `progress`, such as `print`, is called with each line that the command would show.
     """
-    job = {"spec": spec, "command": command, "gbs": gbs}
-    given = job | {"gpus": gpus, "device": device, "study": study} | options
-    return _searched(RunOptions.of(given), None, progress)
+    options |= {"gpus": gpus, "gbs": gbs, "device": device, "study": study}
+    return _searched(RunOptions(spec=spec, command=command, **options), None, progress)
 
 
 def load(folder: PathLike) -> Study:

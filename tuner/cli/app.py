@@ -5,7 +5,7 @@ import signal
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import Annotated, NoReturn
+from typing import NoReturn
 
 import typer
 
@@ -16,9 +16,9 @@ from tuner.cli.commands.planning import plan, predict, replay
 from tuner.cli.commands.search import init, rerun, resume, run
 from tuner.cli.commands.study import export, report, status
 from tuner.cli.commands.submit import Submit, submit
-from tuner.cli.display.prose import notify
+from tuner.cli.display.console import notify
 from tuner.cli.help import GroupedCommands
-from tuner.cli.options import TakesCommand
+from tuner.cli.options import TakesCommand, for_typer
 from tuner.cli.streams import outlast_readers
 from tuner.errors import TuneError
 
@@ -36,32 +36,23 @@ app = typer.Typer(
     help="Find the fastest way to train a large model on a given set of GPUs.",
     add_completion=False,
     no_args_is_help=True,
+    subcommand_metavar="COMMAND [ARGS]...",
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 for _purpose, _commands in _COMMANDS.items():
     for _command in _commands:
-        _name, _class = (
-            _command.__name__.rstrip("_"),
-            Submit if _command is submit else TakesCommand,
-        )
-        app.command(_name, cls=_class, rich_help_panel=_purpose)(_command)
+        _name = _command.__name__.rstrip("_")
+        _class = Submit if _command is submit else TakesCommand
+        app.command(_name, cls=_class, rich_help_panel=_purpose)(for_typer(_command))
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
+@app.callback(invoke_without_command=True)
+def _options(version: bool = typer.Option(False, "--version", help="Show the version.")) -> None:
+    if version:
         typer.echo(f"tune {tuner.__version__}")
         raise typer.Exit
-
-
-@app.callback()
-def _options(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
-    ] = False,
-) -> None:
-    pass
 
 
 _GC_THRESHOLD = 50_000  # at the usual 700, a large space of layouts is scanned again and again

@@ -1,266 +1,103 @@
-"""Arguments that several commands share."""
+"""From a command's declared options to typer's parameters, and from their values to its call.
+
+A command's parameter has an `Option` as its default, or is a class of `Options`, or is `context`.
+"""
 
 import shutil
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal, TypeVar
+from collections.abc import Callable
+from inspect import Parameter, Signature, signature
+from typing import Any, TypeVar
 
 import typer
 
+from tuner.api.declaring import ARGUMENTS, CLUSTER, OUTPUT, REQUIRED, Heading, Option, Options
 from tuner.cli.help import GroupedOptions
 
-if TYPE_CHECKING:
-    from tuner.api.options import Options
-
-T = TypeVar("T", bound="Options")
-_COMMAND = "tune.command"
+T = TypeVar("T", bound=Options)
 _UsageError: Any = typer.BadParameter.__base__  # which typer does not export
 _SCRIPTS = (".py", ".sh", ".sbatch", ".slurm")
-# The headings of options in `--help`.
-JOB, CLUSTER, BUDGET, SEARCH = "The job", "Devices", "Budget", "The search"
-TRAINER, SCHEDULER, OUTPUT = "Your own trainer", "The scheduler", "Output"
+
+STUDY = ARGUMENTS.option("DIR", "The study's folder.", default=REQUIRED)
+TABLE = ARGUMENTS.option("TABLE.csv", "A table with a row for each run.", default=REQUIRED)
+JSON = OUTPUT.flag("Write only JSON to stdout.", "--json")
+CSV = OUTPUT.flag("Write CSV, with a row for each run.", "--csv")
+MARKDOWN = OUTPUT.flag("Write a Markdown table to paste.", "--markdown")
+HARDWARE = CLUSTER.option(
+    "NAME", "Use this profile, such as a100-80g, or a profile's file. Default: each row's `gpu`."
+)
 
 
-def option(heading: str, metavar: str | None, text: str, *names: str, **limits: Any) -> Any:
-    """Declares an option under a heading of `--help`. `text` must state any default."""
-    return typer.Option(*names, metavar=metavar, help=text, rich_help_panel=heading, **limits)
+def for_typer(command: Callable[..., None]) -> Callable[..., None]:
+    """The command as typer takes one: a parameter for each option, in the order of `--help`."""
+    own, declared = signature(command).parameters, {}
+    for name, each in own.items():
+        if isinstance(each.default, Option):
+            declared[name] = each.annotation, each.default
+        elif name != "context":
+            declared |= each.annotation.declared()
+    declared.pop("command", None)  # `TakesCommand` parses it
+
+    def call(context: typer.Context, **_: object) -> None:
+        command(**{name: _argument(context, each) for name, each in own.items()})
+
+    def place(name: str) -> tuple[int, bool]:
+        option = declared[name][1]
+        return list(Heading).index(option.heading), option.default is not REQUIRED
+
+    context = Parameter("context", Parameter.KEYWORD_ONLY, annotation=typer.Context)
+    listed = (_parameter(name, *declared[name]) for name in sorted(declared, key=place))
+    vars(call)["__signature__"], call.__doc__ = Signature([context, *listed]), command.__doc__
+    return call
 
 
-def count(heading: str, text: str, most: int | None = None) -> Any:
-    """Declares an option that takes a whole number from 1 up."""
-    return option(heading, "N", text, min=1, max=most)
+def _parameter(name: str, kind: Any, option: Option) -> Parameter:
+    """An option for typer, which only gathers its text. `Option.read` checks that."""
+    default = None if option.default == () else option.default
+    words: dict[str, Any] = {"metavar": option.metavar, "help": option.help}
+    if option.heading is ARGUMENTS:
+        info = typer.Argument(default, **words)
+    else:  # with no flag named, typer makes the pair --x and --no-x
+        flags = () if kind == bool | None else option.flags_of(name)
+        info = typer.Option(default, *flags, rich_help_panel=option.heading.value, **words)
+    gathered = list[str] if option.is_repeated else str if option.metavar else bool
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=info, annotation=gathered)
 
 
-StudyArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The study's folder.")]
-TableArgument = Annotated[
-    Path, typer.Argument(metavar="TABLE.csv", help="A table with a row for each run.")
-]
-OptionalSpec = Annotated[
-    str | None,
-    typer.Argument(
-        metavar="[SPEC] [-- COMMAND]",
-        help="SPEC is a preset such as gpt13b, a YAML file, or a Hugging Face model's config or "
-        "id. COMMAND is your own training command. Give either, or both.",
-    ),
-]
+def _argument(context: typer.Context, parameter: Parameter) -> object:
+    name, kind, option = parameter.name, parameter.annotation, parameter.default
+    if isinstance(option, Option):
+        return option.read(name, kind, _typed(context, name))
+    return context if name == "context" else given(context, kind)
 
-Gpus = Annotated[int, count(JOB, "Give the number of devices to train on.", 2**20)]
-Gbs = Annotated[
-    int | None, count(JOB, "Set the global batch, in samples. Default: the spec's.", 2**24)
-]
-Seq = Annotated[
-    int | None, count(JOB, "Set the sequence length, in tokens. Default: the spec's.", 2**24)
-]
 
-Device = Annotated[
-    Literal["cuda", "cpu"],
-    option(
-        CLUSTER,
-        "cuda|cpu",
-        "Run each rank on a GPU, or on CPU over gloo. Default: cuda.",
-        case_sensitive=False,
-    ),
-]
-Memory = Annotated[
-    str | None,
-    option(
-        CLUSTER,
-        "SIZE",
-        "Cap each rank of the built-in trainer, as in 16GiB or 16GB, which are the same. On CUDA "
-        "this caps torch's allocator, so the context and NCCL's buffers come on top. On CPU it "
-        "caps the growth of the process. Default: no cap.",
-    ),
-]
-USE_RAY = "Use a running Ray cluster, or `local` for a private one on loopback."
-Address = Annotated[
-    str | None,
-    option(
-        CLUSTER,
-        "HOST:PORT",
-        f"{USE_RAY} Default: RAY_ADDRESS, else the allocation's nodes, else local.",
-    ),
-]
-Parallel = Annotated[
-    int | None,
-    count(
-        CLUSTER,
-        "Run at most this many trials at once. Default: what fits, and at most 4 with the guided "
-        "sampler.",
-        2**20,
-    ),
-]
+def given(context: typer.Context, kind: type[T]) -> T:
+    """The command line's values of a class of options."""
+    return kind(**{name: _typed(context, name) for name in kind.declared()})
 
-Trials = Annotated[
-    int | None,
-    count(
-        BUDGET,
-        "Limit the study's search trials. Interrupted trials and the final do not count. "
-        "Default: the spec's, else 20.",
-        2**24,
-    ),
-]
-Time = Annotated[
-    str | None,
-    option(
-        BUDGET,
-        "DURATION",
-        "Limit the wall time of all runs of the study, as in 2h or 1:30:00. Default: the spec's, "
-        "else no limit.",
-    ),
-]
-GpuHours = Annotated[
-    float | None,
-    option(
-        BUDGET,
-        "N",
-        "Limit the GPU-hours of all runs of the study. Default: the spec's, else no limit.",
-    ),
-]
-Tokens = Annotated[
-    str | None,
-    option(
-        BUDGET,
-        "N",
-        "Give the length of your training run, as in 300B. A trial starts only if it should pay "
-        "within that. Default: the spec's or the command's.",
-    ),
-]
-Samples = Annotated[
-    str | None, option(BUDGET, "N", "Give that length in samples, in place of --tokens.")
-]
-KeepGoing = Annotated[
-    bool,
-    option(
-        BUDGET,
-        None,
-        "Spend the whole budget, however little more trials promise. The study keeps this setting.",
-        "--keep-going",
-    ),
-]
 
-Sampler = Annotated[
-    str,
-    option(
-        SEARCH,
-        "NAME",
-        "Choose layouts by `guided`, or by a sampler that ignores the cost models: `tpe`, `random` "
-        "or `grid`. Default: guided.",
-    ),
-]
-Seed = Annotated[
-    int,
-    option(SEARCH, "N", "Seed the tpe and random samplers; guided draws no numbers. Default: 0."),
-]
-Only = Annotated[
-    str | None,
-    option(
-        SEARCH,
-        "KNOBS",
-        "Search only these knobs, as in mbs,recompute, and hold the others at your layout's "
-        "values. Default: all.",
-    ),
-]
-NoSwitches = Annotated[
-    bool,
-    option(
-        SEARCH,
-        None,
-        "Keep your own switches, such as overlaps and fused kernels, and try no others.",
-        "--no-switches",
-    ),
-]
-KeepCheckpoints = Annotated[
-    bool,
-    option(
-        SEARCH, None, "Search only layouts that can load your checkpoint.", "--keep-checkpoints"
-    ),
-]
-
-Capture = Annotated[
-    bool,
-    option(
-        TRAINER, None, "Take the training command out of the shell script after `--`.", "--capture"
-    ),
-]
-AllowNetwork = Annotated[
-    bool,
-    option(
-        TRAINER,
-        None,
-        "With --capture, let the script's lines before its launch really use the network.",
-        "--allow-network",
-    ),
-]
-NoSandbox = Annotated[
-    bool,
-    option(
-        TRAINER,
-        None,
-        "Run your code in place, where it may overwrite or delete your files.",
-        "--no-sandbox",
-    ),
-]
-NoAsk = Annotated[
-    bool,
-    option(
-        TRAINER,
-        None,
-        "Read the command's flags alone, and do not run the trainer to ask for its settings.",
-        "--no-ask",
-    ),
-]
-
-Json = Annotated[bool, option(OUTPUT, None, "Write only JSON to stdout.", "--json")]
-Csv = Annotated[bool, option(OUTPUT, None, "Write CSV, with a row for each run.", "--csv")]
-Markdown = Annotated[bool, option(OUTPUT, None, "Write a Markdown table to paste.", "--markdown")]
-OutputFile = Annotated[
-    Path | None, option(OUTPUT, "FILE", "Write to this file. Default: stdout.", "--output", "-o")
-]
-OtherHardware = Annotated[
-    str | None,
-    option(
-        CLUSTER,
-        "NAME",
-        "Use this profile, such as a100-80g, or a profile's file. Default: each row's `gpu`.",
-        "--hardware",
-    ),
-]
+def _typed(context: typer.Context, name: str) -> object:
+    return context.meta.get(name) if name == "command" else context.params[name]
 
 
 class TakesCommand(GroupedOptions):
     """A command that keeps the words after `--` apart from tune's own arguments."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Stores the words after `--` for `trainers_command`, and parses the rest.
+        """Takes the words after `--` as the option `command`, and parses the rest.
 
         An error gains a hint: what a missing option is, or that a command lacks its `--`.
         """
         takes_one = self.name in ("run", "init", "export", "submit", "rerun", "plan")
         if "--" in args and takes_one:
             place = args.index("--")
-            args, ctx.meta[_COMMAND] = args[:place], args[place + 1 :]
+            args, ctx.meta["command"] = args[:place], args[place + 1 :]
         try:
             return super().parse_args(ctx, list(args))
         except _UsageError as error:
+            programs = (word for word in args if word.endswith(_SCRIPTS) or shutil.which(word))
             if param := getattr(error, "param", None):
                 error.message = error.message or param.help  # it is empty if the value is missing
-            elif takes_one and _COMMAND not in ctx.meta and (word := _program_among(args)):
-                error.message = (
-                    f"If {word} starts your command, put `--` before it. {error.message}"
-                )
+            elif takes_one and "command" not in ctx.meta and (word := next(programs, None)):
+                hint = f"If {word} starts your command, put `--` before it."
+                error.message = f"{hint} {error.message}"
             raise
-
-
-def _program_among(words: list[str]) -> str | None:
-    """The first word that looks like a program or a script."""
-    return next((word for word in words if word.endswith(_SCRIPTS) or shutil.which(word)), None)
-
-
-def trainers_command(context: typer.Context) -> list[str]:
-    """Returns the user's training command: the words after `--`, if any."""
-    return list(context.meta.get(_COMMAND, ()))
-
-
-def given(context: typer.Context, kind: type[T]) -> T:
-    """The command's arguments as the API's options of the same names."""
-    values = {**context.params, "command": trainers_command(context)}
-    return kind.of({name: value for name, value in values.items() if name in kind.model_fields})

@@ -17,6 +17,7 @@ from tuner.space.shortening import short_counts
 from tuner.space.switching import Switches
 from tuner.spec.profile import DeviceKind
 from tuner.spec.schema import TrialLimits
+from tuner.spec.units import hours_unit
 from tuner.store.rehearsals import Rehearsal
 
 USUAL_TRIALS = 5  # before the guided search stops by itself; see docs/benchmarks.md
@@ -34,6 +35,7 @@ class Cost:
     search_s: float
     final_s: float
     gpus: int
+    unit: str
 
     @property
     def gpu_hours(self) -> float:
@@ -43,7 +45,7 @@ class Cost:
     @property
     def total(self) -> str:
         """The GPU-hours as text."""
-        return f"{self.gpu_hours:{',.1f' if self.gpu_hours >= 1 else '.2g'}} GPU-hours"
+        return f"{self.gpu_hours:{',.1f' if self.gpu_hours >= 1 else '.2g'}} {self.unit}"
 
     def __str__(self) -> str:
         search, final = (max(1, round(each / 60)) for each in (self.search_s, self.final_s))
@@ -140,6 +142,7 @@ class Plan:
             search_s=float((start_s + whole_steps(tried, spec.trial) * steps_s).sum()),
             final_s=float((spec.final.rounds or 1) * finalists * run_s),
             gpus=self.problem.gpus,
+            unit=hours_unit(self.setting.profile.kind),
         )
 
 

@@ -11,9 +11,11 @@ from typing import Any
 import plotly.graph_objects as go
 
 from tuner.adapters.registry import problem_of_job
-from tuner.knobs.layout import CORE
+from tuner.cost.calibration import fitted
+from tuner.cost.cases import Case, setting_of_job
+from tuner.cost.forecast import Forecast
+from tuner.knobs.layout import CORE, Layout
 from tuner.records import Measurement, Trial
-from tuner.report.facts import forecast_of
 from tuner.report.figures import (
     BLUE,
     GOLD,
@@ -27,8 +29,10 @@ from tuner.report.figures import (
     plain,
 )
 from tuner.results.ranking import Ranking
+from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
 
+Point = tuple[float, float, str]  # its x, its y and its label
 _MARKERS = {  # each role's symbol, colour and size, in the order of drawing
     "": ("circle", BLUE, 9),
     "yours": ("square", GREY, 10),
@@ -55,6 +59,14 @@ def charts_of(ranking: Ranking, rehearsals: Sequence[Rehearsal]) -> Iterator[Cha
         yield from _breakdown_charts(ranking, ranking.best)
 
 
+def forecast_of(job: Job, layouts: Sequence[Layout]) -> Forecast | None:
+    """The layouts as predicted before any trial. None if there are none, or no model."""
+    setting = setting_of_job(job)
+    if setting is None or not layouts:
+        return None
+    return Forecast.of([Case(setting, layout) for layout in layouts], fitted())
+
+
 def _speed(trial: Trial) -> float:
     """The trial's sustained tokens (or samples) per second; 0 if it has no measurement."""
     return trial.measurement.sustained_per_s if trial.measurement else 0
@@ -76,38 +88,33 @@ def _role(ranking: Ranking, trial: Trial) -> str:
 
 
 def _points(ranking: Ranking, trials: Sequence[Trial], x: Sequence[float]) -> Iterator[Any]:
-    """Yields scatter traces of the trials' throughput, one for each kind of marker.
-
-    `x` holds each trial's position on the horizontal axis.
-    """
-    groups: defaultdict[tuple[str, str], list[tuple[float, Trial]]] = defaultdict(list)
+    """Yields a trace of the trials' throughput for each kind of marker. `x` has their places."""
+    groups: defaultdict[tuple[str, str], list[Point]] = defaultdict(list)
     for place, trial in zip(x, trials, strict=True):
         assert trial.measurement is not None
-        groups[_role(ranking, trial), trial.measurement.source].append((place, trial))
+        point = place, _speed(trial), label(trial)
+        groups[_role(ranking, trial), trial.measurement.source].append(point)
     for (role, (symbol, color, size)), (source, fill) in product(_MARKERS.items(), _FILLS.items()):
         if points := groups[role, source]:
-            yield go.Scatter(
-                x=[place for place, _ in points],
-                y=[_speed(trial) for _, trial in points],
-                text=[label(trial) for _, trial in points],
-                name=f"{role}, {source}" if role and fill else role or source,
-                mode="markers",
-                marker={"symbol": symbol + fill, "color": color, "size": size},
-            )
+            name = f"{role}, {source}" if role and fill else role or source
+            yield _markers(name, points, symbol=symbol + fill, color=color, size=size)
 
 
-def _on_the_axis(name: str, symbol: str, color: str, points: Sequence[tuple[float, str]]) -> Any:
-    """A trace of layouts that have a memory but no speed. A point is its MiB and its label."""
-    return go.Scatter(
-        x=[mib for mib, _ in points],
-        y=[0] * len(points),
-        text=[text for _, text in points],
-        hovertemplate="%{text}",
-        name=name,
-        mode="markers",
-        marker={"symbol": symbol, "color": color, "size": 10, "line_width": 2},
-        cliponaxis=False,
-    )
+def _markers(name: str, points: Sequence[Point], **marker: object) -> Any:
+    x, y, text = zip(*points, strict=True)
+    return go.Scatter(x=x, y=y, text=text, name=name, mode="markers", marker=marker)
+
+
+def _on_the_axis(name: str, symbol: str, color: str, points: Sequence[Point]) -> Any:
+    """A trace of layouts that have a memory but no speed."""
+    trace = _markers(name, points, symbol=symbol, color=color, size=10, line_width=2)
+    return trace.update(hovertemplate="%{text}", cliponaxis=False)
+
+
+def _guide(x: Sequence[float], y: Sequence[float | None], **style: object) -> Any:
+    """A grey line, which only guides the eye."""
+    line = {"color": GREY, **style}
+    return go.Scatter(x=x, y=y, mode="lines", line=line, showlegend=False, hoverinfo="skip")
 
 
 def _memory_chart(
@@ -121,14 +128,14 @@ def _memory_chart(
     figure = figure_of("peak MiB, reserved", f"{job.spec.unit}/s", *_points(ranking, ran, peaks))
     limit_mib = job.usable_mib()
     caption = "The dashed line is the limit." if limit_mib else "This device has no limit."
-    if rehearsed := [(mib, plain(e.layout)) for e in rehearsals if (mib := _needed_mib(e))]:
+    if rehearsed := [(mib, 0, plain(e.layout)) for e in rehearsals if (mib := _needed_mib(e))]:
         figure.add_trace(_on_the_axis("rehearsed", "diamond-open", VIOLET, rehearsed))
         caption += " A rehearsal has no speed."
     failed = [t for t in ranking.trials if t.result and not (t.measurement or t.is_void)]
     if forecast := forecast_of(job, [trial.layout for trial in failed]):
         needs = list(zip(forecast.needed_mib.tolist(), failed, strict=True))
         for state, name, color in (("pruned", "out of memory", RED), ("failed", "failed", GREY)):
-            if own := [(need, label(trial)) for need, trial in needs if trial.state == state]:
+            if own := [(need, 0, label(trial)) for need, trial in needs if trial.state == state]:
                 figure.add_trace(_on_the_axis(f"{name} (predicted MiB)", "x-thin-open", color, own))
     elif failed:
         caption += " Failed trials are left out, as their memory is not known."
@@ -142,14 +149,8 @@ def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     """Charts each trial's throughput, and the search's best so far, by trial number."""
     searched, faults = [t for t in ranking.trials if t.phase == "search"], ranking.losses.faults
     speeds = (0 if trial.layout.effective() in faults else _speed(trial) for trial in searched)
-    line = go.Scatter(
-        x=[trial.number for trial in searched],
-        y=[speed or None for speed in accumulate(speeds, max)],
-        mode="lines",
-        line={"shape": "hv", "color": GREY, "width": 1.5},
-        showlegend=False,
-        hoverinfo="skip",
-    )
+    best_so_far = [speed or None for speed in accumulate(speeds, max)]
+    line = _guide([trial.number for trial in searched], best_so_far, shape="hv", width=1.5)
     points = _points(ranking, ran, [trial.number for trial in ran])
     figure = figure_of("trial", f"{ranking.job.spec.unit}/s", line, *points)
     figure.update_layout(yaxis_rangemode="tozero", showlegend=True)
@@ -214,9 +215,7 @@ def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:
         return None
     predicted, unit = (forecast.tokens / forecast.step_s).tolist(), ranking.job.spec.unit
     ends = [0, 1.05 * max(*predicted, *map(_speed, ran))]
-    line = go.Scatter(
-        x=ends, y=ends, mode="lines", showlegend=False, line={"dash": "dot", "color": GREY}
-    )
+    line = _guide(ends, ends, dash="dot")
     points = _points(ranking, ran, predicted)
     figure = figure_of(f"predicted {unit}/s", f"{unit}/s in the trial", line, *points)
     caption = "As predicted before any trial had run. On the dotted line the two are equal."

@@ -10,29 +10,25 @@ from plotly.offline import get_plotlyjs
 from tuner.export.script import launch_script
 from tuner.measure.speeds import CONFIDENCE
 from tuner.records import rate
-from tuner.report.changes import Changes
 from tuner.report.charts import charts_of
-from tuner.report.facts import Facts
 from tuner.report.losses import loss_chart
-from tuner.report.rows import rehearsal_rows, trial_rows
+from tuner.report.parts import differences, headline, rehearsal_rows, trial_rows
 from tuner.report.steps import steps_chart
 from tuner.results.notes import notes, on_the_loss, warnings
 from tuner.results.ranking import read_ranking
-from tuner.spec.units import span
+from tuner.spec.units import hours_unit, span
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
 from tuner.store.rehearsals import read_rehearsals
 from tuner.tables.writing import figure, to_cells
 
-_USUAL_AMOUNT = {"tokens": 300e9, "samples": 100e6}
-
 
 def report_of(folder: StudyFolder, amount: float | None) -> str:
     """Renders a study as HTML, or the imported runs of one that has not begun.
 
     Training time is estimated for `amount` tokens (or samples); None means the run's length, or
-    else `_USUAL_AMOUNT`.
+    else a usual one.
     """
     pages = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
@@ -53,32 +49,29 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
 def _parts(folder: StudyFolder, amount: float | None) -> dict[str, Any]:
     """All that a study's template shows, by its name there."""
     ranking, rehearsals = read_ranking(folder), read_rehearsals(folder)
-    job, best, facts = ranking.job, ranking.best, None
-    if best and best.measurement:
-        amount = amount or (job.spec.run_samples or 0) * job.spec.tokens_per_sample
-        amount = amount or _USUAL_AMOUNT[job.spec.unit]
-        facts = Facts(ranking, best, best.measurement, read_ledger(folder), amount)
+    job, best = ranking.job, ranking.best
     cautions, loss = warnings(ranking), best and on_the_loss(ranking, best)
     # On CPU, a trial of the user's trainer gives its process's size, and a rehearsal its tensors'.
     peaks_compare = job.device != "cpu" or not job.spec.trainer
     charts = list(charts_of(ranking, rehearsals if peaks_compare else ()))
     rows = list(trial_rows(ranking))
-    steps = {row.trial.number: row.steps.series for row in rows if row.steps.kinds}
+    steps = {row["trial"].number: row["steps"].series for row in rows if row["steps"].kinds}
     return {
         "job": job,
         "ranking": ranking,
-        "facts": facts,
+        "facts": best and headline(ranking, best, read_ledger(folder), amount),
+        "device_hours": hours_unit(job.device),
         "interval": f"{CONFIDENCE:.0%} interval",
         "warnings": cautions,
         "notes": [note for note in notes(ranking) if note not in (*cautions, f"Loss: {loss}")],
-        "changes": Changes.of(ranking),
+        "changes": best and differences(ranking, best),
         "loss": loss,
         "loss_chart": loss_chart(ranking),
         "charts": charts,
         "rows": rows,
         "steps": steps,
         "steps_chart": steps and steps_chart(),
-        "rehearsals": rehearsal_rows(ranking, rehearsals),
+        "rehearsals": list(rehearsal_rows(ranking, rehearsals)),
         "peaks_compare": peaks_compare,
         "script": best and launch_script(ranking, best),
         "plotly": get_plotlyjs() if charts or steps else "",

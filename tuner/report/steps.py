@@ -29,12 +29,10 @@ class Steps:
 
     @classmethod
     def of(cls, trial: Trial) -> Self:
-        """The steps as they ran. A trial with no records of them shows only timed, whole ones."""
+        """The steps as they ran."""
         found = trial.measurement
         timed: Kind = "short" if found and found.source == "extrapolated" else "timed"
         records = trial.result.steps if trial.result else ()
-        if not records and found and timed == "timed":
-            records = tuple(StepRecord(step_s, is_timed=True) for step_s in found.steps_s)
 
         def kind(step: StepRecord) -> Kind:
             if not step.is_applied:

@@ -49,11 +49,7 @@ class Outlier:
     figure: Literal["speed", "memory"]
     value: float  # samples a second, else steps a second; or MiB
     deviation: float  # from what the other sides and cases suggest, as a share
-
-    @property
-    def mark(self) -> str:
-        """The direction of the deviation: `high` or `low`."""
-        return "high" if self.deviation > 0 else "low"
+    mark: Literal["high", "low"]  # the direction of the deviation
 
 
 @dataclass(frozen=True)
@@ -132,7 +128,8 @@ class Comparison:
             errors = [cell.error or 0 for cell in case.cells.values()] if figure == "speed" else []
             noise = _ERRORS * math.hypot(*sorted(errors)[-2:])
             if abs(gap) > max(_LEAST_OUTLIER, _SPREADS * spread, noise):
-                yield Outlier(case.name, side, figure, value, math.expm1(gap))
+                mark: Literal["high", "low"] = "high" if gap > 0 else "low"
+                yield Outlier(case.name, side, figure, value, math.expm1(gap), mark)
 
 
 def _speeds(cells: Sequence[Cell]) -> list[float]:

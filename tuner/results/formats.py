@@ -12,6 +12,7 @@ from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
 from tuner.results.verdict import Verdict
+from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
 from tuner.store.ledger import read_ledger
@@ -154,8 +155,13 @@ def to_runs(ranking: Ranking) -> list[Run]:
             if found := trial.measurement:
                 cells |= {key: getattr(found, key) for key in (*_FIGURES, "source")}
                 cells |= {"samples_per_s": x.gbs / found.step_s, "step_error": found.error}
-                if model and not job.spec.has_uneven_lengths:
-                    step_flops = model.architecture.flops * x.gbs
-                    cells["tflops"] = step_flops / found.step_s / job.gpus / 1e12
+                cells["tflops"] = tflops_of(job, x.gbs, found.step_s)
             runs.append(Run.model_validate(cells))
     return runs
+
+
+def tflops_of(job: Job, gbs: int, step_s: float) -> float | None:
+    """Model TFLOP/s a device, without recomputation. None if a step's work is not known."""
+    if job.spec.model is None or job.spec.has_uneven_lengths:
+        return None
+    return job.spec.model.architecture.flops * gbs / step_s / job.gpus / 1e12

@@ -9,8 +9,9 @@ from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.knobs.switches import SWITCHES
 from tuner.records import Outcome, Trial
 from tuner.results.ranking import Ranking
-from tuner.results.verdict import CLOSE, Verdict
+from tuner.results.verdict import CLOSE, Finalist, Verdict
 from tuner.spec.schema import Spec
+from tuner.spec.units import counted
 
 _STARVED = 0.1  # the share of a step spent waiting for data that earns a note
 _LISTED = 5  # the most barred layouts that are named
@@ -38,9 +39,8 @@ def warnings(ranking: Ranking) -> list[str]:
         if not (ranking.ending and ranking.ending.is_cut_short):
             fix = "Measure again on quiet nodes, with `tune rerun`, or set final.rounds"
         found.append(f"The study cannot tell which layout is fastest: it may be {close}. {fix}.")
-    for each in verdict.results if verdict else ():
-        is_compared = verdict and (each is verdict.winner or each.layout_result.is_baseline)
-        if is_compared and not any(x.measurement and x.measurement.is_steady for x in each.runs):
+    for each in _compared(verdict) if verdict else ():
+        if not any(x.measurement and x.measurement.is_steady for x in each.runs):
             found.append(
                 f"The study cannot tell how fast {each.layout_result.layout} is: it was still "
                 "speeding up when its runs ended. Raise trial.warmup_steps."
@@ -56,6 +56,11 @@ def warnings(ranking: Ranking) -> list[str]:
     if ranking.best and ranking.job.spec.baseline:
         found += _on_a_missing_baseline(ranking)
     return found
+
+
+def _compared(verdict: Verdict) -> list[Finalist]:
+    """The winner and the baseline, whose speeds give the speed-up."""
+    return [e for e in verdict.results if e is verdict.winner or e.layout_result.is_baseline]
 
 
 def _costly_switches(ranking: Ranking, trial: Trial) -> str:
@@ -97,10 +102,7 @@ def on_the_loss(ranking: Ranking, trial: Trial) -> str:
 
 def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
     """Says how sure a verdict is, and what its intervals rest on where that is little."""
-    found, shown = (
-        [],
-        [e for e in verdict.results if e is verdict.winner or e.layout_result.is_baseline],
-    )
+    found = []
     if len(ranking.allowed) > 1:
         sure = f"{min(verdict.sure, 0.99):.0%} sure"
         found.append(
@@ -108,7 +110,7 @@ def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
         )
     if not any(len(each.runs) + len(each.set_aside) > 1 for each in verdict.results):
         found.append("No layout ran whole twice, so intervals assume the noise between launches.")
-    for each in shown:
+    for each in _compared(verdict):
         if all(run.measurement and len(run.measurement.steps_s) == 1 for run in each.runs):
             found.append(f"The speed of {each.layout_result.layout} rests on one step a launch.")
     return found
@@ -147,17 +149,22 @@ def _on_barred_layouts(ranking: Ranking) -> list[str]:
         elif each in faster and each.is_memory_climbing:
             found.append(f"{each.layout} cannot win: its memory was still climbing when it ended.")
     if len(found) > _LISTED:
-        found[_LISTED:] = [f"{len(found) - _LISTED} more layouts cannot win, for such reasons."]
+        found[_LISTED:] = [
+            f"{counted(len(found) - _LISTED, 'more layout')} cannot win, for such reasons."
+        ]
     if ranking.losses.faults:
         found.append("If the logged loss depends on the layout, set final.check_loss to false.")
     return found
 
 
 def _on_conditions(ranking: Ranking) -> list[str]:
-    """Notes a search that spanned several invocations, and final runs that do not count."""
+    """Notes a study that spanned several invocations or nodes, and final runs that do not count."""
     found, verdict = [], ranking.verdict
-    if len({each.trial.conditions[0] for each in ranking.ranked}) > 1:
-        found.append("The study ran in several parts. Layouts that ran in two link their times.")
+    if len({run.trial.conditions for run in ranking.runs}) > 1:
+        found.append(
+            "The study ran in parts, on other nodes or before a resume. Layouts that ran in two "
+            "link their times, and speeds are scaled to the last trial's."
+        )
     runs = [run for each in verdict.results for run in each.set_aside] if verdict else []
     if runs:
         numbers = ", ".join(str(number) for number in sorted(run.number for run in runs))
@@ -227,10 +234,6 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
             )
         elif each is ranking.leader and each not in tied:
             found.append(f"{passed_over} a finished study keeps the winner that it named.")
-    if len({run.trial.conditions for run in ranking.runs}) > 1:
-        found.append(
-            "Trials ran on other nodes or before a resume. Speeds are scaled to the last trial's."
-        )
     figures = ranking.figures_of(verdict.winner.trial)
     if (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
         found.append(
@@ -246,9 +249,8 @@ def advice(ranking: Ranking, untried: int) -> list[str]:
     if any(trial.state == "failed" for trial in ranking.trials):
         steps.append("fix the failures listed above")
     if untried:
-        steps.append(
-            f"try more of the {untried} layouts left: `tune resume --keep-going --trials N`"
-        )
+        left = counted(untried, "layout")
+        steps.append(f"try more of the {left} left: `tune resume --keep-going --trials N`")
     if not any(trial.state == "pruned" for trial in ranking.trials):
         return steps
     closed = []
@@ -261,5 +263,6 @@ def advice(ranking: Ranking, untried: int) -> list[str]:
         steps.append(f"allow knobs that save memory: {', '.join(closed)}")
     if job.memory_mib:
         steps.append(f"raise --memory above {job.memory_mib:g} MiB, in a new --study")
-    steps.append(f"use more than {job.gpus} devices, or a smaller model.seq, in a new --study")
+    devices = counted(job.gpus, "device")
+    steps.append(f"use more than {devices}, or a smaller model.seq, in a new --study")
     return steps

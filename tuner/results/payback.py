@@ -7,14 +7,13 @@ from tuner.results.ranking import Ranking
 from tuner.spec.units import span
 from tuner.store.ledger import Ledger
 
+_LEAST_SPEEDUP = 1.001  # less is rounding
+
 
 def study_gpu_hours(ranking: Ranking, spent: Ledger) -> float:
     """The study's GPU-hours: the ledger's total, or its trials' sum if that is more."""
     in_trials_s = sum((t.result and t.result.wall_s) or 0 for t in ranking.trials)
     return max(spent.gpu_hours, in_trials_s * ranking.job.gpus / 3600)
-
-
-_LEAST_SPEEDUP = 1.001  # less is rounding
 
 
 @dataclass(frozen=True)
@@ -37,10 +36,11 @@ class Payback:
             net = run_s / 3600 * job.gpus * saved_an_hour - cost
         return cls(cost / job.gpus / saved_an_hour, net)
 
-    def __str__(self) -> str:
+    def told_in(self, unit: str) -> str:
+        """Says it in a sentence or two. `unit` is what the devices' time is counted in."""
         text = f"The study is paid back after {span(self.hours)} of training"
         if self.net_gpu_hours is None:
             return f"{text}."
         if self.net_gpu_hours < 0:
             return f"{text}, which is longer than the run."
-        return f"{text}. The whole run saves {self.net_gpu_hours:,.1f} GPU-hours beyond that."
+        return f"{text}. The whole run saves {self.net_gpu_hours:,.1f} {unit} beyond that."

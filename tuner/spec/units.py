@@ -40,6 +40,16 @@ def clock(seconds: float) -> str:
     return f"{minutes // 60}:{minutes % 60:02}:{seconds:02}"
 
 
+def counted(count: int, noun: str) -> str:
+    """Formats a count with its noun, as in `1 trial` and `2 trials`."""
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def hours_unit(device: str) -> str:
+    """What the time of a kind of device is counted in."""
+    return "GPU-hours" if device == "cuda" else "rank-hours"
+
+
 def parse_share(text: str) -> float:
     """Parses `5%` or `0.05` into a share that is at least 0 and below 1."""
     number, percent, rest = text.strip().partition("%")

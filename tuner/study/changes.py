@@ -59,7 +59,7 @@ def changes_of(ranking: Ranking) -> list[Change]:
     found = []
     for place, (knobs, after) in enumerate(steps):
         before = path[place]
-        gains = list(_measured_gains(speeds, knobs, before, after, problem.knobs))
+        gains = _measured_gains(speeds, knobs, before, after, problem.knobs)
         if before in speeds and after in speeds:
             gains = [speeds[after] - speeds[before]]
         found.append(
@@ -104,15 +104,13 @@ def _measured_gains(
     before: Layout,
     after: Layout,
     knobs: Sequence[Knob],
-) -> Iterator[float]:
+) -> list[float]:
     """The gain in log speed of each pair of timed layouts that differ in just this change."""
     others = [knob for knob in knobs if knob not in changed]
-    rest = {x: tuple(x[knob] for knob in others) for x in speeds}
-    firsts, seconds = (
-        [x for x in speeds if all(x[knob] == each[knob] for knob in changed)]
-        for each in (before, after)
-    )
-    for first in firsts:
-        for second in seconds:
-            if rest[first] == rest[second]:
-                yield speeds[second] - speeds[first]
+
+    def speeds_with(values: Layout) -> dict[tuple[Value, ...], float]:
+        alike = (x for x in speeds if all(x[knob] == values[knob] for knob in changed))
+        return {tuple(x[knob] for knob in others): speeds[x] for x in alike}
+
+    first, second = speeds_with(before), speeds_with(after)
+    return [second[rest] - first[rest] for rest in first if rest in second]

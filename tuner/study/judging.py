@@ -23,14 +23,13 @@ from tuner.space.switching import Switches
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.profile import FALLBACK_PROFILE, profiles
 from tuner.spec.schema import Spec
+from tuner.spec.units import counted
 from tuner.study.asking import JUDGE_S, Candidate, ask
 
 MOST_CANDIDATES = 4000  # the likeliest; about as many as Megatron judges in the time allowed
-_PROBED, _PAIRS, _MOST_VALUES = (
-    100,
-    3,
-    4,
-)  # layouts looked at, pairs for a value, values of a switch
+_PROBED = 100  # layouts that are looked at, to judge the switches
+_PAIRS = 3  # of layouts, for each value of a switch
+_MOST_VALUES = 4  # of a switch
 _LONGEST_REASON = 300
 
 
@@ -86,7 +85,8 @@ def judged(request: Request, notify: Notify) -> Spec:
     )
     question = trainer.question(line)
     assert question is not None
-    notify(f"The trainer's own checks judge {len(likeliest):,} layouts, for {JUDGE_S} s at most")
+    to_judge = counted(len(likeliest), "layout")
+    notify(f"The trainer's own checks judge {to_judge}, for {JUDGE_S} s at most")
     commands = [_candidate(launch, gpus) for launch in launches]
     facts = ask(line, question, commands, sandbox=command.sandbox).facts
     verdicts = {

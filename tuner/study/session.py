@@ -7,7 +7,6 @@ A request is what the user asked for, and a job is a request with the hardware t
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import psutil
@@ -21,21 +20,14 @@ from tuner.errors import InputError, TuneError
 from tuner.export.script import launch_script, trial_script
 from tuner.rehearsal.launches import why_not
 from tuner.rehearsal.rounds import RehearsingDispatcher, recall
-from tuner.results.ranking import Ranking
 from tuner.search.budget import LimitReachedError, TimeBudget, until
 from tuner.search.loop import Search, SearchEnd
-from tuner.search.running import (
-    BETWEEN_TRIALS,
-    Event,
-    Listener,
-    Notice,
-    Stage,
-    TrialStarted,
-)
+from tuner.search.running import BETWEEN_TRIALS, Event, Listener, Notice, Stage, TrialStarted
 from tuner.search.sampling.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.schema import NEEDS_PROBE
+from tuner.spec.units import counted
 from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
@@ -44,20 +36,13 @@ from tuner.store.ledger import CostMeter, refuse_a_remote_writer
 from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import expected_cost, search_of
+from tuner.study.telling import Summary
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.dispatcher import RayDispatcher
     from tuner.dispatch.ray.survey import Survey
 
 _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
-
-
-@dataclass(frozen=True)
-class Summary:
-    """A study's ranking after one run, and why that run ended."""
-
-    ranking: Ranking
-    ending: SearchEnd
 
 
 def run_study(
@@ -252,13 +237,9 @@ def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> 
     """Tells the user of the spec's cautions, what is being tuned, and the budget."""
     for notice in cautions(job.spec, job.gpus):
         emit(Notice(notice))
-    emit(
-        Notice(
-            f"Tuning {job.spec.name} in {job.precision} on {job.gpus} x {job.hardware.name}, "
-            f"{job.hardware.gpus_per_node} to a node: {len(search.pool.space)} layouts, "
-            f"study {folder.path}"
-        )
-    )
+    devices = f"{job.gpus} x {job.hardware.name}, {job.hardware.gpus_per_node} to a node"
+    space = f"{counted(len(search.pool.space), 'layout')}, study {folder.path}"
+    emit(Notice(f"Tuning {job.spec.name} in {job.precision} on {devices}: {space}"))
     emit(Notice(str(search.time_budget)))
     if not search.study.trials():
         emit(Notice(expected_cost(job, search)))
@@ -279,11 +260,11 @@ def _writing_scripts(job: Job, folder: StudyFolder, emit: Listener) -> Listener:
 
 
 def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: Listener) -> Summary:
-    """Ranks the trials, and writes the launch script if there is a best one."""
+    """Ranks the trials, writes any best one's launch script, and says why the search ended."""
     assert search.ranking_of is not None
     ranking = search.ranking_of(search.study.trials())
-    if best := ranking.best:
-        script = launch_script(ranking, best)
-        if moved := folder.write_script(script):
-            emit(Notice(f"The launch script had been edited; that version is now {moved}"))
-    return Summary(ranking, ending)
+    if ranking.best and (moved := folder.write_script(launch_script(ranking, ranking.best))):
+        emit(Notice(f"The launch script had been edited; that version is now {moved}"))
+    summary = Summary(ranking, ending)
+    emit(Notice(str(summary)))
+    return summary

@@ -1,9 +1,12 @@
 """The sentences that tell how a trial and a search have ended."""
 
+from dataclasses import dataclass
+
 from tuner.records import Trial
 from tuner.results.notes import advice
 from tuner.results.ranking import Ranking
 from tuner.search.loop import SearchEnd
+from tuner.spec.units import counted
 from tuner.store.folder import StudyFolder
 
 
@@ -20,27 +23,36 @@ def outcome_of(trial: Trial, folder: StudyFolder) -> str:
     return f"failed ({trial.outcome}): {trial.result.cause}" + (f"\n    log: {log}" if log else "")
 
 
-def ending_of(ending: SearchEnd) -> str:
-    """Why the search stopped, and what its failures ruled out."""
-    text = f"Stopped: {ending.reason}."
-    if ruled_out := len(ending.candidates.ruled_out):
-        text += f" Running out of memory ruled out {ruled_out} untried layouts."
-    if rejected := len(ending.candidates.rejected):
-        text += f" Other failures ruled out {rejected} that should fail alike."
-    return text
+@dataclass(frozen=True)
+class Summary:
+    """A study's ranking after one run, and why that run ended."""
 
+    ranking: Ranking
+    ending: SearchEnd
 
-def why_no_winner(ranking: Ranking, ending: SearchEnd) -> str:
-    """Why a search ended with no best layout, and what would help."""
-    if ending.is_cut_short or not ranking.trials:
-        return (
-            "time ran out before a layout was measured at the full batch. "
-            "Continue with `tune resume`, in a new allocation or with more --time or --gpu-hours."
-        )
-    if ranking.ranked:
-        return "layouts ran, but none of them can win. The notes above say why."
-    untried, verdict = len(ending.candidates.untried), "no layout ran."
-    if any(trial.state == "pruned" for trial in ranking.trials):
-        verdict = "nothing fits so far." if untried else "nothing fits."
-    steps = advice(ranking, untried)
-    return "\n".join([f"{verdict} What would help:", *(f"  {step}" for step in steps)])
+    def __str__(self) -> str:
+        """Why the search stopped, and what its failures ruled out."""
+        text = f"Stopped: {self.ending.reason}."
+        if ruled_out := len(self.ending.candidates.ruled_out):
+            text += f" Running out of memory ruled out {counted(ruled_out, 'untried layout')}."
+        if rejected := len(self.ending.candidates.rejected):
+            text += f" Other failures ruled out {rejected} that should fail alike."
+        return text
+
+    @property
+    def failure(self) -> str | None:
+        """Why the search ended with no best layout, and what would help. None if it has one."""
+        ranking = self.ranking
+        if ranking.best:
+            return None
+        if self.ending.is_cut_short or not ranking.trials:
+            return (
+                "time ran out before a layout was measured at the full batch. Continue with "
+                "`tune resume`, in a new allocation or with more --time or --gpu-hours."
+            )
+        if ranking.ranked:
+            return "layouts ran, but none of them can win. The notes above say why."
+        untried, verdict = len(self.ending.candidates.untried), "no layout ran."
+        if any(trial.state == "pruned" for trial in ranking.trials):
+            verdict = "nothing fits so far." if untried else "nothing fits."
+        return "\n  ".join([f"{verdict} What would help:", *advice(ranking, untried)])

@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from tuner.cli.display.prose import wrapped
+from tuner.cli.display.console import wrapped
 
 
 @settings(derandomize=True, max_examples=50)

@@ -230,7 +230,7 @@ def test_a_study_is_paid_back_once_the_winner_has_saved_its_cost(samples, net):
     ranking, _ = steady({1: 2, 2: 1}, budget={"samples": samples})
     payback = Payback.of(ranking, Ledger(gpu_hours=1))
     assert (payback.hours, payback.net_gpu_hours) == pytest.approx((1, net))
-    assert ("longer than the run" in str(payback)) == (net == -0.9)
+    assert ("longer than the run" in payback.told_in("GPU-hours")) == (net == -0.9)
 
 
 def test_a_study_that_the_baseline_wins_is_never_paid_back():

@@ -37,9 +37,8 @@ def test_short_steps_are_not_shown_as_whole_ones():
     assert steps_of(RECORDS, "extrapolated").kinds == ("skipped", "warm-up", "short", "short")
 
 
-def test_a_trial_with_no_records_shows_the_steps_that_were_timed_and_no_extrapolated_one():
-    assert steps_of(()) == Steps((3,), ("timed",))
-    assert steps_of((), "extrapolated") == Steps((), ())
+def test_a_trial_with_no_records_shows_no_steps():
+    assert steps_of(()) == steps_of((), "extrapolated") == Steps((), ())
 
 
 records = st.builds(StepRecord, st.floats(0, 1e6), is_applied=st.booleans(), is_timed=st.booleans())

@@ -2,55 +2,52 @@
 
 import json
 import shutil
-from collections.abc import Iterator
 from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
 import typer
 
-from tuner.cli import options
-from tuner.cli.display.prose import echo
-from tuner.cli.options import CLUSTER, option
+from tuner.api.declaring import CHECKS, CLUSTER
+from tuner.api.options import RunOptions, lower
+from tuner.cli.display.console import say
+from tuner.cli.options import JSON
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from tuner.doctor.finding import Finding
 
 _STARTUP_TIMEOUT_S = 120.0
-_CHECKS = "What to check"
+
+
+def _python_path(python: str) -> str:
+    """Parses the name of an interpreter into its absolute path."""
+    from tuner.command.line import is_python
+
+    path = shutil.which(python)
+    if path is None or not is_python(path):
+        raise ValueError(f"{python} is no Python. Give a path such as venv/bin/python")
+    return str(Path(path).absolute())  # not resolved: a venv's Python is a symlink
 
 
 def doctor(
-    study: Annotated[
-        Path | None,
-        option(_CHECKS, "DIR", "Check this study, or where one would go. Default: runs."),
-    ] = None,
-    python: Annotated[
-        str | None,
-        option(_CHECKS, "PATH", "Check the torch of your trainer's Python. Default: tune's own."),
-    ] = None,
-    deep: Annotated[
-        bool,
-        option(
-            _CHECKS,
-            None,
-            "Prove this machine with real training runs, which take minutes, and print a Markdown "
-            "table. It takes no --study, --python or --address.",
-            "--deep",
-        ),
-    ] = False,
-    device: Annotated[
-        Literal["cuda", "cpu"] | None,
-        option(
-            CLUSTER,
-            "cuda|cpu",
-            "Check ranks on GPUs, or on CPU. Default: cuda; with --deep and no GPU, cpu.",
-            case_sensitive=False,
-        ),
-    ] = None,
-    address: options.Address = None,
-    as_json: options.Json = False,
+    study: Path | None = CHECKS.option(
+        "DIR", "Check this study, or where one would go. Default: runs."
+    ),
+    python: str | None = CHECKS.option(
+        "PATH", "Check the torch of your trainer's Python. Default: tune's own.", parse=_python_path
+    ),
+    deep: bool = CHECKS.flag(
+        "Prove this machine with real training runs, which take minutes, and print a Markdown "
+        "table. It takes no --study, --python or --address."
+    ),
+    device: Literal["cuda", "cpu"] | None = CLUSTER.option(
+        "cuda|cpu",
+        "Check ranks on GPUs, or on CPU. Default: cuda; with --deep and no GPU, cpu.",
+        parse=lower,
+    ),
+    address: str | None = RunOptions.address,
+    as_json: bool = JSON,
 ) -> None:
     """Check the installation, the devices, the study folder and the cluster.
 
@@ -61,7 +58,6 @@ def doctor(
 
     spec = Spec(name="doctor", gbs=(1,), trial=TrialLimits(startup_timeout=_STARTUP_TIMEOUT_S))
     request = Request(spec=spec, gpus=1, device=device or "cuda", address=address)
-    checks: Iterator[Finding]
     if deep:
         if study or python or address not in (None, "local"):
             raise InputError(
@@ -75,8 +71,7 @@ def doctor(
         from tuner.doctor.checks import examine
         from tuner.store.folder import StudyFolder
 
-        folder = StudyFolder(study or Path("runs"))
-        checks = examine(request, folder, python and _python_path(python))
+        checks = examine(request, StudyFolder(study or Path("runs")), python)
     if deep and not as_json:
         typer.echo(f"{_row('check', 'result', 'detail')}\n{_row('-' * 15, '-' * 7, '-' * 6)}")
     findings = []
@@ -85,21 +80,11 @@ def doctor(
         if deep and not as_json:
             typer.echo(_as_row(finding))
         elif not as_json:
-            echo(_as_lines(finding))
+            say(_as_lines(finding))
     if as_json:
         typer.echo(json.dumps({"findings": [asdict(finding) for finding in findings]}))
     if any(finding.level == "error" for finding in findings):
         raise typer.Exit(1)
-
-
-def _python_path(python: str) -> str:
-    """Returns the absolute path of the interpreter that --python names."""
-    from tuner.command.line import is_python
-
-    path = shutil.which(python)
-    if path is None or not is_python(path):
-        raise InputError(f"--python: {python} is no Python. Give a path such as venv/bin/python.")
-    return str(Path(path).absolute())  # not resolved: a venv's Python is a symlink
 
 
 def _as_lines(finding: "Finding") -> str:

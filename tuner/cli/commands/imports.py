@@ -2,12 +2,13 @@
 
 import json
 from pathlib import Path
-from typing import Annotated
 
 import typer
 
-from tuner.cli import options
-from tuner.errors import InputError, TuneError
+from tuner.api.declaring import ARGUMENTS, OTHER, REQUIRED
+from tuner.cli.options import CSV, JSON, MARKDOWN
+from tuner.errors import TuneError
+from tuner.spec.units import counted
 
 _MEANINGS = {
     "oom_device": "A device ran out of memory. Use a smaller mbs, recomputation, or more mp or pp.",
@@ -20,33 +21,24 @@ _MEANINGS = {
     "unknown": "It failed, in a way that tune does not know.",
     "none": "No failure shows in this log.",
 }
-_Columns = Annotated[
-    list[str] | None,
-    typer.Option(
-        "--column",
-        metavar="HEADING=COLUMN",
-        help="Say what a table's heading means, as in 'Micro Bsz=mbs', 'Iter=step_ms' or "
-        "'Loss=ignore'. May be repeated.",
-    ),
-]
-_StepTime = Annotated[
-    str | None,
-    typer.Option(metavar="REGEX", help="Read any other log: its group is a step's seconds."),
-]
+_COLUMNS = OTHER.repeated(
+    "HEADING=COLUMN",
+    "Say what a table's heading means, as in 'Micro Bsz=mbs', 'Iter=step_ms' or 'Loss=ignore'. "
+    "May be repeated.",
+)
+_STEP_TIME = OTHER.option("REGEX", "Read any other log: its group is a step's seconds.")
 
 
 def import_(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="Logs, tables, folders; - for stdin.")
-    ],
-    study: Annotated[
-        Path | None, typer.Option(metavar="DIR", help="Add the runs to this study, old or new.")
-    ] = None,
-    columns: _Columns = None,
-    step_time: _StepTime = None,
-    as_csv: options.Csv = False,
-    as_markdown: options.Markdown = False,
-    as_json: options.Json = False,
+    files: tuple[Path, ...] = ARGUMENTS.repeated(
+        "FILE...", "Logs, tables, folders; - for stdin.", default=REQUIRED
+    ),
+    study: Path | None = OTHER.option("DIR", "Add the runs to this study, old or new."),
+    column: tuple[str, ...] = _COLUMNS,
+    step_time: str | None = _STEP_TIME,
+    as_csv: bool = CSV,
+    as_markdown: bool = MARKDOWN,
+    as_json: bool = JSON,
 ) -> None:
     """Read old results: training logs, and tables as they were pasted."""
     from tuner.cli.display.runs import chosen_format, read_and_report_skips, show_runs
@@ -55,18 +47,19 @@ def import_(
     from tuner.store.imported import add_imported
 
     form = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json)
-    read = read_and_report_skips(files, Hints.parse(step_time, columns or ()))
+    read = read_and_report_skips(files, Hints.parse(step_time, column))
     imported = [each for own in read for each in own]
     if study:
         new = add_imported(StudyFolder(study), [each.run for each in imported])
         known = f" It had the other {len(imported) - new} already." * (new < len(imported))
-        typer.echo(f"Added {new} runs to {study}.{known}", err=True)
+        typer.echo(f"Added {counted(new, 'run')} to {study}.{known}", err=True)
     if form != "json":
         # A run from a log has no case name, so it takes its file's.
-        named = ({"case": each.file} if each.steps_s is not None else {} for each in imported)
-        show_runs(
-            [each.run.model_copy(update=n) for each, n in zip(imported, named, strict=True)], form
+        named = (
+            each.run if each.steps_s is None else each.run.model_copy(update={"case": each.file})
+            for each in imported
         )
+        show_runs(list(named), form)
         return
     for each in imported:
         run, where = each.run, {"file": each.file} | ({"line": each.line} if each.line else {})
@@ -76,24 +69,19 @@ def import_(
 
 
 def compare(
-    sources: Annotated[
-        list[Path],
-        typer.Argument(metavar="A [B...]", help="Studies, tables or logs. A is the one to judge."),
-    ],
-    build: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME", help="Take only these builds, in this order. May be repeated."
-        ),
-    ] = None,
-    min_ratio: Annotated[
-        float | None,
-        typer.Option(metavar="R", help="Exit with 1 if A is below this share of another's speed."),
-    ] = None,
-    columns: _Columns = None,
-    step_time: _StepTime = None,
-    as_markdown: options.Markdown = False,
-    as_json: options.Json = False,
+    sources: tuple[Path, ...] = ARGUMENTS.repeated(
+        "A [B...]", "Studies, tables or logs. A is the one to judge.", default=REQUIRED
+    ),
+    build: tuple[str, ...] = OTHER.repeated(
+        "NAME", "Take only these builds, in this order. May be repeated."
+    ),
+    min_ratio: float | None = OTHER.option(
+        "R", "Exit with 1 if A is below this share of another's speed.", limits={"gt": 0, "lt": 1e6}
+    ),
+    column: tuple[str, ...] = _COLUMNS,
+    step_time: str | None = _STEP_TIME,
+    as_markdown: bool = MARKDOWN,
+    as_json: bool = JSON,
 ) -> None:
     """Set studies, tables or builds side by side, case by case."""
     from tuner.cli.display.comparison import show_comparison, to_json
@@ -101,20 +89,17 @@ def compare(
     from tuner.importers.files import Hints
     from tuner.results.comparison import Comparison
     from tuner.results.sides import cases_of, sides_of
-    from tuner.tables.rows import Run
 
     form = chosen_format(markdown=as_markdown, json=as_json)
-    if min_ratio is not None and not 0 < min_ratio < 1e6:
-        raise InputError(f"--min-ratio: must be a number above 0, such as 0.95, not {min_ratio}.")
-    by_source: dict[str, list[Run]] = {}
-    read = read_and_report_skips(sources, Hints.parse(step_time, columns or ()))
+    by_source = {}
+    read = read_and_report_skips(sources, Hints.parse(step_time, column))
     for path, imported in zip(sources, read, strict=True):
         runs = [each.run for each in imported]
         name = str(path)
         while name in by_source:
             name += " again"
         by_source[name] = [run for run in runs if run.source != "imported"] or runs
-    sides = sides_of(by_source, build or ())
+    sides = sides_of(by_source, build)
     comparison = Comparison(list(sides), cases_of(sides))
     failures = [] if min_ratio is None else comparison.below(min_ratio)
     if as_json:
@@ -131,10 +116,10 @@ def compare(
 
 
 def diagnose(
-    logs: Annotated[
-        list[Path], typer.Argument(metavar="LOG...", help="One run's log, or one for each rank.")
-    ],
-    as_json: options.Json = False,
+    logs: tuple[Path, ...] = ARGUMENTS.repeated(
+        "LOG...", "One run's log, or one for each rank.", default=REQUIRED
+    ),
+    as_json: bool = JSON,
 ) -> None:
     """Say why a run failed."""
     from tuner.logs.errors.failures import Classifier

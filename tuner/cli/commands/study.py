@@ -1,19 +1,16 @@
 """The commands that read a study."""
 
 from pathlib import Path
-from typing import Annotated, Literal
 
 import typer
 
-from tuner.cli import options
-from tuner.cli.display.prose import notify
+from tuner.api.options import ExportOptions, ReportOptions
+from tuner.cli.display.console import notify
+from tuner.cli.options import CSV, JSON, MARKDOWN, STUDY
 
 
 def status(
-    study: options.StudyArgument,
-    as_csv: options.Csv = False,
-    as_markdown: options.Markdown = False,
-    as_json: options.Json = False,
+    study: Path = STUDY, as_csv: bool = CSV, as_markdown: bool = MARKDOWN, as_json: bool = JSON
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
     from tuner.api.outputs import has_only_imports, status_json
@@ -26,64 +23,25 @@ def status(
     form, folder = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
     if as_json:
         typer.echo(status_json(folder))
-    elif as_csv or as_markdown or has_only_imports(folder):
+    elif form or has_only_imports(folder):
         show_runs(runs_of_study(folder), form)
     else:
         show_ranking(read_ranking(folder), folder, as_json)
 
 
-def export(
-    context: typer.Context,
-    study: options.StudyArgument,
-    output: options.OutputFile = None,
-    trial: Annotated[
-        int | None, typer.Option(metavar="N", help="Export this complete trial. Default: the best.")
-    ] = None,
-    launcher: Annotated[
-        Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"],
-        typer.Option(
-            case_sensitive=False,
-            metavar="NAME",
-            help="Start the ranks with `torchrun`, `deepspeed`, `slurm`, `pbs` or `sge`; or write "
-            "only `flags`, or `json`. Default: torchrun.",
-        ),
-    ] = "torchrun",
-) -> None:
+def export(options: ExportOptions, study: Path = STUDY) -> None:
     """Write the best layout's launch script. A command after `--` names another trainer for it."""
     from tuner.api import outputs
-    from tuner.store.folder import StudyFolder
 
-    path = None if str(output) in ("-", "/dev/stdout") else output
-    command = options.trainers_command(context)
-    script = outputs.export(StudyFolder(study), path, trial, launcher, command, notify)
-    if path is None:
+    if str(options.output) in ("-", "/dev/stdout"):
+        options.output = None
+    script = outputs.export(study, options, notify)
+    if options.output is None:
         typer.echo(script, nl=False)
 
 
-def report(
-    study: options.StudyArgument,
-    output: Annotated[
-        Path | None,
-        typer.Option(
-            "--output",
-            "-o",
-            metavar="FILE.html",
-            help="Write to this file. Default: report.html in DIR.",
-        ),
-    ] = None,
-    tokens: Annotated[
-        str | None,
-        typer.Option(
-            "--tokens",
-            "--samples",
-            metavar="N",
-            help="Give the run's length, for its days and GPU-hours. Default: the study's, else "
-            "300B tokens or 100M samples.",
-        ),
-    ] = None,
-) -> None:
+def report(options: ReportOptions, study: Path = STUDY) -> None:
     """Write the study as one page, which needs no network."""
     from tuner.api import outputs
-    from tuner.store.folder import StudyFolder
 
-    outputs.report(StudyFolder(study), output, tokens, notify)
+    outputs.report(study, options, notify)

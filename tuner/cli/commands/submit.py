@@ -3,21 +3,18 @@
 import json
 import shlex
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Any, Literal
 
 import typer
 
-from tuner.cli import options
-from tuner.cli.display.prose import notify
-from tuner.cli.options import SCHEDULER, count, option
+from tuner.api.declaring import SCHEDULER
+from tuner.api.options import COMMAND, RunOptions, duration_s, lower
+from tuner.cli.display.console import notify, write_new
+from tuner.cli.options import TakesCommand, given
 from tuner.errors import InputError
 
-if TYPE_CHECKING:
-    from tuner.spec.job import Request
-    from tuner.store.folder import StudyFolder
 
-
-class Submit(options.TakesCommand):
+class Submit(TakesCommand):
     """`submit`, which hands the arguments that it does not know to `run`."""
 
     allow_extra_args = ignore_unknown_options = True
@@ -30,90 +27,70 @@ class Submit(options.TakesCommand):
         return [*own, *handed_on, help_option]
 
 
+def _walltime_s(text: str) -> float:
+    if text.strip().isdecimal():
+        raise ValueError(f"{text} has no unit. Write {text}m for minutes")
+    return duration_s(text)
+
+
 def submit(
     context: typer.Context,
-    scheduler: Annotated[
-        Literal["slurm", "pbs", "sge"],
-        option(
-            SCHEDULER,
-            "NAME",
-            "Write the job for `slurm`, `pbs` or `sge`. Only Slurm's is submitted; the others are "
-            "printed. Default: slurm.",
-            case_sensitive=False,
-        ),
-    ] = "slurm",
-    nodes: Annotated[
-        int | None,
-        count(
-            SCHEDULER,
-            "Ask for this many nodes. Without --gpus-per-node, one trial is spread over them. "
-            "Default: what one trial needs, times --parallel.",
-            2**20,
-        ),
-    ] = None,
-    walltime: Annotated[
-        str | None,
-        option(
-            SCHEDULER,
-            "DURATION",
-            "Limit the job's time, as in 2h or 1:30:00. Default: the study's time budget and five "
-            "minutes, else the scheduler's.",
-        ),
-    ] = None,
-    partition: Annotated[
-        str | None,
-        option(SCHEDULER, "NAME", "Submit to this partition or queue.", "--partition", "--queue"),
-    ] = None,
-    account: Annotated[
-        str | None, option(SCHEDULER, "NAME", "Charge this account or project.")
-    ] = None,
-    directive: Annotated[
-        list[str] | None,
-        option(
-            SCHEDULER, "TEXT", "Add a directive, as in --directive=--qos=high. May be repeated."
-        ),
-    ] = None,
-    only_print: Annotated[
-        bool,
-        option(SCHEDULER, None, "Print the job, and submit nothing.", "--print", "--dry-run"),
-    ] = False,
-    output: Annotated[
-        Path | None,
-        option(
-            SCHEDULER, "FILE", "Write the job to a new file, and submit nothing.", "--output", "-o"
-        ),
-    ] = None,
+    command: tuple[str, ...] = COMMAND,
+    scheduler: Literal["slurm", "pbs", "sge"] = SCHEDULER.option(
+        "NAME",
+        "Write the job for `slurm`, `pbs` or `sge`. Only Slurm's is submitted; the others are "
+        "printed. Default: slurm.",
+        default="slurm",
+        parse=lower,
+    ),
+    nodes: int | None = SCHEDULER.count(
+        "Ask for this many nodes. Without --gpus-per-node, one trial is spread over them. "
+        "Default: what one trial needs, times --parallel.",
+        2**20,
+    ),
+    walltime: float | None = SCHEDULER.option(
+        "DURATION",
+        "Limit the job's time, as in 2h or 1:30:00. Default: the study's time budget and five "
+        "minutes, else the scheduler's.",
+        parse=_walltime_s,
+    ),
+    partition: str | None = SCHEDULER.option(
+        "NAME", "Submit to this partition or queue.", "--partition", "--queue"
+    ),
+    account: str | None = SCHEDULER.option("NAME", "Charge this account or project."),
+    directive: tuple[str, ...] = SCHEDULER.repeated(
+        "TEXT", "Add a directive, as in --directive=--qos=high. May be repeated."
+    ),
+    only_print: bool = SCHEDULER.flag("Print the job, and submit nothing.", "--print", "--dry-run"),
+    output: Path | None = SCHEDULER.option(
+        "FILE", "Write the job to a new file, and submit nothing.", "--output", "-o"
+    ),
 ) -> None:
     """Run a study as a batch job.
 
     The job calls `tune run` with your arguments. Its script and its log go to jobs/ in the study.
     """
     from tuner.api.loading import request_of
-    from tuner.api.options import RunOptions, duration_s
-    from tuner.cli.display.console import write_new
     from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request
 
-    command = options.trainers_command(context)
     words = [*context.args, *(["--", *command] if command else [])]
-    if walltime and walltime.strip().isdecimal():
-        raise InputError(f"--walltime: {walltime} has no unit. Write {walltime}m for minutes.")
-    walltime_s = duration_s(walltime, "--walltime")
-    is_submitted = scheduler == "slurm" and not (output or only_print)
-    directives = tuple(directive or ())
-    wanted = SchedulerRequest(
-        scheduler, nodes, walltime_s, partition, account, directives, is_submitted
-    )
-
     program: Any = context.find_root().command
     of_run = program.commands["run"].make_context("submit", list(words), parent=context.parent)
     # The job asks for the trainer's verdicts itself.
-    request, folder = request_of(options.given(of_run, RunOptions), notify)
+    request, folder = request_of(given(of_run, RunOptions), notify)
     if request.address:
         raise InputError("--address: a job starts a Ray of its own. Use `tune run`, or remove it.")
     check_request(request, is_elsewhere=True)
     folder.refuse_if_taken()
-    script = job_script(wanted, request, folder, _without_capture(words, request, folder))
+    if (trainer := request.spec.trainer) and trainer.captured:  # no job runs the script again
+        own = [word for word in context.args if word not in ("--capture", "--allow-network")]
+        words = [*own, "--study", str(folder.path), "--", *trainer.captured]
+    is_submitted = scheduler == "slurm" and not (output or only_print)
+    wanted = SchedulerRequest(
+        scheduler, nodes, walltime, partition, account, directive, is_submitted
+    )
+    script = job_script(wanted, request, folder, words)
     if output:
         write_new(output, script)
     elif not is_submitted:
@@ -125,14 +102,3 @@ def submit(
         else:
             typer.echo(f"Submitted Slurm job {job}. Its log is {log}")
             typer.echo(f"Watch it with: tune status {shlex.quote(str(folder.path))}")
-
-
-def _without_capture(words: list[str], request: "Request", folder: "StudyFolder") -> list[str]:
-    """`run`'s arguments with the captured command in the script's place, so no job runs that."""
-    trainer = request.spec.trainer
-    if not (trainer and trainer.captured):
-        return words
-    own = [
-        word for word in words[: words.index("--")] if word not in ("--capture", "--allow-network")
-    ]
-    return [*own, "--study", str(folder.path), "--", *trainer.captured]

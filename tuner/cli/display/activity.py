@@ -10,6 +10,7 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
+from tuner.cli.display.console import say
 from tuner.spec.units import clock
 
 SILENCE_S = 30.0  # the longest that a log goes without a line
@@ -42,7 +43,7 @@ class Activity:
     def say(self, text: str, style: str | None = None) -> None:
         """Prints lines that stay."""
         self._said_at = time.monotonic()
-        self._out.print(text, style=style)
+        say(text, style, self._out)
 
     def view(self) -> RenderableType:
         """Returns the live view."""

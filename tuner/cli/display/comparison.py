@@ -1,8 +1,4 @@
-"""A comparison, for people and as JSON.
-
-A side is one of the things compared: a study, a table, or a software variant such as `nightly`. A
-case is one model and layout. A cell is one side's result in one case.
-"""
+"""A comparison, for people and as JSON. `tuner.results.sides` defines its terms."""
 
 import json
 from dataclasses import asdict
@@ -30,7 +26,7 @@ def to_json(comparison: Comparison, failures: list[str]) -> str:
                 for case in comparison.cases
             ],
             "ratios": ratios,
-            "outliers": [asdict(each) | {"mark": each.mark} for each in comparison.outliers],
+            "outliers": [asdict(each) for each in comparison.outliers],
             "only_in": {side: comparison.only_in(side) for side in comparison.sides},
             "below_min_ratio": failures,
         }
@@ -41,15 +37,10 @@ def show_comparison(comparison: Comparison, form: str | None) -> None:
     """Prints the sides case by case, as Markdown if `form` is "markdown" and else as text."""
     sides, shared = comparison.sides, [case for case in comparison.cases if len(case.cells) > 1]
     ratios = {(each.case, each.against): _relative(each) for each in comparison.ratios}
-    marks: dict[tuple[str, str], str] = {}
+    cells = {(case.name, side): _cell(case.cells.get(side)) for case in shared for side in sides}
     for each in comparison.outliers:
         mark = f" ({each.figure} unusually {each.mark}, {each.deviation:+.0%})"
-        marks[each.case, each.side] = marks.get((each.case, each.side), "") + mark
-    cells = {
-        (case.name, side): _cell(case.cells.get(side)) + marks.get((case.name, side), "")
-        for case in shared
-        for side in sides
-    }
+        cells[each.case, each.side] += mark
     if form == "markdown":
         headings = ["case", *sides, *(f"{sides[0]} against {side}" for side in sides[1:])]
         rows = [

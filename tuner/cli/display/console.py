@@ -1,52 +1,80 @@
-"""Helpers with which the commands print text and write files."""
+"""How the commands print sentences and tables. Rich is slow to load, so `--help` goes without."""
 
+import re
+import textwrap
+from collections.abc import Iterable, Sequence
+from itertools import zip_longest
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from rich import box
-from rich.console import Console, JustifyMethod
-from rich.table import Table
-
-from tuner.cli.display.prose import wrapped
 from tuner.errors import InputError
-from tuner.spec.schema import BUILT_IN
+
+if TYPE_CHECKING:
+    from rich.console import Console
+
+_COMMAND = re.compile(r"`[^`]*`|(?<=: )tune [a-z].*")  # stays on one line, to be copied
+_HELD_SPACE = "\0"
+_TEXT_COLUMNS = ("layout", "sweep", "case", "build", "change")  # all others are aligned right
 
 
-class _Console(Console):
-    """Wraps sentences on a terminal. Rich's own wrapping would break paths and commands."""
-
-    def print(self, *objects: Any, **style: Any) -> None:
-        if self.file.isatty():
-            objects = tuple(wrapped(x, self.width) if isinstance(x, str) else x for x in objects)
-        super().print(*objects, **style)
-
-
-def console(*, stderr: bool = False) -> Console:
+def console(*, stderr: bool = False) -> "Console":
     """Returns a console that prints text as it is: no markup, no breaks in paths or commands."""
-    made = _Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+    from rich.console import Console
+
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
     if not made.is_terminal:
         made.width = 200
     return made
 
 
-def table(*headings: str, title: str | None = None) -> Table:
-    """Returns an empty table, with the text columns aligned left and all others right."""
-    made = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, title_justify="left")
-    for heading in headings:
-        is_text = heading in ("layout", "sweep", "case", "build", "change")
-        justify: JustifyMethod = "left" if is_text else "right"
-        made.add_column(heading, justify=justify, no_wrap=not is_text, overflow="fold")
-    return made
+def say(text: str, style: str | None = None, out: "Console | None" = None) -> None:
+    """Prints sentences: wrapped on a terminal, and as they are in a file or a pipe."""
+    out = out or console()
+    out.print(wrapped(text, out.width) if out.file.isatty() else text, style=style)
+
+
+def notify(text: str) -> None:
+    """Prints a notice, apart from a command's result."""
+    say(text, out=console(stderr=True))
+
+
+def wrapped(text: str, columns: int) -> str:
+    """Breaks long lines between words, and keeps their indent. No path or command is broken."""
+
+    def lines_of(line: str) -> str:
+        held = _COMMAND.sub(lambda command: command[0].replace(" ", _HELD_SPACE), line)
+        indent = line[: len(line) - len(line.lstrip(" "))]
+        return textwrap.fill(
+            held, columns, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        ).replace(_HELD_SPACE, " ")
+
+    return "\n".join(lines_of(line) if len(line) > columns else line for line in text.split("\n"))
+
+
+def show_table(
+    headings: Sequence[str], rows: Iterable[Sequence[object]], title: str = "", caption: str = ""
+) -> None:
+    """Prints a table. A cell that is None or missing is blank, and a column of such is left out."""
+    from rich import box
+    from rich.table import Table
+
+    columns: list[Any] = list(zip_longest(headings, *rows))
+    columns = [each for each in columns if any(cell is not None for cell in each[1:])]
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, caption=caption)
+    table.title_justify = table.caption_justify = "left"
+    for heading, *_ in columns:
+        is_text = heading in _TEXT_COLUMNS
+        table.add_column(
+            heading, justify="left" if is_text else "right", no_wrap=not is_text, overflow="fold"
+        )
+    for row in list(zip(*columns, strict=True))[1:]:
+        table.add_row(*(None if cell is None else printable(str(cell)) for cell in row))
+    console().print(table, soft_wrap=False)
 
 
 def printable(text: str) -> str:
     """Replaces unprintable characters, so that a file's text cannot control the terminal."""
     return "".join(each if each.isprintable() else " " for each in text)
-
-
-def trainer_name(kind: str) -> str:
-    """Names a trainer in a sentence, where the built-in one's `trials` would be misread."""
-    return "the built-in trainer" if kind == BUILT_IN else kind
 
 
 def seconds(value: float) -> str:

@@ -12,12 +12,13 @@ import typer
 from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
 from tuner.adapters.torchtitan.reading import RECOMPUTE_WORDS
-from tuner.cli.display.console import trainer_name
-from tuner.cli.display.prose import notify
+from tuner.cli.display.console import notify
+from tuner.cli.display.plan import trainer_name
 from tuner.command.launch import Launch
 from tuner.cost.plan import USUAL_TRIALS
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
+from tuner.spec.units import counted
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
 
@@ -31,9 +32,9 @@ def show_commands(request: Request, as_json: bool) -> None:
     baseline = baseline and baseline.effective()
     layouts = sorted(enumerate_layouts(problem), key=lambda layout: layout.effective() != baseline)
     notify(
-        f"{len(layouts):,} layouts for {trainer_name(job.spec.trainer_kind)}, with "
-        f"{problem.gpus_per_node} devices to a node. A search would run {job.spec.budget.trials} "
-        "at most, each once for every rank."
+        f"{counted(len(layouts), 'layout')} for {trainer_name(job.spec.trainer_kind)}, with "
+        f"{counted(problem.gpus_per_node, 'device')} to a node. A search would run "
+        f"{job.spec.budget.trials} at most, each once for every rank."
     )
     for notice in cautions(job.spec, job.gpus):
         notify(notice)

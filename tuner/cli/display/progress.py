@@ -6,7 +6,7 @@ import typer
 
 from tuner.cli import STARTED
 from tuner.cli.display.activity import Activity, Task, showing
-from tuner.cli.display.console import console, seconds
+from tuner.cli.display.console import console, notify, say, seconds
 from tuner.cli.display.ranking import show_ranking
 from tuner.errors import TuneError
 from tuner.records import Phase
@@ -14,29 +14,28 @@ from tuner.search.running import Event, Notice, Stage, Stepped, TrialEnded, Tria
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 from tuner.study.session import run_study
-from tuner.study.telling import ending_of, outcome_of, why_no_winner
+from tuner.study.telling import outcome_of
 
 
 def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
     """Runs a study with live progress and prints its ranking. Raises if it has no best layout."""
-    notices, progress = console(stderr=True), None
+    progress = None
     resume = f"tune resume {shlex.quote(str(folder.path))}"
     try:
-        with showing(notices, "opening the study") as activity:
+        with showing(console(stderr=True), "opening the study") as activity:
             progress = Progress(activity, folder)
             summary = run_study(request, folder, progress, STARTED)
     except KeyboardInterrupt:
-        notices.print("Interrupted." + f" Continue with: {resume}" * folder.holds_a_study())
+        notify("Interrupted." + f" Continue with: {resume}" * folder.holds_a_study())
         raise typer.Exit(130) from None
     except (TuneError, OSError):
         if progress and progress.phase:
-            notices.print(f"Stopped. Every finished trial is saved. Continue with: {resume}")
+            notify(f"Stopped. Every finished trial is saved. Continue with: {resume}")
         raise
-    notices.print(ending_of(summary.ending))
     show_ranking(summary.ranking, folder, as_json)
-    if summary.ranking.best is None:
-        raise TuneError(why_no_winner(summary.ranking, summary.ending))
-    (notices if as_json else console()).print(f"Launch script: {folder.script}")
+    if summary.failure:
+        raise TuneError(summary.failure)
+    (notify if as_json else say)(f"Launch script: {folder.script}")
 
 
 class Progress:

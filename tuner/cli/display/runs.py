@@ -5,7 +5,7 @@ from pathlib import Path
 
 import typer
 
-from tuner.cli.display.console import console, printable, table
+from tuner.cli.display.console import notify, printable, show_table
 from tuner.cost.cases import Case, case_of_row, profile_of_row
 from tuner.cost.engines import has_engine
 from tuner.errors import InputError
@@ -50,15 +50,10 @@ def show_runs(runs: Sequence[Run], form: str | None) -> None:
     """Prints runs in the `form` "csv" or "markdown", and else as a terminal table."""
     if form == "csv":
         typer.echo(to_csv(runs), nl=False)
-        return
-    headings, rows = to_cells(runs)
-    if form == "markdown":
-        typer.echo(markdown_table(headings, rows), nl=False)
-        return
-    listed = table(*map(printable, headings))
-    for row in rows:
-        listed.add_row(*map(printable, row))
-    console().print(listed, soft_wrap=False)
+    elif form == "markdown":
+        typer.echo(markdown_table(*to_cells(runs)), nl=False)
+    else:
+        show_table(*to_cells(runs))
 
 
 def read_cases(
@@ -79,10 +74,8 @@ def read_cases(
                 f"{path}: gpu: there is no profile for {gpu!r}. Give --hardware with a file of "
                 f"its figures, or with the nearest of: {', '.join(profiles())}."
             )
-        typer.echo(
-            f"There is no profile for {gpu!r}; starting from {FALLBACK_PROFILE}'s rates.", err=True
-        )
+        notify(f"There is no profile for {gpu!r}; starting from {FALLBACK_PROFILE}'s rates.")
     for name in dict.fromkeys(row.framework for row in rows):
         if name and not has_engine(name.lower()):
-            typer.echo(f"The trainer {name!r} is not known; using the general constants.", err=True)
+            notify(f"The trainer {name!r} is not known; using the general constants.")
     return rows, [case_of_row(row, profile) for row in rows]
