@@ -115,6 +115,8 @@ class Speeds:
             gaps = np.array([self._means[:, whole] - self._means[:, own] for own, whole in pairs])
             self._means[:, quick] += gaps.mean(axis=0)[:, None]
             self._own[:, quick] += gaps.var(axis=0)[:, None]
+            links = [self._shared[:, whole] - self._shared[:, own] for own, whole in pairs]
+            self._shared[:, quick] += np.mean(links, axis=0)[:, None]
 
     def mean(self, layout: Layout) -> float:
         """A layout's log speed."""

@@ -110,8 +110,7 @@ def test_an_interrupted_final_goes_on_and_until_then_nothing_extrapolated_is_bes
         so_far = Ranking(job_with(), tuple(study.trials()), study.ending)
         assert (so_far.verdict, so_far.best is None) == (None, cut_at == 3)
     ranking, _ = run_search(job_with(), result, study)
-    # mbs 4 ran only before the resumes, which leaves its speed in enough doubt to run it again.
-    assert (confirmed(ranking), ranking.best.layout.mbs) == ([1, 1, 2, 2, 2, 1, 4, 4], 1)
+    assert (confirmed(ranking), ranking.best.layout.mbs) == ([1, 1, 2, 2, 2, 1], 1)
     assert sum("The study ran in parts" in note for note in notes(ranking)) == 1
 
 
