@@ -11,7 +11,9 @@ from tuner.adapters.base import Purpose, Trainer
 from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.adapters.specs import load_spec
 from tuner.command.launch import Launch
-from tuner.dispatch.ray.cluster import connect
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.survey import survey
+from tuner.dispatch.trial.runner import TrialRunner
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Terms
 from tuner.records import Measurement, Trial
@@ -48,12 +50,10 @@ def cpu_job(spec: Spec, ranks: int, *, shorten: bool) -> Job:
 
 @contextmanager
 def cpu_ranks(ranks: int, trainer: Trainer, surveyed: Spec | None = None) -> Iterator[Measure]:
-    request = Request(spec=surveyed or tiny_spec(), gpus=ranks, device="cpu", address="local")
+    request = Request(spec=surveyed or tiny_spec(), gpus=ranks, device="cpu")
     numbers = count()
-    with connect(request) as cluster, tempfile.TemporaryDirectory() as scratch:
-        from tuner.dispatch.ray.gang import Gang
-        from tuner.dispatch.ray.survey import survey
-        from tuner.dispatch.trial.runner import TrialRunner
+    with LocalGang(ranks=ranks) as gang, tempfile.TemporaryDirectory() as scratch:
+        hardware = survey(gang, trainer, request).hardware
 
         def measure(spec: Spec, layout: Layout) -> Measurement:
             job = Job.of(request.model_copy(update={"spec": spec}), hardware)
@@ -63,11 +63,4 @@ def cpu_ranks(ranks: int, trainer: Trainer, surveyed: Spec | None = None) -> Ite
                 raise SystemExit(f"{layout} failed: {result.cause}")
             return result.measurement
 
-        gang = Gang(request, cluster, ranks)
-        try:
-            gang.place(set(), lambda: True)
-            gang.check_installations()
-            hardware = survey(gang, trainer, request).hardware
-            yield measure
-        finally:
-            gang.release()
+        yield measure

@@ -13,7 +13,6 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import replace
 from itertools import cycle, islice
 from pathlib import Path
@@ -23,12 +22,10 @@ from memory import FAMILIES, RANKS, draw
 
 from tuner.adapters.registry import problem_of, trainer_of
 from tuner.adapters.specs import load_spec
-from tuner.doctor.deep.ranks import LocalRanks
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.trial.recorder import Recorder
 from tuner.knobs.layout import Layout
-from tuner.logs.own import OwnLog
 from tuner.logs.readings import Peak
-from tuner.probe.peaks import MARK
-from tuner.rehearsal.local import LocalDevices
 from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.schema import Spec
@@ -75,17 +72,20 @@ def trainer_cases(rng: random.Random, folder: Path) -> Iterator[Case]:
         yield spec, rng.choice(layouts), f"{family} {spec.precision} {engine}"
 
 
-def real_peak_mib(spec: Spec, layout: Layout, ranks: LocalRanks) -> float:
-    job = cpu_job(spec, RANKS, shorten=False)
+def real_peak_mib(spec: Spec, layout: Layout, gang: LocalGang) -> float:
+    job, run = cpu_job(spec, RANKS, shorten=False), Recorder(gang, spec.trial)
+    launch = trainer_of(spec).launch(job, layout, "export" if spec.trainer else "search")
+    # The launch's variables go to each rank, so that one rank server serves all layouts.
+    rank_env = {**launch.defaults, **launch.env, **launch.rank_env}
+    if spec.trainer:
+        launch = replace(launch, preload="_counted_ranks", env={}, defaults={}, rank_env=rank_env)
+    if failure := run.run(launch):
+        raise SystemExit(f"{layout}: {failure.cause}")
     if spec.trainer is None:
-        logs = ranks.run(trainer_of(spec).launch(job, layout, "search"), RANKS)
-        readings = (each for line in logs[0] for each in OwnLog().read(line))
-        return max(each.alloc_mib or 0 for each in readings if isinstance(each, Peak))
-    launch = trainer_of(spec).launch(job, layout, "export")
-    launch = replace(launch, preload="_counted_ranks", rank_env={**launch.env, **launch.rank_env})
+        return max(each.alloc_mib or 0 for each in run.found(Peak))
     peaks = [
-        max(json.loads(line.removeprefix(MARK))[0] for line in log if line.startswith(MARK))
-        for log in ranks.run(launch, RANKS).values()
+        max(each["alloc_mib"] for each in run.reports[rank] if each["event"] == "peak")
+        for rank in range(RANKS)
     ]
     if min(peaks) < 0.995 * max(peaks):
         print("the real ranks differ:", *(f"{peak:.2f}" for peak in peaks))
@@ -104,14 +104,14 @@ def main() -> int:
     cases, errors = built_in_cases if args.trainer == "built-in" else trainer_cases, []
     with (
         tempfile.TemporaryDirectory() as scratch,
-        closing(LocalRanks(dict(os.environ), 600)) as ranks,
-        closing(LocalDevices([])) as devices,
+        LocalGang(ranks=RANKS) as ranks,
+        LocalGang(ranks=RANKS) as devices,
         ThreadPoolExecutor(1) as beside,
     ):
         drawn = cases(random.Random(args.seed), Path(scratch))
         for spec, layout, about in islice(drawn, args.skip, args.layouts):
             real = beside.submit(real_peak_mib, spec, layout, ranks)
-            (found,) = rehearse(cpu_job(spec, RANKS, shorten=True), [layout], devices, RANKS)
+            (found,) = rehearse(cpu_job(spec, RANKS, shorten=True), [layout], devices)
             if found.mem_alloc_mib is None:
                 raise SystemExit(f"{layout}; {about}: {found}")
             peak_mib = real.result()

@@ -6,12 +6,13 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import closing
 from pathlib import Path
 
 from tuner.command.launch import Launch
-from tuner.rehearsal.local import LocalDevices
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.trial.recorder import Recorder
 from tuner.sandbox.hold import OVERLAY, Hold, kind_here
+from tuner.spec.schema import TrialLimits
 
 STEPS, SAMPLES, SAMPLE_BYTES = 300, 32, 110_000  # a sample is the size of ImageNet's mean JPEG
 # Each step opens files that this process has never seen, and runs a small model on them.
@@ -35,12 +36,13 @@ for step in map(int, sys.stdin):
 
 
 def added_to_a_launch_s() -> float:
-    with closing(LocalDevices([])) as here:
+    with LocalGang() as gang:
 
         def took_s(hold: Hold | None) -> float:
             began = time.perf_counter()
-            assert here.run(Launch(("true",), hold=hold), 60)[0] == 0
-            here.run(Launch(("true",)), 60)  # it waits until the last one's files are removed
+            # The second waits until the first one's files are removed.
+            for launch in (Launch(("true",), hold=hold), Launch(("true",))):
+                assert Recorder(gang, TrialLimits()).run(launch) is None
             return time.perf_counter() - began
 
         return statistics.median(took_s(Hold()) - took_s(None) for _ in range(21))

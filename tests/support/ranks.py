@@ -3,12 +3,13 @@
 import os
 import socket
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tuner.command.launch import File, Launch, Python
-from tuner.dispatch.node.keeper import SupervisedProcess
-from tuner.dispatch.node.messages import Exited, Finished, NodeTask, Output, Reported, Stop
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.trial.recorder import Recorder
+from tuner.spec.schema import TrialLimits
 
 ROOT = Path(__file__).parents[2]
 
@@ -30,31 +31,24 @@ def free_port():
         return probe.getsockname()[1]
 
 
+class Logs(defaultdict):
+    def write(self, rank, data):
+        self[rank] += data.decode(errors="replace")
+
+
 class Ranks:
     def __init__(self, **changes):
         env = {"DS_ACCELERATOR": "cpu", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
-        self.server = SupervisedProcess(
-            "tuner.dispatch.node.rank_server", os.environ | env | changes
-        )
+        self.gang, self._env = LocalGang(), os.environ | env | changes
 
     def run(self, count, launch, timeout_s=120):
-        channel = self.server.channel
-        channel.send(NodeTask(launch, 0, count, count, "127.0.0.1", free_port(), str(ROOT)))
-        statuses, logs, reports = {}, defaultdict(str), defaultdict(list)
-        while True:
-            if not channel.poll(timeout_s):
-                channel.send(Stop())
-            match channel.recv():
-                case Output(rank, data):
-                    logs[rank] += data.decode(errors="replace")
-                case Reported(rank, report):
-                    reports[rank].append(report)
-                case Exited(rank, status):
-                    statuses[rank] = status
-                    if status:
-                        channel.send(Stop())
-                case Finished():
-                    return Ended(statuses, logs, reports)
+        """Only a held launch keeps its own variables, as others would start the server anew."""
+        env = self._env | (launch.env if launch.hold else {})
+        launch = replace(launch, env=env, defaults={}, directory=launch.directory or str(ROOT))
+        limits, logs = TrialLimits(startup_timeout=timeout_s, step_timeout=timeout_s), Logs(str)
+        self.gang.ranks_per_node = count
+        (run := Recorder(self.gang, limits, logs=logs)).run(launch)
+        return Ended(run.statuses, logs, run.reports)
 
     def run_trainer(self, count, module, arguments):
         """`module` takes the built-in trainer's flags."""
@@ -64,7 +58,7 @@ class Ranks:
         return ended
 
     def close(self):
-        self.server.close()
+        self.gang.release()
 
 
 def flags(**settings):

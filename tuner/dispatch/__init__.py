@@ -1,1 +1,1 @@
-"""Running trials on a Ray cluster."""
+"""Running launches on this machine or on a Ray cluster, and following them to their end."""

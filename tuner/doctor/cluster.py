@@ -3,29 +3,20 @@
 A gang is a set of devices that are reserved together, with one rank on each.
 """
 
-import json
 import sys
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from functools import partial
-from typing import TYPE_CHECKING
 
 from tuner.adapters.registry import trainer_of
-from tuner.command.launch import Launch, Python
 from tuner.dispatch.ray.cluster import RESOURCE, connect
-from tuner.doctor import memlock
 from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import PYTHON_FIX
 from tuner.doctor.installation import missing_for_training
+from tuner.doctor.memlock import Memlock, check_memlock
 from tuner.doctor.sandbox import check_sandbox
 from tuner.errors import TuneError
-from tuner.logs.readings import Fact, Reader, Reading
-from tuner.sandbox.hold import KINDS
+from tuner.sandbox.hold import kind_here
 from tuner.spec.job import Hardware, Request
 from tuner.spec.schema import Command
-
-if TYPE_CHECKING:
-    from tuner.dispatch.ray.gang import Gang
 
 _FIX = "Fix it, or keep that node out of the cluster."
 
@@ -66,19 +57,16 @@ def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Fi
         each = min(counts) if request.device == "cuda" else 1
         whole = request.model_copy(update={"gpus": each * len(counts), "gpus_per_node": each})
         allocator = GangAllocator(whole, cluster, trainer_of(whole.spec), notify)
-        gang = allocator.new_gang()
-        try:
+        with allocator.new_gang() as gang:
             allocator.recruit(gang, is_needed=True)
             assert allocator.first is not None
             yield _describe(allocator.first.hardware, len(counts))
-            kinds = _said_by_hosts(gang, whole, "tuner.sandbox", "sandbox: ")
-            yield from check_sandbox({k: v if v in KINDS else None for k, v in kinds.items()})
+            # Ranks get their limits from Ray or slurmd, as the agents do, and not from this shell.
+            kinds = gang.ask(lambda _: kind_here())
+            yield from check_sandbox({node.host: kind for node, kind in kinds.items()})
             if request.device == "cuda":
-                said = _said_by_hosts(gang, whole, memlock.__name__, memlock.MARK)
-                limits = {host: memlock.Memlock(**json.loads(x)) for host, x in said.items()}
-                yield memlock.check_memlock(limits)
-        finally:
-            gang.release()
+                limits = gang.ask(lambda _: Memlock.here())
+                yield check_memlock({node.host: limit for node, limit in limits.items()})
 
 
 def _describe(hardware: Hardware, nodes: int) -> Finding:
@@ -90,30 +78,3 @@ def _describe(hardware: Hardware, nodes: int) -> Finding:
     software = ", ".join(map(" ".join, hardware.software.items()))
     detail = f"an all-reduce ran on {nodes} nodes, all with {devices} and {software}"
     return Finding("cluster", "ok", detail)
-
-
-@dataclass
-class _MarkedLog(Reader):
-    """Reads what follows `mark` on a line."""
-
-    mark: str
-
-    def read(self, line: str) -> Iterator[Reading]:
-        if line.startswith(self.mark):
-            yield Fact(self.mark, line.removeprefix(self.mark))
-
-
-def _said_by_hosts(gang: "Gang", request: Request, module: str, mark: str) -> dict[str, str]:
-    """Runs a module as the ranks, which get their limits from Ray or slurmd and not this shell."""
-    from tuner.dispatch.trial.supervise import Supervisor
-
-    hosts: dict[str, str] = {}
-
-    def collect(rank: int, reading: Reading) -> None:
-        if isinstance(reading, Fact):
-            hosts[gang.node_of(rank).host] = str(reading.value).strip()
-
-    supervisor = Supervisor(gang, partial(_MarkedLog, mark), request.spec.trial, None, collect)
-    if failure := supervisor.run(Launch((Python(), "-P", "-m", module))):
-        raise TuneError(failure.cause)
-    return dict(sorted(hosts.items()))

@@ -1,18 +1,12 @@
-"""Checking the locked-memory limit, `ulimit -l`, which matters for InfiniBand.
+"""Checking the locked-memory limit, `ulimit -l`, which matters for InfiniBand."""
 
-Run as a module, it prints the limit of its own process.
-"""
-
-import json
 import resource
-import sys
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 
 from tuner.doctor.finding import Finding
 
-MARK = "[memlock] "
 _ADAPTERS = Path("/dev/infiniband")
 # NVIDIA asks for no limit. Distributions set 64 KiB to 64 MiB, and some sites many gigabytes.
 _ENOUGH_KIB = 4 * 2**20
@@ -51,7 +45,3 @@ def check_memlock(hosts: Mapping[str, Memlock]) -> Finding:
     if any(each.has_infiniband for each in hosts.values()):
         return Finding("memlock", "ok", f"`ulimit -l` is enough for InfiniBand on {where}")
     return Finding("memlock", "ok", f"no InfiniBand on {where}, so `ulimit -l` does not matter")
-
-
-if __name__ == "__main__":
-    sys.stdout.write(f"{MARK}{json.dumps(asdict(Memlock.here()))}\n")

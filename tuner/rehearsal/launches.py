@@ -28,16 +28,6 @@ def why_not(spec: Spec) -> str | None:
     return rehearsing(spec).refusal
 
 
-def why_not_layout(spec: Spec, layout: Layout) -> str | None:
-    """The reason that this layout cannot be rehearsed although others can, if there is one."""
-    return rehearsing(spec).refuses(layout)
-
-
-def is_trusted(spec: Spec) -> bool:
-    """False if the trainer's rehearsals may rule nothing out."""
-    return rehearsing(spec).is_trusted
-
-
 def rehearsing(spec: Spec) -> Rehearsing:
     """How the spec's trainer is rehearsed."""
     return trainer_of(spec).rehearsing(spec)

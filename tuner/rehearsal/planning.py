@@ -1,26 +1,23 @@
 """`tune plan --rehearse`: the likeliest layouts rehearsed on this machine, and ranked again."""
 
 import os
-import sys
 from collections.abc import Callable, Sequence
-from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 import psutil
 
-from tuner.adapters.registry import trainer_named
+from tuner.adapters.registry import trainer_named, trainer_of
 from tuner.command.hiding import referenced_secrets
-from tuner.command.shell import speed_variables
 from tuner.cost.forecast import Forecast
 from tuner.cost.memory.peak import Tensors
 from tuner.cost.plan import Plan
+from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.node.gpus import offered_gpus, visible_gpus
+from tuner.dispatch.survey import survey
 from tuner.errors import InputError, TuneError
 from tuner.knobs.layout import Layout
-from tuner.logs.readings import DeviceReport
-from tuner.rehearsal.launches import is_trusted, why_not, why_not_layout
-from tuner.rehearsal.local import LocalDevices
+from tuner.rehearsal.launches import rehearsing, why_not
 from tuner.rehearsal.running import rehearse
 from tuner.search.sampling.memory_posterior import MemoryPosterior
 from tuner.search.sampling.rehearsed import Rehearsed
@@ -45,17 +42,18 @@ def rehearsed_plan(plan: Plan, count: int, notify: Notify) -> Plan:
     gpus = _free_gpus(spec) if profile.kind == "cuda" else []
     at_once = len(gpus) or _cpu_slots(float(plan.forecast.needed_mib[places].max()))
     request = Request(spec=spec, gpus=plan.problem.gpus, device=profile.kind)
-    with closing(LocalDevices(gpus)) as devices:
-        found = devices.survey(request)
+    with LocalGang(gpus) as gang:
+        found = survey(gang, trainer_of(spec), request).hardware
         job = Job.of(request, _hardware(plan, found))
         notify(f"Rehearsing {len(layouts)} of the layouts on {found.name}, {at_once} at a time")
-        rehearsals = rehearse(job, layouts, devices, at_once)
+        gang.ranks_per_node = at_once
+        rehearsals = rehearse(job, layouts, gang)
     rehearsals = [_on_the_planned_device(each, plan, found) for each in rehearsals]
     for each in rehearsals:
         notify(f"  {each.layout}: {each}")
     if all(each.outcome == "failed" for each in rehearsals):
         raise TuneError("no rehearsal ran. Fix the cause above, or plan without --rehearse.")
-    if not is_trusted(spec):
+    if not rehearsing(spec).is_trusted:
         notify("This trainer's rehearsals have not been checked on a GPU, so they change no rank")
     return ranked_again(plan, rehearsals)
 
@@ -90,7 +88,7 @@ def _likeliest(plan: Plan, count: int, notify: Notify) -> list[int]:
     excess = np.maximum(1, forecast.needed_mib / forecast.limit_mib)
     chosen, reasons = list[int](), list[str]()
     for place in np.argsort(excess, kind="stable").tolist():
-        if reason := why_not_layout(spec, plan.layouts[place]):
+        if reason := rehearsing(spec).refuses(plan.layouts[place]):
             reasons.append(reason)
         elif len(chosen := [*chosen, place]) == count:
             break
@@ -129,7 +127,7 @@ def _cpu_slots(needed_mib: float) -> int:
     return min(room, len(os.sched_getaffinity(0)))
 
 
-def _hardware(plan: Plan, found: DeviceReport) -> Hardware:
+def _hardware(plan: Plan, found: Hardware) -> Hardware:
     """The planned nodes, with the software that is installed here."""
     spec, profile = plan.problem.spec, plan.setting.profile
     if spec.trainer and trainer_named(spec.trainer.kind).needs_probe(spec) and not found.has_probe:
@@ -142,15 +140,15 @@ def _hardware(plan: Plan, found: DeviceReport) -> Hardware:
         memory_mib=profile.memory,
         gpus_per_node=plan.problem.gpus_per_node,
         default_precision=profile.precision,
-        python=sys.executable,
-        software=dict(found.software),
+        python=found.python,
+        software=found.software,
         profile=profile,
-        shell=speed_variables(os.environ),
+        shell=found.shell,
         has_probe=found.has_probe,
     )
 
 
-def _on_the_planned_device(rehearsal: Rehearsal, plan: Plan, found: DeviceReport) -> Rehearsal:
+def _on_the_planned_device(rehearsal: Rehearsal, plan: Plan, found: Hardware) -> Rehearsal:
     """Running out of memory says nothing about a device that is larger than the one at hand."""
     setting = plan.setting
     planned_mib = min(setting.profile.memory or np.inf, setting.cap_mib or np.inf)

@@ -10,10 +10,11 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 from tuner.dispatch.base import OnStep
+from tuner.dispatch.gang import Gang
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Terms
 from tuner.records import Outcome, Phase, Result, Trial
-from tuner.rehearsal.launches import fullest_ranks, is_trusted, why_not, why_not_layout
+from tuner.rehearsal.launches import fullest_ranks, rehearsing, why_not
 from tuner.rehearsal.running import DevicesLostError, rehearse
 from tuner.search.loop import Search
 from tuner.search.running import BETWEEN_TRIALS, Listener, Notice, Stage
@@ -24,7 +25,6 @@ from tuner.store.rehearsals import Rehearsal, read_rehearsals, write_rehearsals
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.dispatcher import RayDispatcher
-    from tuner.dispatch.ray.gang import Gang
 
 # After the opening, a pick that is this likely to fit gets its trial at once.
 _SURE, _SURE_IF_ASKED = 0.9, 0.99
@@ -49,7 +49,7 @@ class RehearsingDispatcher:
         emit: Listener,
     ) -> None:
         self._dispatcher, self._search, self._job = dispatcher, search, job
-        self._folder, self._emit = folder, emit
+        self._folder, self._emit, self._how = folder, emit, rehearsing(job.spec)
         self._done = list(read_rehearsals(folder))
         self._round: Future[list[Rehearsal]] | None = None
         self._is_asked = job.spec.trial.rehearse is True
@@ -96,7 +96,8 @@ class RehearsingDispatcher:
         if reason or spec.trial.rehearse is False:
             return False
         has_only_failed = self._done and all(each.outcome == "failed" for each in self._done)
-        return self._is_asked or bool(is_trusted(spec) and job.usable_mib() and not has_only_failed)
+        may_pay = self._how.is_trusted and job.usable_mib() and not has_only_failed
+        return self._is_asked or bool(may_pay)
 
     def _due(self) -> list[Layout]:
         """The layouts of the round to run before the next trial; none if it should start now."""
@@ -107,13 +108,13 @@ class RehearsingDispatcher:
         left = search.pool.candidates(trials)
         if is_opening and left.untried:
             sampler.offer(left.untried, trials)
-        elif left.urgent or not (left.untried and is_trusted(job.spec)):
+        elif left.urgent or not (left.untried and self._how.is_trusted):
             return []  # the user's own layout, and a second try, run whatever a rehearsal says
         prospects = sampler.prospects()
         seen = {each.layout for each in self._done if each.outcome != "failed" or not is_opening}
 
         def is_open(layout: Layout) -> bool:
-            return layout not in seen and not why_not_layout(job.spec, layout)
+            return layout not in seen and not self._how.refuses(layout)
 
         pick, chance = prospects[0]
         if chance < _HOPELESS and not (is_opening and self._is_asked):
@@ -130,12 +131,12 @@ class RehearsingDispatcher:
                 free, failures = free - ranks, failures + 1 - chance
         return chosen if self._is_asked or was_wrong or failures >= 1 else []
 
-    def _run(self, layouts: Sequence[Layout], gang: "Gang") -> list[Rehearsal]:
+    def _run(self, layouts: Sequence[Layout], gang: Gang) -> list[Rehearsal]:
         """Runs a round, in the gang's thread."""
         folders = {x: self._folder.rehearsal(n) for n, x in enumerate(layouts, len(self._done))}
         for folder in folders.values():
             folder.mkdir(parents=True, exist_ok=True)
-        rehearsals = rehearse(self._job, layouts, gang, self._job.gpus, folders)
+        rehearsals = rehearse(self._job, layouts, gang, folders)
         if any(each.outcome == "oom" for each in rehearsals) and (trouble := gang.trouble()):
             raise DevicesLostError(str(trouble))
         return rehearsals

@@ -1,17 +1,18 @@
 """Runs rehearsals side by side, one rank on each device."""
 
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Protocol
 
-from tuner.command.launch import Launch
-from tuner.dispatch.node.messages import Exited, Lost, NodeMessage, Output, Reported
+from tuner.adapters.registry import trainer_of
+from tuner.dispatch.gang import Gang
+from tuner.dispatch.trial.recorder import Recorder
+from tuner.dispatch.trial.supervise import follow
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.errors import TuneError
 from tuner.knobs.layout import Layout
 from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, shared_part
-from tuner.rehearsal.reading import RankReader
+from tuner.rehearsal.reading import rehearsal_of
 from tuner.spec.job import Job
 from tuner.store.rehearsals import Rehearsal
 
@@ -20,80 +21,33 @@ class DevicesLostError(TuneError):
     """The rehearsals were interrupted, or their node was lost. They have shown nothing."""
 
 
-class Devices(Protocol):
-    """A `Gang`, or this machine's devices. A message's rank is the index of its device."""
-
-    interrupted: threading.Event
-
-    @property
-    def is_running(self) -> bool:
-        """True while some launch has not finished."""
-
-    def start(self, launch: Launch, solos: Sequence[Launch]) -> list[NodeMessage]:
-        """Starts each of `solos` on a device of its own. `launch` is what they share."""
-
-    def poll(self) -> list[NodeMessage]:
-        """Waits briefly, and returns the new messages."""
-
-    def stop(self) -> Iterable[NodeMessage]:
-        """Ends what still runs, and yields its last messages."""
-
-
 def rehearse(
-    job: Job,
-    layouts: Sequence[Layout],
-    devices: Devices,
-    count: int,
-    log_folders: Mapping[Layout, Path] | None = None,
+    job: Job, layouts: Sequence[Layout], gang: Gang, folders: Mapping[Layout, Path] | None = None
 ) -> list[Rehearsal]:
-    """Rehearses the fullest stages of each layout, on `count` devices at a time."""
+    """Rehearses the fullest stages of each layout, a gang at a time. `folders` take the logs."""
     ranks = [(layout, rank) for layout in layouts for rank in fullest_ranks(job, layout)]
-    logs = {layout: TrialLogs(folder) for layout, folder in (log_folders or {}).items()}
     stages: list[Rehearsal] = []
-    try:
-        for first in range(0, len(ranks), count):
-            stages += _at_once(job, ranks[first : first + count], devices, logs)
-    finally:
-        for each in logs.values():
-            each.close(cited_rank=0)
+    for first in range(0, len(ranks), gang.size):
+        stages += _at_once(job, ranks[first : first + gang.size], gang, folders)
     return [_worst([each for each in stages if each.layout == layout]) for layout in layouts]
 
 
 def _at_once(
-    job: Job,
-    ranks: Sequence[tuple[Layout, int]],
-    devices: Devices,
-    logs: Mapping[Layout, TrialLogs],
+    job: Job, ranks: Sequence[tuple[Layout, int]], gang: Gang, folders: Mapping[Layout, Path] | None
 ) -> list[Rehearsal]:
     """Runs these ranks together. Unlike in a trial, one that fails does not end the others."""
     launches = [rehearsal_launch(job, layout, rank) for layout, rank in ranks]
-    readers = [RankReader(job, layout) for layout, _ in ranks]
-
-    def handle(messages: Iterable[NodeMessage]) -> None:
-        for message in messages:
-            match message:
-                case Output(device, data):
-                    readers[device].feed(data)
-                    layout, rank = ranks[device]
-                    if layout in logs:
-                        logs[layout].write(rank, data)
-                case Reported(device, report):
-                    readers[device].take(report)
-                case Exited(device, status):
-                    readers[device].status = status
-                case Lost(reason):
-                    raise DevicesLostError(reason)
-
-    handle(devices.start(shared_part(launches), launches))
-    while devices.is_running and not devices.interrupted.is_set():
-        handle(devices.poll())
-        is_one_overdue = any(each.status is None for each in readers)
-        if is_one_overdue and not any(each.is_awaited for each in readers):
-            break
-    handle(devices.stop())
-    if devices.interrupted.is_set():
+    logs = [TrialLogs(folders[layout], rank) if folders else None for layout, rank in ranks]
+    new_reader = partial(trainer_of(job.spec).reader, job.spec)
+    runs = [Recorder(gang, job.spec.trial, new_reader, each) for each in logs]
+    follow(gang, runs, shared_part(launches), launches)
+    for each in filter(None, logs):
+        each.close(cited_rank=0)
+    if lost := runs[0].lost:
+        raise DevicesLostError(lost.reason)
+    if gang.interrupted.is_set():
         raise DevicesLostError("they were interrupted")
-    return [each.result() for each in readers]
+    return [rehearsal_of(job, layout, run) for (layout, _), run in zip(ranks, runs, strict=True)]
 
 
 def _worst(stages: Sequence[Rehearsal]) -> Rehearsal:

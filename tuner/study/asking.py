@@ -1,7 +1,6 @@
 """Asks a trainer about its job: runs it once in the sandbox, with the probe and with no GPU."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,10 +11,12 @@ from tuner.command.launch import Launch
 from tuner.command.line import CommandLine, split_command
 from tuner.command.outputs import outputs_in
 from tuner.command.shell import NO_TRACKERS
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.trial.recorder import Recorder
 from tuner.errors import InputError
-from tuner.logs.errors.failures import Classifier
-from tuner.rehearsal.local import LocalDevices
+from tuner.logs.readings import Reader, Reading
 from tuner.sandbox.hold import NO_SANDBOX, Hold, kind_here
+from tuner.spec.schema import TrialLimits
 
 LIMIT_S = 120  # for the trainer to start and to answer
 JUDGE_S = 60  # more, for its verdicts on the candidates
@@ -85,40 +86,48 @@ def ask(
 ) -> Answer:
     """Runs the user's script until the probe has answered, or for the time limit at most."""
     head, limit_s = split_command(line.command)[0], LIMIT_S + JUDGE_S * bool(candidates)
-    with closing(LocalDevices([])) as here:
-        settings = {"packages": question.packages, "to_judge": candidates, "judge_s": JUDGE_S}
-        outputs = tuple(outputs_in(line.command, line.env))
-        launch = Launch(
-            (*head, *question.flags.words),
-            {**line.env, **question.env, **NO_TRACKERS, **_NOTHING_OUTSIDE},
-            question.files,
-            prefix=line.prefix,
-            directory=str(line.directory),
-            probe={"asking": settings, question.instrument: {}},
-            hold=Hold(outputs=outputs, fills_caches=False) if sandbox else None,
-            is_alone=True,
-        )
-        options = [word for word in head[:-1] if word != "-m"]
-        beside = str(line.located(line.program).parent) if "-m" not in head else "."
-        is_ready = replace(launch, command=(*options, "-c", _IS_READY, beside, question.library))
-        status, output, _ = here.run(is_ready, limit_s)
-        if status:
-            known = {_NO_PROBE: "the probe does not load in its Python"}
-            known[_NO_LIBRARY] = f"its Python has no {question.library}"
-            return Answer(problem=known.get(status) or _last_error(output))
-        status, output, reports = here.run(launch, limit_s)
-    facts = {name: value for each in reports for name, value in each["facts"].items()}
-    if status is None:
-        return Answer(facts, f"it took over {limit_s} s")
-    if status:
-        return Answer(facts, _last_error(output))
+    settings = {"packages": question.packages, "to_judge": candidates, "judge_s": JUDGE_S}
+    outputs = tuple(outputs_in(line.command, line.env))
+    launch = Launch(
+        (*head, *question.flags.words),
+        {**line.env, **question.env, **NO_TRACKERS, **_NOTHING_OUTSIDE},
+        question.files,
+        prefix=line.prefix,
+        directory=str(line.directory),
+        probe={"asking": settings, question.instrument: {}},
+        hold=Hold(outputs=outputs, fills_caches=False) if sandbox else None,
+        is_alone=True,
+    )
+    options = [word for word in head[:-1] if word != "-m"]
+    beside = str(line.located(line.program).parent) if "-m" not in head else "."
+    is_ready = replace(launch, command=(*options, "-c", _IS_READY, beside, question.library))
+    unready = {_NO_PROBE: "the probe does not load in its Python"}
+    unready[_NO_LIBRARY] = f"its Python has no {question.library}"
+    with LocalGang() as gang:
+        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), _Unread)
+        if run.run(is_ready):
+            return Answer(problem=unready.get(run.statuses.get(0, 0)) or _problem(run, limit_s))
+        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), _Unread)
+        run.run(launch)
+    facts = {name: value for each in run.reports[0] for name, value in each["facts"].items()}
+    if run.failure:
+        return Answer(facts, _problem(run, limit_s))
     return Answer(facts, None if facts else "it never reached the trainer that its flags suggest")
 
 
-def _last_error(lines: Sequence[str]) -> str:
-    """The line of a failed run's output that best explains it."""
-    classifier = Classifier()
-    for each in lines[-500:]:
-        classifier.feed(0, each)
-    cause = classifier.root_cause.line if classifier.root_cause else "".join(lines[-1:])
-    return f"it ended with `{cause[:300].strip()}`"
+class _Unread(Reader):
+    """Finds no step, so that the time limit holds whatever a script prints."""
+
+    def read(self, line: str) -> Iterable[Reading]:
+        return ()
+
+
+def _problem(run: Recorder, limit_s: float) -> str:
+    """Explains a failed run: by the best line of its output, or else by how it ended."""
+    if run.lost:
+        return run.lost.reason
+    if not run.statuses:
+        return f"it took over {limit_s} s"
+    if found := run.classifier.root_cause:
+        return f"it ended with `{found.line[:300].strip()}`"
+    return run.classifier.with_last_words(0, f"it ended with status {run.statuses[0]}")

@@ -47,7 +47,7 @@ from tuner.study.job_search import expected_cost, search_of
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.dispatcher import RayDispatcher
-    from tuner.dispatch.ray.survey import Survey
+    from tuner.dispatch.survey import Survey
 
 _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they are spread
 

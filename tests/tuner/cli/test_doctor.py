@@ -9,11 +9,13 @@ import pytest
 
 from tests.support.program import ProcessWatch, tune
 from tuner.command.launch import Launch
+from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.node import gpus
+from tuner.dispatch.trial.recorder import RunError
 from tuner.doctor import memlock
 from tuner.doctor.checks import check_this_machine
+from tuner.doctor.deep import testbed
 from tuner.doctor.deep.losses import Reference
-from tuner.doctor.deep.ranks import LocalRanks, RunError
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import Step
 from tuner.spec.job import Request
@@ -72,11 +74,15 @@ def test_half_precision_must_follow_the_reference(last_loss, level):
     ],
 )
 def test_a_deep_run_that_fails_is_ended_and_classified(script, timeout_s, outcome):
-    watch, ranks = ProcessWatch(), LocalRanks({"PATH": "/usr/bin:/bin"}, timeout_s)
-    with pytest.raises(RunError, match=outcome):
-        ranks.run(Launch(("sh", "-c", script)), 2)
-    assert "sleep" not in [process.name() for process in watch.alive()]
-    ranks.close()
+    spec = Spec(name="test", gbs=(1,), trial={"startup_timeout": timeout_s})
+    watch = ProcessWatch()
+    with LocalGang() as gang:
+        with pytest.raises(RunError) as failed:
+            testbed.Testbed(Request(spec=spec, gpus=1), gang, (), None).run(
+                Launch(("sh", "-c", script)), 2
+            )
+        assert "sleep" not in [process.name() for process in watch.alive()]
+    assert failed.value.outcome == outcome
 
 
 @pytest.mark.slow

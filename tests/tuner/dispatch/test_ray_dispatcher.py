@@ -125,11 +125,11 @@ def test_a_trials_daemons_end_with_it(dispatcher, tmp_path):
 
 
 def test_a_flood_hides_no_step_and_fills_no_disk(dispatcher, tmp_path):
-    patient = replace(
-        dispatcher, job=dispatcher.job.model_copy(update={"spec": make_spec(env=ENV)})
-    )
+    spec = make_spec(env=ENV, trial={"steps": 5})
+    patient = replace(dispatcher, job=dispatcher.job.model_copy(update={"spec": spec}))
     result = run(patient, tmp_path, "flood", "confirm")
-    assert len(result.measurement.steps_s) >= 3
+    assert len(result.measurement.steps_s) == 5
+    assert len(result.steps) == 8, "with the one that was skipped, and the warm-up"
     assert "are left out" in (tmp_path / "rank0.log").read_text()
     assert (tmp_path / "rank0.log").stat().st_size < 9 * 2**20
 

@@ -1,8 +1,6 @@
 """One rehearsed rank: its launch, what is read from its output, and its peak beside a real one."""
 
 import json
-import os
-from contextlib import closing
 from pathlib import PurePath
 
 import pytest
@@ -10,14 +8,17 @@ import pytest
 from tests.support.jobs import gpu_job, make_job, make_spec
 from tests.support.program import ProcessWatch, trainer_lines, tune
 from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.registry import trainer_of
 from tuner.adapters.specs import load_spec
 from tuner.command.launch import Launch
-from tuner.doctor.deep.ranks import LocalRanks, RunError
+from tuner.dispatch.gang import LocalGang
+from tuner.dispatch.node.messages import Exited, Output, Reported
+from tuner.dispatch.survey import survey
+from tuner.dispatch.trial.recorder import Recorder
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, why_not, why_not_layout
-from tuner.rehearsal.local import LocalDevices
-from tuner.rehearsal.reading import RankReader
+from tuner.rehearsal.launches import fullest_ranks, rehearsal_launch, rehearsing, why_not
+from tuner.rehearsal.reading import rehearsal_of
 from tuner.rehearsal.running import rehearse
 
 MEGATRON = """python pretrain_gpt.py --num-layers 12 --hidden-size 1024 --num-attention-heads 8
@@ -31,12 +32,13 @@ def spec_of(command):
 
 
 def read(job, text, status, *reports):
-    reader = RankReader(job, LAYOUT)
-    for report in reports:
-        reader.take(report)
-    reader.feed(text.encode())
-    reader.status = status
-    return reader.result()
+    run = Recorder(LocalGang(), job.spec.trial, lambda: trainer_of(job.spec).reader(job.spec))
+    for message in (*(Reported(0, each) for each in reports), Output(0, text.encode())):
+        run.take(message)
+    if status is not None:
+        run.take(Exited(0, status))
+    run.finish(None)
+    return rehearsal_of(job, LAYOUT, run)
 
 
 @pytest.mark.parametrize(
@@ -86,12 +88,12 @@ def test_a_ranks_own_reason_is_the_cause(text, status, reason):
 
 def test_doctor_and_the_survey_give_a_ranks_own_reason_too(monkeypatch):
     refusal = Launch(("sh", "-c", "echo I need peers; exit 2"))
-    with closing(LocalRanks(dict(os.environ), 60)) as ranks, pytest.raises(RunError) as failed:
-        ranks.run(refusal, 1)
-    assert "status 2, after printing `I need peers`" in str(failed.value)
     monkeypatch.setattr(BuiltinTrainer, "survey", lambda *_: refusal)
-    with closing(LocalDevices([])) as devices, pytest.raises(InputError, match="I need peers"):
-        devices.survey(make_job())
+    with LocalGang() as gang:
+        failure = Recorder(gang, make_spec().trial).run(refusal)
+        assert "status 2, after printing `I need peers`" in failure.cause
+        with pytest.raises(InputError, match="I need peers"):
+            survey(gang, BuiltinTrainer(), make_job())
 
 
 def test_both_ends_are_rehearsed_and_a_fuller_stage_between_them():
@@ -127,8 +129,8 @@ def test_what_cannot_be_rehearsed_has_a_reason():
     assert "fp16" in why_not(spec_of(f"{MEGATRON} --fp16"))
     assert "template" in why_not(load_spec(None, ["python", "train.py", "{mbs}"], 2, gbs=8))
     titan = spec_of("python -m torchtitan.train --module llama3 --config llama3_8b")
-    assert (why_not(titan), why_not_layout(titan, Layout(dp=4))) == (None, None)
-    assert "shapes" in why_not_layout(titan, LAYOUT)
+    assert (why_not(titan), rehearsing(titan).refuses(Layout(dp=4))) == (None, None)
+    assert "shapes" in rehearsing(titan).refuses(LAYOUT)
 
 
 def test_a_rank_that_hangs_is_ended_and_spoils_no_other(monkeypatch):
@@ -139,13 +141,13 @@ def test_a_rank_that_hangs_is_ended_and_spoils_no_other(monkeypatch):
         return Launch(("sh", "-c", script), {"PEAK": str(10 + rank)})
 
     monkeypatch.setattr("tuner.rehearsal.running.rehearsal_launch", launch_of)
-    job, watch, devices = make_job(), ProcessWatch(), LocalDevices([])
-    rehearse(job, [LAYOUT], devices, 3)  # so that the server's start is outside the short timeout
+    job, watch, devices = make_job(), ProcessWatch(), LocalGang(ranks=3)
+    rehearse(job, [LAYOUT], devices)  # so that the server's start is outside the short timeout
     job = make_job(make_spec(trial={"startup_timeout": 2}))
-    ran, hung = rehearse(job, [LAYOUT, Layout(dp=4, mbs=2, gbs=16)], devices, 3)
+    ran, hung = rehearse(job, [LAYOUT, Layout(dp=4, mbs=2, gbs=16)], devices)
     assert (ran.mem_alloc_mib, hung.outcome) == (12, "failed")
     assert "sleep" not in [process.name() for process in watch.alive()]
-    devices.close()
+    devices.release()
 
 
 @pytest.mark.parametrize(

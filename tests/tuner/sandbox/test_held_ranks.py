@@ -11,11 +11,10 @@ import pytest
 
 from tests.support.commands import Reading, write
 from tests.support.program import ProcessWatch, wait_until
-from tests.support.ranks import Ranks
 from tests.support.trainers.vandal import contents
 from tuner.command.launch import Launch
 from tuner.command.outputs import with_outputs_in
-from tuner.dispatch.node.messages import NodeTask, Stop
+from tuner.dispatch.gang import LocalGang
 from tuner.sandbox.hold import Hold, kind_here, remove
 
 pytestmark = pytest.mark.skipif(kind_here() != "overlay", reason="needs an overlay")
@@ -60,18 +59,20 @@ def test_the_folders_that_a_captured_script_made_are_there_and_are_thrown_away(r
 
 @pytest.mark.parametrize("victim", ["none", "rank server", "all"])
 def test_a_killed_launch_leaves_the_users_files_and_no_half_of_a_cache(victim):
-    watch, own = ProcessWatch(), Ranks()
+    watch, own = ProcessWatch(), LocalGang()
     launch = launch_of(HALF_WAY, Hold(("listed",), ("cache",)))
-    own.server.channel.send(NodeTask(launch, 0, 1, 1, "127.0.0.1", 0, "/"))
-    said = own.server.channel.recv()
+    own.start(launch)
+    while not (messages := own.poll()):
+        pass
+    said = messages[0]
     scratch = Path(said.data.decode().split()[1]).parent
     keeper, server, *others = watch.alive()
     for process in {"none": [], "rank server": [server], "all": [keeper, server, *others]}[victim]:
         with suppress(psutil.Error):
             process.send_signal(signal.SIGKILL)
     if victim == "none":
-        own.server.channel.send(Stop())
-    own.close()
+        list(own.stop())
+    own.release()
     wait_until(lambda: not watch.alive(), 20)
     assert Path("ckpt").read_text() == "three days"
     if victim == "all":

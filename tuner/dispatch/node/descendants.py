@@ -16,6 +16,8 @@ from tuner.sandbox.hold import caches_of
 
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 _LONGEST_BUILD_S = 600
+# Where a package builds its own kernels, beside their source.
+_IN_A_CHECKOUT = ("*/fused_kernels/build/lock", "*/legacy/fused_kernels/build/lock")
 
 
 def adopt_orphans() -> None:
@@ -65,7 +67,7 @@ def _remove_half_made(process: psutil.Process) -> None:
 
 
 def old_lock(directory: str | None) -> Path | None:
-    """Finds a compile lock too old for a live compile, in torch's cache or a Megatron checkout.
+    """Finds a compile lock too old for a live compile, in torch's cache or the trainer's checkout.
 
     `directory` is where the trainer runs. The lock is not ours, so it is reported, never removed.
     """
@@ -74,7 +76,6 @@ def old_lock(directory: str | None) -> Path | None:
     with suppress(OSError):
         found = [*root.glob("*/lock"), *root.glob("*/*/lock")]
         if directory:
-            for kernels in ("megatron/fused_kernels", "megatron/legacy/fused_kernels"):
-                found += Path(directory, kernels).glob("build/lock")
+            found += (lock for pattern in _IN_A_CHECKOUT for lock in Path(directory).glob(pattern))
         return next((p for p in found if time.time() - p.stat().st_mtime > _LONGEST_BUILD_S), None)
     return None

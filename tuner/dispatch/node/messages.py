@@ -1,6 +1,6 @@
 """What passes between the driver, a node's agent and its rank server.
 
-The driver is the `tune` process that runs the study. On each node an agent, a Ray actor, relays its
+The driver is the `tune` process that runs the study. On each node an agent relays its
 messages to the rank server, the process that forks the node's ranks. A launch is what each rank
 runs: a command, an environment and files.
 """

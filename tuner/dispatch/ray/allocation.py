@@ -112,11 +112,6 @@ def _srun(nodes: int, *options: str) -> tuple[str, ...]:
     )
 
 
-def node_cores() -> int:
-    """Returns the CPU cores that Slurm gave this node, or else that this process may use."""
-    return int(os.environ.get("SLURM_CPUS_ON_NODE") or len(os.sched_getaffinity(0)))
-
-
 def allocation_end() -> float | None:
     """Returns when the scheduler will end this job, in seconds since the epoch, if known."""
     for variable in (END_VARIABLE, "SLURM_JOB_END_TIME"):

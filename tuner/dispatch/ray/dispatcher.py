@@ -15,9 +15,9 @@ from typing import Any, TypeVar
 from tuner.adapters.base import Trainer
 from tuner.dispatch.base import OnStep
 from tuner.dispatch.ray.cluster import Cluster
-from tuner.dispatch.ray.gang import Gang
+from tuner.dispatch.ray.gang import RayGang
 from tuner.dispatch.ray.gang_allocator import GangAllocator
-from tuner.dispatch.ray.survey import Survey
+from tuner.dispatch.survey import Survey
 from tuner.dispatch.trial.runner import TrialRunner
 from tuner.errors import InputError
 from tuner.logs.readings import Step
@@ -49,9 +49,9 @@ class RayDispatcher:
     ) -> None:
         self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
         self._allocator = GangAllocator(request, cluster, trainer, notify)
-        self._idle: list[Gang] = []
-        self._running: dict[Gang, Future[Any]] = {}
-        self._placing: dict[Gang, Future[bool]] = {}
+        self._idle: list[RayGang] = []
+        self._running: dict[RayGang, Future[Any]] = {}
+        self._placing: dict[RayGang, Future[bool]] = {}
         self._next_grow_at = 0.0
         self._has_trained = False  # a mistake in the command should cost one gang, not all
 
@@ -89,15 +89,13 @@ class RayDispatcher:
 
     def start(self, trial: Trial, terms: Terms, on_step: OnStep) -> Future[Result]:
         """Starts a trial on an idle gang. `has_room` must have returned True."""
-        gang = self._idle[0]
-        self._running[gang] = in_background(partial(self._run, gang, trial, terms, on_step))
-        return self._running[self._idle.pop(0)]
+        return self.lend(partial(self._run, trial, terms, on_step))
 
-    def lend(self, work: Callable[[Gang], T]) -> Future[T]:
-        """Starts work that is no trial on an idle gang. `has_room` must have returned True."""
-        gang = self._idle.pop(0)
-        self._running[gang] = lent = in_background(partial(work, gang))
-        return lent
+    def lend(self, work: Callable[[RayGang], T]) -> Future[T]:
+        """Starts any work on an idle gang. `has_room` must have returned True."""
+        gang = self._idle[0]
+        self._running[gang] = in_background(partial(work, gang))
+        return self._running[self._idle.pop(0)]
 
     def interrupt(self) -> None:
         """Tells every running trial and every pending placement to end soon."""
@@ -112,7 +110,7 @@ class RayDispatcher:
         for gang in (*self._idle, *self._running, *self._placing):
             gang.release()
 
-    def _run(self, gang: Gang, trial: Trial, terms: Terms, on_step: OnStep) -> Result:
+    def _run(self, trial: Trial, terms: Terms, on_step: OnStep, gang: RayGang) -> Result:
         """Runs one trial, and records what its outcome says about the gang's nodes."""
 
         def note_step(step: Step) -> None:
@@ -150,7 +148,7 @@ class RayDispatcher:
                 gang.release()
                 self._next_grow_at = max(self._next_grow_at, time.monotonic() + _GROW_RETRY_S)
 
-    def _finish_placing(self, gang: Gang) -> bool:
+    def _finish_placing(self, gang: RayGang) -> bool:
         """Returns whether a gang's placement succeeded. Raises its error if no gang is left."""
         try:
             return self._placing.pop(gang).result()

@@ -13,10 +13,11 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence, Set
 
 from tuner.adapters.base import Trainer
-from tuner.dispatch.ray.agent import Node
+from tuner.dispatch.gang import NodeError
+from tuner.dispatch.node.agent import Node
 from tuner.dispatch.ray.cluster import RESOURCE, Cluster, live_devices
-from tuner.dispatch.ray.gang import Gang, NodeError
-from tuner.dispatch.ray.survey import Survey, survey
+from tuner.dispatch.ray.gang import RayGang
+from tuner.dispatch.survey import Survey, survey
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.spec.job import Request
@@ -39,12 +40,12 @@ class GangAllocator:
         self.first: Survey | None = None  # the first gang's, which every later gang must match
         self._surveyed: set[str] = set()
 
-    def new_gang(self) -> Gang:
+    def new_gang(self) -> RayGang:
         """Returns a gang that holds no devices yet. `recruit` reserves them.
 
         Once placed it can run many trials, one after another, until the caller releases it.
         """
-        return Gang(self._request, self._cluster, self._per_node)
+        return RayGang(self._request, self._cluster, self._per_node)
 
     def room(self, *, with_doubted: bool = False) -> int:
         """Returns how many gangs the cluster's usable nodes could hold, if all were free."""
@@ -53,11 +54,11 @@ class GangAllocator:
         counts = [count for node, count in devices.items() if node not in avoided]
         return gangs_that_fit(counts, self._per_node, self._request.gpus // self._per_node)
 
-    def should_move(self, gang: Gang) -> bool:
+    def should_move(self, gang: RayGang) -> bool:
         """Returns True if the gang is on a doubted node and would fit on undoubted ones."""
         return any(node.id in self.health.doubted for node in gang.nodes) and self.room() > 0
 
-    def recruit(self, gang: Gang, *, is_needed: bool) -> bool:
+    def recruit(self, gang: RayGang, *, is_needed: bool) -> bool:
         """Places the gang and checks its nodes, moving on if one fails. Returns True if placed.
 
         A gang that `is_needed` waits for devices, accepts doubted nodes too, and raises
@@ -90,7 +91,7 @@ class GangAllocator:
         """The ids of the nodes not to use: barred ones, and doubted ones unless `with_doubted`."""
         return self.health.barred.keys() | (() if with_doubted else self.health.doubted)
 
-    def _place(self, gang: Gang, timeout_s: float, *, with_doubted: bool) -> bool:
+    def _place(self, gang: RayGang, timeout_s: float, *, with_doubted: bool) -> bool:
         """Places the gang, waiting up to `timeout_s` for free devices. Returns True if placed."""
         deadline = time.monotonic() + timeout_s
 
@@ -99,7 +100,7 @@ class GangAllocator:
 
         return is_possible() and gang.place(self._avoided(with_doubted), is_possible)
 
-    def _wait_for_any(self, gang: Gang) -> None:
+    def _wait_for_any(self, gang: RayGang) -> None:
         """Places the gang on any nodes that are not barred, or raises `InputError`.
 
         It waits up to `trial.startup_timeout` for their devices to come free.
@@ -120,7 +121,7 @@ class GangAllocator:
         reasons = [f"  {why}." for why in self.health.barred.values()]
         raise InputError("\n".join([f"{wanted}, and too few are left.", *reasons]))
 
-    def _check(self, gang: Gang) -> None:
+    def _check(self, gang: RayGang) -> None:
         """Checks a placed gang's installation and GPUs, and surveys it if a node is new."""
         gang.check_installations()
         if trouble := gang.trouble():

@@ -14,10 +14,11 @@ import time
 from pathlib import Path
 
 from tuner.command.shell import SRUN_LAYOUT_VARIABLES, is_among
+from tuner.dispatch.node.agent import node_cores
 from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
 from tuner.dispatch.node.messages import LEASE_S
-from tuner.dispatch.ray.allocation import Allocation, address_towards, node_cores
+from tuner.dispatch.ray.allocation import Allocation, address_towards
 from tuner.dispatch.ray.private_ray import node_env
 from tuner.errors import InputError
 from tuner.spec.job import Request

@@ -8,7 +8,7 @@ from typing import Self
 
 from tuner.adapters.base import Trainer
 from tuner.dispatch.base import Failure, OnStep
-from tuner.dispatch.ray.gang import Gang
+from tuner.dispatch.gang import Gang
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor

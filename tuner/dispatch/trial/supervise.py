@@ -14,6 +14,7 @@ from pathlib import PurePath
 
 from tuner.command.launch import Launch
 from tuner.dispatch.base import Failure
+from tuner.dispatch.gang import Gang
 from tuner.dispatch.node.messages import (
     Exited,
     Held,
@@ -24,7 +25,6 @@ from tuner.dispatch.node.messages import (
     Reported,
     Sampled,
 )
-from tuner.dispatch.ray.gang import Gang
 from tuner.dispatch.trial.trial_logs import TrialLogs
 from tuner.logs.errors.failures import Classifier, RootCause
 from tuner.logs.lines import Lines
@@ -58,11 +58,15 @@ class Supervisor:
         self._logs, self._on_reading = logs, on_reading
         self.classifier = Classifier()
         self._lines = defaultdict[int, Lines](Lines)
-        self._failed: list[Exited] = []
-        self._lost: Lost | None = None
+        self.statuses: dict[int, int] = {}  # of the ranks that ended by themselves, in that order
+        self.lost: Lost | None = None
+        self.failure: Failure | None = None
         self._old_lock: OldLock | None = None
         self._held: list[Held] = []
+        self._began = time.monotonic()
         self._progress_at: float | None = None  # None during start-up
+        self._until: Callable[[], bool] | None = None
+        self._has_enough = False
 
     def run(self, launch: Launch, until: Callable[[], bool] | None = None) -> Failure | None:
         """Runs the launch until no rank is left, and returns its failure, if any. Call it once.
@@ -70,57 +74,61 @@ class Supervisor:
         All ranks are stopped when one fails, a timeout passes or `until` returns True, which is no
         failure.
         """
-        gang, began = self._gang, time.monotonic()
-        self._handle(gang.start(launch))
-        overdue = None
-        while gang.is_running and not (self._failed or overdue):
-            if gang.interrupted.is_set():
-                gang.release()
-                return Failure(Outcome.INTERRUPTED, str(INTERRUPTED.cause), 0)
-            self._handle(gang.poll())
-            if until and until() and not (self._failed or self._lost):
-                # Ranks that fail from here on have only lost their peers.
-                for message in gang.stop():
-                    if isinstance(message, Output):
-                        self._write(message)
-                return None
-            overdue = self._overdue(began) if gang.is_running else None
-        self._handle(gang.stop())
-        for rank, lines in self._lines.items():
-            self._read(rank, lines.finish())
-        failure = self._failure(overdue)
-        return _with_the_sandboxs_part(failure, self._held) if failure and self._held else failure
+        self._until = until
+        follow(self._gang, [self], launch)
+        return self.failure
 
-    def _overdue(self, began: float) -> str | None:
-        """Describes the timeout that has passed, if any. `began` is the launch's monotonic time."""
+    def should_stop(self) -> bool:
+        """Returns True once a rank has failed, a timeout has passed or the caller has enough."""
+        if any(self.statuses.values()):
+            return True
+        self._has_enough = bool(self._until and self._until())
+        return self._has_enough or bool(self.overdue)
+
+    @property
+    def overdue(self) -> str | None:
+        """Describes the timeout that has passed, if any."""
         limits, now = self._limits, time.monotonic()
         if self._progress_at is None:
-            if now - began > limits.startup_timeout:
+            if now - self._began > limits.startup_timeout:
                 return f"start-up took over {limits.startup_timeout:g} s (trial.startup_timeout)"
         elif now - self._progress_at > limits.step_timeout:
             return f"no step ended in {limits.step_timeout:g} s (trial.step_timeout)"
         return None
 
-    def _handle(self, messages: Iterable[NodeMessage]) -> None:
-        """Logs and parses the ranks' output, and records failed ranks and lost nodes."""
-        for message in messages:
-            if isinstance(message, Output):
-                self._write(message)
-                self._read(message.rank, self._lines[message.rank].feed(message.data))
-            elif isinstance(message, Reported):
-                if line := as_line(message.report):
-                    self._write(Output(message.rank, f"\n{line}\n".encode()))
-                self._take(message.rank, self._readers[message.rank].take(message.report))
-            elif isinstance(message, Sampled):
-                self._on_reading(0, SampledPeak(reserved_mib=message.peak_mib))
-            elif isinstance(message, Exited) and message.status != 0:
-                self._failed.append(message)
-            elif isinstance(message, Lost):
-                self._lost = self._lost or message
-            elif isinstance(message, OldLock):
+    def take(self, message: NodeMessage) -> None:
+        """Logs and parses the ranks' output, and records ranks that end and nodes that are lost."""
+        if isinstance(message, Output):
+            self._write(message)
+        if self._has_enough:  # ranks that fail from here on have only lost their peers
+            return
+        match message:
+            case Output(rank, data):
+                self._read(rank, self._lines[rank].feed(data))
+            case Reported(rank, report):
+                if line := as_line(report):
+                    self._write(Output(rank, f"\n{line}\n".encode()))
+                self._pass_on(rank, self._readers[rank].take(report))
+            case Sampled(peak_mib):
+                self._on_reading(0, SampledPeak(reserved_mib=peak_mib))
+            case Exited(rank, status):
+                self.statuses[rank] = status
+            case Lost():
+                self.lost = self.lost or message
+            case OldLock():
                 self._old_lock = message
-            elif isinstance(message, Held):
+            case Held():
                 self._held.append(message)
+
+    def finish(self, overdue: str | None) -> None:
+        """Reads the last lines, and sets `failure`. `overdue` is the timeout that ended it."""
+        if self._has_enough:
+            return
+        for rank, lines in self._lines.items():
+            self._read(rank, lines.finish())
+        self.failure = self._failure(overdue)
+        if self.failure and self._held:
+            self.failure = _with_the_sandboxs_part(self.failure, self._held)
 
     def _write(self, output: Output) -> None:
         if self._logs is not None:
@@ -130,9 +138,9 @@ class Supervisor:
         """Scans a rank's lines for errors and readings."""
         for line in lines:
             self.classifier.feed(rank, line)
-            self._take(rank, self._readers[rank].read(line))
+            self._pass_on(rank, self._readers[rank].read(line))
 
-    def _take(self, rank: int, readings: Iterable[Reading]) -> None:
+    def _pass_on(self, rank: int, readings: Iterable[Reading]) -> None:
         """Passes a rank's readings on. Each step restarts the step timeout."""
         for reading in readings:
             if isinstance(reading, Started | Step):
@@ -144,17 +152,18 @@ class Supervisor:
 
         `overdue` describes the timeout that passed, if any. Returns None if nothing failed.
         """
-        if not (self._failed or self._lost or overdue):
+        failed = [Exited(rank, status) for rank, status in self.statuses.items() if status]
+        if not (failed or self.lost or overdue):
             return None
         evidence = self.classifier.root_cause
-        killed = next((ended for ended in self._failed if ended.status in _KILLED), None)
+        killed = next((ended for ended in failed if ended.status in _KILLED), None)
         if evidence and not evidence.pattern.is_secondary:
             return self.failure_from(evidence)
-        if self._lost:
-            return Failure(Outcome.INFRA, self._lost.reason, self._lost.rank)
-        if ended := next((each for each in self._failed if each.status in _TERMINATED), None):
+        if self.lost:
+            return Failure(Outcome.INFRA, self.lost.reason, self.lost.rank)
+        if ended := next((each for each in failed if each.status in _TERMINATED), None):
             return self._blame(Outcome.INFRA, ended.rank, "something else sent it SIGTERM")
-        if overdue and not self._failed:
+        if overdue and not failed:
             if self._old_lock and self._progress_at is None:
                 what = (
                     f"{overdue}, and torch waits without end for a compile lock such as "
@@ -166,7 +175,7 @@ class Supervisor:
             what = "signal 9, as the kernel sends when the host is out of memory"
             return self._blame(Outcome.OOM_HOST, killed.rank, what, is_suspected=True)
         # A rank that aborts has said why; one that exited silently explains its peers' errors.
-        silent = [ended for ended in self._failed if ended.rank not in self.classifier.witnesses]
+        silent = [ended for ended in failed if ended.rank not in self.classifier.witnesses]
         if evidence and not silent:
             return self.failure_from(evidence)
         rank, status = silent[0].rank, silent[0].status
@@ -187,6 +196,40 @@ class Supervisor:
         """Builds a failure whose cause is `what`, after the rank and its host."""
         cause = f"rank {rank} on {self._gang.node_of(rank).host}: {what}"
         return Failure(outcome, cause, rank, is_suspected)
+
+
+def follow(
+    gang: Gang, supervisors: Sequence[Supervisor], launch: Launch, solos: Sequence[Launch] = ()
+) -> None:
+    """Runs a launch for its one supervisor, or else `solos` side by side, each for its own.
+
+    A solo is rank 0 to its supervisor, and one that fails ends no other.
+    """
+
+    def deliver(messages: Iterable[NodeMessage]) -> None:
+        for message in messages:
+            if solos and isinstance(message, Output | Reported | Exited):
+                supervisors[message.rank].take(replace(message, rank=0))
+            else:
+                for each in supervisors:
+                    each.take(message)
+
+    deliver(gang.start(launch, solos))
+    overdue = {}
+    while gang.is_running:
+        if gang.interrupted.is_set():
+            gang.release()
+            for each in supervisors:
+                each.failure = Failure(Outcome.INTERRUPTED, str(INTERRUPTED.cause), 0)
+            return
+        awaited = [each for each in supervisors if not (solos and each.statuses)]
+        if awaited and all(each.should_stop() for each in awaited):
+            overdue = {each: each.overdue for each in awaited}
+            break
+        deliver(gang.poll())
+    deliver(gang.stop())
+    for each in supervisors:
+        each.finish(overdue.get(each))
 
 
 def _with_the_sandboxs_part(failure: Failure, nodes: Sequence[Held]) -> Failure:

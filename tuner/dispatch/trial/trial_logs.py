@@ -9,10 +9,13 @@ _TAIL_BYTES = 2**18
 
 
 class TrialLogs:
-    """A trial's log files, one for each rank. A long log keeps only its head and its tail."""
+    """A trial's log files, one for each rank. A long log keeps only its head and its tail.
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    `first_rank` is the number in the file name of the launch's rank 0.
+    """
+
+    def __init__(self, folder: Path, first_rank: int = 0) -> None:
+        self._folder, self._first_rank = folder, first_rank
         self._sizes: Counter[int] = Counter()
         self._tails: defaultdict[int, bytes] = defaultdict(bytes)
         self._append(0, b"")
@@ -35,7 +38,8 @@ class TrialLogs:
 
     def _append(self, rank: int, data: bytes) -> None:
         # A full disk must not cost the trial. It stops the study before the next one.
-        with suppress(OSError), (self._folder / log_name(rank)).open("ab") as log:
+        path = self._folder / log_name(self._first_rank + rank)
+        with suppress(OSError), path.open("ab") as log:
             log.write(data)
 
 

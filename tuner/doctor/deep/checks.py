@@ -4,17 +4,18 @@ import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 
+from tuner.dispatch.trial.recorder import RunError
 from tuner.doctor.checks import check_this_machine
 from tuner.doctor.deep.driver import check_fork, check_nvml
 from tuner.doctor.deep.losses import PAIRS, Reference, check_link
 from tuner.doctor.deep.memory import check_cap, check_out_of_memory
 from tuner.doctor.deep.predictions import check_prediction, shapes
-from tuner.doctor.deep.ranks import RunError
 from tuner.doctor.deep.rehearsal import check_rehearsal
 from tuner.doctor.deep.testbed import Testbed, open_testbed
 from tuner.doctor.finding import Finding
 from tuner.doctor.gpus import local_gpus
 from tuner.doctor.installation import INSTALL_TRAIN, check_packages, missing_for_training
+from tuner.errors import InputError
 from tuner.records import Outcome
 from tuner.spec.job import Request
 
@@ -41,7 +42,7 @@ def examine_deeply(request: Request, *, may_use_cpu: bool) -> Iterator[Finding]:
         try:
             with open_testbed(request, gpus) as testbed:
                 yield from _run_checks(testbed)
-        except RunError as error:
+        except InputError as error:
             yield _failed("training", error)
 
 
@@ -70,23 +71,25 @@ def _run_checks(testbed: Testbed) -> Iterator[Finding]:
     for check, run in checks.items():
         try:
             yield run()
-        except RunError as error:
+        except InputError as error:
             yield _failed(check, error)
-            if error.outcome is Outcome.HANG_TIMEOUT:  # the next check would hang as long
+            # The next check would hang as long.
+            if isinstance(error, RunError) and error.outcome is Outcome.HANG_TIMEOUT:
                 yield Finding("training", "skipped", "no check is run after a hang")
                 return
 
 
 def _describe_rates(testbed: Testbed) -> Finding:
     """Reports the first device's measured TFLOP/s and memory bandwidth."""
-    device = testbed.device
-    tflops, gb_s = device.rates["matmul_tflops"], device.rates["memory_gb_s"]
+    device, rates = testbed.hardware(), testbed.found.rates
+    tflops, gb_s = rates["matmul_tflops"], rates["memory_gb_s"]
     rate = f"{tflops:,.0f}" if tflops >= 100 else f"{tflops:.2g}"
     detail = f"{device.name}: {rate} TFLOP/s in {device.default_precision}, {gb_s:,.0f} GB/s"
     if device.memory_mib:
         detail += f", {device.memory_mib:,.0f} MiB, of which CUDA takes {device.context_mib:,.0f}"
-    return Finding("rates", "ok", detail, figures=dict(device.rates))
+    return Finding("rates", "ok", detail, figures=dict(rates))
 
 
-def _failed(check: str, error: RunError) -> Finding:
-    return Finding(check, "error", str(error), error.fix or _FIX)
+def _failed(check: str, error: InputError) -> Finding:
+    outcome = f"{error.outcome}: " if isinstance(error, RunError) else ""
+    return Finding(check, "error", f"{outcome}{error}", _FIX)

@@ -4,33 +4,32 @@ The rank server is the process that forks the ranks. They start "warm" if it has
 them, which works only while it has not initialised CUDA.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-
-from pydantic import TypeAdapter
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.command.launch import Launch, Python
 from tuner.dispatch.node.rank_process import can_fork
-from tuner.doctor.deep.ranks import Logs
+from tuner.dispatch.trial.recorder import Recorder
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
+from tuner.logs.readings import Fact, Reader
 
-_MARK = '[trials] {"event": "hold"'
 _TOLERANCE_MIB = 256
 
 
-@dataclass(frozen=True)
-class _Held:
-    """What `trials.hold` prints."""
+class _HoldLog(Reader):
+    """Reads what `trials.hold` prints: `used_mib` and `is_forked`."""
 
-    used_mib: float
-    is_forked: bool
+    def read(self, line: str) -> Iterator[Fact]:
+        if line.startswith('[trials] {"event": "hold"'):
+            yield from (Fact(*item) for item in json.loads(line.partition(" ")[2]).items())
 
 
 def check_nvml(testbed: Testbed) -> Finding:
     """Checks that NVML and torch agree on the memory in use on each GPU."""
-    gpus, device_mib = testbed.gpus, testbed.device.memory_mib
+    gpus, device_mib = testbed.gpus, testbed.hardware().memory_mib
     if device_mib is None:
         return Finding("NVML", "skipped", "NVML reads GPUs")
     by_nvml: list[float] = []
@@ -38,7 +37,7 @@ def check_nvml(testbed: Testbed) -> Finding:
     share_mib = min(4 * _TOLERANCE_MIB, int(device_mib / 2 / len(gpus)))
     held = _hold(testbed, len(gpus), share_mib, lambda: by_nvml.extend(g.used_mib() for g in gpus))
     gpu, nvml_mib, torch_mib = max(
-        zip(gpus, by_nvml, (each.used_mib for each in held), strict=True),
+        zip(gpus, by_nvml, (float(each["used_mib"]) for each in held), strict=True),
         key=lambda readings: abs(readings[1] - readings[2]),
     )
     detail = f"on GPU {gpu.name} NVML reads {nvml_mib:,.0f} MiB in use and torch {torch_mib:,.0f}"
@@ -56,7 +55,7 @@ def check_fork(testbed: Testbed) -> Finding:
     Call it after `check_nvml`, which has made the rank server use NVML too.
     """
     (held,) = _hold(testbed, 1, 1, lambda: None)
-    if held.is_forked:
+    if held["is_forked"]:
         loaded = "torch, DeepSpeed and NVML" if testbed.gpus else "torch and DeepSpeed"
         return Finding(
             "fork", "ok", f"a rank forked from a process with {loaded}, and ran a kernel"
@@ -73,27 +72,26 @@ def check_fork(testbed: Testbed) -> Finding:
 
 def _starts_with_cuda(testbed: Testbed) -> bool:
     """True if a new Python has initialised CUDA before it imports torch or uses NVML."""
-    code = f"from {can_fork.__module__} import can_fork; print('forks:', can_fork())"
-    return "forks: False" in testbed.ranks.run(Launch((Python(), "-P", "-c", code)), 1)[0]
+    code = f"from {can_fork.__module__} import can_fork; raise SystemExit(not can_fork())"
+    testbed.gang.ranks_per_node = 1
+    launch = Launch((Python(), "-P", "-c", code))
+    return bool(Recorder(testbed.gang, testbed.request.spec.trial).run(launch))
 
 
 def _hold(
     testbed: Testbed, count: int, share_mib: int, while_held: Callable[[], None]
-) -> Sequence[_Held]:
+) -> list[dict[str, float | str]]:
     """Runs `count` ranks, of which rank n allocates (n + 1) x `share_mib` MiB.
 
     Once all have, it calls `while_held` and stops them. Returns their reports, in rank order.
     """
-    held: list[_Held] = []
 
-    def all_hold(logs: Logs) -> bool:
-        printed = [line for lines in logs.values() for line in lines if line.startswith(_MARK)]
-        if len(printed) == count:
-            held.extend(TypeAdapter(_Held).validate_json(x.partition(" ")[2]) for x in printed)
+    def all_hold(run: Recorder) -> bool:
+        if is_held := all(run.found(Fact, rank) for rank in range(count)):
             while_held()
-        return bool(held)
+        return is_held
 
     command = (Python(), "-m", "trials.hold", testbed.request.device, str(share_mib))
     launch = replace(BuiltinTrainer().survey(testbed.request), command=command, samples_memory=True)
-    testbed.ranks.run(launch, count, until=all_hold)
-    return held
+    run = testbed.run(launch, count, _HoldLog, all_hold)
+    return [{fact.column: fact.value for fact in run.found(Fact, rank)} for rank in range(count)]

@@ -5,7 +5,9 @@ An argument named `check` is the name of the finding's row in the report.
 
 from dataclasses import dataclass
 
-from tuner.doctor.deep.testbed import Testbed, survey
+from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.dispatch.survey import survey
+from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
 from tuner.spec.fields import Precision
@@ -60,7 +62,7 @@ class Reference:
 
     def check_precision(self, precision: Precision) -> Finding:
         """Checks that one rank in half precision matches fp32, if the device supports it."""
-        device = self.testbed.device
+        device = self.testbed.hardware()
         if precision == "fp16" and not self.testbed.gpus:
             return Finding(precision, "skipped", "fp16 is for GPUs")
         if precision == "bf16" and device.default_precision == "fp16":
@@ -92,7 +94,8 @@ def check_link(check: str, testbed: Testbed) -> Finding:
             else "the layouts below share this one, over loopback sockets"
         )
         return Finding(check, "skipped", f"timing a link takes two GPUs; {layouts}")
-    rates = survey(testbed.request, testbed.ranks, 2).rates
+    testbed.gang.ranks_per_node = 2
+    rates = survey(testbed.gang, BuiltinTrainer(), testbed.request).rates
     gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
     detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"
     return Finding(check, "ok", detail, figures={"link_gb_s": gb_s, "link_latency_us": latency_us})

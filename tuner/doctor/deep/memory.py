@@ -8,7 +8,7 @@ import math
 import time
 
 from tuner.dispatch.node.gpus import first_occupant
-from tuner.doctor.deep.ranks import RunError
+from tuner.dispatch.trial.recorder import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
@@ -23,7 +23,7 @@ _RELEASE_S = 30.0
 
 def check_out_of_memory(testbed: Testbed) -> Finding:
     """Checks that a layout too large for the GPU is pruned, and that its memory is freed."""
-    check, device_mib = "out of memory", testbed.device.memory_mib
+    check, device_mib = "out of memory", testbed.hardware().memory_mib
     if device_mib is None:
         return Finding(check, "skipped", "a CPU rank has no memory of its own but the cap")
     at_8, at_16 = (testbed.predict(_ON_GPU, _batch(mbs)).tensors.total[0] for mbs in (8, 16))

@@ -58,6 +58,6 @@ def check_prediction(check: str, testbed: Testbed, model: Model) -> Finding:
 def _layout(testbed: Testbed, model: Model) -> Layout:
     """Picks the largest micro-batch predicted to leave half of the GPU free, or else 1."""
     layouts = [Layout(mbs=mbs, gbs=_MICRO_BATCHES * mbs) for mbs in (16, 8, 4, 2, 1)]
-    half_mib = (testbed.device.memory_mib or 0) / 2
+    half_mib = (testbed.hardware().memory_mib or 0) / 2
     fitting = (x for x in layouts if testbed.predict(model, x).needed_mib[0] <= half_mib)
     return next(fitting, layouts[-1])

@@ -4,12 +4,12 @@ from tuner.adapters.registry import problem_of_job
 from tuner.adapters.specs import load_spec
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
-from tuner.doctor.deep.ranks import RunError
+from tuner.dispatch.trial.recorder import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.records import Outcome
 from tuner.rehearsal.launches import rehearsal_launch
-from tuner.rehearsal.reading import RankReader
+from tuner.rehearsal.reading import rehearsal_of
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Job
 
@@ -33,16 +33,14 @@ def check_rehearsal(testbed: Testbed) -> Finding:
         return Finding(CHECK, "skipped", f"{name} on {_GPUS} should not fit this device")
     place = int(has_room.argmax())
     layout, predicted_mib = plan.layouts[place], float(plan.forecast.tensors.total[place])
-    what, reader = f"one rank of {name} on {_GPUS}, {layout}", RankReader(job, layout)
+    what = f"one rank of {name} on {_GPUS}, {layout}"
     try:
-        lines = testbed.ranks.run(rehearsal_launch(job, layout, 0), 1)[0]
+        run = testbed.run(rehearsal_launch(job, layout, 0), 1)
     except RunError as error:
         if error.outcome is Outcome.HANG_TIMEOUT:
             raise
         return Finding(CHECK, "warning", f"{what}: {error}", "A study goes on without rehearsals.")
-    reader.feed("\n".join(lines).encode())
-    reader.status = 0
-    if (found := reader.result()).mem_alloc_mib is None:
+    if (found := rehearsal_of(job, layout, run)).mem_alloc_mib is None:
         raise RunError(Outcome.UNKNOWN, str(found.cause))
     miss = predicted_mib / found.mem_alloc_mib - 1
     detail = (

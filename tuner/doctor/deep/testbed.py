@@ -1,21 +1,22 @@
 """The devices under test, and short training runs on them."""
 
-import os
 import statistics
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.command.launch import Launch
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
+from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.node.gpus import Gpu
-from tuner.doctor.deep.ranks import LocalRanks, Logs, RunError
+from tuner.dispatch.survey import Survey, survey
+from tuner.dispatch.trial.recorder import Recorder, RunError
 from tuner.knobs.layout import Layout
 from tuner.logs.own import OwnLog
-from tuner.logs.readings import DeviceReport, Peak, Reading, Step
+from tuner.logs.readings import Peak, Reader, Step
 from tuner.records import Outcome
 from tuner.spec.fields import Precision
 from tuner.spec.job import Hardware, Job, Request
@@ -52,9 +53,27 @@ class Testbed:
     """This machine's devices, on which the deep checks train and predict."""
 
     request: Request
-    ranks: LocalRanks
+    gang: LocalGang
     gpus: Sequence[Gpu]  # none on CPU
-    device: DeviceReport  # rank 0's
+    found: Survey  # on the first device
+
+    def hardware(self, gpus_per_node: int = 1) -> Hardware:
+        """Nodes of this device, with the rates that were measured on it."""
+        return self.found.hardware.model_copy(update={"gpus_per_node": gpus_per_node})
+
+    def run(
+        self,
+        launch: Launch,
+        ranks: int,
+        new_reader: Callable[[], Reader] = OwnLog,
+        until: Callable[[Recorder], bool] = lambda _: False,
+    ) -> Recorder:
+        """Runs a launch on so many ranks, to its end or `until`. Raises `RunError` if it fails."""
+        self.gang.ranks_per_node = ranks
+        run = Recorder(self.gang, self.request.spec.trial, new_reader)
+        if failure := run.run(launch, lambda: until(run)):
+            raise RunError(failure.outcome, failure.cause)
+        return run
 
     def train(
         self,
@@ -75,11 +94,11 @@ class Testbed:
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
         if job.gpus > len(self.gpus) == 1:
             launch = replace(launch, rank_env={**launch.rank_env, **_ON_ONE_GPU})
-        readings = _parse_rank0_log(self.ranks.run(launch, job.gpus))
-        applied = tuple(each for each in readings if isinstance(each, Step) and each.is_applied)
+        run = self.run(launch, job.gpus)
+        applied = tuple(step for step in run.found(Step) if step.is_applied)
         if len(applied) != steps:
             raise RunError(Outcome.UNKNOWN, f"the trainer reported {len(applied)} of {steps} steps")
-        last = [each for each in readings if isinstance(each, Peak)][-1]
+        last = run.found(Peak)[-1]
         return TrainingRun(applied, last.alloc_mib or 0, last.reserved_mib or 0)
 
     def predict(self, model: Model, layout: Layout) -> Forecast:
@@ -90,21 +109,6 @@ class Testbed:
         setting = setting_of_job(self._job(model, layout))
         assert setting is not None
         return Forecast.of([Case(setting, layout)], fitted())
-
-    def hardware(self, gpus_per_node: int) -> Hardware:
-        """Nodes of this device, with the rates that were measured on it."""
-        device = self.device
-        hardware = Hardware(
-            name=device.name,
-            memory_mib=device.memory_mib,
-            gpus_per_node=gpus_per_node,
-            default_precision=device.default_precision,
-            python=sys.executable,
-            software=dict(device.software),
-            context_mib=device.context_mib,
-        )
-        profile = Job.of(self.request, hardware).profile.model_copy(update=device.rates)
-        return hardware.model_copy(update={"profile": profile})
 
     def _job(
         self,
@@ -124,26 +128,5 @@ class Testbed:
 @contextmanager
 def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
     """Starts a rank server on `gpus`, or on CPU if there are none, and surveys the first device."""
-    launch = BuiltinTrainer().survey(request)
-    env = {**launch.defaults, **os.environ, **launch.env, "PYTHONUNBUFFERED": "1"}
-    env["CUDA_VISIBLE_DEVICES"] = ",".join(gpu.name for gpu in gpus)
-    with closing(LocalRanks(env, request.spec.trial.startup_timeout)) as ranks:
-        yield Testbed(request, ranks, gpus, survey(request, ranks, 1))
-
-
-def survey(request: Request, ranks: LocalRanks, count: int) -> DeviceReport:
-    """Runs the built-in trainer's survey on `count` ranks, and returns rank 0's report.
-
-    The survey trains nothing: it prints the device, the software versions and measured rates.
-    """
-    readings = _parse_rank0_log(ranks.run(BuiltinTrainer().survey(request), count))
-    return next(each for each in readings if isinstance(each, DeviceReport))
-
-
-def _parse_rank0_log(logs: Logs) -> list[Reading]:
-    """Parses the built-in trainer's log of rank 0 into steps, memory peaks and device reports.
-
-    These records, the "readings", come in the order printed. The other ranks' logs are ignored.
-    """
-    reader = OwnLog()
-    return [reading for line in logs[0] for reading in reader.read(line)]
+    with LocalGang([gpu.name for gpu in gpus]) as gang:
+        yield Testbed(request, gang, gpus, survey(gang, BuiltinTrainer(), request))

@@ -10,12 +10,11 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tuner.adapters.base import Trainer
-from tuner.dispatch.ray.agent import Node
-from tuner.dispatch.ray.gang import Gang, NodeError
-from tuner.dispatch.trial.supervise import Supervisor
+from tuner.dispatch.gang import Gang, NodeError
+from tuner.dispatch.node.agent import Node
+from tuner.dispatch.trial.recorder import Recorder, RunError
 from tuner.errors import InputError
-from tuner.logs.own import OwnLog
-from tuner.logs.readings import DeviceReport, Reading
+from tuner.logs.readings import DeviceReport
 from tuner.records import Outcome
 from tuner.spec.job import Hardware, Job, Request
 
@@ -25,6 +24,7 @@ class Survey:
     """The hardware that a gang's ranks reported, and the seconds that the survey took."""
 
     hardware: Hardware
+    rates: Mapping[str, float]  # those that were timed, by `Profile`'s fields
     tflops: Mapping[Node, float]  # of each node's slowest device, where it was timed
     took_s: float
 
@@ -35,26 +35,20 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
     The gang must hold its devices. Raises `NodeError` if a node fails, and `InputError` if the
     survey cannot run or the ranks differ.
     """
-    reports: dict[int, DeviceReport] = {}
-
-    def collect(rank: int, reading: Reading) -> None:
-        if isinstance(reading, DeviceReport):
-            reports[rank] = reading
-
-    began = time.monotonic()
-    failure = Supervisor(gang, OwnLog, request.spec.trial, None, collect).run(
-        trainer.survey(request)
-    )
+    began, recorder = time.monotonic(), Recorder(gang, request.spec.trial)
+    failure = recorder.run(trainer.survey(request))
+    reports = {n: each for n in range(gang.size) for each in recorder.found(DeviceReport, n)}
     if failure and failure.outcome is Outcome.INFRA:
         problem = f"failed its check: {failure.cause}"
         raise NodeError(gang.node_of(failure.rank), problem, is_transient=True)
-    if failure or len(reports) < request.gpus:
+    if failure or len(reports) < gang.size:
         cause = failure.cause if failure else "a rank did not describe its device"
         if "No module named" in cause and request.spec.trainer is None:
             cause += "\nInstall the `train` extra of parallelism-tuner on every node."
-        raise InputError(f"the trainer cannot start: {cause}")
+        outcome = failure.outcome if failure else Outcome.UNKNOWN
+        raise RunError(outcome, f"the trainer cannot start: {cause}")
     first = reports[0]
-    for rank, report in sorted(reports.items()):
+    for rank, report in reports.items():
         ours, theirs = _facts(first), _facts(report)
         for fact in sorted(ours.keys() | theirs.keys()):
             if ours.get(fact) != theirs.get(fact):
@@ -73,7 +67,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         context_mib=max(report.context_mib for report in reports.values()),
         has_probe=all(report.has_probe for report in reports.values()),
         cores=min(node.cores for node in gang.nodes),
-        slurm_memory_mib=gang.cluster.slurm_memory_mib,
+        slurm_memory_mib=gang.slurm_memory_mib,
         shell={k: v for k, v in gang.nodes[0].shell if all((k, v) in n.shell for n in gang.nodes)},
     )
     # What could not be timed, such as the network of a single node, comes from a known device.
@@ -87,7 +81,7 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
         if rate := report.rates.get("matmul_tflops"):
             tflops[gang.node_of(rank)] = min(rate, tflops.get(gang.node_of(rank), rate))
     measured = hardware.model_copy(update={"profile": profile})
-    return Survey(measured, tflops, time.monotonic() - began)
+    return Survey(measured, rates, tflops, time.monotonic() - began)
 
 
 def _facts(report: DeviceReport) -> Mapping[str, str]:
