@@ -32,7 +32,7 @@ class RayCluster:
         # Ray reports even that usage reports are off, unless ray.init started it.
         own = {"RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9", "PYTHONPATH": str(ROOT)}
         own |= {"RAY_enable_worker_prestart": "0", "RAY_prestart_worker_first_driver": "0"}
-        self._supervised = SupervisedProcess(__name__, os.environ | self.env | own)
+        self._supervised = SupervisedProcess.of_module(__name__, os.environ | self.env | own)
         try:
             self.address, self.busy = self._supervised.channel.recv()
         except EOFError:

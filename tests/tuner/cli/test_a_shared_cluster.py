@@ -50,7 +50,7 @@ def test_a_time_budget_leaves_room_for_the_final_and_counts_earlier_runs(run, tm
     assert "Budget: up to 99 trials, 0:00:25 of wall time" in progress
     assert "leaves no room for another trial" in progress
     assert study["final"]["finalists"][0]["layout"]["mbs"] == 1
-    assert sum(trial["wall_s"] for trial in study["trials"]) < study["spent"]["wall_s"] < 30
+    assert sum(trial["wall_s"] for trial in study["trials"]) < study["spent"]["wall_s"] < 25
     again, progress = run(*arguments, "--gpu-hours", study["spent"]["gpu_hours"])
     assert (again["trials"], "Ray" in progress) == (study["trials"], False)
 

@@ -6,6 +6,7 @@ An agent runs in the driver for its own machine, or as a Ray actor on a node of 
 
 import hashlib
 import os
+import pickle
 import socket
 import sys
 import time
@@ -18,20 +19,10 @@ import tuner
 from tuner.command.shell import speed_variables, without_job_step
 from tuner.dispatch.node.gpus import Occupant, first_occupant, visible_gpus
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
-from tuner.dispatch.node.messages import (
-    LEASE_S,
-    Finished,
-    Lost,
-    NodeMessage,
-    NodeTask,
-    Output,
-    Stop,
-)
+from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, NodeMessage, NodeTask, Stop
 
 _POLL_S = 0.25
-# Limits on one poll's answer, so that reading a flood never keeps the driver past the lease.
-_POLL_BYTES = 2**18
-_POLL_MESSAGES = 64
+_POLL_BYTES = 2**18  # in one answer, so that reading a flood never keeps the driver past the lease
 _RELEASE_S = 3.0  # a killed process's GPU memory can take a moment to come back
 _SLOW_RELEASE_S = 10.0  # for memory that no live process owns; shorter than the lease
 _SET_BY_RAY = ("RAY_", "SPT_NOENV", "PYTHONBREAKPOINT")
@@ -116,7 +107,7 @@ class Agent:
         env = {**task.launch.defaults, **self._env, **task.launch.env}
         if self._server is None or self._server_env != env:
             self.close()
-            self._server, self._server_env = SupervisedProcess(RANK_SERVER, env), env
+            self._server, self._server_env = SupervisedProcess.of_module(RANK_SERVER, env), env
         self._is_running = True
         self._send(task)
 
@@ -129,13 +120,11 @@ class Agent:
         if self._server is None:  # the lease has run out
             return [Lost(f"it heard nothing from the driver for {LEASE_S:g} s")]
         messages: list[NodeMessage] = []
-        channel = self._server.channel
+        channel, size = self._server.channel, 0
         try:
-            while len(messages) < _POLL_MESSAGES and channel.poll(0 if messages else _POLL_S):
-                messages.append(channel.recv())
-                size = sum(len(each.data) for each in messages if isinstance(each, Output))
-                if size >= _POLL_BYTES:
-                    break
+            while size < _POLL_BYTES and channel.poll(0 if messages else _POLL_S):
+                size += len(data := channel.recv_bytes())
+                messages.append(pickle.loads(data))
         except (EOFError, OSError):
             messages.append(Lost(f"its rank server ended. {self._server.last_words()}".strip()))
             self.close()

@@ -4,7 +4,6 @@ torch builds an extension under a file named `lock`. If the builder is killed th
 and older releases of torch then wait for it without end.
 """
 
-import ctypes
 import os
 import time
 from contextlib import suppress
@@ -13,6 +12,7 @@ from pathlib import Path
 import psutil
 
 from tuner.sandbox.hold import caches_of
+from tuner.sandbox.kernel import call
 
 _PR_SET_CHILD_SUBREAPER = 36  # from linux/prctl.h
 _LONGEST_BUILD_S = 600
@@ -22,8 +22,7 @@ _IN_A_CHECKOUT = ("*/fused_kernels/build/lock", "*/legacy/fused_kernels/build/lo
 
 def adopt_orphans() -> None:
     """Makes this process a subreaper, so that orphans such as daemons stay its descendants."""
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0):
-        raise OSError(ctypes.get_errno(), "cannot become a subreaper")
+    call("prctl", _PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
 
 def reap() -> dict[int, int]:

@@ -7,6 +7,7 @@ If the keeper is killed too, the kernel kills the tree: see `Tripwires`.
 """
 
 import fcntl
+import json
 import os
 import re
 import select
@@ -15,7 +16,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -88,21 +89,21 @@ def _armed_pipe(group: int) -> tuple[int, int]:
 
 
 class SupervisedProcess:
-    """Runs `python -m module SCRATCH` under a keeper.
+    """Runs commands side by side under a keeper, until all have ended.
 
-    The owner talks to it over `channel`. The module gets the other end from `owner_channel()`.
-
-    SCRATCH is a new temporary folder, which the keeper removes at the end.
+    The owner talks over `channel`, which closes when they have. A module gets the other end from
+    `owner_channel()`. A word's `{scratch}` is a new folder, which the keeper removes at the end.
     """
 
-    def __init__(self, module: str, env: Mapping[str, str]) -> None:
+    def __init__(self, commands: Sequence[Sequence[str]], env: Mapping[str, str]) -> None:
         self._lifeline, far_lifeline = socket.socketpair()
         near_channel, far_channel = socket.socketpair()
         self.channel = Connection(near_channel.detach())
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        arguments = [str(far_lifeline.fileno()), *map(json.dumps, commands)]
         with far_lifeline, far_channel:
             subprocess.run(
-                [sys.executable, "-P", "-m", __name__, str(far_lifeline.fileno()), module],
+                [sys.executable, "-P", "-m", __name__, *arguments],
                 env=env,
                 stdin=far_channel.fileno(),
                 stdout=self._output,
@@ -111,6 +112,11 @@ class SupervisedProcess:
                 start_new_session=True,
                 check=False,
             )
+
+    @classmethod
+    def of_module(cls, module: str, env: Mapping[str, str]) -> "SupervisedProcess":
+        """Runs `python -m module SCRATCH`."""
+        return cls([[sys.executable, "-P", "-m", module, "{scratch}"]], env)
 
     def last_words(self) -> str:
         """Returns the last exception line near the end of its output, or else the last line."""
@@ -171,10 +177,10 @@ def _scratches_below() -> Iterator[str]:
                     yield scratch
 
 
-def _keep(lifeline: int, module: str) -> None:
-    """Runs the keeper: starts the module, waits, then kills every descendant.
+def _keep(lifeline: int, commands: Sequence[Sequence[str]]) -> None:
+    """Runs the keeper: starts the commands, waits, then kills every descendant.
 
-    The wait ends when the module exits, the `lifeline` socket closes or a signal arrives.
+    The wait ends when all have exited, the `lifeline` socket closes or a signal arrives.
     """
     if os.fork():  # no longer the owner's child, which Ray would kill along with its worker
         os._exit(0)
@@ -186,10 +192,15 @@ def _keep(lifeline: int, module: str) -> None:
         signal.signal(number, lambda received, _: signalled.append(received))
     scratch = _new_scratch()
     try:
-        child = subprocess.Popen([sys.executable, "-P", "-m", module, scratch])
+        words = ([word.replace("{scratch}", scratch) for word in each] for each in commands)
+        children = [subprocess.Popen(each) for each in words]
         _drop_stdin()
-        while not (signalled or child.pid in reap() or select.select([lifeline], [], [], 0.2)[0]):
+        running = {child.pid for child in children}
+        while running and not (signalled or select.select([lifeline], [], [], 0.2)[0]):
             tripwires.follow_descendants()
+            running -= reap().keys()
+    except OSError as error:
+        sys.exit(f"cannot run {error.filename}: {error.strerror}")
     finally:
         folders = {scratch, *_scratches_below()}
         kill_descendants()
@@ -198,4 +209,4 @@ def _keep(lifeline: int, module: str) -> None:
 
 
 if __name__ == "__main__":
-    _keep(int(sys.argv[1]), sys.argv[2])
+    _keep(int(sys.argv[1]), [json.loads(command) for command in sys.argv[2:]])

@@ -152,9 +152,8 @@ class NodeHealth:
         # Each node's failures since its last success: a crash's layout, or None for the site's.
         self._failures = defaultdict[Node, list[Layout | None]](list)
         self._good_nodes, self._good_layouts = set[Node](), set[Layout]()
-        self._named: set[Node] = set()
+        self._named: set[tuple[Node, str]] = set()  # with the kind of doubt
         self._tflops: dict[Node, float] = {}
-        self._slow: set[Node] = set()
 
     def bar(self, node: Node, why: str) -> None:
         """Excludes a node for the rest of this run, and tells the user why."""
@@ -190,29 +189,26 @@ class NodeHealth:
                 for layout in self._failures.get(node, ())
             )
 
-    def _doubt_the_failing(self) -> None:
-        for node in self._failures.keys() - self._named:
-            if self.faults(node) >= _KEEPS_FAILING:
-                self._named.add(node)
-                self.doubted |= {node.id}
-                self._notify(f"Node {node.host} keeps failing; it is avoided where others are free")
-
     def note_rates(self, tflops: Mapping[Node, float]) -> None:
         """Records nodes' matmul TFLOP/s, and doubts any node much slower than the others."""
         with self._lock:
             self._tflops |= tflops
-            for node in self._tflops.keys() - self._slow:
+            for node, own in self._tflops.items():
                 others = [rate for other, rate in self._tflops.items() if other != node]
-                if (
-                    others
-                    and (share := self._tflops[node] / statistics.median(others)) < _SLOW_SHARE
-                ):
-                    self._slow.add(node)
-                    self.doubted |= {node.id}
-                    self._notify(
-                        f"Node {node.host} computes at {share:.0%} of the others' speed; "
-                        "it is avoided where others are free"
-                    )
+                if (share := own / statistics.median(others or [own])) < _SLOW_SHARE:
+                    self._doubt(node, "slow", f"computes at {share:.0%} of the others' speed")
+
+    def _doubt_the_failing(self) -> None:
+        for node in self._failures:
+            if self.faults(node) >= _KEEPS_FAILING:
+                self._doubt(node, "failing", "keeps failing")
+
+    def _doubt(self, node: Node, kind: str, why: str) -> None:
+        """Doubts a node, and tells the user once for each kind of doubt."""
+        self.doubted |= {node.id}
+        if (node, kind) not in self._named:
+            self._named.add((node, kind))
+            self._notify(f"Node {node.host} {why}; it is avoided where others are free")
 
 
 def ranks_per_node(request: Request, cluster: Cluster) -> int:

@@ -42,7 +42,7 @@ class PrivateRay:
         os.environ.update(LOOPBACK_ENV, RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
         if host == "127.0.0.1":  # a head here that is gone stays gone, and Ray would wait a minute
             os.environ.update(RAY_gcs_rpc_server_reconnect_timeout_s="10")
-        self._head = SupervisedProcess(__name__, {**os.environ, **NODE_ENV})
+        self._head = SupervisedProcess.of_module(__name__, {**os.environ, **NODE_ENV})
         self._head.channel.send((cpus, list(gpus), host))
 
     def address(self) -> str:

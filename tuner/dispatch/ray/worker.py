@@ -3,27 +3,23 @@
 An allocation is the nodes of a scheduler's job. A keeper is a process that kills all below it when
 its owner dies. The chain of processes is:
 
-driver -- keeper -- srun ... | on each node: `join` -- keeper -- ray start
+driver -- keeper -- srun ... | on each node: this module -- keeper -- ray start
 """
 
 import os
 import socket
-import subprocess
 import sys
 import time
-from pathlib import Path
 
 from tuner.command.shell import SRUN_LAYOUT_VARIABLES, is_among
 from tuner.dispatch.node.agent import node_cores
 from tuner.dispatch.node.gpus import offered_gpus
-from tuner.dispatch.node.keeper import SupervisedProcess, owner_channel
+from tuner.dispatch.node.keeper import SupervisedProcess
 from tuner.dispatch.node.messages import LEASE_S
 from tuner.dispatch.ray.allocation import Allocation, address_towards
 from tuner.dispatch.ray.private_ray import node_env
 from tuner.errors import InputError
 from tuner.spec.job import Request
-
-_MODULE = "tuner.dispatch.ray.worker"
 
 
 def start_workers(allocation: Allocation, head: str, request: Request) -> SupervisedProcess:
@@ -33,29 +29,9 @@ def start_workers(allocation: Allocation, head: str, request: Request) -> Superv
     """
     env = {k: v for k, v in os.environ.items() if not is_among(k, SRUN_LAYOUT_VARIABLES)}
     cpus = (request.device == "cpu" and request.gpus_per_node) or 0
-    join = [sys.executable, "-P", "-m", _MODULE, "join", head, request.device, str(cpus)]
-    return _supervised([[*each, *join, *request.gpu_ids] for each in allocation.starters], env)
-
-
-def _supervised(commands: list[list[str]], env: dict[str, str]) -> SupervisedProcess:
-    """Runs the commands side by side under a keeper, through `_run_commands`."""
-    process = SupervisedProcess(_MODULE, env)
-    process.channel.send(commands)
-    return process
-
-
-def _run_commands(scratch: Path) -> None:
-    """Starts the commands that the owner sends, with `{scratch}` filled in, and waits for them."""
-    channel, started = owner_channel(), []  # the channel closes when the commands have ended
-    for command in channel.recv():
-        try:
-            started.append(
-                subprocess.Popen([x.replace("{scratch}", str(scratch)) for x in command])
-            )
-        except OSError as error:
-            sys.exit(f"cannot run {command[0]}: {error.strerror}")
-    for process in started:
-        process.wait()
+    join = [sys.executable, "-P", "-m", __name__, head, request.device, str(cpus)]
+    commands = [[*each, *join, *request.gpu_ids] for each in allocation.starters]
+    return SupervisedProcess(commands, env)
 
 
 def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
@@ -76,7 +52,7 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
     command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
     command += ["--temp-dir={scratch}", f"--num-gpus={len(gpus)}"]
     env = {**os.environ, **node_env(gpus), "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "1"}
-    node = _supervised([command], env)
+    node = SupervisedProcess([command], env)
     try:
         heard_at = time.monotonic()
         while time.monotonic() - heard_at < 2 * LEASE_S:
@@ -94,7 +70,4 @@ def _join(head: str, device: str, cpus: str, *chosen: str) -> None:
 
 
 if __name__ == "__main__":
-    if sys.argv[1] == "join":
-        _join(*sys.argv[2:])
-    else:
-        _run_commands(Path(sys.argv[1]))
+    _join(*sys.argv[1:])

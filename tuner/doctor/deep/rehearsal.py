@@ -4,12 +4,9 @@ from tuner.adapters.registry import problem_of_job
 from tuner.adapters.specs import load_spec
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
-from tuner.dispatch.trial.recorder import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
-from tuner.records import Outcome
-from tuner.rehearsal.launches import rehearsal_launch
-from tuner.rehearsal.reading import rehearsal_of
+from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Job
 
@@ -34,14 +31,10 @@ def check_rehearsal(testbed: Testbed) -> Finding:
     place = int(has_room.argmax())
     layout, predicted_mib = plan.layouts[place], float(plan.forecast.tensors.total[place])
     what = f"one rank of {name} on {_GPUS}, {layout}"
-    try:
-        run = testbed.run(rehearsal_launch(job, layout, 0), 1)
-    except RunError as error:
-        if error.outcome is Outcome.HANG_TIMEOUT:
-            raise
-        return Finding(CHECK, "warning", f"{what}: {error}", "A study goes on without rehearsals.")
-    if (found := rehearsal_of(job, layout, run)).mem_alloc_mib is None:
-        raise RunError(Outcome.UNKNOWN, str(found.cause))
+    (found,) = rehearse(job, [layout], testbed.gang)
+    if found.mem_alloc_mib is None:
+        fix = "A study goes on without rehearsals."
+        return Finding(CHECK, "warning", f"{what}: {found.cause}", fix)
     miss = predicted_mib / found.mem_alloc_mib - 1
     detail = (
         f"{what}: {predicted_mib:,.0f} MiB for a rehearsed {found.mem_alloc_mib:,.0f} ({miss:+.0%})"
