@@ -15,7 +15,8 @@ from tuner.spec.job import Request
 from tuner.spec.units import clock
 from tuner.store.ledger import CostMeter
 
-_CLOSING_S = 1.0  # to give the devices back after the last trial
+_CLOSING_S = 1.5  # to cut the last trial and give the devices back
+_LATE_S = 1.0  # a trial may take this much longer than expected before it is cut
 _LEAVING_S = 15.0  # to save the study and end Ray before the scheduler does
 _TICK_S = 0.2
 
@@ -48,7 +49,7 @@ class TimeBudget:
     def lacks(self, seconds: float) -> str | None:
         """Names the limit that these further seconds would pass, if any."""
         left_s, limit = self._nearest()
-        if left_s > (seconds and seconds + _CLOSING_S):
+        if left_s > (seconds and seconds + _LATE_S):
             return None
         if limit is None:
             return "the allocation ends before another trial would. Submit the study again"
@@ -59,18 +60,18 @@ class TimeBudget:
     @property
     def left_s(self) -> float:
         """The seconds that trials have until the nearest limit; infinite if there is none."""
-        return self._nearest()[0] - _CLOSING_S
+        return self._nearest()[0] - _LATE_S
 
     def _nearest(self) -> tuple[float, str | None]:
         """The seconds until the nearest limit, and its size; None for the allocation's end."""
         budget, spent = self.job.spec.budget, self.meter.read()
         limits: list[tuple[float, str | None]] = []
         if budget.time:
-            limits.append((budget.time - spent.wall_s, clock(budget.time)))
+            limits.append((budget.time - spent.wall_s - _CLOSING_S, clock(budget.time)))
         if budget.gpu_hours:
             left_s = (budget.gpu_hours - spent.gpu_hours) * 3600
             devices = max(self.job.gpus, self.meter.devices())
-            limits.append((left_s / devices, f"{budget.gpu_hours:g} GPU-hours"))
+            limits.append((left_s / devices - _CLOSING_S, f"{budget.gpu_hours:g} GPU-hours"))
         limits.append((self.ends_at - time.time() - _LEAVING_S if self.ends_at else math.inf, None))
         return min(limits, key=lambda each: each[0])
 
