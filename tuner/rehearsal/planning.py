@@ -135,9 +135,15 @@ def _hardware(plan: Plan, found: Hardware) -> Hardware:
             "--rehearse: tune's probe does not load in the trainer's Python. Let PYTHONPATH and "
             "the temporary folder through to it, and drop `python -I` or `-E`."
         )
-    planned = {"memory_mib": profile.memory, "default_precision": profile.precision}
-    planned |= {"profile": profile, "gpus_per_node": plan.problem.gpus_per_node}
-    return found.model_copy(update={**planned, "context_mib": 0, "cores": None})
+    planned = {
+        "memory_mib": profile.memory,
+        "gpus_per_node": plan.problem.gpus_per_node,
+        "default_precision": profile.precision,
+        "profile": profile,
+        "context_mib": 0,
+        "cores": None,
+    }
+    return found.model_copy(update=planned)
 
 
 def _on_the_planned_device(rehearsal: Rehearsal, plan: Plan, found: Hardware) -> Rehearsal:
