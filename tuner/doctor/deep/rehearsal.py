@@ -4,12 +4,9 @@ from tuner.adapters.registry import problem_of_job
 from tuner.adapters.specs import load_spec
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
-from tuner.doctor.deep.ranks import RunError
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
-from tuner.records import Outcome
-from tuner.rehearsal.launches import rehearsal_launch
-from tuner.rehearsal.reading import RankReader
+from tuner.rehearsal.running import rehearse
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Job
 
@@ -33,17 +30,11 @@ def check_rehearsal(testbed: Testbed) -> Finding:
         return Finding(CHECK, "skipped", f"{name} on {_GPUS} should not fit this device")
     place = int(has_room.argmax())
     layout, predicted_mib = plan.layouts[place], float(plan.forecast.tensors.total[place])
-    what, reader = f"one rank of {name} on {_GPUS}, {layout}", RankReader(job, layout)
-    try:
-        lines = testbed.ranks.run(rehearsal_launch(job, layout, 0), 1)[0]
-    except RunError as error:
-        if error.outcome is Outcome.HANG_TIMEOUT:
-            raise
-        return Finding(CHECK, "warning", f"{what}: {error}", "A study goes on without rehearsals.")
-    reader.feed("\n".join(lines).encode())
-    reader.status = 0
-    if (found := reader.result()).mem_alloc_mib is None:
-        raise RunError(Outcome.UNKNOWN, str(found.cause))
+    what = f"one rank of {name} on {_GPUS}, {layout}"
+    (found,) = rehearse(job, [layout], testbed.gang)
+    if found.mem_alloc_mib is None:
+        fix = "A study goes on without rehearsals."
+        return Finding(CHECK, "warning", f"{what}: {found.cause}", fix)
     miss = predicted_mib / found.mem_alloc_mib - 1
     detail = (
         f"{what}: {predicted_mib:,.0f} MiB for a rehearsed {found.mem_alloc_mib:,.0f} ({miss:+.0%})"
