@@ -74,10 +74,21 @@ def test_recorded_calls_keep_nccls_rules(layout, observe):
 @pytest.mark.slow
 @pytest.mark.skipif(torch.__version__ < "2.13", reason="--compile on CPU needs a recent torch")
 @pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler on CPU")
-def test_compiled_layers_share_their_graphs_and_match_a_single_process(observe, single_process):
-    seen = observe(arch="llama", compile=True, dp=2, zero=3, recompute="selective")
-    assert {rank.graphs for rank in seen} == {1}
-    assert_follows(seen, single_process(arch="llama"), rel=2e-5)
+@pytest.mark.parametrize(
+    ("arch", "layout", "graphs"),
+    [
+        # A recomputed layer first runs without gradients, which is a graph of its own.
+        ("gpt", FULL | {"mp": 2, "pp": 2, "recompute_block": 1}, 2),
+        ("llama", {"dp": 2, "zero": 3, "recompute": "selective"}, 1),
+    ],
+    ids=["mp-pp-block", "zero3-selective"],
+)
+def test_compiled_layers_share_their_graphs_and_match_a_single_process(
+    arch, layout, graphs, observe, single_process
+):
+    seen = observe(arch=arch, compile=True, **layout)
+    assert {rank.graphs for rank in seen} == {graphs}
+    assert_follows(seen, single_process(arch=arch), rel=2e-5)
 
 
 def test_the_recording_holds_every_kind_of_traffic(observe):
