@@ -77,6 +77,7 @@ class Rehearsing:
     faked: Callable[[Launch, int], Launch] | None = None
     is_trusted: bool = True  # its peaks have been compared with real ranks'
     every_rank_logs: bool = True
+    replicas_differ: bool = False  # in their peaks under ZeRO 2, as DeepSpeed's do
 
 
 @dataclass(frozen=True)

@@ -26,8 +26,7 @@ def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolde
         StudyFolder(other).read_job()
     spec = _budgeted(spec_of(options, options.gpus, options.device, notify), options)
     if options.rehearse is not None:
-        limits = spec.trial.model_copy(update={"rehearse": options.rehearse})
-        spec = spec.model_copy(update={"trial": limits})
+        spec = spec.with_limits(rehearse=options.rehearse)
     as_given = ("gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address")
     request = Request(
         spec=spec,

@@ -173,11 +173,9 @@ def json_without_secrets(text: str) -> str:
 
 def referenced_secrets(spec: Spec) -> list[str]:
     """The variables that `{secret:NAME}` names in the spec's `env` and its trainer's text."""
-    trainer, texts = spec.trainer, [*spec.env.values()]
-    if trainer:
-        texts += [*trainer.prefix, *trainer.command, *trainer.trial_args]
-        texts.append(trainer.deepspeed_json or "")
-    return references_in(texts)
+    trainer = spec.command
+    words = [*trainer.prefix, *trainer.command, *trainer.trial_args]
+    return references_in([*spec.env.values(), *words, trainer.deepspeed_json or ""])
 
 
 def _is_a_variable(name: str) -> bool:

@@ -113,3 +113,16 @@ class Launch:
             return (self.python or own_python) if isinstance(word, Python) else word
 
         return [*self.prefix, *map(spell, self.words(local_rank))]
+
+
+def placement(rank: int, ranks_per_node: int, world_size: int) -> dict[str, int]:
+    """The variables that tell a rank its place in the job. Exported scripts set the same."""
+    return {
+        "RANK": rank,
+        "LOCAL_RANK": rank % ranks_per_node,
+        "GROUP_RANK": rank // ranks_per_node,
+        "WORLD_SIZE": world_size,
+        "LOCAL_WORLD_SIZE": ranks_per_node,
+        "LOCAL_SIZE": ranks_per_node,  # DeepSpeed's name for it
+        "GROUP_WORLD_SIZE": world_size // ranks_per_node,
+    }

@@ -106,8 +106,9 @@ class Gang:
         secrets = {k: os.environ[k] for k in launch.needed_secrets if k in os.environ}
         each, folder, calls = self.ranks_per_node, str(Path.cwd()), {}
         for node in sorted(self._busy):
-            own = tuple(solos[node * each : (node + 1) * each]) if solos else None
-            task = NodeTask(launch, node, each, self.size, master, port, folder, secrets, own)
+            first = node * each
+            own = tuple(solos[first : first + each]) if solos else None
+            task = NodeTask(launch, first, each, self.size, master, port, folder, secrets, own)
             calls[node] = partial(Agent.start, task=task)
         return self._received(list(calls), self._call(calls))
 

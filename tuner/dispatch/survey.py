@@ -36,14 +36,14 @@ def survey(gang: Gang, trainer: Trainer, request: Request) -> Survey:
     survey cannot run or the ranks differ.
     """
     began, recorder = time.monotonic(), Recorder(gang, request.spec.trial)
-    failure = recorder.run(trainer.survey(request))
+    failure = recorder.run(launch := trainer.survey(request))
     reports = {n: each for n in range(gang.size) for each in recorder.found(DeviceReport, n)}
     if failure and failure.outcome is Outcome.INFRA:
         problem = f"failed its check: {failure.cause}"
         raise NodeError(gang.node_of(failure.rank), problem, is_transient=True)
     if failure or len(reports) < gang.size:
         cause = failure.cause if failure else "a rank did not describe its device"
-        if "No module named" in cause and request.spec.trainer is None:
+        if "No module named" in cause and launch.preload:  # only a trainer of tune's own has one
             cause += "\nInstall the `train` extra of parallelism-tuner on every node."
         outcome = failure.outcome if failure else Outcome.UNKNOWN
         raise RunError(outcome, f"the trainer cannot start: {cause}")

@@ -65,7 +65,6 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
             f"--launcher {launcher}: only srun starts this job's container. Use slurm."
         )
     launcher = "slurm" if launch.container else launcher
-    users_launcher = job.spec.trainer and job.spec.trainer.launcher
     return render(
         launcher,
         header=header,
@@ -80,7 +79,7 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         rank_argument=launch.rank_argument and f"{launch.rank_argument.flag}={_LOCAL_RANK}",
         resources=Resources.as_measured(job),
         gpu_ids=job.gpu_ids,
-        prefix_is_for_a_rank=users_launcher and users_launcher.name in ("none", "srun"),
+        prefix_is_for_a_rank=job.spec.command.launcher.name in ("none", "srun"),
         torch_version=job.hardware.software.get("torch"),
         job_variables=shell.SLURM_JOB_VARIABLES,
         node_variables=shell.NODE_VARIABLES,

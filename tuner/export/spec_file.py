@@ -53,7 +53,7 @@ def to_yaml(spec: Spec, gpus: int) -> str:
     content = {"version": spec.version} | stated
     content["budget"] = {"trials": spec.budget.trials} | content.get("budget", {})
     heading = "# Pin a knob, list values, or write `free`. docs/specs.md has every key.\n"
-    if spec.trainer and spec.trainer.present:
+    if spec.command.present:
         heading += "# The baseline is the command's own layout.\n"
     if names := ", ".join(name for name in offered if name not in content.get("knobs", ())):
         lines = textwrap.wrap(f"These switches are searched too: {names}.", 98)

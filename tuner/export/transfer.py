@@ -57,8 +57,8 @@ def request_to_rerun(
         "budget": {"trials": 2 * len(layouts)},  # a trial that fails by chance is tried again
     }
     if command:
-        trainer, kept = spec.trainer, {"trial_args", "may_write", "sandbox", "step_time"}
-        section = trainer.model_dump(include=kept, exclude_defaults=True) if trainer else {}
+        kept = {"trial_args", "may_write", "sandbox", "step_time"}
+        section = spec.command.model_dump(include=kept, exclude_defaults=True)
         new_spec = spec_of(content | {"trainer": section}, [], command, job.gpus)
     else:
         stored = content | {"trainer": spec.trainer}

@@ -7,7 +7,7 @@ from string import Template
 from tuner.adapters.base import Rehearsing
 from tuner.adapters.context import warmup_steps
 from tuner.adapters.registry import trainer_of
-from tuner.command.launch import Instruments, Launch
+from tuner.command.launch import Instruments, Launch, placement
 from tuner.cost.arrays import LayoutColumns
 from tuner.cost.cases import setting_of_job
 from tuner.cost.engines import engine_of
@@ -18,7 +18,7 @@ from tuner.spec.schema import Spec
 
 _TIMED_STEPS = 2  # after the warm-up; a pair, where steps are shortened
 _FEW_SHARDS = 4  # with more, a shard of the gradients is a small part of the peak
-_NO_PORT = "-1"  # should the probe not load, a real rendezvous fails at once and opens nothing
+_NO_PORT = -1  # should the probe not load, a real rendezvous fails at once and opens nothing
 
 
 def why_not(spec: Spec) -> str | None:
@@ -43,8 +43,7 @@ def fullest_ranks(job: Job, layout: Layout) -> list[int]:
         found = Stages.of(setting.model, engine_of(setting), LayoutColumns.of([layout]))
         stages |= {int(stage) for stage in found.index[:, 0]}
     count, replicas = layout.dp * layout.cp, [0]
-    is_deepspeed = not job.spec.trainer or trainer_of(job.spec).engine(job.spec) == "deepspeed"
-    if layout.zero == 2 and is_deepspeed:
+    if layout.zero == 2 and rehearsing(job.spec).replicas_differ:
         # A rank keeps gradients from when the backward pass reaches its shard, so ranks differ.
         replicas = list(range(count)) if count <= _FEW_SHARDS else [0, count - 1]
     return [(stage * count + each) * layout.mp for stage in sorted(stages) for each in replicas]
@@ -52,8 +51,8 @@ def fullest_ranks(job: Job, layout: Layout) -> list[int]:
 
 def rehearsal_launch(job: Job, layout: Layout, rank: int) -> Launch:
     """A search trial's launch, guards and all, cut to a few steps and run alone as `rank`."""
-    limits = job.spec.trial.model_copy(update={"steps": _TIMED_STEPS, "max_steps": _TIMED_STEPS})
-    brief = job.model_copy(update={"spec": job.spec.model_copy(update={"trial": limits})})
+    spec = job.spec.with_limits(steps=_TIMED_STEPS, max_steps=_TIMED_STEPS)
+    brief = job.model_copy(update={"spec": spec})
     launch, faked = trainer_of(job.spec).launch(brief, layout, "search"), rehearsing(job.spec).faked
     if faked:
         launch = faked(launch, warmup_steps(job.spec, layout) + _TIMED_STEPS)
@@ -74,18 +73,11 @@ def shared_part(launches: Sequence[Launch]) -> Launch:
 
 def _as_rank(launch: Launch, job: Job, rank: int) -> Launch:
     """The launch with the variables of `rank` in the whole job, whichever device it gets."""
-    each = job.hardware.gpus_per_node
-    place = {
-        "RANK": rank,
-        "GROUP_RANK": rank // each,
-        "WORLD_SIZE": job.gpus,
-        "GROUP_WORLD_SIZE": job.nodes,
-        "LOCAL_WORLD_SIZE": each,
-        "LOCAL_SIZE": each,
-        "MASTER_PORT": _NO_PORT,
-    }
+    place = placement(rank, job.hardware.gpus_per_node, job.gpus) | {"MASTER_PORT": _NO_PORT}
     own_device = {}
-    if job.spec.trainer:  # it must be its node's main process, or it would wait for that one
+    if launch.probe is None:  # it finds its device by the local rank that it really has
+        del place["LOCAL_RANK"]
+    else:  # it must be its node's main process, or it would wait for that one
         place["LOCAL_RANK"], own_device = 0, {"CUDA_VISIBLE_DEVICES": "$own_gpu"}
     rank_env = {k: Template(text).safe_substitute(place) for k, text in launch.rank_env.items()}
     rank_env |= {name: str(value) for name, value in place.items()} | own_device

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from functools import reduce
 
 from tuner.adapters.context import warmup_steps
+from tuner.command.launch import Launch
 from tuner.dispatch.trial.recorder import Recorder
 from tuner.knobs.layout import Layout
 from tuner.logs.readings import Fact, Peak, Step
@@ -21,13 +22,14 @@ _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB")
 _GARBAGE_BYTES = 2**40  # a size read from a buffer that no peer has filled
 
 
-def rehearsal_of(job: Job, layout: Layout, run: Recorder) -> Rehearsal:
+def rehearsal_of(job: Job, layout: Layout, run: Recorder, launch: Launch) -> Rehearsal:
     """What a lone rank has shown, once it has ended."""
     is_trusted = rehearsing(job.spec).is_trusted
     steps = [step for step in run.found(Step) if step.is_applied]
     probed = (each for each in run.reports[0] if each["event"] == "peak")
     peaks = [Peak(each["alloc_mib"], each["reserved_mib"]) for each in probed]
-    peak = reduce(Peak.highest, peaks if job.spec.trainer else run.found(Peak), Peak())
+    peak = reduce(Peak.highest, run.found(Peak) if launch.probe is None else peaks, Peak())
+    is_slowed = bool(peaks) and job.device == "cpu"  # there the probe counts every tensor
     if cause := _problem(job, run, steps, peak):
         outcome = "oom" if run.statuses.get(0) and _ran_out(job, run) else "failed"
         return Rehearsal(layout=layout, outcome=outcome, cause=cause, is_trusted=is_trusted)
@@ -36,7 +38,7 @@ def rehearsal_of(job: Job, layout: Layout, run: Recorder) -> Rehearsal:
         outcome="ok",
         mem_alloc_mib=peak.alloc_mib,
         mem_reserved_mib=peak.reserved_mib,
-        compute_s=_compute_s(job, layout, steps) if is_trusted else None,
+        compute_s=_compute_s(job, layout, steps) if is_trusted and not is_slowed else None,
         is_trusted=is_trusted,
     )
 
@@ -69,9 +71,7 @@ def _ran_out(job: Job, run: Recorder) -> bool:
 
 
 def _compute_s(job: Job, layout: Layout, steps: Sequence[Step]) -> float | None:
-    """A whole step's seconds. There are none where the probe counts tensors, which is slow."""
-    if job.spec.trainer and job.device == "cpu":
-        return None
+    """A whole step's seconds, if the steps after the warm-up give them."""
     times, whole = defaultdict(list), layout.micro_batches
     for step in steps[warmup_steps(job.spec, layout) :]:
         times[step.micro_batches or whole].append(step.step_s)

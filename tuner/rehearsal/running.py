@@ -47,7 +47,8 @@ def _at_once(
         raise DevicesLostError(lost.reason)
     if gang.interrupted.is_set():
         raise DevicesLostError("they were interrupted")
-    return [rehearsal_of(job, layout, run) for (layout, _), run in zip(ranks, runs, strict=True)]
+    ended = zip(ranks, runs, launches, strict=True)
+    return [rehearsal_of(job, layout, run, launch) for (layout, _), run, launch in ended]
 
 
 def _worst(stages: Sequence[Rehearsal]) -> Rehearsal:

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tuner.spec.job import Request
-from tuner.spec.units import clock
+from tuner.spec.units import clock, hours_unit
 from tuner.store.ledger import CostMeter
 
 _CLOSING_S = 1.5  # to cut the last trial and give the devices back
@@ -36,7 +36,7 @@ class TimeBudget:
         if budget.time:
             parts.append(f"{clock(budget.time)} of wall time ({clock(spent.wall_s)} spent)")
         if budget.gpu_hours:
-            parts.append(f"{budget.gpu_hours:g} GPU-hours ({spent.gpu_hours:.3g} spent)")
+            parts.append(f"{self._device_hours} ({spent.gpu_hours:.3g} spent)")
         text = f"Budget: {', '.join(parts)}"
         if self.ends_at:
             text += f"; the allocation ends in {clock(self.ends_at - time.time())}"
@@ -62,6 +62,11 @@ class TimeBudget:
         """The seconds that trials have until the nearest limit; infinite if there is none."""
         return self._nearest()[0] - _LATE_S
 
+    @property
+    def _device_hours(self) -> str:
+        """The limit of `--gpu-hours`, with its unit."""
+        return f"{self.job.spec.budget.gpu_hours:g} {hours_unit(self.job.device)}"
+
     def _nearest(self) -> tuple[float, str | None]:
         """The seconds until the nearest limit, and its size; None for the allocation's end."""
         budget, spent = self.job.spec.budget, self.meter.read()
@@ -71,7 +76,7 @@ class TimeBudget:
         if budget.gpu_hours:
             left_s = (budget.gpu_hours - spent.gpu_hours) * 3600
             devices = max(self.job.gpus, self.meter.devices())
-            limits.append((left_s / devices - _CLOSING_S, f"{budget.gpu_hours:g} GPU-hours"))
+            limits.append((left_s / devices - _CLOSING_S, self._device_hours))
         limits.append((self.ends_at - time.time() - _LEAVING_S if self.ends_at else math.inf, None))
         return min(limits, key=lambda each: each[0])
 

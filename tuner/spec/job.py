@@ -100,8 +100,3 @@ class Job(Request):
         device_mib, context_mib = self.hardware.memory_mib, context_mib or self.hardware.context_mib
         limits = (self.memory_mib, device_mib and device_mib - context_mib)
         return min(filter(None, limits), default=None)
-
-    def with_whole_steps(self) -> "Job":
-        """A copy whose trials are never shortened."""
-        trial = self.spec.trial.model_copy(update={"shorten": False})
-        return self.model_copy(update={"spec": self.spec.model_copy(update={"trial": trial})})

@@ -275,6 +275,10 @@ class Spec(Frozen):
         trainer = self.trainer and self.trainer.model_copy(update={"sandbox": is_on})
         return self.model_copy(update={"trainer": trainer})
 
+    def with_limits(self, **limits: object) -> "Spec":
+        """Returns a copy with these settings of `trial`."""
+        return self.model_copy(update={"trial": self.trial.model_copy(update=limits)})
+
     def overridden(self, **budget: float | None) -> "Spec":
         """Returns a copy with the parts of the budget that the command line gave."""
         given = {name: value for name, value in budget.items() if value is not None}

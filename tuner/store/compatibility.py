@@ -65,20 +65,19 @@ def _conditions(job: Job) -> dict[str, object]:
     """The settings that must stay the same in a study, by the names that an error gives them."""
     spec = job.spec
     model = spec.model.model_dump() | {"ffn": spec.model.ffn_size} if spec.model else {}
-    trainer = spec.trainer
-    launcher = dict(trainer.launcher) if trainer else {}
-    for name in ("gpu_ids", "dropped"):  # other GPUs of the same kind are like other nodes
-        launcher.pop(name, None)
+    trainer = spec.command
+    # Other GPUs of the same kind are like other nodes.
+    launcher = trainer.launcher.model_dump(exclude={"gpu_ids", "dropped"})
     return {
         "the trainer": spec.trainer_kind,
-        "its command": trainer and shlex.join([*trainer.prefix, *trainer.command]),
+        "its command": shlex.join([*trainer.prefix, *trainer.command]),
         **{f"its launcher's {name}": value for name, value in launcher.items()},
-        "trainer.directory": trainer and trainer.directory,
-        "trainer.trial_args": trainer and shlex.join(trainer.trial_args),
-        "trainer.step_time": trainer and trainer.step_time,
+        "trainer.directory": trainer.directory,
+        "trainer.trial_args": shlex.join(trainer.trial_args),
+        "trainer.step_time": trainer.step_time,
         "trial.real_data": spec.trial.real_data and spec.training.data,
-        "the digest of its config file": trainer and trainer.config_digest,
-        "its DeepSpeed JSON": trainer and trainer.deepspeed_json,
+        "the digest of its config file": trainer.config_digest,
+        "its DeepSpeed JSON": trainer.deepspeed_json,
         **{f"model.{name}": value for name, value in model.items()},
         "gbs": ", ".join(map(str, sorted(set(spec.gbs)))),
         "--gpus": job.gpus,

@@ -65,7 +65,7 @@ def _with_a_bare_launcher(trainer: Stored) -> Stored:
 
 def keep_a_bare_launcher(spec: Stored, stored: Spec) -> None:
     """Takes out of a new spec's content what 060790d did not read from the command's launcher."""
-    if stored.trainer and stored.trainer.launcher == _BARE:
+    if stored.command.launcher == _BARE:
         spec["trainer"]["launcher"] = _BARE
         for name in spec["env"].keys() - stored.env.keys():
             if name.startswith(VARIABLE_PREFIXES):

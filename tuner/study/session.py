@@ -124,8 +124,7 @@ def check_request(request: Request, *, is_elsewhere: bool = False) -> None:
         raise InputError("--memory can cap only the built-in trainer. Use the spec's `headroom`.")
     if request.spec.trial.rehearse is True and (reason := why_not(request.spec)):
         raise InputError(f"{reason}. Run it without --rehearse and trial.rehearse.")
-    launcher = request.spec.trainer and request.spec.trainer.launcher
-    if launcher and launcher.gpus_differ and request.device == "cuda":
+    if request.spec.command.launcher.gpus_differ and request.device == "cuda":
         raise InputError(
             "deepspeed's --include or --exclude chooses GPUs node by node, and tune uses the same "
             "GPUs on every node. List them before the command, as in CUDA_VISIBLE_DEVICES=2,3."

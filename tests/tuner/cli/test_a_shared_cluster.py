@@ -60,7 +60,7 @@ def test_a_trial_that_overruns_the_budget_is_cut(run, tmp_path):
     spec = write_sleeping_spec(tmp_path, 600)
     study, progress = run(*spec, *ON_CPU, "--gpu-hours", 2 * 25 / 3600, status=1)
     assert [trial["outcome"] for trial in study["trials"]] == ["interrupted"]
-    assert "GPU-hours is spent" in progress
+    assert "rank-hours is spent" in progress
 
 
 @pytest.mark.slow

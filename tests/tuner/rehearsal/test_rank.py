@@ -38,7 +38,7 @@ def read(job, text, status, *reports):
     if status is not None:
         run.take(Exited(0, status))
     run.finish(None)
-    return rehearsal_of(job, LAYOUT, run)
+    return rehearsal_of(job, LAYOUT, run, rehearsal_launch(job, LAYOUT, 0))
 
 
 @pytest.mark.parametrize(

@@ -174,7 +174,7 @@ class BuiltinTrainer(Trainer):
             words = ("--steps", str(steps), "--fake-process-group")
             return replace(launch, command=(*launch.command, *words))
 
-        return Rehearsing(faked=faked)
+        return Rehearsing(faked=faked, replicas_differ=True)
 
     def balances_routing(self, spec: Spec) -> bool:
         return _model_of(spec).experts > 1

@@ -60,7 +60,7 @@ class HuggingFace(Trainer):
         return flags.has(reading.MBS) or (has_model and (dialect is TRL or flags.has("output_dir")))
 
     def rehearsing(self, spec: Spec) -> Rehearsing:
-        return Rehearsing()
+        return Rehearsing(replicas_differ=_has_deepspeed(spec.command))
 
     def caches(self, spec: Spec) -> Sequence[str]:
         return list(filter(None, [flags_of(spec).value("cache_dir")]))

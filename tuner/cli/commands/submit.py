@@ -83,9 +83,9 @@ def submit(
         raise InputError("--address: a job starts a Ray of its own. Use `tune run`, or remove it.")
     check_request(request, is_elsewhere=True)
     folder.refuse_if_taken()
-    if (trainer := request.spec.trainer) and trainer.captured:  # no job runs the script again
+    if captured := request.spec.command.captured:  # no job runs the script again
         own = [word for word in context.args if word not in ("--capture", "--allow-network")]
-        words = [*own, "--study", str(folder.path), "--", *trainer.captured]
+        words = [*own, "--study", str(folder.path), "--", *captured]
     is_submitted = scheduler == "slurm" and not (output or only_print)
     wanted = SchedulerRequest(
         scheduler, nodes, walltime, partition, account, directive, is_submitted

@@ -1,6 +1,7 @@
 """What a search's trials would run: for people the likeliest few, and as JSON every one."""
 
 import json
+import re
 import shlex
 import sys
 from collections.abc import Iterator
@@ -11,7 +12,6 @@ import typer
 
 from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
-from tuner.adapters.torchtitan.reading import RECOMPUTE_WORDS
 from tuner.cli.display.console import notify
 from tuner.cli.display.plan import trainer_name
 from tuner.command.launch import Launch
@@ -21,6 +21,9 @@ from tuner.spec.job import Request
 from tuner.spec.units import counted
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
+
+# A flag, a `key=value`, or a subcommand as tyro spells one: `some-section:choice`.
+_OPENS_A_PART = re.compile(r"^--|=|^[a-z]+[-_][a-z_-]+:[a-z_-]+$")
 
 
 def show_commands(request: Request, as_json: bool) -> None:
@@ -66,7 +69,7 @@ def _parts(launch: Launch) -> list[str]:
     parts = [f"{name}={shlex.quote(value)}" for name, value in launch.chosen_env.items()]
     srun = ["srun", *launch.container] if launch.container else []
     for place, word in enumerate([*srun, *_words(launch)]):
-        if place == 0 or word.startswith(("--", *RECOMPUTE_WORDS)) or "=" in word:
+        if place == 0 or _OPENS_A_PART.search(word):
             parts.append(shlex.quote(word))
         else:
             parts[-1] += f" {shlex.quote(word)}"

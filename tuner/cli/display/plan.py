@@ -127,7 +127,7 @@ def _on_the_range(plan: Plan, step_s: float) -> str:
 def _show_the_users_layout(plan: Plan) -> None:
     """Says where the user's own layout stands, if they have one, and why it is not the first."""
     problem, first = plan.problem, plan.forecast
-    named = problem.spec.baseline or (problem.spec.trainer and problem.spec.trainer.present)
+    named = problem.spec.baseline or problem.spec.command.present
     if not named:
         return
     layout = completed(named, problem)

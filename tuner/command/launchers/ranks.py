@@ -137,8 +137,7 @@ def as_launched(launch: Launch, job: Job, head: int, *, offloads: bool = False) 
     `head` counts the command's words up to and including the script. `offloads` is true if the
     trainer offloads to the CPU.
     """
-    trainer = job.spec.trainer
-    launcher = trainer.launcher if trainer else Launcher()
+    launcher = job.spec.command.launcher
     launch = replace(launch, env={**launcher.env, **launch.env})
     is_like_torchrun = launcher.name not in _RANK_VARIABLES
     defaults = dict(TORCHRUN_DEFAULTS if is_like_torchrun else {})

@@ -70,7 +70,7 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
     """A task's shell script. It sets the variables itself, as the image's would go over srun's."""
     launch, folder, secrets = task.launch, script.parent, {**os.environ, **task.secrets}
     env = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"], **launch.env}
-    rank = task.node_rank * task.ranks_per_node + local_rank
+    rank = task.first_rank + local_rank
     env |= rank_variables(task, local_rank) | {CHANNEL: str(channel_of(rank, folder))}
     exports = [f"export {k}={shlex.quote(revealed(v, secrets))}" for k, v in env.items()]
     if launch.probe is not None:

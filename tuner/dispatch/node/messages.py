@@ -20,7 +20,7 @@ class NodeTask:
     """Asks a node to run its share of a launch's ranks."""
 
     launch: Launch
-    node_rank: int
+    first_rank: int
     ranks_per_node: int
     world_size: int
     master_address: str

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import NoReturn
 
-from tuner.command.launch import Launch, Python
+from tuner.command.launch import Launch, Python, placement
 from tuner.command.secrets import REFERENCE, revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_log import RankLog
@@ -31,26 +31,20 @@ def can_fork() -> bool:
 
 
 def rank_variables(task: NodeTask, local_rank: int) -> dict[str, str]:
-    """Returns a rank's environment variables, such as RANK. Exported scripts set the same."""
+    """Returns a rank's environment variables, such as RANK."""
     if task.launch.is_alone:
         return {}
-    placement = {
-        "RANK": task.node_rank * task.ranks_per_node + local_rank,
-        "LOCAL_RANK": local_rank,
-        "GROUP_RANK": task.node_rank,
-        "WORLD_SIZE": task.world_size,
-        "LOCAL_WORLD_SIZE": task.ranks_per_node,
-        "LOCAL_SIZE": task.ranks_per_node,  # DeepSpeed's name for it
-        "GROUP_WORLD_SIZE": task.world_size // task.ranks_per_node,
+    place = {
+        **placement(task.first_rank + local_rank, task.ranks_per_node, task.world_size),
         "MASTER_ADDR": task.master_address,
         "MASTER_PORT": task.master_port,
     }
     gpus = dict(enumerate(os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")))
     launch_env = {
-        name: Template(text).substitute(placement, own_gpu=gpus.get(local_rank, ""))
+        name: Template(text).substitute(place, own_gpu=gpus.get(local_rank, ""))
         for name, text in task.launch.rank_env.items()
     }
-    return {name: str(value) for name, value in placement.items()} | launch_env
+    return {name: str(value) for name, value in place.items()} | launch_env
 
 
 def rank_words(launch: Launch, folder: Path, own_python: str, local_rank: int) -> list[str]:

@@ -52,7 +52,7 @@ def _run_held(task: NodeTask, channel: Connection, folder: Path) -> None:
     assert launch.hold is not None
     if not (kind := hold.LANDLOCK if launch.container else hold.kind_here()):
         for local_rank in range(len(task.solos or [launch])):
-            rank = task.node_rank * task.ranks_per_node + local_rank
+            rank = task.first_rank + local_rank
             channel.send(Output(rank, f"{hold.NO_SANDBOX}\n".encode()))
             channel.send(Exited(rank, 1))
         return
@@ -89,13 +89,12 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
     env = {**os.environ, **task.secrets}
     task.launch.write_files(folder, env)
     warm = _preload(task.launch.preload) and can_fork()
-    first_rank = task.node_rank * task.ranks_per_node
     redactor = Redactor(secret_values(env, task.launch.needed_secrets))
-    logs = [RankLog(first_rank + local, folder, redactor) for local in range(task.ranks_per_node)]
+    logs = [RankLog(task.first_rank + n, folder, redactor) for n in range(task.ranks_per_node)]
     sys.stdout.flush()
     running = {}
     if task.launch.container:
-        running[start_step(task, folder, logs[0].descriptor)] = first_rank
+        running[start_step(task, folder, logs[0].descriptor)] = task.first_rank
     count = task.ranks_per_node if task.solos is None else len(task.solos)
     for local_rank, log in enumerate([] if running else logs[:count]):
         own, own_folder = task, folder
@@ -113,7 +112,7 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
         running[pid] = log.rank
 
     if lock := old_lock(task.launch.directory):
-        channel.send(OldLock(first_rank, str(lock)))
+        channel.send(OldLock(task.first_rank, str(lock)))
     watch = MemoryWatch() if task.launch.samples_memory else None
     peak_mib = sampled_at = 0.0
     while running and not channel.poll(0 if _is_flooded(logs) else _WATCH_S):

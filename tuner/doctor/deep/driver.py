@@ -8,7 +8,6 @@ import json
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.command.launch import Launch, Python
 from tuner.dispatch.node.rank_process import can_fork
 from tuner.dispatch.trial.recorder import Recorder
@@ -92,6 +91,6 @@ def _hold(
         return is_held
 
     command = (Python(), "-m", "trials.hold", testbed.request.device, str(share_mib))
-    launch = replace(BuiltinTrainer().survey(testbed.request), command=command, samples_memory=True)
+    launch = replace(testbed.survey_launch, command=command, samples_memory=True)
     run = testbed.run(launch, count, _HoldLog, all_hold)
     return [{fact.column: fact.value for fact in run.found(Fact, rank)} for rank in range(count)]

@@ -5,7 +5,6 @@ An argument named `check` is the name of the finding's row in the report.
 
 from dataclasses import dataclass
 
-from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.doctor.deep.testbed import Testbed
 from tuner.doctor.finding import Finding
 from tuner.knobs.layout import Layout
@@ -94,7 +93,7 @@ def check_link(check: str, testbed: Testbed) -> Finding:
             else "the layouts below share this one, over loopback sockets"
         )
         return Finding(check, "skipped", f"timing a link takes two GPUs; {layouts}")
-    rates = testbed.run(BuiltinTrainer().survey(testbed.request), 2).found(DeviceReport)[0].rates
+    rates = testbed.run(testbed.survey_launch, 2).found(DeviceReport)[0].rates
     gb_s, latency_us = rates["link_gb_s"], rates["link_latency_us"]
     detail = f"two ranks all-reduce at {gb_s:,.1f} GB/s, with {latency_us:,.0f} us a hop"
     return Finding(check, "ok", detail, figures={"link_gb_s": gb_s, "link_latency_us": latency_us})

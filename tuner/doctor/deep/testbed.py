@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
-from tuner.adapters.builtin.trainer import BuiltinTrainer
+from tuner.adapters.registry import trainer_of
 from tuner.command.launch import Launch
 from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
@@ -57,6 +57,11 @@ class Testbed:
     gpus: Sequence[Gpu]  # none on CPU
     found: Survey  # on the first device
 
+    @property
+    def survey_launch(self) -> Launch:
+        """The launch that times the devices and their links, with a trial's variables."""
+        return trainer_of(self.request.spec).survey(self.request)
+
     def hardware(self, gpus_per_node: int = 1) -> Hardware:
         """Nodes of this device, with the rates that were measured on it."""
         return self.found.hardware.model_copy(update={"gpus_per_node": gpus_per_node})
@@ -90,7 +95,7 @@ class Testbed:
         `RunError` if the run fails.
         """
         job = self._job(model, layout, precision, cap_mib)
-        launch = BuiltinTrainer().launch(job, layout, "search")
+        launch = trainer_of(job.spec).launch(job, layout, "search")
         launch = replace(launch, command=(*launch.command, "--steps", str(steps), *flags))
         if job.gpus > len(self.gpus) == 1:
             launch = replace(launch, rank_env={**launch.rank_env, **_ON_ONE_GPU})
@@ -120,13 +125,13 @@ class Testbed:
         """Builds the job for one run, on as many devices as the layout has ranks."""
         count = layout.dp * layout.mp * layout.pp
         changes = {"model": model, "gbs": (layout.gbs,), "precision": precision or "auto"}
-        spec = self.request.spec.model_copy(update=changes)
+        spec = self.request.spec.with_limits(shorten=False).model_copy(update=changes)
         request = Request(spec=spec, gpus=count, device=self.request.device, memory_mib=cap_mib)
-        return Job.of(request, self.hardware(count)).with_whole_steps()
+        return Job.of(request, self.hardware(count))
 
 
 @contextmanager
 def open_testbed(request: Request, gpus: Sequence[Gpu]) -> Iterator[Testbed]:
     """Starts a rank server on `gpus`, or on CPU if there are none, and surveys the first device."""
     with LocalGang([gpu.name for gpu in gpus]) as gang:
-        yield Testbed(request, gang, gpus, survey(gang, BuiltinTrainer(), request))
+        yield Testbed(request, gang, gpus, survey(gang, trainer_of(request.spec), request))
