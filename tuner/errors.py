@@ -1,7 +1,9 @@
 """Errors that the user can act on. Each message says what is wrong and what to do."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+
+Notify = Callable[[str], None]  # takes what the user should know, where the work can go on
 
 
 class TuneError(Exception):

@@ -28,7 +28,6 @@ from tuner.spec.schema import RUN_SAMPLES, SET_FOR_EACH_RANK, STATES_MODEL, Laun
 from tuner.spec.validation import validated_spec
 
 Content = dict[str, Any]
-Notify = Callable[[str], None]
 Asking = Callable[[Trainer, CommandLine], CommandLine]  # adds the trainer's answer
 ASKED = "asked"  # a feature: the trainer answered, so it accepts the user's own command
 

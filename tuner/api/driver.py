@@ -16,8 +16,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 from pathlib import Path
 
-from tuner.api.options import Notify, ResumeOptions, RunOptions
-from tuner.errors import InputError, TuneError
+from tuner.api.options import ResumeOptions, RunOptions
+from tuner.errors import InputError, Notify, TuneError
 
 
 def search_apart(
@@ -62,9 +62,10 @@ def _received(channel: Connection) -> str | Exception | tuple[Path, str | None] 
 
 def _serve(channel: Connection, began: float) -> None:
     """Runs the search that the caller sends. Sends each line of progress, and then the end."""
-    from tuner.api.loading import request_of, resumed, with_verdicts
-    from tuner.search.running import Event, Notice, TrialEnded, TrialStarted
+    from tuner.api.loading import request_of, resumed
+    from tuner.search.running import Event, TrialEnded, TrialStarted
     from tuner.store.folder import StudyFolder
+    from tuner.study.judging import judged
     from tuner.study.session import run_study
     from tuner.study.telling import outcome_of
 
@@ -81,8 +82,8 @@ def _serve(channel: Connection, began: float) -> None:
 
     def emit(event: Event) -> None:
         match event:
-            case Notice(text):
-                send(text)
+            case str():
+                send(event)
             case TrialStarted(trial):
                 send(f"trial {trial.number}: {trial.layout}")
             case TrialEnded(trial):
@@ -96,7 +97,7 @@ def _serve(channel: Connection, began: float) -> None:
     try:
         if isinstance(options, RunOptions):
             request, folder = request_of(options, send)
-            request = with_verdicts(request, send)
+            request = judged(request, send)
         else:
             request = resumed(folder := StudyFolder(path), options)
         end = folder.path, run_study(request, folder, emit, began).failure

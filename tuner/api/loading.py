@@ -9,15 +9,14 @@ from pathlib import Path
 from tuner.adapters import pinning
 from tuner.adapters.offers import Scope
 from tuner.adapters.specs import load_spec
-from tuner.api.options import JobOptions, Notify, ResumeOptions, RunOptions
+from tuner.api.options import JobOptions, ResumeOptions, RunOptions
 from tuner.command.hiding import SecretHider, known_secrets
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.spec.job import Request
 from tuner.spec.load import read_spec
 from tuner.spec.schema import Spec
 from tuner.store.folder import StudyFolder
 from tuner.study.asking import with_answer
-from tuner.study.judging import judged
 
 
 def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolder]:
@@ -54,11 +53,6 @@ def _budgeted(spec: Spec, options: ResumeOptions) -> Spec:
     names = ("trials", "time", "gpu_hours", "tokens", "samples")
     limits = {name: getattr(options, name) for name in names}
     return spec.overridden(**limits, min_gain=0.0 if options.keep_going else None)
-
-
-def with_verdicts(request: Request, notify: Notify) -> Request:
-    """The request without the layouts that its trainer's own checks reject."""
-    return request.model_copy(update={"spec": judged(request, notify)})
 
 
 def spec_of(options: JobOptions, gpus: int, device: str, notify: Notify) -> Spec:

@@ -1,6 +1,5 @@
 """The options that Python and the command line share."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import Literal
 
@@ -16,9 +15,9 @@ from tuner.api.declaring import (
     TRAINER,
     Options,
 )
+from tuner.errors import Notify
 from tuner.spec.units import LONGEST_S, parse_amount, parse_duration_s, parse_size_mib
 
-Notify = Callable[[str], None]
 Launcher = Literal["torchrun", "deepspeed", "slurm", "pbs", "sge", "flags", "json"]
 _MOST_GPUS, _MOST, _MOST_COUNTS = 2**20, 2**24, 32
 

@@ -3,22 +3,17 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from tuner.api.options import ExportOptions, Notify, ReportOptions
-from tuner.errors import InputError, TuneError
+from tuner.api.options import ExportOptions, ReportOptions
+from tuner.errors import InputError, Notify, TuneError
 from tuner.results.formats import imported_to_json, to_json
 from tuner.results.ranking import Ranking, read_ranking
 from tuner.store.folder import StudyFolder
 from tuner.study.changes import changes_of
 
 
-def has_only_imports(folder: StudyFolder) -> bool:
-    """True if runs were imported into the folder, and no search has begun there."""
-    return folder.imported.exists() and not folder.holds_a_study()
-
-
 def status_json(folder: StudyFolder, ranking: Ranking | None = None) -> str:
     """The study as JSON. Its ranking is read if none is given."""
-    if has_only_imports(folder):
+    if folder.has_only_imports():
         return imported_to_json(folder)
     ranking = ranking or read_ranking(folder)
     return to_json(ranking, folder, [asdict(each) for each in changes_of(ranking)])

@@ -8,17 +8,18 @@ from typing import Any
 
 from tuner.adapters.registry import problem_of
 from tuner.adapters.specs import cautions, sketched_spec
-from tuner.api.loading import keeping_variables, pinned, scope_of, spec_of, with_verdicts
-from tuner.api.options import Notify, PlanOptions, shown_by
+from tuner.api.loading import keeping_variables, pinned, scope_of, spec_of
+from tuner.api.options import PlanOptions, shown_by
 from tuner.cost.cases import setting_of_spec
 from tuner.cost.plan import Plan as Ranked
-from tuner.errors import InputError, TuneError
+from tuner.errors import InputError, Notify, TuneError
 from tuner.space.enumeration import as_planned, broken_rules
 from tuner.space.naming import parse_layout
 from tuner.spec.job import Request, node_size
 from tuner.spec.profile import Profile, load_profile
 from tuner.spec.schema import Spec
 from tuner.spec.units import counted
+from tuner.study.judging import judged
 
 
 @dataclass(frozen=True)
@@ -109,7 +110,7 @@ def plan_of(options: PlanOptions, notify: Notify) -> Plan:
     if len(counts) == 1:
         per_node = options.gpus_per_node and min(options.gpus_per_node, counts[0])
         request = Request(spec=spec, gpus=counts[0], gpus_per_node=per_node)
-        spec = with_verdicts(request, notify).spec
+        spec = judged(request, notify).spec
         ranked = plan_on(counts[0])
         if options.rehearse:
             from tuner.rehearsal.planning import rehearsed_plan  # it is slow to import

@@ -10,15 +10,8 @@ from typing import Any
 from tuner.api import outputs
 from tuner.api.driver import search_apart
 from tuner.api.loading import keeping_variables
-from tuner.api.options import (
-    ExportOptions,
-    Notify,
-    ReportOptions,
-    ResumeOptions,
-    RunOptions,
-    shown_by,
-)
-from tuner.errors import TuneError
+from tuner.api.options import ExportOptions, ReportOptions, ResumeOptions, RunOptions, shown_by
+from tuner.errors import Notify, TuneError
 from tuner.store.folder import StudyFolder
 
 PathLike = str | os.PathLike[str]

@@ -7,11 +7,10 @@ from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from tuner.adapters.specs import Notify
 from tuner.capture.isolation import MOST_MIB, Changes
 from tuner.capture.stamps import JOB, START, Stamps
 from tuner.command.outputs import is_output_name
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.spec.document import MAX_MIB
 
 _CONFIGS = (".json", ".jsonnet", ".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".py")

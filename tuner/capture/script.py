@@ -14,7 +14,6 @@ from contextlib import suppress
 from itertools import pairwise
 from pathlib import Path
 
-from tuner.adapters.specs import Notify
 from tuner.capture import isolation, slurm
 from tuner.capture.files import Copies
 from tuner.capture.harmless import doubtful, is_harmless
@@ -27,7 +26,7 @@ from tuner.command.line import LAUNCHERS, is_python
 from tuner.command.outputs import settings_in, with_values
 from tuner.command.secrets import NOT_STORED, secret_values
 from tuner.command.shell import is_among
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.sandbox import hold
 from tuner.spec.schema import SET_FOR_EACH_RANK
 

@@ -8,9 +8,8 @@ from typing import Any
 
 import yaml
 
-from tuner.command.deepspeed_json import read_json
 from tuner.errors import InputError
-from tuner.spec.document import MAX_MIB, MAX_VALUES, parsing, read_text
+from tuner.spec.document import MAX_MIB, MAX_VALUES, parsing, read_json, read_text
 
 CONFIG_SUFFIXES = (".yaml", ".yml", ".json")
 

@@ -7,22 +7,12 @@ from typing import Any
 from tuner.command.launch import File
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.spec.document import MAX_MIB, parsing, read_text
+from tuner.spec.document import read_json
 
 FILE = File("ds_config.json")
 _TRACKERS = ("tensorboard", "wandb", "comet", "csv_monitor", "monitor_config", "flops_profiler")
 _SECTIONS = ("zero_optimization", "fp16", "bf16", "pipeline")
 _TRIAL_SCALE_POWER = 12  # from 16, fp16 skips several steps before it applies one
-
-
-def read_json(path: Path) -> dict[str, Any]:
-    """The JSON object in a file. Any other content is an input error."""
-    text = read_text(path, MAX_MIB, "JSON file")
-    with parsing(path, text):
-        content = json.loads(text)
-    if not isinstance(content, dict):
-        raise InputError(f"{path}: must hold one JSON object.")
-    return content
 
 
 def read_deepspeed_json(path: Path) -> str:

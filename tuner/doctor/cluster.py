@@ -4,7 +4,7 @@ A gang is a set of devices that are reserved together, with one rank on each.
 """
 
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 from tuner.adapters.registry import trainer_of
 from tuner.dispatch.ray.cluster import RESOURCE, connect
@@ -13,7 +13,7 @@ from tuner.doctor.gpus import PYTHON_FIX
 from tuner.doctor.installation import missing_for_training
 from tuner.doctor.memlock import Memlock, check_memlock
 from tuner.doctor.sandbox import check_sandbox
-from tuner.errors import TuneError
+from tuner.errors import Notify, TuneError
 from tuner.sandbox.hold import kind_here
 from tuner.spec.job import Hardware, Request
 from tuner.spec.schema import Command
@@ -44,7 +44,7 @@ def check_cluster(request: Request, python: str | None) -> list[Finding]:
     return findings
 
 
-def _check_nodes(request: Request, notify: Callable[[str], None]) -> Iterator[Finding]:
+def _check_nodes(request: Request, notify: Notify) -> Iterator[Finding]:
     """Places one gang on every node that has devices, and reports what it finds there."""
     with connect(request) as cluster:
         from tuner.dispatch.ray.gang_allocator import GangAllocator  # Ray must load after `connect`

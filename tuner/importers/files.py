@@ -77,10 +77,8 @@ def runs_of_study(folder: StudyFolder) -> list[Run]:
     from tuner.results.formats import to_runs
     from tuner.results.ranking import read_ranking
 
-    imported = read_imported(folder)
-    if imported and not folder.holds_a_study():
-        return list(imported)
-    return [*to_runs(read_ranking(folder)), *imported]
+    trials = [] if folder.has_only_imports() else to_runs(read_ranking(folder))
+    return [*trials, *read_imported(folder)]
 
 
 def _read_folder(path: Path, hints: Hints) -> Iterator[ImportedRun | Skipped]:

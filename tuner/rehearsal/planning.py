@@ -1,7 +1,7 @@
 """`tune plan --rehearse`: the likeliest layouts rehearsed on this machine, and ranked again."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from tuner.cost.plan import Plan
 from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.node.gpus import offered_gpus, visible_gpus
 from tuner.dispatch.survey import survey
-from tuner.errors import InputError, TuneError
+from tuner.errors import InputError, Notify, TuneError
 from tuner.knobs.layout import Layout
 from tuner.rehearsal.launches import rehearsing, why_not
 from tuner.rehearsal.running import rehearse
@@ -25,7 +25,6 @@ from tuner.spec.job import Hardware, Job, Request
 from tuner.spec.schema import Spec
 from tuner.store.rehearsals import Rehearsal
 
-Notify = Callable[[str], None]
 _HOST_MARGIN = 1.5  # on a CPU rank's predicted memory, so that this machine never runs out
 _SAME_SIZE = 0.99  # of the planned device's memory; drivers report a little more or less
 

@@ -17,7 +17,7 @@ from tuner.records import Outcome, Phase, Result, Trial
 from tuner.rehearsal.launches import fullest_ranks, rehearsing, why_not
 from tuner.rehearsal.running import DevicesLostError, rehearse
 from tuner.search.loop import Search
-from tuner.search.running import BETWEEN_TRIALS, Listener, Notice, Stage
+from tuner.search.running import BETWEEN_TRIALS, Listener, Stage
 from tuner.search.sampling.guided import Guided
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
@@ -67,7 +67,7 @@ class RehearsingDispatcher:
             return False
         if phase == "search" and self._rounds_left and (layouts := self._due()):
             self._rounds_left -= 1
-            self._notify(f"Rehearsing {len(layouts)} of the layouts, with one rank on each device")
+            self._emit(f"Rehearsing {len(layouts)} of the layouts, with one rank on each device")
             self._emit(Stage("rehearsing"))
             self._round = self._dispatcher.lend(partial(self._run, layouts))
         return self._round is None
@@ -80,9 +80,6 @@ class RehearsingDispatcher:
         """Makes every running trial and round end soon."""
         self._dispatcher.interrupt()
 
-    def _notify(self, text: str) -> None:
-        self._emit(Notice(text))
-
     def _may_rehearse(self) -> bool:
         """False if no round can be due. A user who asked for them is told why."""
         job, spec = self._job, self._job.spec
@@ -92,7 +89,7 @@ class RehearsingDispatcher:
         elif not isinstance(self._search.sampler, Guided):
             reason = "only the guided sampler learns from rehearsals"
         if reason and self._is_asked:
-            self._notify(f"Not rehearsing: {reason}")
+            self._emit(f"Not rehearsing: {reason}")
         if reason or spec.trial.rehearse is False:
             return False
         has_only_failed = self._done and all(each.outcome == "failed" for each in self._done)
@@ -146,14 +143,14 @@ class RehearsingDispatcher:
         try:
             rehearsals = ended.result()
         except DevicesLostError as error:
-            self._notify(f"    the rehearsals have shown nothing: {error}")
+            self._emit(f"    the rehearsals have shown nothing: {error}")
             rehearsals = []
         for number, each in enumerate(rehearsals, len(self._done)):
             logs = f". See {self._folder.rehearsal(number)}" * (each.outcome == "failed")
-            self._notify(f"    rehearsal {number}: {each.layout}: {each}{logs}")
+            self._emit(f"    rehearsal {number}: {each.layout}: {each}{logs}")
         if all(each.outcome == "failed" for each in rehearsals):
             self._rounds_left = 0
-            self._notify("Going on without rehearsals")
+            self._emit("Going on without rehearsals")
         self._done += rehearsals
         write_rehearsals(self._folder, self._done)
         recall(self._search, self._done)

@@ -40,7 +40,7 @@ def report_of(folder: StudyFolder, amount: float | None) -> str:
     pages.filters |= {"rate": rate, "figure": _figure, "span": span, "amount": _amount}
     pages.filters["split_at_code"] = re.compile(r"`([a-z ._-]+)`").split
     imported = to_cells(read_imported(folder))
-    if folder.imported.exists() and not folder.holds_a_study():
+    if folder.has_only_imports():
         return pages.get_template("page.html.jinja").render(imported=imported)
     parts = _parts(folder, amount)
     return pages.get_template("study.html.jinja").render(parts, imported=imported)

@@ -17,13 +17,6 @@ _STOPPING_S = 20.0  # Slurm allows 30 between SIGTERM and SIGKILL
 
 
 @dataclass(frozen=True)
-class Notice:
-    """A line of text for the user."""
-
-    text: str
-
-
-@dataclass(frozen=True)
 class Stage:
     """What the study is doing from now on, whenever no trial runs."""
 
@@ -58,8 +51,8 @@ class TrialEnded:
     trial: Trial
 
 
-Event = Notice | Stage | TrialStarted | Stepped | TrialEnded
-Listener = Callable[[Event], None]  # `Notice` and `Stepped` may come from any thread
+Event = str | Stage | TrialStarted | Stepped | TrialEnded  # text is a notice for the user
+Listener = Callable[[Event], None]  # a notice and `Stepped` may come from any thread
 
 
 class RunningTrials:

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import webencodings
 import yaml
@@ -131,3 +131,13 @@ def read_text(path: Path, max_mib: int, kind: str) -> str:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise InputError(f"{path}, line {line}: is not UTF-8. Save it as UTF-8.") from None
+
+
+def read_json(path: Path, max_mib: int = MAX_MIB, kind: str = "JSON file") -> dict[str, Any]:
+    """The JSON object in a user's file. Any other content is an input error."""
+    text = read_text(path, max_mib, kind)
+    with parsing(path, text):
+        content = json.loads(text)
+    if not isinstance(content, dict):
+        raise InputError(f"{path}: must hold one JSON object.")
+    return content

@@ -69,6 +69,10 @@ class StudyFolder:
         """True if a study has begun here."""
         return self.settings.exists()
 
+    def has_only_imports(self) -> bool:
+        """True if runs were imported here, and no search has begun."""
+        return self.imported.exists() and not self.holds_a_study()
+
     def refuse_if_taken(self) -> None:
         """Raises `InputError` if a new study here could overwrite files that are not tune's."""
         is_ours = self.holds_a_study() or self._submitted.exists() or self.imported.exists()

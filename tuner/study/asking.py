@@ -1,6 +1,6 @@
 """Asks a trainer about its job: runs it once in the sandbox, with the probe and with no GPU."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +12,8 @@ from tuner.command.outputs import outputs_in
 from tuner.command.shell import NO_TRACKERS
 from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.trial.recorder import Recorder
-from tuner.errors import InputError
-from tuner.logs.readings import Reader, Reading
+from tuner.errors import InputError, Notify
+from tuner.logs.formats.declared import Format
 from tuner.sandbox.hold import NO_SANDBOX, Hold, kind_here
 from tuner.spec.schema import TrialLimits
 
@@ -45,7 +45,7 @@ class Answer:
 
 
 def with_answer(
-    trainer: Trainer, line: CommandLine, notify: Callable[[str], None], sandbox: bool = True
+    trainer: Trainer, line: CommandLine, notify: Notify, sandbox: bool = True
 ) -> CommandLine:
     """The command with the trainer's answer about it, as far as the trainer can be asked."""
     if (question := trainer.question(line)) is None:
@@ -103,22 +103,16 @@ def ask(
     unready = {_NO_PROBE: "the probe does not load in its Python"}
     unready[_NO_LIBRARY] = f"its Python has no {question.library}"
     with LocalGang() as gang:
-        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), _Unread)
+        # An empty format finds no step, so the time limit holds whatever a script prints.
+        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), Format)
         if run.run(is_ready):
             return Answer(problem=unready.get(run.statuses.get(0, 0)) or _problem(run, limit_s))
-        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), _Unread)
+        run = Recorder(gang, TrialLimits(startup_timeout=limit_s), Format)
         run.run(launch)
     facts = {name: value for each in run.reports[0] for name, value in each["facts"].items()}
     if run.failure:
         return Answer(facts, _problem(run, limit_s))
     return Answer(facts, None if facts else "it never reached the trainer that its flags suggest")
-
-
-class _Unread(Reader):
-    """Finds no step, so that the time limit holds whatever a script prints."""
-
-    def read(self, line: str) -> Iterable[Reading]:
-        return ()
 
 
 def _problem(run: Recorder, limit_s: float) -> str:

@@ -21,7 +21,7 @@ from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool
 from tuner.search.loop import Search
 from tuner.search.neighbours import Neighbours
-from tuner.search.running import Listener, Notice
+from tuner.search.running import Listener
 from tuner.search.sampling.guided import SamplerInputs
 from tuner.search.sampling.samplers import make_sampler
 from tuner.search.sampling.warm_start import layout_in, result_of
@@ -51,11 +51,9 @@ def search_of(
         (run, layout) for run in imported if (layout := layout_in(run, job, problem.own_knobs))
     ]
     if imported:
-        emit(
-            Notice(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
-        )
+        emit(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
     if job.sampler == "guided" and setting is None:
-        emit(Notice("The cost models do not know this model, so the search learns it from trials"))
+        emit("The cost models do not know this model, so the search learns it from trials")
     setting = setting or guessed_setting(job)
     sampler = make_sampler(job.sampler, space, job.seed, sampler_inputs(job, setting, usable, emit))
     pool = CandidatePool(
@@ -154,12 +152,12 @@ def _warm_start_trials(path: str, job: Job, emit: Listener) -> list[tuple[Case, 
         if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
             raise InputError("it is of another trainer, or an unknown model")
     except InputError as error:  # it may also have been moved since this study began
-        emit(Notice(f"Not learning from {path}: {error}"))
+        emit(f"Not learning from {path}: {error}")
         return []
     usable_trials = [
         (Case(setting, trial.layout), trial.result)
         for trial in trials
         if trial.result and trial.phase == "search" and trial.result.outcome.policy.teaches
     ]
-    emit(Notice(f"Learning from {len(usable_trials)} trials of {path}"))
+    emit(f"Learning from {len(usable_trials)} trials of {path}")
     return usable_trials

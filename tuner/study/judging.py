@@ -8,20 +8,20 @@ from collections.abc import Sequence
 from pathlib import Path, PurePath
 
 from tuner.adapters.registry import problem_of_job, structure_name, trainer_of
-from tuner.adapters.specs import ASKED, Notify
+from tuner.adapters.specs import ASKED
 from tuner.command.launch import Launch
 from tuner.command.line import CommandLine, split_command
 from tuner.command.secrets import revealed
 from tuner.command.shell import speed_variables
 from tuner.cost.cases import setting_of_job
 from tuner.cost.plan import Plan
+from tuner.errors import Notify
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout, own_word
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.space.switching import Switches
 from tuner.spec.job import Hardware, Job, Request, node_size
 from tuner.spec.profile import FALLBACK_PROFILE, profiles
-from tuner.spec.schema import Spec
 from tuner.spec.units import counted
 from tuner.study.asking import JUDGE_S, Candidate, ask
 
@@ -55,12 +55,12 @@ def likeliest_first(job: Job) -> list[Layout]:
     return sorted(layouts, key=lambda layout: layout != baseline)
 
 
-def judged(request: Request, notify: Notify) -> Spec:
-    """The spec without the layouts that the trainer rejects, if it has answered and can judge."""
+def judged(request: Request, notify: Notify) -> Request:
+    """The request without the layouts that its trainer rejects, if that can judge them."""
     spec, gpus = request.spec, request.gpus
     trainer, command = trainer_of(spec), spec.command
     if ASKED not in command.features or not trainer.judges(spec):
-        return spec
+        return request
     job = assumed_job(request)
     problem, likeliest = problem_of_job(job), likeliest_first(job)
     switches, baseline = Switches(problem), baseline_of(problem)
@@ -96,7 +96,7 @@ def judged(request: Request, notify: Notify) -> Spec:
     count = sum(map(len, rejected.values()))
     if (baseline and verdicts.get(layouts[0])) or count == len(layouts):
         notify(f"They reject your own layout too, so they are not trusted: {verdicts[layouts[0]]}")
-        return spec
+        return request
     if unjudged := len(likeliest[MOST_CANDIDATES:]) + sum(x not in verdicts for x in layouts):
         notify(f"{unjudged:,} layouts were not judged. A trial will show if one is invalid")
     if rejected:
@@ -110,9 +110,8 @@ def judged(request: Request, notify: Notify) -> Spec:
             others = (each for each in knobs[knob.name] or knob.values if each != value)
             knobs[knob.name] = tuple(others) or (knob.default,)
     changed = command.model_copy(update={"rejected": {k: tuple(v) for k, v in rejected.items()}})
-    return spec.model_copy(
-        update={"trainer": changed, "knobs": spec.knobs.model_copy(update=knobs)}
-    )
+    narrowed = {"trainer": changed, "knobs": spec.knobs.model_copy(update=knobs)}
+    return request.model_copy(update={"spec": spec.model_copy(update=narrowed)})
 
 
 def _probes(

@@ -22,7 +22,7 @@ from tuner.rehearsal.launches import why_not
 from tuner.rehearsal.rounds import RehearsingDispatcher, recall
 from tuner.search.budget import LimitReachedError, TimeBudget, until
 from tuner.search.loop import Search, SearchEnd
-from tuner.search.running import BETWEEN_TRIALS, Event, Listener, Notice, Stage, TrialStarted
+from tuner.search.running import BETWEEN_TRIALS, Event, Listener, Stage, TrialStarted
 from tuner.search.sampling.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
@@ -58,7 +58,7 @@ def run_study(
     if str(folder.path.resolve()) in request.warm_start:
         raise InputError(f"--warm-start: {folder.path} is this study. Name another.")
     if names := ", ".join(referenced_secrets(request.spec)):
-        emit(Notice(f"Secrets are not stored. To resume, and to run the script, set {names}"))
+        emit(f"Secrets are not stored. To resume, and to run the script, set {names}")
     with folder.locked():
         refuse_a_remote_writer(folder)
         meter, study = CostMeter(folder), Study.open(folder) if folder.holds_a_study() else None
@@ -154,7 +154,7 @@ def _check_secrets(request: Request, emit: Listener, *, has_begun: bool) -> None
             "again; an empty value will do where it needs none."
         )
     if unset := ", ".join(name for name in listed if name not in os.environ):
-        emit(Notice(f"Listed in `secrets`, but not set: {unset}"))
+        emit(f"Listed in `secrets`, but not set: {unset}")
 
 
 def _check_probe(job: Job, emit: Listener) -> None:
@@ -167,7 +167,7 @@ def _check_probe(job: Job, emit: Listener) -> None:
         raise InputError(
             f"{cause}, and flags alone cannot keep this job's trials from your run. {fix}."
         )
-    emit(Notice(f"{cause}, so trials run whole steps, timed more coarsely and slowly. {fix}"))
+    emit(f"{cause}, so trials run whole steps, timed more coarsely and slowly. {fix}")
 
 
 def _search_as_stored(
@@ -193,22 +193,19 @@ def _on_cluster(
     Yields the survey, which is what a survey found on them, and the dispatcher for the trials.
     """
 
-    def notify(text: str) -> None:
-        emit(Notice(text))
-
     if allocation := allocation_of(request):  # its devices are paid for while Ray starts
         held = sum(share.gpus * len(share.hosts) for share in allocation.shares)
         meter.devices = lambda: max(held * (request.device == "cuda"), request.gpus)
     emit(Stage("waiting for Ray"))
-    with connect(request, notify) as cluster:
+    with connect(request, emit) as cluster:
         # This imports Ray, which must see the settings that `connect` made.
         from tuner.dispatch.ray.dispatcher import RayDispatcher
 
         trainer = trainer_of(request.spec)
-        with closing(RayDispatcher(request, cluster, trainer, folder, notify)) as dispatcher:
+        with closing(RayDispatcher(request, cluster, trainer, folder, emit)) as dispatcher:
             paid_for = sum(cluster.devices) if cluster.is_allocation else 0
             meter.devices = lambda: max(paid_for, dispatcher.devices())
-            notify("Reserving the devices, checking their installation and timing them")
+            emit("Reserving the devices, checking their installation and timing them")
             emit(Stage("reserving and checking the devices"))
             yield dispatcher.survey(), dispatcher
             meter.read()  # while the devices are still held
@@ -225,20 +222,20 @@ def _job_on(
     job = Job.of(request, hardware.model_copy(update={"profile": profile}))
     refuse_changes(folder, stored, job)
     if stored.hardware.software != hardware.software:
-        emit(Notice("The trainer's software has changed; earlier trials ran on another build"))
+        emit("The trainer's software has changed; earlier trials ran on another build")
     return job
 
 
 def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> None:
     """Tells the user of the spec's cautions, what is being tuned, and the budget."""
     for notice in cautions(job.spec, job.gpus):
-        emit(Notice(notice))
+        emit(notice)
     devices = f"{job.gpus} x {job.hardware.name}, {job.hardware.gpus_per_node} to a node"
     space = f"{counted(len(search.pool.space), 'layout')}, study {folder.path}"
-    emit(Notice(f"Tuning {job.spec.name} in {job.precision} on {devices}: {space}"))
-    emit(Notice(str(search.time_budget)))
+    emit(f"Tuning {job.spec.name} in {job.precision} on {devices}: {space}")
+    emit(str(search.time_budget))
     if not search.study.trials():
-        emit(Notice(expected_cost(job, search)))
+        emit(expected_cost(job, search))
 
 
 def _writing_scripts(job: Job, folder: StudyFolder, emit: Listener) -> Listener:
@@ -260,7 +257,7 @@ def _conclude(search: Search, folder: StudyFolder, ending: SearchEnd, emit: List
     assert search.ranking_of is not None
     ranking = search.ranking_of(search.study.trials())
     if ranking.best and (moved := folder.write_script(launch_script(ranking, ranking.best))):
-        emit(Notice(f"The launch script had been edited; that version is now {moved}"))
+        emit(f"The launch script had been edited; that version is now {moved}")
     summary = Summary(ranking, ending)
-    emit(Notice(str(summary)))
+    emit(str(summary))
     return summary

@@ -35,7 +35,7 @@ def checkout(own_folder):
 def asked(command):
     said = []
     job = Reading.of(command, asking=said.append)
-    return job.with_spec(judged(job.job, said.append)), "\n".join(said)
+    return job.with_spec(judged(job.job, said.append).spec), "\n".join(said)
 
 
 def test_what_the_script_resolves_goes_over_the_flags():

@@ -13,7 +13,6 @@ from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
 from tuner.records import Outcome, Result
-from tuner.search.running import Notice
 from tuner.search.sampling.memory_posterior import MemoryPosterior
 from tuner.search.sampling.observations import Observations
 from tuner.search.sampling.step_time_posterior import StepTimePosterior
@@ -195,8 +194,8 @@ def test_a_warm_start_knows_the_cluster_from_the_first_trial(tmp_path):
 
     elsewhere = gpu_job(SPEC, 64, device="H100", warm_start=(str(tmp_path), "gone"))
     search_of(elsewhere, Study.in_memory(), events.append)
-    assert events[0] == Notice(f"Not learning from {tmp_path}: it ran on another device, A100")
-    assert "gone is not a study" in events[1].text
+    assert events[0] == f"Not learning from {tmp_path}: it ran on another device, A100"
+    assert "gone is not a study" in events[1]
 
 
 def taking(seconds, script):

@@ -16,7 +16,7 @@ from tuner.command.flags import Flags
 from tuner.command.launchers import accelerate
 from tuner.command.line import CommandLine
 from tuner.errors import InputError
-from tuner.spec.document import MAX_MIB, read_text
+from tuner.spec.document import MAX_MIB, read_json, read_text
 from tuner.spec.fields import Precision
 from tuner.spec.models.hub import config_path, model_in, model_of_config
 
@@ -300,7 +300,7 @@ class TrainerJob:
     def _json(self, setting: str, value: str) -> dict[str, Any]:
         """The object that a setting gives: as JSON text, or as the name of a file."""
         if not value.lstrip().startswith("{"):
-            return deepspeed_json.read_json(self.line.located(value))
+            return read_json(self.line.located(value))
         try:
             return dict(json.loads(value))
         except ValueError as error:

@@ -36,12 +36,13 @@ def run(
     \b
       tune run gpt-tiny --gpus 2 --device cpu
     """
-    from tuner.api.loading import request_of, with_verdicts
+    from tuner.api.loading import request_of
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
+    from tuner.study.judging import judged
 
     request, folder = request_of(options, notify)
-    request = with_verdicts(request, notify)
+    request = judged(request, notify)
     if dry_run:
         show_commands(request, as_json)
     else:

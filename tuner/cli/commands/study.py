@@ -13,7 +13,7 @@ def status(
     study: Path = STUDY, as_csv: bool = CSV, as_markdown: bool = MARKDOWN, as_json: bool = JSON
 ) -> None:
     """Show a study's trials and the best so far, also while it runs."""
-    from tuner.api.outputs import has_only_imports, status_json
+    from tuner.api.outputs import status_json
     from tuner.cli.display.ranking import show_ranking
     from tuner.cli.display.runs import chosen_format, show_runs
     from tuner.importers.files import runs_of_study
@@ -23,7 +23,7 @@ def status(
     form, folder = chosen_format(csv=as_csv, markdown=as_markdown, json=as_json), StudyFolder(study)
     if as_json:
         typer.echo(status_json(folder))
-    elif form or has_only_imports(folder):
+    elif form or folder.has_only_imports():
         show_runs(runs_of_study(folder), form)
     else:
         show_ranking(read_ranking(folder), folder, as_json)

@@ -10,7 +10,7 @@ from tuner.cli.display.console import console, notify, say, seconds
 from tuner.cli.display.ranking import show_ranking
 from tuner.errors import TuneError
 from tuner.records import Phase
-from tuner.search.running import Event, Notice, Stage, Stepped, TrialEnded, TrialStarted
+from tuner.search.running import Event, Stage, Stepped, TrialEnded, TrialStarted
 from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 from tuner.study.session import run_study
@@ -48,8 +48,8 @@ class Progress:
     def __call__(self, event: Event) -> None:
         activity = self._activity
         match event:
-            case Notice(text):
-                activity.say(text)
+            case str():
+                activity.say(event)
             case Stage(name):
                 activity.stage = Task(name)
             case TrialStarted():

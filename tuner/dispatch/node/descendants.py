@@ -34,12 +34,12 @@ def reap() -> dict[int, int]:
     return ended
 
 
-def kill_descendants(timeout_s: float = 60) -> None:
+def kill_descendants() -> None:
     """Kills every descendant and removes their compile locks and unfinished cache files.
 
-    Waits up to `timeout_s` until they are gone, and so have freed their GPUs.
+    Waits up to a minute until they are gone, and so have freed their GPUs.
     """
-    deadline = time.monotonic() + timeout_s  # one stuck in a driver call may never die
+    deadline = time.monotonic() + 60  # one stuck in a driver call may never die
     while (alive := psutil.Process().children(recursive=True)) and time.monotonic() < deadline:
         # The files go first, as this process may be killed too before it is done.
         for act in (psutil.Process.suspend, _remove_half_made, psutil.Process.kill):

@@ -21,7 +21,7 @@ from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.ray.allocation import Allocation, address_among, find_allocation
 from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
 from tuner.dispatch.ray.worker import start_workers
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.spec.job import Request
 from tuner.spec.profile import DeviceKind
 
@@ -76,7 +76,7 @@ def live_devices(device: DeviceKind) -> dict[str, int]:
 
 
 @contextmanager
-def connect(request: Request, notify: Callable[[str], None] = lambda _: None) -> Iterator[Cluster]:
+def connect(request: Request, notify: Notify = lambda _: None) -> Iterator[Cluster]:
     """Joins the user's Ray cluster, or starts a private one here or across the allocation.
 
     Ray keeps its settings for the life of a process, so call this once.
@@ -114,7 +114,7 @@ def connect(request: Request, notify: Callable[[str], None] = lambda _: None) ->
 
 
 def _start_across(
-    allocation: Allocation, request: Request, stack: ExitStack, notify: Callable[[str], None]
+    allocation: Allocation, request: Request, stack: ExitStack, notify: Notify
 ) -> None:
     """Starts a Ray head here and a worker on each node of the allocation, and joins them.
 

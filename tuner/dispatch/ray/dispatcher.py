@@ -19,7 +19,7 @@ from tuner.dispatch.ray.gang import RayGang
 from tuner.dispatch.ray.gang_allocator import GangAllocator
 from tuner.dispatch.survey import Survey
 from tuner.dispatch.trial.runner import TrialRunner
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.logs.readings import Step
 from tuner.measure.rule import Terms
 from tuner.records import INTERRUPTED, Outcome, Phase, Result, Trial
@@ -45,7 +45,7 @@ class RayDispatcher:
         cluster: Cluster,
         trainer: Trainer,
         study: StudyFolder,
-        notify: Callable[[str], None],
+        notify: Notify,
     ) -> None:
         self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
         self._allocator = GangAllocator(request, cluster, trainer, notify)

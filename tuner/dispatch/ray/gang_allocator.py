@@ -10,7 +10,7 @@ import statistics
 import threading
 import time
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 
 from tuner.adapters.base import Trainer
 from tuner.dispatch.gang import NodeError
@@ -18,7 +18,7 @@ from tuner.dispatch.node.agent import Node
 from tuner.dispatch.ray.cluster import RESOURCE, Cluster, live_devices
 from tuner.dispatch.ray.gang import RayGang
 from tuner.dispatch.survey import Survey, survey
-from tuner.errors import InputError
+from tuner.errors import InputError, Notify
 from tuner.knobs.layout import Layout
 from tuner.spec.job import Request
 
@@ -32,7 +32,7 @@ class GangAllocator:
     """Places gangs on healthy nodes, and checks that all have the same hardware and software."""
 
     def __init__(
-        self, request: Request, cluster: Cluster, trainer: Trainer, notify: Callable[[str], None]
+        self, request: Request, cluster: Cluster, trainer: Trainer, notify: Notify
     ) -> None:
         self._request, self._cluster, self._trainer = request, cluster, trainer
         self._per_node, self._notify = ranks_per_node(request, cluster), notify
@@ -145,7 +145,7 @@ class NodeHealth:
     A barred node is never used again in this run. A doubted one is used only if no other is free.
     """
 
-    def __init__(self, notify: Callable[[str], None]) -> None:
+    def __init__(self, notify: Notify) -> None:
         self._notify, self._lock = notify, threading.RLock()
         self.barred: Mapping[str, str] = {}  # the reason, by node id
         self.doubted: frozenset[str] = frozenset()

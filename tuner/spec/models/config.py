@@ -12,19 +12,10 @@ from annotated_types import Interval
 from pydantic import StrictInt, StrictStr, TypeAdapter, ValidationError
 
 from tuner.errors import InputError
-from tuner.spec.document import read_text
 
 MOST = 2**24  # as in `Count`
 _Value = TypeVar("_Value")
 _adapter = cache(TypeAdapter)
-
-
-def read_json(path: Path, max_mib: int, kind: str) -> Any:
-    """Reads a JSON file of at most `max_mib`. `kind` names it in errors."""
-    try:
-        return json.loads(read_text(path, max_mib, kind))
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path}: is not JSON: {error}. Is it the whole file?") from None
 
 
 @dataclass(frozen=True)

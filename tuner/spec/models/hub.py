@@ -8,9 +8,9 @@ from typing import Any
 from pydantic import ValidationError
 
 from tuner.errors import InputError
-from tuner.spec.document import MAX_MIB
+from tuner.spec.document import MAX_MIB, read_json
 from tuner.spec.models import rough
-from tuner.spec.models.config import FLAG, LENGTH, Config, read_json
+from tuner.spec.models.config import FLAG, LENGTH, Config
 from tuner.spec.models.families import COSTED, TRAINED, WRAPPERS
 from tuner.spec.models.family import Keys
 from tuner.spec.models.model import Model

@@ -6,17 +6,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from tuner.errors import InputError
-from tuner.spec.models.config import (
-    COUNT_OR_ZERO,
-    FLAG,
-    INTEGERS,
-    MOST,
-    NAMES,
-    TEXT,
-    Config,
-    read_json,
-    whole,
-)
+from tuner.spec.document import read_json
+from tuner.spec.models.config import COUNT_OR_ZERO, FLAG, INTEGERS, MOST, NAMES, TEXT, Config, whole
 from tuner.spec.models.family import Keys, head_size, mixture, window_keys, without_unset
 from tuner.spec.models.model import MOST_LAYERS, MOST_SCALE, Model
 
@@ -189,8 +180,7 @@ def _index_beside(path: Path) -> Path | None:
 
 
 def _indexed_parameters(index: Path, config: Config) -> int | None:
-    metadata = Config.of(read_json(index, _INDEX_MIB, "checkpoint's index"), index)
-    metadata = metadata.section("metadata")
+    metadata = Config(read_json(index, _INDEX_MIB, "checkpoint's index"), index).section("metadata")
     quantized = config.section("quantization_config")
     if quantized.values and quantized.get("quant_method", TEXT) != "fp8":
         return None  # several weights are packed into each element
