@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import closing
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,7 +12,8 @@ import pytest
 from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.commands import Reading, write
 from tests.support.launched import job_of, lines_of, on_two_ranks, steps_in
-from tests.support.ranks import ROOT
+from tests.support.ranks import ROOT, Ranks
+from tuner.spec.schema import CHUNKS_LOSS
 
 pytestmark = [
     pytest.mark.system,
@@ -56,6 +58,53 @@ def test_the_switches_are_those_that_the_installation_has():
     assert len(said) == 1, said
     assert True in knobs.liger
     assert (2 in knobs.recompute_every) == (not version("transformers").startswith("4."))
+
+
+LORA_ON_THE_HEAD = """import peft
+model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj", "lm_head"]))
+model.get_base_model().accepts_loss_kwargs = False
+arguments.auto_find_batch_size = True
+import torch
+torch.set_float32_matmul_precision("high")
+"""
+
+
+def test_what_the_script_does_in_code_decides_the_switches_and_the_notices():
+    load = "transformers.AutoModelForCausalLM.from_pretrained(data.model_name_or_path)"
+    script = SCRIPT.read_text().replace(load, "model")
+    script = script.replace("trainer = ", f"model = {load}\n{LORA_ON_THE_HEAD}trainer = ")
+    write({"train.py": script, "liger_kernel.py": "", "spec.yaml": "knobs: {compile: true}"})
+    command = f"{sys.executable} train.py --model_name_or_path model --output_dir mine"
+    job = Reading.of(command, asking=print, switches="all", source="spec.yaml")
+    assert job.spec.knobs.liger == (False,)
+    assert "mbs changes the objective" in job.said
+    assert "auto_find_batch_size is on" in job.said
+    assert not job.flags(mbs=1).has("tf32")
+
+
+def test_trls_sft_takes_liger_and_is_known_to_chunk_its_loss():
+    write({"site/liger_kernel.py": ""})
+    command = "PYTHONPATH=site trl sft --model_name_or_path model --dataset_name data"
+    job = Reading.of(f"{command} --output_dir mine", gpus=1, asking=print, switches="all")
+    assert job.spec.knobs.liger == (False, True)
+    assert CHUNKS_LOSS in job.spec.command.features
+    assert "mbs changes the objective" not in job.said
+
+
+@pytest.mark.parametrize("in_code", [False, True])
+def test_compile_is_really_off_or_the_trial_ends(in_code):
+    own = 'arguments.torch_compile_backend = "eager"\n' * in_code
+    write({"train.py": SCRIPT.read_text().replace("tokenizer = ", f"{own}tokenizer = ")})
+    job = job_of(
+        "ACCELERATE_DYNAMO_BACKEND=EAGER torchrun --nproc-per-node 2 train.py --output_dir mine"
+        " --model_name_or_path model --torch_compile_backend eager"
+    )
+    knobs = job.spec.knobs.model_copy(update={"compile": (False,)})
+    launch = job.with_spec(job.spec.model_copy(update={"knobs": knobs})).launch("search", mbs=1)
+    with closing(Ranks(**launch.chosen_env, GLOO_SOCKET_IFNAME="lo")) as ranks:
+        ended = ranks.run(2, launch, timeout_s=300)
+    assert ("it has compile on, and off was asked for" in ended.text) == in_code
+    assert any(ended.statuses.values()) == in_code, ended.text
 
 
 @pytest.mark.parametrize("engine", ["ddp", "fsdp", "deepspeed"])

@@ -19,6 +19,7 @@ from tuner.command.outputs import outputs_in
 from tuner.command.shell import NO_TRACKERS
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CORE, DP, GBS, Layout
+from tuner.knobs.switches import TP_OVERLAP
 from tuner.logs.readings import Reader
 from tuner.records import Phase
 from tuner.sandbox.hold import Hold
@@ -64,7 +65,7 @@ class Question:
     flags: Flags  # the user's, under a trial's guards
     env: Mapping[str, str] = field(default_factory=dict)
     files: Mapping[str, str] = field(default_factory=dict)
-    packages: tuple[str, ...] = ()  # that switches need; the answer lists those that are installed
+    packages: tuple[str, ...] = ()  # that switches need; the answer has those installed, by version
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,12 @@ class Rehearsing:
     faked: Callable[[Launch, int], Launch] | None = None
     is_trusted: bool = True  # its peaks have been compared with real ranks'
     every_rank_logs: bool = True
+
+    def why_not(self, layout: Layout) -> str | None:
+        """The reason that this layout cannot be rehearsed although others can, if there is one."""
+        if layout[TP_OVERLAP] is True:
+            return "tp_overlap writes into its peers' memory, and a fake group has no peers"
+        return self.refuses(layout)
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Bindings tie knobs to a trainer's settings. Each both reads and writes, so the two agree."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from pydantic import ValidationError
 
 from tuner.adapters.context import LaunchContext
 from tuner.command.flags import Flags
+from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout
@@ -73,6 +75,12 @@ class Binding:
 def in_place_of(patterns: Iterable[str], changes: Changes) -> Changes:
     """The changes, with the removal of every other flag that matches one of the patterns."""
     return {**{name: None for name in patterns if name not in changes}, **changes}
+
+
+def release_of(line: CommandLine, package: str) -> tuple[int, ...]:
+    """The version of a package in the trainer's Python, as numbers; none if it is not known."""
+    version = line.answer.get("packages", {}).get(package) or ""
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
 
 
 def read_values(bindings: Iterable[Binding], settings: object) -> dict[str, Any]:

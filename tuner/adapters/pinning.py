@@ -7,10 +7,11 @@ from tuner.adapters.registry import problem_of, trainer_of
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZERO, Layout
+from tuner.knobs.switches import OVERLAP_GRAD_REDUCE
 from tuner.space.enumeration import completed
 from tuner.spec.schema import Spec
 
-_SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO)  # each needs a second GPU
+_SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO, OVERLAP_GRAD_REDUCE)  # each needs a second GPU
 
 
 def only(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
@@ -73,7 +74,8 @@ def _may_change(
         sizes = (each for each in bound if each.name in ("mp", "pp", "cp"))
         return is_moved or any(_may_change(spec, size, own, bound, is_moved) for size in sizes)
     is_idle = knob.name == "ep" and spec.model is not None and spec.model.experts == 1
-    return not is_idle and getattr(spec.knobs, knob.name) != (own[knob],)
+    value = spec.command.switches.get(knob.name, own[knob])
+    return not is_idle and getattr(spec.knobs, knob.name) != (value,)
 
 
 def _users_layout(spec: Spec, gpus: int, flag: str) -> Layout:

@@ -35,6 +35,8 @@ class Engine:
     has_moe_switches: bool = False  # else its experts are grouped, and get tokens by all-to-all
     has_cudnn_attention: bool = False  # from Hopper on, that is faster than FlashAttention-2
     gathers_from_master: bool = False  # when it shards, it keeps no half-precision weights
+    # When FSDP puts off its reduction until the step's end, and so holds whole gradients.
+    defers_reduction: Literal["never", "while accumulating", "in a pipeline"] = "never"
     keeps_stage_outputs: bool = True  # until their backward
     has_gradient_buffers: bool = False  # a spare weight gradient for each shape of matrix
     # With stages on several nodes, the least time for a micro-batch in a layer, for each mp rank.
@@ -48,6 +50,7 @@ class Engine:
 # own. docs/benchmarks.md has what it is worth.
 NANOTRON_LOCKSTEP_S = 2.8e-3
 _HALF_GRADIENTS = Engine(gradient_bytes=2, reduced_bytes=2, update_bytes=4)
+_DDP_OR_FSDP = replace(_HALF_GRADIENTS, overlapped_zero=(0, 1, 2, 3))
 _MEGATRON_CORE = Engine(
     keeps_stage_outputs=False,
     has_gradient_buffers=True,
@@ -68,11 +71,13 @@ _ENGINES = {
     ),
     "deepspeed-pipeline": Engine(gradient_bytes=6),  # its bf16 optimizer does the same
     "deepspeed": _HALF_GRADIENTS,
-    "ddp-or-fsdp": replace(_HALF_GRADIENTS, overlapped_zero=(0, 1, 2, 3)),
+    "ddp-or-fsdp": _DDP_OR_FSDP,
+    "fsdp-no-sync": replace(_DDP_OR_FSDP, defers_reduction="while accumulating"),
     "fsdp2": Engine(
         overlapped_zero=(0, 2, 3),
         selective="operations",
         gathers_from_master=True,
+        defers_reduction="in a pipeline",
     ),
     "built-in": replace(
         _HALF_GRADIENTS,

@@ -7,7 +7,8 @@ import sys
 import time
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from importlib import util
+from contextlib import suppress
+from importlib import metadata, util
 from typing import Any, NoReturn
 
 from . import after_import, leave, report
@@ -27,7 +28,14 @@ def install(packages: Sequence[str], to_judge: Sequence[Any], judge_s: float) ->
 def answer(**facts: Any) -> None:
     """Hands facts to tune. Later ones replace earlier ones of the same name."""
     installed = [name for name in _packages if name in sys.modules or util.find_spec(name)]
-    report("answer", facts={"packages": installed, **facts})
+    report("answer", facts={"packages": {name: _version(name) for name in installed}, **facts})
+
+
+def _version(package: str) -> str | None:
+    """An installed package's version, if it says. It is not imported for that."""
+    with suppress(metadata.PackageNotFoundError):
+        return getattr(sys.modules.get(package), "__version__", None) or metadata.version(package)
+    return None
 
 
 def plain_fields(holder: Any) -> dict[str, Any]:

@@ -213,6 +213,7 @@ class _Steps:
         found["engine"] = "FSDP" if fsdp else "DDP"
         if trainer.is_deepspeed_enabled:
             found["engine"] = f"ZeRO {state.deepspeed_plugin.zero_stage}"
+        found["compile"] = "off" if state.dynamo_plugin.backend == "NO" else "on"
         for name, expected in self._settings.expected.items():
             if found[name] != expected:
                 why = f"it has {name} {found[name]}, and {expected} was asked for"

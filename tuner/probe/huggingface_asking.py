@@ -25,6 +25,8 @@ def install() -> None:
 
 
 def _guard(args: Any) -> None:
+    if getattr(args, "auto_find_batch_size", False):
+        answer(finds_batch=True)
     if strays := guard(args):
         answer(set_in_code=strays)
 
@@ -41,7 +43,7 @@ def _patch_arguments(module: Any) -> None:
         args.use_cpu = True
         original(args)
         version = sys.modules["transformers"].__version__
-        answer(arguments={**plain_fields(args), **_given}, version=version)
+        answer(arguments={**plain_fields(args), **_given}, version=version, names=list(vars(args)))
 
     module.TrainingArguments.__post_init__ = post_init
 
@@ -67,10 +69,12 @@ def _patch_trainer(module: Any) -> None:
     answer(recomputes_partly=_recomputes_partly(sys.modules["transformers"].PreTrainedModel))
 
     @functools.wraps(module.Trainer.__init__)
-    def init(trainer: Any, model: Any = None, args: Any = None, *_: Any, **__: Any) -> None:
+    def init(trainer: Any, model: Any = None, args: Any = None, *_: Any, **named: Any) -> None:
         if args is not None:
             _guard(args)
-        _describe(model, args)
+        steps = (trainer.training_step, trainer.compute_loss)
+        answer(loss_modules=[each.__module__ for each in steps], tf32=_has_tf32())
+        _describe(model, args, has_loss_function=named.get("compute_loss_func") is not None)
         leave()
 
     module.Trainer.__init__ = init
@@ -83,17 +87,36 @@ def _recomputes_partly(model: type) -> bool:
     return any("every_n_layers" in inspect.signature(each).parameters for each in methods)
 
 
-def _describe(model: Any, args: Any) -> None:
+def _has_tf32() -> bool:
+    """Whether the script has turned TF32 on, by its arguments or through torch."""
+    matmul = sys.modules["torch"].backends.cuda.matmul
+    precision = getattr(matmul, "fp32_precision", None)  # once it is set, `allow_tf32` may raise
+    return bool(_given.get("tf32") or (precision == "tf32" if precision else matmul.allow_tf32))
+
+
+def _has_stock_loss(model: Any) -> bool:
+    """Whether it is one of transformers' own causal LMs, with its loss and a bare output layer."""
+    forward = type(model).forward
+    is_causal = forward.__qualname__.endswith(("ForCausalLM.forward", "LMHeadModel.forward"))
+    if not (is_causal and forward.__module__.startswith("transformers.models.")):
+        return False
+    is_bare = type(model.get_output_embeddings()) is sys.modules["torch"].nn.Linear
+    return is_bare and not hasattr(model, "_loss_function")
+
+
+def _describe(model: Any, args: Any, has_loss_function: bool) -> None:
     if args is not None:
         answer(arguments={**plain_fields(args), **_given})
     if model is not None:
         sizes = [(each.numel(), each.requires_grad) for each in model.parameters()]
         base = model.get_base_model() if hasattr(model, "get_base_model") else model
         kinds = (each.kind for each in inspect.signature(base.forward).parameters.values())
+        takes_count = getattr(base, "accepts_loss_kwargs", inspect.Parameter.VAR_KEYWORD in kinds)
         answer(
             config=model.config.to_dict() if hasattr(model, "config") else None,
             trainable=sum(size for size, is_trained in sizes if is_trained),
             frozen=sum(size for size, is_trained in sizes if not is_trained),
             checkpoints=args is not None and checkpoints(model, args),
-            weighs_tokens=inspect.Parameter.VAR_KEYWORD in kinds,
+            weighs_tokens=bool(takes_count or has_loss_function),
+            stock_loss=_has_stock_loss(base),
         )

@@ -30,7 +30,7 @@ def why_not(spec: Spec) -> str | None:
 
 def why_not_layout(spec: Spec, layout: Layout) -> str | None:
     """The reason that this layout cannot be rehearsed although others can, if there is one."""
-    return rehearsing(spec).refuses(layout)
+    return rehearsing(spec).why_not(layout)
 
 
 def is_trusted(spec: Spec) -> bool:

@@ -10,7 +10,14 @@ from typing import Any
 from tuner.adapters.bindings import Binding, Changes
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.huggingface import reading
-from tuner.adapters.huggingface.dialects import AXOLOTL, LLAMA_FACTORY, TRAINER, TRL, dialect_in
+from tuner.adapters.huggingface.dialects import (
+    AXOLOTL,
+    IMPLY_COMPILE,
+    LLAMA_FACTORY,
+    TRAINER,
+    TRL,
+    dialect_in,
+)
 from tuner.adapters.huggingface.reading import FSDP_RECOMPUTES, MAY_RESHARD, NAMED_STAGE, TrainerJob
 from tuner.command import deepspeed_json
 from tuner.command.flags import Flags
@@ -29,17 +36,23 @@ LIGER = on.switch(
     memory_sd=0.1,
     words="liger",
 )
-PACKAGES = ("liger_kernel", "triton")  # that some switches need
-_UNUSED, _OPTIONS = "ddp_find_unused_parameters", "activation_checkpointing_kwargs"
+PACKAGES = ("liger_kernel", "triton", "deepspeed", "trl")  # on which some switches depend
+OPTIONS, _OLD_OPTIONS = "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"
+_UNUSED = "ddp_find_unused_parameters"
+_OF_COMPILE = (*IMPLY_COMPILE, "torch_compile_options")  # axolotl refuses the last without it
 _USUAL_OPTIONS = {"use_reentrant": False}
 
 
 def _write_batch(flags: Flags, context: LaunchContext) -> Changes:
     x, command = context.layout, context.command
-    changes: Changes = {reading.MBS: x.mbs, reading.ACCUMULATION: x.micro_batches}
-    is_stated = Flags((*command.resolved, *flags.words)).has("batch_size")
-    is_axolotls = is_stated and dialect_in(command.features) is AXOLOTL
-    return {**changes, "batch_size": None} if is_axolotls else changes
+    changes: dict[str, int | None] = {reading.MBS: x.mbs, reading.ACCUMULATION: x.micro_batches}
+    if dialect_in(command.features) is AXOLOTL and command.present:
+        stated = Flags((*command.resolved, *flags.words))
+        if stated.has("batch_size"):
+            changes["batch_size"] = None
+        if not (stated.has("eval_batch_size") or context.keeps(MBS)):  # unset, it follows mbs
+            changes["eval_batch_size"] = command.present.mbs
+    return changes
 
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Changes:
@@ -70,7 +83,7 @@ def _write_recompute(flags: Flags, context: LaunchContext) -> Changes:
 def _checkpointing_options(job: TrainerJob) -> dict[str, Any] | None:
     """The options that the job gives checkpointing; None if they cannot be read."""
     try:
-        return dict(json.loads(job.stated.value(_OPTIONS, "gradient_checkpointing_kwargs") or "{}"))
+        return dict(json.loads(job.stated.value(OPTIONS, _OLD_OPTIONS) or "{}"))
     except (ValueError, TypeError):
         return None
 
@@ -82,17 +95,24 @@ def _read_every(job: TrainerJob) -> int:
 
 def _write_every(flags: Flags, context: LaunchContext) -> Changes:
     every = {"every_n_layers": context.layout[on.RECOMPUTE_EVERY] or 1}
-    return {_OPTIONS: json.dumps(_USUAL_OPTIONS | every)}
+    name = _OLD_OPTIONS if reading.OLD_OPTIONS in context.command.features else OPTIONS
+    return {name: json.dumps(_USUAL_OPTIONS | every)}
 
 
-def _read_overlap(job: TrainerJob) -> bool:
-    keys = ("zero_optimization", "overlap_comm")
-    return deepspeed_json.value_at(job.deepspeed_json or "{}", *keys) is True
+def _stated_overlap(job: TrainerJob) -> object:
+    return deepspeed_json.value_at(job.deepspeed_json or "{}", "zero_optimization", "overlap_comm")
 
 
-def _read_compile(job: TrainerJob) -> bool:
-    is_dynamo = job.line.env.get("ACCELERATE_DYNAMO_BACKEND", "NO") != "NO"
-    return job.settings.is_on("torch_compile") or is_dynamo
+def _write_compile(flags: Flags, context: LaunchContext) -> Changes:
+    """Turns it on without TF32, unless the job has that; or off, with all that would turn it on."""
+    command = context.command
+    if context.layout[on.COMPILE]:
+        # The Trainer turns TF32 on with compile. So does accelerate, whatever the flag says.
+        exact = {"tf32": False, "NVIDIA_TF32_OVERRIDE": 0}
+        return {"torch_compile": True, **(exact if reading.NO_TF32 in command.features else {})}
+    stated = Flags((*command.resolved, *dialect_in(command.features).overrides(flags).words))
+    implying = dict.fromkeys(name for name in _OF_COMPILE if stated.has(name))
+    return {"torch_compile": False, **implying, reading.DYNAMO: "NO"}
 
 
 def _read_liger(job: TrainerJob) -> bool:
@@ -118,10 +138,10 @@ BINDINGS = (
     Binding(
         on.OVERLAP_GRAD_REDUCE,
         "zero_optimization.overlap_comm",
-        read=_read_overlap,
+        read=lambda job: _stated_overlap(job) is True,
         stays=lambda x: x.dp == 1,
     ),
-    Binding(on.COMPILE, "torch_compile", read=_read_compile),
+    Binding(on.COMPILE, read=lambda job: job.compiles, write=_write_compile),
     Binding(LIGER, "use_liger_kernel", read=_read_liger),
     Binding(
         on.RECOMPUTE_EVERY,
@@ -146,9 +166,13 @@ def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
     is_ddp = not (job.deepspeed_json or job.named_stage is not None or job.fsdp_config)
     is_plain = bool(model) and not model.get("rough")  # a text model of a known family
     is_possible = {
-        on.OVERLAP_GRAD_REDUCE: job.deepspeed_json is not None,
+        # People write `false` to avoid its races.
+        on.OVERLAP_GRAD_REDUCE: job.deepspeed_json and _stated_overlap(job) is not False,
         on.COMPILE: (packages is None or "triton" in packages) and not job.is_quantized,
-        LIGER: "liger_kernel" in (packages or ()) and is_plain and job.dialect is not AXOLOTL,
+        LIGER: "liger_kernel" in (packages or ())
+        and is_plain
+        and job.takes_liger
+        and job.dialect is not AXOLOTL,
         on.RECOMPUTE_EVERY: answer.get("recomputes_partly")
         and job.dialect in (TRAINER, TRL)
         and not (job.fsdp_recomputes or job.forces_recompute)

@@ -14,6 +14,7 @@ from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
 
 Setting = bool | int | str | File | None
+IMPLY_COMPILE = ("torch_compile_backend", "torch_compile_mode")  # with any value, even ""
 _TRL_SCRIPTS = ("sft.py", "dpo.py", "kto.py", "grpo.py", "rloo.py", "reward.py")
 
 
@@ -48,6 +49,8 @@ class Dialect:
         return flags
 
     def _with(self, flags: Flags, name: str, value: Setting) -> Flags:
+        if value is None and name in IMPLY_COMPILE:
+            return flags.without(name)
         text = str(value).lower() if isinstance(value, bool) else "" if value is None else value
         return flags.without(f"no_{name}").setting([(name, text)])
 
@@ -123,7 +126,7 @@ SWIFT = Dialect(
 AXOLOTL = _Fire(
     "axolotl",
     names={"model_name_or_path": "base_model", "per_device_train_batch_size": "micro_batch_size"},
-    defaults={"per_device_train_batch_size": 1, "bf16": True, "sequence_len": 512},
+    defaults={"per_device_train_batch_size": 1, "bf16": True, "sequence_len": 512, "tf32": True},
     guards={"logging_steps": 1, "eval_strategy": "no"},
     off=dict.fromkeys(
         (

@@ -33,7 +33,8 @@ _TRAINER_ONLY_FLAGS = (
 
 def names_set_by(config: Flags, dialect: Dialect) -> Flags:
     """Of a config file's settings, the names that a launch depends on. No value is kept."""
-    wanted = (*_OFF, *dialect.off, "activation_checkpointing", "batch_size", _PREPARED)
+    wanted = (*_OFF, *dialect.off, "activation_checkpointing", _PREPARED)
+    wanted += ("batch_size", "eval_batch_size", "torch_compile_*")
     return Flags(tuple(f"--{name}" for name in config.only(*wanted).names))
 
 

@@ -9,7 +9,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from tuner.adapters.huggingface.dialects import AXOLOTL, LLAMA_FACTORY, SWIFT, TRAINER, Dialect
+from tuner.adapters.bindings import release_of
+from tuner.adapters.huggingface.dialects import (
+    AXOLOTL,
+    IMPLY_COMPILE,
+    LLAMA_FACTORY,
+    SWIFT,
+    TRAINER,
+    Dialect,
+)
 from tuner.command import deepspeed_json
 from tuner.command.config_files import read_config
 from tuner.command.flags import Flags
@@ -25,6 +33,11 @@ MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 FSDP, FSDP_RECOMPUTES, NAMED_STAGE = "fsdp", "fsdp-recomputes", "named-stage"
 COUNTS_TOKENS, KEEPS_SAVED_MBS = "counts-tokens", "keeps-saved-mbs"
 MAY_RESHARD = "may-reshard"  # FSDP2, whose weights may stay gathered for the backward pass
+NO_SYNC = "no-sync"  # FSDP reduces gradients only after a step's last micro-batch
+NO_TF32 = "no-tf32"  # unless compile turns it on
+OLD_OPTIONS = "old-options"  # checkpointing's options go by their older name
+OVERLAP_RACES, COMPILED_OVERLAP_RACES = "overlap-races", "compiled-overlap-races"  # in DeepSpeed
+DYNAMO = "ACCELERATE_DYNAMO_BACKEND"
 ASKED_STEPS = 1  # the `max_steps` with which the trainer is asked
 _DEFAULT_MBS = 8
 _SWIFT_BATCH = 16  # that ms-swift accumulates up to, unless it is told the steps
@@ -32,7 +45,11 @@ _LENGTHS = (
     *("block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"),
     "sequence_len",
 )
-_ASKED = (MBS, ACCUMULATION, "max_length", "bf16", "fp16", "torch_compile")
+_ASKED = (MBS, ACCUMULATION, "max_length", "bf16", "fp16", "torch_compile", *IMPLY_COMPILE)
+_SFT = "trl.trainer.sft_trainer"
+# The modules whose trainers keep the model's own loss under Liger, or else leave its loss out.
+_KEEP_THE_LOSS = {"transformers.trainer", _SFT, "swift.trainers.seq2seq_trainer"}
+_KEEP_THE_LOSS |= {f"llamafactory.train.{stage}.trainer" for stage in ("pt", "sft")}
 _SWIFT_FSDP2 = {"activation_checkpointing": True}  # in its own file of that name
 SWIFT_STAGES = {f"zero{n}": n for n in range(4)} | {"zero2_offload": 2, "zero3_offload": 3}
 
@@ -189,6 +206,63 @@ class TrainerJob:
         return self.dialect is SWIFT and self.stated.value("fsdp") == "fsdp2"
 
     @property
+    def compiles(self) -> bool:
+        """True if any setting or variable has the model compiled."""
+        settings, implying = self.settings, () if self.dialect is AXOLOTL else IMPLY_COMPILE
+        is_implied = any(settings.value(name) not in (None, "null") for name in implying)
+        is_on = settings.is_on("torch_compile") or settings.value("torch_compile") == "auto"
+        return is_on or is_implied or self.line.env.get(DYNAMO, "NO").upper() != "NO"
+
+    @property
+    def has_tf32(self) -> bool:
+        """True if the job's fp32 matmuls run in TF32 whether or not it compiles."""
+        is_set = self.settings.is_on("tf32") or self.settings.value("tf32") == "auto"
+        return is_set or bool(self.line.answer.get("tf32"))
+
+    @property
+    def syncs_each_batch(self) -> bool:
+        """True if accelerate is told to reduce gradients after every micro-batch."""
+        with suppress(InputError):
+            name = "accelerator_config"
+            config = json.dumps(self._json(name, self.stated.value(name) or "{}"))
+            keys = ("gradient_accumulation_kwargs", "sync_each_batch")
+            return bool(deepspeed_json.value_at(config, *keys))
+        return False
+
+    @property
+    def _loss_modules(self) -> set[str]:
+        """The modules that define the trainer's step and its loss; none if it was not asked."""
+        return set(self.line.answer.get("loss_modules", ()))
+
+    @property
+    def takes_liger(self) -> bool:
+        """True if Liger's kernels are known to leave the loss, and what trains, as they are.
+
+        Its loss reads the output layer's weight, past any adapter. TRL's other trainers swap in a
+        loss that lacks their options, and before 0.22 its SFT drops the data's masks.
+        """
+        is_old = _SFT in self._loss_modules and release_of(self.line, "trl") < (0, 22)
+        is_kept = self._loss_modules <= _KEEP_THE_LOSS and self._asked.get("loss_type") != "dft"
+        return bool(self.line.answer.get("stock_loss")) and is_kept and not is_old
+
+    @property
+    def chunks_loss(self) -> bool:
+        """True if TRL's SFT never holds all logits."""
+        is_always = release_of(self.line, "trl") >= (1, 20)
+        is_chunked = is_always or self._asked.get("loss_type") == "chunked_nll"
+        return _SFT in self._loss_modules and is_chunked
+
+    @property
+    def averages_each_micro_batch(self) -> bool:
+        """True if the loss is a mean over each micro-batch's tokens, and not over the step's."""
+        answer = self.line.answer
+        if any(each.startswith(("trl.", "swift.")) for each in self._loss_modules - {_SFT}):
+            return False  # these scale their losses themselves, whatever the model takes
+        parts = {"vision_config", "audio_config"} & {*(answer.get("config") or ())}
+        has_processor = self.dialect is LLAMA_FACTORY and bool(parts)  # it then opts out
+        return has_processor or answer.get("weighs_tokens") is False
+
+    @property
     def mbs_sets_rollouts(self) -> bool:
         """True if mbs also sets how many completions GRPO samples between two updates."""
         return self.stated.has("steps_per_generation")
@@ -282,8 +356,13 @@ class TrainerJob:
             yield "The script or its tool sets checkpointing itself, so recompute is not searched"
         if self.mbs_sets_rollouts:
             yield "mbs is not searched, as steps_per_generation makes it set the rollouts too"
-        if answer.get("weighs_tokens") is False:
+        if self.averages_each_micro_batch:
             yield "mbs changes the objective: this model's loss is a mean over each micro-batch"
+        if self.stated.is_on("auto_find_batch_size") or answer.get("finds_batch"):
+            yield (
+                "auto_find_batch_size is on, so your job may train on a smaller global batch than "
+                f"{self.gbs}. Trials turn it off: give the batch that you really train on"
+            )
         if self.line.env.get("ACCELERATE_MIXED_PRECISION") == "fp8":
             yield "The cost models take accelerate's fp8 for bf16. Trials keep it"
         other = deepspeed_json.value_at(self.deepspeed_json or "{}", ACCUMULATION)

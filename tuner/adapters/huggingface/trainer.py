@@ -10,12 +10,13 @@ from dataclasses import replace
 from typing import Any
 
 from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Question, Rehearsing, Trainer
-from tuner.adapters.bindings import checked_layout, read_values
+from tuner.adapters.bindings import checked_layout, read_values, release_of
 from tuner.adapters.context import COMPILES, LaunchContext, flags_of
 from tuner.adapters.huggingface import guards, reading
-from tuner.adapters.huggingface.bindings import BINDINGS, PACKAGES, offered
+from tuner.adapters.huggingface.bindings import BINDINGS, OPTIONS, PACKAGES, offered
 from tuner.adapters.huggingface.dialects import AXOLOTL, SWIFT, TRAINER, TRL, dialect_in, dialect_of
 from tuner.adapters.huggingface.reading import TrainerJob
+from tuner.adapters.huggingface.rules import of_switches
 from tuner.command import deepspeed_json
 from tuner.command.config_files import digest_of
 from tuner.command.flags import Flags
@@ -25,10 +26,10 @@ from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, MBS, MP, RECOMPUTE, ZERO
-from tuner.knobs.switches import COMPILE, OVERLAP_GRAD_REDUCE
+from tuner.knobs.switches import COMPILE
 from tuner.logs.formats.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
-from tuner.space.rules import HSDP_NEEDS_NODES, Rule, no_selective, switch_needs
+from tuner.space.rules import HSDP_NEEDS_NODES, Rule, no_selective
 from tuner.spec import schema
 from tuner.spec.models.model import Model
 from tuner.spec.schema import Command, Spec
@@ -94,11 +95,14 @@ class HuggingFace(Trainer):
         major = str(line.answer.get("version", "4")).partition(".")[0]
         # No flag sets a file's value back to None.
         cannot_unset = job.dialect in (TRAINER, TRL) and job.config.get("resume_from_checkpoint")
+        deepspeed = release_of(line, "deepspeed")
+        has_new_options = OPTIONS in line.answer.get("names", ()) or job.stated.has(OPTIONS)
         features = {
             job.dialect.name: job.dialect is not TRAINER,
             schema.PLAIN_ATTENTION: settings.value("attn_implementation") == "eager",
             schema.UNEVEN_LENGTHS: not settings.has("block_size"),
-            COMPILES: settings.is_on("torch_compile"),
+            COMPILES: job.compiles,
+            schema.CHUNKS_LOSS: job.chunks_loss,
             schema.NEEDS_PROBE: "set_in_code" in line.answer or cannot_unset,
             schema.ADAPTERS: job.has_adapters and "frozen" not in line.answer,
             schema.NO_MASTER: not job.has_master,
@@ -108,6 +112,11 @@ class HuggingFace(Trainer):
             reading.NAMED_STAGE: is_named,
             reading.COUNTS_TOKENS: settings.value("include_num_input_tokens_seen") not in _UNSET,
             reading.KEEPS_SAVED_MBS: major == "4",
+            reading.NO_SYNC: job.fsdp_config is not None and not job.syncs_each_batch,
+            reading.NO_TF32: not job.has_tf32,
+            reading.OLD_OPTIONS: not has_new_options,
+            reading.OVERLAP_RACES: text and () < deepspeed < (0, 19),
+            reading.COMPILED_OVERLAP_RACES: text and deepspeed < (0, 19, 3),
         }
         fsdp_config = {k: v for k, v in (job.fsdp_config or {}).items() if k != "mode"}
         return Description(
@@ -141,13 +150,7 @@ class HuggingFace(Trainer):
         command, present = spec.command, spec.command.present
         assert present is not None
         rules = [no_selective("the Trainer recomputes whole layers or none"), HSDP_NEEDS_NODES]
-        # These say where tune may turn a switch on. The user's own stay on everywhere.
-        if OVERLAP_GRAD_REDUCE.name not in command.switches:
-            need = "ZeRO 1 or 2"
-            rules.append(switch_needs(OVERLAP_GRAD_REDUCE, lambda x, p: x.zero in (1, 2), need))
-        if command.deepspeed_json and COMPILE.name not in command.switches:
-            need = "weights that ZeRO 3 does not gather"
-            rules.append(switch_needs(COMPILE, lambda x, p: x.zero < 3, need))
+        rules += of_switches(spec)
         if reading.MAY_RESHARD in command.features:
             why, fix = "FSDP2 shards as ZeRO 2 or 3", "Allow knobs.zero 2 or 3"
             rules.append(Rule("fsdp-shards", ZERO, lambda x, p: x.zero >= 2, why, fix))
@@ -197,7 +200,9 @@ class HuggingFace(Trainer):
         return found
 
     def engine(self, spec: Spec) -> str | None:
-        return "deepspeed" if _has_deepspeed(spec.command) else None
+        if _has_deepspeed(spec.command):
+            return "deepspeed"
+        return "fsdp-no-sync" if reading.NO_SYNC in spec.command.features else None
 
     def reader(self, spec: Spec) -> Reader:
         return HuggingFaceLog()
@@ -265,7 +270,7 @@ def _with_layout(context: LaunchContext) -> Arguments:
     variables["ACCELERATE_GRADIENT_ACCUMULATION_STEPS"] = x.micro_batches
     env |= {name: value for name, value in variables.items() if name in context.env}
     flags = dialect_in(command.features).setting(flags, settings)
-    found = Arguments(flags, {name: json.dumps(value) for name, value in env.items()}, files)
+    found = Arguments(flags, {k: json.dumps(value).strip('"') for k, value in env.items()}, files)
     return found.with_deepspeed_json(context, zero_optimization=sections["zero_optimization"])
 
 
@@ -277,6 +282,8 @@ def _probe_settings(context: LaunchContext) -> dict[str, object]:
             expected["recompute"] = x.recompute
         if _has_deepspeed(command):
             expected["engine"] = f"ZeRO {x.zero}"
+        if context.switches(COMPILE):
+            expected["compile"] = "on" if x[COMPILE] else "off"
     if reading.FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
         expected["engine"] = "FSDP"
     return {

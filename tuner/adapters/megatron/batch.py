@@ -8,6 +8,7 @@ from tuner.command.flags import Flags
 from tuner.errors import InputError
 
 SCHEDULE, GLOBAL = "step-batch-size-schedule", "global-batch-size"
+EVALUATION = "eval-micro-batch-size"  # also a feature: the checkout is known to have this flag
 _NUMBER = r"(\d{1,18}(?:\.\d+)?)([KMBT]?)"
 
 
@@ -44,6 +45,16 @@ def run_samples(flags: Flags, gbs: int | None) -> int | None:
 def write_batch(flags: Flags, context: LaunchContext) -> Changes:
     """Writes the global batch, unless a schedule gives it."""
     return {} if flags.has(SCHEDULE) else {GLOBAL: context.layout.gbs}
+
+
+def with_own_evaluation(flags: Flags, context: LaunchContext) -> Flags:
+    """The flags with evaluation held at the user's micro-batch, where the layout multiplies it."""
+    command, mbs = context.command, context.layout.mbs
+    own = command.present.mbs if command.present else mbs
+    # The overlap's buffers and the graphs are made for the training's micro-batch.
+    is_set = flags.has(EVALUATION, "tp-comm-overlap", "cuda-graph-impl", "*-cuda-graph")
+    may_hold = EVALUATION in command.features and not is_set and mbs != own and mbs % own == 0
+    return flags.setting([(EVALUATION, own)]) if may_hold else flags
 
 
 def with_one_batch(flags: Flags, context: LaunchContext) -> Flags:

@@ -83,7 +83,7 @@ def _read_zero(settings: Settings) -> int:
 
 
 def _write_zero(flags: Flags, context: LaunchContext) -> Changes:
-    x, dependents = context.layout, ("overlap-param-gather*", "num-distributed-optimizer-instances")
+    x, dependents = context.layout, ("overlap-param-gather*", switches.INSTANCES)
     if flags.has(*FSDP) or not core.ZERO.has_effect(x):  # experts may still have a dp
         return {}
     return in_place_of(() if x.zero else dependents, {"use-distributed-optimizer": x.zero == 1})

@@ -15,7 +15,14 @@ from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
 from tuner.knobs import layout as core
 from tuner.knobs.knob import Knob, Value
-from tuner.knobs.switches import DISPATCHER, EP_OVERLAP, ETP, RECOMPUTE_MODULES
+from tuner.knobs.switches import (
+    DISPATCHER,
+    EP_OVERLAP,
+    ETP,
+    GROUPED_GEMM,
+    OVERLAP_GRAD_REDUCE,
+    RECOMPUTE_MODULES,
+)
 from tuner.logs.formats.megatron import MegatronLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import Rule
@@ -100,6 +107,7 @@ class MegatronLM(Trainer):
         if model and not reading.layers_of(flags):
             flags = self._with_model(flags, model, context)
         flags = batch.with_one_batch(self._with_layout(flags, context), context)
+        flags = batch.with_own_evaluation(flags, context)
         if context.is_trial:
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("moe-router-force-load-balancing", True)])
@@ -109,19 +117,26 @@ class MegatronLM(Trainer):
 
     def resuming(self, spec: Spec) -> Mapping[Knob, str]:
         flags, sizes = megatron_flags(spec), (core.MP, core.PP, core.EP, core.INTERLEAVE, ETP)
-        if not is_current(spec) or flags.value("ckpt-format") == "torch":
+        form = flags.value("ckpt-format") or "torch_dist"
+        why = "in this checkpoint format, grouped experts have other names"
+        found = {} if form == "torch_dist" else {GROUPED_GEMM: why}
+        if not is_current(spec) or form == "torch":
             why = "this checkpoint format has a file for each rank, and must be converted first"
-            return dict.fromkeys((*sizes, core.ZERO), why)
+            return dict.fromkeys((*sizes, core.ZERO), why) | found
         if flags.has("no-load-optim", "finetune", *reading.FSDP):
-            return {}
-        why = "the optimizer's state is saved in another form; load with --no-load-optim"
-        found = {core.ZERO: why}
+            return found
+        found[core.ZERO] = (
+            "the optimizer's state is saved in another form; load with --no-load-optim"
+        )
         if flags.has("use-distributed-optimizer") and not flags.has("*optim-fully-reshardable"):
-            why = (
-                "the distributed optimizer's state loads only under the same sizes; save once with "
-                "--dist-ckpt-optim-fully-reshardable first"
-            )
+            # It is saved by offsets into buckets, with no names. Loading checks only their sizes.
+            fix = "save once with --dist-ckpt-optim-fully-reshardable first"
+            why = f"the distributed optimizer's state loads only under the same sizes; {fix}"
             found |= dict.fromkeys(sizes, why)
+            found[OVERLAP_GRAD_REDUCE] = f"it cuts the optimizer's state into other buckets; {fix}"
+            found[GROUPED_GEMM] = (
+                f"it may even seem to load, with the optimizer's state on the wrong weights; {fix}"
+            )
         return found
 
     def engine(self, spec: Spec) -> str | None:

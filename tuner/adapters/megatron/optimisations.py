@@ -6,13 +6,19 @@ The conditions are those of `validate_args`, `TransformerConfig` and the token d
 from collections.abc import Callable
 from math import prod
 
-from tuner.adapters.megatron.switches import DISPATCHER, EP_OVERLAP, ETP, OF_EP_OVERLAP, OF_FLEX
+from tuner.adapters.megatron.switches import (
+    DISPATCHER,
+    EP_OVERLAP,
+    ETP,
+    INSTANCES,
+    OF_EP_OVERLAP,
+    OF_FLEX,
+)
 from tuner.command.flags import Flags
 from tuner.knobs import switches as on
 from tuner.knobs.layout import Layout
 
 _HIERARCHY = "hierarchical-context-parallel-sizes"
-_INSTANCES = "num-distributed-optimizer-instances"
 
 
 def _expert_ranks(x: Layout, flags: Flags) -> int:
@@ -39,7 +45,7 @@ def _hierarchy_fits(x: Layout, flags: Flags) -> bool:
 
 def _instances_divide(x: Layout, flags: Flags) -> bool:
     """The optimizer's shard groups must divide both dp x cp and the experts' own dp."""
-    instances, ranks = flags.count(_INSTANCES) or 1, x.dp * x.cp
+    instances, ranks = flags.count(INSTANCES) or 1, x.dp * x.cp
     expert_dp = ranks * x.mp // _expert_ranks(x, flags) if flags.has("num-experts") else ranks
     return ranks % instances == expert_dp % instances == 0
 
@@ -52,7 +58,7 @@ _IS_VALID: dict[tuple[str, ...], Callable[[Layout, Flags], bool]] = {
     (_HIERARCHY, "cp-comm-type"): _hierarchy_fits,
     ("cpu-offloading*",): lambda x, _: x.pp == 1 and x.recompute == "none",
     ("moe-layer-recompute",): lambda x, _: x.recompute != "full",
-    (_INSTANCES,): _instances_divide,
+    (INSTANCES,): _instances_divide,
     ("overlap-p2p-communication-warmup-flush",): lambda x, _: x.interleave > 1,
     ("overlap-param-gather-with-optimizer-step",): lambda x, _: x.interleave > 1,
 }

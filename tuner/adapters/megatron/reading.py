@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tuner.adapters.bindings import release_of
 from tuner.adapters.context import flags_of
 from tuner.adapters.megatron import batch, stages
 from tuner.command.flags import Flags
@@ -19,6 +20,7 @@ from tuner.spec.schema import PLAIN_ATTENTION, Spec
 HAS_SCATTER_GATHER = "scatter-gather"
 OLD_CHECKOUT = "no-core"  # from before the trainer moved to megatron/training, or a fork of one
 HAS_SCHEDULE = "batch-schedule"
+TP_OVERLAP_IS_WRONG = "tp-overlap-is-wrong"  # in this Transformer Engine
 LACKS = "lacks-"  # followed by one of the flags below
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
 FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
@@ -83,6 +85,8 @@ def features_of(line: CommandLine, *, is_fork: bool) -> tuple[str, ...]:
         stages.ANY_STAGES: is_uneven or flags.has(stages.PATTERN[0]),
         stages.ANY_PP: has_layouts and not (is_uneven or is_hybrid),
         HAS_SCHEDULE: not known or batch.SCHEDULE.replace("-", "_") in known,
+        batch.EVALUATION: batch.EVALUATION.replace("-", "_") in known,
+        TP_OVERLAP_IS_WRONG: (2,) <= release_of(line, "transformer_engine") < (2, 2),
         PLAIN_ATTENTION: (is_plain or is_old) and not flags.has("use-flash-attn*"),
     }
     return tuple(name for name, is_so in features.items() if is_so)

@@ -127,7 +127,7 @@ def _on_batches(spec: Spec) -> Iterator[Rule]:
         )
         fix = "Lower knobs.mbs, or change that flag"
         yield Rule("schedule-divides", INTERLEAVE, schedule_divides, why, fix)
-    gbs, mbs = flags.count("eval-global-batch-size"), flags.count("eval-micro-batch-size")
+    gbs, mbs = flags.count("eval-global-batch-size"), flags.count(batch.EVALUATION)
     if gbs or mbs:
         yield Rule(
             "evaluation-divides",
@@ -179,6 +179,13 @@ def _of_switches(spec: Spec) -> Iterator[Rule]:
         return x[on.DISPATCHER] != "allgather" and not is_recomputed
 
     yield switch_needs(on.TP_OVERLAP, has_one_node, "mp on one node")
+    own = spec.command.switches
+    if reading.TP_OVERLAP_IS_WRONG in spec.command.features and on.TP_OVERLAP.name not in own:
+        need = "Transformer Engine 2.2: in 2.0 and 2.1 its gradients are wrong (its issue 1616)"
+        yield switch_needs(on.TP_OVERLAP, lambda x, p: False, need)
+    if spec.precision in ("fp16", "fp32") and on.FUSED_LOSS.name not in own:
+        need = "bf16, to which it rounds the logits' gradient"
+        yield switch_needs(on.FUSED_LOSS, lambda x, p: False, need)
     yield Rule(
         "flex-needs-ranks",
         on.DISPATCHER,

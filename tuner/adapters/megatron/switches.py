@@ -17,6 +17,7 @@ PACKAGES = ("transformer_engine", "deep_ep")  # that some switches need
 ETP, DISPATCHER = "expert-tensor-parallel-size", "moe-token-dispatcher-type"
 EP_OVERLAP = "overlap-moe-expert-parallel-comm"
 OF_EP_OVERLAP = ("delay-wgrad-compute", "ep-overlap-*")
+INSTANCES = "num-distributed-optimizer-instances"
 OF_FLEX = ("moe-flex-*", "moe-*deepep*", "moe-*hybridep*")
 _METHOD, _MODULES = "recompute-method", "recompute-modules"
 _OFFLOADING = ("optimizer-cpu-offload", "overlap-cpu-optimizer-d2h-h2d")
@@ -139,10 +140,14 @@ def offered(line: CommandLine) -> dict[Knob, Sequence[Value]]:
     has_own_overlap = flags.has("moe-shared-expert-overlap", "moe-layer-recompute")
     may_overlap = is_plain_dp and not has_own_overlap and (flags.count("mtp-num-layers") or 0) < 2
     is_possible = {
-        on.OVERLAP_GRAD_REDUCE: is_plain_dp,
+        # With several instances it raced between streams, until Megatron-LM's pull request 3693.
+        on.OVERLAP_GRAD_REDUCE: is_plain_dp and (flags.count(INSTANCES) or 1) == 1,
         on.OVERLAP_PARAM_GATHER: is_plain_dp,
         on.TP_OVERLAP: is_half and has_one_length and not flags.has("fp16"),
-        on.GROUPED_GEMM: is_half,
+        # It rounds the logits' gradient to bf16, and Megatron calls the `te` kernel unstable.
+        on.FUSED_LOSS: reading.precision_of(flags) in ("bf16", None)
+        and flags.value("cross-entropy-fusion-impl") != "te",
+        on.GROUPED_GEMM: is_half and not flags.has("use-checkpoint-args"),  # the saved value wins
         on.PERMUTE_FUSION: is_half,
         on.RECOMPUTE_BLOCK: not flags.has(*stages.PATTERN),
         on.RECOMPUTE_MODULES: is_half and is_gpt and not (has_graphs or is_delayed),

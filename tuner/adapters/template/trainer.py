@@ -24,6 +24,14 @@ from tuner.spec.schema import Launcher, Spec
 _KNOBS_OF = {"deepspeed_config": (core.MBS, core.ZERO), "micro_batches": (core.MBS,)}
 _LABEL_WORDS = {"name", "description", "tag", "tags", "project", "wandb", "mlflow", "comet"}
 _UNTRACKED = File("untracked_ds_config.json")
+_UNVERIFIED = (
+    "tune verifies a template's global batch only if the script steps a torch optimizer. "
+    "Otherwise its batch is not verified"
+)
+_NO_ACCUMULATION = (
+    "The command has {mbs}, and no {micro_batches}, {gbs} or {deepspeed_config}. So other "
+    "micro-batches change the global batch, unless the script accumulates by itself"
+)
 
 
 class Template(Trainer):
@@ -57,7 +65,10 @@ class Template(Trainer):
         if names.get("recompute"):  # a switch has only two positions
             knobs[core.RECOMPUTE] = ("none", "full")
         config = "{}" if "deepspeed_config" in names else None
-        return Description(knobs=knobs, deepspeed_json=config)
+        notices = [_UNVERIFIED]
+        if "mbs" in names and not (config or names.keys() & {"micro_batches", "gbs"}):
+            notices.append(_NO_ACCUMULATION)
+        return Description(knobs=knobs, deepspeed_json=config, notices=notices)
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         command = spec.command

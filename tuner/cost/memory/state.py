@@ -67,9 +67,13 @@ def state_of(setting: Setting, engine: Engine, x: LayoutColumns, stages: Stages)
     optimizer = share(1) * (moments + np.where(is_built_in & (x.zero > 0), _MASTER_BYTES, master))
     has_weights = 1 - (engine.gathers_from_master and master > 0) * (x.zero == 3)
     shard, expert_shard = share(1) * kept, expert_share(1) * kept  # what this rank updates
+    defers = {"while accumulating": x.micro_batches > 1, "in a pipeline": x.pp > 1}
+    gradients = np.where(
+        defers.get(engine.defers_reduction, False), stages.weights, share(2) + expert_share(2)
+    )
     return ModelState(
         weights=(share(3) + expert_share(3)) * element * has_weights,
-        gradients=(share(2) + expert_share(2)) * engine.gradient_bytes * trained,
+        gradients=gradients * engine.gradient_bytes * trained,
         kept_gradients=expert_share(2) * engine.gradient_bytes * trained,
         optimizer=(optimizer + expert_share(1) * (moments + master)) * kept,
         buffers=_deepspeed_buffers(setting, x, stages, shard, expert_shard)

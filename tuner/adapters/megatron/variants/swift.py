@@ -37,6 +37,7 @@ class SwiftMegatron(Wrapper):
         {"micro_batch_size": 1, "global_batch_size": 16, "use_distributed_optimizer": True}
         | {"recompute_granularity": "selective", "expert_tensor_parallel_size": 1, "finetune": True}
         | {"moe_token_dispatcher_type": "alltoall", "moe_grouped_gemm": True}
+        | {"cross_entropy_loss_fusion": True}
     )
 
     def recognises(self, line: CommandLine) -> bool:

@@ -31,7 +31,7 @@ KEPT = (
     *(*stages.UNEVEN, *stages.PATTERN, "mtp_num_layers", "defer_embedding_wgrad_compute"),
     *("distribute_saved_activations", "*_dropout", "fp8_format", "finetune", "no_load_optim"),
     *("calculate_per_token_loss", "cpu_offloading*", "*optim_fully_reshardable", "ckpt_format"),
-    "cross_entropy_loss_fusion",
+    "cross_entropy_*",
 )
 # A wrapper sets these up by more than one setting, so they stay as the user has them.
 _SET_ELSEWHERE = (TP_OVERLAP, EP_OVERLAP, RECOMPUTE_MODULES)
