@@ -150,7 +150,7 @@ NEITHER, OVERLAP, COMPILED, BOTH = (False, False), (True, False), (False, True),
         ("0.20.3", {"overlap_comm": False}, "", "", {NEITHER, COMPILED}),
         ("0.19.2", {}, "--torch_compile", "", {COMPILED}),
         ("0.19.2", {"stage": 1}, "", ", compile: true", {COMPILED}),
-        ("0.14.2", {"overlap_comm": True}, "", "", {OVERLAP}),
+        ("0.14.2", {"overlap_comm": True}, "", "", {OVERLAP, COMPILED}),
         ("0.19.2", {"overlap_comm": True}, "--torch_compile", "", {BOTH}),
         ("0.18.9", {"overlap_comm": True, "stage": 3}, "", "", {NEITHER, COMPILED}),
         ("0.19.2", {"overlap_comm": True, "stage": 3}, "--torch_compile", "", {COMPILED}),
@@ -161,6 +161,14 @@ def test_tune_adds_none_of_deepspeeds_races(read, version, own, flags, knobs, pa
     packages = {"deepspeed": version, "triton": None}
     job = read(f"{TRAINER} --deepspeed ds.json {flags}", f"mbs: 2{knobs}", packages=packages)
     assert overlaps_and_compiles(job, zero=2) == pairs
+
+
+def test_compile_is_still_one_step_from_a_layout_with_the_overlap(read):
+    write({"ds.json": "{}"})
+    job = read(f"{TRAINER} --deepspeed ds.json")
+    start = job.layouts(zero=2)[0]
+    (compiled,) = (x for x in Switches(problem_of_job(job.job)).neighbours(start) if x[COMPILE])
+    assert (start[OVERLAP_GRAD_REDUCE], compiled[OVERLAP_GRAD_REDUCE]) == (True, False)
 
 
 @pytest.mark.parametrize(

@@ -18,7 +18,7 @@ _PAIRED = (
 
 
 def of_switches(spec: Spec) -> Iterator[Rule]:
-    """The rules for this command. What the user has on stays on at their own ZeRO stage."""
+    """The rules for this command. A race that the user's own command has is left to them."""
     command, present = spec.command, spec.command.present
     assert present is not None
     has_overlap, has_compile = (k.name in command.switches for k in (OVERLAP_GRAD_REDUCE, COMPILE))
@@ -26,20 +26,17 @@ def of_switches(spec: Spec) -> Iterator[Rule]:
     def adds_no_race(x: Layout, p: Problem) -> bool:
         return x.zero not in (1, 2) or (has_overlap and x.zero == present.zero)
 
-    def has_no_overlap(x: Layout, p: Problem) -> bool:
-        # On one replica the switch is idle, and the user's setting stays in the JSON.
-        return x.zero not in (1, 2) or not (x[OVERLAP_GRAD_REDUCE] or (has_overlap and x.dp == 1))
+    def adds_no_pair(x: Layout, p: Problem) -> bool:
+        return not x[COMPILE] or x.zero not in (1, 2) or (has_compile and adds_no_race(x, p))
 
     if not has_overlap:
         yield switch_needs(OVERLAP_GRAD_REDUCE, lambda x, p: x.zero in (1, 2), "ZeRO 1 or 2")
     if OVERLAP_RACES in command.features:
         yield switch_needs(OVERLAP_GRAD_REDUCE, adds_no_race, _ALONE)
     if COMPILED_OVERLAP_RACES in command.features:
-        # The overlap is set first, so it must give way where compile is sure to follow.
-        if has_compile or getattr(spec.knobs, COMPILE.name, None) == (True,):
-            yield switch_needs(OVERLAP_GRAD_REDUCE, adds_no_race, _PAIRED)
-        if not has_compile:
-            yield switch_needs(COMPILE, has_no_overlap, _PAIRED)
+        yield switch_needs(OVERLAP_GRAD_REDUCE, adds_no_pair, _PAIRED)
+        if has_overlap and not has_compile:  # on one replica, the overlap stays in the user's JSON
+            yield switch_needs(COMPILE, lambda x, p: x.dp > 1 or x.zero not in (1, 2), _PAIRED)
     if command.deepspeed_json and not has_compile:
         yield switch_needs(COMPILE, lambda x, p: x.zero < 3, "weights that ZeRO 3 does not gather")
     is_in_a_file = Flags(command.resolved).has(*IMPLY_COMPILE)

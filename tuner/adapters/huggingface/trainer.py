@@ -26,7 +26,7 @@ from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, MBS, MP, RECOMPUTE, ZERO
-from tuner.knobs.switches import COMPILE
+from tuner.knobs.switches import COMPILE, OVERLAP_GRAD_REDUCE
 from tuner.logs.formats.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
 from tuner.space.rules import HSDP_NEEDS_NODES, Rule, no_selective
@@ -144,7 +144,10 @@ class HuggingFace(Trainer):
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         present = spec.command.present
         is_split = present and present.mp * present.cp > 1
-        return [knob for knob in super().knobs(spec) if is_split or knob not in (MP, CP)]
+        knobs = [knob for knob in super().knobs(spec) if is_split or knob not in (MP, CP)]
+        if reading.COMPILED_OVERLAP_RACES in spec.command.features:  # the later one gives way
+            knobs.insert(knobs.index(OVERLAP_GRAD_REDUCE), knobs.pop(knobs.index(COMPILE)))
+        return knobs
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         command, present = spec.command, spec.command.present
