@@ -87,7 +87,7 @@ def _likeliest(plan: Plan, count: int, notify: Notify) -> list[int]:
     excess = np.maximum(1, forecast.needed_mib / forecast.limit_mib)
     chosen, reasons = list[int](), list[str]()
     for place in np.argsort(excess, kind="stable").tolist():
-        if reason := rehearsing(spec).refuses(plan.layouts[place]):
+        if reason := rehearsing(spec).why_not(plan.layouts[place]):
             reasons.append(reason)
         elif len(chosen := [*chosen, place]) == count:
             break

@@ -111,7 +111,7 @@ class RehearsingDispatcher:
         seen = {each.layout for each in self._done if each.outcome != "failed" or not is_opening}
 
         def is_open(layout: Layout) -> bool:
-            return layout not in seen and not self._how.refuses(layout)
+            return layout not in seen and not self._how.why_not(layout)
 
         pick, chance = prospects[0]
         if chance < _HOPELESS and not (is_opening and self._is_asked):
