@@ -51,7 +51,10 @@ def leave(status: int = 0) -> NoReturn:
 
 def after_import(name: str, patch: Callable[[Any], None]) -> None:
     """Calls `patch` with the module `name` as soon as it has been imported."""
-    _patches.setdefault(name, []).append(patch)
+    if name in sys.modules:  # in a rank that was forked warm
+        patch(sys.modules[name])
+    else:
+        _patches.setdefault(name, []).append(patch)
 
 
 class _Finder(abc.MetaPathFinder):

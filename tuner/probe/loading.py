@@ -22,8 +22,7 @@ else:
 
 def write_probe(folder: Path, instruments: Mapping[str, Mapping[str, Any]]) -> None:
     """Writes the package, and the `sitecustomize` that starts it with these instruments."""
-    (folder / "tune_probe").mkdir(parents=True)
-    for source in Path(__file__).parent.glob("*.py"):
-        shutil.copyfile(source, folder / "tune_probe" / source.name)
+    compiled = shutil.ignore_patterns("__pycache__")
+    shutil.copytree(Path(__file__).parent, folder / "tune_probe", ignore=compiled)
     start = _SITECUSTOMIZE.format(instruments=json.dumps(instruments))
     (folder / "sitecustomize.py").write_text(start, encoding="utf-8")

@@ -5,8 +5,8 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import Any
 
-from . import after_import
-from .asking import answer, judge, plain_fields
+from .. import after_import
+from ..asking import answer, judge, plain_fields
 
 _SECTIONS = ("training", "parallelism", "compile")
 _POLICIES = {"FullAC": "full", "MemoryBudgetAC": "memory-budget", "NoneType": "none"}

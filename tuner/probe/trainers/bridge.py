@@ -5,8 +5,8 @@ from __future__ import annotations
 from functools import partial
 from typing import Any
 
-from . import after_import, leave
-from .asking import answer, plain_fields
+from .. import after_import, leave
+from ..asking import answer, plain_fields
 
 _SECTIONS = (
     "model",

@@ -8,8 +8,8 @@ from contextlib import suppress
 from types import SimpleNamespace
 from typing import Any
 
-from . import after_import
-from .asking import answer, candidates, judge, plain_fields
+from .. import after_import
+from ..asking import answer, candidates, judge, plain_fields
 
 
 def install() -> None:

@@ -8,8 +8,8 @@ import os
 import sys
 from typing import Any
 
-from . import after_import, leave
-from .asking import answer, plain_fields
+from .. import after_import, leave
+from ..asking import answer, plain_fields
 from .huggingface import checkpoints, guard
 
 # What one process with no GPU cannot have. It is reported as given, and then turned off.

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from . import after_import, report
+from .. import after_import, report
 
 _LINEAR = ("Schedule1F1B", "ScheduleGPipe", "ScheduleInterleaved1F1B")  # from pp micro-batches on
 _WHOLE_STEP = 2  # the first that has optimizer state, and never a timed one

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from . import after_import, leave, report
-from .clock import StepClock
+from .. import after_import, leave, report
+from ..clock import StepClock
+from ..job import checks
+from .huggingface_checks import Extras, report_plan
 
 _OFF = {
     "push_to_hub": False,
@@ -30,6 +32,8 @@ class _Settings:
     expected: Mapping[str, str]  # the layout's `recompute` and `engine`, where they are known
     counts_tokens: bool  # the user's own job does
     split_by_wrapper: int  # the ranks that share a sample, unknown to the Trainer
+    stated_length: int | None = None  # of the longest sample
+    evaluates: bool = False  # the user's own job does
 
 
 def install(**settings: Any) -> None:
@@ -108,16 +112,19 @@ class _Steps:
         self._loss: Any = None
         self._tokens: Any = 0
         self._norm: Any = None
+        self._applied_steps = 0
         # The instance's methods are wrapped, so those of a subclass are too.
         self._train, self._training_step = trainer.train, trainer.training_step
         trainer.train, trainer.training_step = self._train_and_leave, self._run_micro_batch
         trainer.save_model = lambda *_, **__: None  # it would gather and write the whole model
 
-    def on_step_begin(self, args: Any, *_: Any, **__: Any) -> None:
+    def on_step_begin(self, args: Any, *_: Any, train_dataloader: Any, **__: Any) -> None:
         """Before the first step, checks the layout and starts the clock."""
         if self._clock is None:
             self._check_layout()
             self._watch_clipping()
+            if checks:
+                report_plan(self._trainer, train_dataloader)
             report("start")
             self._clock = StepClock(on_gpu=args.device.type == "cuda")
 
@@ -137,6 +144,7 @@ class _Steps:
                 gpus=args.world_size,
             )
         self._loss, self._tokens, self._norm = None, 0, None
+        self._applied_steps += not trainer.accelerator.optimizer_step_was_skipped
         control.should_save = control.should_evaluate = False
         if state.global_step >= self._settings.steps:
             self._leave()
@@ -163,7 +171,15 @@ class _Steps:
     def _run_micro_batch(self, model: Any, inputs: Any, *more: Any, **named: Any) -> Any:
         """Runs a micro-batch, and adds its loss and its tokens to the step's."""
         self._tokens = self._tokens + _real_tokens(inputs)
-        loss = self._training_step(model, inputs, *more, **named)
+        trainer, settings = self._trainer, self._settings
+
+        def step(batch: Any) -> Any:
+            return self._training_step(model, batch, *more, **named)
+
+        if checks and self._applied_steps == 1 and trainer.accelerator.sync_gradients:
+            loss = Extras(trainer, settings.stated_length, settings.evaluates).run(step, inputs)
+        else:
+            loss = step(inputs)
         self._loss = loss.detach() if self._loss is None else self._loss + loss.detach()
         if self._clock:
             self._clock.report()

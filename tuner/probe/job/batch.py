@@ -1,0 +1,50 @@
+"""Counts what a rank feeds its model: samples, tokens, and a digest of their values."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+_CHUNK = 2**22
+
+
+def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
+    """The sums for one call of a model. None depends on how a step is cut into micro-batches."""
+    named = (each for each in (kwargs, *args) if isinstance(each, Mapping))
+    text: Mapping[str, Any] = next((each for each in named if "input_ids" in each), {})
+    inputs = next(tensors_in((text.get("input_ids"), args, kwargs)), None)
+    if inputs is None:
+        return {}
+    inputs = inputs.to_local() if hasattr(inputs, "to_local") else inputs
+    mask, places = (text.get(name, ()) for name in ("attention_mask", "position_ids"))
+    lengths, is_padded = [inputs[0].numel()] * len(inputs), True
+    if getattr(mask, "shape", None) == inputs.shape and inputs.ndim == 2:
+        lengths, inputs, is_padded = mask.bool().sum(1).tolist(), inputs[mask.bool()], False
+    elif getattr(places, "shape", None) == inputs.shape:  # samples lie end to end in a row
+        numbers = (places == 0).flatten().cumsum(0).tolist()
+        lengths, is_padded = list(Counter(numbers).values()), False
+    parts = inputs.detach().reshape(-1).split(_CHUNK)
+    return {
+        "samples": len(lengths),
+        "tokens": sum(lengths),
+        "squares": sum(length**2 for length in lengths),
+        "maybe_padded": int(is_padded),
+        "floats": int(inputs.is_floating_point()),
+        "digest": sum((1e3 * part.double()).sin().sum().item() for part in parts),
+    }
+
+
+def tensors_in(value: Any) -> Iterator[Any]:
+    """The tensors with rows in a model's inputs or outputs, however they are nested."""
+    if isinstance(value, sys.modules["torch"].Tensor):
+        if value.ndim and value.numel():
+            yield value
+    elif isinstance(value, Mapping):
+        yield from tensors_in(list(value.values()))
+    elif hasattr(value, "__dataclass_fields__"):
+        yield from tensors_in([getattr(value, name, None) for name in value.__dataclass_fields__])
+    elif isinstance(value, (list, tuple)):
+        for each in value:
+            yield from tensors_in(each)

@@ -1,0 +1,1 @@
+"""The instruments that know one trainer. Its adapter names them."""
