@@ -153,6 +153,48 @@ class Measurement:
         return text
 
 
+Settings = tuple[tuple[str, tuple[float, ...]], ...]  # each one's name, with its distinct values
+
+
+@dataclass(frozen=True)
+class Batch:
+    """What a model was fed between two optimizer steps, over the data-parallel ranks."""
+
+    samples: float
+    tokens: float  # or the elements of other inputs
+    variance: float  # of a sample's tokens
+    digest: float  # the same for the same values, in any order
+    has_padding: bool = False  # `tokens` may count it
+    is_text: bool = True
+
+
+@dataclass(frozen=True)
+class Fingerprint:
+    """What the probe measured of the job that a trial trains. measure/same_job.py compares two."""
+
+    settings: Settings = ()  # of the optimizer
+    schedule: Settings = ()  # these follow from the steps that a trial is told to take
+    planned_steps: int = 0  # those steps
+    batch: Batch | None = None
+    sums: tuple[tuple[str, float], ...] = ()  # over the trained elements
+    weights: tuple[float, ...] = ()  # a sketch, as is the first step's gradient
+    gradient: tuple[float, ...] = ()
+    rounding: float = 0  # the relative error of its coarsest arithmetic
+    is_perturbed: bool = False  # its weights were moved by that error, to measure the floor
+    neighbours: str | None = None  # what makes samples depend on each other; empty if nothing does
+    survived: tuple[str, ...] = ()  # the worst cases that it ran
+    problem: str | None = None  # why the probe measured no more
+
+
+@dataclass(frozen=True)
+class Checks:
+    """What the probe is to do in a launch, beside taking its fingerprint."""
+
+    perturbs: bool = False
+    tests_neighbours: bool = True
+    tries_worst: bool = True
+
+
 @dataclass(frozen=True)
 class Result:
     """How a trial ended, with its measurement or the cause of its failure."""
@@ -169,6 +211,8 @@ class Result:
     steps: tuple[StepRecord, ...] = ()
     invocation: str | None = None  # the `tune run` or `resume` that ran it
     blames_short_steps: bool = False  # so the study's later trials run whole ones
+    fingerprint: Fingerprint | None = None  # None if the probe saw no optimizer
+    worst_case: str | None = None  # the one on which it ran out of memory
     is_settled: bool = False  # its layout gets no other try, whatever the outcome's policy
 
     @property
@@ -205,6 +249,11 @@ class Trial:
     def measurement(self) -> Measurement | None:
         """Its figures, or None unless it ended well."""
         return self.result.measurement if self.result else None
+
+    @property
+    def fingerprint(self) -> Fingerprint | None:
+        """What the probe measured of its job, if it ended well."""
+        return self.result.fingerprint if self.result else None
 
     @property
     def is_whole(self) -> bool:

@@ -71,7 +71,9 @@ class LaunchContext:
         """The most steps that a trial runs. The tuner ends it sooner if it can."""
         limits, skipped = self.job.spec.trial, (self.job.precision == "fp16") * _SKIPPED_STEPS
         timed = limits.most_steps * (2 if self.short_counts else 1)
-        return warmup_steps(self.job.spec, self.layout) + timed + skipped
+        # Every layout is told the same number, as a schedule may follow from it.
+        compiling = _COMPILE_STEPS * any(getattr(self.job.spec.knobs, COMPILE.name, None) or ())
+        return max(warmup_steps(self.job.spec, self.layout), compiling) + timed + skipped
 
     @cached_property
     def is_baseline(self) -> bool:

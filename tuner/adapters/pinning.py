@@ -17,11 +17,26 @@ _SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO, OVERLAP_GRAD_REDUCE)  # each ne
 def only(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
     """The spec with every knob but those named held at the baseline's value. dp follows."""
     knobs = {knob.name: knob for knob in problem_of(spec, gpus, gpus).knobs}
-    wanted = {SYNONYMS.get(name, name) for name in names}
-    for name in wanted - knobs.keys():
-        raise InputError(f"--only: {name!r} is no knob. {suggest(name, knobs)}")
+    wanted = _among(knobs, names, "--only")
     others = (k for k in knobs.values() if k.name not in wanted and k not in (DP, GBS))
     return _pinned(spec, others, _users_layout(spec, gpus, "--only"))
+
+
+def allowing(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
+    """The spec with these knobs, too, allowed to change the job."""
+    if not (words := [word for name in (*spec.allow, *names) for word in name.split(",")]):
+        return spec
+    knobs = [knob.name for knob in problem_of(spec, gpus, gpus).knobs]
+    return spec.model_copy(update={"allow": tuple(sorted(_among(knobs, words, "--allow")))})
+
+
+def _among(knobs: Collection[str], names: Sequence[str], option: str) -> set[str]:
+    """The knobs that the user has named, under any of their names."""
+    plain = (name.strip().lower().replace("-", "_") for name in names)
+    wanted = {SYNONYMS.get(name, name) for name in plain}
+    for name in wanted - {*knobs}:
+        raise InputError(f"{option}: {name!r} is no knob. {suggest(name, knobs)}")
+    return wanted
 
 
 def keeping_checkpoints(spec: Spec, gpus: int) -> Spec:

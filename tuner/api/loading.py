@@ -24,6 +24,7 @@ def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolde
     for other in options.warm_start:
         StudyFolder(other).read_job()
     spec = _budgeted(spec_of(options, options.gpus, options.device, notify), options)
+    spec = pinning.allowing(spec, options.gpus, options.allow)
     if options.rehearse is not None:
         spec = spec.with_limits(rehearse=options.rehearse)
     as_given = ("gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address")
@@ -39,8 +40,9 @@ def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolde
 def resumed(folder: StudyFolder, options: ResumeOptions) -> Request:
     """A study's stored request, but for the options that are given."""
     job = folder.read_job()
+    spec = job.spec.sandboxed(False) if options.no_sandbox else job.spec
     changes = {
-        "spec": _budgeted(job.spec.sandboxed(False) if options.no_sandbox else job.spec, options),
+        "spec": _budgeted(pinning.allowing(spec, job.gpus, options.allow), options),
         "address": options.address or (None if "RAY_ADDRESS" in os.environ else job.address),
         "parallel": options.parallel or job.parallel,
         "gpus_per_node": job.hardware.gpus_per_node,
@@ -80,7 +82,7 @@ def scope_of(options: JobOptions, device: str) -> Scope:
 def pinned(spec: Spec, options: JobOptions, gpus: int) -> Spec:
     """The spec under --only and --keep-checkpoints."""
     if options.only is not None:
-        names = options.only.lower().replace("-", "_").replace(",", " ").split()
+        names = options.only.replace(",", " ").split()
         spec = pinning.only(spec, gpus, names or [""])
     return pinning.keeping_checkpoints(spec, gpus) if options.keep_checkpoints else spec
 

@@ -97,6 +97,13 @@ class ResumeOptions(Options):
     """What may differ each time that a study is continued."""
 
     no_sandbox: bool = JobOptions.no_sandbox
+    allow: tuple[str, ...] = SEARCH.option(
+        "KNOB",
+        "Search this knob even if it changes what the job trains. The result says what differs. "
+        "Default: none.",
+        default=(),
+        is_repeated=True,
+    )
     address: str | None = CLUSTER.option(
         "HOST:PORT", f"{USE_RAY} Default: RAY_ADDRESS, else the study's."
     )

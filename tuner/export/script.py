@@ -17,6 +17,7 @@ from tuner.export.transfer import carried_over
 from tuner.records import Phase, Trial
 from tuner.results.notes import on_routing, on_the_loss, warnings
 from tuner.results.ranking import Ranking
+from tuner.results.sameness import on_the_job
 from tuner.spec.job import Job
 
 _LOCAL_RANK = "<local rank>"  # stands in the script's command until a rank fills it in
@@ -40,6 +41,7 @@ def launch_script(
     launch = trainer_of(job.spec).launch(job, layout, "export")
     header = [*_header(ranking.job, trial), f"Measured: {ranking.figures_of(trial)}"]
     header += _remarks(ranking, trial, other)
+    header += _wrapped(f"Job:      {on_the_job(ranking, trial)}")
     header += _wrapped(f"Loss:     {on_the_loss(ranking, trial)}")
     for warning in warnings(ranking):
         header += _wrapped(f"WARNING:  {warning}")

@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from decimal import Decimal
 from functools import cache, lru_cache
+from typing import Any
 
 from tuner.spec.fields import Precision
 
@@ -80,7 +81,14 @@ class Fact:
     value: bool | int | float | str
 
 
-Reading = DeviceReport | Started | Step | Peak | Fact
+@dataclass(frozen=True)
+class JobReport:
+    """A part of what the probe has measured of the job in one rank."""
+
+    fields: Mapping[str, Any]
+
+
+Reading = DeviceReport | Started | Step | Peak | Fact | JobReport
 
 
 class Reader:

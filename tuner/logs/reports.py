@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from tuner.logs.own import OwnLog
-from tuner.logs.readings import Reader, Reading
+from tuner.logs.readings import JobReport, Reader, Reading
 
 Report = Mapping[str, Any]  # its `event` says which kind
 _TIMING = ("start", "step")
@@ -27,5 +27,7 @@ class ProbedLog(Reader):
 
     def take(self, report: Report) -> Iterable[Reading]:
         """Returns the readings that a report gives."""
+        if report["event"] == "job":
+            return [JobReport(report)]
         self._is_timed |= report["event"] in _TIMING
         return (self._own if self._is_timed else self._log).read(as_line(report) or "")

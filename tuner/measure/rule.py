@@ -20,7 +20,7 @@ from scipy.special import ndtr
 from tuner.knobs.layout import Layout
 from tuner.measure.level import Array
 from tuner.measure.speeds import SPREADS, Run, Speeds
-from tuner.records import Phase, Trial
+from tuner.records import Checks, Phase, Trial
 from tuner.spec.schema import Budget, FinalSettings, TrialLimits
 from tuner.spec.units import clock, span
 
@@ -93,6 +93,7 @@ class Terms:
     purpose: Phase = "search"  # `confirm` runs whole steps, cold, in either phase
     most_s: float = math.inf  # it ends within this, if any step has been timed
     patience_s: float = math.inf  # it is given up if no step has ended by then
+    checks: Checks = field(default_factory=Checks)
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ Point = tuple[float, float, str]  # its x, its y and its label
 _MARKERS = {  # each role's symbol, colour and size, in the order of drawing
     "": ("circle", BLUE, 9),
     "yours": ("square", GREY, 10),
-    "failed the loss check": ("triangle-down", RED, 10),
+    "trains another job": ("triangle-down", RED, 10),
     "best": ("star", GOLD, 15),
 }
 _FILLS = {"extrapolated": "-open", "measured": ""}
@@ -82,8 +82,8 @@ def _role(ranking: Ranking, trial: Trial) -> str:
     layout = trial.layout.effective()
     if trial == ranking.best:
         return "best"
-    if layout in ranking.losses.faults:
-        return "failed the loss check"
+    if trial.measurement and ranking.same_job.fault(layout):
+        return "trains another job"
     return "yours" if layout == ranking.baseline else ""
 
 
@@ -147,7 +147,8 @@ def _memory_chart(
 
 def _progress_chart(ranking: Ranking, ran: Sequence[Trial]) -> Chart:
     """Charts each trial's throughput, and the search's best so far, by trial number."""
-    searched, faults = [t for t in ranking.trials if t.phase == "search"], ranking.losses.faults
+    searched = [trial for trial in ranking.trials if trial.phase == "search"]
+    faults = {each.key for each in ranking.ranked if each.fault}
     speeds = (0 if trial.layout.effective() in faults else _speed(trial) for trial in searched)
     best_so_far = [speed or None for speed in accumulate(speeds, max)]
     line = _guide([trial.number for trial in searched], best_so_far, shape="hv", width=1.5)

@@ -16,6 +16,7 @@ from tuner.report.parts import differences, headline, rehearsal_rows, trial_rows
 from tuner.report.steps import steps_chart
 from tuner.results.notes import notes, on_the_loss, warnings
 from tuner.results.ranking import read_ranking
+from tuner.results.sameness import on_the_job
 from tuner.spec.units import hours_unit, span
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -65,6 +66,7 @@ def _parts(folder: StudyFolder, amount: float | None) -> dict[str, Any]:
         "warnings": cautions,
         "notes": [note for note in notes(ranking) if note not in (*cautions, f"Loss: {loss}")],
         "changes": best and differences(ranking, best),
+        "sameness": best and on_the_job(ranking, best),
         "loss": loss,
         "loss_chart": loss_chart(ranking),
         "charts": charts,

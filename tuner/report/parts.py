@@ -65,11 +65,12 @@ def trial_rows(ranking: Ranking) -> Iterator[Part]:
     finalists = ranking.verdict.results if ranking.verdict else ()
     set_aside = {run.number for each in finalists for run in each.set_aside}
     left_out = {each.key for each in ranking.ranked if not each.is_eligible}
+    faults = {each.key: each.fault for each in ranking.ranked}
     for trial in ranking.trials:
         layout, found = trial.layout.effective(), trial.measurement
         remarks = (
             trial.result and trial.result.cause,
-            found and ranking.losses.faults.get(layout),
+            found and faults.get(layout),
             found and layout in left_out and "outside the present space",
             trial.number in set_aside and "set aside, as its repeats were far faster",
             found and not found.is_steady and "still speeding up",

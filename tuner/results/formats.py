@@ -11,6 +11,7 @@ from tuner.records import Ending, Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
+from tuner.results.sameness import on_the_job
 from tuner.results.verdict import Verdict
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
@@ -59,6 +60,7 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "changes": list(changes),
             "notes": notes(ranking),
             "warnings": warnings(ranking),
+            "same_job": _describe_sameness(ranking),
             "loss_check": _describe_losses(ranking),
             "spent": spent.model_dump(include={"wall_s", "gpu_hours"}),
             "payback": payback and asdict(payback),
@@ -86,6 +88,19 @@ def _imported(folder: StudyFolder) -> list[dict[str, Any]]:
             | {"log": None, "wall_s": None, "hosts": [], "software": {}, "build": run.build or None}
         )
     return described
+
+
+def _describe_sameness(ranking: Ranking) -> dict[str, Any]:
+    """The JSON's `same_job`: the best layout's findings, the layouts that differ, and the holds."""
+    same, best = ranking.same_job, ranking.best
+    findings = same.findings(best.layout.effective()) if best else ()
+    return {
+        "summary": best and on_the_job(ranking, best),
+        "reference": same.reference and same.reference.as_dict(),
+        "findings": [each._asdict() for each in findings],
+        "failed": [{"layout": x.key.as_dict(), "why": x.fault} for x in ranking.ranked if x.fault],
+        "held": [{"knob": hold.knob, "why": hold.why} for hold in same.holds],
+    }
 
 
 def _describe_losses(ranking: Ranking) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from itertools import pairwise
 from tuner.adapters.registry import problem_of_job
 from tuner.knobs.layout import Layout
 from tuner.records import Measurement, Trial
-from tuner.results.loss_check import LossCheck
+from tuner.results.same_job import SameJob
 from tuner.space.enumeration import is_in_space
 from tuner.spec.job import Job
 
@@ -71,7 +71,7 @@ class LayoutResult:
 
 
 def layout_results_of(
-    job: Job, trials: Sequence[Trial], baseline: Layout | None, losses: LossCheck
+    job: Job, trials: Sequence[Trial], baseline: Layout | None, same_job: SameJob
 ) -> list[LayoutResult]:
     """Returns a result for each measured search trial.
 
@@ -97,7 +97,7 @@ def layout_results_of(
             peak_mib=fullest.mem_reserved_mib or 0,
             spare=_spare_share(job, fullest),
             has_headroom=has_headroom(job, fullest),
-            fault=losses.faults.get(layout),
+            fault=same_job.fault(layout) or same_job.doubt(layout),
         )
 
     searched = (trial for trial in trials if trial.phase == "search")
@@ -107,7 +107,7 @@ def layout_results_of(
 def contenders(layout_results: Sequence[LayoutResult]) -> list[LayoutResult]:
     """The layouts that may win, in the given order.
 
-    They are in the spec's space, passed the loss check and have not failed in the final. Steady
+    They are in the spec's space, train the same job and have not failed in the final. Steady
     memory and headroom (enough memory to spare) are required only if some layout has them.
     """
     sound = [

@@ -21,7 +21,7 @@ _SIGMAS = 4.5  # wide, as a study makes many comparisons and each scatter rests 
 _OTHER_INITIALISATION = 0.03  # of the loss
 _OTHER_PACE = 0.25  # of how far the loss has fallen
 _OTHER_FALL = 0.5  # of the same, where only the falls are compared
-_OTHER_NORM = math.log(1.6)
+_OTHER_NORM, _SAME_NORM = math.log(1.6), math.log(1.25)  # engines count tied weights differently
 _EARLY_STEPS = 3  # runs drift apart later: in their norms, and in all if their batches differ
 _LEAST_SKIPS, _LEAST_SKIP_SHARE = 4, 0.1
 _MOST_CANDIDATES = 9  # for the reference, so that the work stays linear in the layouts
@@ -36,6 +36,7 @@ class LossCheck:
     compared: Mapping[Layout, int] = field(default_factory=dict)  # steps, beside the reference
     faults: Mapping[Layout, str] = field(default_factory=dict)  # why each of these cannot win
     is_off: bool = False  # by `final.check_loss`
+    with_norms: frozenset[Layout] = frozenset()  # those whose gradient norms were compared too
 
 
 @dataclass(frozen=True)
@@ -81,7 +82,8 @@ def check_losses(trials: Sequence[Trial], baseline: Layout | None) -> LossCheck:
     agreeing = [steps for layout, steps in compared.items() if not faults[layout]]
     compared[reference] = max(agreeing, default=0)
     found = {layout: fault for layout, fault in faults.items() if fault}
-    return LossCheck(reference, reference == baseline, compared, found)
+    with_norms = frozenset(x for x, own in curves.items() if _norm_pairs(own, theirs))
+    return LossCheck(reference, reference == baseline, compared, found, with_norms=with_norms)
 
 
 class _Judge:
@@ -176,21 +178,27 @@ class _Judge:
         return None
 
     def _norm_mismatch(self, own: _Curves, theirs: _Curves, name: str) -> str | None:
-        """Says how the first steps' gradient norms differ beyond the tolerance, if they do.
-
-        Norms are compared only at equal global batches.
-        """
-        pairs = list(zip(own.log_norm.values, theirs.log_norm.values, strict=False))[:_EARLY_STEPS]
-        if not pairs or not own.batch or own.batch != theirs.batch:
+        """Says how the first steps' gradient norms differ beyond the tolerance, if they do."""
+        if not (pairs := _norm_pairs(own, theirs)):
             return None
         noise, between = self._norm
         gaps = [mine - other for mine, other in pairs]
         if max(gaps) - min(gaps) < _OTHER_NORM / 10 and len(gaps) == _EARLY_STEPS:
             noise = 0  # the two move in step, so they saw the same batches
+        tolerance = _OTHER_NORM
+        losses = list(zip(own.loss.values, theirs.loss.values, strict=False))[:_EARLY_STEPS]
+        if len(losses) == _EARLY_STEPS and all(abs(a - b) < self._loss[0] / 10 for a, b in losses):
+            noise, tolerance = 0, _SAME_NORM  # the same batches, and the same weights too
         scatter = _SIGMAS * math.hypot(noise * math.sqrt(2 / len(gaps)), between)
-        if abs(gap := statistics.median(gaps)) > math.hypot(scatter, _OTHER_NORM):
+        if abs(gap := statistics.median(gaps)) > math.hypot(scatter, tolerance):
             return f"its gradient norm is {math.exp(gap):.3g} times that of {name}"
         return None
+
+
+def _norm_pairs(own: _Curves, theirs: _Curves) -> list[tuple[float, float]]:
+    """The logarithms of the first steps' gradient norms. They compare only at equal batches."""
+    pairs = zip(own.log_norm.values, theirs.log_norm.values, strict=False)
+    return list(pairs)[:_EARLY_STEPS] if own.batch and own.batch == theirs.batch else []
 
 
 def _common_steps(own: _Curves, theirs: _Curves) -> int:

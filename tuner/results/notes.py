@@ -9,6 +9,7 @@ from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.knobs.switches import SWITCHES
 from tuner.records import Outcome, Trial
 from tuner.results.ranking import Ranking
+from tuner.results.sameness import on_a_hold, warnings_on_the_job
 from tuner.results.verdict import CLOSE, Finalist, Verdict
 from tuner.spec.schema import Spec
 from tuner.spec.units import counted
@@ -53,6 +54,7 @@ def warnings(ranking: Ranking) -> list[str]:
     if (best := ranking.best) and "lossy" in (costly := _costly_switches(ranking, best)):
         unchecked = f"The best layout turns on {costly}, and its loss was not checked."
         found += [unchecked] * (not is_loss_checked(ranking, best))
+    found += warnings_on_the_job(ranking, best) if best else []
     if ranking.best and ranking.job.spec.baseline:
         found += _on_a_missing_baseline(ranking)
     return found
@@ -86,18 +88,19 @@ def on_the_loss(ranking: Ranking, trial: Trial) -> str:
     """
     losses, layout = ranking.losses, trial.layout.effective()
     if fault := losses.faults.get(layout):
-        return f"FAILED the check: {fault}."
+        return f"NOT THE SAME: {fault}."
     if losses.is_off:
-        return "not checked, as final.check_loss is off."
+        return "not compared, as final.check_loss is off."
     if not (trial.result and any(step.loss is not None for step in trial.result.steps)):
-        return "not checked, as no loss was kept from its log."
+        return "not compared, as no loss was kept from its log."
     if not (steps := losses.compared.get(layout)):
         if layout == losses.reference and losses.faults:
-            return "not checked against any layout that agrees with it."
-        return "not checked, as there is no other layout's to compare it with."
+            return "not compared with any layout that agrees with it."
+        return "not compared, as no other layout has logged one."
     other = "the baseline's" if losses.is_baseline else f"that of {losses.reference}"
     other = "other layouts'" if layout == losses.reference else other
-    return f"checked. It agrees with {other} over {steps} steps."
+    norm = ", as does the gradient's norm" * (layout in losses.with_norms)
+    return f"it agrees with {other} over {steps} steps{norm}."
 
 
 def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
@@ -140,11 +143,13 @@ def _on_a_missing_baseline(ranking: Ranking) -> list[str]:
 
 
 def _on_barred_layouts(ranking: Ranking) -> list[str]:
-    """Names the layouts that cannot win because of the loss check or of climbing memory."""
+    """Names the layouts that cannot win as they train another job or their memory climbs."""
     allowed, found = ranking.allowed, []
     faster = ranking.ranked[: ranking.ranked.index(allowed[0])] if allowed else []
     for each in ranking.ranked:
-        if each.fault:
+        if doubt := not ranking.same_job.fault(each.key) and each.fault:
+            found.append(f"{each.layout} cannot win until yours has run again: {doubt}.")
+        elif each.fault:
             found.append(f"{each.layout} cannot win, as it does not train the same: {each.fault}.")
         elif each in faster and each.is_memory_climbing:
             found.append(f"{each.layout} cannot win: its memory was still climbing when it ended.")
@@ -152,9 +157,7 @@ def _on_barred_layouts(ranking: Ranking) -> list[str]:
         found[_LISTED:] = [
             f"{counted(len(found) - _LISTED, 'more layout')} cannot win, for such reasons."
         ]
-    if ranking.losses.faults:
-        found.append("If the logged loss depends on the layout, set final.check_loss to false.")
-    return found
+    return [*found, *map(on_a_hold, ranking.same_job.holds)]
 
 
 def _on_conditions(ranking: Ranking) -> list[str]:

@@ -13,6 +13,7 @@ from tuner.measure.speeds import Run, Speeds
 from tuner.records import Ending, Measurement, Outcome, Result, Trial
 from tuner.results.layout_results import LayoutResult, contenders, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
+from tuner.results.same_job import SameJob
 from tuner.results.verdict import Verdict, verdict_of
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
@@ -42,6 +43,11 @@ class Ranking:
         return check_losses(self.trials, self.baseline)
 
     @cached_property
+    def same_job(self) -> SameJob:
+        """Which layouts train the same job."""
+        return SameJob(self.trials, self.baseline, self.losses, self.job.spec.allow)
+
+    @cached_property
     def runs(self) -> list[Run]:
         """The trials that were timed."""
         return [Run.of(trial) for trial in self.trials if trial.measurement]
@@ -54,7 +60,7 @@ class Ranking:
     @cached_property
     def ranked(self) -> list[LayoutResult]:
         """The layouts that ran, fastest first."""
-        found = layout_results_of(self.job, self.trials, self.baseline, self.losses)
+        found = layout_results_of(self.job, self.trials, self.baseline, self.same_job)
         return sorted(found, key=lambda each: -self.speeds.mean(each.key))
 
     @cached_property
@@ -116,7 +122,8 @@ class Ranking:
         # A finished study owes no run to a layout that its final left out.
         is_over = self._stored_winner and self.ending and not self.ending.is_cut_short
         allowed = [each.key for each in self.allowed if each.whole_runs or not is_over]
-        doubts_loss = any(each.fault for each in takewhile(lambda e: e is not leader, self.ranked))
+        faster = takewhile(lambda each: each is not leader, self.ranked)
+        doubts_loss = any(each.fault and each.key in self.losses.faults for each in faster)
         settings = spec.trial, spec.final
         return Rule(self.runs, allowed, baseline, price, *settings, cold_start_s, doubts_loss)
 
@@ -125,7 +132,8 @@ class Ranking:
 
         Those of a layout that turned out unable to win become failures.
         """
-        suspect = (e for e in self.ranked if e.fault or e.is_memory_climbing or e.has_failed)
+        faulty = self.same_job.fault  # one in doubt may yet win
+        suspect = (e for e in self.ranked if faulty(e.key) or e.is_memory_climbing or e.has_failed)
         barred = {each.key for each in suspect} - {each.key for each in self.allowed}
         return [
             replace(trial, result=Result(Outcome.NUMERIC))

@@ -6,13 +6,16 @@ A trial of the `search` phase tries a new layout, and one of the final, `confirm
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import filterfalse
 
 from tuner.dispatch.base import Dispatcher
 from tuner.knobs.layout import Layout
 from tuner.knobs.switches import added_start_s
 from tuner.measure.rule import Option, Price, Rule, Terms
-from tuner.records import Ending, Outcome, Phase, Trial, needs_whole_steps
+from tuner.records import Checks, Ending, Outcome, Phase, Trial, needs_whole_steps
 from tuner.results.ranking import Ranking
+from tuner.results.sameness import on_a_hold
 from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool, Candidates, budget_spent
 from tuner.search.running import Listener, RunningTrials, TrialStarted
@@ -65,7 +68,7 @@ class Search:
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> SearchEnd:
         """Starts and records trials until none is worth starting or a limit is reached."""
-        ended: list[Trial] = []
+        ended, told = list[Trial](), set[str]()
         with RunningTrials(self.study, dispatcher, emit) as running:
             while True:
                 reason = self._reason_to_give_up(ended)
@@ -83,6 +86,7 @@ class Search:
                         break
                     has_waited = True
                 ended += just_ended
+                self._tell_of_holds(just_ended, told, emit)
 
     def next_proposal(self) -> Proposal | SearchEnd:
         """Returns the next trial to start, or the reason to end.
@@ -90,13 +94,17 @@ class Search:
         It follows from the trials and the time alone, so an interruption changes nothing.
         """
         trials = self.study.trials()
-        left, ranking = self.pool.candidates(trials), self.ranking_of and self.ranking_of(trials)
-        rule = self._rule(trials, ranking)
+        ranking = self.ranking_of and self.ranking_of(trials)
+        left, rule = self._candidates(trials, ranking), self._rule(trials, ranking)
+        same = ranking and ranking.same_job
         new = self._new_layout(left, ranking.for_the_sampler() if ranking else trials, rule)
         # A repeat runs alone, so it waits. A study that has ended stays so, but for new layouts.
         ended, is_busy = self.study.ending, any(trial.result is None for trial in trials)
-        repeat = None if is_busy or (ended and not ended.is_cut_short) else rule.repeat()
-        if isinstance(new, SearchEnd):
+        may_repeat = not (is_busy or (ended and not ended.is_cut_short))
+        repeat, floor = rule.repeat() if may_repeat else None, same and same.floor_run
+        if floor and not is_busy and not self._lacks(rule.whole_s(floor)):
+            due: Layout | None = floor
+        elif isinstance(new, SearchEnd):
             if not (due := rule.owed[0] if rule.owed else repeat and repeat[0]):
                 return new
             if limit := self._lacks(rule.whole_s(due)):
@@ -104,15 +112,17 @@ class Search:
         elif repeat and repeat[1].rate > new[1].rate and not self._lacks(repeat[1].seconds):
             due = repeat[0]
         else:
-            return new[0]
+            checks = same.checks() if same else Checks()
+            return replace(new[0], terms=replace(new[0].terms, checks=checks))
         assert ranking is not None
         layout = next(each.layout for each in ranking.ranked if each.key == due)
-        return Proposal((layout,), "confirm", terms=Terms(rule, "confirm", self._left_s))
+        terms = Terms(rule, "confirm", self._left_s, checks=ranking.same_job.checks(due))
+        return Proposal((layout,), "confirm", terms=terms)
 
     def cut_short(self, limit: str) -> SearchEnd:
         """The end of a study that a limit in time has stopped."""
         trials = self.study.trials()
-        left = self.pool.candidates(trials)
+        left = self._candidates(trials, self.ranking_of and self.ranking_of(trials))
         return SearchEnd(limit, left, is_cut_short=True, untried=self._likeliest(left, trials))
 
     def record(self, end: SearchEnd) -> SearchEnd:
@@ -149,6 +159,22 @@ class Search:
         repeats = sum(each.phase == "confirm" for each in earlier)
         place = 1 + (budget_spent(earlier) if proposal.phase == "search" else repeats)
         running.start(TrialStarted(trial, place, self.budget, proposal.terms))
+
+    def _candidates(self, trials: Sequence[Trial], ranking: Ranking | None) -> Candidates:
+        """The layouts that are left, without those that change a held knob."""
+        left = self.pool.candidates(trials)
+        if not (ranking and ranking.same_job.holds):
+            return left
+        free = partial(filterfalse, ranking.same_job.is_held)
+        return replace(left, urgent=tuple(free(left.urgent)), untried=tuple(free(left.untried)))
+
+    def _tell_of_holds(self, ended: Sequence[Trial], told: set[str], emit: Listener) -> None:
+        """Announces each hold that these trials have brought, and adds it to `told`."""
+        if self.ranking_of and any(trial.fingerprint for trial in ended):
+            for text in map(on_a_hold, self.ranking_of(self.study.trials()).same_job.holds):
+                if text not in told:
+                    told.add(text)
+                    emit(text)
 
     def _giving_up(self, reason: str) -> SearchEnd:
         return SearchEnd(reason, self.pool.candidates(self.study.trials()), is_a_failure=True)

@@ -199,6 +199,7 @@ class Spec(Frozen):
     own_knobs: OwnKnobs = Field(default_factory=dict)
     layouts: tuple[NamedLayout, ...] = ()  # the only ones to try, in place of those of `knobs`
     mp_across_nodes: bool = False
+    allow: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # knobs that may change the job
     baseline: NamedLayout | None = None
     headroom: Share = 0.05
     budget: Budget = Budget()
@@ -264,7 +265,7 @@ class Spec(Frozen):
     @property
     def criteria(self) -> str:
         """A digest of the settings that decide which layouts may win."""
-        space = {"gbs", "knobs", "own_knobs", "layouts", "mp_across_nodes"}
+        space = {"gbs", "knobs", "own_knobs", "layouts", "mp_across_nodes", "allow"}
         stated = self.model_dump(mode="json", include=space, exclude_defaults=True)
         limits = [self.headroom, self.final.finalists, self.final.check_loss]
         text = json.dumps([stated, limits], sort_keys=True)

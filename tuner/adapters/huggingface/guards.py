@@ -38,6 +38,12 @@ def names_set_by(config: Flags, dialect: Dialect) -> Flags:
     return Flags(tuple(f"--{name}" for name in config.only(*wanted).names))
 
 
+def evaluates(flags: Flags, config: Flags) -> bool:
+    """Whether the user's run may evaluate. Of its config file, only the names are known."""
+    names = ("eval_strategy", "evaluation_strategy")
+    return (flags.value(*names) or "no") != "no" or flags.is_on("do_eval") or config.has(*names)
+
+
 def for_a_trial(flags: Flags, dialect: Dialect, config: Flags, steps: int) -> Flags:
     """The flags for a short run that logs each step, and neither saves, resumes nor evaluates."""
     flags = flags.without(*_NOT_IN_A_TRIAL)

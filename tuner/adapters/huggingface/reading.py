@@ -41,7 +41,7 @@ DYNAMO = "ACCELERATE_DYNAMO_BACKEND"
 ASKED_STEPS = 1  # the `max_steps` with which the trainer is asked
 _DEFAULT_MBS = 8
 _SWIFT_BATCH = 16  # that ms-swift accumulates up to, unless it is told the steps
-_LENGTHS = (
+LENGTHS = (
     *("block_size", "max_seq_length", "max_length", "model_max_length", "cutoff_len"),
     "sequence_len",
 )
@@ -316,10 +316,10 @@ class TrainerJob:
     @cached_property
     def model(self) -> dict[str, Any] | None:
         """The keys of a spec's `model`; None if the cost models do not cover it."""
-        stated = self.stated.only(*_LENGTHS)
+        stated = self.stated.only(*LENGTHS)
         lengths = stated if stated.words else self.settings
-        is_a_number = (lengths.value(*_LENGTHS) or "").isdecimal()
-        seq = lengths.count(*_LENGTHS) if is_a_number else None
+        is_a_number = (lengths.value(*LENGTHS) or "").isdecimal()
+        seq = lengths.count(*LENGTHS) if is_a_number else None
         return self.model_at(seq) if seq and not self.is_quantized else None
 
     def model_at(self, seq: int | None) -> dict[str, Any] | None:

@@ -74,7 +74,7 @@ class HuggingFace(Trainer):
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
         env = _NO_ENGINE | _NO_TELEMETRY
-        return Question("huggingface_asking", "transformers", flags, env, {}, PACKAGES)
+        return Question("trainers.huggingface_asking", "transformers", flags, env, {}, PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         stage = json.dumps({"zero_optimization": {"stage": 2}})
@@ -187,7 +187,7 @@ class HuggingFace(Trainer):
             found,
             flags=guards.for_a_trial(found.flags, dialect, Flags(command.resolved), context.steps),
             env={**found.env, **(_NO_TELEMETRY if dialect is AXOLOTL else {})},
-            probe={"huggingface": _probe_settings(context)} if is_probed else {},
+            probe={"trainers.huggingface": _probe_settings(context)} if is_probed else {},
         )
 
     def needs_probe(self, spec: Spec) -> bool:
@@ -289,9 +289,12 @@ def _probe_settings(context: LaunchContext) -> dict[str, object]:
             expected["compile"] = "on" if x[COMPILE] else "off"
     if reading.FSDP in command.features and context.job.device == "cuda" and context.job.gpus > 1:
         expected["engine"] = "FSDP"
+    model, length = context.job.spec.model, context.flags.value(*reading.LENGTHS) or ""
     return {
         "steps": context.steps,
         "expected": expected,
+        "stated_length": int(length) if length.isdecimal() else model and model.seq,
+        "evaluates": guards.evaluates(context.flags, Flags(command.resolved)),
         "counts_tokens": reading.COUNTS_TOKENS in command.features,
         "split_by_wrapper": x.mp * x.cp if dialect_in(command.features) in (SWIFT, AXOLOTL) else 1,
     }

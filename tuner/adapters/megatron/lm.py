@@ -66,7 +66,7 @@ class MegatronLM(Trainer):
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
         flags = guards.for_asking(line.flags)
-        return Question("megatron", "megatron", flags, env, packages=switches.PACKAGES)
+        return Question("trainers.megatron", "megatron", flags, env, packages=switches.PACKAGES)
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         dispatcher = ("--moe-token-dispatcher-type", "flex") * (model.experts > 1)

@@ -47,7 +47,7 @@ class Torchtitan(Trainer):
         if not line.flags.has("module", "config"):  # a TOML file says all
             return None
         flags = self.guarded(line.flags, line)
-        return Question("torchtitan", "torchtitan", flags, packages=("triton",))
+        return Question("trainers.torchtitan", "torchtitan", flags, packages=("triton",))
 
     def sketch(self, model: Model) -> Sequence[str] | None:
         sizes = {
@@ -117,7 +117,7 @@ class Torchtitan(Trainer):
             if self.balances_routing(context.job.spec):
                 flags = flags.setting([("debug.moe_force_load_balance", True)])
         counts = context.short_counts
-        probe = {"torchtitan_short": {"counts": counts, "mbs": context.layout.mbs}}
+        probe = {"trainers.torchtitan_short": {"counts": counts, "mbs": context.layout.mbs}}
         return Arguments(Flags((*flags.words, *recompute_words)), probe=probe if counts else {})
 
     def needs_probe(self, spec: Spec) -> bool:

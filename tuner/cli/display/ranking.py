@@ -9,6 +9,7 @@ from tuner.records import rate
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
 from tuner.results.ranking import Ranking
+from tuner.results.sameness import on_the_job
 from tuner.spec.units import clock, counted, hours_unit
 from tuner.store.folder import StudyFolder
 from tuner.store.imported import read_imported
@@ -40,6 +41,7 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
         doubt = ", but see the warning above" if cautions else ""
         say(f"{title}: {best.layout} (trial {best.number}){doubt}", style="bold")
         say(f"Measured: {ranking.figures_of(best)}")
+        say(f"Job: {on_the_job(ranking, best)}")
         if is_loss_checked(ranking, best):  # else a note says why not
             say(f"Loss: {on_the_loss(ranking, best)}")
     else:

@@ -12,7 +12,7 @@ from pathlib import Path
 from string import Template
 from typing import NoReturn
 
-from tuner.command.launch import Launch, Python, placement
+from tuner.command.launch import PROBE_FOLDER, Launch, Python, placement
 from tuner.command.secrets import REFERENCE, revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_log import RankLog
@@ -87,6 +87,9 @@ def become_rank(
         words = rank_words(task.launch, folder, sys.executable, local_rank)
         argv = [revealed(word, os.environ) for word in words]
         is_module = task.launch.command[:2] == (Python(), "-m")
+        if warm and is_module and task.launch.probe is not None:  # this Python has already started
+            sys.path.insert(0, str(folder / PROBE_FOLDER))
+            runpy.run_path(str(folder / PROBE_FOLDER / "sitecustomize.py"))
         status = _run_module(argv[2:]) if warm and is_module else _exec(argv)
     except BaseException:
         traceback.print_exc()

@@ -12,8 +12,9 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tuner.dispatch.base import Failure, OnStep
+from tuner.dispatch.trial.fingerprint import Ranks
 from tuner.dispatch.trial.stopwatch import Stopwatch
-from tuner.logs.readings import Fact, Peak, Reading, Step
+from tuner.logs.readings import Fact, JobReport, Peak, Reading, Step
 from tuner.records import Outcome
 
 _MOST_SKIPS = 32  # in a row; fp16 needs about 20 to bring its loss scale down from 2^32
@@ -39,6 +40,7 @@ class Observer:
         self.timekeeper: int | None = None  # the first rank to print a step; only it is timed
         self.skipped: list[Step] = []  # since the last applied step
         self.repeats = 0
+        self.ranks = Ranks()
         self.failure: Failure | None = None
 
     def take(self, rank: int, reading: Reading) -> None:
@@ -46,6 +48,8 @@ class Observer:
         if isinstance(reading, Step) and reading.rank_loss is not None:
             self._add_share(rank, reading)
         match reading:
+            case JobReport(fields):
+                self.ranks.take(rank, fields)
             case Peak():
                 self._stopwatch.add_peak(reading)
             case Fact("gbs", value) if value in self._short_batches:

@@ -2,11 +2,13 @@
 
 import threading
 import time
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Self
 
 from tuner.adapters.base import Trainer
+from tuner.adapters.registry import problem_of_job
+from tuner.command.launch import Launch
 from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.trial.observer import Observer
@@ -14,11 +16,13 @@ from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor
 from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
 from tuner.measure.rule import Terms
-from tuner.records import Outcome, Result, Trial
+from tuner.records import Checks, Fingerprint, Outcome, Result, Trial
+from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
 from tuner.store.folder import StudyFolder
 
 _MAY_BE_OUR_FLAGS = (Outcome.INVALID_CONFIG, Outcome.USER_ERROR, Outcome.UNKNOWN)
+_ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
 _PAUSE_TICK_S = 0.5
 _PAUSE_S = 5.0  # no load delays a sleeping thread this long
 
@@ -36,6 +40,7 @@ class TrialRunner:
         """Launches a trial, stops it once enough steps are timed, and returns its result."""
         spec = self.job.spec
         launch = self.trainer.launch(self.job, trial.layout, terms.purpose)
+        launch = with_checks(launch, self.job, terms.checks)
         is_cold = launch.preload is None
         stopwatch = Stopwatch(trial.layout, self.job, terms, launch.micro_batches, is_cold)
         observer = Observer(stopwatch, on_step)
@@ -60,6 +65,7 @@ class TrialRunner:
         if failure is None:
             log = log_name(observer.timekeeper or 0)
             result = Result(Outcome.OK, stopwatch.measurement, log=log)
+            result = replace(result, fingerprint=_fingerprint(observer, stopwatch))
         elif paused_s and failure.outcome in (Outcome.INFRA, Outcome.HANG_TIMEOUT):
             cause = f"tune was paused for {paused_s:.0f} s during this trial"
             result = Result(Outcome.INTERRUPTED, cause=cause)
@@ -70,6 +76,11 @@ class TrialRunner:
             result = Result(Outcome.INTERRUPTED, cause=cause, log=log, blames_short_steps=True)
         else:
             result = self._failed(failure)
+            if (case := observer.ranks.worst_case) and result.outcome.policy.state == "pruned":
+                result = replace(result, cause=f"on {case}: {result.cause}", worst_case=case)
+                own = baseline_of(problem_of_job(self.job))
+                if own and own.effective() == trial.layout.effective():  # it runs again, without
+                    result = replace(result, outcome=Outcome.INTERRUPTED, is_suspected=False)
         logs.close(cited_rank=failure.rank if failure else 0)
         hosts = tuple(node.host for node in self.gang.nodes)
         software = tuple(self.job.hardware.software.items())
@@ -94,6 +105,22 @@ class TrialRunner:
         self.gang.blamed = node if may_be_the_node else None
         blamed = node.host if may_be_the_node else None
         return Result(outcome, cause=cause, log=log, is_suspected=is_suspected, blamed=blamed)
+
+
+def with_checks(launch: Launch, job: Job, checks: Checks) -> Launch:
+    """The launch with the instrument that measures its job."""
+    settings = {**asdict(checks), "rounding": _ROUNDING.get(job.spec.precision, 2**-24)}
+    return replace(launch, probe={"job": settings, **(launch.probe or {})})
+
+
+def _fingerprint(observer: Observer, stopwatch: Stopwatch) -> Fingerprint | None:
+    """The fingerprint of a trial that ended well. A short step is no measure of its batch."""
+    found = observer.ranks.fingerprint(stopwatch.layout, stopwatch.records)
+    if found is None or stopwatch.has_short_steps:
+        return found and replace(found, batch=None, gradient=(), schedule=())
+    limits = stopwatch.job.spec.trial
+    steps, is_perturbed = limits.warmup_steps + limits.most_steps, stopwatch.terms.checks.perturbs
+    return replace(found, planned_steps=steps, is_perturbed=is_perturbed)
 
 
 def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwatch) -> Failure:

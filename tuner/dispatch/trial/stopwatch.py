@@ -98,6 +98,11 @@ class Stopwatch:
         return len(times[max(times)]) if is_known else 0
 
     @property
+    def has_short_steps(self) -> bool:
+        """True if some step has run fewer micro-batches than the layout's."""
+        return any(self._count(step) != self._whole for step in self._steps)
+
+    @property
     def records(self) -> tuple[StepRecord, ...]:
         """Every step so far, as the study stores it."""
         levels, applied, found = self._settled() if self.timed else {}, 0, []
@@ -126,7 +131,6 @@ class Stopwatch:
         waits_s = [step.data_wait_s for step in timed if step.data_wait_s is not None]
         counted = {s: n for s in timed if (n := self.real_tokens.get(s.number))}
         counted_s = sum(step.step_s for step in counted)
-        has_short = any(self._count(step) != self._whole for step in self._steps)
         return Measurement(
             steps_s=tuple(steps_s),
             tokens_per_step=self.layout.gbs * self.job.spec.tokens_per_sample,
@@ -144,7 +148,7 @@ class Stopwatch:
             is_memory_climbing=self._is_memory_climbing(),
             real_tokens_per_s=sum(counted.values()) / counted_s if counted else None,
             start_s=max(self.launch_s, self._steps[0].step_s),
-            is_whole=self.is_cold and not has_short,
+            is_whole=self.is_cold and not self.has_short_steps,
         )
 
     def _count(self, step: Step) -> int:

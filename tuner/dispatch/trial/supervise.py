@@ -100,7 +100,9 @@ class Supervisor:
         """Logs and parses the ranks' output, and records ranks that end and nodes that are lost."""
         if isinstance(message, Output):
             self._write(message)
-        if self._has_enough:  # ranks that fail from here on have only lost their peers
+        # Ranks that fail from here on have only lost their peers. A slow one's report still counts.
+        is_on_the_job = isinstance(message, Reported) and message.report["event"] == "job"
+        if self._has_enough and not is_on_the_job:
             return
         match message:
             case Output(rank, data):

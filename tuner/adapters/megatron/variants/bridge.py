@@ -56,7 +56,7 @@ class Bridge(Wrapper):
 
     def question(self, line: CommandLine) -> Question | None:
         env = {"WORLD_SIZE": str(line.ranks), "RANK": "0", "LOCAL_RANK": "0"}
-        return Question("bridge", "megatron", line.flags, env, packages=PACKAGES)
+        return Question("trainers.bridge", "megatron", line.flags, env, packages=PACKAGES)
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         found, recipe = super().describe(line, gpus), line.answer["recipe"]
