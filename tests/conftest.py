@@ -11,6 +11,7 @@ from hypothesis import settings
 from tests.support import stub_gpus
 from tests.support.ranks import Ranks
 from tests.support.ray_cluster import RayCluster
+from tuner.command.shell import speed_variables
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60)
 settings.load_profile("seeded")
@@ -99,3 +100,14 @@ def reported(tmp_path, monkeypatch):
     channel.touch()
     with channel.open() as file:
         yield lambda: [json.loads(line) for line in file]
+
+
+@pytest.fixture
+def own_folder(tmp_path, monkeypatch):
+    """An empty working folder, with none of this machine's caches or variables."""
+    monkeypatch.chdir(tmp_path)
+    for name in speed_variables(os.environ):
+        monkeypatch.delenv(name)
+    for name in ("HF_HOME", "XDG_CACHE_HOME", "MODELSCOPE_CACHE"):
+        monkeypatch.setenv(name, str(tmp_path / "cache"))
+    return tmp_path

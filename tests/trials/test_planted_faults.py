@@ -1,4 +1,4 @@
-"""The loss check on the logs of real ranks. docs/benchmarks.md has this table."""
+"""The loss check alone, on the logs of real ranks, as for a trainer that the probe cannot see."""
 
 import functools
 

@@ -13,7 +13,7 @@ from tuner.cost.memory.peak import tensors_of
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
 from tuner.knobs.switches import COMPILE, FUSED_LOSS, GROUPED_GEMM, OVERLAP_GRAD_REDUCE, TP_OVERLAP
-from tuner.rehearsal.launches import why_not_layout
+from tuner.rehearsal.launches import rehearsing
 from tuner.space.switching import Switches
 from tuner.spec.schema import CHUNKS_LOSS
 from tuner.study.asking import Answer
@@ -202,7 +202,7 @@ def test_compile_is_turned_off_however_it_was_turned_on(read, command):
     assert job.baseline[COMPILE]
     assert flags_in(trial).only("torch_compile*").words == ("--torch_compile", "false")
     assert trial.env["ACCELERATE_DYNAMO_BACKEND"] == "NO"
-    assert trial.probe["huggingface"]["expected"]["compile"] == "off"
+    assert trial.probe["trainers.huggingface"]["expected"]["compile"] == "off"
 
 
 def test_a_files_compile_mode_is_unset_or_else_compile_stays(read):
@@ -240,7 +240,7 @@ def test_mbs_is_said_to_change_the_objective_where_it_does(read, command, facts,
 @pytest.mark.parametrize("command", [f"{GPT} --bf16", f"{TITAN} --compile.enable"])
 def test_a_layout_with_tp_overlap_is_not_rehearsed(read, command):
     job = read(command, "pp: 1, mp: [1, 2], mbs: 2")
-    refused = {(x[TP_OVERLAP], bool(why_not_layout(job.spec, x))) for x in job.layouts()}
+    refused = {(x[TP_OVERLAP], bool(rehearsing(job.spec).why_not(x))) for x in job.layouts()}
     assert refused == {(True, True), (False, False)}
 
 

@@ -8,7 +8,7 @@ from tests.support.commands import Reading, write
 from tuner.logs.formats.torchtitan import TorchtitanLog
 from tuner.logs.readings import Step
 from tuner.logs.reports import as_line
-from tuner.probe.torchtitan_short import patch_checkpoints
+from tuner.probe.trainers.torchtitan_short import patch_checkpoints
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 RUN = "torchrun --nproc-per-node 8"
@@ -24,7 +24,7 @@ def probed(command, has_probe=True, source=None):
 
 
 def is_short(launch):
-    return "torchtitan_short" in launch.probe
+    return "trainers.torchtitan_short" in launch.probe
 
 
 def test_only_search_trials_with_the_probe_are_short():

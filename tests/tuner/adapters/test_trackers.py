@@ -98,7 +98,7 @@ def test_a_rehearsal_sends_nothing():
 def test_asking_sends_nothing(own_folder):
     write({**MOCKS, "t.py": SCRIPT})
     line = CommandLine({}, (), (sys.executable, "t.py"), Launcher(), None, own_folder)
-    ask(line, Question("megatron", "wandb", Flags(())), sandbox=False)
+    ask(line, Question("trainers.megatron", "wandb", Flags(())), sandbox=False)
     assert (Path("ended").exists(), Path("sent").exists()) == (True, False)
 
 

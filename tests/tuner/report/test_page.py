@@ -77,7 +77,7 @@ def test_it_gives_each_change_with_its_worth_and_its_words_in_the_script(folder)
 def test_it_shows_the_loss_check_and_marks_the_layout_that_failed_it_everywhere(folder):
     four_sizes(folder)
     markup = report(folder)
-    assert "It agrees with the baseline's" in words(part(markup, "loss"))
+    assert "it agrees with the baseline's" in words(part(markup, "loss"))
     first_losses = {name: line["y"][0] for name, line in traces(markup, "The loss check").items()}
     assert first_losses == {"your layout": 6.98, "best": 6.98, "failed the check": 11}
     by_size = {row[2].split()[3]: row for row in rows(markup, "trials")}
@@ -85,7 +85,7 @@ def test_it_shows_the_loss_check_and_marks_the_layout_that_failed_it_everywhere(
     assert results == ["reference", "agrees", "agrees", "FAILED"]
     assert by_size["mbs8"][10].startswith("its loss over steps")
     progress = traces(markup, "Throughput by trial")
-    assert progress["failed the loss check"]["y"] == [pytest.approx(32 / 0.5005)]
+    assert progress["trains another job"]["y"] == [pytest.approx(32 / 0.5005)]
     assert progress[None]["y"][-1] == pytest.approx(32 / 1.001)  # the best so far
     assert "Throughput against memory" not in markup  # it logged none
 

@@ -49,7 +49,7 @@ def test_a_layout_that_is_clearly_off_cannot_win_and_the_result_says_why(figures
     assert ranking.best.layout.mbs == 1
     assert any("mbs2" in note and why in note for note in notes(ranking)), notes(ranking)
     (off,) = (trial for trial in ranking.trials if trial.layout.mbs == 2)
-    assert "# Loss:     FAILED the check" in launch_script(ranking, off)
+    assert "# Loss:     NOT THE SAME" in launch_script(ranking, off)
 
 
 def test_rounding_dropout_other_weights_other_batches_and_a_new_loss_scale_raise_no_alarm():
@@ -62,6 +62,15 @@ def test_rounding_dropout_other_weights_other_batches_and_a_new_loss_scale_raise
     ):
         ranking = with_a_faster(figures)
         assert (ranking.best.layout.mbs, ranking.losses.faults) == (2, {})
+
+
+@pytest.mark.parametrize(("share", "winner"), [(1, 2), (0.9, 2), (0.7, 1)])
+def test_at_equal_losses_the_norms_must_be_close_however_they_scatter(share, winner):
+    def figures(n, share=1):
+        rng = random.Random(n)
+        return {"loss": rng.uniform(1, 2), "grad_norm": rng.uniform(2, 8) * share ** (1 + n % 2)}
+
+    assert with_a_faster(lambda n: figures(n, share), figures).best.layout.mbs == winner
 
 
 def test_runs_of_one_layout_that_differ_widen_the_tolerance():
@@ -84,11 +93,11 @@ def test_with_no_baseline_the_majority_or_else_the_slower_is_believed(sizes):
 def test_the_check_can_be_turned_off():
     ranking = with_a_faster(lambda n: {"loss": 11.0}, final={"check_loss": False})
     assert ranking.best.layout.mbs == 2
-    assert "Loss: not checked, as final.check_loss is off." in notes(ranking)
+    assert "Loss: not compared, as final.check_loss is off." in notes(ranking)
 
 
 @pytest.mark.parametrize(
-    ("figures", "said"), [(usual, "checked. It agrees"), (lambda n: {}, "not checked")]
+    ("figures", "said"), [(usual, "it agrees with the baseline's"), (lambda n: {}, "not compared")]
 )
 def test_the_result_and_the_script_say_whether_the_loss_was_checked(figures, said, tmp_path):
     ranking = with_a_faster(figures)
