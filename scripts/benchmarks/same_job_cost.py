@@ -13,17 +13,18 @@ from contextlib import chdir, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-ROOT = Path(__file__).parents[2]
-sys.path.insert(0, str(ROOT))
+
+sys.path.insert(0, str(Path(__file__).parents[2]))
 from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.launched import study_on_ranks
+from tests.support.ranks import ROOT
 from tuner.adapters.specs import load_spec
 from tuner.spec.job import Request
 from tuner.study.judging import assumed_job
 
 RANKS, TARGET = 2, 0.2
 SPEC = "knobs: {mbs: [4, 16], recompute: none}\ntrial: {steps: 5, max_steps: 5}\n"
-SPEC += "final: {extra_rounds: 0}\nbudget: {min_gain: 0}"
+SPEC += "final: {finalists: 1, rounds: 1, extra_rounds: 0}\nbudget: {min_gain: 0}"
 
 
 def study_s(*, is_checked: bool) -> float:
