@@ -13,7 +13,6 @@ from contextlib import chdir, nullcontext
 from pathlib import Path
 from unittest.mock import patch
 
-
 sys.path.insert(0, str(Path(__file__).parents[2]))
 from docs.examples.fine_tuning.prepare import write_model_and_data
 from tests.support.launched import study_on_ranks

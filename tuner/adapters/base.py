@@ -28,7 +28,7 @@ from tuner.space.shortening import short_counts
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job, Request
 from tuner.spec.models.model import Model
-from tuner.spec.schema import Spec
+from tuner.spec.schema import Setting, Spec
 
 Purpose = Literal[Phase, "export"]
 MICRO_BATCHES = (1, 2, 4, 8, 16, 32, 64)
@@ -54,6 +54,8 @@ class Description:
     resolved: Flags = field(default_factory=lambda: Flags(()))  # what `arguments` needs of a file
     config_digest: str | None = None
     notices: Sequence[str] = ()  # what was not understood, or is not modelled
+    settings: Mapping[str, Setting] = field(default_factory=dict)  # as in `Command`
+    watched: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -96,6 +98,7 @@ class Arguments:
     files: Mapping[str, str] = field(default_factory=dict)
     probe: Instruments = field(default_factory=dict)  # in a trial
     micro_batches: tuple[int, ...] = ()  # as in `Launch`
+    edits: tuple[str, ...] = ()
 
     def with_deepspeed_json(self, context: LaunchContext, **sections: dict[str, Any]) -> Self:
         """A copy whose files include the command's DeepSpeed JSON, if any, set to the layout."""
@@ -120,6 +123,10 @@ class Trainer(ABC):
     def recognises(self, line: CommandLine) -> bool:
         """Whether the command is one of this trainer's."""
         return False
+
+    def still_recognises(self, line: CommandLine) -> bool:
+        """False if asking, or the lack of an answer, has shown that it must be watched instead."""
+        return True
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         """What the command trains, from its words, local files and the trainer's answer."""
@@ -224,6 +231,7 @@ class Trainer(ABC):
             probe=arguments.probe if context.is_trial else None,
             samples_memory=True,
             micro_batches=arguments.micro_batches,
+            edits=arguments.edits,
             hold=start.hold if context.is_trial else None,
         )
         offloads = deepspeed_json.offloads(context.command.deepspeed_json or "{}")

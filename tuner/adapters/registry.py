@@ -12,9 +12,11 @@ from tuner.adapters.megatron.variants.bridge import Bridge
 from tuner.adapters.megatron.variants.deepspeed import MegatronDeepSpeed
 from tuner.adapters.megatron.variants.swift import SwiftMegatron
 from tuner.adapters.placeholders import refuse_unused
+from tuner.adapters.script.trainer import REFUSALS, Script
 from tuner.adapters.template.trainer import Template
 from tuner.adapters.torchtitan.trainer import Torchtitan
 from tuner.command.line import CommandLine
+from tuner.command.sources import sources_of
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CORE, Layout
@@ -25,7 +27,9 @@ from tuner.spec.schema import Spec
 
 # In order of precedence: a command goes to the first trainer that recognises it.
 _KNOWN = (SwiftMegatron(), Bridge(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
-USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
+ANY_SCRIPT = Script()
+USERS_TRAINERS = (Template(_KNOWN), *_KNOWN, ANY_SCRIPT)
+_RAY_DRIVER = re.compile(r"\bray\.(init|get|remote)\b|\bfrom ray\.train\b")
 FOR_ANY_MODEL = MegatronLM.kind  # plans a model that the built-in trainer lacks
 
 
@@ -44,17 +48,20 @@ def trainer_of(spec: Spec) -> Trainer:
 
 def recognised(line: CommandLine) -> Trainer:
     """The first trainer that recognises the command. If none does, the error says what to do."""
-    for trainer in USERS_TRAINERS if line.is_readable else USERS_TRAINERS[:1]:
+    source = next(iter(sources_of(line).values()), "")
+    if line.launcher.name == "none" and _RAY_DRIVER.search(source):
+        raise InputError(f"{line.program} {REFUSALS['ray']}.")
+    for trainer in USERS_TRAINERS[:-1] if line.is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
             return trainer
     if any(re.fullmatch(r"\{[a-z_]+\}", word) for word in line.command):
         return trainer_named(Template.kind)  # which names the misspelt placeholder
-    what = f"the flags of {line.program} are not those of a trainer that tune knows"
-    if not line.is_readable:
-        what = f"{' '.join(line.command[:2])} hides the trainer's flags"
+    if ANY_SCRIPT.recognises(line):
+        return ANY_SCRIPT
     raise InputError(
-        f"{what}. Give the trainer's own command; for a shell script, put --capture before the "
-        "`--`. Or use the template form: write placeholders where the knobs go, as in\n"
+        f"{' '.join(line.command[:2])} hides the trainer's flags. Give the trainer's own command; "
+        "for a shell script, put --capture before the `--`. Or use the template form: write "
+        "placeholders where the knobs go, as in\n"
         "  tune run --gpus 8 --gbs 256 -- ./train.sh --batch {mbs} --accumulate {micro_batches}\n"
         "The command then runs once for each rank. docs/trainers.md has the rest."
     )

@@ -2,7 +2,7 @@
 
 import os
 import shlex
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,14 @@ from tuner.adapters.base import Description, Trainer
 from tuner.adapters.builtin.trainer import BuiltinTrainer
 from tuner.adapters.offers import Offer, Scope, offer_of
 from tuner.adapters.pinning import on_resuming
-from tuner.adapters.registry import FOR_ANY_MODEL, problem_of, recognised, trainer_named, trainer_of
+from tuner.adapters.registry import (
+    ANY_SCRIPT,
+    FOR_ANY_MODEL,
+    problem_of,
+    recognised,
+    trainer_named,
+    trainer_of,
+)
 from tuner.command import deepspeed_json
 from tuner.command.hiding import known_secrets, without_secrets
 from tuner.command.line import CommandLine, parse_command
@@ -24,12 +31,21 @@ from tuner.spec.fields import split_words
 from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.models.model import COST_ONLY, Model
-from tuner.spec.schema import RUN_SAMPLES, SET_FOR_EACH_RANK, STATES_MODEL, Launcher, Spec, Training
+from tuner.spec.schema import (
+    RUN_SAMPLES,
+    SET_FOR_EACH_RANK,
+    STATES_MODEL,
+    UNWATCHED,
+    Launcher,
+    Spec,
+    Training,
+)
 from tuner.spec.validation import validated_spec
 
 Content = dict[str, Any]
 Asking = Callable[[Trainer, CommandLine], CommandLine]  # adds the trainer's answer
 ASKED = "asked"  # a feature: the trainer answered, so it accepts the user's own command
+_AFTER_A_WATCH = ("gbs", "knobs", "layouts", "baseline", "model", "precision")
 
 
 def load_spec(
@@ -40,17 +56,24 @@ def load_spec(
     seq: int | None = None,
     asking: Asking | None = None,
     switches: Scope = "all",
+    of_a_script: Mapping[str, Any] | None = None,
 ) -> Spec:
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
     `gbs` overrides the global batch, and `seq` the sequence length of the preset or file. With
-    `asking`, a recognised trainer is run once to ask it about the job.
+    `asking`, a recognised trainer is run once to ask it about the job. `of_a_script` has more keys
+    for the `trainer` section: what was `watched`, and the `knobs` that the user has named.
     """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
     content, documents = read_spec(source, seq) if source is not None else ({}, [])
     if seq and source is None:
         raise InputError("--seq changes a spec or a preset. Set the length in the command itself.")
+    if given := {name: value for name, value in (of_a_script or {}).items() if value}:
+        section = content.get("trainer", {})
+        content["trainer"] = merged(
+            section if isinstance(section, dict) else {"command": section}, given
+        )
     return spec_of(content, documents, command, gpus, gbs, asking, switches)
 
 
@@ -121,9 +144,19 @@ def spec_of(
     line.env.update(env if isinstance(env := content.get("env"), dict) else {})
     content = merged({"env": line_env}, content)
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
-    if asking:
+    if isinstance(named := section.get("knobs"), dict):
+        line = replace(line, named={str(knob): str(name) for knob, name in named.items()})
+    if watched := section.get("watched"):
+        trainer, line = ANY_SCRIPT, replace(line, answer=watched)
+    elif asking:
         line = asking(trainer, replace(line, ranks=line.ranks or gpus))
+    if not trainer.still_recognises(line):
+        trainer, line = ANY_SCRIPT, replace(line, answer={})
+    if line.named and trainer is not ANY_SCRIPT:
+        raise InputError(f"--knob: tune knows the settings of {trainer.kind}. Leave it out.")
     found = trainer.describe(line, gpus)
+    if UNWATCHED in found.features:  # these are read once the script has been watched
+        content, gbs = {k: v for k, v in content.items() if k not in _AFTER_A_WATCH}, None
     offer = offer_of(trainer.own_knobs, found, content, switches)
     present = {k: v for k, v in found.values.items() if k not in SWITCHES_BY_NAME} | offer.on
     present = present if found.has_baseline else {}
@@ -151,6 +184,8 @@ def spec_of(
         "resolved": found.resolved.words,
         "config_digest": found.config_digest,
         "notices": tuple(found.notices),
+        "settings": found.settings,
+        "watched": found.watched,
     }
     content = merged(_defaults(trainer, found, line, content, offer), content)
     if "gbs" not in content:

@@ -13,6 +13,7 @@ import tempfile
 import threading
 import time
 from contextlib import suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
 
@@ -62,7 +63,7 @@ def _received(channel: Connection) -> str | Exception | tuple[Path, str | None] 
 
 def _serve(channel: Connection, began: float) -> None:
     """Runs the search that the caller sends. Sends each line of progress, and then the end."""
-    from tuner.api.loading import request_of, resumed
+    from tuner.api.loading import request_of, reread, resumed
     from tuner.search.running import Event, TrialEnded, TrialStarted
     from tuner.store.folder import StudyFolder
     from tuner.study.judging import judged
@@ -94,13 +95,15 @@ def _serve(channel: Connection, began: float) -> None:
         signal.signal(number, signal.default_int_handler)
     threading.Thread(target=stop_with_the_caller, daemon=True).start()
     end: object
+    again = None
     try:
         if isinstance(options, RunOptions):
             request, folder = request_of(options, send)
             request = judged(request, send)
+            again = partial(reread, options, request)
         else:
             request = resumed(folder := StudyFolder(path), options)
-        end = folder.path, run_study(request, folder, emit, began).failure
+        end = folder.path, run_study(request, folder, emit, began, again).failure
     except KeyboardInterrupt:
         end = TuneError("the study was interrupted. Every finished trial is saved; run it again.")
     except TuneError as error:  # a subclass may hold what only this process can load

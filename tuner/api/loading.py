@@ -1,10 +1,11 @@
 """From a call's options to the spec and the request that they describe."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from tuner.adapters import pinning
 from tuner.adapters.offers import Scope
@@ -14,7 +15,7 @@ from tuner.command.hiding import SecretHider, known_secrets
 from tuner.errors import InputError, Notify
 from tuner.spec.job import Request
 from tuner.spec.load import read_spec
-from tuner.spec.schema import Spec
+from tuner.spec.schema import UNWATCHED, Spec
 from tuner.store.folder import StudyFolder
 from tuner.study.asking import with_answer
 
@@ -23,18 +24,36 @@ def request_of(options: RunOptions, notify: Notify) -> tuple[Request, StudyFolde
     """What `run` is asked to do, and the folder of its study."""
     for other in options.warm_start:
         StudyFolder(other).read_job()
-    spec = _budgeted(spec_of(options, options.gpus, options.device, notify), options)
-    spec = pinning.allowing(spec, options.gpus, options.allow)
+    request = _request(options, spec_of(options, options.gpus, options.device, notify))
+    folder = _folder_of(options, request.spec.name)
+    if UNWATCHED in request.spec.command.features and folder.holds_a_study():
+        own, stored = request.spec.command, folder.read_job().spec.command
+        if stored.watched and stored.command == own.command:
+            return reread(options, request, stored.watched), folder
+    return request, folder
+
+
+def reread(options: RunOptions, request: Request, watched: Mapping[str, Any]) -> Request:
+    """The request for a script, now that it has been watched."""
+    gpus, captured = options.gpus, request.spec.command.captured
+    return _request(
+        options, spec_of(options, gpus, options.device, lambda _: None, captured, watched)
+    )
+
+
+def _request(options: RunOptions, spec: Spec) -> Request:
+    spec = _budgeted(spec, options)
+    if UNWATCHED not in spec.command.features:
+        spec = pinning.allowing(spec, options.gpus, options.allow)
     if options.rehearse is not None:
         spec = spec.with_limits(rehearse=options.rehearse)
     as_given = ("gpus", "device", "gpus_per_node", "sampler", "seed", "parallel", "address")
-    request = Request(
+    return Request(
         spec=spec,
         memory_mib=options.memory,
         warm_start=tuple(dict.fromkeys(str(each.resolve()) for each in options.warm_start)),
         **{name: getattr(options, name) for name in as_given},
     )
-    return request, _folder_of(options, spec.name)
 
 
 def resumed(folder: StudyFolder, options: ResumeOptions) -> Request:
@@ -57,21 +76,34 @@ def _budgeted(spec: Spec, options: ResumeOptions) -> Spec:
     return spec.overridden(**limits, min_gain=0.0 if options.keep_going else None)
 
 
-def spec_of(options: JobOptions, gpus: int, device: str, notify: Notify) -> Spec:
-    """Captures, asks and pins as the options say."""
+def spec_of(
+    options: JobOptions,
+    gpus: int,
+    device: str,
+    notify: Notify,
+    captured: Sequence[str] = (),
+    watched: Mapping[str, Any] | None = None,
+) -> Spec:
+    """Captures, asks and pins as the options say. What is `captured` is not run again."""
     if options.allow_network and not options.capture:
         raise InputError("--allow-network: is for a script under --capture. Leave it out.")
+    if wrong := [each for each in options.knob if "=" not in each]:
+        raise InputError(f"--knob: {wrong[0]!r} is not of the form KNOB=SETTING.")
     name = _script_name(options) if options.capture else None
-    command = _captured(options, name, gpus, notify) if name else options.command
+    command: Sequence[str] = options.command
+    if name:
+        command = captured or _captured(options, name, gpus, notify)
     sandbox, scope = not options.no_sandbox, scope_of(options, device)
     asking = None if options.no_ask else partial(with_answer, notify=notify, sandbox=sandbox)
-    spec = load_spec(options.spec, command, gpus, options.gbs, options.seq, asking, scope)
+    script = {"knobs": dict(each.split("=", 1) for each in options.knob), "watched": watched}
+    spec = load_spec(options.spec, command, gpus, options.gbs, options.seq, asking, scope, script)
     if name and spec.trainer:
         hider = SecretHider(known_secrets(spec.secrets))
         words = {"captured_from": hider.words(options.command), "captured": hider.words(command)}
         changes = {"name": name, "trainer": spec.trainer.model_copy(update=words)}
         spec = spec.model_copy(update=changes)
-    return pinned(spec.sandboxed(sandbox), options, gpus)
+    spec = spec.sandboxed(sandbox)
+    return spec if UNWATCHED in spec.command.features else pinned(spec, options, gpus)
 
 
 def scope_of(options: JobOptions, device: str) -> Scope:

@@ -82,6 +82,11 @@ class JobOptions(Options):
     no_ask: bool = TRAINER.flag(
         "Read the command's flags alone, and do not run the trainer to ask for its settings."
     )
+    knob: tuple[str, ...] = TRAINER.repeated(
+        "KNOB=SETTING",
+        "Name a script's setting that tune has missed, as in mbs=--rows or accumulation=train.n. "
+        "May be repeated.",
+    )
     only: str | None = SEARCH.option(
         "KNOBS",
         "Search only these knobs, as in mbs,recompute, and hold the others at your layout's "

@@ -30,6 +30,7 @@ class File:
 
 Word = str | Python | File
 Instruments = Mapping[str, Mapping[str, Any]]  # modules of the probe, each with its settings
+OVERRIDES = "sitecustomize.py"  # a file that puts the launch's folder on PYTHONPATH
 PROBE_FOLDER = "probe"  # beside a launch's files
 
 
@@ -64,6 +65,7 @@ class Launch:
     # Of each short step, where the flags fix them and the log does not say. The last repeats.
     micro_batches: tuple[int, ...] = ()
     hold: Hold | None = None  # None runs it outside the sandbox
+    edits: tuple[str, ...] = ()  # the changes to the script that would stand in for `OVERRIDES`
     is_alone: bool = False  # it is no rank, and gets no variable such as RANK
 
     @property
@@ -87,10 +89,16 @@ class Launch:
         if self.probe is not None:
             write_probe(folder / PROBE_FOLDER, self.probe)
 
+    def python_folders(self, folder: Path) -> list[str]:
+        """What goes before the user's PYTHONPATH: the probe, and then the overrides."""
+        wanted = {folder / PROBE_FOLDER: self.probe is not None, folder: OVERRIDES in self.files}
+        return [str(each) for each, is_wanted in wanted.items() if is_wanted]
+
     def probe_env(self, folder: Path, env: Mapping[str, str]) -> dict[str, str]:
-        """The PYTHONPATH that loads the probe from `folder` before all else, if there is one."""
-        paths = filter(None, [str(folder / PROBE_FOLDER), env.get("PYTHONPATH")])
-        return {"PYTHONPATH": os.pathsep.join(paths)} if self.probe is not None else {}
+        """The PYTHONPATH with those folders, if there are any."""
+        own = self.python_folders(folder)
+        paths = filter(None, [*own, env.get("PYTHONPATH")])
+        return {"PYTHONPATH": os.pathsep.join(paths)} if own else {}
 
     def words(self, local_rank: str | None) -> list[Word]:
         """One rank's command. With `local_rank` None, the rank argument is left out."""

@@ -43,6 +43,7 @@ class CommandLine:
     ranks: int | None  # how many the launcher would have started, if the command says
     directory: Path
     answer: Mapping[str, Any] = field(default_factory=dict)  # the trainer's own, if it was asked
+    named: Mapping[str, str] = field(default_factory=dict)  # a script's settings, by knob
 
     def located(self, name: str) -> Path:
         """Where this machine has a file that the command names."""
@@ -182,10 +183,11 @@ def _past_launcher(words: list[str], name: str) -> tuple[Flags, list[str]]:
         return options, words[end:]
     for place, word in enumerate(words):
         options = long_options(words[:place], _DEEPSPEED_SHORT)
-        if word in ("-m", "--module"):
-            return options, ["-m", *words[place + 1 :]]
-        if word.endswith(".py") and not word.startswith("-"):
-            return options, words[place:]
+        length = 2 if word in ("-m", "--module") else word.endswith(".py") and word[0] != "-"
+        if length:
+            head, rest = words[place : place + length], words[place + length :]
+            rest = rest[1:] if rest[:1] == ["--"] else rest  # the launcher's own parser drops it
+            return options, [*(["-m", *head[1:]] if length == 2 else head), *rest]
     raise InputError(f"no Python script or `-m MODULE` follows {name}. Name one.")
 
 

@@ -3,6 +3,7 @@
 A profile is the hardware's memory size, rates and latencies.
 """
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -100,9 +101,15 @@ def setting_of_job(job: Job) -> Setting | None:
 
 
 def guessed_setting(job: Job) -> Setting:
-    """The setting of a job whose model is not known: a Llama that its device holds with ease."""
-    hidden = _GUESSED_HIDDEN[job.profile.kind]
-    model = Model(arch="llama", layers=24, hidden=hidden, heads=8, vocab=8 * hidden, seq=hidden)
+    """The setting of a job whose model is not known: a Llama of its size and length.
+
+    Where those are not known either, it is one that its device holds with ease.
+    """
+    sizes, usual = job.spec.command.sizes, _GUESSED_HIDDEN[job.profile.kind]
+    hidden = 16 * round(math.sqrt(sizes.get("parameters", 0) / (12 * 24)) / 16)
+    hidden = max(hidden, 16) if "length" in sizes else usual  # other models' work is not a Llama's
+    seq = max(sizes.get("length", usual), 2)
+    model = Model(arch="llama", layers=24, hidden=hidden, heads=8, vocab=8 * hidden, seq=seq)
     spec = job.spec.model_copy(update={"model": model})
     setting = setting_of_spec(spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
     assert setting is not None

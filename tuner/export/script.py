@@ -41,6 +41,9 @@ def launch_script(
     launch = trainer_of(job.spec).launch(job, layout, "export")
     header = [*_header(ranking.job, trial), f"Measured: {ranking.figures_of(trial)}"]
     header += _remarks(ranking, trial, other)
+    if launch.edits:
+        header += ["In code:  this script sets these as yours starts. To edit yours instead:"]
+        header += [f"          {edit}" for edit in launch.edits]
     header += _wrapped(f"Job:      {on_the_job(ranking, trial)}")
     header += _wrapped(f"Loss:     {on_the_loss(ranking, trial)}")
     for warning in warnings(ranking):
@@ -49,6 +52,9 @@ def launch_script(
         return _script(launcher, job, launch, header)
     command = launch.spelled(PurePath(), job.hardware.python)
     flags = [str(word) for word in split_command(command[len(launch.prefix) :])[1].words]
+    if launcher == "flags" and launch.edits:
+        edits = "; ".join(launch.edits)
+        raise InputError(f"flags cannot give this layout. Export a script, or edit yours: {edits}.")
     if launcher == "flags":
         return " ".join(map(quote, flags)) + "\n"
     about = {"about": header, "layout": trial.layout.as_dict(), "command": command, "flags": flags}

@@ -7,19 +7,24 @@ from typing import Any
 import yaml
 
 from tuner.adapters.registry import problem_of, trainer_named
+from tuner.errors import InputError
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CORE
 from tuner.space.enumeration import enumerate_layouts
-from tuner.spec.schema import Spec
+from tuner.spec.schema import UNWATCHED, Spec
 
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
 _READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from", "switches", "offered"}
-_READ_AGAIN |= {"sandbox"}
+_READ_AGAIN |= {"sandbox", "settings", "watched"}
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:
     """The spec as YAML, with the knobs that are pinned or that vary on `gpus` GPUs."""
+    if UNWATCHED in spec.command.features:
+        raise InputError(
+            "a script's knobs are found as it runs, and it needs no spec. Use `tune run`."
+        )
     leave_out: dict[str, Any] = {}
     if spec.trainer:
         leave_out = {"trainer": _READ_AGAIN}

@@ -7,6 +7,7 @@ An instrument is a module here with an `install` function, whose keywords are it
 
 from __future__ import annotations
 
+import functools
 import importlib
 import json
 import os
@@ -27,9 +28,14 @@ def start(instruments: Mapping[str, Mapping[str, Any]]) -> None:
     sys.meta_path.insert(0, _Finder())
     for name in (*_GUARDS, *instruments):
         importlib.import_module(f"{__name__}.{name}").install(**instruments.get(name, {}))
-    here = Path(__file__).resolve().parents[1]
-    others = [folder for folder in sys.path if Path(folder).resolve() != here]
-    theirs = machinery.PathFinder.find_spec("sitecustomize", others)
+    run_next_sitecustomize(Path(__file__).parents[1])
+
+
+def run_next_sitecustomize(own: Path) -> None:
+    """Runs the `sitecustomize` that the one in this folder has hidden."""
+    folders = [Path(folder).resolve() for folder in sys.path]
+    later = [str(each) for each in folders[folders.index(own.resolve()) :] if each != own.resolve()]
+    theirs = machinery.PathFinder.find_spec("sitecustomize", later)
     if theirs and theirs.loader:
         sys.modules["sitecustomize"] = module = util.module_from_spec(theirs)
         theirs.loader.exec_module(module)
@@ -55,6 +61,18 @@ def after_import(name: str, patch: Callable[[Any], None]) -> None:
         patch(sys.modules[name])
     else:
         _patches.setdefault(name, []).append(patch)
+
+
+def before(owner: Any, name: str, call: Callable[..., None]) -> None:
+    """Has a function or a method first hand its arguments to `call`, if the owner has it."""
+    if original := getattr(owner, name, None):
+
+        @functools.wraps(original)
+        def function(*given: Any, **named: Any) -> Any:
+            call(*given, **named)
+            return original(*given, **named)
+
+        setattr(owner, name, function)
 
 
 class _Finder(abc.MetaPathFinder):

@@ -9,6 +9,8 @@ from typing import Any
 
 from . import report
 
+_BETWEEN_S = 0.1  # quick steps are reported together, or that would slow them
+
 
 class StepClock:
     """Times each step from the end of the one before: by CUDA events, or on CPU by the host.
@@ -21,6 +23,7 @@ class StepClock:
         self._cuda = sys.modules["torch"].cuda if on_gpu else None
         self._reported = self._mark()  # the end of the last step that was reported
         self._waiting: deque[tuple[Any, dict[str, Any]]] = deque()
+        self._due_at = 0.0
 
     def end_step(self, **record: Any) -> None:
         """Ends a step. The values of its report may be tensors of one element."""
@@ -30,10 +33,12 @@ class StepClock:
             record["mem_alloc_mib"] = self._cuda.max_memory_allocated() / 2**20
             record["mem_reserved_mib"] = self._cuda.max_memory_reserved() / 2**20
         self._waiting.append((self._mark(), record))
-        self.report()
+        if time.perf_counter() > self._due_at:
+            self.report()
 
     def report(self) -> None:
         """Reports the steps that the device has finished."""
+        self._due_at = time.perf_counter() + _BETWEEN_S
         while self._waiting and self._waiting[0][0].query():
             end, record = self._waiting.popleft()
             numbers = {k: v.item() if hasattr(v, "item") else v for k, v in record.items()}

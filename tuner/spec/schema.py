@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     AfterValidator,
@@ -67,6 +67,7 @@ CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_PROBE = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
 WITHOUT_PROBE = "without-hook"  # a feature: its trials are timed by the trainer's own log
+UNWATCHED = "unwatched"  # a feature: its batch and knobs are not known until it has run
 RUN_SAMPLES = "run_samples"  # one of a command's `sizes`: all that its run trains on
 SET_FOR_EACH_RANK = {
     *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
@@ -91,6 +92,23 @@ class Launcher(Frozen):
     container: tuple[Text, ...] = ()  # srun's options for Pyxis, each as --name=value
 
 
+class Setting(Frozen):
+    """How a script takes one knob: as words of its command, or through a library."""
+
+    spellings: tuple[Text, ...]  # such as `--batch-size`; one that ends in = takes a joined value
+    on: tuple[Text, ...] | None = None  # a switch's words. None if no words turn it on
+    off: tuple[Text, ...] | None = None
+    scale: int = 1  # its value is the knob's times this, as for a batch in tokens
+    is_total: bool = False  # and times dp
+    library: str | None = None
+    where: Text | None = None  # the file and line at which the script gives it to the library
+
+    @property
+    def name(self) -> str:
+        """The spelling that tune writes."""
+        return self.spellings[0]
+
+
 class Command(Frozen):
     """A trainer of the user's own."""
 
@@ -102,6 +120,9 @@ class Command(Frozen):
     trial_args: Annotated[tuple[Text, ...], from_text(split_words)] = ()
     may_write: Annotated[tuple[Text, ...], from_text(split_words)] = ()  # outside the sandbox
     sandbox: bool = True  # only --no-sandbox turns it off
+    knobs: dict[str, Text] = Field(
+        default_factory=dict
+    )  # a script's settings, as the user names them
     step_time: Annotated[str | None, AfterValidator(_has_a_group)] = None
     # Read from the command and its files when the spec is loaded, and kept with the study.
     present: NamedLayout | None = None
@@ -116,6 +137,8 @@ class Command(Frozen):
     switches: dict[str, OwnValue] = Field(default_factory=dict)  # those that the command has on
     # The values to search of each switch that this installation has.
     offered: dict[str, tuple[OwnValue, ...]] = Field(default_factory=dict)
+    settings: dict[str, Setting] = Field(default_factory=dict)  # of a script, by knob
+    watched: dict[str, Any] = Field(default_factory=dict)  # what its first launch showed
     captured_from: tuple[Text, ...] = ()  # the words after `--capture --`
     captured: tuple[Text, ...] = ()  # the whole command that those words launched
 

@@ -7,6 +7,7 @@ A request is what the user asked for, and a job is a request with the hardware t
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING
 
 import psutil
@@ -14,6 +15,7 @@ import psutil
 from tuner.adapters.registry import problem_of, problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
 from tuner.command.hiding import referenced_secrets
+from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.ray.allocation import allocation_end
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
 from tuner.errors import InputError, TuneError
@@ -26,7 +28,7 @@ from tuner.search.running import BETWEEN_TRIALS, Event, Listener, Stage, TrialSt
 from tuner.search.sampling.samplers import check_sampler
 from tuner.space.enumeration import enumerate_layouts
 from tuner.spec.job import Hardware, Job, Request, node_size
-from tuner.spec.schema import NEEDS_PROBE
+from tuner.spec.schema import NEEDS_PROBE, UNWATCHED
 from tuner.spec.units import counted
 from tuner.store.compatibility import as_begun, refuse_changes
 from tuner.store.files import write_atomically
@@ -37,6 +39,7 @@ from tuner.store.rehearsals import drop_if_stale, read_rehearsals
 from tuner.store.study import Study
 from tuner.study.job_search import expected_cost, search_of
 from tuner.study.telling import Summary
+from tuner.study.watching import WATCHING, AfterAWatch, Reread, watch
 
 if TYPE_CHECKING:
     from tuner.dispatch.ray.dispatcher import RayDispatcher
@@ -46,13 +49,19 @@ _BYTES_A_PARAMETER = 16  # weight, gradient and Adam's two moments, however they
 
 
 def run_study(
-    request: Request, folder: StudyFolder, emit: Listener, began: float | None = None
+    request: Request,
+    folder: StudyFolder,
+    emit: Listener,
+    began: float | None = None,
+    reread: Reread | None = None,
 ) -> Summary:
     """Starts or continues the study in `folder`, and writes the best layout's launch script.
 
     Whatever can be refused without a cluster is refused before one is started. The budgets count
-    from `began`, by `time.monotonic`.
+    from `began`, by `time.monotonic`. A script that has not been watched needs `reread`.
     """
+    if UNWATCHED in request.spec.command.features and not reread:
+        raise InputError("that script's knobs are not known yet. Give it a study of its own.")
     check_request(request)
     folder.refuse_if_taken()
     if str(folder.path.resolve()) in request.warm_start:
@@ -78,9 +87,18 @@ def run_study(
         ends_at = allocation_end()
         with meter.running(began), ExitStack() as stack:
             try:
-                with until(TimeBudget(request, meter, ends_at).used_up):
+                budget, seen = TimeBudget(request, meter, ends_at), None
+                with until(budget.used_up):
                     on_cluster = _on_cluster(request, folder, meter, emit)
                     found, dispatcher = stack.enter_context(on_cluster)
+                    if reread and UNWATCHED in request.spec.command.features:
+                        job = Job.of(request, found.hardware)
+                        _check_probe(job, emit)
+                        emit(WATCHING)
+                        emit(Stage("watching your own command"))
+                        seen = dispatcher.lend(partial(watch, job, budget.left_s / 2)).result()
+                        check_request(request := reread(seen.facts))
+                        dispatcher.request = request
             except LimitReachedError as limit:
                 if not (study and stored):
                     raise TuneError(
@@ -101,9 +119,10 @@ def run_study(
             search = search_of(job, study, emit, time_budget, read_imported(folder))
             recall(search, read_rehearsals(folder))
             _announce(search, job, folder, emit)
-            rehearsing = RehearsingDispatcher(dispatcher, search, job, folder, emit)
+            trials: Dispatcher = RehearsingDispatcher(dispatcher, search, job, folder, emit)
+            trials = AfterAWatch(trials, seen, job, folder) if seen else trials
             emit(BETWEEN_TRIALS)
-            ending = search.run(rehearsing, _writing_scripts(job, folder, emit))
+            ending = search.run(trials, _writing_scripts(job, folder, emit))
             emit(Stage("giving the devices back"))
         return _conclude(search, folder, ending, emit)
 

@@ -54,7 +54,8 @@ def test_a_count_is_the_same_however_samples_are_cut_padded_or_joined(seed):
     parts = [padded(rows[n : n + 2]) for n in (6, 0, 2, 4)]
     assert joined["samples"] == 8
     assert padded(rows) == pytest.approx(joined)
-    assert {k: sum(each[k] for each in parts) for k in joined} == pytest.approx(joined)
+    totals = {k: sum(each[k] for each in parts) for k in joined}
+    assert totals == pytest.approx(joined | {"calls": 4})
 
 
 # It seeds nothing, and says that a larger micro-batch is faster.

@@ -13,6 +13,7 @@ from tuner.adapters.huggingface import reading
 from tuner.adapters.huggingface.dialects import (
     AXOLOTL,
     IMPLY_COMPILE,
+    IN_CODE,
     LLAMA_FACTORY,
     TRAINER,
     TRL,
@@ -174,7 +175,7 @@ def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
         and job.takes_liger
         and job.dialect is not AXOLOTL,
         on.RECOMPUTE_EVERY: answer.get("recomputes_partly")
-        and job.dialect in (TRAINER, TRL)
+        and job.dialect in (TRAINER, TRL, IN_CODE)
         and not (job.fsdp_recomputes or job.forces_recompute)
         and options is not None
         and all(k == "every_n_layers" or _USUAL_OPTIONS.get(k) is v for k, v in options.items()),

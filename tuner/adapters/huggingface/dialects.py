@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,8 +9,7 @@ from tuner.command.config_files import CONFIG_SUFFIXES
 from tuner.command.flags import Flags
 from tuner.command.launch import File, Word
 from tuner.command.line import CommandLine
-from tuner.errors import InputError
-from tuner.spec.document import MAX_MIB, read_text
+from tuner.command.sources import sources_of
 
 Setting = bool | int | str | File | None
 IMPLY_COMPILE = ("torch_compile_backend", "torch_compile_mode")  # with any value, even ""
@@ -138,12 +136,16 @@ AXOLOTL = _Fire(
         )
     ),
 )
+IN_CODE = Dialect("in-code")  # the script builds the arguments itself, so no flag reaches them
+_BUILDS = re.compile(r"(TrainingArguments|\b(SFT|[DKCR]?[A-Z]PO|KTO|RLOO|Reward|GKD)Config)\(")
 _BY_PACKAGE = {"llamafactory": LLAMA_FACTORY, "swift": SWIFT, "axolotl": AXOLOTL, "trl": TRL}
 
 
 def dialect_in(features: Sequence[str]) -> Dialect:
     """The dialect that a command's features name."""
-    return next((each for each in _BY_PACKAGE.values() if each.name in features), TRAINER)
+    return next(
+        (each for each in (*_BY_PACKAGE.values(), IN_CODE) if each.name in features), TRAINER
+    )
 
 
 def dialect_of(line: CommandLine) -> Dialect:
@@ -152,8 +154,11 @@ def dialect_of(line: CommandLine) -> Dialect:
     inside = re.search(rf"(?:^|/)({names})[./](?:cli|scripts|launcher)\b", line.program)
     if inside:
         return _BY_PACKAGE[inside[1]]
-    with suppress(InputError):
-        source = read_text(line.located(line.program), MAX_MIB, "script")
+    if sources := sources_of(line):
+        source, whole = next(iter(sources.values())), "".join(sources.values())
+        builds = _BUILDS.search(whole) and not re.search("HfArgumentParser|TrlParser", whole)
+        if builds or line.answer.get("sets_batch"):
+            return IN_CODE
         imported = re.search(r"^\s*(?:from|import) (trl|llamafactory)\b", source, re.MULTILINE)
         return _BY_PACKAGE[imported[1]] if imported else TRAINER
     return TRL if Path(line.program).name in _TRL_SCRIPTS else TRAINER

@@ -13,6 +13,7 @@ from tuner.adapters.bindings import release_of
 from tuner.adapters.huggingface.dialects import (
     AXOLOTL,
     IMPLY_COMPILE,
+    IN_CODE,
     LLAMA_FACTORY,
     SWIFT,
     TRAINER,
@@ -65,12 +66,19 @@ class TrainerJob:
     @cached_property
     def config(self) -> dict[str, Any]:
         """The settings in the command's config file; none if it has no file."""
-        name = self.dialect.config_file(self.line.flags)
+        name = self.dialect is not IN_CODE and self.dialect.config_file(self.line.flags)
         return read_config(self.line.located(name)) if name else {}
 
     @cached_property
     def stated(self) -> Flags:
         """The command's flags over its file, by the Trainer's names."""
+        if self.dialect is IN_CODE:  # only the answer knows them, but for the steps that were asked
+            is_stated = {
+                "fsdp": self._asked.get("fsdp"),
+                "max_steps": self._asked.get("max_steps") != ASKED_STEPS,
+            }
+            own = Flags.of({k: v for k, v in self._asked.items() if is_stated.get(k, True)})
+            return Flags((*self.line.flags.only("max_steps").words, *own.words))
         flags = Flags(
             (*Flags.of(self.config).words, *self.dialect.overrides(self.line.flags).words)
         )
@@ -270,7 +278,7 @@ class TrainerJob:
     @property
     def has_own_loop(self) -> bool:
         """True if the script only shares the Trainer's flags, as the no_trainer examples do."""
-        if self.dialect is not TRAINER or self.line.answer:
+        if self.dialect is not TRAINER or "loss_modules" in self.line.answer:
             return False
         with suppress(InputError):
             source = read_text(self.line.located(self.line.program), MAX_MIB, "script")
@@ -346,6 +354,9 @@ class TrainerJob:
     def notices(self) -> Iterator[str]:
         """What a user should know about this reading."""
         answer = self.line.answer
+        for name in (MBS, ACCUMULATION) if answer.get("sets_batch") else ():
+            if self.line.flags.value(name) not in (None, self.settings.value(name)):
+                yield f"{self.line.program} sets {name} in its code, so that flag has no effect"
         if answer.get("frozen"):
             yield f"It trains {answer['trainable']:,} parameters; {answer['frozen']:,} are frozen"
         if self.config and self.dialect is TRAINER and not answer:

@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -14,15 +15,25 @@ from tuner.adapters.bindings import checked_layout, read_values, release_of
 from tuner.adapters.context import COMPILES, LaunchContext, flags_of
 from tuner.adapters.huggingface import guards, reading
 from tuner.adapters.huggingface.bindings import BINDINGS, OPTIONS, PACKAGES, offered
-from tuner.adapters.huggingface.dialects import AXOLOTL, SWIFT, TRAINER, TRL, dialect_in, dialect_of
+from tuner.adapters.huggingface.dialects import (
+    AXOLOTL,
+    IN_CODE,
+    SWIFT,
+    TRAINER,
+    TRL,
+    dialect_in,
+    dialect_of,
+)
 from tuner.adapters.huggingface.reading import TrainerJob
 from tuner.adapters.huggingface.rules import of_switches
+from tuner.adapters.overrides import carried
 from tuner.command import deepspeed_json
 from tuner.command.config_files import digest_of
 from tuner.command.flags import Flags
 from tuner.command.launch import File
 from tuner.command.launchers import accelerate
 from tuner.command.line import CommandLine
+from tuner.command.sources import line_with, sources_of
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, MBS, MP, RECOMPUTE, ZERO
@@ -32,8 +43,9 @@ from tuner.logs.readings import Reader
 from tuner.space.rules import HSDP_NEEDS_NODES, Rule, no_selective
 from tuner.spec import schema
 from tuner.spec.models.model import Model
-from tuner.spec.schema import Command, Spec
+from tuner.spec.schema import Command, Setting, Spec
 
+_ARGUMENTS = "arguments"  # a command's setting, if its script builds them
 _UNSET = (None, "no", "false", "False")
 _FSDP_FILE = File("fsdp_config.json")
 _NO_ENGINE = dict.fromkeys(
@@ -60,16 +72,27 @@ class HuggingFace(Trainer):
         has_model = flags.has("model_name_or_path", "do_train")
         return flags.has(reading.MBS) or (has_model and (dialect is TRL or flags.has("output_dir")))
 
+    def still_recognises(self, line: CommandLine) -> bool:
+        """A script may share the Trainer's flags and have a loop of its own."""
+        job = TrainerJob(line, dialect_of(line), 1)
+        return "loss_modules" in line.answer or not (job.dialect is IN_CODE or job.has_own_loop)
+
     def rehearsing(self, spec: Spec) -> Rehearsing:
         return Rehearsing(replicas_differ=_has_deepspeed(spec.command))
 
     def caches(self, spec: Spec) -> Sequence[str]:
         return list(filter(None, [flags_of(spec).value("cache_dir")]))
 
-    def question(self, line: CommandLine) -> Question:
+    def question(self, line: CommandLine) -> Question | None:
         job = TrainerJob(line, dialect_of(line), 1)
-        flags = guards.for_a_trial(
-            line.flags, job.dialect, Flags.of(job.config), reading.ASKED_STEPS
+        if job.has_own_loop:
+            return None
+        flags = (
+            line.flags
+            if job.dialect is IN_CODE
+            else guards.for_a_trial(
+                line.flags, job.dialect, Flags.of(job.config), reading.ASKED_STEPS
+            )
         )
         if job.dialect in (SWIFT, AXOLOTL) and job.stated.has("deepspeed"):  # they start it early
             flags = job.dialect.setting(flags, {"deepspeed": None})
@@ -103,7 +126,9 @@ class HuggingFace(Trainer):
             schema.UNEVEN_LENGTHS: not settings.has("block_size"),
             COMPILES: job.compiles,
             schema.CHUNKS_LOSS: job.chunks_loss,
-            schema.NEEDS_PROBE: "set_in_code" in line.answer or cannot_unset,
+            schema.NEEDS_PROBE: "set_in_code" in line.answer
+            or cannot_unset
+            or job.dialect is IN_CODE,
             schema.ADAPTERS: job.has_adapters and "frozen" not in line.answer,
             schema.NO_MASTER: not job.has_master,
             reading.MAY_RESHARD: may_reshard,
@@ -139,6 +164,7 @@ class HuggingFace(Trainer):
             config_digest=digest_of(job.config) if job.config else None,
             run_samples=job.max_steps * own.gbs,
             notices=list(job.notices()),
+            settings={_ARGUMENTS: _where_built(line)} if job.dialect is IN_CODE else {},
         )
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
@@ -171,6 +197,8 @@ class HuggingFace(Trainer):
     def arguments(self, context: LaunchContext) -> Arguments:
         command, found = context.command, _with_layout(context)
         dialect, precision, settings = dialect_in(command.features), context.job.precision, {}
+        if dialect is IN_CODE:
+            return _as_overrides(found, context)
         # DeepSpeed's "auto" reads the Trainer's flag, and not accelerate's variable.
         is_accelerates = context.env.get("ACCELERATE_MIXED_PRECISION") == precision
         # A bare launcher does not set that variable at all.
@@ -234,12 +262,6 @@ def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
             f"{name}: this job trains through Ray or another engine than the Trainer. Turn that "
             "off, or use the template form."
         )
-    if job.has_own_loop:
-        raise InputError(
-            f"{job.line.program} has a training loop of its own, so the Trainer's settings would "
-            "not guard it. Use the template form, as in --per_device_train_batch_size {mbs} "
-            "--gradient_accumulation_steps {micro_batches}."
-        )
     sizes = [stated.count(f"dp_{kind}_size") for kind in ("shard", "replicate")]
     if sizes[0] and (needed := sizes[0] * (sizes[1] or 1) * math.prod(job.split)) != job.ranks:
         raise InputError(f"{file}: its parallel sizes need {needed} GPUs. Give --gpus {needed}.")
@@ -253,7 +275,8 @@ def _refuse_what_cannot_be_overridden(job: TrainerJob) -> None:
 
 def _with_layout(context: LaunchContext) -> Arguments:
     """The user's flags, variables and files with the layout in them."""
-    x, command, flags = context.layout, context.command, context.flags
+    x, command = context.layout, context.command
+    flags = Flags(()) if IN_CODE.name in command.features else context.flags
     sections: defaultdict[str, dict[str, Any]] = defaultdict(dict)
     if x.zero == 3 and not context.keeps(ZERO):  # or the run would end with no weights file
         sections["zero_optimization"]["stage3_gather_16bit_weights_on_model_save"] = True
@@ -275,6 +298,27 @@ def _with_layout(context: LaunchContext) -> Arguments:
     flags = dialect_in(command.features).setting(flags, settings)
     found = Arguments(flags, {k: json.dumps(value).strip('"') for k, value in env.items()}, files)
     return found.with_deepspeed_json(context, zero_optimization=sections["zero_optimization"])
+
+
+def _where_built(line: CommandLine) -> Setting:
+    where = line_with(r"(TrainingArguments|[OTD]Config|Trainer)\(", sources_of(line))
+    return Setting(spellings=(_ARGUMENTS,), library="transformers", where=where or line.program)
+
+
+def _as_overrides(found: Arguments, context: LaunchContext) -> Arguments:
+    """The same settings, for a script that builds the Trainer's arguments itself."""
+    values: dict[str, Any] = {}
+    for name, value in zip(found.flags.words[::2], found.flags.words[1::2], strict=True):
+        is_json = isinstance(value, str) and re.fullmatch(r"true|false|\d+", value)
+        values[str(name).removeprefix("--")] = json.loads(str(value)) if is_json else value or None
+    where = context.command.settings[_ARGUMENTS].where
+    shown = {k: found.files[v.name] if isinstance(v, File) else v for k, v in values.items()}
+    edits = tuple(f"{where}: {name}={value}" for name, value in shown.items())
+    values |= {"max_steps": context.steps} if context.is_trial else {}
+    env = {"ACCELERATE_USE_CPU": "true"} if context.job.device == "cpu" else {}
+    files = {**found.files, **carried({"transformers": values})}
+    probe = {"trainers.huggingface": _probe_settings(context)}
+    return Arguments(context.flags, {**found.env, **env}, files, probe, edits=edits)
 
 
 def _probe_settings(context: LaunchContext) -> dict[str, object]:

@@ -1,6 +1,7 @@
 """The commands that start or continue a search."""
 
 import shlex
+from functools import partial
 from pathlib import Path
 
 import typer
@@ -36,17 +37,18 @@ def run(
     \b
       tune run gpt-tiny --gpus 2 --device cpu
     """
-    from tuner.api.loading import request_of
+    from tuner.api.loading import request_of, reread
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
     from tuner.study.judging import judged
 
     request, folder = request_of(options, notify)
     request = judged(request, notify)
+    again = partial(reread, options, request)
     if dry_run:
-        show_commands(request, as_json)
+        show_commands(request, as_json, None if options.no_ask else again)
     else:
-        search(request, folder, as_json)
+        search(request, folder, as_json, again)
 
 
 def resume(options: ResumeOptions, study: Path = STUDY, as_json: bool = JSON) -> None:

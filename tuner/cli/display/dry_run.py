@@ -1,6 +1,7 @@
 """What a search's trials would run: for people the likeliest few, and as JSON every one."""
 
 import json
+import math
 import re
 import shlex
 import sys
@@ -14,21 +15,31 @@ from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
 from tuner.cli.display.console import notify
 from tuner.cli.display.plan import trainer_name
-from tuner.command.launch import Launch
+from tuner.command.launch import OVERRIDES, Launch
 from tuner.cost.plan import USUAL_TRIALS
+from tuner.dispatch.gang import LocalGang
 from tuner.space.enumeration import baseline_of, enumerate_layouts
 from tuner.spec.job import Request
+from tuner.spec.schema import UNWATCHED
 from tuner.spec.units import counted
 from tuner.study.judging import assumed_job, likeliest_first
 from tuner.study.session import check_request
+from tuner.study.watching import WATCHING, Reread, watch
 
 # A flag, a `key=value`, or a subcommand as tyro spells one: `some-section:choice`.
 _OPENS_A_PART = re.compile(r"^--|=|^[a-z]+[-_][a-z_-]+:[a-z_-]+$")
 
 
-def show_commands(request: Request, as_json: bool) -> None:
+def show_commands(request: Request, as_json: bool, reread: Reread | None) -> None:
     """Prints trials' commands, the baseline's first, without probing any device."""
     check_request(request)
+    if UNWATCHED in request.spec.command.features:
+        if not (reread and request.device == "cpu"):
+            _show_the_first(request, as_json)
+            return
+        notify(WATCHING)
+        with LocalGang(ranks=request.gpus) as gang:
+            request = reread(watch(assumed_job(request), math.inf, gang).facts)
     job = assumed_job(request)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
     baseline = baseline_of(problem)
@@ -60,6 +71,15 @@ def show_commands(request: Request, as_json: bool) -> None:
         typer.echo(f"# and {rest:,} more. --json has every command whole.")
 
 
+def _show_the_first(request: Request, as_json: bool) -> None:
+    """Prints all that is known of a script that has not run: its own launch."""
+    job = assumed_job(request)
+    launch = trainer_of(job.spec).launch(job, likeliest_first(job)[0], "confirm")
+    notify("tune finds this script's knobs in its first launch, which is your own command:")
+    line = {"layout": None, "baseline": True, "command": _words(launch), "env": launch.chosen_env}
+    typer.echo(json.dumps(line | {"files": {}}) if as_json else " ".join(_parts(launch)))
+
+
 def _words(launch: Launch) -> list[str]:
     return launch.spelled(PurePath("TRIAL"), sys.executable, local_rank="0")
 
@@ -82,7 +102,8 @@ def _differences(first: Launch, launch: Launch) -> Iterator[str]:
     for sign, these, those in (("-", before, after), ("+", after, before)):
         if changed := [part for part in these if part not in those]:
             yield f"  {sign} {' '.join(changed)}"
-    for name, text in launch.files.items():
-        lines = ndiff(first.files.get(name, "").splitlines(), text.splitlines())
+    yield from (f"  + {edit}" for edit in launch.edits)
+    for name in (name for name in launch.files if name != OVERRIDES):
+        lines = ndiff(first.files.get(name, "").splitlines(), launch.files[name].splitlines())
         if added := [line[1:].strip() for line in lines if line.startswith("+")]:
             yield f"  + {name}: {' '.join(added)}"

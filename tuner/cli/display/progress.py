@@ -15,16 +15,19 @@ from tuner.spec.job import Request
 from tuner.store.folder import StudyFolder
 from tuner.study.session import run_study
 from tuner.study.telling import outcome_of
+from tuner.study.watching import Reread
 
 
-def search(request: Request, folder: StudyFolder, as_json: bool) -> None:
+def search(
+    request: Request, folder: StudyFolder, as_json: bool, reread: Reread | None = None
+) -> None:
     """Runs a study with live progress and prints its ranking. Raises if it has no best layout."""
     progress = None
     resume = f"tune resume {shlex.quote(str(folder.path))}"
     try:
         with showing(console(stderr=True), "opening the study") as activity:
             progress = Progress(activity, folder)
-            summary = run_study(request, folder, progress, STARTED)
+            summary = run_study(request, folder, progress, STARTED, reread)
     except KeyboardInterrupt:
         notify("Interrupted." + f" Continue with: {resume}" * folder.holds_a_study())
         raise typer.Exit(130) from None

@@ -10,7 +10,6 @@ from pathlib import Path
 
 from tuner import sandbox
 from tuner.command.flags import Flags
-from tuner.command.launch import PROBE_FOLDER
 from tuner.command.secrets import revealed
 from tuner.dispatch.node.messages import NodeTask
 from tuner.dispatch.node.rank_log import channel_of
@@ -73,8 +72,8 @@ def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:
     rank = task.first_rank + local_rank
     env |= rank_variables(task, local_rank) | {CHANNEL: str(channel_of(rank, folder))}
     exports = [f"export {k}={shlex.quote(revealed(v, secrets))}" for k, v in env.items()]
-    if launch.probe is not None:
-        probe = shlex.quote(str(folder / PROBE_FOLDER))
+    if own := launch.python_folders(folder):
+        probe = shlex.quote(os.pathsep.join(own))
         exports.append(f'export PYTHONPATH={probe}"${{PYTHONPATH:+:$PYTHONPATH}}"')
     words = rank_words(launch, folder, "python3", local_rank)
     if launch.hold:

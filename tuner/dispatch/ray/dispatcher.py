@@ -47,7 +47,7 @@ class RayDispatcher:
         study: StudyFolder,
         notify: Notify,
     ) -> None:
-        self._request, self._trainer, self._study, self._notify = request, trainer, study, notify
+        self.request, self._trainer, self._study, self._notify = request, trainer, study, notify
         self._allocator = GangAllocator(request, cluster, trainer, notify)
         self._idle: list[RayGang] = []
         self._running: dict[RayGang, Future[Any]] = {}
@@ -68,7 +68,7 @@ class RayDispatcher:
     def devices(self) -> int:
         """Returns the number of devices that the gangs hold now."""
         gangs = (*self._idle, *tuple(self._running), *tuple(self._placing))
-        return self._request.gpus * sum(gang.is_placed for gang in gangs)
+        return self.request.gpus * sum(gang.is_placed for gang in gangs)
 
     def has_room(self, phase: Phase, wanted: int) -> bool:
         """Returns whether a healthy gang is idle, and starts placing more for `wanted` trials.
@@ -118,7 +118,7 @@ class RayDispatcher:
             on_step(step)
 
         assert self._allocator.first is not None
-        job = Job.of(self._request, self._allocator.first.hardware)
+        job = Job.of(self.request, self._allocator.first.hardware)
         result = TrialRunner(gang, self._trainer, job, self._study).run(trial, terms, note_step)
         lag_s = _SIGNAL_LAG_S if result.outcome is Outcome.INFRA else 0
         if result.outcome is not Outcome.OK and gang.interrupted.wait(lag_s):

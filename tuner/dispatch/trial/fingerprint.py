@@ -29,6 +29,12 @@ class Ranks:
         """The worst case that a rank has begun and not finished."""
         return self._first("trying")
 
+    @property
+    def watched(self) -> Mapping[str, Any]:
+        """What the probe has found out about a script, or why it refused it."""
+        seen = [self._seen[rank].get("watched", {}) for rank in sorted(self._seen)]
+        return next((each for each in seen if "refusal" in each), next(filter(None, seen), {}))
+
     def fingerprint(self, layout: Layout, steps: Sequence[StepRecord]) -> Fingerprint | None:
         """The job's fingerprint, or None if the probe saw no optimizer step."""
         ranks = [self._seen[rank] for rank in range(layout.dp * layout.cp * layout.mp * layout.pp)]

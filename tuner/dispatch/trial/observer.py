@@ -24,7 +24,7 @@ _MOST_BAD_LOSSES = 3  # in a row, on skipped steps; no loss scale cures the forw
 class Observer:
     """Checks the ranks' readings for a wrong layout or bad numerics, and feeds the stopwatch."""
 
-    def __init__(self, stopwatch: Stopwatch, on_step: OnStep) -> None:
+    def __init__(self, stopwatch: Stopwatch, on_step: OnStep, ranks: Ranks | None = None) -> None:
         self._stopwatch, self._on_step, self._began = stopwatch, on_step, time.monotonic()
         self._expected = {"gbs": stopwatch.layout.gbs, "gpus": stopwatch.job.gpus}
         for knob in ("mp", "pp"):  # at 1 it may not be searched, and a template may fix its size
@@ -40,7 +40,7 @@ class Observer:
         self.timekeeper: int | None = None  # the first rank to print a step; only it is timed
         self.skipped: list[Step] = []  # since the last applied step
         self.repeats = 0
-        self.ranks = Ranks()
+        self.ranks = ranks or Ranks()
         self.failure: Failure | None = None
 
     def take(self, rank: int, reading: Reading) -> None:

@@ -11,6 +11,7 @@ from tuner.adapters.registry import problem_of_job
 from tuner.command.launch import Launch
 from tuner.dispatch.base import Failure, OnStep
 from tuner.dispatch.gang import Gang
+from tuner.dispatch.trial.fingerprint import Ranks
 from tuner.dispatch.trial.observer import Observer
 from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor
@@ -36,14 +37,19 @@ class TrialRunner:
     job: Job
     study: StudyFolder
 
-    def run(self, trial: Trial, terms: Terms, on_step: OnStep) -> Result:
-        """Launches a trial, stops it once enough steps are timed, and returns its result."""
+    def run(
+        self, trial: Trial, terms: Terms, on_step: OnStep, ranks: Ranks | None = None
+    ) -> Result:
+        """Launches a trial, stops it once enough steps are timed, and returns its result.
+
+        `ranks` collects the probe's reports on the job, for a caller that wants them.
+        """
         spec = self.job.spec
         launch = self.trainer.launch(self.job, trial.layout, terms.purpose)
         launch = with_checks(launch, self.job, terms.checks)
         is_cold = launch.preload is None
         stopwatch = Stopwatch(trial.layout, self.job, terms, launch.micro_batches, is_cold)
-        observer = Observer(stopwatch, on_step)
+        observer = Observer(stopwatch, on_step, ranks)
         folder = self.study.trial(trial.number)
         folder.mkdir(parents=True, exist_ok=True)
         logs = TrialLogs(folder)
@@ -134,7 +140,7 @@ def _too_few_steps(supervisor: Supervisor, observer: Observer, stopwatch: Stopwa
     cause = f"the trainer exited with status 0 after {timed}"
     if observer.repeats:
         cause += f". {observer.repeats} lines repeated a step's number, and were not counted"
-    elif spec.trainer and not stopwatch.timed:
+    elif spec.trainer and not stopwatch.records:
         cause += ". If it trained, its step times were not read: see trainer.step_time"
     return Failure(Outcome.UNKNOWN, cause, 0)
 

@@ -22,6 +22,7 @@ from . import batch, optimizers
 from .sketch import perturb
 
 checks: dict[str, Any] = {}  # what tune asks of this launch; a trainer's instrument reads it too
+seen: dict[str, Any] = {}  # of the model and its input, for the instrument that describes a script
 _TF32 = 2.0**-11
 # fp32's own error flips a ReLU only now and then, and one floor run must not miss that.
 _LEAST_ERROR = 2.0**-17
@@ -120,12 +121,13 @@ class _Watch:
         for module in modules:
             self._turn_off_dropout(module)
         self._note_precision(model)
+        unique = {id(x): x for module in modules for x in module.parameters(recurse=False)}.values()
+        seen["parameters"] = sum(getattr(each, "ds_numel", each.numel()) for each in unique)
         norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         if any(isinstance(x, (*norms, torch.nn.SyncBatchNorm)) and x.training for x in modules):
             report("job", neighbours="BatchNorm")
         if checks["perturbs"]:
-            own = (x for module in modules for x in module.parameters(recurse=False))
-            for parameter in {id(each): each for each in own}.values():
+            for parameter in unique:
                 perturb(parameter, max(self._rounding, _LEAST_ERROR))
             torch.manual_seed(torch.initial_seed() + 1)  # the job's own noise is in the floor too
         # A hook from before the forward pass would miss this first call.
@@ -159,6 +161,7 @@ class _Watch:
     def _count(self, _: Any, args: Any, kwargs: Any, output: Any) -> None:
         if self._torch.is_grad_enabled():
             self._batch.update(batch.count(args, kwargs))
+            seen.setdefault("shape", batch.shape_of(args, kwargs))
 
     def _on_step(self, stepper: Any) -> None:
         if self._has_begun and not self._is_over:
@@ -184,6 +187,11 @@ class _Watch:
                 self._skips += is_engine
                 return
             self._stepper = stepper
+            sums = self._batch
+            seen.update(calls=sums["calls"] // (1 + self._skips), is_bf16=self._rounding >= 2**-8)
+            seen["length"] = (
+                sums["samples"] and not sums["floats"] and sums["tokens"] // sums["samples"]
+            )
             self._first_step.close()
             found["settings"] = optimizers.settings_of(groups)
             found["schedule"] = {"learning rate schedule": optimizers.schedule_of(self._schedulers)}

@@ -12,9 +12,7 @@ _CHUNK = 2**22
 
 def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
     """The sums for one call of a model. None depends on how a step is cut into micro-batches."""
-    named = (each for each in (kwargs, *args) if isinstance(each, Mapping))
-    text: Mapping[str, Any] = next((each for each in named if "input_ids" in each), {})
-    inputs = next(tensors_in((text.get("input_ids"), args, kwargs)), None)
+    text, inputs = _inputs_of(args, kwargs)
     if inputs is None:
         return {}
     inputs = inputs.to_local() if hasattr(inputs, "to_local") else inputs
@@ -27,6 +25,7 @@ def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
         lengths, is_padded = list(Counter(numbers).values()), False
     parts = inputs.detach().reshape(-1).split(_CHUNK)
     return {
+        "calls": 1,
         "samples": len(lengths),
         "tokens": sum(lengths),
         "squares": sum(length**2 for length in lengths),
@@ -34,6 +33,18 @@ def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
         "floats": int(inputs.is_floating_point()),
         "digest": sum((1e3 * part.double()).sin().sum().item() for part in parts),
     }
+
+
+def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int]:
+    """The first two sizes of a call's input. Either may be the micro-batch."""
+    return list(getattr(_inputs_of(args, kwargs)[1], "shape", ())[:2])
+
+
+def _inputs_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
+    """The mapping that has a call's `input_ids`, if any; and those, or else its first tensor."""
+    named = (each for each in (kwargs, *args) if isinstance(each, Mapping))
+    text: Mapping[str, Any] = next((each for each in named if "input_ids" in each), {})
+    return text, next(tensors_in((text.get("input_ids"), args, kwargs)), None)
 
 
 def tensors_in(value: Any) -> Iterator[Any]:

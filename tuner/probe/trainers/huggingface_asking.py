@@ -14,7 +14,9 @@ from .huggingface import checkpoints, guard
 
 # What one process with no GPU cannot have. It is reported as given, and then turned off.
 _NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
+_BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
 _given: dict[str, Any] = {}
+_finished: list[int] = []  # the ids of the arguments that have been built
 
 
 def install() -> None:
@@ -44,7 +46,18 @@ def _patch_arguments(module: Any) -> None:
         original(args)
         version = sys.modules["transformers"].__version__
         answer(arguments={**plain_fields(args), **_given}, version=version, names=list(vars(args)))
+        _finished.append(id(args))
 
+    def assign(args: Any, name: str, value: Any) -> None:
+        if (
+            id(args) in _finished
+            and name in _BATCH
+            and sys._getframe(1).f_globals["__name__"] == "__main__"
+        ):
+            answer(sets_batch=True)
+        object.__setattr__(args, name, value)
+
+    module.TrainingArguments.__setattr__ = assign
     module.TrainingArguments.__post_init__ = post_init
 
 

@@ -1,0 +1,1 @@
+"""Any PyTorch script, which tune knows only by watching it."""

@@ -1,0 +1,261 @@
+"""Any PyTorch script. Its first launch is watched, and its knobs follow from what that shows."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Purpose, Trainer
+from tuner.adapters.context import COMPILES, LaunchContext
+from tuner.adapters.overrides import carried
+from tuner.adapters.script.finding import ACCUMULATION, ROLES, WORKERS, Watched, of_interest
+from tuner.command.flags import Flags
+from tuner.command.launch import Launch, Word
+from tuner.command.line import CommandLine, is_python
+from tuner.errors import InputError, suggest
+from tuner.knobs.knob import Knob, Value
+from tuner.knobs.layout import DP, GBS, MBS, MP, RECOMPUTE, ZERO, Layout
+from tuner.knobs.switches import COMPILE
+from tuner.logs.formats.declared import Format
+from tuner.logs.readings import Reader
+from tuner.space.rules import Rule, no_selective
+from tuner.spec.fields import Precision
+from tuner.spec.job import Job
+from tuner.spec.schema import NEEDS_PROBE, UNWATCHED, Setting, Spec
+
+LOADER_WORKERS = Knob(
+    WORKERS,
+    "The processes that load a rank's data.",
+    default=0,
+    values=(0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64),
+    distance=0.3,
+    time_sd=0.5,  # it is searched only where the job waits for data
+    words="workers",
+)
+_STARVED = 0.05  # of a step
+_MORE_WORKERS = (4, 8, 16)
+_TEMPLATE = "write placeholders where the knobs go, as docs/templates.md shows"
+REFUSALS = {
+    "ray": "is a Ray driver, which starts its own workers. tune can tune only ranks that it starts",
+    "spawn": "spawns its own ranks with torch.multiprocessing. Let torchrun start them",
+    "optimizer": f"steps no torch optimizer, so tune cannot find its steps. Instead, {_TEMPLATE}",
+}
+
+
+class Script(Trainer):
+    """The trainer for a Python command that no other recognises."""
+
+    kind = "script"
+
+    def recognises(self, line: CommandLine) -> bool:
+        if is_python(line.command[0]) or line.prefix:
+            return line.is_readable
+        with suppress(OSError), line.located(line.command[0]).open("rb") as program:
+            return line.is_readable or b"python" in program.readline(200)  # a package's command
+        return False
+
+    def describe(self, line: CommandLine, gpus: int) -> Description:
+        for role in line.named.keys() - ROLES:
+            raise InputError(f"--knob: {role!r} is not one that tune sets. {suggest(role, ROLES)}")
+        if line.ranks not in (None, gpus):
+            raise InputError(
+                f"the command starts {line.ranks} ranks, and on {gpus} a script trains on another "
+                f"batch. Give --gpus {line.ranks}, or change the command."
+            )
+        if not line.answer:  # only its own launch can be built
+            return Description(
+                gbs=gpus, values={"mbs": 1}, knobs={MBS: [1]}, features=(UNWATCHED, NEEDS_PROBE)
+            )
+        if (ranks := line.answer["ranks"]) != gpus:
+            raise InputError(
+                f"{line.program} trains on {ranks} of the ranks that it is given, and not on "
+                f"{gpus}. Give --gpus {ranks}, or the command that starts it on {gpus}."
+            )
+        job = Watched(line, line.named)
+        values, knobs = _values(job), _knobs(job)
+        settings = {
+            k: v for k, v in job.settings.items() if k in (ACCUMULATION, *map(_name, knobs))
+        }
+        kept = {name: of_interest(job.seen[name], line.named) for name in ("parsed", "globals")}
+        sizes = {name: job.seen[name] for name in ("parameters", "length") if job.seen.get(name)}
+        return Description(
+            gbs=job.gbs,
+            precision=_precision(job),
+            values=values,
+            knobs={MBS: [job.mbs], LOADER_WORKERS: [values[WORKERS]], **knobs},
+            features=(NEEDS_PROBE, *[COMPILES] * job.seen["compile"]),
+            sizes=sizes,
+            settings=settings,
+            watched={**job.seen, **kept},
+            notices=list(_findings(job, knobs)),
+        )
+
+    @property
+    def own_knobs(self) -> tuple[Knob, ...]:
+        return (LOADER_WORKERS, COMPILE)
+
+    def knobs(self, spec: Spec) -> Sequence[Knob]:
+        present, settings = spec.command.present, spec.command.settings
+        assert present is not None
+        held = (
+            knob for knob in (MP, ZERO, RECOMPUTE) if getattr(present, knob.name) != knob.default
+        )
+        found = (knob for knob in (MP, ZERO, RECOMPUTE) if knob.name in settings)
+        return (DP, GBS, MBS, *dict.fromkeys([*held, *found]), *self.own_knobs)
+
+    def why_not(self, knob: Knob) -> str:
+        return f"tune found no setting for {knob.name} in the script"
+
+    def rules(self, spec: Spec) -> Sequence[Rule]:
+        command, rules = spec.command, [no_selective("a script's setting recomputes or does not")]
+        own = {
+            "gbs": command.sizes["gbs"],
+            **(command.present.as_dict() if command.present else {}),
+        }
+        for knob in (MP, GBS, MBS, ZERO, RECOMPUTE, *self.own_knobs):
+            if {"gbs": ACCUMULATION}.get(knob.name, knob.name) not in command.settings:
+                value, why = own.get(knob.name, knob.default), self.why_not(knob)
+                fix = f"Leave it at {value}, or name its setting with --knob"
+                holds = lambda x, p, k=knob, v=value: x[k] == v  # noqa: E731
+                rules.append(Rule(f"{knob.name}-is-held", knob, holds, why, fix))
+        return rules
+
+    def needs_probe(self, spec: Spec) -> bool:
+        return True
+
+    def reader(self, spec: Spec) -> Reader:
+        return Format()  # the probe finds the steps
+
+    def launch(self, job: Job, layout: Layout, purpose: Purpose) -> Launch:
+        launch = super().launch(job, layout, purpose)
+        # Many scripts join a process group as soon as they see RANK.
+        is_alone = job.gpus == 1 and job.spec.command.launcher.name in ("none", "accelerate")
+        return replace(launch, is_alone=True, rank_env={}) if is_alone else launch
+
+    def arguments(self, context: LaunchContext) -> Arguments:
+        command, words = context.command, context.flags.words
+        code, edits, expected = defaultdict[str, dict[str, Any]](dict), [], {}
+        for role, value in _changes(context).items():
+            setting = command.settings[role]
+            if setting.library:
+                code[setting.library][setting.name] = value
+                edits.append(f"{setting.where}: {setting.name}={value}")
+            else:
+                count = value * setting.scale * (context.layout.dp if setting.is_total else 1)
+                words = _written(words, setting, value if isinstance(value, bool) else count)
+            if role not in (ACCUMULATION, "zero", "mp"):  # the same-job check sees to those
+                expected[role] = (value, setting.name)
+        if "accelerate" in code:
+            code["accelerate"]["loader"] = command.watched["loader"]["place"]
+        env = {"ACCELERATE_USE_CPU": "true"} if context.job.device == "cpu" else {}
+        probe = {"script": {"expected": expected}}
+        return Arguments(Flags(words), env, carried(code), probe, edits=tuple(edits))
+
+
+def _name(knob: Knob) -> str:
+    return knob.name
+
+
+def _values(job: Watched) -> dict[str, Value]:
+    """The script's own layout."""
+    workers, zero = job.loader.get("num_workers"), "zero" in job.settings and job.value_of("zero")
+    return {
+        "mbs": job.mbs,
+        "mp": job.mp,
+        "zero": int(zero) if zero in ZERO.values else 0,
+        "recompute": "full" if job.seen["recompute"] else "none",
+        "compile": job.seen["compile"],
+        WORKERS: workers if workers in LOADER_WORKERS.values else 0,
+    }
+
+
+def _knobs(job: Watched) -> dict[Knob, Sequence[Value]]:
+    """The values to try, of each knob that the script has a setting for."""
+    workers, ranks = job.loader.get("num_workers"), job.seen["ranks"]
+    more = [count for count in _MORE_WORKERS if count > (workers or 0)]
+    # A stream's workers may each read all of it.
+    may_gain = job.seen.get("data_wait", 0) > _STARVED and not job.loader.get("is_stream")
+    multiples = (job.mbs * times for times in (2, 4, 8, 16, 32))
+    found: dict[Knob, Sequence[Value]] = {
+        MBS: sorted({*MICRO_BATCHES, job.mbs, *multiples, job.gbs // job.dp}),
+        RECOMPUTE: ["none", "full"],
+        COMPILE: COMPILE.values,
+        ZERO: ZERO.values if ranks > 1 else (),
+        MP: [size for size in (1, 2, 4, 8) if ranks % size == 0 and ranks > 1],
+        LOADER_WORKERS: [workers, *more] if may_gain and workers in LOADER_WORKERS.values else (),
+    }
+    return {knob: values for knob, values in found.items() if values and knob.name in job.settings}
+
+
+def _precision(job: Watched) -> Precision:
+    return "fp16" if job.seen["scales_loss"] else "bf16" if job.seen.get("is_bf16") else "fp32"
+
+
+def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]:
+    """Says what the script trains, which knobs will be tried, and why the others are held."""
+    parameters = f"{job.seen['parameters']:,} parameters" if "parameters" in job.seen else "a model"
+    batch = f"{job.gbs} samples a step ({job.dp} replicas x {job.micro_batches} x {job.mbs})"
+    if not (job.seen.get("shape") or job.loader):
+        batch = "a batch that tune could not count, so its speeds are in steps"
+    yield f"{job.line.program} trains {parameters} in {_precision(job)}, on {batch}"
+    named = {
+        role: f"{each.name.rstrip('=')}{f' in {each.where}' * bool(each.library)}"
+        for role, each in job.settings.items()
+    }
+    if ACCUMULATION in named:
+        named["mbs"] += f" with {named[ACCUMULATION]}"
+    if knobs:
+        yield "Its knobs: " + "; ".join(f"{knob.name}, by {named[knob.name]}" for knob in knobs)
+    if MBS not in knobs:
+        yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
+    if WORKERS in named and LOADER_WORKERS not in knobs:
+        why = "its data is a stream" if job.loader["is_stream"] else "it hardly waits for data"
+        yield f"{WORKERS} is held: {why}"
+    if missing := [name for name in ("recompute", "compile", WORKERS) if name not in named]:
+        yield f"No setting was found for {', '.join(missing)}. --knob KNOB=SETTING names one"
+
+
+def _changes(context: LaunchContext) -> dict[str, int]:
+    """The value of each role in which the layout differs from the script's own."""
+    command, x = context.command, context.layout
+    assert command.present is not None
+    dp = command.sizes["ranks"] // command.present.mp
+    own = Layout.of(
+        {**command.present.as_dict(), "dp": dp, "gbs": command.sizes["gbs"]}, Script().own_knobs
+    )
+
+    def roles(layout: Layout) -> dict[str, int]:
+        found = {"mbs": layout.mbs, ACCUMULATION: layout.micro_batches, "mp": layout.mp}
+        found |= {"zero": layout.zero, "recompute": layout.recompute == "full"}
+        return found | {"compile": layout[COMPILE], WORKERS: layout[LOADER_WORKERS]}
+
+    before = roles(own)
+    return {
+        role: value
+        for role, value in roles(x).items()
+        if (setting := command.settings.get(role))
+        if value != before[role] or (setting.is_total and x.dp != dp)
+    }
+
+
+def _written(words: Sequence[Word], setting: Setting, value: int) -> tuple[Word, ...]:
+    """The words with the setting at this value: in place of the user's, or else at the end."""
+    new: Sequence[str] = [setting.name, str(value)]
+    if isinstance(value, bool):
+        new = (setting.on if value else setting.off) or ()
+    elif setting.name.endswith("="):
+        new = [f"{setting.name}{value}"]
+    takes_a_value = not isinstance(value, bool) or len(setting.on or setting.off or ()) > 1
+    names, kept, place = [each.rstrip("=") for each in setting.spellings], list[Word](), None
+    rest = iter(words)
+    for word in rest:
+        name, equals, _ = str(word).partition("=")
+        if name not in names:
+            kept.append(word)
+            continue
+        place = len(kept)
+        if takes_a_value and not equals:
+            next(rest, None)
+    place = len(kept) if place is None else place
+    return (*kept[:place], *new, *kept[place:])
