@@ -108,12 +108,12 @@ def set_in_accelerate(values: dict[str, Any]) -> None:
         prepare, places = module.Accelerator.prepare_data_loader, itertools.count()
 
         @functools.wraps(prepare)
-        def prepare_with(accelerator: Any, loader: Any, *given: Any, **named: Any) -> Any:
+        def prepare_with(accelerator: Any, data_loader: Any, *given: Any, **named: Any) -> Any:
             if next(places) == values["loader"]:  # its place among those that are prepared
-                loader = rebuilt(loader, values)
+                data_loader = rebuilt(data_loader, values)
                 if "gradient_accumulation_steps" in values:
                     accelerator.gradient_accumulation_steps = values["gradient_accumulation_steps"]
-            return prepare(accelerator, loader, *given, **named)
+            return prepare(accelerator, data_loader, *given, **named)
 
         module.Accelerator.prepare_data_loader = prepare_with
 

@@ -195,7 +195,9 @@ def _precision(job: Watched) -> Precision:
 def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]:
     """Says what the script trains, which knobs will be tried, and why the others are held."""
     parameters = f"{job.seen['parameters']:,} parameters" if "parameters" in job.seen else "a model"
-    batch = f"{job.gbs} samples a step ({job.dp} replicas x {job.micro_batches} x {job.mbs})"
+    batch = (
+        f"{job.gbs} samples a step (dp {job.dp} x accumulation {job.micro_batches} x mbs {job.mbs})"
+    )
     if not (job.seen.get("shape") or job.loader):
         batch = "a batch that tune could not count, so its speeds are in steps"
     yield f"{job.line.program} trains {parameters} in {_precision(job)}, on {batch}"

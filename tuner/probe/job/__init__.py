@@ -88,6 +88,8 @@ class _Watch:
         if not self._optimizers:
             hook = self._torch.nn.modules.module.register_module_forward_pre_hook(self._on_forward)
             self._stop_waiting = hook.remove
+            step = self._torch.compiler.disable(self._before_a_step)
+            sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(step)
         self._optimizers.append(weakref.ref(optimizer))
 
     def _note_autocast(self, autocast: Any) -> None:
@@ -133,8 +135,6 @@ class _Watch:
         # A hook from before the forward pass would miss this first call.
         count = functools.partial(self._try, self._count)
         self._first_step.callback(model.register_forward_hook(count, with_kwargs=True).remove)
-        step = torch.compiler.disable(lambda optimizer, *_: self._on_step(optimizer))
-        sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(step)
 
     def _turn_off_dropout(self, module: Any) -> None:
         """Zeroes each probability of dropping that the module holds, for the first step."""
@@ -162,6 +162,21 @@ class _Watch:
         if self._torch.is_grad_enabled():
             self._batch.update(batch.count(args, kwargs))
             seen.setdefault("shape", batch.shape_of(args, kwargs))
+
+    def _before_a_step(self, optimizer: Any, args: Any, kwargs: Any) -> Any:
+        """Lightning runs a step's last micro-batch in a closure, so its gradient comes after it."""
+        closure = args[1] if len(args) > 1 else kwargs.get("closure")
+        if self._is_over or not callable(closure):
+            return self._on_step(optimizer)
+
+        def closure_and_measure() -> Any:
+            loss = closure()
+            self._on_step(optimizer)
+            return loss
+
+        if len(args) > 1:
+            return (optimizer, closure_and_measure, *args[2:]), kwargs
+        return args, {**kwargs, "closure": closure_and_measure}
 
     def _on_step(self, stepper: Any) -> None:
         if self._has_begun and not self._is_over:

@@ -14,7 +14,7 @@ from .. import after_import, before, leave, report
 
 seen: dict[str, Any] = {}
 waits_s: list[float] = []  # for each batch since the last step
-_prepared: list[Any] = []  # by accelerate: each loader's dataset, and whether it can be rebuilt
+_prepared: list[bool] = []  # whether each loader that accelerate has prepared can be rebuilt
 _fitting: list[Any] = []  # Lightning's Trainer
 
 
@@ -64,15 +64,14 @@ def _patch_loader(kind: Any) -> None:
 
     @functools.wraps(original)
     def iterate(loader: Any) -> Any:
-        places = (n for n, (data, _) in enumerate(_prepared) if _holds(loader, data))
-        place = next(places, None)
+        place = getattr(loader, "tune_place", None)
         seen["loader"] = {
             "batch_size": loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
             "num_workers": loader.num_workers,
             "is_stream": isinstance(
                 loader.dataset, sys.modules["torch"].utils.data.IterableDataset
             ),
-            "is_plain": _is_plain(loader) if place is None else _prepared[place][1],
+            "is_plain": _is_plain(loader) if place is None else _prepared[place],
             "place": place,
         }
         iterator = original(loader)
@@ -82,11 +81,6 @@ def _patch_loader(kind: Any) -> None:
         return iterator
 
     kind.__iter__ = iterate
-
-
-def _holds(loader: Any, data: Any) -> bool:
-    """accelerate wraps a stream in a shard of it."""
-    return loader.dataset is data or getattr(loader.dataset, "dataset", None) is data
 
 
 def _time_each_batch(kind: Any) -> None:
@@ -102,8 +96,14 @@ def _time_each_batch(kind: Any) -> None:
 
 
 def _patch_accelerate(module: Any) -> None:
-    def prepares(_: Any, data_loader: Any, *__: Any, **___: Any) -> None:
-        _prepared.append((data_loader.dataset, _is_plain(data_loader)))
+    prepare = module.Accelerator.prepare_data_loader
+
+    @functools.wraps(prepare)
+    def prepare_and_note(accelerator: Any, data_loader: Any, *given: Any, **named: Any) -> Any:
+        prepared = prepare(accelerator, data_loader, *given, **named)
+        getattr(prepared, "base_dataloader", prepared).tune_place = len(_prepared)
+        _prepared.append(_is_plain(data_loader))
+        return prepared
 
     def accumulates(accelerator: Any, *_: Any) -> None:
         seen.setdefault("library", "accelerate")
@@ -113,7 +113,7 @@ def _patch_accelerate(module: Any) -> None:
         if "site-packages" not in caller.parts:  # the script may count its steps by it
             seen["reads_length"] = True
 
-    before(module.Accelerator, "prepare_data_loader", prepares)
+    module.Accelerator.prepare_data_loader = prepare_and_note
     before(module.Accelerator, "accumulate", accumulates)
     before(sys.modules["accelerate.data_loader"].DataLoaderShard, "__len__", measured)
 
