@@ -71,7 +71,8 @@ def trainers_job():
     class Trainer(transformers.Trainer):
         def get_train_dataloader(self):
             if FAULT == "own loader":
-                self._train_batch_size = 2
+                loader = torch.utils.data.DataLoader(data, 2, collate_fn=padded)
+                return self.accelerator.prepare(loader)
             return super().get_train_dataloader()
 
         def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):

@@ -30,20 +30,22 @@ COMMAND = [
 Ranks = list[subprocess.Popen[str]]
 
 
-def started(launch: Launch, stack: ExitStack) -> Ranks:
+def started(launch: Launch, stack: ExitStack, count: int = RANKS) -> Ranks:
     folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
     launch.write_files(folder, os.environ)
     with socket.create_server(("127.0.0.1", 0)) as free:
         env = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
-    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(RANKS))
+    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), str(count))
+    env = {} if launch.is_alone else env
+    env |= launch.defaults
     env |= {**os.environ, **launch.chosen_env, **launch.probe_env(folder, os.environ)}
     env["TUNE_PROBE"] = str(folder / "reports")
     ranks = []
-    for rank in map(str, range(RANKS)):
+    for rank in map(str, range(count)):
         process = subprocess.Popen(
             launch.spelled(folder, sys.executable, rank),
-            cwd=folder,
-            env=env | {"RANK": rank, "LOCAL_RANK": rank},
+            cwd=launch.directory,
+            env=env | ({} if launch.is_alone else {"RANK": rank, "LOCAL_RANK": rank}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             stderr=subprocess.DEVNULL,

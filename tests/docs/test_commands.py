@@ -16,7 +16,7 @@ from tests.support.program import TUNE, status_of, trainer_lines
 from tests.support.ranks import ROOT
 from tuner.cli.app import app
 
-PAGES = ("README.md", "docs/megatron.md", "docs/fine-tuning.md")
+PAGES = ("README.md", "docs/first-script.md", "docs/megatron.md", "docs/fine-tuning.md")
 MARK = "# needs a cluster"
 
 
@@ -51,6 +51,17 @@ def test_the_commands_for_a_cluster_have_only_options_that_exist(page):
         params = [*known[name].params, *known["run"].params * (name == "submit")]
         own = words[: words.index("--")] if "--" in words else words
         assert {w for w in own if w[0] == "-"} <= {flag for p in params for flag in p.opts}
+
+
+@pytest.mark.slow
+def test_the_tutorial_on_a_plain_script(tmp_path):
+    said = follow("docs/first-script.md", tmp_path)
+    study = status_of(tmp_path / "my-script/study")
+    best = study["best"]["layout"]
+    assert (best["gbs"], best["mbs"] > 2) == (64, True)
+    assert f"--batch-size {best['mbs']} --accumulate {64 // best['mbs']}" in said
+    assert "gradient (all of one step's" in study["same_job"]["summary"]
+    assert (tmp_path / "my-script/last.pt").exists()
 
 
 @pytest.mark.slow

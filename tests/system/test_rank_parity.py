@@ -64,6 +64,7 @@ ALLOWED = {
         "WANDB_MODE SWANLAB_MODE NEPTUNE_MODE COMET_START_ONLINE": "a trial reports nowhere",
         "CLEARML_OFFLINE_MODE HF_HUB_DISABLE_TELEMETRY": "the same",
         "TUNE_SANDBOX": "by it a rank knows that it must be held",
+        "TUNE_PROBE": "the file to which the probe reports",
         "PYTHONPATH": "the probe's folder comes first",
     },
     "export torchrun": {f"{TORCHRUNS_OWN} TORCHELASTIC_* ROLE_*": "torchrun adds them"},

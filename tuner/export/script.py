@@ -3,7 +3,7 @@
 import json
 import textwrap
 from collections.abc import Sequence
-from pathlib import PurePath
+from pathlib import Path, PurePath
 
 from tuner.adapters.pinning import on_resuming
 from tuner.adapters.registry import trainer_of
@@ -82,6 +82,9 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         has_gpus=job.device == "cuda",
         python=launch.python or job.hardware.python,
         launch=launch,
+        own_python=job.hardware.python,
+        instruments=json.dumps(launch.probe),
+        python_path=":".join(launch.python_folders(Path("$files"))),
         has_python=Python() in launch.command,
         command=_command_lines(launch.words(_LOCAL_RANK)),
         rank_argument=launch.rank_argument and f"{launch.rank_argument.flag}={_LOCAL_RANK}",

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import shutil
+import sys
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -26,3 +27,7 @@ def write_probe(folder: Path, instruments: Mapping[str, Mapping[str, Any]]) -> N
     shutil.copytree(Path(__file__).parent, folder / "tune_probe", ignore=compiled)
     start = _SITECUSTOMIZE.format(instruments=json.dumps(instruments))
     (folder / "sitecustomize.py").write_text(start, encoding="utf-8")
+
+
+if __name__ == "__main__":  # for a trial's own script
+    write_probe(Path(sys.argv[1]), json.loads(sys.argv[2]))

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 
@@ -69,9 +70,12 @@ def test_the_exported_script_trains_with_the_best_layout(first_run):
         start["layout"].items()
         <= ({"compile": False, "recompute_block": 0} | best["layout"]).items()
     )
-    with open(best["log"]) as log:  # noqa: PTH123
-        measured = trainer_lines(log.read())[1:4]
-    assert [step["loss"] for step in steps] == pytest.approx([step["loss"] for step in measured])
+    # The study's own launch took its first step with dropout off, and the trial's script does not.
+    log, losses = Path(best["log"]), [step["loss"] for step in steps]
+    command = ["bash", log.with_name("trial.sh"), "--steps", "3"]
+    again = subprocess.run(command, cwd=home, capture_output=True, text=True, check=True)
+    for text, within in ((again.stdout, 1e-6), (log.read_text(), 5e-3)):
+        assert losses == pytest.approx([x["loss"] for x in trainer_lines(text)[1:4]], rel=within)
 
 
 def test_the_same_command_again_runs_nothing(first_run):

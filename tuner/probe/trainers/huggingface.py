@@ -47,7 +47,7 @@ def guard(args: Any) -> list[str]:
 
     Returns the names of the settings that would have reached outside the trial.
     """
-    scratch = Path(__file__).resolve().parents[2]
+    scratch = Path(__file__).resolve().parents[3]
     strays = [name for name in ("push_to_hub", "load_best_model_at_end") if getattr(args, name, 0)]
     if args.report_to not in ("none", ["none"], [], None):
         strays.append("report_to")
