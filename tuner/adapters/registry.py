@@ -27,15 +27,15 @@ from tuner.spec.schema import Spec
 
 # In order of precedence: a command goes to the first trainer that recognises it.
 _KNOWN = (SwiftMegatron(), Bridge(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
-ANY_SCRIPT = Script()
-USERS_TRAINERS = (Template(_KNOWN), *_KNOWN, ANY_SCRIPT)
+USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
+ANY_SCRIPT = Script()  # takes what none of those does
 _RAY_DRIVER = re.compile(r"\bray\.(init|get|remote)\b|\bfrom ray\.train\b")
 FOR_ANY_MODEL = MegatronLM.kind  # plans a model that the built-in trainer lacks
 
 
 def trainer_named(kind: str) -> Trainer:
     """The trainer with this `trainer.kind`. An unknown kind is an input error."""
-    kinds = {trainer.kind: trainer for trainer in USERS_TRAINERS}
+    kinds = {trainer.kind: trainer for trainer in (*USERS_TRAINERS, ANY_SCRIPT)}
     if kind not in kinds:
         raise InputError(f"trainer.kind: there is no {kind!r}. {suggest(kind, kinds)}")
     return kinds[kind]
@@ -49,9 +49,10 @@ def trainer_of(spec: Spec) -> Trainer:
 def recognised(line: CommandLine) -> Trainer:
     """The first trainer that recognises the command. If none does, the error says what to do."""
     source = next(iter(sources_of(line).values()), "")
-    if line.launcher.name == "none" and _RAY_DRIVER.search(source):
+    is_one_process = line.launcher.name == "none" and not USERS_TRAINERS[0].recognises(line)
+    if is_one_process and _RAY_DRIVER.search(source):
         raise InputError(f"{line.program} {REFUSALS['ray']}.")
-    for trainer in USERS_TRAINERS[:-1] if line.is_readable else USERS_TRAINERS[:1]:
+    for trainer in USERS_TRAINERS if line.is_readable else USERS_TRAINERS[:1]:
         if trainer.recognises(line):
             return trainer
     if any(re.fullmatch(r"\{[a-z_]+\}", word) for word in line.command):

@@ -1,6 +1,7 @@
 """A launch as a self-contained script, as bare flags, or as JSON."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Sequence
 from pathlib import Path, PurePath
@@ -82,7 +83,7 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         has_gpus=job.device == "cuda",
         python=launch.python or job.hardware.python,
         launch=launch,
-        own_python=job.hardware.python,
+        own_python=sys.executable,
         instruments=json.dumps(launch.probe),
         python_path=":".join(launch.python_folders(Path("$files"))),
         has_python=Python() in launch.command,

@@ -1,4 +1,4 @@
-"""What every adapter must do: the known trainers, the template and the built-in trainer."""
+"""What every adapter must do: the known trainers, any script, the template and the built-in trainer."""
 
 import json
 import shlex
@@ -11,7 +11,7 @@ from tests.support.commands import write
 from tests.support.jobs import make_job
 from tests.support.ranks import ROOT
 from tests.support.trainer_commands import COMMANDS
-from tuner.adapters.registry import USERS_TRAINERS, problem_of_job, trainer_of
+from tuner.adapters.registry import ANY_SCRIPT, USERS_TRAINERS, problem_of_job, trainer_of
 from tuner.adapters.specs import load_spec
 from tuner.export.spec_file import to_yaml
 from tuner.space.enumeration import baseline_of, enumerate_layouts
@@ -27,7 +27,10 @@ RECIPE = {
     "train": {"micro_batch_size": 1, "global_batch_size": 64},
     "checkpoint": {"save": "MINE"},
 }
+WATCHED = {"ranks": 32, "shape": [2, 64], "calls": 4, "passes": 4, "parsed": {}, "globals": {}}
+WATCHED |= dict.fromkeys(("recompute", "compile", "scales_loss"), False)
 FILES = {
+    "script.yaml": json.dumps({"trainer": {"watched": WATCHED}}),
     "llama/config.json": json.dumps(MODEL),
     "template.yaml": "gbs: 64\nbaseline: {mbs: 1}",
     f"{BUILT_IN}.yaml": """extends: llama-tiny
@@ -43,6 +46,7 @@ ONE_WAY = {
     "megatron-swift": "swift/cli/_megatron/sft.py --model llama --output_dir MINE "
     "--global_batch_size 64",
     "template": "t.py --do_train --output_dir MINE -b {mbs} {recompute?--checkpoint}",
+    "script": "t.py --batch-size 2 --accumulate 4",
     BUILT_IN: "",
 }
 EVERY = COMMANDS | ONE_WAY
@@ -83,7 +87,10 @@ def kind_of(name):
 
 
 def test_every_adapter_is_under_contract():
-    assert {*map(kind_of, EVERY)} == {BUILT_IN, *(trainer.kind for trainer in USERS_TRAINERS)}
+    assert {*map(kind_of, EVERY)} == {
+        BUILT_IN,
+        *(trainer.kind for trainer in (*USERS_TRAINERS, ANY_SCRIPT)),
+    }
 
 
 def test_only_its_adapter_and_the_cost_models_name_a_trainers_own_switch():

@@ -166,7 +166,6 @@ def test_speed_is_in_samples_where_lengths_differ():
         ("USE_V1=1 llamafactory-cli train job.yaml", "a: 1", "USE_V1: this job trains"),
         ("CUDA_VISIBLE_DEVICES=0,1 swift sft --model m", "", "spreads one rank's model"),
         ("axolotl train job.yaml", "{dp_shard_size: 8, dp_replicate_size: 2}", "need 16 GPUs"),
-        (f"{ACCELERATE} finetune.py {FLAGS} --with_tracking", "", "loop of its own"),
         (
             f"accelerate launch --config_file job.yaml t.py {FLAGS}",
             "distributed_type: MEGATRON_LM",
@@ -178,6 +177,12 @@ def test_a_job_that_cannot_be_read_or_guarded_is_refused(command, text, message)
     write({"job.yaml": text})
     with pytest.raises(InputError, match=message):
         Reading.of(command)
+
+
+def test_a_loop_that_only_shares_the_trainers_flags_is_watched_and_gets_no_flag():
+    job = Reading.of(f"{TORCHRUN} finetune.py {FLAGS} --with_tracking")
+    assert job.spec.trainer_kind == "script"
+    assert job.launch("search").command[2:] == (*FLAGS.split(), "--with_tracking")
 
 
 def test_deepspeeds_own_tensor_parallelism_divides_the_batch():

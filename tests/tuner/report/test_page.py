@@ -78,7 +78,7 @@ def test_it_shows_the_loss_check_and_marks_the_layout_that_failed_it_everywhere(
     four_sizes(folder)
     markup = report(folder)
     assert "it agrees with the baseline's" in words(part(markup, "loss"))
-    first_losses = {name: line["y"][0] for name, line in traces(markup, "The loss check").items()}
+    first_losses = {name: line["y"][0] for name, line in traces(markup, "The same job").items()}
     assert first_losses == {"your layout": 6.98, "best": 6.98, "failed the check": 11}
     by_size = {row[2].split()[3]: row for row in rows(markup, "trials")}
     results = [by_size[f"mbs{n}"][9] for n in (1, 2, 4, 8)]
