@@ -56,25 +56,25 @@ def load_spec(
     seq: int | None = None,
     asking: Asking | None = None,
     switches: Scope = "all",
-    of_a_script: Mapping[str, Any] | None = None,
+    named: Mapping[str, str] | None = None,
+    watched: Mapping[str, Any] | None = None,
 ) -> Spec:
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
     `gbs` overrides the global batch, and `seq` the sequence length of the preset or file. With
-    `asking`, a recognised trainer is run once to ask it about the job. `of_a_script` has more keys
-    for the `trainer` section: what was `watched`, and the `knobs` that the user has named.
+    `asking`, a recognised trainer is run once to ask it about the job. A script has the settings that
+    the user has `named`, and what was `watched` in its first launch.
     """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
     content, documents = read_spec(source, seq) if source is not None else ({}, [])
     if seq and source is None:
         raise InputError("--seq changes a spec or a preset. Set the length in the command itself.")
-    if given := {name: value for name, value in (of_a_script or {}).items() if value}:
+    if named:
         section = content.get("trainer", {})
-        content["trainer"] = merged(
-            section if isinstance(section, dict) else {"command": section}, given
-        )
-    return spec_of(content, documents, command, gpus, gbs, asking, switches)
+        section = section if isinstance(section, dict) else {"command": section}
+        content["trainer"] = merged(section, {"knobs": dict(named)})
+    return spec_of(content, documents, command, gpus, gbs, asking, switches, watched)
 
 
 def sketched_spec(
@@ -114,6 +114,7 @@ def spec_of(
     gbs: int | None = None,
     asking: Asking | None = None,
     switches: Scope = "all",
+    watched: Mapping[str, Any] | None = None,
 ) -> Spec:
     """The validated spec for a file's content and a trainer's command; either may be empty.
 
@@ -146,7 +147,7 @@ def spec_of(
     trainer = trainer_named(str(section["kind"]).lower()) if "kind" in section else recognised(line)
     if isinstance(named := section.get("knobs"), dict):
         line = replace(line, named={str(knob): str(name) for knob, name in named.items()})
-    if watched := section.get("watched"):
+    if watched:
         trainer, line = ANY_SCRIPT, replace(line, answer=watched)
     elif asking:
         line = asking(trainer, replace(line, ranks=line.ranks or gpus))

@@ -95,8 +95,8 @@ def spec_of(
         command = captured or _captured(options, name, gpus, notify)
     sandbox, scope = not options.no_sandbox, scope_of(options, device)
     asking = None if options.no_ask else partial(with_answer, notify=notify, sandbox=sandbox)
-    script = {"knobs": dict(each.split("=", 1) for each in options.knob), "watched": watched}
-    spec = load_spec(options.spec, command, gpus, options.gbs, options.seq, asking, scope, script)
+    named, sizes = dict(each.split("=", 1) for each in options.knob), (options.gbs, options.seq)
+    spec = load_spec(options.spec, command, gpus, *sizes, asking, scope, named, watched)
     if name and spec.trainer:
         hider = SecretHider(known_secrets(spec.secrets))
         words = {"captured_from": hider.words(options.command), "captured": hider.words(command)}

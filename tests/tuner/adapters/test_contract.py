@@ -1,4 +1,4 @@
-"""What every adapter must do: the known trainers, any script, the template and the built-in trainer."""
+"""What every adapter must do: each known trainer, any script, a template and the built-in one."""
 
 import json
 import shlex
@@ -30,7 +30,6 @@ RECIPE = {
 WATCHED = {"ranks": 32, "shape": [2, 64], "calls": 4, "passes": 4, "parsed": {}, "globals": {}}
 WATCHED |= dict.fromkeys(("recompute", "compile", "scales_loss"), False)
 FILES = {
-    "script.yaml": json.dumps({"trainer": {"watched": WATCHED}}),
     "llama/config.json": json.dumps(MODEL),
     "template.yaml": "gbs: 64\nbaseline: {mbs: 1}",
     f"{BUILT_IN}.yaml": """extends: llama-tiny
@@ -58,7 +57,10 @@ def answered(trainer, line):
 
 
 def job_of(command, source=None):
-    spec = load_spec(source, shlex.split(command), 32, asking=answered)
+    words = shlex.split(command)
+    spec = load_spec(source, words, 32, asking=answered)
+    if spec.trainer_kind == "script":
+        spec = load_spec(source, words, 32, watched=WATCHED)
     return make_job(spec, 32, 8, device="cuda")
 
 
