@@ -62,8 +62,8 @@ def load_spec(
     """The spec for a preset or file (`source`), a trainer's command, or both.
 
     `gbs` overrides the global batch, and `seq` the sequence length of the preset or file. With
-    `asking`, a recognised trainer is run once to ask it about the job. A script has the settings that
-    the user has `named`, and what was `watched` in its first launch.
+    `asking`, a recognised trainer is run once to ask it about the job. A script has the settings
+    that the user has `named`, and what was `watched` in its first launch.
     """
     if source is None and not command:
         raise InputError("give a preset or a spec file, or your trainer's command after `--`.")
