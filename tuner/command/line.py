@@ -20,6 +20,8 @@ from tuner.spec.schema import Launcher
 
 _PYTHON = re.compile(r"python[\d.]*")
 _ASSIGNMENT = re.compile(r"([A-Za-z_]\w*)=(.*)", re.DOTALL)
+# The last form is pip's and uv's for a long path, where the Python is beside the command.
+_SHEBANG = re.compile(r"#! ?(?:(/\S*/python[\d.]*)|\S*/env (python[\d.]*)|/bin/sh\n'''exec')\s")
 LAUNCHERS = ("torchrun", "deepspeed", "accelerate")
 _LAUNCHER_MODULES = (
     *("torch.distributed.run", "torch.distributed.launch"),
@@ -135,7 +137,21 @@ def parse_command(
     if options.has("no-python"):  # what follows is a whole command for one rank
         inner = parse_command(rest, prefix, directory, container)
         return CommandLine(env | inner.env, inner.prefix, inner.command, launcher, ranks, directory)
+    if not (program or prefix or container) and (own := _package_command(first, directory)):
+        ranks = ranks or _ranks_of(Flags(tuple(rest)).only("nproc-per-node"), "")  # as torchrun's
+        return CommandLine(env, prefix, (*own, *rest), launcher, ranks, directory)
     return CommandLine(env, prefix, (python(), *rest), launcher, ranks, directory)
+
+
+def _package_command(name: str, directory: Path) -> tuple[str, str] | None:
+    """The Python and the file of a command that a package has installed, if this is one."""
+    path = None if Path(name).name in (*LAUNCHERS, *FRONT_ENDS) else _found(name, directory)
+    if path is None or path.suffix == ".py" or not os.access(path, os.R_OK):
+        return None
+    with path.open(errors="replace") as program:
+        named = _SHEBANG.match(program.read(1000))
+    python = named and _found(named[1] or named[2] or str(path.with_name("python")), directory)
+    return (str(python), str(path)) if python else None
 
 
 def _interpreter(first: str, directory: Path, *, is_looked_up: bool) -> str:

@@ -15,6 +15,17 @@ from tuner.errors import InputError
 from tuner.sandbox.hold import output_of
 
 _FIND_TRL = "import importlib.util as u; print(u.find_spec('trl').submodule_search_locations[0])"
+# Prints the files of a recipe and a config. Importing the package itself would load torch.
+_ASK_TORCHTUNE = """
+import importlib.util, runpy, sys
+from pathlib import Path
+package = Path(importlib.util.find_spec("torchtune").origin).parent
+recipes = runpy.run_path(str(package / "_recipe_registry.py"))["get_all_recipes"]()
+own = [each for each in recipes if each.name == sys.argv[1]]
+configs = [config for each in own + recipes for config in each.configs if config.name == sys.argv[2]]
+print(package.parent / "recipes" / own[0].file_path if own else "")
+print(package.parent / "recipes/configs" / configs[0].file_path if configs else sys.argv[2])
+"""
 
 
 @dataclass(frozen=True)
@@ -111,6 +122,24 @@ def _axolotl(call: ToolCall) -> list[str]:
     return [*launcher, *options, *rank]
 
 
+def _torchtune(call: ToolCall) -> list[str]:
+    """Its words are torchrun's options, a recipe and `--config`. With no option, it has no rank."""
+    if "--config" not in call.words[1:-1]:
+        raise InputError("torchtune's `tune run` needs RECIPE --config CONFIG.")
+    place = call.words.index("--config", 1)
+    (*options, recipe), (config, *rest) = call.words[:place], call.words[place + 1 :]
+    command = [*call.python(), "-c", _ASK_TORCHTUNE, recipe, config]
+    try:
+        path, config = output_of(command, 60).splitlines()[-2:]
+    except (OSError, ValueError, subprocess.SubprocessError):
+        raise InputError(
+            f"{command[-5]} has no torchtune. Its command is named `tune` too, so give that one's "
+            "path, as in `-- VENV/bin/tune run`."
+        ) from None
+    program = [path] if path else ["-m", recipe.removesuffix(".py").replace("/", ".")]
+    return [*(["torchrun", *options] if options else ["python"]), *program, "--config", config, *rest]
+
+
 FRONT_ENDS: dict[str, tuple[FrontEnd, tuple[str, ...]]] = {
     "trl": (_trl, ("sft", "dpo", "kto", "reward", "grpo", "rloo")),
     "llamafactory-cli": (_llama_factory, ("train",)),
@@ -118,4 +147,5 @@ FRONT_ENDS: dict[str, tuple[FrontEnd, tuple[str, ...]]] = {
     "swift": (_swift, ("sft", "pt", "rlhf")),
     "megatron": (lambda call: _swift(call, "swift.cli._megatron"), ("sft", "pt", "rlhf")),
     "axolotl": (_axolotl, ("train",)),
+    "tune": (_torchtune, ("run",)),
 }

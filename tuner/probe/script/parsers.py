@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import functools
+import re
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
-from .. import after_import
+from .. import after_import, before
 
 parsed: dict[str, dict[str, Any]] = {}  # by name. Only whole numbers and switches are kept
+_takes_more: list[bool] = []  # a parser has left the words that it does not know to the script
 
 
 def install() -> None:
@@ -18,6 +21,7 @@ def install() -> None:
     after_import("jsonargparse", lambda m: _see(m.ArgumentParser, "parse_args", _of_jsonargparse))
     after_import("omegaconf", _patch_omegaconf)
     after_import("hydra.core.utils", _patch_hydra)
+    after_import("torch.optim.optimizer", lambda m: before(m.Optimizer, "__init__", _of_own_config))
 
 
 def globals_of_the_script() -> dict[str, dict[str, Any]]:
@@ -40,6 +44,8 @@ def _see(owner: Any, name: str, note: Callable[[Any, Any], None]) -> None:
 
 
 def _of_argparse(parser: Any, result: Any) -> None:
+    if sys._getframe(2).f_globals["__name__"] != "argparse" and parser.add_help:
+        _takes_more.append(True)
     for action in parser._actions:
         flags, value = action.option_strings, getattr(result[0], action.dest, "")
         if not (flags and isinstance(value, (int, type(None)))):
@@ -87,6 +93,31 @@ def _patch_hydra(module: Any) -> None:
         return run_job(*given, **named)
 
     module.run_job = note_and_run
+
+
+def _of_own_config(*_: Any, **__: Any) -> None:
+    """A script that reads `--section.key=value` itself holds its config as it builds an optimizer.
+
+    The config is the outermost such variable. A trial shows whether a setting has any effect.
+    """
+    has_dotted = any(re.match(r"--\w+\.\w", word) for word in sys.argv)
+    if any("." in name for name in parsed) or not (_takes_more or has_dotted):
+        return
+    found: dict[str, dict[str, Any]] = {}
+    frame: Any = sys._getframe()
+    while frame := frame.f_back:
+        for name in ("conf", "config", "cfg"):
+            with suppress(Exception):  # it may be anything
+                settings = _joined(_sections_of(frame.f_locals[name]), "--")
+                found = {k: v for k, v in settings.items() if "." in k} or found
+    parsed.update(found)
+
+
+def _sections_of(config: Any) -> Any:
+    """A config object as a mapping. Any other value is itself."""
+    if hasattr(type(config), "__dataclass_fields__"):
+        return {name: _sections_of(getattr(config, name, None)) for name in config.__dataclass_fields__}
+    return config.to_dict() if hasattr(type(config), "to_dict") else config
 
 
 def _joined(values: Mapping[Any, Any], start: str, section: str = "") -> dict[str, dict[str, Any]]:
