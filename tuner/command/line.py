@@ -110,6 +110,8 @@ def parse_command(
             f"tune starts the ranks itself. Give what follows {rest[0]}'s options; for a batch "
             "script, use --capture -- bash SCRIPT."
         )
+    if [Path(rest[0]).name, *rest[1:2]] == ["ray", "job"]:
+        raise InputError("`ray job` submits a Ray driver. tune can tune only ranks that it starts.")
     if rest[0].endswith(".py") and not (prefix or container or _found(rest[0], directory)):
         rest = [sys.executable, *rest]  # it cannot run by itself
     start = next((n for n in range(len(rest)) if is_python(rest[n]) or is_launcher(rest[n:])), 0)

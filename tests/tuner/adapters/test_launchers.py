@@ -1,12 +1,15 @@
 """What a rank keeps of the user's launcher. tests/system compares it with the real ones."""
 
+import os
 import shlex
+import sys
 
 import pytest
 
 from tests.support.jobs import make_job
-from tuner.adapters.registry import trainer_of
+from tuner.adapters.registry import recognised, trainer_of
 from tuner.adapters.specs import cautions, load_spec
+from tuner.command.line import parse_command
 from tuner.command.shell import speed_variables, without_job_step
 from tuner.errors import InputError
 from tuner.export.spec_file import to_yaml
@@ -119,3 +122,77 @@ def test_nothing_of_our_job_step_reaches_a_rank():
 def test_the_shells_variables_that_change_speed_are_recorded():
     shell = {"NCCL_IB_HCA": "mlx5", "NCCL_VERSION": "2", "FI_SECRET_KEY": "abcdefghi", "A": "1"}
     assert speed_variables(shell) == {"NCCL_IB_HCA": "mlx5"}
+
+
+@pytest.fixture
+def venv(tmp_path, monkeypatch):
+    """Another environment's bin folder, first on PATH."""
+    folder = tmp_path / "venv/bin"
+    folder.mkdir(parents=True)
+    (folder / "python").symlink_to(sys.executable)
+    monkeypatch.setenv("PATH", f"{folder}{os.pathsep}{os.environ['PATH']}")
+    return folder
+
+
+def written(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text)
+    path.chmod(0o755)
+    return str(path)
+
+
+@pytest.mark.parametrize(
+    "start", ["#!{}/python", "#!/usr/bin/env python", "#!/bin/sh\n'''exec' {}/python"]
+)
+def test_a_packages_command_runs_in_its_own_python(start, venv, tmp_path):
+    path = written(venv / "fit", f"{start.format(venv)}\nimport fit\n")
+    line = parse_command(["fit", "a.yaml", "--nproc-per-node", "8"], (), tmp_path)
+    assert line.command == (f"{venv}/python", path, "a.yaml", "--nproc-per-node", "8")
+    assert (line.ranks, recognised(line).kind) == (8, "script")
+
+
+def test_a_shell_script_on_the_path_is_no_packages_command(venv, tmp_path):
+    path = written(venv / "fit", "#!/bin/sh\nexec /usr/bin/python t.py\n")
+    assert parse_command(["fit"], (), tmp_path).command == (path,)
+
+
+REGISTRY = """
+from types import SimpleNamespace as Entry
+def get_all_recipes():
+    return [Entry(name="full", file_path="f.py", configs=[Entry(name="a/b", file_path="b.yaml")])]
+"""
+
+
+@pytest.mark.parametrize(
+    ("words", "rank", "ranks"),
+    [
+        ("--nproc_per_node 4 full --config a/b x=1", "{0}/f.py --config {0}/configs/b.yaml x=1", 4),
+        ("full --config my.yaml", "{0}/f.py --config my.yaml", None),
+        ("--nproc_per_node=2 my/own.py --config my.yaml", "-m my.own --config my.yaml", 2),
+    ],
+)
+def test_torchtunes_command_is_its_recipe(words, rank, ranks, venv, tmp_path, monkeypatch):
+    written(venv / "tune", "")
+    written(tmp_path / "site/torchtune/__init__.py", "raise SystemExit('it is slow to import')")
+    written(tmp_path / "site/torchtune/_recipe_registry.py", REGISTRY)
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"), prepend=os.pathsep)
+    line = parse_command(["tune", "run", *words.split()], (), tmp_path)
+    assert line.command == (f"{venv}/python", *rank.format(tmp_path / "site/recipes").split())
+    assert line.ranks == ranks
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("tune run full", "needs RECIPE --config"),
+        ("tune run full --config a/b", "has no torchtune"),
+        ("ray job submit -- python t.py", "Ray driver"),
+        ("python -m installed.main", "installed.main is a Ray driver"),
+        ("PYTHONPATH=src python -m listed", "listed is a Ray driver"),
+    ],
+)
+def test_a_command_that_gives_no_ranks_is_refused(command, message, venv, tmp_path):
+    for path in ("venv/lib/python3.11/site-packages/installed/main.py", "src/listed/__main__.py"):
+        written(tmp_path / path, "import ray\nray.init()")
+    with pytest.raises(InputError, match=message):
+        recognised(parse_command(command.split(), (), tmp_path))

@@ -22,7 +22,7 @@ from pathlib import Path
 package = Path(importlib.util.find_spec("torchtune").origin).parent
 recipes = runpy.run_path(str(package / "_recipe_registry.py"))["get_all_recipes"]()
 own = [each for each in recipes if each.name == sys.argv[1]]
-configs = [config for each in own + recipes for config in each.configs if config.name == sys.argv[2]]
+configs = [one for each in own + recipes for one in each.configs if one.name == sys.argv[2]]
 print(package.parent / "recipes" / own[0].file_path if own else "")
 print(package.parent / "recipes/configs" / configs[0].file_path if configs else sys.argv[2])
 """
@@ -137,7 +137,13 @@ def _torchtune(call: ToolCall) -> list[str]:
             "path, as in `-- VENV/bin/tune run`."
         ) from None
     program = [path] if path else ["-m", recipe.removesuffix(".py").replace("/", ".")]
-    return [*(["torchrun", *options] if options else ["python"]), *program, "--config", config, *rest]
+    return [
+        *(["torchrun", *options] if options else ["python"]),
+        *program,
+        "--config",
+        config,
+        *rest,
+    ]
 
 
 FRONT_ENDS: dict[str, tuple[FrontEnd, tuple[str, ...]]] = {

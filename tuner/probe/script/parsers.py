@@ -116,7 +116,9 @@ def _of_own_config(*_: Any, **__: Any) -> None:
 def _sections_of(config: Any) -> Any:
     """A config object as a mapping. Any other value is itself."""
     if hasattr(type(config), "__dataclass_fields__"):
-        return {name: _sections_of(getattr(config, name, None)) for name in config.__dataclass_fields__}
+        return {
+            name: _sections_of(getattr(config, name, None)) for name in config.__dataclass_fields__
+        }
     return config.to_dict() if hasattr(type(config), "to_dict") else config
 
 
