@@ -17,7 +17,7 @@ from tuner.spec.schema import Setting
 
 ACCUMULATION, WORKERS = "accumulation", "loader_workers"
 _NAMES = {
-    "mbs": r"batch|(^|[._-])m?bs$",
+    "mbs": r"batch(?!es|.?norm)|(^|[._-])m?bs$",
     ACCUMULATION: r"accum|(^|[._-])(gas|ga|grad.acc(.steps)?)$|update.freq"
     r"|(num|n).micro|micro.steps",
     WORKERS: r"workers",
@@ -89,7 +89,8 @@ class Watched:
         """The samples in a micro-batch. The model's rows may be crops or pairs, or come second."""
         rows, *more = self.seen.get("shape") or [None]
         loaded = self.loader.get("batch_size")
-        if loaded and not (rows and loaded == rows * self.seen["calls"]):  # else it is split
+        # A loaded batch may be split among the micro-batches, or among the ranks.
+        if loaded and not (rows and loaded in (rows * self.seen["calls"], rows * self.dp)):
             return int(loaded)
         stated = {value for _, value in self._candidates("mbs")}
         is_second = rows and more and more[0] in stated and not any(x % rows == 0 for x in stated)
@@ -132,17 +133,17 @@ class Watched:
 
     def value_of(self, role: str) -> int:
         """The value that the script gave a role's setting."""
-        return next(value for _, value in self._candidates(role))
+        return next((value for _, value in self._candidates(role)), 0)
 
     @cached_property
     def _has_total(self) -> bool:
         """True if a setting states the step's batch, so that the script derives the rest."""
-        totals = {self.gbs * each for each in self._tokens} | {self.gbs // self.dp}
-        fitting = [(name, value) for name, value in self._candidates("mbs") if value in totals]
-        is_apart = len(list(self._candidates("mbs"))) > 1
-        return any(re.search(_OF_A_STEP, name, re.I) or is_apart for name, _ in fitting) and (
-            self.micro_batches > 1 or len(fitting) > 1
-        )
+        totals = {self.gbs * each // ranks for each in self._tokens for ranks in (1, self.dp)}
+        stated = dict(self._candidates("mbs"))
+        fitting = [name for name in stated if stated[name] in totals]
+        # Two values may agree by chance, so a name must tell the two batches apart.
+        is_apart = re.search(f"{_OF_A_STEP}|{_OF_A_RANK}", " ".join(stated), re.I)
+        return bool(is_apart and fitting) and (self.micro_batches > 1 or len(fitting) > 1)
 
     @property
     def _tokens(self) -> Sequence[int]:
@@ -179,9 +180,8 @@ class Watched:
     def _in_code(self, role: str) -> Setting | None:
         library = self.seen.get("library", "")
         name, pattern = _IN_CODE.get(library, {}).get(role, ("", ""))
-        can_rebuild = (
-            self.loader.get("is_plain") or role == ACCUMULATION or library == "transformers"
-        )
+        is_plain = self.loader.get("is_plain") and self.loader["batch_size"] == self.mbs
+        can_rebuild = is_plain or role == ACCUMULATION or library == "transformers"
         if not (name and can_rebuild) or (
             library == "accelerate" and self.loader.get("place") is None
         ):
@@ -198,6 +198,7 @@ class Watched:
             names = [name for name in self._parsed if _plain(named) in spelled[name]]
         else:
             names = [name for name in self._parsed if _suggests(name, role)]
+        names.sort(key=len)  # a longer name is of some part, such as `probe_workers`
         names.sort(key=lambda x: (not re.search(_OF_A_RANK, x), bool(re.search(_OF_A_STEP, x))))
         is_switch = role in ("recompute", "compile")
         values = ((name, self._parsed[name]["value"]) for name in names)

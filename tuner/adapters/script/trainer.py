@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Purpose, Trainer
@@ -28,7 +29,7 @@ LOADER_WORKERS = Knob(
     WORKERS,
     "The processes that load a rank's data.",
     default=0,
-    values=(0, 1, 2, 3, 4, 5, 6, 8, 10, 12, 16, 20, 24, 32, 48, 64),
+    values=tuple(range(129)),
     distance=0.3,
     time_sd=0.5,  # it is searched only where the job waits for data
     words="workers",
@@ -180,7 +181,7 @@ def _knobs(job: Watched) -> dict[Knob, Sequence[Value]]:
     found: dict[Knob, Sequence[Value]] = {
         MBS: sorted({*MICRO_BATCHES, job.mbs, *multiples, job.gbs // job.dp}),
         RECOMPUTE: ["none", "full"],
-        COMPILE: COMPILE.values,
+        COMPILE: () if job.seen["compile"] else COMPILE.values,
         ZERO: ZERO.values if ranks > 1 else (),
         MP: [size for size in (1, 2, 4, 8) if ranks % size == 0 and ranks > 1],
         LOADER_WORKERS: [workers, *more] if may_gain and workers in LOADER_WORKERS.values else (),
@@ -195,6 +196,8 @@ def _precision(job: Watched) -> Precision:
 def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]:
     """Says what the script trains, which knobs will be tried, and why the others are held."""
     parameters = f"{job.seen['parameters']:,} parameters" if "parameters" in job.seen else "a model"
+    if 0 < job.seen.get("trained", 0) < job.seen.get("parameters", 0):  # some are frozen, or copies
+        parameters = f"{job.seen['trained']:,} of its {parameters}"
     batch = (
         f"{job.gbs} samples a step (dp {job.dp} x accumulation {job.micro_batches} x mbs {job.mbs})"
     )
@@ -207,14 +210,21 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
     }
     if ACCUMULATION in named:
         named["mbs"] += f" with {named[ACCUMULATION]}"
-    if knobs:
-        yield "Its knobs: " + "; ".join(f"{knob.name}, by {named[knob.name]}" for knob in knobs)
+    limits = {
+        COMPILE: ", on GPUs only",
+        MBS: ", only with --allow mbs, as it has BatchNorm" * ("batch_norm" in job.seen),
+    }
+    if tried := [f"{k.name}, by {named[k.name]}{limits.get(k, '')}" for k in knobs]:
+        yield "Its knobs: " + "; ".join(tried)
     if MBS not in knobs:
         yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
     if WORKERS in named and LOADER_WORKERS not in knobs:
-        why = "its data is a stream" if job.loader["is_stream"] else "it hardly waits for data"
+        why = "its data is a stream" if job.loader.get("is_stream") else "it hardly waits for data"
         yield f"{WORKERS} is held: {why}"
-    if missing := [name for name in ("recompute", "compile", WORKERS) if name not in named]:
+    if job.seen["compile"]:
+        yield "compile is held: the script compiles already, and tune keeps your optimisations"
+    wanted = {"recompute": True, "compile": not job.seen["compile"], WORKERS: job.loader}
+    if missing := [name for name in wanted if wanted[name] and name not in named]:
         yield f"No setting was found for {', '.join(missing)}. --knob KNOB=SETTING names one"
 
 
@@ -250,14 +260,10 @@ def _written(words: Sequence[Word], setting: Setting, value: int) -> tuple[Word,
         new = [f"{setting.name}{value}"]
     takes_a_value = not isinstance(value, bool) or len(setting.on or setting.off or ()) > 1
     names, kept, place = [each.rstrip("=") for each in setting.spellings], list[Word](), None
-    rest = iter(words)
-    for word in rest:
-        name, equals, _ = str(word).partition("=")
-        if name not in names:
-            kept.append(word)
-            continue
-        place = len(kept)
-        if takes_a_value and not equals:
-            next(rest, None)
+    for before, word in pairwise(["", *words]):
+        if str(word).partition("=")[0] in names:
+            place = len(kept)
+        elif not (takes_a_value and before in names) or str(word).startswith("--"):
+            kept.append(word)  # a switch that takes a value may also be given bare
     place = len(kept) if place is None else place
     return (*kept[:place], *new, *kept[place:])

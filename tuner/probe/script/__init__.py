@@ -28,6 +28,7 @@ def install(expected: Mapping[str, Sequence[Any]]) -> None:
     steps = _Steps(expected)
     after_import("torch", steps.patch_torch)
     after_import("deepspeed.runtime.engine", steps.patch_deepspeed)
+    after_import("torch._dynamo.variables.higher_order_ops", steps.patch_dynamo)
 
 
 class _Steps:
@@ -71,6 +72,11 @@ class _Steps:
 
         engine.step = step
         before(engine, "__init__", lambda *_, **__: setattr(self, "_has_engine", True))
+
+    def patch_dynamo(self, module: Any) -> None:
+        """A compiled graph recomputes without calling a module, so it is seen as it is traced."""
+        if traced := getattr(module, "CheckpointHigherOrderVariable", None):
+            before(traced, "__init__", lambda *_, **__: self._found.update(recompute=True))
 
     def _note_globals(self, *_: Any, **__: Any) -> None:
         self._globals = self._globals or parsers.globals_of_the_script()

@@ -1,0 +1,153 @@
+"""How a script's settings are read from what the probe saw, and how they are written."""
+
+import argparse
+import random
+import shlex
+from pathlib import Path
+
+import pytest
+
+from tests.support.commands import Reading, write
+from tests.support.jobs import gpu_job
+from tuner.adapters.specs import load_spec
+from tuner.probe.script import parsers
+
+pytestmark = pytest.mark.usefixtures("trainers_files")
+LENGTH = 48
+LOADER = {"batch_size": 4, "num_workers": 0, "is_stream": False, "is_plain": True, "place": None}
+
+
+def parser_of(**defaults):
+    parser = argparse.ArgumentParser()
+    for name, value in defaults.items():
+        options = value if isinstance(value, dict) else {"type": int, "default": value}
+        parser.add_argument(f"--{name}", **options)
+    return parser
+
+
+def watched(parser, words="", ranks=1, mbs=4, passes=1, named=None, **facts):
+    """The reading of a script with this parser, in whose first step the probe counted these."""
+    write({"train.py": "import torch\n"})
+    parsers.parsed.clear()
+    parsers._of_argparse(parser, parser.parse_known_args(shlex.split(words)))
+    seen = {"recompute": False, "compile": False, "scales_loss": False, "globals": {}}
+    seen |= {"ranks": ranks, "shape": [mbs, LENGTH], "passes": passes, "calls": passes}
+    seen |= {"parsed": dict(parsers.parsed), **facts}
+    command = shlex.split(f"torchrun --nproc-per-node {ranks} train.py {words}")
+    spec = load_spec(None, command, ranks, of_a_script={"watched": seen, "knobs": named})
+    return Reading(gpu_job(spec, ranks, "H100"))
+
+
+def words_of(reading, layout):
+    command = reading.command(layout)
+    return command[[Path(word).name for word in command].index("train.py") + 1 :]
+
+
+def said(reading):
+    return "\n".join(reading.spec.command.notices)
+
+
+# For each convention: its settings for a micro-batch m, an accumulation a and r ranks; and the m
+# and a that a script derives from them.
+CONVENTIONS = {
+    "for each rank": (
+        lambda m, a, r: {"batch_size": m, "accum_steps": a},
+        lambda x, r: (x.batch_size, x.accum_steps),
+    ),
+    "batch over ranks": (
+        lambda m, a, r: {"batch_size": m * r, "accum_steps": a},
+        lambda x, r: (x.batch_size / r, x.accum_steps),
+    ),
+    "accumulation over ranks": (
+        lambda m, a, r: {"batch_size": m, "accum_steps": a * r},
+        lambda x, r: (x.batch_size, x.accum_steps / r),
+    ),
+    "micro-batch in tokens": (
+        lambda m, a, r: {"batch_tokens": m * LENGTH, "accum_steps": a},
+        lambda x, r: (x.batch_tokens / LENGTH, x.accum_steps),
+    ),
+    "stated": (
+        lambda m, a, r: {"batch_size": m * a * r, "micro_batch_size": m},
+        lambda x, r: (x.micro_batch_size, x.batch_size / r / x.micro_batch_size),
+    ),
+    "stated by name": (
+        lambda m, a, r: {"global_batch_size": m * a * r, "batch_size": m},
+        lambda x, r: (x.batch_size, x.global_batch_size / r / x.batch_size),
+    ),
+    "stated in tokens": (
+        lambda m, a, r: {"total_batch": m * a * r * LENGTH, "device_batch": m},
+        lambda x, r: (x.device_batch, x.total_batch / LENGTH / r / x.device_batch),
+    ),
+    "both in tokens": (
+        lambda m, a, r: {"global_batch": m * a * r * LENGTH, "rank_batch": m * LENGTH},
+        lambda x, r: (x.rank_batch / LENGTH, x.global_batch / r / x.rank_batch),
+    ),
+}
+
+
+@pytest.mark.parametrize("convention", CONVENTIONS)
+def test_every_layout_keeps_the_global_batch_in_each_convention(convention):
+    state, derive = CONVENTIONS[convention]
+    draw = random.Random(convention)
+    for _ in range(20):
+        mbs, passes, ranks = (draw.choice(x) for x in ([2, 3, 4, 12], [1, 1, 2, 5], [1, 2, 4, 8]))
+        settings = state(mbs, passes, ranks)
+        typed = [name for name in settings if draw.random() < 0.7]  # the others are defaults
+        words = " ".join(f"--{name}{draw.choice(' =')}{settings[name]}" for name in typed)
+        decoys = dict.fromkeys(["eval_batch_size", "log_batches", "augment_batch_divisor"], mbs)
+        parser = parser_of(**decoys, **settings | dict.fromkeys(typed, 7))
+        reading, case = watched(parser, words, ranks, mbs, passes), (settings, ranks, words)
+        assert (reading.baseline.mbs, reading.baseline.gbs) == (mbs, mbs * passes * ranks), case
+        assert words_of(reading, reading.baseline) == words.split(), case
+        assert {1, mbs * passes} <= {layout.mbs for layout in reading.layouts()}, case
+        for layout in reading.layouts():
+            parsed = parser.parse_args(words_of(reading, layout))
+            assert derive(parsed, ranks) == (layout.mbs, mbs * passes / layout.mbs), case
+            assert all(getattr(parsed, name) == mbs for name in decoys), case
+
+
+def test_a_script_that_cannot_accumulate_keeps_its_batch_though_another_value_agrees():
+    reading = watched(parser_of(batch_size=4, shuffle_batch_window=4))
+    assert {layout.mbs for layout in reading.layouts()} == {4}
+    assert "mbs is held at 4: the script cannot accumulate" in said(reading)
+
+
+def test_a_loader_whose_batch_is_split_among_the_ranks_is_a_total():
+    loader = {**LOADER, "batch_size": 8}
+    reading = watched(parser_of(batch_size=8, accum=3), ranks=2, passes=3, loader=loader)
+    assert (reading.baseline.mbs, reading.baseline.gbs) == (4, 24)
+    assert words_of(reading, reading.layouts(mbs=2)[0]) == ["--batch_size", "4", "--accum", "6"]
+
+
+@pytest.mark.parametrize("workers", [0, 7])
+def test_the_plainest_name_for_the_workers_is_taken(workers):
+    parser = parser_of(audio_workers=workers, workers=workers)
+    reading = watched(parser, loader={**LOADER, "num_workers": workers}, data_wait=0.5)
+    assert dict(reading.baseline.own).get("loader_workers", 0) == workers
+    assert words_of(reading, reading.layouts()[-1]) == ["--workers", "16"]
+
+
+@pytest.mark.parametrize("typed", ["--grad_ckpt", "--grad_ckpt true", "--grad_ckpt=true"])
+def test_a_switch_with_an_optional_value_leaves_the_next_flag(typed):
+    switch = {"nargs": "?", "const": True, "default": False, "type": lambda x: x == "true"}
+    parser = parser_of(grad_ckpt=switch, seed=0)
+    reading = watched(parser, f"{typed} --seed 3", recompute=True)
+    parsed = parser.parse_args(words_of(reading, reading.layouts(recompute="none")[0]))
+    assert (parsed.grad_ckpt, parsed.seed) == (False, 3)
+
+
+@pytest.mark.parametrize(
+    ("facts", "line"),
+    [
+        ({}, "compile, by --compile, on GPUs only"),
+        ({"compile": True}, "compile is held: the script compiles already"),
+        ({"compile": True}, "No setting was found for recompute. "),
+        ({"batch_norm": True}, "with --accum, only with --allow mbs, as it has BatchNorm"),
+        ({"parameters": 2000, "trained": 1000}, "trains 1,000 of its 2,000 parameters"),
+        ({"parameters": 2000, "trained": 2000}, "trains 2,000 parameters"),
+        ({"named": {"loader_workers": "--jobs", "zero": "--shard"}}, "loader_workers is held"),
+    ],
+)
+def test_the_first_lines_say_what_will_really_be_tried(facts, line):
+    parser = parser_of(batch_size=4, accum=1, compile={"action": "store_true"})
+    assert line in said(watched(parser, **facts))
