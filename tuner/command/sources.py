@@ -35,7 +35,7 @@ def _module_file(line: CommandLine) -> Path:
     name = line.program.replace(".", "/")
     listed = {**os.environ, **line.env}.get("PYTHONPATH", "").split(os.pathsep)
     installed = Path(line.command[0]).parent.parent.glob("lib/python*/site-packages")
-    folders, ends = ("", *listed, *installed), (".py", "/__main__.py")
+    folders, ends = ("", *listed, *map(str, installed)), (".py", "/__main__.py")
     paths = [Path(folder, name + end) for folder in folders for end in ends]
     return next((path for path in paths if os.access(line.located(str(path)), os.R_OK)), paths[0])
 

@@ -44,7 +44,8 @@ def _see(owner: Any, name: str, note: Callable[[Any, Any], None]) -> None:
 
 
 def _of_argparse(parser: Any, result: Any) -> None:
-    if sys._getframe(2).f_globals["__name__"] != "argparse" and parser.add_help:
+    caller = sys._getframe(2).f_globals.get("__name__")
+    if caller not in ("argparse", "transformers.hf_argparser") and parser.add_help:  # these refuse
         _takes_more.append(True)
     for action in parser._actions:
         flags, value = action.option_strings, getattr(result[0], action.dest, "")
