@@ -3,16 +3,18 @@
 import argparse
 import random
 import shlex
+import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.commands import Reading, write
 from tests.support.jobs import gpu_job
+from tests.support.program import tune
 from tuner.adapters.specs import load_spec
 from tuner.probe.script import parsers
 
-pytestmark = pytest.mark.usefixtures("trainers_files")
+pytestmark = pytest.mark.usefixtures("own_folder")
 LENGTH = 48
 LOADER = {"batch_size": 4, "num_workers": 0, "is_stream": False, "is_plain": True, "place": None}
 
@@ -151,3 +153,26 @@ def test_a_switch_with_an_optional_value_leaves_the_next_flag(typed):
 def test_the_first_lines_say_what_will_really_be_tried(facts, line):
     parser = parser_of(batch_size=4, accum=1, compile={"action": "store_true"})
     assert line in said(watched(parser, **facts))
+
+
+COMPILED = """
+import torch
+from torch.utils.checkpoint import checkpoint
+
+class Model(torch.nn.Sequential):
+    def forward(self, x):
+        return checkpoint(self[0], x, use_reentrant=False).sin().sum()
+
+model = torch.compile(Model(torch.nn.Linear(8, 8)), backend="aot_eager")
+optimizer = torch.optim.SGD(model.parameters(), 0.01)
+for _ in range(40):
+    model(torch.randn(4, 8)).backward()
+    optimizer.step()
+"""
+
+
+@pytest.mark.slow
+def test_recomputation_is_seen_in_a_compiled_model():
+    write({"t.py": COMPILED})
+    done = tune("run", "--gpus", 1, "--device", "cpu", "--dry-run", "--", sys.executable, "t.py")
+    assert "mbs4 gbs4 recompute=full compile (baseline)" in done.stdout
