@@ -27,7 +27,7 @@ def parser_of(**defaults):
     return parser
 
 
-def watched(parser, words="", ranks=1, mbs=4, passes=1, named=None, **facts):
+def watched(parser, words="", ranks=1, mbs=4, passes=1, named=None, env="", **facts):
     """The reading of a script with this parser, in whose first step the probe counted these."""
     write({"train.py": "import torch\n"})
     parsers.parsed.clear()
@@ -35,7 +35,7 @@ def watched(parser, words="", ranks=1, mbs=4, passes=1, named=None, **facts):
     seen = {"recompute": False, "compile": False, "scales_loss": False, "globals": {}}
     seen |= {"ranks": ranks, "shape": [mbs, LENGTH], "passes": passes, "calls": passes}
     seen |= {"parsed": dict(parsers.parsed), **facts}
-    command = shlex.split(f"torchrun --nproc-per-node {ranks} train.py {words}")
+    command = shlex.split(f"{env} torchrun --nproc-per-node {ranks} train.py {words}")
     spec = load_spec(None, command, ranks, of_a_script={"watched": seen, "knobs": named})
     return Reading(gpu_job(spec, ranks, "H100"))
 
@@ -176,3 +176,9 @@ def test_recomputation_is_seen_in_a_compiled_model():
     write({"t.py": COMPILED})
     done = tune("run", "--gpus", 1, "--device", "cpu", "--dry-run", "--", sys.executable, "t.py")
     assert "mbs4 gbs4 recompute=full compile (baseline)" in done.stdout
+
+
+@pytest.mark.parametrize("has_engine", [False, True])
+def test_an_engine_that_did_not_run_is_named(has_engine):
+    reading = watched(parser_of(), env="ACCELERATE_USE_DEEPSPEED=true", has_engine=has_engine)
+    assert ("without the DeepSpeed" in said(reading)) != has_engine

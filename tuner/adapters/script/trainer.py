@@ -13,6 +13,7 @@ from tuner.adapters.overrides import carried
 from tuner.adapters.script.finding import ACCUMULATION, ROLES, WORKERS, Watched, of_interest
 from tuner.command.flags import Flags
 from tuner.command.launch import Launch, Word
+from tuner.command.launchers.accelerate import is_set
 from tuner.command.line import CommandLine, is_python
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob, Value
@@ -204,6 +205,8 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
     if not (job.seen.get("shape") or job.loader):
         batch = "a batch that tune could not count, so its speeds are in steps"
     yield f"{job.line.program} trains {parameters} in {_precision(job)}, on {batch}"
+    if is_set(job.line.env, "ACCELERATE_USE_DEEPSPEED") and not job.seen.get("has_engine"):
+        yield "It ran without the DeepSpeed that its command asks for, as accelerate does on CPU"
     named = {
         role: f"{each.name.rstrip('=')}{f' in {each.where}' * bool(each.library)}"
         for role, each in job.settings.items()

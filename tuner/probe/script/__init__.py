@@ -155,7 +155,9 @@ class _Steps:
         is_joined = distributed.is_available() and distributed.is_initialized()
         facts = {**self._found, **libraries.seen, **job.seen, "passes": self._passes}
         facts["ranks"] = distributed.get_world_size() if is_joined else 1
-        facts.update(parsed=parsers.parsed, globals=self._globals or {})
+        facts.update(
+            parsed=parsers.parsed, globals=self._globals or {}, has_engine=self._has_engine
+        )
         report("job", watched=facts, schedule=libraries.plan())
         sizes = [loader.get("batch_size"), *job.seen.get("shape", ())]
         real = {"mbs": sizes, "loader_workers": [loader.get("num_workers")]}
