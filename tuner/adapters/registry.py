@@ -29,7 +29,8 @@ from tuner.spec.schema import Spec
 _KNOWN = (SwiftMegatron(), Bridge(), Torchtitan(), HuggingFace(), MegatronDeepSpeed(), MegatronLM())
 USERS_TRAINERS = (Template(_KNOWN), *_KNOWN)
 ANY_SCRIPT = Script()  # takes what none of those does
-_RAY_DRIVER = re.compile(r"\bray\.(init|get|remote)\b|\bfrom ray\.train\b")
+# A script that imports Ray only in a function may not use it. If it does, the watch refuses it.
+_RAY_DRIVER = re.compile(r"(?ms)^import ray\b.*\bray\.(init|get|remote)\b|^from ray\.train\b")
 FOR_ANY_MODEL = MegatronLM.kind  # plans a model that the built-in trainer lacks
 
 

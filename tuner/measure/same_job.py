@@ -120,7 +120,8 @@ class Pair:
             return Finding(PARAMETERS, "not compared", "the optimizer does not show them")
         idle, usual = (each["idle"] / each["trained"] for each in (ours, wanted))
         is_exact = self._has_same_weights and self._has_same_samples
-        if idle > usual + (0 if is_exact else _IDLE_BY_CHANCE) and (is_exact or not usual):
+        few = min(1e-4, 64 / wanted["trained"])  # a scalar's gradient may round to exactly 0
+        if idle > usual + (few if is_exact else _IDLE_BY_CHANCE) and (is_exact or not usual):
             why = f"{idle:.1%} of the trained parameters get no gradient, and not {usual:.1%}"
             return Finding(PARAMETERS, "differs", why)
         if (x.mp, x.pp, x.ep) != (y.mp, y.pp, y.ep) and not self._has_same_weights:

@@ -45,7 +45,10 @@ class Ranking:
     @cached_property
     def same_job(self) -> SameJob:
         """Which layouts train the same job."""
-        return SameJob(self.trials, self.baseline, self.losses, self.job.spec.allow)
+        spec = self.job.spec
+        is_fixed = self.baseline and spec.knobs.mbs == (self.baseline.mbs,)  # so it needs no hold
+        allow = (*spec.allow, "mbs") if is_fixed else spec.allow
+        return SameJob(self.trials, self.baseline, self.losses, allow)
 
     @cached_property
     def runs(self) -> list[Run]:

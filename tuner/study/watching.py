@@ -57,7 +57,8 @@ def watch(job: Job, most_s: float, gang: Gang) -> Watch:
         what = f"{program} failed in its first launch, which is your own command: {result.cause}"
         raise InputError("\n  ".join([what, *(line[:200] for line in last)]))
     wait = (timed.data_wait_s or 0) / statistics.median(timed.steps_s)
-    return Watch({**facts, "data_wait": wait}, result, logs)
+    trained = dict(result.fingerprint.sums if result.fingerprint else ()).get("trained", 0)
+    return Watch({**facts, "data_wait": wait, "trained": round(trained)}, result, logs)
 
 
 class AfterAWatch:

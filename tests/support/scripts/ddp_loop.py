@@ -1,4 +1,5 @@
 import argparse
+import os
 
 import torch
 from torch.utils.data import DataLoader, DistributedSampler
@@ -19,4 +20,5 @@ for n, x in enumerate(DataLoader(ROWS, args.batch_size, sampler=DistributedSampl
         optimizer.zero_grad()
 if torch.distributed.get_rank() == 0:
     torch.save(model.state_dict(), "weights.pt")
-torch.distributed.destroy_process_group()
+torch.distributed.barrier()
+os._exit(0)  # gloo may abort as Python shuts down

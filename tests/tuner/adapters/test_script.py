@@ -12,6 +12,7 @@ from tests.support.commands import Reading, write
 from tests.support.jobs import gpu_job
 from tests.support.program import tune
 from tuner.adapters.specs import load_spec
+from tuner.errors import InputError
 from tuner.probe.script import parsers
 
 pytestmark = pytest.mark.usefixtures("own_folder")
@@ -36,7 +37,7 @@ def watched(parser, words="", ranks=1, mbs=4, passes=1, named=None, env="", **fa
     seen |= {"ranks": ranks, "shape": [mbs, LENGTH], "passes": passes, "calls": passes}
     seen |= {"parsed": dict(parsers.parsed), **facts}
     command = shlex.split(f"{env} torchrun --nproc-per-node {ranks} train.py {words}")
-    spec = load_spec(None, command, ranks, of_a_script={"watched": seen, "knobs": named})
+    spec = load_spec(None, command, ranks, named=named, watched=seen)
     return Reading(gpu_job(spec, ranks, "H100"))
 
 
@@ -71,6 +72,13 @@ CONVENTIONS = {
     "stated": (
         lambda m, a, r: {"batch_size": m * a * r, "micro_batch_size": m},
         lambda x, r: (x.micro_batch_size, x.batch_size / r / x.micro_batch_size),
+    ),
+    "stated in a section": (
+        lambda m, a, r: {"train.batch_size": m * a * r, "train.micro_batch_size": m},
+        lambda x, r: (
+            m := vars(x)["train.micro_batch_size"],
+            vars(x)["train.batch_size"] / r / m,
+        ),
     ),
     "stated by name": (
         lambda m, a, r: {"global_batch_size": m * a * r, "batch_size": m},
@@ -182,3 +190,11 @@ def test_recomputation_is_seen_in_a_compiled_model():
 def test_an_engine_that_did_not_run_is_named(has_engine):
     reading = watched(parser_of(), env="ACCELERATE_USE_DEEPSPEED=true", has_engine=has_engine)
     assert ("without the DeepSpeed" in said(reading)) != has_engine
+
+
+def test_a_script_that_splits_its_sequences_is_refused_and_not_misread():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--sequence_parallel_size", type=int, default=1)
+    assert watched(parser, ranks=2).baseline.gbs == 8
+    with pytest.raises(InputError, match="under sequence_parallel_size"):
+        watched(parser, "--sequence_parallel_size 2", ranks=2)

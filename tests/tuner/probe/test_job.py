@@ -89,6 +89,8 @@ def study_of(setup="", each="pass"):
     return study_on_ranks(assumed_job(Request(spec=spec, gpus=1, device="cpu", sampler="grid")))
 
 
+AUTOCAST = """model.forward = torch.autocast("cpu")(model.forward)
+forward = torch.compile(model, backend="aot_eager", fullgraph=True)"""
 WHOLE = "gradient (all of one step's"
 
 
@@ -102,8 +104,13 @@ WHOLE = "gradient (all of one step's"
         ("scaler = torch.amp.GradScaler('cpu')", "loss *= 1e38 if step < size // 8 else 1", "16 s"),
         ("forward = lambda x: model(x + torch.randn(()))", "pass", "draws other samples or noise"),
         ("", "loss = loss * (3 * torch.rand(())).exp()", "Not compared: the gradient, as rounding"),
+        ("model(data[:size]).sum().backward(); optimizers[0].zero_grad()", "pass", WHOLE),
+        ("torch.nn.Linear(8, 1, device='meta')(data[:size].to('meta')).sum()", "pass", WHOLE),
     ],
-    ids=["plain", "two optimizers", "compiled", "skipped steps", "noisy inputs", "a noisy loss"],
+    ids=[
+        *("plain", "two optimizers", "compiled", "skipped steps", "noisy inputs", "a noisy loss"),
+        *("a dry run", "a pass that counts flops"),
+    ],
 )
 def test_an_honest_loop_wins(own_folder, setup, each, said):
     ranking = study_of(setup, each)
@@ -123,3 +130,13 @@ def test_a_loop_that_changes_its_job_keeps_its_micro_batch(own_folder, setup, ea
     ranking = study_of(setup, each)
     assert ranking.best.layout.mbs == 4
     assert why in ranking.same_job.holds[0].why
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("setup", "rounding"), [(AUTOCAST, 2**-8), ("unused = torch.autocast('cpu')", 2**-24)]
+)
+def test_the_precision_is_that_which_a_step_really_uses(own_folder, setup, rounding):
+    ranking = study_of(setup)
+    assert {trial.fingerprint.rounding for trial in ranking.trials} == {rounding}
+    assert WHOLE in on_the_job(ranking, ranking.best)

@@ -165,3 +165,8 @@ def test_a_template_with_no_optimizer_is_told_that_its_batch_is_not_verified():
     ranking = run_search(job, script, with_terms=True)[0]
     assert ranking.best.layout.mbs == 2
     assert "# Job:      its batch is not verified" in launch_script(ranking, ranking.best)
+
+
+def test_a_scalar_whose_gradient_rounds_to_zero_is_no_other_job():
+    ranking = studied(lambda layout: sums(trained=50_000, idle=20_000 + (layout.mbs > 1)))
+    assert ranking.best.layout.mbs == 4

@@ -19,7 +19,7 @@ ACCUMULATION, WORKERS = "accumulation", "loader_workers"
 _NAMES = {
     "mbs": r"batch(?!es|.?norm)|(^|[._-])m?bs$",
     ACCUMULATION: r"accum|(^|[._-])(gas|ga|grad.acc(.steps)?)$|update.freq"
-    r"|(num|n).micro|micro.steps",
+    r"|(^|[._-])(num|n).micro|micro.steps",
     WORKERS: r"workers",
     "recompute": r"(grad(ient)?|act(ivation)?s?|use).(checkpoint|ckpt)|recompute|checkpoint.act",
     "compile": r"(^|[._-])(torch.?|use.|no.|disable.)?compile(.enabled?|.model)?$",
@@ -28,6 +28,7 @@ _NAMES = {
 }
 ROLES = tuple(_NAMES)
 _NOT_OF_TRAINING = r"(^|[._-])(eval|val|valid|validation|test|infer\w*|preproc\w*|sample)([._-]|$)"
+_SPLITS = r"(pipeline|context|sequence).(model.)?parallel(.size|.degree)?$|(^|\.)(pp|cp)(.size)?$"
 _OF_A_RANK = r"micro|device|local|rank|gpu|mbs"
 _OF_A_STEP = r"global|total|effective"
 _IN_CODE = {  # each library's name for a setting, and what its line in the script has
@@ -78,6 +79,12 @@ class Watched:
         """The ranks that share a sample, as its settings say."""
         sizes = (value for _, value in self._candidates("mp"))
         return next((size for size in sizes if size > 0 and self.seen["ranks"] % size == 0), 1)
+
+    @property
+    def other_split(self) -> str | None:
+        """The setting by which it splits its layers or its sequences over ranks, if it does."""
+        names = (k for k, own in self._parsed.items() if own["value"] > 1 and re.search(_SPLITS, k))
+        return next(names, None)
 
     @property
     def dp(self) -> int:
@@ -198,7 +205,8 @@ class Watched:
             names = [name for name in self._parsed if _plain(named) in spelled[name]]
         else:
             names = [name for name in self._parsed if _suggests(name, role)]
-        names.sort(key=len)  # a longer name is of some part, such as `probe_workers`
+        # A deeper or a longer name is of some part, such as `optim.compile` or `probe_workers`.
+        names.sort(key=lambda name: (name.count("."), len(name)))
         names.sort(key=lambda x: (not re.search(_OF_A_RANK, x), bool(re.search(_OF_A_STEP, x))))
         is_switch = role in ("recompute", "compile")
         values = ((name, self._parsed[name]["value"]) for name in names)

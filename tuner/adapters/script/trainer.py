@@ -75,6 +75,10 @@ class Script(Trainer):
                 f"{gpus}. Give --gpus {ranks}, or the command that starts it on {gpus}."
             )
         job = Watched(line, line.named)
+        if name := job.other_split:
+            raise InputError(
+                f"tune cannot count a script's batch under {name}. Instead, {_TEMPLATE}."
+            )
         values, knobs = _values(job), _knobs(job)
         settings = {
             k: v for k, v in job.settings.items() if k in (ACCUMULATION, *map(_name, knobs))

@@ -17,7 +17,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from typing import Any
 
-from .. import after_import, report
+from .. import after_import, before, report
 from . import batch, optimizers
 from .sketch import perturb
 
@@ -69,7 +69,7 @@ class _Watch:
         self._torch = torch
         torch.manual_seed(_SEED + int(os.environ.get("RANK", 0)))
         _after(torch.optim.Optimizer, "__init__", self._note_optimizer)
-        _after(torch.autocast, "__init__", self._note_autocast)
+        _after(torch.autocast, "__enter__", self._note_autocast)
         _after(getattr(torch.amp, "GradScaler", torch.cuda.amp.GradScaler), "update", self._skipped)
 
     def patch_deepspeed(self, module: Any) -> None:
@@ -90,10 +90,14 @@ class _Watch:
             self._stop_waiting = hook.remove
             step = self._torch.compiler.disable(self._before_a_step)
             sys.modules["torch.optim.optimizer"].register_optimizer_step_pre_hook(step)
+            before(self._torch.optim.Optimizer, "zero_grad", self._discard)
         self._optimizers.append(weakref.ref(optimizer))
 
     def _note_autocast(self, autocast: Any) -> None:
-        if getattr(autocast, "_enabled", False):
+        # Traced code must stay as it is. The compiler enters an autocast for real as it traces.
+        if getattr(self._torch.compiler, "is_dynamo_compiling", bool)():
+            return
+        if getattr(autocast, "_enabled", False) and self._torch.is_grad_enabled():
             self._note_type(autocast.fast_dtype)
 
     def _note_type(self, dtype: Any) -> None:
@@ -104,12 +108,20 @@ class _Watch:
         """Counts an update of the loss scale. Those before the first step follow skipped ones."""
         self._skips += 1
 
+    def _discard(self, optimizer: Any, *_: Any, **__: Any) -> None:
+        """A finite gradient that is cleared before any step came from a dry run, and no batch."""
+        if self._stepper is None and self._batch and not (self._has_engine or self._is_over):
+            found = (grad for _, grad, _ in optimizers.torchs_parameters(optimizer.param_groups))
+            own = [x.to_local() if hasattr(x, "to_local") else x for x in found if x is not None]
+            if 0 < sum(float(each.float().norm()) for each in own) < math.inf:
+                self._batch.clear()
+
     def _on_forward(self, model: Any, _: Any) -> None:
         """Begins at the first module that trains, which is the outermost."""
         torch = self._torch
         if torch.compiler.is_compiling() or not torch.is_grad_enabled():
             return
-        if any(each.requires_grad for each in model.parameters()):
+        if any(each.requires_grad and not each.is_meta for each in model.parameters()):
             self._stop_waiting()
             self._has_begun = True
             self._try(self._begin, model)
@@ -124,10 +136,14 @@ class _Watch:
             self._turn_off_dropout(module)
         self._note_precision(model)
         unique = {id(x): x for module in modules for x in module.parameters(recurse=False)}.values()
-        seen["parameters"] = sum(getattr(each, "ds_numel", each.numel()) for each in unique)
+        groups = (group for ref in self._optimizers for group in getattr(ref(), "param_groups", ()))
+        own = {*map(id, model.parameters()), *(id(x) for each in groups for x in each["params"])}
+        # A script may hold copies of its model, which it does not train.
+        seen["parameters"] = sum(getattr(x, "ds_numel", x.numel()) for x in unique if id(x) in own)
         norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         if any(isinstance(x, (*norms, torch.nn.SyncBatchNorm)) and x.training for x in modules):
             report("job", neighbours="BatchNorm")
+            seen["batch_norm"] = True
         if checks["perturbs"]:
             for parameter in unique:
                 perturb(parameter, max(self._rounding, _LEAST_ERROR))

@@ -122,7 +122,9 @@ class _Steps:
 
     def _exit(self, optimizer: Any, *_: Any) -> None:
         self._depth -= 1
-        if not (self._depth or self._has_engine):
+        # torch's checkpoints fill an optimizer's state by a step with no gradient and no rate.
+        is_idle = not (self._clock or any(each.get("lr", 1) for each in optimizer.param_groups))
+        if not (self._depth or self._has_engine or is_idle):
             self._has_stepped = True
             self._end_step(optimizer, is_skipped=False)
 

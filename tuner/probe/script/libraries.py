@@ -21,6 +21,7 @@ _fitting: list[Any] = []  # Lightning's Trainer
 def install() -> None:
     """Registers the patches."""
     after_import("torch.utils.data", lambda m: _patch_loader(m.DataLoader))
+    after_import("torchdata.stateful_dataloader", lambda m: _patch_loader(m.StatefulDataLoader))
     after_import("accelerate.accelerator", _patch_accelerate)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(
