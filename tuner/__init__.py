@@ -9,20 +9,24 @@ from tuner.errors import InputError, TuneError
 
 if TYPE_CHECKING:
     from tuner.api.planning import Plan, Prediction, plan
+    from tuner.api.profiling import Finding, Profile, profile
     from tuner.api.study import NoWinnerError, Study, Trial, load, run
 
 __version__ = "0.1.0"
 __all__ = [
+    "Finding",
     "InputError",
     "NoWinnerError",
     "Plan",
     "Prediction",
+    "Profile",
     "Study",
     "Trial",
     "TuneError",
     "__version__",
     "load",
     "plan",
+    "profile",
     "run",
 ]
 
@@ -33,7 +37,10 @@ def __getattr__(name: str) -> object:
 
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = "planning" if name in ("Plan", "Prediction", "plan") else "study"
+    homes = dict.fromkeys(("Plan", "Prediction", "plan"), "planning")
+    module = (homes | dict.fromkeys(("Finding", "Profile", "profile"), "profiling")).get(
+        name, "study"
+    )
     return getattr(import_module(f"tuner.api.{module}"), name)
 
 

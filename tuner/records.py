@@ -187,6 +187,32 @@ class Fingerprint:
 
 
 @dataclass(frozen=True)
+class Bottleneck:
+    """A cause of slowness that a profile shows."""
+
+    cause: str
+    share: float  # of the step, which is the most that a fix could save
+    evidence: str
+    kind: str = ""  # where a cause has several fixes
+
+    @property
+    def speedup(self) -> float:
+        """The most that a fix could gain."""
+        return 1 / max(0.01, 1 - self.share)
+
+
+@dataclass(frozen=True)
+class StepProfile:
+    """Where a step's time goes, as the mean over the ranks."""
+
+    step_s: float
+    shares: tuple[tuple[str, float], ...]  # they add up to 1
+    bottlenecks: tuple[Bottleneck, ...] = ()  # the largest first
+    spare_workers: int = 0  # the further loader workers that each rank's share of memory holds
+    problem: str | None = None  # why there is no trace, so that only the timers' causes are known
+
+
+@dataclass(frozen=True)
 class Checks:
     """What the probe is to do in a launch, beside taking its fingerprint."""
 
@@ -214,6 +240,7 @@ class Result:
     fingerprint: Fingerprint | None = None  # None if the probe saw no optimizer
     worst_case: str | None = None  # the one on which it ran out of memory
     is_settled: bool = False  # its layout gets no other try, whatever the outcome's policy
+    profile: StepProfile | None = None
 
     @property
     def retry(self) -> str:

@@ -70,7 +70,8 @@ class LaunchContext:
     def steps(self) -> int:
         """The most steps that a trial runs. The tuner ends it sooner if it can."""
         limits, skipped = self.job.spec.trial, (self.job.precision == "fp16") * _SKIPPED_STEPS
-        timed = limits.most_steps * (2 if self.short_counts else 1)
+        # Short steps come in pairs, and whole ones may be followed by a trace.
+        timed = limits.most_steps * (2 if self.short_counts or not limits.max_steps else 1)
         # Every layout is told the same number, as a schedule may follow from it.
         compiling = _COMPILE_STEPS * any(getattr(self.job.spec.knobs, COMPILE.name, None) or ())
         return max(warmup_steps(self.job.spec, self.layout), compiling) + timed + skipped

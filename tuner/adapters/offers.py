@@ -5,7 +5,7 @@ from typing import Any, Literal, NamedTuple
 
 from tuner.adapters.base import Description
 from tuner.knobs.knob import Knob, Value
-from tuner.knobs.switches import OF_EXPERTS, SWITCHES
+from tuner.knobs.switches import OF_EXPERTS, OFFLOAD, SWITCHES
 
 Scope = Literal["all", "cpu", "none"]  # `cpu` leaves out the switches that need a GPU
 
@@ -41,7 +41,9 @@ def offer_of(
             offer.on[name] = own
         # The user's optimisations are kept, and not tried without.
         others = found.knobs.get(knob, () if knob in SWITCHES else knob.values)
-        if own is not True and knob.is_searched and others:
+        if own is True and knob is OFFLOAD:  # which is no optimisation, but buys memory
+            offer.offered[name] = knob.values
+        elif own is not True and knob.is_searched and others:
             offer.offered[name] = tuple(v for v in knob.values if v == own or v in others)
         is_left_out = scope == "none" or (scope == "cpu" and knob.needs_gpu)
         offer.values[name] = (own,) if is_left_out else offer.offered.get(name, (own,))

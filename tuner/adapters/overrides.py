@@ -26,7 +26,7 @@ _patches = {}
 
 def carried(values: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
     """The launch's file for these values, by library and name; none if there are no values."""
-    if not any(values.values()):
+    if not (values := {library: own for library, own in values.items() if own}):
         return {}
     calls = ["sys.meta_path.insert(0, _Finder())"]
     for library, own in values.items():
@@ -39,6 +39,7 @@ def carried(values: Mapping[str, Mapping[str, Any]]) -> dict[str, str]:
 @cache
 def _functions(*libraries: str) -> list[str]:
     own = [getattr(overrides, f"set_in_{library}") for library in libraries]
-    own += [overrides.rebuilt] * (libraries != ("transformers",))
+    sources = [inspect.getsource(each) for each in own]
+    used = [x for x in (overrides.rebuilt, probe.before) if f"{x.__name__}(" in "".join(sources)]
     common = (probe.run_next_sitecustomize, probe.after_import, probe._Finder)
-    return [inspect.getsource(each) for each in (*own, *common)]
+    return [*sources, *map(inspect.getsource, (*used, *common))]

@@ -7,7 +7,7 @@ from tuner.adapters.registry import problem_of, trainer_of
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZERO, Layout
-from tuner.knobs.switches import OVERLAP_GRAD_REDUCE
+from tuner.knobs.switches import OVERLAP_GRAD_REDUCE, SWITCHES_BY_NAME
 from tuner.space.enumeration import completed
 from tuner.spec.schema import Spec
 
@@ -27,7 +27,10 @@ def allowing(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
     if not (words := [word for name in (*spec.allow, *names) for word in name.split(",")]):
         return spec
     knobs = [knob.name for knob in problem_of(spec, gpus, gpus).knobs]
-    return spec.model_copy(update={"allow": tuple(sorted(_among(knobs, words, "--allow")))})
+    allowed, offered = sorted(_among(knobs, words, "--allow")), spec.command.offered
+    opened = {k: offered[k] for k in allowed if k in offered and SWITCHES_BY_NAME[k].is_lossy}
+    changes = {"allow": tuple(allowed), "knobs": spec.knobs.model_copy(update=opened)}
+    return spec.model_copy(update=changes)
 
 
 def _among(knobs: Collection[str], names: Sequence[str], option: str) -> set[str]:

@@ -25,6 +25,7 @@ from tuner.command.line import CommandLine, parse_command
 from tuner.command.secrets import NOT_STORED, REFERENCE
 from tuner.errors import InputError
 from tuner.knobs.switches import SWITCHES_BY_NAME
+from tuner.profile.settings import slow_settings
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
 from tuner.spec.fields import split_words
@@ -223,7 +224,7 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
         found.append(f"This study began before tune searched {names}. A new --study does")
     if spec.model and spec.model.rough:
         found.append("The model is of a family that tune does not know, so predictions are rough")
-    found += spec.command.notices
+    found += [*spec.command.notices, *slow_settings(spec, gpus)]
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
 

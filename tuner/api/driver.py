@@ -1,4 +1,4 @@
-"""Runs a search for a Python caller, in a process of its own.
+"""Runs a search or a profile for a Python caller, in a process of its own.
 
 A driver takes over Ray, signals and variables, for the life of its process. Apart, it leaves the
 caller's alone, so it can be called from any thread, more than once, and beside another Ray.
@@ -16,15 +16,14 @@ from contextlib import suppress
 from functools import partial
 from multiprocessing.connection import Connection
 from pathlib import Path
+from typing import Any
 
-from tuner.api.options import ResumeOptions, RunOptions
+from tuner.api.options import ProfileOptions, ResumeOptions, RunOptions
 from tuner.errors import InputError, Notify, TuneError
 
 
-def search_apart(
-    options: ResumeOptions, folder: Path | None, notify: Notify
-) -> tuple[Path, str | None]:
-    """Returns the study's folder, and why it has no winner if so. `folder` is one to resume.
+def apart(options: ResumeOptions | ProfileOptions, folder: Path | None, notify: Notify) -> Any:
+    """Returns a profile, or a study's folder and why it has no winner. `folder` is one to resume.
 
     If this is interrupted or the caller dies, the driver saves the study and ends.
     """
@@ -55,15 +54,16 @@ def search_apart(
     return message
 
 
-def _received(channel: Connection) -> str | Exception | tuple[Path, str | None] | None:
+def _received(channel: Connection) -> object:
     with suppress(EOFError, ConnectionError):
-        return channel.recv()  # type: ignore[no-any-return]
+        return channel.recv()
     return None
 
 
 def _serve(channel: Connection, began: float) -> None:
     """Runs the search that the caller sends. Sends each line of progress, and then the end."""
     from tuner.api.loading import request_of, reread, resumed
+    from tuner.api.profiling import profile_of
     from tuner.search.running import Event, TrialEnded, TrialStarted
     from tuner.store.folder import StudyFolder
     from tuner.study.judging import judged
@@ -97,13 +97,16 @@ def _serve(channel: Connection, began: float) -> None:
     end: object
     again = None
     try:
-        if isinstance(options, RunOptions):
-            request, folder = request_of(options, send)
-            request = judged(request, send)
-            again = partial(reread, options, request)
+        if isinstance(options, ProfileOptions):
+            end = profile_of(options, send)
         else:
-            request = resumed(folder := StudyFolder(path), options)
-        end = folder.path, run_study(request, folder, emit, began, again).failure
+            if isinstance(options, RunOptions):
+                request, folder = request_of(options, send)
+                request = judged(request, send)
+                again = partial(reread, options, request)
+            else:
+                request = resumed(folder := StudyFolder(path), options)
+            end = folder.path, run_study(request, folder, emit, began, again).failure
     except KeyboardInterrupt:
         end = TuneError("the study was interrupted. Every finished trial is saved; run it again.")
     except TuneError as error:  # a subclass may hold what only this process can load

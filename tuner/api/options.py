@@ -233,6 +233,24 @@ class PlanOptions(JobOptions):
     )
 
 
+class ProfileOptions(Options):
+    """The options of `tune profile`."""
+
+    traces: tuple[Path, ...] = ARGUMENTS.repeated(
+        "[TRACE]... [-- COMMAND]",
+        "Each TRACE is one rank's file from torch.profiler, or a folder of them. COMMAND is your "
+        "own training command. Give one or the other.",
+    )
+    command: tuple[str, ...] = COMMAND
+    gpus: int | None = JOB.count("Give the number of devices that COMMAND trains on.", _MOST_GPUS)
+    no_sandbox: bool = JobOptions.no_sandbox
+    address: str | None = RunOptions.address
+    device: Literal["cuda", "cpu"] = RunOptions.device
+    gpus_per_node: int | None = CLUSTER.count(
+        "Run this many ranks on every node. Default: as many as fit."
+    )
+
+
 class ExportOptions(Options):
     """The options of `tune export`."""
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from tuner.api import outputs
-from tuner.api.driver import search_apart
+from tuner.api.driver import apart
 from tuner.api.loading import keeping_variables
 from tuner.api.options import ExportOptions, ReportOptions, ResumeOptions, RunOptions, shown_by
 from tuner.errors import Notify, TuneError
@@ -116,7 +116,7 @@ def load(folder: PathLike) -> Study:
 
 
 def _searched(options: ResumeOptions, folder: Path | None, progress: Notify | bool | None) -> Study:
-    folder, failure = search_apart(options, folder, shown_by(progress))
+    folder, failure = apart(options, folder, shown_by(progress))
     if failure:
         raise NoWinnerError(failure, Study(folder))
     return Study(folder)

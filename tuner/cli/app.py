@@ -13,6 +13,7 @@ import tuner
 from tuner.cli.commands.doctor import doctor
 from tuner.cli.commands.imports import compare, diagnose, import_
 from tuner.cli.commands.planning import plan, predict, replay
+from tuner.cli.commands.profile import profile
 from tuner.cli.commands.search import init, rerun, resume, run
 from tuner.cli.commands.study import export, report, status
 from tuner.cli.commands.submit import Submit, submit
@@ -27,7 +28,7 @@ _COMMANDS: dict[str, tuple[Callable[..., None], ...]] = {
     "Use the result": (status, export, report),
     "Predict, with no GPU": (plan, predict, replay),
     "Read and compare other runs": (import_, compare, rerun),
-    "Find a fault": (doctor, diagnose),
+    "Find a fault": (profile, doctor, diagnose),
 }
 
 app = typer.Typer(

@@ -87,7 +87,7 @@ class TakesCommand(GroupedOptions):
 
         An error gains a hint: what a missing option is, or that a command lacks its `--`.
         """
-        takes_one = self.name in ("run", "init", "export", "submit", "rerun", "plan")
+        takes_one = self.name in ("run", "init", "export", "submit", "rerun", "plan", "profile")
         if "--" in args and takes_one:
             place = args.index("--")
             args, ctx.meta["command"] = args[:place], args[place + 1 :]

@@ -11,7 +11,7 @@ from typing import Self, TypeVar
 
 from tuner.command.launch import Launch
 from tuner.dispatch.node.agent import Agent, Node
-from tuner.dispatch.node.messages import Finished, Lost, NodeMessage, NodeTask
+from tuner.dispatch.node.messages import Finished, Lost, NodeMessage, NodeTask, TraceSteps
 from tuner.errors import InputError
 
 STOP_TIMEOUT_S = 10.0
@@ -116,6 +116,10 @@ class Gang:
         """Waits briefly, and returns the running nodes' new messages."""
         nodes = sorted(self._busy)
         return self._received(nodes, self._call(dict.fromkeys(nodes, Agent.poll)))
+
+    def trace_steps(self) -> None:
+        """Asks the running ranks for a trace. A node that is lost shows at the next poll."""
+        self._call(dict.fromkeys(sorted(self._busy), partial(Agent.send, message=TraceSteps())))
 
     def stop(self) -> Iterator[NodeMessage]:
         """Ends the ranks on every node, and yields their last messages.

@@ -70,6 +70,8 @@ class Knob:
     time_sd: float = 0.05
     memory_sd: float = 0.05
     start_s: float = 0  # what turning it on is assumed to add to a launch
+    # The findings, by their kind or else their cause, for which it is tried. It then waits for one.
+    cures: tuple[str, ...] = ()
     words: str | None = None  # a regular expression for its names in a trainer's errors
 
     @property

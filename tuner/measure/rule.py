@@ -119,9 +119,7 @@ class Rule:
         run, found = Run.of(trial), trial.measurement
         assert found is not None
         stepped_s, start_s = sum(run.times_s[1:]), run.start_s
-        rivals = [x for x in self.contenders[:_MOST_WEIGHED] if x != run.layout]
-        now = replace(self, runs=[*self.runs, _as_the_last(run, self.runs)])
-        now = replace(now, contenders=sorted([run.layout, *rivals], key=now.speeds.mean)[::-1])
+        now = self._with(run)
         is_leader = now.contenders[0] == run.layout
         # Steps are cheap beside a second start. A young launch may be in a flat warm-up, and all
         # later layouts are compared with the leader.
@@ -136,6 +134,19 @@ class Rule:
         added = 1 / (variance / 2 + SPREADS**2) - 1 / (variance + SPREADS**2)
         option = Option(now._gain(run.layout, 1 / added), stepped_s)
         return not replace(self.price, usual_s=self.price.usual_s or start_s).refuses(option)
+
+    def profiles(self, trial: Trial) -> bool:
+        """True if a launch that has been timed leads, or is the baseline, and has no profile."""
+        run = Run.of(trial)
+        own = (each.trial.result for each in self.runs if each.layout == run.layout)
+        is_wanted = run.layout in (self.baseline, self._with(run).contenders[0])
+        return is_wanted and not any(each and each.profile for each in own)
+
+    def _with(self, run: Run) -> "Rule":
+        """The rule as it would be with a running launch among its runs."""
+        rivals = [x for x in self.contenders[:_MOST_WEIGHED] if x != run.layout]
+        now = replace(self, runs=[*self.runs, _as_the_last(run, self.runs)])
+        return replace(now, contenders=sorted([run.layout, *rivals], key=now.speeds.mean)[::-1])
 
     def terms(self, option: Option, left_s: float, is_whole: bool, added_s: float) -> Terms | None:
         """How a new layout is to run, or None if it does not fit in `left_s` seconds.

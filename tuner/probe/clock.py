@@ -8,6 +8,7 @@ from collections import deque
 from typing import Any
 
 from . import report
+from .profile.stalls import spent_s
 
 _BETWEEN_S = 0.1  # quick steps are reported together, or that would slow them
 
@@ -23,12 +24,14 @@ class StepClock:
         self._cuda = sys.modules["torch"].cuda if on_gpu else None
         self._reported = self._mark()  # the end of the last step that was reported
         self._waiting: deque[tuple[Any, dict[str, Any]]] = deque()
-        self._due_at = 0.0
+        self._due_at, self._waited_s = 0.0, spent_s["data"]
 
     def end_step(self, **record: Any) -> None:
         """Ends a step. The values of its report may be tensors of one element."""
         # The copies are queued before the event, so they have arrived once it has completed.
         record = {name: _copy_to_host(value) for name, value in record.items()}
+        if waited_s := spent_s["data"]:
+            record["data_wait_s"], self._waited_s = waited_s - self._waited_s, waited_s
         if self._cuda:
             record["mem_alloc_mib"] = self._cuda.max_memory_allocated() / 2**20
             record["mem_reserved_mib"] = self._cuda.max_memory_reserved() / 2**20

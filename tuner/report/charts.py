@@ -15,6 +15,7 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import CORE, Layout
+from tuner.profile.findings import PARTS
 from tuner.records import Measurement, Trial
 from tuner.report.figures import (
     BLUE,
@@ -223,12 +224,37 @@ def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:
     return Chart("Trials against the prediction", caption, figure.update_layout(showlegend=True))
 
 
+def _profile_chart(ranking: Ranking, best: Trial) -> Chart | None:
+    """Charts the user's step and the best one's side by side, as their profiles measured them."""
+    layouts = {"best": best.layout.effective()}
+    layouts |= (
+        {"yours": ranking.baseline} if ranking.baseline not in (None, *layouts.values()) else {}
+    )
+    profiles = {
+        name: found for name, x in layouts.items() if x and (found := ranking.profile_of(x))
+    }
+    if "best" not in profiles:
+        return None
+    figure = figure_of("measured s", "")
+    for part, color in zip(PARTS, (BLUE, VIOLET, GOLD, RED, GREY), strict=True):
+        sizes = [dict(each.shares)[part] * each.step_s for each in profiles.values()]
+        figure.add_bar(x=sizes, y=list(profiles), name=part, orientation="h", marker_color=color)
+    figure.update_layout(barmode="stack", showlegend=True, legend_traceorder="normal")
+    caption = " ".join(
+        f"{name.capitalize()}: {', '.join(x.cause for x in each.bottlenecks) or 'no finding'}."
+        for name, each in reversed(profiles.items())
+    )
+    return Chart("Where a step's time goes", f"Measured. {caption}", figure)
+
+
 def _breakdown_charts(ranking: Ranking, best: Trial) -> Iterator[Chart]:
-    """Yields the predicted breakdowns of the best layout's step time and memory."""
-    forecast = forecast_of(ranking.job, [best.layout])
+    """Yields the best layout's step time and memory by part: measured, or else predicted."""
+    forecast, measured = forecast_of(ranking.job, [best.layout]), _profile_chart(ranking, best)
+    yield from filter(None, [measured])
     if forecast is None:
         return
-    for title, unit, parts in (("time", "s", forecast.timing), ("memory", "MiB", forecast.tensors)):
+    kinds = (("time", "s", forecast.timing), ("memory", "MiB", forecast.tensors))
+    for title, unit, parts in kinds[bool(measured) :]:
         sizes = sorted((float(part[0]), name.replace("_", " ")) for name, part in parts.items())
         sizes = [(size, name) for size, name in sizes if size > parts.total[0] / 1000]
         bars = go.Bar(

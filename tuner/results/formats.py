@@ -7,6 +7,7 @@ from typing import Any
 
 from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
+from tuner.profile.fixes import described
 from tuner.records import Ending, Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback
@@ -41,6 +42,7 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "data_wait_s": measurement and measurement.data_wait_s,
             "sustained_s": measurement and measurement.sustained_s,
             "real_tokens_per_s": measurement and measurement.real_tokens_per_s,
+            "profile": result and result.profile and described(result.profile),
             "steps": [asdict(step) for step in result.steps] if result else [],
             "cause": result and result.cause,
             "log": str(log) if (log := folder.log_of(trial)) else None,

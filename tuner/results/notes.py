@@ -6,7 +6,9 @@ The baseline is the user's present layout. Each `on_...` function returns the te
 from collections import Counter
 
 from tuner.adapters.registry import problem_of_job, trainer_of
+from tuner.knobs.levers import BF16
 from tuner.knobs.switches import SWITCHES
+from tuner.profile.fixes import fix_for
 from tuner.records import Outcome, Trial
 from tuner.results.ranking import Ranking
 from tuner.results.sameness import on_a_hold, warnings_on_the_job
@@ -15,6 +17,7 @@ from tuner.spec.schema import Spec
 from tuner.spec.units import counted
 
 _STARVED = 0.1  # the share of a step spent waiting for data that earns a note
+_LIMITS = 2  # the largest findings that are named
 _LISTED = 5  # the most barred layouts that are named
 
 
@@ -237,12 +240,24 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
             )
         elif each is ranking.leader and each not in tied:
             found.append(f"{passed_over} a finished study keeps the winner that it named.")
-    figures = ranking.figures_of(verdict.winner.trial)
-    if (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
+    found += _on_its_limits(ranking, verdict.winner.trial)
+    return found + on_routing(ranking.job.spec) + on_the_evidence(ranking, verdict)
+
+
+def _on_its_limits(ranking: Ranking, best: Trial) -> list[str]:
+    """Says what still slows the winner, and what a change of the job was measured to gain."""
+    found, profile, figures = [], ranking.profile_of(best.layout), ranking.figures_of(best)
+    for each in profile.bottlenecks[:_LIMITS] if profile else ():
+        found.append(f"It is limited by {each.cause}: {each.evidence}. {fix_for(each)}")
+    if not profile and (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
         )
-    return found + on_routing(ranking.job.spec) + on_the_evidence(ranking, verdict)
+    for each in [x for x in ranking.ranked if x.key[BF16] and not best.layout[BF16]][:1]:
+        gain = ranking.speedup_of(each.key)
+        if gain and ranking.speed_of(each.key) > (1 + CLOSE) * ranking.speed_of(best.layout):
+            found.append(f"bf16 would make this {gain:.1f}x: add `--allow bf16`.")
+    return found
 
 
 def advice(ranking: Ranking, untried: int) -> list[str]:

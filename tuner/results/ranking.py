@@ -10,7 +10,7 @@ from tuner.adapters.registry import problem_of_job
 from tuner.knobs.layout import Layout
 from tuner.measure.rule import Price, Rule
 from tuner.measure.speeds import Run, Speeds
-from tuner.records import Ending, Measurement, Outcome, Result, Trial
+from tuner.records import Ending, Measurement, Outcome, Result, StepProfile, Trial
 from tuner.results.layout_results import LayoutResult, contenders, layout_results_of
 from tuner.results.loss_check import LossCheck, check_losses
 from tuner.results.same_job import SameJob
@@ -158,6 +158,11 @@ class Ranking:
         mean_s = found.tokens_per_step / self.speed_of(layout)
         real = found.real_tokens_per_s and found.real_tokens_per_s * found.sustained_s / mean_s
         return replace(found, mean_s=mean_s, real_tokens_per_s=real)
+
+    def profile_of(self, layout: Layout) -> StepProfile | None:
+        """Where a layout's step goes, if one of its launches was profiled."""
+        own = (t.result for t in self.trials if t.layout.effective() == layout.effective())
+        return next((each.profile for each in own if each and each.profile), None)
 
     def speedup_of(self, layout: Layout) -> float | None:
         """The speed of a layout that was timed, over the baseline's; None if that was not."""

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from tuner.knobs.knob import Value
 from tuner.knobs.layout import Layout
+from tuner.knobs.levers import BF16
 from tuner.knobs.switches import SWITCHES
 from tuner.measure.same_job import (
     BATCH,
@@ -75,9 +76,11 @@ class SameJob:
         return self.fault(layout, "in doubt")
 
     def _is_allowed(self, layout: Layout, finding: Finding) -> bool:
-        """A lossy switch is searched only if the user asks, and is meant to round otherwise."""
+        """A lossy switch that the spec has asked for is meant to round otherwise."""
         changed = self._changes(layout).keys()
-        is_lossy = any(knob.is_lossy for knob in SWITCHES if knob.name in changed)
+        is_lossy = any(k.is_lossy and not k.cures for k in SWITCHES if k.name in changed)
+        if layout[BF16] and BF16.name not in self.allow:
+            return False
         is_of_rounding = finding.aspect in (GRADIENT, PRECISION)
         return not changed.isdisjoint(self.allow) or (is_lossy and is_of_rounding)
 
@@ -174,6 +177,8 @@ class SameJob:
 
     def _find(self, layout: Layout) -> list[Finding]:
         found = list(self._of_neighbours(layout))
+        if layout[BF16]:  # whatever the probe has seen of it
+            found.append(Finding(PRECISION, "differs", "it computes in bf16"))
         if layout not in self._runs:
             why = self._problems.get(layout, _NO_OPTIMIZER)
             found.append(Finding(EVERYTHING, "not compared", why))
@@ -213,6 +218,8 @@ class SameJob:
         sound = (x for x in self._runs if self._is_cleared(x, fault.aspect))
         cleared = {change for x in sound for change in self._changes(x).items()}
         suspects = [k for k, value in self._changes(layout).items() if (k, value) not in cleared]
+        if fault.aspect == PRECISION and layout[BF16]:
+            return BF16.name
         # Only the micro-batch goes into a batch, if the replicas are as many.
         is_of_mbs = fault.aspect in (BATCH, NEIGHBOURS) and self.reference is not None
         if is_of_mbs and "mbs" in suspects and self.reference and layout.dp == self.reference.dp:

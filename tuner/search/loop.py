@@ -4,13 +4,14 @@ A trial of the `search` phase tries a new layout, and one of the final, `confirm
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import filterfalse
 
 from tuner.dispatch.base import Dispatcher
 from tuner.knobs.layout import Layout
+from tuner.knobs.levers import BF16
 from tuner.knobs.switches import added_start_s
 from tuner.measure.rule import Option, Price, Rule, Terms
 from tuner.records import Checks, Ending, Outcome, Phase, Trial, needs_whole_steps
@@ -18,8 +19,10 @@ from tuner.results.ranking import Ranking
 from tuner.results.sameness import on_a_hold
 from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool, Candidates, budget_spent
+from tuner.search.levers import levers_for
 from tuner.search.running import Listener, RunningTrials, TrialStarted
 from tuner.search.sampling.base import LayoutSampler
+from tuner.space.switching import Switches
 from tuner.store.study import Study
 
 _TICK_S = 0.2
@@ -65,6 +68,7 @@ class Search:
     baseline: Layout | None = None  # without the knobs that have no effect in it
     at_once: int = 1
     first_failures: int | None = None  # it gives up after these, if no trial has run
+    switches: Switches | None = None  # among which are the levers
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> SearchEnd:
         """Starts and records trials until none is worth starting or a limit is reached."""
@@ -97,7 +101,9 @@ class Search:
         ranking = self.ranking_of and self.ranking_of(trials)
         left, rule = self._candidates(trials, ranking), self._rule(trials, ranking)
         same = ranking and ranking.same_job
-        new = self._new_layout(left, ranking.for_the_sampler() if ranking else trials, rule)
+        levers = levers_for(ranking, self.switches) if ranking and self.switches else {}
+        taught = ranking.for_the_sampler() if ranking else trials
+        new = self._new_layout(left, {} if left.urgent else levers, taught, rule)
         # A repeat runs alone, so it waits. A study that has ended stays so, but for new layouts.
         ended, is_busy = self.study.ending, any(trial.result is None for trial in trials)
         may_repeat = not (is_busy or (ended and not ended.is_cut_short))
@@ -213,36 +219,42 @@ class Search:
         return [*left.urgent, *(self.sampler.likeliest() if left.untried else ())]
 
     def _new_layout(
-        self, left: Candidates, trials: Sequence[Trial], rule: Rule
+        self, left: Candidates, levers: Mapping[Layout, float], trials: Sequence[Trial], rule: Rule
     ) -> tuple[Proposal, Option] | SearchEnd:
         """The trial of a new layout, with what it promises, or why there is to be none.
 
-        Layouts that are slow to start come once no other is worth a trial.
+        Levers come first, each with its finding's gain. Layouts that are slow to start come once
+        no other is worth a trial, and last those that can only be offered to the user.
         """
-        if not left.next:
-            return SearchEnd("every layout has been tried or ruled out", left)
+        exhausted = SearchEnd("every layout has been tried or ruled out", left)
+        if not (left.next or levers):
+            return exhausted
         if (room := self.budget - budget_spent(trials)) <= 0:
             spent = f"the budget of {self.budget} trials is spent"
             return SearchEnd(spent, left, untried=self._likeliest(left, trials))
         leader, ends = next(iter(rule.contenders), None), list[SearchEnd]()
         slow = [x for x in left.next if x.own and added_start_s(x, leader)] if rule.runs else []
         cheap = [x for x in left.next if not added_start_s(x, leader)] if slow else left.next
-        for layouts in filter(None, (cheap, slow)):
+        offers = [[x] for x in levers if x[BF16] and not (leader and leader[BF16])]
+        first = [[x] for x in levers if [x] not in offers]
+        for layouts in filter(None, (*first, cheap, slow, *offers)):
             self.sampler.offer(layouts, trials)
             layout, gain, steps_s = self.sampler.prospect()
             added_s = added_start_s(layout, leader)
-            option = Option(gain, rule.start_s(is_whole=False) + added_s + steps_s or 1)
+            option = Option(
+                levers.get(layout, gain), rule.start_s(is_whole=False) + added_s + steps_s or 1
+            )
             # The user's own layout, and a second try, run whatever they promise.
             if left.urgent or not self.min_gain:
                 option = option._replace(gain=math.inf)
             elif reason := self.sampler.reason_to_stop() or rule.price.refuses(option, added_s):
                 ends.append(SearchEnd(reason, left))
                 continue
-            wanted = min(len(left.urgent) + len(left.untried), room)
+            wanted = min(len(left.urgent) + len(left.untried) or 1, room)
             # The baseline is the user's job, and a lone layout should need no second launch.
             is_whole = layout.effective() == self.baseline or (wanted == 1 and not rule.runs)
             terms = rule.terms(option, self._left_s, is_whole or needs_whole_steps(trials), added_s)
             if terms is None:
                 return self.cut_short(self._lacks(math.inf) or "")
             return Proposal(layouts, "search", wanted, terms), option
-        return ends[0]
+        return ends[len(first)] if left.next else exhausted

@@ -5,6 +5,7 @@ expert would start from. Other bundles are its neighbours, which are made only w
 """
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import filterfalse
 from operator import attrgetter
 
 from tuner.knobs.knob import Knob, Value
@@ -18,7 +19,7 @@ _DECIDES_SWITCHES = attrgetter("own", *(knob.name for knob in CORE if knob not i
 
 
 class Switches:
-    """A problem's switches. Their rules and `applies` read neither mbs nor gbs."""
+    """A problem's switches. Of the batch, they read only if mbs or the accumulation is 1."""
 
     def __init__(self, problem: Problem) -> None:
         self._problem, spec = problem, problem.spec
@@ -43,7 +44,8 @@ class Switches:
     def _first_value(self, knob: Knob) -> Value:
         """The user's value if they have the switch on, or else an expert's, as far as allowed."""
         own = self.users.get(knob.name, knob.default)
-        liked = (None if own == knob.default else own, knob.expert, knob.default)
+        expert = True if knob.is_lossy and knob.name in self._problem.spec.allow else knob.expert
+        liked = (None if own == knob.default else own, expert, knob.default)
         allowed = self.values(knob)
         return next((value for each in liked for value in allowed if value == each), allowed[0])
 
@@ -68,7 +70,7 @@ class Switches:
         known: dict[object, Layout | Rule] = {}
         start = self._preferences(self.start)
         for structure in structures:
-            key = _DECIDES_SWITCHES(structure)
+            key = _DECIDES_SWITCHES(structure), structure.mbs > 1, structure.micro_batches > 1
             found = known.get(key) or known.setdefault(key, self._first_valid(structure, start))
             if isinstance(found, Rule):
                 refused.setdefault(found, structure)
@@ -79,13 +81,21 @@ class Switches:
     def neighbours(self, layout: Layout) -> Iterator[Layout]:
         """The layouts that differ in one switch, and in those that depend on it."""
         bundle = self.carried(layout)
-        for knob in self.knobs:
+        for knob in filterfalse(self._waits, self.knobs):
             others = [value for value in self._allowed[knob] if value != layout[knob]]
             before = self._before(layout, knob)
             valid = [value for value in others if not self._broken(before, knob, value)]
             for value in _spread(valid) if knob.has_effect(before) else ():
                 if found := self.with_bundle(layout, {**bundle, knob.name: value}):
                     yield found
+
+    def _waits(self, knob: Knob) -> bool:
+        """True for a lever that only a finding brings in, as the user has not asked for it."""
+        spec = self._problem.spec
+        if knob.is_lossy:
+            return bool(knob.cures) and knob.name not in spec.allow
+        is_listed = self._allowed[knob] != spec.command.offered.get(knob.name)
+        return bool(knob.cures and spec.budget.min_gain) and not is_listed
 
     def _before(self, layout: Layout, knob: Knob) -> Layout:
         """The layout without this switch and those after it."""

@@ -74,6 +74,7 @@ def search_of(
         baseline=(own := baseline_of(problem)) and own.effective(),
         at_once=job.parallel or sampler.at_once,
         first_failures=_FIRST_FAILURES,
+        switches=None if job.spec.layouts else Switches(problem),
     )
 
 

@@ -1,12 +1,11 @@
 """A script's first launch: the user's own. It shows the job, and is the baseline's trial."""
 
-import statistics
 import tempfile
 from collections.abc import Callable, Mapping
 from concurrent.futures import Future
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.adapters.script.trainer import REFUSALS
@@ -47,18 +46,21 @@ def watch(job: Job, most_s: float, gang: Gang) -> Watch:
         terms = Terms(rule, "confirm", most_s)
         result = runner.run(Trial(0, layout, None), terms, lambda _: None, ranks)
         logs = {path.name: path.read_bytes() for path in folder.trial(0).iterdir()}
-    program, facts = split_command(spec.command.command)[0][-1], ranks.watched
-    if why := facts.get("refusal"):
-        raise InputError(f"{program} {REFUSALS[why]}.")
-    if (timed := result.measurement) is None:
-        if "status 0" in str(result.cause) and not facts:
-            raise InputError(f"{program} {REFUSALS['optimizer']}.")
-        last = logs.get(result.log or "", b"").decode(errors="replace").splitlines()[-_LAST_LINES:]
-        what = f"{program} failed in its first launch, which is your own command: {result.cause}"
-        raise InputError("\n  ".join([what, *(line[:200] for line in last)]))
-    wait = (timed.data_wait_s or 0) / statistics.median(timed.steps_s)
+    facts = ranks.watched
+    if result.measurement is None or "refusal" in facts:
+        refuse_unseen(job, facts, str(result.cause), logs.get(result.log or "", b""))
     trained = dict(result.fingerprint.sums if result.fingerprint else ()).get("trained", 0)
-    return Watch({**facts, "data_wait": wait, "trained": round(trained)}, result, logs)
+    return Watch({**facts, "trained": round(trained)}, result, logs)
+
+
+def refuse_unseen(job: Job, facts: Mapping[str, Any], cause: str, log: bytes) -> NoReturn:
+    """Says why the user's own command has shown no steps."""
+    program = split_command(job.spec.command.command)[0][-1]
+    if why := facts.get("refusal") or ("status 0" in cause and not facts and "optimizer"):
+        raise InputError(f"{program} {REFUSALS[why]}.")
+    last = log.decode(errors="replace").splitlines()[-_LAST_LINES:]
+    what = f"{program} failed in its first launch, which is your own command: {cause}"
+    raise InputError("\n  ".join([what, *(line[:200] for line in last)]))
 
 
 class AfterAWatch:

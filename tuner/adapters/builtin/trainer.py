@@ -183,7 +183,7 @@ class BuiltinTrainer(Trainer):
         """The settings that only a trial has: its length, short steps, routing and data."""
         spec, limits = job.spec, job.spec.trial
         counts = self._context(job, layout, purpose).short_counts
-        timed = limits.most_steps * (2 if counts else 1)
+        timed = limits.most_steps * (2 if counts or not limits.max_steps else 1)
         data_keys = {"data", "data_type"} if limits.real_data else set()
         return {
             # The tuner ends it sooner if it can.

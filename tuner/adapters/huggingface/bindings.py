@@ -23,6 +23,7 @@ from tuner.adapters.huggingface.reading import FSDP_RECOMPUTES, MAY_RESHARD, NAM
 from tuner.command import deepspeed_json
 from tuner.command.flags import Flags
 from tuner.command.launchers import accelerate
+from tuner.knobs import levers
 from tuner.knobs import switches as on
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CP, GBS, MBS, MP, RECOMPUTE, ZERO
@@ -37,10 +38,14 @@ LIGER = on.switch(
     memory_sd=0.1,
     words="liger",
 )
-PACKAGES = ("liger_kernel", "triton", "deepspeed", "trl")  # on which some switches depend
+# Some switches depend on these.
+PACKAGES = ("liger_kernel", "triton", "deepspeed", "trl", "flash_attn")
 OPTIONS, _OLD_OPTIONS = "activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"
+HAS_FLASH = "has flash-attn"  # a feature: the job can use it
+_WORKERS, _ATTENTION = "dataloader_num_workers", "attn_implementation"
 _UNUSED = "ddp_find_unused_parameters"
 _OF_COMPILE = (*IMPLY_COMPILE, "torch_compile_options")  # axolotl refuses the last without it
+_LIKE_LLAMA = ("llama", "mistral", "qwen2", "qwen3", "phi3", "olmo2", "granite", "smollm3")
 _USUAL_OPTIONS = {"use_reentrant": False}
 
 
@@ -129,6 +134,36 @@ def _write_hsdp(flags: Flags, context: LaunchContext) -> Changes:
     }
 
 
+def _offloads_optimizer(text: str | None) -> bool:
+    device = deepspeed_json.value_at(
+        text or "{}", "zero_optimization", "offload_optimizer", "device"
+    )
+    return device not in (None, "none")
+
+
+def _write_offload(flags: Flags, context: LaunchContext) -> Changes:
+    if context.layout[on.OFFLOAD]:
+        return {"zero_optimization.offload_optimizer": {"device": "cpu"}}
+    text = context.command.deepspeed_json or "{}"
+    kinds = ("offload_optimizer", "offload_param")
+    stated = (name for name in kinds if deepspeed_json.value_at(text, "zero_optimization", name))
+    return {f"zero_optimization.{name}": {"device": "none"} for name in stated}
+
+
+def _read_workers(job: TrainerJob) -> int:
+    count = job.settings.count(_WORKERS) if job.settings.value(_WORKERS) != "0" else 0
+    return count if count and count in levers.LOADER_WORKERS.values else 0
+
+
+def _write_attention(flags: Flags, context: LaunchContext) -> Changes:
+    return {_ATTENTION: "flash_attention_2" if HAS_FLASH in context.command.features else "sdpa"}
+
+
+def has_flash(job: TrainerJob) -> bool:
+    """True if FlashAttention is installed, and the job's precision is one that it takes."""
+    return "flash_attn" in job.line.answer.get("packages", ()) and job.precision != "fp32"
+
+
 BINDINGS = (
     Binding(MP, read=lambda job: job.split[0]),
     Binding(CP, read=lambda job: job.split[1]),
@@ -157,6 +192,21 @@ BINDINGS = (
         write=lambda _, context: {_UNUSED: not context.layout[on.SKIP_UNUSED_SEARCH]},
         stays=lambda x: x.dp == 1,
     ),
+    Binding(
+        on.OFFLOAD,
+        read=lambda job: _offloads_optimizer(job.deepspeed_json),
+        write=_write_offload,
+        stays=lambda x: x.zero == 0,
+    ),
+    Binding(levers.LOADER_WORKERS, _WORKERS, read=_read_workers),
+    Binding(
+        levers.PREFETCH,
+        write=lambda _, context: {"dataloader_prefetch_factor": levers.PREFETCHED},
+    ),
+    Binding(levers.SORT_BY_LENGTH),  # the trainer carries these two as overrides
+    Binding(levers.FAST_ATTENTION, write=_write_attention),
+    Binding(levers.PADDING_FREE),
+    Binding(levers.BF16, write=lambda _, context: {"bf16": True}),
 )
 
 
@@ -166,7 +216,19 @@ def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
     packages, options = answer.get("packages"), _checkpointing_options(job)
     is_ddp = not (job.deepspeed_json or job.named_stage is not None or job.fsdp_config)
     is_plain = bool(model) and not model.get("rough")  # a text model of a known family
+    # These mix tokens only by plain attention, which their position ids keep apart.
+    is_llama = (answer.get("config") or {}).get("model_type") in _LIKE_LLAMA
+    attention = job.stated.value(_ATTENTION)
+    is_slower = attention == "eager" or (attention in (None, "sdpa") and has_flash(job))
+    is_new = int(str(answer.get("version", "0")).partition(".")[0]) >= 5
+    pads = answer.get("pads") and job.dialect in (TRAINER, TRL, IN_CODE) and job.split == (1, 1)
     is_possible = {
+        levers.LOADER_WORKERS: answer.get("is_indexed"),
+        levers.PREFETCH: answer.get("is_indexed") and not job.stated.has("dataloader_prefetch*"),
+        levers.SORT_BY_LENGTH: pads,
+        levers.PADDING_FREE: pads and is_llama and is_new,
+        levers.FAST_ATTENTION: is_llama and is_slower and job.dialect is TRL,
+        levers.BF16: answer and job.precision == "fp32" and is_ddp,
         # People write `false` to avoid its races.
         on.OVERLAP_GRAD_REDUCE: job.deepspeed_json and _stated_overlap(job) is not False,
         on.COMPILE: (packages is None or "triton" in packages) and not job.is_quantized,
@@ -187,5 +249,5 @@ def offered(job: TrainerJob) -> dict[Knob, Sequence[Value]]:
         and model.get("experts", 1) == 1
         and not (job.stated.has(_UNUSED) or "text_config" in (answer.get("config") or ())),
     }
-    values = {on.RECOMPUTE_EVERY: (0, 2, 3, 4)}
+    values = {on.RECOMPUTE_EVERY: (0, 2, 3, 4), levers.LOADER_WORKERS: levers.WORKER_COUNTS}
     return {knob: values.get(knob, knob.values) for knob, is_so in is_possible.items() if is_so}

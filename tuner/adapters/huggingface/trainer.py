@@ -14,7 +14,14 @@ from tuner.adapters.base import MICRO_BATCHES, Arguments, Description, Question,
 from tuner.adapters.bindings import checked_layout, read_values, release_of
 from tuner.adapters.context import COMPILES, LaunchContext, flags_of
 from tuner.adapters.huggingface import guards, reading
-from tuner.adapters.huggingface.bindings import BINDINGS, OPTIONS, PACKAGES, offered
+from tuner.adapters.huggingface.bindings import (
+    BINDINGS,
+    HAS_FLASH,
+    OPTIONS,
+    PACKAGES,
+    has_flash,
+    offered,
+)
 from tuner.adapters.huggingface.dialects import (
     AXOLOTL,
     IN_CODE,
@@ -37,6 +44,7 @@ from tuner.command.sources import line_with, sources_of
 from tuner.errors import InputError
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, MBS, MP, RECOMPUTE, ZERO
+from tuner.knobs.levers import PADDING_FREE, SORT_BY_LENGTH
 from tuner.knobs.switches import COMPILE, OVERLAP_GRAD_REDUCE
 from tuner.logs.formats.huggingface import HuggingFaceLog
 from tuner.logs.readings import Reader
@@ -131,6 +139,7 @@ class HuggingFace(Trainer):
             or job.dialect is IN_CODE,
             schema.ADAPTERS: job.has_adapters and "frozen" not in line.answer,
             schema.NO_MASTER: not job.has_master,
+            HAS_FLASH: has_flash(job),
             reading.MAY_RESHARD: may_reshard,
             reading.FSDP: job.fsdp_config is not None,
             reading.FSDP_RECOMPUTES: job.fsdp_recomputes,
@@ -207,7 +216,9 @@ class HuggingFace(Trainer):
             settings[str(precision)] = True
         if context.job.device == "cpu" and dialect is not AXOLOTL:
             settings["use_cpu"] = True  # or each rank trains alone, and exits with 0
-        found = replace(found, flags=dialect.setting(found.flags, settings))
+        files, flags = found.files, dialect.setting(found.flags, settings)
+        batches, edits = _of_batches(context)
+        found = replace(found, flags=flags, files={**files, **carried(batches)}, edits=edits)
         if not context.is_trial:
             return found
         is_probed = self.needs_probe(context.job.spec)
@@ -300,6 +311,13 @@ def _with_layout(context: LaunchContext) -> Arguments:
     return found.with_deepspeed_json(context, zero_optimization=sections["zero_optimization"])
 
 
+def _of_batches(context: LaunchContext) -> tuple[dict[str, dict[str, bool]], tuple[str, ...]]:
+    """The overrides for the levers that no setting has, and the edits that would stand in."""
+    pulled = [knob for knob in (SORT_BY_LENGTH, PADDING_FREE) if context.layout[knob]]
+    edits = tuple(f"Trainer.get_batch_samples, as set_in_batches: {each.name}" for each in pulled)
+    return {"batches": {knob.name: True for knob in pulled}}, edits
+
+
 def _where_built(line: CommandLine) -> Setting:
     where = line_with(r"(TrainingArguments|[OTD]Config|Trainer)\(", sources_of(line))
     return Setting(spellings=(_ARGUMENTS,), library="transformers", where=where or line.program)
@@ -316,9 +334,10 @@ def _as_overrides(found: Arguments, context: LaunchContext) -> Arguments:
     edits = tuple(f"{where}: {name}={value}" for name, value in shown.items())
     values |= {"max_steps": context.steps} if context.is_trial else {}
     env = {"ACCELERATE_USE_CPU": "true"} if context.job.device == "cpu" else {}
-    files = {**found.files, **carried({"transformers": values})}
+    batches, more = _of_batches(context)
+    files = {**found.files, **carried({"transformers": values, **batches})}
     probe = {"trainers.huggingface": _probe_settings(context)}
-    return Arguments(context.flags, {**found.env, **env}, files, probe, edits=edits)
+    return Arguments(context.flags, {**found.env, **env}, files, probe, edits=edits + more)
 
 
 def _probe_settings(context: LaunchContext) -> dict[str, object]:

@@ -39,13 +39,21 @@ _IN_CODE = {  # each library's name for a setting, and what its line in the scri
     "lightning": {
         "mbs": ("batch_size", r"DataLoader\("),
         ACCUMULATION: ("accumulate_grad_batches", r"accumulate_grad_batches|Trainer\("),
-        WORKERS: ("num_workers", r"DataLoader\("),
     },
     "accelerate": {
         "mbs": ("batch_size", r"DataLoader\("),
         ACCUMULATION: ("gradient_accumulation_steps", r"Accelerator\("),
-        WORKERS: ("num_workers", r"DataLoader\("),
     },
+}
+_LEVERS = {  # what any script can get through torch: the override, its name there, and its line
+    WORKERS: ("loader", "num_workers", r"DataLoader\("),
+    "prefetch": ("loader", "prefetch_factor", r"DataLoader\("),
+    "pin_memory": ("loader", "pin_memory", r"DataLoader\("),
+    "sync_once": ("ddp", "no_sync", r"\.backward\("),
+    "channels_last": ("model", "channels_last", r"\.to\(|\.cuda\("),
+    "compile": ("model", "compile", r"\.to\(|\.cuda\("),
+    "bf16": ("model", "bf16", r"\.backward\("),
+    "fused_optimizer": ("optimizer", "fused", r"(Adam|AdamW|SGD)\("),
 }
 Parsed = Mapping[str, Mapping[str, Any]]  # each setting's value and spellings, by name
 
@@ -121,7 +129,33 @@ class Watched:
             found["mbs"] = found[ACCUMULATION] = None
         if not (found[ACCUMULATION] or self._has_total):  # fewer replicas would change the batch
             found["mp"] = None
-        return {role: setting for role, setting in found.items() if setting}
+        settings = {role: setting for role, setting in found.items() if setting}
+        for role in (each for each in self._levers if each not in settings):
+            library, name, pattern = _LEVERS[role]
+            where = line_with(pattern, sources_of(self.line)) or self.line.program
+            settings[role] = Setting(spellings=(name,), library=library, where=where)
+        return settings
+
+    @property
+    def _levers(self) -> list[str]:
+        """The levers that the script has not pulled, and that keep its job."""
+        seen, loader = self.seen, self.loader
+        has_loader = loader.get("dataset") and not loader["is_stream"]
+        module, name = seen.get("optimizer", ("", ""))
+        is_stock = module.startswith("torch.optim.") and name in ("Adam", "AdamW", "SGD")
+        is_plain = "model" in seen and not (seen.get("has_engine") or seen.get("is_sharded"))
+        is_possible = {
+            WORKERS: has_loader,
+            "prefetch": has_loader,
+            "pin_memory": has_loader and not loader["pin_memory"],
+            "sync_once": seen.get("is_ddp") and not seen.get("library"),
+            "channels_last": seen.get("convolves"),
+            "compile": is_plain and not seen["compile"],
+            "bf16": is_plain and not (seen.get("is_bf16") or seen["scales_loss"]),
+            # A fused optimizer gets a scaled loss's gradient still scaled, which cannot be compared.
+            "fused_optimizer": is_stock and not (seen.get("is_fused") or seen["scales_loss"]),
+        }
+        return [role for role, is_so in is_possible.items() if is_so]
 
     def why_batch_is_held(self, accumulation: Setting | None, mbs: Setting | None) -> str | None:
         """The reason that the micro-batch cannot change with these settings, if there is one."""

@@ -1,7 +1,7 @@
 """Any PyTorch script. Its first launch is watched, and its knobs follow from what that shows."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import pairwise
@@ -18,6 +18,17 @@ from tuner.command.line import CommandLine, is_python
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import DP, GBS, MBS, MP, RECOMPUTE, ZERO, Layout
+from tuner.knobs.levers import (
+    BF16,
+    CHANNELS_LAST,
+    FUSED_OPTIMIZER,
+    LOADER_WORKERS,
+    PIN_MEMORY,
+    PREFETCH,
+    PREFETCHED,
+    SYNC_ONCE,
+    WORKER_COUNTS,
+)
 from tuner.knobs.switches import COMPILE
 from tuner.logs.formats.declared import Format
 from tuner.logs.readings import Reader
@@ -26,17 +37,13 @@ from tuner.spec.fields import Precision
 from tuner.spec.job import Job
 from tuner.spec.schema import NEEDS_PROBE, UNWATCHED, Setting, Spec
 
-LOADER_WORKERS = Knob(
-    WORKERS,
-    "The processes that load a rank's data.",
-    default=0,
-    values=tuple(range(129)),
-    distance=0.3,
-    time_sd=0.5,  # it is searched only where the job waits for data
-    words="workers",
-)
-_STARVED = 0.05  # of a step
-_MORE_WORKERS = (4, 8, 16)
+_LEVERS = (PREFETCH, PIN_MEMORY, SYNC_ONCE, CHANNELS_LAST, FUSED_OPTIMIZER, BF16)  # all in code
+_EDITS = {  # for a user who would rather edit, where that is no keyword
+    SYNC_ONCE.name: "run each micro-batch but a step's last under `with model.no_sync():`",
+    CHANNELS_LAST.name: "move the inputs with `.to(memory_format=torch.channels_last)`",
+    COMPILE.name: "call `model.compile()`",
+    BF16.name: 'run the model under `torch.autocast("cuda", torch.bfloat16)`',
+}
 _TEMPLATE = "write placeholders where the knobs go, as docs/templates.md shows"
 REFUSALS = {
     "ray": "is a Ray driver, which starts its own workers. tune can tune only ranks that it starts",
@@ -89,7 +96,7 @@ class Script(Trainer):
             gbs=job.gbs,
             precision=_precision(job),
             values=values,
-            knobs={MBS: [job.mbs], LOADER_WORKERS: [values[WORKERS]], **knobs},
+            knobs={MBS: [job.mbs], **knobs},
             features=(NEEDS_PROBE, *[COMPILES] * job.seen["compile"]),
             sizes=sizes,
             settings=settings,
@@ -99,7 +106,7 @@ class Script(Trainer):
 
     @property
     def own_knobs(self) -> tuple[Knob, ...]:
-        return (LOADER_WORKERS, COMPILE)
+        return (COMPILE, LOADER_WORKERS, *_LEVERS)
 
     def knobs(self, spec: Spec) -> Sequence[Knob]:
         present, settings = spec.command.present, spec.command.settings
@@ -145,18 +152,32 @@ class Script(Trainer):
         for role, value in _changes(context).items():
             setting = command.settings[role]
             if setting.library:
+                value = PREFETCHED if role == PREFETCH.name else value
                 code[setting.library][setting.name] = value
-                edits.append(f"{setting.where}: {setting.name}={value}")
+                edits.append(f"{setting.where}: {_EDITS.get(role, f'{setting.name}={value}')}")
             else:
                 count = value * setting.scale * (context.layout.dp if setting.is_total else 1)
                 words = _written(words, setting, value if isinstance(value, bool) else count)
-            if role not in (ACCUMULATION, "zero", "mp"):  # the same-job check sees to those
+            is_ours = setting.library in ("loader", "model")  # these cannot be ignored
+            if role in ("mbs", "recompute", "compile", WORKERS) and not is_ours:
                 expected[role] = (value, setting.name)
-        if "accelerate" in code:
-            code["accelerate"]["loader"] = command.watched["loader"]["place"]
+        for library, own in code.items():
+            own |= _target(library, command.watched, context.layout)
         env = {"ACCELERATE_USE_CPU": "true"} if context.job.device == "cpu" else {}
         probe = {"script": {"expected": expected}}
         return Arguments(Flags(words), env, carried(code), probe, edits=tuple(edits))
+
+
+def _target(library: str, seen: Mapping[str, Any], layout: Layout) -> dict[str, Any]:
+    """What an override needs to find the object that it changes."""
+    loader = seen.get("loader", {})
+    return {
+        "accelerate": {"loader": loader.get("place")},
+        "loader": {"dataset": loader.get("dataset")},
+        "ddp": {"micro_batches": layout.micro_batches},
+        "model": {"model": seen.get("model")},
+        "optimizer": {"kind": seen.get("optimizer", [None])[-1]},
+    }.get(library, {})
 
 
 def _name(knob: Knob) -> str:
@@ -178,10 +199,7 @@ def _values(job: Watched) -> dict[str, Value]:
 
 def _knobs(job: Watched) -> dict[Knob, Sequence[Value]]:
     """The values to try, of each knob that the script has a setting for."""
-    workers, ranks = job.loader.get("num_workers"), job.seen["ranks"]
-    more = [count for count in _MORE_WORKERS if count > (workers or 0)]
-    # A stream's workers may each read all of it.
-    may_gain = job.seen.get("data_wait", 0) > _STARVED and not job.loader.get("is_stream")
+    ranks, has_workers = job.seen["ranks"], job.loader and not job.loader["is_stream"]
     multiples = (job.mbs * times for times in (2, 4, 8, 16, 32))
     found: dict[Knob, Sequence[Value]] = {
         MBS: sorted({*MICRO_BATCHES, job.mbs, *multiples, job.gbs // job.dp}),
@@ -189,7 +207,8 @@ def _knobs(job: Watched) -> dict[Knob, Sequence[Value]]:
         COMPILE: () if job.seen["compile"] else COMPILE.values,
         ZERO: ZERO.values if ranks > 1 else (),
         MP: [size for size in (1, 2, 4, 8) if ranks % size == 0 and ranks > 1],
-        LOADER_WORKERS: [workers, *more] if may_gain and workers in LOADER_WORKERS.values else (),
+        LOADER_WORKERS: WORKER_COUNTS if has_workers else (),
+        **{knob: knob.values for knob in _LEVERS},
     }
     return {knob: values for knob, values in found.items() if values and knob.name in job.settings}
 
@@ -221,18 +240,18 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
         COMPILE: ", on GPUs only",
         MBS: ", only with --allow mbs, as it has BatchNorm" * ("batch_norm" in job.seen),
     }
-    if tried := [f"{k.name}, by {named[k.name]}{limits.get(k, '')}" for k in knobs]:
+    if tried := [f"{k.name}, by {named[k.name]}{limits.get(k, '')}" for k in knobs if not k.cures]:
         yield "Its knobs: " + "; ".join(tried)
+    if levers := ", ".join(k.name for k in knobs if k.cures and not k.needs_gpu):
+        yield f"Where its profile calls for them: {levers}, and more on GPUs"
     if MBS not in knobs:
         yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
-    if WORKERS in named and LOADER_WORKERS not in knobs:
-        why = "its data is a stream" if job.loader.get("is_stream") else "it hardly waits for data"
-        yield f"{WORKERS} is held: {why}"
+    if job.loader.get("is_stream"):
+        yield f"{WORKERS} is held: its data is a stream or draws its own samples, which workers would repeat"
     if job.seen["compile"]:
         yield "compile is held: the script compiles already, and tune keeps your optimisations"
-    wanted = {"recompute": True, "compile": not job.seen["compile"], WORKERS: job.loader}
-    if missing := [name for name in wanted if wanted[name] and name not in named]:
-        yield f"No setting was found for {', '.join(missing)}. --knob KNOB=SETTING names one"
+    if "recompute" not in named:
+        yield "No setting was found for recompute. --knob KNOB=SETTING names one"
 
 
 def _changes(context: LaunchContext) -> dict[str, int]:
@@ -247,7 +266,7 @@ def _changes(context: LaunchContext) -> dict[str, int]:
     def roles(layout: Layout) -> dict[str, int]:
         found = {"mbs": layout.mbs, ACCUMULATION: layout.micro_batches, "mp": layout.mp}
         found |= {"zero": layout.zero, "recompute": layout.recompute == "full"}
-        return found | {"compile": layout[COMPILE], WORKERS: layout[LOADER_WORKERS]}
+        return found | {knob.name: layout[knob] for knob in Script().own_knobs}
 
     before = roles(own)
     return {

@@ -14,7 +14,14 @@ if TYPE_CHECKING:
 
 _COMMAND = re.compile(r"`[^`]*`|(?<=: )tune [a-z].*")  # stays on one line, to be copied
 _HELD_SPACE = "\0"
-_TEXT_COLUMNS = ("layout", "sweep", "case", "build", "change")  # all others are aligned right
+_TEXT_COLUMNS = (
+    "layout",
+    "sweep",
+    "case",
+    "build",
+    "change",
+    "part",
+)  # all others are aligned right
 
 
 def console(*, stderr: bool = False) -> "Console":

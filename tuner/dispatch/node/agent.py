@@ -19,7 +19,15 @@ import tuner
 from tuner.command.shell import speed_variables, without_job_step
 from tuner.dispatch.node.gpus import Occupant, first_occupant, visible_gpus
 from tuner.dispatch.node.keeper import RANK_SERVER, SupervisedProcess
-from tuner.dispatch.node.messages import LEASE_S, Finished, Lost, NodeMessage, NodeTask, Stop
+from tuner.dispatch.node.messages import (
+    LEASE_S,
+    Finished,
+    Lost,
+    NodeMessage,
+    NodeTask,
+    Stop,
+    TraceSteps,
+)
 
 _POLL_S = 0.25
 _POLL_BYTES = 2**18  # in one answer, so that reading a flood never keeps the driver past the lease
@@ -109,11 +117,11 @@ class Agent:
             self.close()
             self._server, self._server_env = SupervisedProcess.of_module(RANK_SERVER, env), env
         self._is_running = True
-        self._send(task)
+        self.send(task)
 
     def stop(self) -> None:
         """Asks the rank server to end the running ranks."""
-        self._send(Stop())
+        self.send(Stop())
 
     def poll(self) -> list[NodeMessage]:
         """Waits briefly, and returns the rank server's new messages."""
@@ -137,7 +145,8 @@ class Agent:
             self._server.close()
         self._server, self._is_running = None, False
 
-    def _send(self, message: NodeTask | Stop) -> None:
+    def send(self, message: NodeTask | Stop | TraceSteps) -> None:
+        """Passes a message to the rank server."""
         if self._server is not None:
             with suppress(OSError):  # the next poll finds that the server is gone
                 self._server.channel.send(message)

@@ -38,6 +38,11 @@ class Stop:
 
 
 @dataclass(frozen=True)
+class TraceSteps:
+    """Asks the probe in each rank to trace its next steps."""
+
+
+@dataclass(frozen=True)
 class Output:
     """A chunk of a rank's stdout and stderr, with secrets redacted."""
 

@@ -12,6 +12,7 @@ import tempfile
 import time
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from multiprocessing.connection import Connection
@@ -23,9 +24,19 @@ from tuner.dispatch.node.container import start_step
 from tuner.dispatch.node.descendants import adopt_orphans, kill_descendants, old_lock, reap
 from tuner.dispatch.node.gpus import MemoryWatch
 from tuner.dispatch.node.keeper import owner_channel
-from tuner.dispatch.node.messages import Exited, Finished, Held, NodeTask, OldLock, Output, Sampled
+from tuner.dispatch.node.messages import (
+    Exited,
+    Finished,
+    Held,
+    NodeTask,
+    OldLock,
+    Output,
+    Sampled,
+    TraceSteps,
+)
 from tuner.dispatch.node.rank_log import CHUNK_BYTES, RankLog, Redactor
 from tuner.dispatch.node.rank_process import become_rank, can_fork
+from tuner.probe.profile import ASKED
 from tuner.sandbox import hold
 
 _MOST_WRITTEN = 200
@@ -82,9 +93,9 @@ def _run_held(task: NodeTask, channel: Connection, folder: Path) -> None:
 
 
 def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
-    """Forks the task's ranks and reports on them until all have ended or a message arrives.
+    """Forks the task's ranks and reports on them until all have ended or are to stop.
 
-    Any message counts as `Stop`. `folder` is an empty one for the launch's files and the logs.
+    `folder` is an empty one for the launch's files and the logs.
     """
     env = {**os.environ, **task.secrets}
     task.launch.write_files(folder, env)
@@ -115,7 +126,8 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
         channel.send(OldLock(task.first_rank, str(lock)))
     watch = MemoryWatch() if task.launch.samples_memory else None
     peak_mib = sampled_at = 0.0
-    while running and not channel.poll(0 if _is_flooded(logs) else _WATCH_S):
+    is_stopped = False
+    while running and not (is_stopped := _is_told_to_stop(channel, logs)):
         if watch and time.monotonic() > sampled_at + _SAMPLE_S:
             sampled_at, used_mib = time.monotonic(), watch.used_mib(running)
             if used_mib > peak_mib:
@@ -130,9 +142,21 @@ def _run(task: NodeTask, channel: Connection, folder: Path) -> None:
         _send(channel, log, None)
         while log.backlog > 0:
             # Once the driver has said stop, only the end of the log matters.
-            limit = {"most_bytes": CHUNK_BYTES} if channel.poll(0) else {}
+            limit = {"most_bytes": CHUNK_BYTES} if is_stopped or channel.poll(0) else {}
             _send(channel, log, log.read_chunk(is_last=True, **limit))
         log.close()
+
+
+def _is_told_to_stop(channel: Connection, logs: Sequence[RankLog]) -> bool:
+    """Waits briefly for a message. Any but `TraceSteps` counts as `Stop`, as does a closed line."""
+    if not channel.poll(0 if _is_flooded(logs) else _WATCH_S):
+        return False
+    with suppress(EOFError, ConnectionError):
+        if channel.recv() == TraceSteps():
+            for log in logs:
+                Path(f"{log.channel}{ASKED}").touch()
+            return False
+    return True
 
 
 def _send(channel: Connection, log: RankLog, output: Output | None) -> None:

@@ -35,6 +35,10 @@ class Ranks:
         seen = [self._seen[rank].get("watched", {}) for rank in sorted(self._seen)]
         return next((each for each in seen if "refusal" in each), next(filter(None, seen), {}))
 
+    def having(self, name: str) -> list[Seen]:
+        """The reports of the ranks that have sent this one, in rank order."""
+        return [self._seen[rank] for rank in sorted(self._seen) if name in self._seen[rank]]
+
     def fingerprint(self, layout: Layout, steps: Sequence[StepRecord]) -> Fingerprint | None:
         """The job's fingerprint, or None if the probe saw no optimizer step."""
         ranks = [self._seen[rank] for rank in range(layout.dp * layout.cp * layout.mp * layout.pp)]

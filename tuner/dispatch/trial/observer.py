@@ -42,9 +42,12 @@ class Observer:
         self.repeats = 0
         self.ranks = ranks or Ranks()
         self.failure: Failure | None = None
+        self.is_closed = False  # the launch runs on only for its profile
 
     def take(self, rank: int, reading: Reading) -> None:
         """Handles one reading from a rank, and sets `failure` if it shows one."""
+        if self.is_closed and not isinstance(reading, JobReport):
+            return
         if isinstance(reading, Step) and reading.rank_loss is not None:
             self._add_share(rank, reading)
         match reading:

@@ -17,6 +17,7 @@ from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor
 from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
 from tuner.measure.rule import Terms
+from tuner.profile.findings import of_a_launch
 from tuner.records import Checks, Fingerprint, Outcome, Result, Trial
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job
@@ -24,6 +25,7 @@ from tuner.store.folder import StudyFolder
 
 _MAY_BE_OUR_FLAGS = (Outcome.INVALID_CONFIG, Outcome.USER_ERROR, Outcome.UNKNOWN)
 _ROUNDING = {"bf16": 2**-8, "fp16": 2**-11}
+_TRACING_STEPS, _TRACING_S = 6, 15  # the longest wait for a trace is that of both
 _PAUSE_TICK_S = 0.5
 _PAUSE_S = 5.0  # no load delays a sleeping thread this long
 
@@ -56,12 +58,9 @@ class TrialRunner:
         began, new_reader = time.monotonic(), partial(self.trainer.reader, spec)
         supervisor = Supervisor(self.gang, new_reader, spec.trial, logs, observer.take)
         with PauseWatch() as watch:
-            failure = supervisor.run(
-                launch,
-                lambda: bool(observer.failure) or stopwatch.has_enough or stopwatch.is_overdue,
-            )
+            failure = supervisor.run(launch, _Ending(self.gang, observer, stopwatch).has_come)
             paused_s = watch.paused_s
-        failure = observer.failure or failure
+        failure = None if observer.is_closed else observer.failure or failure
         if not failure and stopwatch.is_overdue:
             cause = f"no step ended in {terms.patience_s:.0f} s, which is more than it could repay"
             failure = Failure(Outcome.HANG_TIMEOUT, cause, 0)
@@ -72,6 +71,8 @@ class TrialRunner:
             log = log_name(observer.timekeeper or 0)
             result = Result(Outcome.OK, stopwatch.measurement, log=log)
             result = replace(result, fingerprint=_fingerprint(observer, stopwatch))
+            if stopwatch.wants_profile:
+                result = replace(result, profile=of_a_launch(observer.ranks.having("timers")))
         elif paused_s and failure.outcome in (Outcome.INFRA, Outcome.HANG_TIMEOUT):
             cause = f"tune was paused for {paused_s:.0f} s during this trial"
             result = Result(Outcome.INTERRUPTED, cause=cause)
@@ -113,10 +114,34 @@ class TrialRunner:
         return Result(outcome, cause=cause, log=log, is_suspected=is_suspected, blamed=blamed)
 
 
+class _Ending:
+    """Says when a launch may end: once it is timed, and has given any trace that is wanted."""
+
+    def __init__(self, gang: Gang, observer: Observer, stopwatch: Stopwatch) -> None:
+        self._gang, self._observer, self._stopwatch = gang, observer, stopwatch
+        self._ends_at = 0.0
+
+    def has_come(self) -> bool:
+        """True once the ranks may be stopped. It asks them for the trace when that is due."""
+        observer, stopwatch, gpus = self._observer, self._stopwatch, self._stopwatch.job.gpus
+        if observer.is_closed:
+            return len(observer.ranks.having("trace")) == gpus or time.monotonic() > self._ends_at
+        if observer.failure or not stopwatch.has_enough:
+            return bool(observer.failure) or stopwatch.is_overdue
+        assert stopwatch.measurement is not None
+        needed_s = _TRACING_STEPS * stopwatch.measurement.sustained_s + _TRACING_S
+        can_trace = len(observer.ranks.having("timers")) == gpus and needed_s < stopwatch.left_s
+        if not (can_trace and stopwatch.wants_profile):
+            return True
+        observer.is_closed, self._ends_at = True, time.monotonic() + needed_s
+        self._gang.trace_steps()
+        return False
+
+
 def with_checks(launch: Launch, job: Job, checks: Checks) -> Launch:
-    """The launch with the instrument that measures its job."""
+    """The launch with the instruments that measure its job and its steps."""
     settings = {**asdict(checks), "rounding": _ROUNDING.get(job.spec.precision, 2**-24)}
-    return replace(launch, probe={"job": settings, **(launch.probe or {})})
+    return replace(launch, probe={"job": settings, "profile": {}, **(launch.probe or {})})
 
 
 def _fingerprint(observer: Observer, stopwatch: Stopwatch) -> Fingerprint | None:

@@ -91,6 +91,16 @@ class Stopwatch:
         return not self._steps and time.monotonic() - self._began > self.terms.patience_s
 
     @property
+    def left_s(self) -> float:
+        """The seconds until the ranks must be stopped."""
+        return self.terms.most_s - (time.monotonic() - self._began) - _STOPPING_S
+
+    @property
+    def wants_profile(self) -> bool:
+        """True if its steps are whole, and of a layout that the rule wants a profile of."""
+        return not self.has_short_steps and self.terms.rule.profiles(self._trial)
+
+    @property
     def timed(self) -> int:
         """The number of steps, or pairs of short steps, timed after the fixed warm-up."""
         times = self._times
@@ -139,7 +149,7 @@ class Stopwatch:
             mem_reserved_mib=self.peak.reserved_mib,
             source="extrapolated" if is_short else "measured",
             unit=self.job.spec.unit,
-            data_wait_s=statistics.median(waits_s) if waits_s else None,
+            data_wait_s=statistics.fmean(waits_s) if waits_s else None,
             context_mib=self.peak.context_mib,
             mean_s=mean_s,
             mean_error=error,
@@ -164,16 +174,18 @@ class Stopwatch:
     def _may_end(self) -> bool:
         """True once a limit is reached, or more steps would not be worth their time."""
         limits, step_s = self.job.spec.trial, self._steps[-1].step_s
-        is_out_of_time = time.monotonic() - self._began + step_s + _STOPPING_S > self.terms.most_s
         is_last_short = len(self._steps) + 1 >= len(self.counts) > 1  # whole ones would follow
-        if self.timed >= limits.most_steps or is_out_of_time or is_last_short:
+        if self.timed >= limits.most_steps or step_s > self.left_s or is_last_short:
             return True
         timed_s = sum(map(sum, self._times.values()))
         if (self.timed < limits.steps and timed_s < limits.timed_for) or self.timed < self._ask_at:
             return False
         self._ask_at = _ASKING * self.timed
-        trial = Trial(0, self.layout, Result(Outcome.OK, self.measurement, steps=self.records))
-        return not self.terms.rule.goes_on(trial)
+        return not self.terms.rule.goes_on(self._trial)
+
+    @property
+    def _trial(self) -> Trial:
+        return Trial(0, self.layout, Result(Outcome.OK, self.measurement, steps=self.records))
 
     def _is_memory_climbing(self) -> bool:
         """Returns True if a memory peak kept rising over the last third of the steps.

@@ -140,6 +140,13 @@ class _Watch:
         own = {*map(id, model.parameters()), *(id(x) for each in groups for x in each["params"])}
         # A script may hold copies of its model, which it does not train.
         seen["parameters"] = sum(getattr(x, "ds_numel", x.numel()) for x in unique if id(x) in own)
+        inner = getattr(model, "_orig_mod", model)
+        seen["is_ddp"] = isinstance(inner, torch.nn.parallel.DistributedDataParallel)
+        seen["model"] = type(inner.module if seen["is_ddp"] else inner).__qualname__
+        seen["is_sharded"] = any("fsdp" in type(each).__module__ for each in modules)
+        seen["convolves"] = any(isinstance(each, torch.nn.Conv2d) for each in modules)
+        sizes = (size for each in unique if each.ndim == 2 for size in each.shape)
+        report("job", odd_size=max((size for size in sizes if size % 8), default=0))
         norms = (torch.nn.BatchNorm1d, torch.nn.BatchNorm2d, torch.nn.BatchNorm3d)
         if any(isinstance(x, (*norms, torch.nn.SyncBatchNorm)) and x.training for x in modules):
             report("job", neighbours="BatchNorm")

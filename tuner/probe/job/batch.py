@@ -11,18 +11,19 @@ _CHUNK = 2**22
 
 
 def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
-    """The sums for one call of a model. None depends on how a step is cut into micro-batches."""
+    """The sums for one call of a model. Only padding depends on how a step is cut into calls."""
     text, inputs = _inputs_of(args, kwargs)
     if inputs is None:
         return {}
     inputs = inputs.to_local() if hasattr(inputs, "to_local") else inputs
     mask, places = (text.get(name, ()) for name in ("attention_mask", "position_ids"))
-    lengths, is_padded = [inputs[0].numel()] * len(inputs), True
+    lengths, is_padded, slots = [inputs[0].numel()] * len(inputs), True, inputs.numel()
     if getattr(mask, "shape", None) == inputs.shape and inputs.ndim == 2:
         lengths, inputs, is_padded = mask.bool().sum(1).tolist(), inputs[mask.bool()], False
     elif getattr(places, "shape", None) == inputs.shape:  # samples lie end to end in a row
         numbers = (places == 0).flatten().cumsum(0).tolist()
         lengths, is_padded = list(Counter(numbers).values()), False
+    padding = slots - sum(lengths) or _trailing(inputs) * is_padded
     parts = inputs.detach().reshape(-1).split(_CHUNK)
     return {
         "calls": 1,
@@ -30,9 +31,19 @@ def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
         "tokens": sum(lengths),
         "squares": sum(length**2 for length in lengths),
         "maybe_padded": int(is_padded),
+        "padding": padding,
+        "slots": slots,
         "floats": int(inputs.is_floating_point()),
         "digest": sum((1e3 * part.double()).sin().sum().item() for part in parts),
     }
+
+
+def _trailing(ids: Any) -> int:
+    """The repeats of one id at the ends of the rows, which is how padding looks with no mask."""
+    if ids.ndim != 2 or ids.is_floating_point():
+        return 0
+    runs = (ids == ids[:, -1].mode().values).flip(1).cumprod(1).sum(1)
+    return int(runs[(runs > 1) & (runs < ids.shape[1])].sum())
 
 
 def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int]:

@@ -145,11 +145,10 @@ class _Steps:
         losses, loss = self._losses, None
         if losses and not self._found["scales_loss"] and self._steps:
             loss = self._torch.stack(losses).float().sum()
-        wait_s = sum(libraries.waits_s) if libraries.waits_s else None
         self._steps += not is_skipped
         self._passes *= not is_skipped
-        self._losses, libraries.waits_s[:] = [], []
-        self._start().end_step(rank_loss=loss, skipped=is_skipped, data_wait_s=wait_s)
+        self._losses = []
+        self._start().end_step(rank_loss=loss, skipped=is_skipped)
 
     def _describe(self) -> None:
         """Reports what the first step showed, and ends a trial whose settings had no effect."""
@@ -160,6 +159,8 @@ class _Steps:
         facts.update(
             parsed=parsers.parsed, globals=self._globals or {}, has_engine=self._has_engine
         )
+        facts["optimizer"] = type(self._stepper).__module__, type(self._stepper).__name__
+        facts["is_fused"] = any(x.get("fused") for x in getattr(self._stepper, "param_groups", ()))
         report("job", watched=facts, schedule=libraries.plan())
         sizes = [loader.get("batch_size"), *job.seen.get("shape", ())]
         real = {"mbs": sizes, "loader_workers": [loader.get("num_workers")]}

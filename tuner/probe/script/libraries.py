@@ -6,22 +6,24 @@ import functools
 import math
 import os
 import sys
-import time
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import after_import, before, leave, report
 
+_GENERATORS = ("Random", "RandomState", "Generator", "generator")
 seen: dict[str, Any] = {}
-waits_s: list[float] = []  # for each batch since the last step
 _prepared: list[bool] = []  # whether each loader that accelerate has prepared can be rebuilt
 _fitting: list[Any] = []  # Lightning's Trainer
 
 
 def install() -> None:
     """Registers the patches."""
-    after_import("torch.utils.data", lambda m: _patch_loader(m.DataLoader))
-    after_import("torchdata.stateful_dataloader", lambda m: _patch_loader(m.StatefulDataLoader))
+    after_import("torch.utils.data", lambda m: before(m.DataLoader, "__iter__", _note_loader))
+    after_import(
+        "torchdata.stateful_dataloader",
+        lambda m: before(m.StatefulDataLoader, "__iter__", _note_loader),
+    )
     after_import("accelerate.accelerator", _patch_accelerate)
     for package in ("lightning.pytorch", "pytorch_lightning"):
         after_import(
@@ -59,41 +61,30 @@ def _is_plain(loader: Any) -> bool:
     return type(loader) is data.DataLoader and loader.batch_size is not None
 
 
-def _patch_loader(kind: Any) -> None:
+def _note_loader(loader: Any) -> None:
     """The last loader to start before the first step is the one that the script trains on."""
-    original, timed = kind.__iter__, set()
-
-    @functools.wraps(original)
-    def iterate(loader: Any) -> Any:
-        place = getattr(loader, "tune_place", None)
-        seen["loader"] = {
-            "batch_size": loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
-            "num_workers": loader.num_workers,
-            "is_stream": isinstance(
-                loader.dataset, sys.modules["torch"].utils.data.IterableDataset
-            ),
-            "is_plain": _is_plain(loader) if place is None else _prepared[place],
-            "place": place,
-        }
-        iterator = original(loader)
-        if type(iterator) not in timed:
-            timed.add(type(iterator))
-            _time_each_batch(type(iterator))
-        return iterator
-
-    kind.__iter__ = iterate
+    place, dataset = getattr(loader, "tune_place", None), loader.dataset
+    seen["loader"] = {
+        "batch_size": loader.batch_size or getattr(loader.batch_sampler, "batch_size", None),
+        "num_workers": loader.num_workers,
+        "pin_memory": loader.pin_memory,
+        "dataset": type(dataset).__qualname__,
+        "is_stream": is_stream(dataset),
+        "is_plain": _is_plain(loader) if place is None else _prepared[place],
+        "place": place,
+    }
 
 
-def _time_each_batch(kind: Any) -> None:
-    original = kind.__next__
-
-    def next_batch(iterator: Any) -> Any:
-        began = time.perf_counter()
-        batch = original(iterator)
-        waits_s.append(time.perf_counter() - began)
-        return batch
-
-    kind.__next__ = next_batch
+def is_stream(dataset: Any) -> bool:
+    """True if workers would repeat its samples: it iterates, or draws from its own generator."""
+    own = getattr(dataset, "__dict__", {})
+    if any(type(each).__name__ in _GENERATORS for each in own.values()):
+        return True
+    wrapped = [
+        each for each in (own.get("dataset"), *(own.get("datasets") or ())) if each is not None
+    ]
+    iterable = sys.modules["torch"].utils.data.IterableDataset
+    return isinstance(dataset, iterable) or any(map(is_stream, wrapped))
 
 
 def _patch_accelerate(module: Any) -> None:

@@ -6,15 +6,18 @@ import functools
 import inspect
 import os
 import sys
+from contextlib import suppress
 from typing import Any
 
 from .. import after_import, leave
 from ..asking import answer, plain_fields
+from ..script.libraries import is_stream
 from .huggingface import checkpoints, guard
 
 # What one process with no GPU cannot have. It is reported as given, and then turned off.
 _NEEDS_DEVICES = ("deepspeed", "fsdp", "fsdp_config", "tf32", "torch_compile", "ddp_backend")
 _BATCH = ("per_device_train_batch_size", "gradient_accumulation_steps")
+_ROWS = 8  # that show whether a batch is padded
 _given: dict[str, Any] = {}
 _finished: list[int] = []  # the ids of the arguments that have been built
 
@@ -81,16 +84,34 @@ def _build_without_weights(module: Any) -> None:
 def _patch_trainer(module: Any) -> None:
     answer(recomputes_partly=_recomputes_partly(sys.modules["transformers"].PreTrainedModel))
 
+    signature = inspect.signature(module.Trainer.__init__)
+
     @functools.wraps(module.Trainer.__init__)
-    def init(trainer: Any, model: Any = None, args: Any = None, *_: Any, **named: Any) -> None:
+    def init(trainer: Any, model: Any = None, args: Any = None, *more: Any, **named: Any) -> None:
         if args is not None:
             _guard(args)
         steps = (trainer.training_step, trainer.compute_loss)
         answer(loss_modules=[each.__module__ for each in steps], tf32=_has_tf32())
+        with suppress(Exception):  # its data may be anything
+            _describe_data(signature.bind_partial(trainer, model, args, *more, **named).arguments)
         _describe(model, args, has_loss_function=named.get("compute_loss_func") is not None)
         leave()
 
     module.Trainer.__init__ = init
+
+
+def _describe_data(given: dict[str, Any]) -> None:
+    """Answers whether workers can load its data, and whether a batch is rows that are padded."""
+    data, transformers = given["train_dataset"], sys.modules["transformers"]
+    answer(is_indexed=hasattr(data, "__len__") and not is_stream(data))
+    collate = given.get("data_collator") or transformers.DataCollatorWithPadding(
+        given.get("processing_class")
+    )
+    rows = [data[place] for place in range(min(_ROWS, len(data)))]
+    mask = collate([{k: v for k, v in x.items() if type(v) is not str} for x in rows])[
+        "attention_mask"
+    ]
+    answer(pads=len(mask) == len(rows) and bool(mask[:, 0].all()) and not bool(mask.all()))
 
 
 def _recomputes_partly(model: type) -> bool:

@@ -1,0 +1,1 @@
+"""A step's time by cause: the findings, and the fix for each."""
