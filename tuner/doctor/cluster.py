@@ -51,7 +51,7 @@ def _check_nodes(request: Request, notify: Notify) -> Iterator[Finding]:
 
         counts, unit = [count for count in cluster.devices if count], RESOURCE[request.device]
         if not counts:
-            fix = "Start Ray on nodes that have them, or give --device cpu."
+            fix = "Start Ray on nodes that have them (KubeRay: minReplicas), or give --device cpu."
             yield Finding("cluster", "error", f"{cluster.name} has no {unit}s", fix)
             return
         each = min(counts) if request.device == "cuda" else 1

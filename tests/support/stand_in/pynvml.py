@@ -20,6 +20,10 @@ def nvmlDeviceGetName(handle):
     return "Stand-in V100"
 
 
+def nvmlDeviceGetUUID(handle):
+    return f"GPU-{handle}"
+
+
 def nvmlDeviceGetHandleByIndex(index):
     return index
 
@@ -33,4 +37,4 @@ def nvmlDeviceGetMemoryInfo(handle, version=1):
 
 
 def nvmlDeviceGetComputeRunningProcesses(handle):
-    return [SimpleNamespace(pid=4242)]
+    return [SimpleNamespace(pid=4242, usedGpuMemory=None)]

@@ -240,6 +240,32 @@ def test_too_few_devices_says_what_was_found(allocator):
         allocator.ranks_per_node(Request(spec=make_spec(), gpus=32), Cluster("a:1", (8, 8), {}))
 
 
+def test_a_cluster_with_no_workers_is_asked_for_them_if_their_size_is_given(
+    place, allocator, monkeypatch
+):
+    empty, said = Cluster("a:1", (0,), {}), []
+    with pytest.raises(InputError, match="ask for nodes: --gpus-per-node N"):
+        allocator.ranks_per_node(Request(spec=make_spec(), gpus=1), empty)
+    # The real nodes stand in for those that an autoscaler adds once the group is pending.
+    monkeypatch.setattr(allocator, "live_devices", lambda _: {"head": 0})
+    request = Request(spec=make_spec(env=ENV), gpus=1, gpus_per_node=1)
+    waiting = allocator.GangAllocator(request, empty, BuiltinTrainer(), said.append)
+    with waiting.new_gang() as gang:
+        assert waiting.recruit(gang, is_needed=True)
+    assert "for an autoscaler to add nodes" in said[0]
+    with pytest.raises(InputError, match="cannot be placed"):
+        allocator.ranks_per_node(request, replace(empty, is_allocation=True))
+
+
+def test_nodes_that_never_come_are_waited_for_only_so_long(place, allocator):
+    request = Request(spec=make_spec(trial={"startup_timeout": 1}), gpus=5, gpus_per_node=1)
+    waiting = allocator.GangAllocator(
+        request, Cluster("a:1", (8,) * 4, {}), BuiltinTrainer(), print
+    )
+    with pytest.raises(InputError, match=r"needs 5 nodes with 1 GPUs each.*add devices"):
+        waiting.recruit(waiting.new_gang(), is_needed=True)
+
+
 @pytest.fixture
 def site(allocator):
     """The health of two nodes, what the user was told, and the nodes."""

@@ -5,6 +5,7 @@ import os
 import shlex
 import shutil
 import subprocess
+from collections.abc import Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 
@@ -42,18 +43,13 @@ def start_step(task: NodeTask, folder: Path, log: int) -> int:
     for local_rank in range(task.ranks_per_node):
         script = folder / f"task{local_rank}.sh"
         script.write_text(_task_script(task, local_rank, script), encoding="utf-8")
-    options, gpus = Flags(task.launch.container), os.environ.get("SLURM_GPUS_ON_NODE")
-    mounts = ",".join(filter(None, [options.value("container-mounts"), f"{folder}:{folder}"]))
+    gpus = os.environ.get("SLURM_GPUS_ON_NODE")
     words = [
         *("srun", "--overlap", "--nodes=1", f"--nodelist={os.environ['SLURMD_NODENAME']}"),
         *(f"--ntasks={task.ranks_per_node}", "--overcommit", "--cpu-bind=none", "--mpi=none"),
         *([f"--gres=gpu:{gpus}"] if gpus else []),
-        *(
-            "--kill-on-bad-exit=1",
-            "--export=ALL",
-            *map(str, options.without("container-mounts").words),
-        ),
-        *(f"--container-mounts={mounts}", "sh", "-c", '. "$0/task$SLURM_LOCALID.sh"', str(folder)),
+        *("--kill-on-bad-exit=1", "--export=ALL", *pyxis_options(task.launch.container, folder)),
+        *("sh", "-c", '. "$0/task$SLURM_LOCALID.sh"', str(folder)),
     ]
     env = {
         k: v for k, v in os.environ.items() if not k.startswith(("SLURM_MEM_PER", "SLURM_NNODES"))
@@ -63,6 +59,18 @@ def start_step(task: NodeTask, folder: Path, log: int) -> int:
     )
     process.returncode = 0  # the rank server reaps it
     return process.pid
+
+
+def pyxis_options(container: Sequence[str], folder: Path) -> list[str]:
+    """Returns the user's Pyxis options, changed so that a trial's step has `folder` mounted."""
+    options = Flags(tuple(container))
+    name, _, mode = (options.value("container-name") or "").partition(":")
+    mounts = ",".join(filter(None, [options.value("container-mounts"), f"{folder}:{folder}"]))
+    ours = {"container-mounts": mounts}
+    if name and mode != "exec":
+        # Or Pyxis would attach to another trial's container of this name, and ignore our mounts.
+        ours["container-name"] = f"{name}:no_exec"
+    return [*map(str, options.without(*ours).words + Flags.of(ours).words)]
 
 
 def _task_script(task: NodeTask, local_rank: int, script: Path) -> str:

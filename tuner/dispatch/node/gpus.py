@@ -56,25 +56,37 @@ class Gpu:
             return bool(mode != pynvml.NVML_COMPUTEMODE_DEFAULT)
         return False
 
-    def used_mib(self) -> float:
-        """Returns the MiB in use, or 0 if NVML cannot tell.
+    @property
+    def is_numa_node(self) -> bool:
+        """True if Linux manages its memory, as on a GH200 or GB200, and keeps free pages in it."""
+        with suppress(pynvml.NVMLError, AttributeError):  # older drivers and bindings lack the call
+            pynvml.nvmlDeviceGetNumaNodeId(self.handle)
+            return True
+        return "GH200" in self.model
 
-        The driver's own reserve is left out, where the driver reports it separately.
+    def used_mib(self) -> float:
+        """Returns the MiB in use, without the driver's reserve where it is reported separately.
+
+        Where NVML's total counts Linux's pages, or is missing as on a GB10, it sums the processes.
         """
+        for version in (pynvml.nvmlMemory_v2, None):
+            with suppress(pynvml.NVMLError):
+                if not self.is_numa_node:
+                    return int(pynvml.nvmlDeviceGetMemoryInfo(self.handle, version).used) / _MIB
+        return sum(held for _, held in self._processes()) / _MIB
+
+    def _processes(self) -> list[tuple[int, int]]:
+        """Each process's id, and the bytes that it holds: 0 where NVML cannot tell."""
         with suppress(pynvml.NVMLError):
-            memory = pynvml.nvmlDeviceGetMemoryInfo(self.handle, pynvml.nvmlMemory_v2)
-            return int(memory.used) / _MIB
-        with suppress(pynvml.NVMLError):
-            return int(pynvml.nvmlDeviceGetMemoryInfo(self.handle).used) / _MIB
-        return 0
+            running = pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)
+            return [(each.pid, each.usedGpuMemory or 0) for each in running]
+        return []
 
     def occupant(self, most_mib: float) -> Occupant | None:
         """Returns what is using this GPU, if more than `most_mib` MiB are in use."""
         if (used_mib := self.used_mib()) <= most_mib:
             return None
-        pids = []
-        with suppress(pynvml.NVMLError):
-            pids = [p.pid for p in pynvml.nvmlDeviceGetComputeRunningProcesses(self.handle)]
+        pids = [pid for pid, _ in self._processes()]
         by = f" by process {', '.join(map(str, pids))}" if pids else ""
         text = f"GPU {self.name} has {used_mib:,.0f} MiB in use{by}"
         return Occupant(text, may_leave=all(map(_is_exiting, pids)))
@@ -155,16 +167,19 @@ def _handle(name: str) -> object:
     """Returns the NVML handle of the GPU that CUDA knows by this index or UUID."""
     if name.startswith("MIG-"):
         return pynvml.nvmlDeviceGetHandleByUUID(name)
-    handles = [pynvml.nvmlDeviceGetHandleByIndex(n) for n in range(pynvml.nvmlDeviceGetCount())]
+    count, handles, models = pynvml.nvmlDeviceGetCount(), {}, set()
+    for index in range(count):
+        with suppress(pynvml.NVMLError):  # the count includes GPUs that are denied to us, or lost
+            handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+            models.add(pynvml.nvmlDeviceGetName(handle))
+            handles[pynvml.nvmlDeviceGetUUID(handle)] = handle
     if name.isdecimal():
-        # NVML counts in bus order and CUDA by speed, which differs only among unlike GPUs.
-        is_one_model = len(set(map(pynvml.nvmlDeviceGetName, handles))) == 1
-        is_bus_order = os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-        if is_one_model or is_bus_order or not _cuda_order():
-            return handles[int(name)]
-        name = _cuda_order()[int(name)]
+        # NVML counts every GPU, in bus order. CUDA counts those that it can open, by speed.
+        is_bus_order = len(models) == 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
+        order = list(handles) if is_bus_order and len(handles) == count else _cuda_order()
+        name = (order or list(handles))[int(name)]
     # CUDA takes any unique prefix of a UUID.
-    return [each for each in handles if pynvml.nvmlDeviceGetUUID(each).startswith(name)][0]  # noqa: RUF015
+    return [handle for known, handle in handles.items() if known.startswith(name)][0]  # noqa: RUF015
 
 
 @cache

@@ -46,6 +46,11 @@ class Cluster:
     hosts: tuple[str, ...] = ()  # in the order that the scheduler would rank them
     slurm_memory_mib: int | None = None  # as in `Hardware`
 
+    @property
+    def may_grow(self) -> bool:
+        """True for the user's own cluster, whose autoscaler may add nodes when they are wanted."""
+        return self.name is not None and not self.is_allocation
+
 
 def cluster_address(request: Request) -> str | None:
     """Returns the address of the user's Ray cluster, or None if tune is to start its own."""

@@ -95,10 +95,19 @@ class GangAllocator:
         """Places the gang, waiting up to `timeout_s` for free devices. Returns True if placed."""
         deadline = time.monotonic() + timeout_s
 
+        # An autoscaler adds nodes only for a pending group, so the first is asked for regardless.
+        may_grow = with_doubted and self._awaits_nodes()
+
         def is_possible() -> bool:
-            return time.monotonic() < deadline and self.room(with_doubted=with_doubted) > 0
+            has_room = may_grow or self.room(with_doubted=with_doubted) > 0
+            return has_room and time.monotonic() < deadline
 
         return is_possible() and gang.place(self._avoided(with_doubted), is_possible)
+
+    def _awaits_nodes(self) -> bool:
+        """True if the user's cluster has yet to be large enough for a first gang."""
+        is_first = self.first is None and not self.health.barred
+        return self._cluster.may_grow and is_first and not self.room(with_doubted=True)
 
     def _wait_for_any(self, gang: RayGang) -> None:
         """Places the gang on any nodes that are not barred, or raises `InputError`.
@@ -107,13 +116,15 @@ class GangAllocator:
         """
         request = self._request
         unit, timeout_s = RESOURCE[request.device], request.spec.trial.startup_timeout
-        if self.room(with_doubted=True) and not self.health.doubted:
+        nodes = request.gpus // self._per_node
+        wanted = f"a trial needs {nodes} nodes with {self._per_node} {unit}s each"
+        if self._awaits_nodes():
+            self._notify(f"Waiting up to {timeout_s:g} s for an autoscaler to add nodes: {wanted}")
+        elif self.room(with_doubted=True) and not self.health.doubted:
             self._notify(f"Waiting for {request.gpus} {unit}s to come free")
         if self._place(gang, timeout_s, with_doubted=True):
             return
-        nodes = request.gpus // self._per_node
-        wanted = f"a trial needs {nodes} nodes with {self._per_node} {unit}s each"
-        if self.room(with_doubted=True):
+        if self.room(with_doubted=True) or self._awaits_nodes():
             raise InputError(
                 f"{wanted}, and they did not come free. Free or add devices, "
                 "or raise trial.startup_timeout to wait on."
@@ -214,6 +225,8 @@ class NodeHealth:
 def ranks_per_node(request: Request, cluster: Cluster) -> int:
     """Returns the ranks to put on each node: as asked, or else evenly on the fewest nodes."""
     gpus, asked = request.gpus, request.gpus_per_node
+    if asked and gpus % asked == 0 and cluster.may_grow:
+        return asked
     for each in [asked] if asked else range(max(cluster.devices, default=0), 0, -1):
         if gpus % each == 0 and sum(count >= each for count in cluster.devices) >= gpus // each:
             return each
@@ -255,6 +268,10 @@ def _shortage_message(request: Request, cluster: Cluster) -> str:
         fixes.insert(0, "choose numbers that put the same count of ranks on each node")
     elif total:
         fixes.insert(0, f"ask for fewer: --gpus {total}")
+    if cluster.may_grow and not request.gpus_per_node:
+        fixes.append(
+            "if the cluster scales up on demand, have tune ask for nodes: --gpus-per-node N"
+        )
     if request.device == "cuda":
         fixes.append("try the search with no GPU: tune run gpt-tiny --gpus 2 --device cpu")
     return "\n".join([f"{wanted} cannot be placed: {found}. You can:", *(f"  {f}" for f in fixes)])

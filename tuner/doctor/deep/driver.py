@@ -31,6 +31,8 @@ def check_nvml(testbed: Testbed) -> Finding:
     gpus, device_mib = testbed.gpus, testbed.hardware().memory_mib
     if device_mib is None:
         return Finding("NVML", "skipped", "NVML reads GPUs")
+    if any(gpu.is_numa_node for gpu in gpus):
+        return Finding("NVML", "skipped", "torch's figure includes Linux's pages on these GPUs")
     by_nvml: list[float] = []
     # Each GPU holds another amount, so that reading the wrong one shows.
     share_mib = min(4 * _TOLERANCE_MIB, int(device_mib / 2 / len(gpus)))
