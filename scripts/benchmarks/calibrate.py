@@ -17,7 +17,7 @@ from scipy.special import ndtr
 from tuner.cost.arrays import Array, Indices
 from tuner.cost.calibration import FILE, Calibration, Constants, Errors, Published
 from tuner.cost.cases import case_of_row
-from tuner.cost.forecast import Accuracy, Forecast
+from tuner.cost.forecast import Accuracy, Forecast, scores_of
 from tuner.cost.timing import SPREADS, timing
 from tuner.tables.rows import Row
 
@@ -132,7 +132,7 @@ def held_out_errors(tables: Tables) -> tuple[Errors, Errors]:
     for name, rows in tables.items():
         fit = calibrate({other: tables[other] for other in tables if other != name})
         forecast = Forecast.of(list(map(case_of_row, rows)), fit)
-        print(f"{name}, left out: {Accuracy.of(rows, forecast)}", flush=True)
+        print(f"{name}, left out: {Accuracy.of(scores_of(rows, forecast))}", flush=True)
         contenders = [
             row
             for sweep in sweeps_of(rows)

@@ -20,7 +20,7 @@ from calibrate import calibrate
 from tuner.cost.calibration import Calibration, fitted
 from tuner.cost.cases import Case, case_of_row
 from tuner.cost.engines import NANOTRON_LOCKSTEP_S, Engine
-from tuner.cost.forecast import Accuracy, Forecast
+from tuner.cost.forecast import Accuracy, Forecast, scores_of
 from tuner.study.replay import replay_sweep
 from tuner.tables.rows import Row
 
@@ -126,7 +126,7 @@ def predictions(tables: Tables, held_out: dict[str, Calibration]) -> dict[str, d
             Forecast.of([case_of_row(row) for row in table], calibrations[name])
             for name, table in tables.items()
         ]
-        figures = asdict(Accuracy.of(rows, Forecast.joined(parts)))
+        figures = asdict(Accuracy.of(scores_of(rows, Forecast.joined(parts))))
         del figures["memory_error"]  # few tables hold true peaks, and nothing is fitted to them
         found[f"predict, {title}"] = {k: v for k, v in figures.items() if v is not None}
     return found

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import NamedTuple
 
 import numpy as np
 
@@ -155,6 +156,29 @@ def _doubt_of(setting: Setting, calibration: Calibration) -> float:
     return 0 if is_known else _STRANGE_TRAINER
 
 
+class Score(NamedTuple):
+    """What `Accuracy` needs of a row. Errors are relative, and None where it has no such result."""
+
+    sweep: str
+    rate: float
+    time_error: float | None
+    memory_error: float | None
+    status: str | None  # None too if the row does not state its GPU's memory
+    fits: bool
+
+
+def scores_of(rows: Sequence[Row], forecast: Forecast) -> list[Score]:
+    """Compares each row's results with its forecast, which has a case for each row, in order."""
+    columns = forecast.step_s.tolist(), forecast.tensors.total.tolist(), forecast.fits.tolist()
+    scores = []
+    for row, step_s, peak_mib, fits in zip(rows, *columns, strict=True):
+        time = step_s / row.step_s - 1 if row.step_s else None
+        memory = peak_mib / row.mem_alloc_mib - 1 if row.mem_alloc_mib else None
+        status = row.status if row.gpu_mem_gib else None
+        scores.append(Score(row.sweep, row.rate, time, memory, status, fits))
+    return scores
+
+
 @dataclass(frozen=True)
 class Accuracy:
     """How well a forecast matches a table's results.
@@ -168,24 +192,19 @@ class Accuracy:
     oom_called_oom: float | None  # the same for runs that ran out of memory
 
     @classmethod
-    def of(cls, rows: Sequence[Row], forecast: Forecast) -> "Accuracy":
-        """Compares each row's measured time, peak and status with its forecast.
-
-        `forecast` must have one case for each row, in the same order.
-        """
+    def of(cls, scores: Sequence[Score]) -> "Accuracy":
+        """Sums up the scores of a table's rows."""
         best: defaultdict[str, float] = defaultdict(float)
-        for row in rows:
-            best[row.sweep] = max(best[row.sweep], row.rate)
+        for each in scores:
+            best[each.sweep] = max(best[each.sweep], each.rate)
         times, peaks = [], []
         calls: defaultdict[str | None, list[bool]] = defaultdict(list)
-        predicted = zip(forecast.step_s, forecast.tensors.total, forecast.fits, strict=True)
-        for row, (step_s, peak_mib, fits) in zip(rows, predicted, strict=True):
-            if row.step_s and 2 * row.rate >= best[row.sweep] > 0:
-                times.append(abs(step_s / row.step_s - 1))
-            if row.rate and row.mem_alloc_mib:
-                peaks.append(abs(peak_mib / row.mem_alloc_mib - 1))
-            if row.gpu_mem_gib:
-                calls[row.status].append(bool(fits) == (row.status == "ok"))
+        for each in scores:
+            if each.time_error is not None and 2 * each.rate >= best[each.sweep] > 0:
+                times.append(abs(each.time_error))
+            if each.rate and each.memory_error is not None:
+                peaks.append(abs(each.memory_error))
+            calls[each.status].append(each.fits == (each.status == "ok"))
         return cls(
             *(statistics.median(errors) if errors else None for errors in (times, peaks)),
             *(statistics.fmean(calls[kind]) if calls[kind] else None for kind in ("ok", "oom")),

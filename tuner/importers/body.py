@@ -145,7 +145,8 @@ def _with_lone_factors_noted(run: Run, cells: Sequence[tuple[Heading, str]]) -> 
     """Notes the nodes and micro-batches, which a run keeps only as part of its gpus and gbs."""
     products: dict[str | None, int | None] = {ACCUMULATION: run.gbs, NODES: run.gpus}
     lone = [f"{h.text}: {c}" for h, c in cells if c.isdigit() and not products.get(h.field, 1)]
-    return run.model_copy(update={"note": "; ".join(filter(None, [run.note, *lone]))})
+    note = "; ".join(filter(None, [run.note, *lone]))
+    return run.model_copy(update={"note": note}) if lone else run
 
 
 def _cause(heading: Heading, problem: object) -> str:

@@ -95,7 +95,7 @@ def cases_of(sides: Mapping[str, Sequence[Run]]) -> list[ComparedCase]:
     Raises `InputError` if it is not clear that a side's runs of one case are repeats.
     """
     key = _key_for(sides)
-    alike = [runs for by_side in _grouped(sides, key) for runs in by_side.values()]
+    alike = [runs for by_side in _grouped(sides, key) for runs in by_side.values() if runs[1:]]
     apart = [name for name in _SETTINGS if any(_differ_in(name, runs) for runs in alike)]
     cases = []
     for by_side in _grouped(sides, lambda run: (key(run), *(getattr(run, n) for n in apart))):

@@ -46,17 +46,18 @@ def unit_of(text: str) -> str:
 
 
 def decimal_mark(
-    rows: Sequence[Sequence[str]], figures: Sequence[int], others: Sequence[int] = ()
+    rows: Iterable[Sequence[str]], figures: Sequence[int], others: Sequence[int] = ()
 ) -> DecimalMark:
     """Infers a table's decimal mark; None if its numbers show both marks or neither.
 
     The columns at the places `figures` decide, or else the bare numbers of the `others`.
     """
-    cells = {row[place] for row in rows for place in figures if place < len(row)}
-    if mark := _mark_in(cells):
-        return mark
-    more = {row[place] for row in rows for place in others if place < len(row)}
-    return _mark_in(cells | {cell for cell in more if re.fullmatch(r"[\d.,]+ ?[%x]?", cell)})
+    cells, more = set[str](), set[str]()
+    for row in rows:
+        cells.update([row[place] for place in figures if place < len(row)])
+        more.update([row[place] for place in others if place < len(row)])
+    bare = (cell for cell in more if re.fullmatch(r"[\d.,]+ ?[%x]?", cell))
+    return _mark_in(cells) or _mark_in(cells.union(bare))
 
 
 def _mark_in(cells: Iterable[str]) -> DecimalMark:

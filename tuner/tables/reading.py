@@ -1,7 +1,8 @@
 """A table in tune's own columns as rows, with errors that name the line, the column and the fix."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from tuner.errors import InputError
@@ -19,31 +20,40 @@ _HINT = "`tune import FILE --csv` reads other headings, and writes a table with 
 
 def read_table(path: Path) -> list[Row]:
     """Reads a table in which each row states enough for the cost models to predict it."""
-    lines = list(lines_in(read_text(path, MAX_MIB, "table")))
-    header = _header(lines, path)
+    return list(rows_in(path))
+
+
+def rows_in(path: Path) -> Iterator[Row]:
+    """Yields a table's rows one by one, as each takes some thirty times its text in memory."""
+    text = read_text(path, MAX_MIB, "table")
+    header = _header(islice(lines_in(text), LINES_BEFORE_A_TABLE), path)
     columns = _columns(header)
-    body = {n: split(text, header.separator) for n, text, _ in lines if n > header.line}
-    if not body:
-        raise InputError(f"{path} has no rows. Add one for each run, under the header.")
+
+    def body() -> Iterator[tuple[int, list[str]]]:
+        return (
+            (n, split(line, header.separator)) for n, line, _ in lines_in(text) if n > header.line
+        )
+
     figures = [place for place, name in enumerate(columns) if name in FRACTIONS]
     others = [place for place, name in enumerate(columns) if name not in TEXT_COLUMNS]
-    mark, rows = decimal_mark(list(body.values()), figures, others), []
-    for line, cells in body.items():
+    mark, line = decimal_mark((cells for _, cells in body()), figures, others), None
+    for line, cells in body():
         try:
-            rows.append(_row(zip(columns, header.fitted(cells, figures), strict=True), mark))
+            yield _row(zip(columns, header.fitted(cells, figures), strict=True), mark)
         except UnreadableError as error:
             raise InputError(f"{path}, line {line}: {error}.") from None
-    return rows
+    if line is None:
+        raise InputError(f"{path} has no rows. Add one for each run, under the header.")
 
 
-def _header(lines: Sequence[Line], path: Path) -> HeaderLine:
+def _header(lines: Iterable[Line], path: Path) -> HeaderLine:
     """Finds the line that names the most columns; those above it are titles. Raises if unfit."""
 
     def known(header: HeaderLine) -> int:
         return len(Row.model_fields.keys() & _columns(header))
 
     header = HeaderLine(0, "", (), 0)
-    for line in lines[:LINES_BEFORE_A_TABLE]:
+    for line in lines:
         header = max([header, *HeaderLine.ways(line)], key=known)
         if set(_NEEDED) <= set(_columns(header)):
             break

@@ -74,6 +74,19 @@ def test_predict_gives_a_line_a_row_and_shows_its_error(table):
     assert "Median error in step time" in tune("predict", table).stdout
 
 
+def test_a_long_table_is_predicted_page_by_page_with_the_same_figures(table):
+    short, copies = tune("predict", table).stdout.splitlines(), 5000 // len(ROWS) + 1
+    table.write_text(HEADER + "\n".join(ROWS * copies))
+    long = tune("predict", table).stdout.splitlines()
+    rows, wanted = (
+        [line.split() for line in each if re.match(r" +\d+ +dp", line)] for each in (long, short)
+    )
+    assert [int(row[0]) for row in rows] == list(range(len(ROWS) * copies))
+    assert [row[1:] for row in rows] == [row[1:] for row in wanted] * copies
+    assert long[-4:] == short[-4:]
+    assert sum("peak MiB" in line for line in long) == 2
+
+
 def test_an_unknown_gpu_can_be_replayed_but_needs_a_profile_to_be_predicted(table):
     table.write_text(table.read_text().replace("A100", "MI250"))
     assert "Give --hardware" in tune("predict", table, status=2).stderr

@@ -1,5 +1,6 @@
 import csv
 import io
+import tracemalloc
 
 import pytest
 from hypothesis import given
@@ -8,7 +9,7 @@ from hypothesis import strategies as st
 from tuner.errors import InputError
 from tuner.importers.files import read_runs
 from tuner.importers.pasted import read_pasted
-from tuner.tables.reading import read_table
+from tuner.tables.reading import read_table, rows_in
 from tuner.tables.writing import to_csv
 
 CLEAN = "gpu,gpus,layers,hidden,heads,seq,mp,mbs,gbs,status,step_s\nA100,8,4,64,4,32,2,1,8,ok,1.5\n"
@@ -124,3 +125,15 @@ def test_what_is_written_reads_back_and_is_no_formula(read, note):
     (again,) = read(to_csv([row.model_copy(update={"note": note})]))
     assert again.note == (f"'{note}" if note[0] in "=+-@" else note)
     assert again.model_copy(update={"note": ""}) == row
+
+
+def test_rows_are_not_held_as_they_are_read(tmp_path):
+    (path := tmp_path / "t.csv").write_text(CLEAN + CLEAN.partition("\n")[2] * 1999)
+    rows = rows_in(path)
+    next(rows)  # past the file's buffer
+    tracemalloc.start()
+    try:
+        assert sum(1 for _ in rows) == 1999
+        assert tracemalloc.get_traced_memory()[1] < 2**20
+    finally:
+        tracemalloc.stop()

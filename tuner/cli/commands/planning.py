@@ -2,6 +2,7 @@
 
 import json
 from collections import defaultdict
+from itertools import count, islice
 from pathlib import Path
 
 import typer
@@ -12,6 +13,7 @@ from tuner.cli.display.console import console, notify, say, seconds, show_table
 from tuner.cli.options import HARDWARE, JSON, TABLE
 from tuner.errors import InputError
 
+_PAGE_ROWS = 5000  # predicted and printed at a time, which bounds the memory
 _ACCURACY_LABELS = {
     "time_error": "Median error in step time, of runs with half their sweep's best speed or more",
     "memory_error": "Median error in peak memory",
@@ -56,36 +58,51 @@ def plan(
 
 def predict(table: Path = TABLE, hardware: str | None = HARDWARE, as_json: bool = JSON) -> None:
     """Predict each row of a table, and show the error where it has results."""
-    from tuner.cli.display.runs import read_cases
+    from tuner.cli.display.runs import read_rows
     from tuner.cost.calibration import fitted
-    from tuner.cost.forecast import Accuracy, Forecast
+    from tuner.cost.cases import case_of_row
+    from tuner.cost.forecast import Accuracy, Forecast, scores_of
+    from tuner.spec.profile import load_profile
 
-    rows, cases = read_cases(table, hardware)
-    forecast = Forecast.of(cases, fitted())
-    figures = forecast.step_s.tolist(), forecast.tensors.total.tolist(), forecast.fits.tolist()
-    listed = []
-    for number, (row, step_s, peak_mib, fits) in enumerate(zip(rows, *figures, strict=True)):
+    profile = load_profile(hardware) if hardware else None
+    unread, numbers = read_rows(table, profile), count()
+    scores, profiles = [], dict[str, None]()
+    while rows := list(islice(unread, _PAGE_ROWS)):
+        cases = [case_of_row(row, profile) for row in rows]
+        forecast = Forecast.of(cases, fitted())
+        steps_s, peaks_mib = forecast.step_s.tolist(), forecast.tensors.total.tolist()
         if as_json:
-            line = {"row": number, "step_s": step_s, "mem_alloc_mib": peak_mib, "fits": fits}
-            typer.echo(json.dumps(line))
+            for step_s, peak_mib, fits in zip(
+                steps_s, peaks_mib, forecast.fits.tolist(), strict=True
+            ):
+                line = {"step_s": step_s, "mem_alloc_mib": peak_mib, "fits": fits}
+                typer.echo(json.dumps({"row": next(numbers)} | line))
             continue
-        time = seconds(step_s), _error(step_s, row.step_s)
-        memory = f"{peak_mib:,.0f}", _error(peak_mib, row.mem_alloc_mib), "yes" if fits else "no"
-        listed.append([number, cases[number].layout, *time, *memory, row.status])
+        listed = []
+        for n, score in enumerate(scores_of(rows, forecast)):
+            time = seconds(steps_s[n]), _error(score.time_error)
+            memory = (
+                f"{peaks_mib[n]:,.0f}",
+                _error(score.memory_error),
+                "yes" if score.fits else "no",
+            )
+            listed.append([next(numbers), cases[n].layout, *time, *memory, rows[n].status])
+            scores.append(score)
+        headings = ("row", "layout", "step s", "error", "peak MiB", "error", "fits", "status")
+        show_table(headings, listed, "Predicted")
+        profiles |= dict.fromkeys(case.setting.profile.name for case in cases)
     if as_json:
         return
-    headings = ("row", "layout", "step s", "error", "peak MiB", "error", "fits", "status")
-    show_table(headings, listed, "Predicted")
-    say(f"Profiles: {', '.join(dict.fromkeys(case.setting.profile.name for case in cases))}")
-    accuracy = Accuracy.of(rows, forecast)
+    say(f"Profiles: {', '.join(profiles)}")
+    accuracy = Accuracy.of(scores)
     for name, meaning in _ACCURACY_LABELS.items():
         if (figure := getattr(accuracy, name)) is not None:
             say(f"{meaning}: {figure:.1%}")
 
 
-def _error(predicted: float, measured: float | None) -> str:
+def _error(share: float | None) -> str:
     """Formats a prediction's relative error; empty if nothing was measured."""
-    return f"{predicted / measured - 1:+.1%}" if measured else ""
+    return "" if share is None else f"{share:+.1%}"
 
 
 def replay(
@@ -100,11 +117,14 @@ def replay(
     as_json: bool = JSON,
 ) -> None:
     """Run the search on a table, whose rows are its layouts and their results."""
-    from tuner.cli.display.runs import read_cases
+    from tuner.cli.display.runs import read_rows
     from tuner.cost.calibration import fitted
+    from tuner.cost.cases import case_of_row
+    from tuner.spec.profile import load_profile
     from tuner.study.replay import replay_sweep
 
-    rows, cases = read_cases(table, hardware, will_learn=True)
+    profile = load_profile(hardware) if hardware else None
+    rows = list(read_rows(table, profile, will_learn=True))
     sweeps = defaultdict(list)
     for number, row in enumerate(rows):
         if row.step_s is None and row.status not in ("oom", "failed"):
@@ -115,8 +135,9 @@ def replay(
         sweeps[row.sweep].append(number)
     listed = []
     for name, members in sweeps.items():
-        own_rows, own_cases = [rows[n] for n in members], [cases[n] for n in members]
-        done = replay_sweep(own_rows, own_cases, fitted(), sampler, seed, trials)
+        own_rows = [rows[n] for n in members]
+        cases = {n: case_of_row(rows[n], profile) for n in members}
+        done = replay_sweep(own_rows, list(cases.values()), fitted(), sampler, seed, trials)
         order = [members[place] for place in done.order]
         if as_json:
             line = {"sweep": name, "order": order, "stop": done.stop, "reason": done.reason}

@@ -7,12 +7,15 @@ from itertools import zip_longest
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import typer
+
 from tuner.errors import InputError
 
 if TYPE_CHECKING:
     from rich.console import Console
 
 _COMMAND = re.compile(r"`[^`]*`|(?<=: )tune [a-z].*")  # stays on one line, to be copied
+_LONG_TABLE = 500  # rows; Rich takes most of a millisecond to lay out each
 _HELD_SPACE = "\0"
 _TEXT_COLUMNS = ("layout", "sweep", "case", "build", "change")  # all others are aligned right
 
@@ -60,6 +63,9 @@ def show_table(
 
     columns: list[Any] = list(zip_longest(headings, *rows))
     columns = [each for each in columns if any(cell is not None for cell in each[1:])]
+    if columns and len(columns[0]) > _LONG_TABLE:
+        _show_unwrapped(columns, title, caption)
+        return
     table = Table(box=box.SIMPLE_HEAD, pad_edge=False, title=title, caption=caption)
     table.title_justify = table.caption_justify = "left"
     for heading, *_ in columns:
@@ -72,9 +78,25 @@ def show_table(
     console().print(table, soft_wrap=False)
 
 
+def _show_unwrapped(columns: Sequence[Sequence[object]], title: str, caption: str) -> None:
+    """Prints columns that begin with their headings, each as wide as its widest cell."""
+    from rich.cells import cell_len
+
+    padded = []
+    for column in columns:
+        cells = ["" if cell is None else printable(str(cell)) for cell in column]
+        width, pad = (
+            max(map(cell_len, cells)),
+            str.ljust if cells[0] in _TEXT_COLUMNS else str.rjust,
+        )
+        padded.append([pad(cell, width + len(cell) - cell_len(cell)) for cell in cells])
+    heading, *rows = (" " + "   ".join(cells) for cells in zip(*padded, strict=True))
+    typer.echo("\n".join([title, "", heading, " " + "-" * (len(heading) - 1), *rows, caption]))
+
+
 def printable(text: str) -> str:
     """Replaces unprintable characters, so that a file's text cannot control the terminal."""
-    return "".join(each if each.isprintable() else " " for each in text)
+    return text if text.isprintable() else "".join(c if c.isprintable() else " " for c in text)
 
 
 def seconds(value: float) -> str:

@@ -1,18 +1,20 @@
 """Reading runs with a notice for each that is skipped, and printing them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import cache
+from itertools import chain
 from pathlib import Path
 
 import typer
 
 from tuner.cli.display.console import notify, printable, show_table
-from tuner.cost.cases import Case, case_of_row, profile_of_row
+from tuner.cost.cases import profile_of_row
 from tuner.cost.engines import has_engine
 from tuner.errors import InputError
 from tuner.importers.checking import ImportedRun, Skipped
 from tuner.importers.files import Hints, read_runs
-from tuner.spec.profile import FALLBACK_PROFILE, load_profile, profiles
-from tuner.tables.reading import read_table
+from tuner.spec.profile import FALLBACK_PROFILE, Profile, profiles
+from tuner.tables.reading import rows_in
 from tuner.tables.rows import Row, Run
 from tuner.tables.writing import markdown_table, to_cells, to_csv
 
@@ -21,7 +23,7 @@ def read_and_report_skips(paths: Sequence[Path], hints: Hints) -> list[list[Impo
     """Reads the runs at each path, and reports each skipped row and its reason on stderr."""
     read = [read_runs(path, hints) for path in paths]
     everything = [each for own in read for each in own]
-    hints.glossary.refuse_unused(name for each in everything for name in each.headings)
+    hints.glossary.refuse_unused(chain(*dict.fromkeys(each.headings for each in everything)))
     for skipped in (each for each in everything if isinstance(each, Skipped)):
         verb = "In" if skipped.is_a_notice else "Skipped"
         typer.echo(printable(f"{verb} {skipped}."), err=True)
@@ -56,26 +58,22 @@ def show_runs(runs: Sequence[Run], form: str | None) -> None:
         show_table(*to_cells(runs))
 
 
-def read_cases(
-    path: Path, hardware: str | None, *, will_learn: bool = False
-) -> tuple[list[Row], list[Case]]:
-    """Reads a CSV table as its rows and, for each, the `Case` that the cost models take as input.
+def read_rows(path: Path, profile: Profile | None, *, will_learn: bool = False) -> Iterator[Row]:
+    """Yields a table's rows, and says once which of their GPUs and trainers are not known.
 
-    `hardware` is a profile's name or file, for every row; None looks up each row's GPU. A GPU with
-    no profile is refused unless `will_learn` is set: a search learns the device's speed from its
-    trials, but a prediction cannot.
+    `profile` is for every row; None looks up each row's GPU. A GPU with no profile is refused
+    unless `will_learn` is set: a search learns the device's speed, but a prediction cannot.
     """
-    profile = load_profile(hardware) if hardware else None
-    rows = read_table(path)
-    unknown = [] if profile else [row.gpu for row in rows if profile_of_row(row) is None]
-    for gpu in dict.fromkeys(unknown):
-        if not will_learn:
-            raise InputError(
-                f"{path}: gpu: there is no profile for {gpu!r}. Give --hardware with a file of "
-                f"its figures, or with the nearest of: {', '.join(profiles())}."
-            )
-        notify(f"There is no profile for {gpu!r}; starting from {FALLBACK_PROFILE}'s rates.")
-    for name in dict.fromkeys(row.framework for row in rows):
-        if name and not has_engine(name.lower()):
-            notify(f"The trainer {name!r} is not known; using the general constants.")
-    return rows, [case_of_row(row, profile) for row in rows]
+    notify_once = cache(notify)
+    for row in rows_in(path):
+        if not (profile or profile_of_row(row)):
+            lack = f"no profile for {row.gpu!r}"
+            if not will_learn:
+                raise InputError(
+                    f"{path}: gpu: there is {lack}. Give --hardware with a file of its figures, "
+                    f"or with the nearest of: {', '.join(profiles())}."
+                )
+            notify_once(f"There is {lack}; starting from {FALLBACK_PROFILE}'s rates.")
+        if row.framework and not has_engine(row.framework.lower()):
+            notify_once(f"The trainer {row.framework!r} is not known; using the general constants.")
+        yield row
