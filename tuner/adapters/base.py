@@ -53,7 +53,8 @@ class Description:
     fsdp_json: str | None = None
     resolved: Flags = field(default_factory=lambda: Flags(()))  # what `arguments` needs of a file
     config_digest: str | None = None
-    notices: Sequence[str] = ()  # what was not understood, or is not modelled
+    notices: Sequence[str] = ()  # what was not understood
+    unmodelled: Sequence[str] = ()  # as in `Command`
     settings: Mapping[str, Setting] = field(default_factory=dict)  # as in `Command`
     watched: Mapping[str, Any] = field(default_factory=dict)
 

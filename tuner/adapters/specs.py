@@ -185,6 +185,7 @@ def spec_of(
         "resolved": found.resolved.words,
         "config_digest": found.config_digest,
         "notices": tuple(found.notices),
+        "unmodelled": tuple(found.unmodelled),
         "settings": found.settings,
         "watched": found.watched,
     }
@@ -221,7 +222,9 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
     searched = (k.name for k in trainer_of(spec).own_knobs if k.is_searched and k.level != "switch")
     if names := ", ".join(name for name in searched if not hasattr(spec.knobs, name)):
         found.append(f"This study began before tune searched {names}. A new --study does")
-    if spec.model and spec.model.rough:
+    if names := ", ".join(spec.command.unmodelled):
+        found.append(f"The cost models do not know {names}. Nothing is predicted: trials decide")
+    elif spec.model and spec.model.rough:
         found.append("The model is of a family that tune does not know, so predictions are rough")
     found += spec.command.notices
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]

@@ -36,7 +36,10 @@ class Prediction:
 
 
 class Plan:
-    """A job's layouts on each count of GPUs, as the cost models rank them."""
+    """A job's layouts on each count of GPUs, as the cost models rank them.
+
+    It has none where they do not know the job's work.
+    """
 
     def __init__(self, spec: Spec, by_count: Mapping[int, Ranked | None]) -> None:
         self.spec, self.by_count = spec, by_count  # None where no layout is valid
@@ -58,6 +61,8 @@ class Plan:
 
     def as_dict(self) -> dict[str, Any]:
         """What `tune plan --json` prints: all layouts of a lone count, or else each one's best."""
+        if unmodelled := self.spec.command.unmodelled:
+            return {"source": "none", "layouts": [], "unmodelled": list(unmodelled)}
         if len(self.by_count) == 1 and (only := next(iter(self.by_count.values()))):
             return {"source": "predicted", "layouts": rows_of(only), "backing": vars(only.backing)}
         rows = [
@@ -88,10 +93,12 @@ def plan_of(options: PlanOptions, notify: Notify) -> Plan:
     counts, profile = options.gpus, load_profile(options.hardware)
     spec = _spec_to_plan(options, profile, notify)
     named = None if options.layout is None else parse_layout(options.layout, problem_of(spec, 1, 1))
-    if spec.model is None:
-        raise InputError(f"{spec.name}: the cost models need the model's shape, under `model`.")
     for notice in cautions(spec, counts[0]):
         notify(notice)
+    if spec.command.unmodelled:
+        return Plan(spec, {})
+    if spec.model is None:
+        raise InputError(f"{spec.name}: the cost models need the model's shape, under `model`.")
 
     def plan_on(gpus: int) -> Ranked:
         asked = options.gpus_per_node and min(options.gpus_per_node, gpus)

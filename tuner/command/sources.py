@@ -1,13 +1,15 @@
-"""The user's own Python files, which only suggest what a script does."""
+"""The user's own Python files, which only suggest what a script does, and their model's config."""
 
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
+from tuner.command.flags import Flags
 from tuner.command.line import CommandLine
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_text
+from tuner.spec.models.hub import config_path
 
 _IMPORTED = re.compile(r"^\s*(?:from|import) \.?([\w.]+)", re.MULTILINE)
 
@@ -27,6 +29,17 @@ def line_with(pattern: str, sources: dict[str, str]) -> str | None:
     for name, text in sources.items():
         if found := re.search(pattern, text):
             return f"{name}:{1 + text.count(chr(10), 0, found.start())}"
+    return None
+
+
+def model_config(line: CommandLine, name: str, settings: Flags) -> Path | None:
+    """The config.json of a model that the job names, at its revision, if this machine has it."""
+    modelscope = {**os.environ, **line.env}.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub")
+    revision, cache = settings.value("model_revision") or None, settings.value("cache_dir")
+    of_the_hub = {"revision": revision, "cache_dir": str(line.located(cache)) if cache else None}
+    for each in (line.located(name), Path(modelscope, "models", name).expanduser(), name):
+        if path := config_path(str(each), line.directory, may_download=False, **of_the_hub):
+            return path
     return None
 
 

@@ -48,7 +48,7 @@ class Setting:
     trained_share: float = 1  # of the parameters; the others are frozen, as under LoRA
     has_master: bool = True  # the optimizer keeps an fp32 copy of half-precision weights
     chunks_loss: bool = False  # so it never holds all logits
-    is_a_guess: bool = False  # the job's model is not known, and `model` stands in for it
+    is_a_guess: bool = False  # the job's work is not known, and `model` stands in for it
 
     @property
     def element_bytes(self) -> int:
@@ -84,6 +84,7 @@ def setting_of_spec(
         trained_share=_trained_share(spec),
         has_master=NO_MASTER not in features,
         chunks_loss=CHUNKS_LOSS in features,
+        is_a_guess=bool(spec.command.unmodelled),
     )
 
 
@@ -96,22 +97,25 @@ def _trained_share(spec: Spec) -> float:
 
 
 def setting_of_job(job: Job) -> Setting | None:
-    """Builds the setting of a job on its own hardware, or returns None if it has no model."""
-    return setting_of_spec(job.spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
+    """The setting of a job on its own hardware; None if the cost models cannot predict it."""
+    setting = guessed_setting(job)
+    return None if setting.is_a_guess else setting
 
 
 def guessed_setting(job: Job) -> Setting:
-    """The setting of a job whose model is not known: a Llama of its size and length.
+    """The search's prior for any job. An unknown model is a Llama of its size and length.
 
     Where those are not known either, it is one that its device holds with ease.
     """
+    hardware = job.profile, job.hardware.gpus_per_node, job.memory_mib
+    if known := setting_of_spec(job.spec, *hardware):
+        return known
     sizes, usual = job.spec.command.sizes, _GUESSED_HIDDEN[job.profile.kind]
     hidden = 16 * round(math.sqrt(sizes.get("parameters", 0) / (12 * 24)) / 16)
     hidden = max(hidden, 16) if "length" in sizes else usual  # other models' work is not a Llama's
     seq = max(sizes.get("length", usual), 2)
     model = Model(arch="llama", layers=24, hidden=hidden, heads=8, vocab=8 * hidden, seq=seq)
-    spec = job.spec.model_copy(update={"model": model})
-    setting = setting_of_spec(spec, job.profile, job.hardware.gpus_per_node, job.memory_mib)
+    setting = setting_of_spec(job.spec.model_copy(update={"model": model}), *hardware)
     assert setting is not None
     return replace(setting, model=replace(setting.model, counts_samples=True), is_a_guess=True)
 

@@ -16,7 +16,7 @@ from tuner.spec.schema import UNWATCHED, Spec
 # From the command, at each load.
 _READ_AGAIN = {"present", "features", "sizes", "deepspeed_json", "fsdp_json", "resolved", "notices"}
 _READ_AGAIN |= {"config_digest", "rejected", "captured", "captured_from", "switches", "offered"}
-_READ_AGAIN |= {"sandbox", "settings", "watched"}
+_READ_AGAIN |= {"sandbox", "settings", "watched", "unmodelled"}
 
 
 def to_yaml(spec: Spec, gpus: int) -> str:

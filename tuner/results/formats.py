@@ -177,6 +177,6 @@ def to_runs(ranking: Ranking) -> list[Run]:
 
 def tflops_of(job: Job, gbs: int, step_s: float) -> float | None:
     """Model TFLOP/s a device, without recomputation. None if a step's work is not known."""
-    if job.spec.model is None or job.spec.has_uneven_lengths:
+    if job.spec.model is None or job.spec.has_uneven_lengths or job.spec.command.unmodelled:
         return None
     return job.spec.model.architecture.flops * gbs / step_s / job.gpus / 1e12

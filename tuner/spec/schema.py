@@ -132,7 +132,8 @@ class Command(Frozen):
     fsdp_json: str | None = None
     resolved: tuple[Text, ...] = ()  # settings from a config file or a recipe, as flags
     config_digest: str | None = None  # of the config file that ranks read
-    notices: tuple[str, ...] = ()  # what was not understood, or is not modelled
+    notices: tuple[str, ...] = ()  # what was not understood
+    unmodelled: tuple[str, ...] = ()  # work that the cost models do not count, so none is predicted
     rejected: dict[str, tuple[str, ...]] = Field(default_factory=dict)  # layouts, by the reason
     switches: dict[str, OwnValue] = Field(default_factory=dict)  # those that the command has on
     # The values to search of each switch that this installation has.

@@ -9,7 +9,7 @@ from tuner.store.folder import StudyFolder
 from tuner.store.migration import keep_a_bare_launcher
 
 _READING = {"present", "features", "sizes", "notices", "resolved", "fsdp_json"}
-_READING |= {"switches", "offered"}
+_READING |= {"switches", "offered", "unmodelled"}
 
 
 def as_begun(request: Request, stored: Job) -> Request:

@@ -7,7 +7,7 @@ from statistics import fmean
 from typing import Literal
 
 from tuner.adapters.registry import problem_of_job
-from tuner.cost.cases import guessed_setting, setting_of_job
+from tuner.cost.cases import guessed_setting
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SEQUENCE_PARALLEL, Layout
 from tuner.results.ranking import Ranking
@@ -43,7 +43,7 @@ def changes_of(ranking: Ranking) -> list[Change]:
     if not steps:
         return []
     path = [baseline, *(layout for _, layout in steps)]
-    inputs = sampler_inputs(job, setting_of_job(job) or guessed_setting(job), (), lambda _: None)
+    inputs = sampler_inputs(job, guessed_setting(job), (), lambda _: None)
     fitted = {baseline, *(each.layout.effective() for each in ranking.ranked[:_MOST_FITTED])}
     searched = [t for t in timed if t.phase == "search" and t.layout.effective() in fitted]
     forecast = inputs.forecast([inputs.case_of(layout) for layout in path])

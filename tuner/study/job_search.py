@@ -45,16 +45,15 @@ def search_of(
     imported: Sequence[Run] = (),
 ) -> Search:
     """Builds a job's search, with what its imported runs and warm-start studies teach."""
-    problem, setting = problem_of_job(job), setting_of_job(job)
+    problem, setting = problem_of_job(job), guessed_setting(job)
     space = enumerate_layouts(problem)
     usable = [
         (run, layout) for run in imported if (layout := layout_in(run, job, problem.own_knobs))
     ]
     if imported:
         emit(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
-    if job.sampler == "guided" and setting is None:
+    if job.sampler == "guided" and job.spec.model is None:
         emit("The cost models do not know this model, so the search learns it from trials")
-    setting = setting or guessed_setting(job)
     sampler = make_sampler(job.sampler, space, job.seed, sampler_inputs(job, setting, usable, emit))
     pool = CandidatePool(
         space,
@@ -146,10 +145,10 @@ def _warm_start_trials(path: str, job: Job, emit: Listener) -> list[tuple[Case, 
     folder = StudyFolder(Path(path))
     try:
         other, trials = folder.read_job(), read_trials(folder)
-        setting = setting_of_job(other)
+        setting = guessed_setting(other)
         if other.hardware.name != job.hardware.name:
             raise InputError(f"it ran on another device, {other.hardware.name}")
-        if setting is None or other.spec.trainer_kind != job.spec.trainer_kind:
+        if other.spec.model is None or other.spec.trainer_kind != job.spec.trainer_kind:
             raise InputError("it is of another trainer, or an unknown model")
     except InputError as error:  # it may also have been moved since this study began
         emit(f"Not learning from {path}: {error}")

@@ -13,7 +13,7 @@ from tuner.command.launch import Launch
 from tuner.command.line import CommandLine, split_command
 from tuner.command.secrets import revealed
 from tuner.command.shell import speed_variables
-from tuner.cost.cases import setting_of_job
+from tuner.cost.cases import guessed_setting
 from tuner.cost.plan import Plan
 from tuner.errors import Notify
 from tuner.knobs.knob import Knob, Value
@@ -49,8 +49,10 @@ def assumed_job(request: Request) -> Job:
 
 def likeliest_first(job: Job) -> list[Layout]:
     """The job's layouts: the baseline, then the others as the cost models rank them, if any."""
-    problem, setting = problem_of_job(job), setting_of_job(job)
-    layouts = Plan.of(problem, setting).layouts if setting else enumerate_layouts(problem)
+    problem = problem_of_job(job)
+    layouts = enumerate_layouts(problem)
+    if job.spec.model:
+        layouts = Plan.of(problem, guessed_setting(job), layouts).layouts
     baseline = baseline_of(problem)
     return sorted(layouts, key=lambda layout: layout != baseline)
 

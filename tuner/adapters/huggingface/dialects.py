@@ -14,6 +14,8 @@ from tuner.command.sources import sources_of
 Setting = bool | int | str | File | None
 IMPLY_COMPILE = ("torch_compile_backend", "torch_compile_mode")  # with any value, even ""
 _TRL_SCRIPTS = ("sft.py", "dpo.py", "kto.py", "grpo.py", "rloo.py", "reward.py")
+_OTHER_SCRIPT = re.compile(r"(?:^|[./_])(dpo|kto|grpo|rloo|reward|rlhf)(?:\.py)?$")
+_OTHER_TRAINER = re.compile(r"\b(\w*(?:PO|KTO|RLOO|Reward|PRM|GKD|Distillation)Trainer)[()]")
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,8 @@ class Dialect:
     defaults: Mapping[str, object] = field(default_factory=dict)  # where not the Trainer's
     guards: Mapping[str, Setting] = field(default_factory=dict)  # that every trial adds
     off: Mapping[str, Setting] = field(default_factory=dict)  # for a trial, if the user sets them
+    # The settings that choose an objective, with their values for next-token training.
+    objectives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def config_file(self, flags: Flags) -> str | None:
         """The name of the file whose settings the flags go over."""
@@ -34,6 +38,19 @@ class Dialect:
         """The command's own settings, as flags with values. `--no_x` turns x off."""
         off = {name[3:]: False for name in flags.only("no_bf16", "no_*_checkpointing").names}
         return Flags((*flags.words, *Flags.of(off).words))
+
+    def other_work(self, line: CommandLine, stated: Flags) -> list[str]:
+        """What shows that a step is more than next-token training of one model, if anything."""
+        choices = {**self.objectives, "*teacher*": ()}
+        chosen = [
+            f"{name} {value}".strip()
+            for pattern, plain in choices.items()
+            for name in stated.only(pattern).names
+            if (value := str(stated.value(name))).lower() not in (*plain, "false", "null")
+        ]
+        source = next(iter(sources_of(line).values()), "")
+        found = _OTHER_TRAINER.search(source) or _OTHER_SCRIPT.search(line.program)
+        return chosen or ([found[1]] if found else [])
 
     def checkpointing_name(self, stated: Flags) -> str:
         """The setting that decides recomputation: the newer one, where it is stated."""
@@ -112,6 +129,7 @@ LLAMA_FACTORY = _OmegaConf(
     defaults={"cutoff_len": 2048, "finetuning_type": "lora"},
     guards=_COUNTS_TIME | _NOT_OUTSIDE,
     off={"use_swanlab": False},
+    objectives={"stage": ("pt", "sft")},
 )
 SWIFT = Dialect(
     "ms-swift",
@@ -120,10 +138,13 @@ SWIFT = Dialect(
     | {"bf16": True, "tuner_type": "lora"},
     # It would check the model with its hub, and make a folder for each run.
     guards=_COUNTS_TIME | _NOT_OUTSIDE | {"check_model": False, "add_version": False},
+    objectives={"rlhf_type": (), "task_type": ("causal_lm",)},
 )
 AXOLOTL = _Fire(
     "axolotl",
-    names={"model_name_or_path": "base_model", "per_device_train_batch_size": "micro_batch_size"},
+    names={"model_name_or_path": "base_model", "per_device_train_batch_size": "micro_batch_size"}
+    | {"config_name": "base_model_config", "model_revision": "revision_of_model"},
+    objectives=dict.fromkeys(("rl", "*reward_model", "kd_trainer", "diffusion"), ()),
     defaults={"per_device_train_batch_size": 1, "bf16": True, "sequence_len": 512, "tf32": True},
     guards={"logging_steps": 1, "eval_strategy": "no"},
     off=dict.fromkeys(

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -24,10 +25,11 @@ from tuner.command.config_files import read_config
 from tuner.command.flags import Flags
 from tuner.command.launchers import accelerate
 from tuner.command.line import CommandLine
+from tuner.command.sources import model_config, sources_of
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_json, read_text
 from tuner.spec.fields import Precision
-from tuner.spec.models.hub import config_path, model_in, model_of_config
+from tuner.spec.models.hub import model_in, model_of_config
 
 MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 # Features of a command, beside its dialect's name.
@@ -51,6 +53,7 @@ _SFT = "trl.trainer.sft_trainer"
 # The modules whose trainers keep the model's own loss under Liger, or else leave its loss out.
 _KEEP_THE_LOSS = {"transformers.trainer", _SFT, "swift.trainers.seq2seq_trainer"}
 _KEEP_THE_LOSS |= {f"llamafactory.train.{stage}.trainer" for stage in ("pt", "sft")}
+_NEXT_TOKEN = re.compile(r"transformers\.|axolotl\.core\.trainers\.(base|mixins)")  # as those do
 _SWIFT_FSDP2 = {"activation_checkpointing": True}  # in its own file of that name
 SWIFT_STAGES = {f"zero{n}": n for n in range(4)} | {"zero2_offload": 2, "zero3_offload": 3}
 
@@ -332,17 +335,46 @@ class TrainerJob:
 
     def model_at(self, seq: int | None) -> dict[str, Any] | None:
         """The same at this length, or else at its config's; None if the config is not known."""
-        settings, answer = self.settings, self.line.answer
-        name = settings.value("config_name") or settings.value("model_name_or_path")
+        name, answer = self._model_name, self.line.answer
         with suppress(InputError):
             if answer.get("config"):
                 count = answer["trainable"] + answer["frozen"]
                 return model_of_config(answer["config"], Path(name or "the model"), seq, count)
-            if name and not settings.has("config_overrides"):
-                path = config_path(str(self.line.located(name)), Path(), may_download=False)
-                path = path or config_path(name, self.line.directory, may_download=False)
-                return model_in(path, seq) if path else None
+            if self._model_config and not self.settings.has("config_overrides"):
+                return model_in(self._model_config, seq)
         return None
+
+    @property
+    def _model_name(self) -> str | None:
+        return self.settings.value("config_name") or self.settings.value("model_name_or_path")
+
+    @cached_property
+    def _model_config(self) -> Path | None:
+        name = self._model_name
+        return model_config(self.line, name, self.settings) if name else None
+
+    @property
+    def unmodelled(self) -> list[str]:
+        """The work that the cost models do not count. They know next-token training alone."""
+        found = self.dialect.other_work(self.line, self.stated)
+        own = {each for each in self._loss_modules - _KEEP_THE_LOSS if not _NEXT_TOKEN.match(each)}
+        source = next(iter(sources_of(self.line).values()), "")
+        if "__main__" in own or (not self._loss_modules and "def compute_loss(" in source):
+            own = {self.line.program}
+        found = found or [f"the loss of {each}" for each in sorted(own)]
+        return found + ["quantized weights"] * self.is_quantized
+
+    def _why_no_model(self) -> Iterator[str]:
+        if self.model_at(None):
+            # Only a flag that the script's own parser has is named.
+            text = "".join(sources_of(self.line).values())
+            own = [name for name in LENGTHS if re.search(rf"(?m)(^ +|--){name}[:\"']", text)]
+            own = {SWIFT.name: ["max_length"], IN_CODE.name: []}.get(self.dialect.name, own)
+            how = f"--{own[0]}" if own else "the model and --seq N before the `--`"
+            yield f"The cost models need the samples' length: state it with {how}"
+        elif self._model_name and not (self._model_config or self.line.answer.get("config")):
+            at = f" at {each}" if (each := self.settings.value("model_revision")) else ""
+            yield f"The config.json of {self._model_name}{at} is not on this machine"
 
     @property
     def has_adapters(self) -> bool:
@@ -361,8 +393,8 @@ class TrainerJob:
             yield f"It trains {answer['trainable']:,} parameters; {answer['frozen']:,} are frozen"
         if self.config and self.dialect is TRAINER and not answer:
             yield "--config is read as TRL reads it: as defaults that the flags go over"
-        if self.model is None and not self.is_quantized and self.model_at(None):
-            yield "The cost models need the samples' length: state it, as with --max_length"
+        if self.model is None and not self.unmodelled:
+            yield from self._why_no_model()
         if self.forces_recompute:
             yield "The script or its tool sets checkpointing itself, so recompute is not searched"
         if self.mbs_sets_rollouts:

@@ -164,6 +164,7 @@ class HuggingFace(Trainer):
             config_digest=digest_of(job.config) if job.config else None,
             run_samples=job.max_steps * own.gbs,
             notices=list(job.notices()),
+            unmodelled=job.unmodelled,
             settings={_ARGUMENTS: _where_built(line)} if job.dialect is IN_CODE else {},
         )
 
@@ -184,7 +185,7 @@ class HuggingFace(Trainer):
             why, fix = "FSDP2 shards as ZeRO 2 or 3", "Allow knobs.zero 2 or 3"
             rules.append(Rule("fsdp-shards", ZERO, lambda x, p: x.zero >= 2, why, fix))
         elif not _has_deepspeed(command):
-            why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the command --deepspeed FILE"
+            why, fix = "the ZeRO stage is DeepSpeed's to set", "Give the job a DeepSpeed config"
             rules.append(
                 Rule("zero-needs-deepspeed", ZERO, lambda x, p: x.zero == present.zero, why, fix)
             )

@@ -8,6 +8,7 @@ from tuner.adapters.bindings import Binding, Settings, checked_layout, read_valu
 from tuner.adapters.context import LaunchContext
 from tuner.adapters.megatron import batch, guards, optimisations, reading, rules, stages, switches
 from tuner.adapters.megatron.bindings import BINDINGS
+from tuner.adapters.megatron.known import unknown_in
 from tuner.adapters.megatron.reading import is_current, megatron_flags
 from tuner.adapters.megatron.shortening import shortened
 from tuner.adapters.megatron.vocabulary import vocabulary_of
@@ -96,7 +97,8 @@ class MegatronLM(Trainer):
             features=settings.features,
             sizes={"end_chunks": end_chunks} if is_uneven and end_chunks > 0 else {},
             run_samples=batch.run_samples(flags, gbs),
-            notices=list(reading.notices(flags, vocab)),
+            notices=list(reading.notices(flags, vocab, settings.features)),
+            unmodelled=unknown_in(flags),
         )
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
@@ -130,7 +132,9 @@ class MegatronLM(Trainer):
         )
         if flags.has("use-distributed-optimizer") and not flags.has("*optim-fully-reshardable"):
             # It is saved by offsets into buckets, with no names. Loading checks only their sizes.
-            fix = "save once with --dist-ckpt-optim-fully-reshardable first"
+            fix = f"save once with --{reading.RESHARDABLE} first"
+            if reading.LACKS + reading.RESHARDABLE in spec.command.features:
+                fix = "load with --no-load-optim"
             why = f"the distributed optimizer's state loads only under the same sizes; {fix}"
             found |= dict.fromkeys(sizes, why)
             found[OVERLAP_GRAD_REDUCE] = f"it cuts the optimizer's state into other buckets; {fix}"

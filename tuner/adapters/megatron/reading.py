@@ -1,7 +1,7 @@
 """The model in a Megatron command, read and written, and what the checkout can do."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -21,8 +21,10 @@ HAS_SCATTER_GATHER = "scatter-gather"
 OLD_CHECKOUT = "no-core"  # from before the trainer moved to megatron/training, or a fork of one
 HAS_SCHEDULE = "batch-schedule"
 TP_OVERLAP_IS_WRONG = "tp-overlap-is-wrong"  # in this Transformer Engine
-LACKS = "lacks-"  # followed by one of the flags below
+LACKS = "lacks-"  # followed by a flag of the next two lines
 _LATER_FLAGS = ("recompute-granularity", "sequence-parallel", "use-distributed-optimizer")
+RESHARDABLE, PER_TOKEN = "dist-ckpt-optim-fully-reshardable", "calculate-per-token-loss"  # advised
+_LAYERS = ("num-layers", "encoder-num-layers")  # Megatron takes either, and refuses both
 FSDP = ("use-megatron-fsdp", "use-custom-fsdp", "use-torch-fsdp2")
 # What the script may have resolved otherwise than its flags say, by Megatron's names.
 _RESOLVED = (
@@ -31,17 +33,13 @@ _RESOLVED = (
     *(f"{kind}_model_parallel_size" for kind in ("tensor", "pipeline", "expert")),
     *("num_experts", "moe_router_topk", "moe_ffn_hidden_size", "use_distributed_optimizer"),
 )
-_NOT_MODELLED = (
-    *("fp4-format", "cuda-graph-impl", "*-cuda-graph", "cpu-offloading-num-layers", "window-size"),
-    "fine-grained-activation-offloading",
-    *("experimental-attention-variant", "moe-latent-size", "heterogeneous-layers-config-*"),
-)
+_TRAINING_CONFIG = "training/config/training_config.py"
 _SYMBOLS = str.maketrans("GD+", "M**")  # a hybrid's other layers, as the nearest that we model
 
 
 def is_megatron(line: CommandLine) -> bool:
     """True if the command's script name or flags are Megatron's."""
-    has_layers = line.flags.has("num-layers", *stages.PATTERN)
+    has_layers = line.flags.has(*_LAYERS, *stages.PATTERN)
     has_shape = has_layers and line.flags.has("num-attention-heads")
     is_named = Path(line.program).name.startswith("pretrain_gpt")
     return is_named or has_shape or line.flags.has("tensor-model-parallel-size")
@@ -81,6 +79,10 @@ def features_of(line: CommandLine, *, is_fork: bool) -> tuple[str, ...]:
     features = {
         OLD_CHECKOUT: is_old,
         **{LACKS + flag: old and f"--{flag}" not in old for flag in _LATER_FLAGS},
+        **{
+            LACKS + flag: flag.replace("-", "_") not in known if known else is_fork
+            for flag in (RESHARDABLE, PER_TOKEN)
+        },
         HAS_SCATTER_GATHER: "scatter_gather_tensors_in_pipeline" in sends,
         stages.ANY_STAGES: is_uneven or flags.has(stages.PATTERN[0]),
         stages.ANY_PP: has_layouts and not (is_uneven or is_hybrid),
@@ -102,7 +104,7 @@ def known_flags(line: CommandLine) -> set[str]:
         return set()
     # Later checkouts make most flags from their configs' fields.
     configs = ("core/transformer/transformer_config.py", "core/model_parallel_config.py")
-    source += "".join(old_source(line, name) for name in configs)
+    source += "".join(old_source(line, name) for name in (*configs, _TRAINING_CONFIG))
     return set(re.findall(r"\w+", source.replace("--", " ").replace("-", "_")))
 
 
@@ -118,7 +120,7 @@ def as_resolved(line: CommandLine) -> CommandLine:
 
 def layers_of(flags: Flags) -> int | None:
     """The number of layers. A hybrid's pattern goes over --num-layers."""
-    return len(stages.hybrid_layers(flags)) or flags.count("num-layers")
+    return len(stages.hybrid_layers(flags)) or flags.count(*_LAYERS)
 
 
 def model_of(flags: Flags, vocab: int | None = None) -> dict[str, Any]:
@@ -133,7 +135,7 @@ def model_of(flags: Flags, vocab: int | None = None) -> dict[str, Any]:
         or flags.count("ffn-hidden-size")
         or (is_gated and 8 * (hidden or 0) // 192 * 64)
         or None,
-        "seq": flags.count("seq-length"),
+        "seq": flags.count("seq-length", "encoder-seq-length"),
     }
     if model["layers"] is None:  # the spec has the model, and its flags are added
         return {key: value for key, value in model.items() if value}
@@ -163,7 +165,7 @@ def _newer_layers(flags: Flags, layers: int) -> dict[str, Any]:
             "rope_head_size": flags.count("qk-pos-emb-head-dim") or 64,
             "value_head_size": flags.count("v-head-dim") or 128,
         }
-    if flags.has("num-experts"):
+    if flags.value("num-experts") not in (None, "1"):
         found["shared_ffn"] = flags.count("moe-shared-expert-intermediate-size")
         found["dense_layers"] = _dense_layers(flags, layers) or None
     if pattern := stages.hybrid_layers(flags):
@@ -176,7 +178,8 @@ def _newer_layers(flags: Flags, layers: int) -> dict[str, Any]:
 
 def _dense_layers(flags: Flags, layers: int) -> int:
     """The layers without experts, from a frequency or from a list such as `[0]*3+[1]*58`."""
-    text = (flags.value("moe-layer-freq") or "1").replace(" ", "")
+    usual = "2" if flags.has("deepspeed") else "1"
+    text = (flags.value("moe-layer-freq", "expert-interval") or usual).replace(" ", "")
     if re.fullmatch(r"[1-9]\d{0,4}", text):
         return layers - -(-layers // int(text))
 
@@ -191,15 +194,13 @@ def _dense_layers(flags: Flags, layers: int) -> int:
     return text.count("0")
 
 
-def notices(flags: Flags, vocab: int | None) -> Iterator[str]:
+def notices(flags: Flags, vocab: int | None, features: Sequence[str]) -> Iterator[str]:
     """What a user should know about this reading of their flags."""
     if vocab is None and layers_of(flags):
         yield (
             "The vocabulary is not known, as the tokenizer's files are not on this machine. The "
             f"cost models take {GPT2_VOCAB:,} tokens, unless a spec sets model.vocab"
         )
-    if names := flags.only(*_NOT_MODELLED).names:
-        yield f"The cost models do not know --{', --'.join(names)}. Trials keep them if valid"
     if flags.has("use-checkpoint-args"):
         yield "Trials drop --use-checkpoint-args, and train the model that the flags give"
     if flags.has(batch.SCHEDULE):
@@ -209,13 +210,14 @@ def notices(flags: Flags, vocab: int | None) -> Iterator[str]:
         yield "The batch schedule is tuned at its last batch" + both * flags.has(batch.GLOBAL)
     if flags.has("save"):
         yield "Trials do not save, so only `headroom` guards the memory that a save takes"
-    if causes := list(_averaged_in_a_micro_batch(flags)):
+    if causes := list(_averaged_in_a_micro_batch(flags, features)):
         yield f"mbs changes the objective, as each micro-batch has its own {' and '.join(causes)}"
 
 
-def _averaged_in_a_micro_batch(flags: Flags) -> Iterator[str]:
-    if flags.has("sft", "eod-mask-loss") and not flags.has("calculate-per-token-loss"):
-        yield "mean over unmasked tokens (--calculate-per-token-loss ends that)"
+def _averaged_in_a_micro_batch(flags: Flags, features: Sequence[str]) -> Iterator[str]:
+    if flags.has("sft", "eod-mask-loss") and not flags.has(PER_TOKEN):
+        fix = "" if LACKS + PER_TOKEN in features else f" (--{PER_TOKEN} ends that)"
+        yield f"mean over unmasked tokens{fix}"
     balancing = (flags.value("moe-router-load-balancing-type") or "aux_loss").split()
     has_weight = (flags.value("moe-aux-loss-coeff") or "0").strip("0.") != ""
     if flags.has("num-experts") and "aux_loss" in balancing and has_weight:

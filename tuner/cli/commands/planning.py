@@ -43,9 +43,11 @@ def plan(
             planned = plan_of(options, activity.say)
     else:
         planned = plan_of(options, notify)
-    first = planned.by_count[options.gpus[0]]
+    first = planned.by_count.get(options.gpus[0])
     if as_json:  # several times faster than `json`
         typer.echo(TypeAdapter(object).dump_json(planned.as_dict()))
+    elif not planned.by_count:
+        say(f"There is no plan for {planned.spec.name}. `tune run` measures its layouts.")
     elif len(options.gpus) > 1 or first is None:
         display.show_scaling(planned)
     elif options.layout:

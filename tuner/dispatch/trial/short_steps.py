@@ -11,7 +11,7 @@ from itertools import cycle
 from typing import Self
 
 from tuner.cost.calibration import fitted
-from tuner.cost.cases import Case, setting_of_job
+from tuner.cost.cases import Case, guessed_setting
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import Layout
 from tuner.measure.level import Level
@@ -32,8 +32,7 @@ class Slope:
 
         The part of a step that does not grow with the count is taken to be wholly in doubt.
         """
-        setting = setting_of_job(job)
-        assert setting is not None, "only a known model is shortened to one count"
+        setting = guessed_setting(job)
         cases = [Case(setting, layout), Case(setting, layout.with_micro_batches(count))]
         whole_s, short_s = map(float, Forecast.of(cases, fitted()).step_s)
         factor, in_proportion = whole_s / short_s, layout.micro_batches / count

@@ -67,7 +67,8 @@ def _build_without_weights(module: Any) -> None:
     def from_pretrained(cls: Any, name: Any = None, *_: Any, **options: Any) -> Any:
         config = options.get("config")
         if config is None or isinstance(config, (str, os.PathLike)):
-            config = cls.config_class.from_pretrained(config or name)
+            where = {k: options[k] for k in ("revision", "cache_dir") if options.get(k)}
+            config = cls.config_class.from_pretrained(config or name, **where)
         config.name_or_path = str(name)
         config._attn_implementation = "eager"  # the fused kernels need a GPU
         with sys.modules["torch"].device("meta"):

@@ -31,8 +31,13 @@ def is_a_hub_id(name: str, folder: Path) -> bool:
     return bool(match and not is_a_file and not (folder / match[1]).exists())
 
 
-def config_path(name: str, folder: Path, *, may_download: bool) -> Path | None:
-    """Finds the config.json for a file, a folder or a hub id, or returns None if there is none."""
+def config_path(
+    name: str, folder: Path, *, may_download: bool, **of_the_hub: str | None
+) -> Path | None:
+    """Finds the config.json for a file, a folder or a hub id, or returns None if there is none.
+
+    A cached one is looked up by the hub's own `revision` and `cache_dir`.
+    """
     for path in (folder / name / "config.json", folder / name):
         if path.suffix.lower() == ".json" and path.is_file():
             return path
@@ -42,7 +47,8 @@ def config_path(name: str, folder: Path, *, may_download: bool) -> Path | None:
     import huggingface_hub as hub
 
     try:
-        if isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
+        cached = hub.try_to_load_from_cache(name, "config.json", **of_the_hub)
+        if isinstance(cached, str):
             return Path(cached)
         if may_download and is_a_hub_id(name, folder):
             return Path(hub.hf_hub_download(name, "config.json"))

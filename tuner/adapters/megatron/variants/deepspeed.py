@@ -128,6 +128,9 @@ class MegatronDeepSpeed(MegatronLM):
         present_cp = command.present.cp if command.present else 1
         why, fix = "Megatron-DeepSpeed has no context parallelism", "Leave knobs.cp out"
         found.append(Rule("no-cp", CP, lambda x, p: x.cp == present_cp, why, fix))
+        if (flags_of(spec).count("ds-sequence-parallel-size") or 1) > 1:
+            why = "DeepSpeed's sequence parallelism takes neither mp nor pp"
+            found += [switched_off(core.MP, why), switched_off(core.PP, why)]
         if not flags_of(spec).has("deepspeed"):
             return [*found, *super().rules(spec)]
         found += [*rules.shared(spec), *_ENGINE_RULES, rules.even_stages(spec)]

@@ -1,24 +1,24 @@
 """ms-swift's Megatron back end."""
 
-import os
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from tuner.adapters.base import Description, Question
 from tuner.adapters.bindings import Changes
 from tuner.adapters.context import LaunchContext
+from tuner.adapters.huggingface.dialects import SWIFT
 from tuner.adapters.megatron import reading
 from tuner.adapters.megatron.variants.wrapper import KEPT, Wrapper, as_flags
 from tuner.command.flags import Flags
 from tuner.command.launch import File
 from tuner.command.line import CommandLine
+from tuner.command.sources import model_config
 from tuner.errors import InputError
 from tuner.logs.formats.swift import SwiftMegatronLog
 from tuner.logs.readings import Reader
-from tuner.spec.models.hub import config_path, model_in
+from tuner.spec.models.hub import model_in
 from tuner.spec.models.model import Model
-from tuner.spec.schema import UNEVEN_LENGTHS, Spec
+from tuner.spec.schema import ADAPTERS, UNEVEN_LENGTHS, Spec
 
 _OUTPUTS = ("save*", "*wandb*", "swanlab*", "tensorboard_dir", "push_to_hub", "merge_lora")
 
@@ -48,10 +48,10 @@ class SwiftMegatron(Wrapper):
 
     def describe(self, line: CommandLine, gpus: int) -> Description:
         found = super().describe(line, gpus)
-        notices = list(found.notices)
-        if line.flags.value("tuner_type", "train_type") == "lora":
-            notices.append("The cost models take LoRA for full training, so they overstate memory")
-        return replace(found, features=(*found.features, UNEVEN_LENGTHS), notices=notices)
+        is_lora = line.flags.value("tuner_type", "train_type") == "lora"
+        features = (*found.features, UNEVEN_LENGTHS, *[ADAPTERS] * is_lora)
+        unmodelled = [*found.unmodelled, *SWIFT.other_work(line, line.flags)]
+        return replace(found, features=features, unmodelled=unmodelled)
 
     def reader(self, spec: Spec) -> Reader:
         return SwiftMegatronLog()
@@ -75,11 +75,7 @@ class SwiftMegatron(Wrapper):
 
     def _model(self, line: CommandLine) -> Model:
         name = line.flags.value("model") or ""
-        modelscope = Path(os.environ.get("MODELSCOPE_CACHE", "~/.cache/modelscope/hub"), "models")
-        places = (str(line.located(name)), str(modelscope.expanduser() / name), name)
-        paths = (config_path(each, line.directory, may_download=False) for each in places)
-        path = next(filter(None, paths), None)
-        if not (name and path):
+        if not (path := name and model_config(line, name, line.flags)):
             raise InputError(
                 f"--model: the config.json of {name or 'the model'} is not on this machine, and "
                 "Megatron's layouts depend on its shape. Download the model, or give its folder."

@@ -73,7 +73,9 @@ class Wrapper(MegatronLM):
         command = ("python", "pretrain_gpt.py", *map(str, flags.words))
         found = super().describe(replace(line, command=command, answer={}), gpus)
         knobs = {knob: values for knob, values in found.knobs.items() if knob not in _SET_ELSEWHERE}
-        return replace(found, knobs=knobs, resolved=flags)
+        # Its settings include every default, so an unknown one says nothing about the job.
+        unmodelled = ["cpu_offloading"] * flags.has("cpu-offloading")
+        return replace(found, knobs=knobs, resolved=flags, unmodelled=unmodelled)
 
     def rules(self, spec: Spec) -> Sequence[Rule]:
         why = f"{self.kind} has no setting for it"
