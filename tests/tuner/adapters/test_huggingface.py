@@ -224,5 +224,6 @@ def test_the_runs_length_is_not_that_with_which_it_was_asked(stated, in_code, sa
 def test_a_known_model_with_no_length_says_what_is_missing(length):
     sizes = {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "vocab_size": 99}
     write({"m/config.json": json.dumps({"model_type": "llama", "intermediate_size": 99, **sizes})})
+    write({"train.py": "class Mine:\n    max_length: int = 32"})
     job = Reading.of(f"{TORCHRUN} train.py {FLAGS} {length}")
     assert ("--max_length" in job.said) == (job.spec.model is None) == (not length)

@@ -14,6 +14,8 @@ from tuner.command.sources import sources_of
 Setting = bool | int | str | File | None
 IMPLY_COMPILE = ("torch_compile_backend", "torch_compile_mode")  # with any value, even ""
 _TRL_SCRIPTS = ("sft.py", "dpo.py", "kto.py", "grpo.py", "rloo.py", "reward.py")
+# In any tool, these add a second model, or train a part of the weights at a time.
+_OTHER_WORK = ("*teacher*", "use_asft_loss", "use_galore", "use_apollo", "use_badam", "mixture_of*")
 _OTHER_SCRIPT = re.compile(r"(?:^|[./_])(dpo|kto|grpo|rloo|reward|rlhf)(?:\.py)?$")
 _OTHER_TRAINER = re.compile(r"\b(\w*(?:PO|KTO|RLOO|Reward|PRM|GKD|Distillation)Trainer)[()]")
 
@@ -27,8 +29,8 @@ class Dialect:
     defaults: Mapping[str, object] = field(default_factory=dict)  # where not the Trainer's
     guards: Mapping[str, Setting] = field(default_factory=dict)  # that every trial adds
     off: Mapping[str, Setting] = field(default_factory=dict)  # for a trial, if the user sets them
-    # The settings that choose an objective, with their values for next-token training.
-    objectives: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    # The settings that change a step's work, each with the values that the cost models know.
+    modelled: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
 
     def config_file(self, flags: Flags) -> str | None:
         """The name of the file whose settings the flags go over."""
@@ -41,12 +43,11 @@ class Dialect:
 
     def other_work(self, line: CommandLine, stated: Flags) -> list[str]:
         """What shows that a step is more than next-token training of one model, if anything."""
-        choices = {**self.objectives, "*teacher*": ()}
         chosen = [
-            f"{name} {value}".strip()
-            for pattern, plain in choices.items()
+            f"{name} {value}" if known else name
+            for pattern, known in {**self.modelled, **dict.fromkeys(_OTHER_WORK, ())}.items()
             for name in stated.only(pattern).names
-            if (value := str(stated.value(name))).lower() not in (*plain, "false", "null")
+            if (value := str(stated.value(name))).lower() not in (*known, "false", "null")
         ]
         source = next(iter(sources_of(line).values()), "")
         found = _OTHER_TRAINER.search(source) or _OTHER_SCRIPT.search(line.program)
@@ -129,7 +130,7 @@ LLAMA_FACTORY = _OmegaConf(
     defaults={"cutoff_len": 2048, "finetuning_type": "lora"},
     guards=_COUNTS_TIME | _NOT_OUTSIDE,
     off={"use_swanlab": False},
-    objectives={"stage": ("pt", "sft")},
+    modelled={"stage": ("pt", "sft"), "finetuning_type": ("full", "lora", "oft")},
 )
 SWIFT = Dialect(
     "ms-swift",
@@ -138,13 +139,13 @@ SWIFT = Dialect(
     | {"bf16": True, "tuner_type": "lora"},
     # It would check the model with its hub, and make a folder for each run.
     guards=_COUNTS_TIME | _NOT_OUTSIDE | {"check_model": False, "add_version": False},
-    objectives={"rlhf_type": (), "task_type": ("causal_lm",)},
+    modelled={"rlhf_type": ("",), "freeze_parameters*": (), "task_type": ("causal_lm",)},
 )
 AXOLOTL = _Fire(
     "axolotl",
     names={"model_name_or_path": "base_model", "per_device_train_batch_size": "micro_batch_size"}
     | {"config_name": "base_model_config", "model_revision": "revision_of_model"},
-    objectives=dict.fromkeys(("rl", "*reward_model", "kd_trainer", "diffusion"), ()),
+    modelled={"rl": ("",), "*reward_model": (), "kd_trainer": (), "diffusion": (), "qat": ()},
     defaults={"per_device_train_batch_size": 1, "bf16": True, "sequence_len": 512, "tf32": True},
     guards={"logging_steps": 1, "eval_strategy": "no"},
     off=dict.fromkeys(

@@ -29,7 +29,7 @@ from tuner.command.sources import model_config, sources_of
 from tuner.errors import InputError
 from tuner.spec.document import MAX_MIB, read_json, read_text
 from tuner.spec.fields import Precision
-from tuner.spec.models.hub import model_in, model_of_config
+from tuner.spec.models.hub import model_of_config
 
 MBS, ACCUMULATION = "per_device_train_batch_size", "gradient_accumulation_steps"
 # Features of a command, beside its dialect's name.
@@ -54,6 +54,7 @@ _SFT = "trl.trainer.sft_trainer"
 _KEEP_THE_LOSS = {"transformers.trainer", _SFT, "swift.trainers.seq2seq_trainer"}
 _KEEP_THE_LOSS |= {f"llamafactory.train.{stage}.trainer" for stage in ("pt", "sft")}
 _NEXT_TOKEN = re.compile(r"transformers\.|axolotl\.core\.trainers\.(base|mixins)")  # as those do
+_WIDENED = (None, "fp8", "mxfp4")
 _SWIFT_FSDP2 = {"activation_checkpointing": True}  # in its own file of that name
 SWIFT_STAGES = {f"zero{n}": n for n in range(4)} | {"zero2_offload": 2, "zero3_offload": 3}
 
@@ -258,10 +259,11 @@ class TrainerJob:
 
     @property
     def chunks_loss(self) -> bool:
-        """True if TRL's SFT never holds all logits."""
+        """True if TRL's SFT, or one of axolotl's plugins, never holds all logits."""
         is_always = release_of(self.line, "trl") >= (1, 20)
         is_chunked = is_always or self._asked.get("loss_type") == "chunked_nll"
-        return _SFT in self._loss_modules and is_chunked
+        plugins = ("liger_fused_linear_cross_entropy", "cut_cross_entropy")
+        return (_SFT in self._loss_modules and is_chunked) or any(map(self.stated.is_on, plugins))
 
     @property
     def averages_each_micro_batch(self) -> bool:
@@ -313,7 +315,10 @@ class TrainerJob:
     def is_quantized(self) -> bool:
         """True if the frozen weights are held in 4 or 8 bits."""
         settings, names = self.settings, ("load_in_4bit", "load_in_8bit")
-        has_bits = settings.has("quantization_bit", "quant_bits")
+        stored = self._model_config.get("quantization_config") or {}
+        # fp8 and mxfp4 are turned back into bf16 to train.
+        has_bits = isinstance(stored, dict) and stored.get("quant_method") not in _WIDENED
+        has_bits |= settings.has("quantization_bit", "quant_bits")
         return has_bits or any(map(settings.is_on, names)) or settings.value("adapter") == "qlora"
 
     @property
@@ -335,13 +340,10 @@ class TrainerJob:
 
     def model_at(self, seq: int | None) -> dict[str, Any] | None:
         """The same at this length, or else at its config's; None if the config is not known."""
-        name, answer = self._model_name, self.line.answer
+        answer, path = self.line.answer, self._model_path or Path("the model")
+        count = answer["trainable"] + answer["frozen"] if answer.get("config") else None
         with suppress(InputError):
-            if answer.get("config"):
-                count = answer["trainable"] + answer["frozen"]
-                return model_of_config(answer["config"], Path(name or "the model"), seq, count)
-            if self._model_config and not self.settings.has("config_overrides"):
-                return model_in(self._model_config, seq)
+            return model_of_config(self._model_config, path, seq, count)
         return None
 
     @property
@@ -349,9 +351,18 @@ class TrainerJob:
         return self.settings.value("config_name") or self.settings.value("model_name_or_path")
 
     @cached_property
-    def _model_config(self) -> Path | None:
+    def _model_path(self) -> Path | None:
         name = self._model_name
         return model_config(self.line, name, self.settings) if name else None
+
+    @cached_property
+    def _model_config(self) -> dict[str, Any]:
+        """The config of the model that the trainer built, or else its file; empty if neither."""
+        config = self.line.answer.get("config")
+        if not config and self._model_path and not self.settings.has("config_overrides"):
+            with suppress(InputError):
+                config = read_json(self._model_path, MAX_MIB, "config")
+        return config or {}
 
     @property
     def unmodelled(self) -> list[str]:
@@ -372,7 +383,7 @@ class TrainerJob:
             own = {SWIFT.name: ["max_length"], IN_CODE.name: []}.get(self.dialect.name, own)
             how = f"--{own[0]}" if own else "the model and --seq N before the `--`"
             yield f"The cost models need the samples' length: state it with {how}"
-        elif self._model_name and not (self._model_config or self.line.answer.get("config")):
+        elif self._model_name and not (self._model_config or self._model_path):
             at = f" at {each}" if (each := self.settings.value("model_revision")) else ""
             yield f"The config.json of {self._model_name}{at} is not on this machine"
 

@@ -8,9 +8,9 @@ from tuner.command.flags import Flags
 
 _READ = """
     num-layers encoder-num-layers hidden-size ffn-hidden-size num-attention-heads kv-channels
-    group-query-attention num-query-groups num-key-value-heads seq-length encoder-seq-length
-    *vocab* swiglu quick-geglu untie-* multi-latent-attention *-lora-rank qk-* v-head-dim mtp-*
-    mamba-* hybrid-*-pattern num-experts topk expert-interval moe-ffn-hidden-size moe-layer-*
+    group-query-attention num-query-groups num-key-value-heads seq-length encoder-seq-length *vocab*
+    swiglu quick-geglu untie-* multi-latent-attention *-lora-rank qk-* v-head-dim mtp-* mamba-*
+    hybrid-*-pattern num-experts topk expert-interval moe-ffn-hidden-size moe-layer-*
     moe-shared-expert-* moe-router-* *-dropout bf16 fp16* fp8* *-batch-size step-batch-size-*
 """
 _LAYOUT = """
@@ -26,8 +26,8 @@ _KERNELS = """
     *fusion* *fuse* *flash-att* attention-backend transformer-impl use-mcore-models te-* use-te-*
     use-legacy-models mla-* moe-grouped-gemm moe-token-* moe-*capacity* moe-*deepep* moe-hybridep-*
     moe-flex-* moe-pad-* moe-use-* moe-apply-* moe-input-* disable-moe-* create-moe-param-group
-    disable-bf16-* use-tutel manual-gc* deterministic-mode first-last-layers-bf16 keep-fp8-* no-fp8-*
-    *-mxfp8-*
+    disable-bf16-* use-tutel manual-gc* deterministic-mode first-last-layers-bf16 keep-fp8-*
+    no-fp8-* *-mxfp8-*
 """
 _SMALL_PARTS = """
     *position-embedding* *rotary* *rope* yarn-* mscale* normalization norm-epsilon *layernorm*
@@ -36,7 +36,8 @@ _SMALL_PARTS = """
 _TRAINING = """
     lr* *-lr *warmup* *weight-decay* apply-wd-* adam-* sgd-* clip-* *loss-scale* hysteresis *-coeff
     *-scheduler calculate-per-token-loss *init* seed train-* eval-* *valid* test-* finetune sft*
-    *-to-skip skip-train-* decrease-batch-* phase-transition-* start-eval-* *mup mup-* cpu-torch-adam
+    *-to-skip skip-train-* decrease-batch-* phase-transition-* start-eval-* *mup mup-*
+    cpu-torch-adam
 """
 _AROUND = """
     *data* *token*-type tokenizer-* *-tokenizer* tiktoken-* merge-file special-tokens split fim-*
@@ -57,4 +58,5 @@ def unknown_in(flags: Flags) -> list[str]:
     """The flags that the cost models do not know, without those whose value turns them off."""
     is_hybrid = flags.has("hybrid-*-pattern")  # whose pattern says what its --spec builds
     names = flags.without(*_KNOWN, *["spec"] * is_hybrid).names + flags.only(*_OTHER_WORK).names
+    names += ["num-experts"] * (len(set((flags.value("num-experts") or "").split())) > 1)
     return [f"--{n}" for n in dict.fromkeys(names) if str(flags.value(n)).lower() not in _IDLE]

@@ -42,6 +42,7 @@ class MegatronLM(Trainer):
     kind = "megatron-lm"
     can_shorten = True
     bindings: Sequence[Binding] = BINDINGS
+    _weights_only = "load with --no-load-optim"
 
     def recognises(self, line: CommandLine) -> bool:
         return reading.is_megatron(line)
@@ -127,14 +128,12 @@ class MegatronLM(Trainer):
             return dict.fromkeys((*sizes, core.ZERO), why) | found
         if flags.has("no-load-optim", "finetune", *reading.FSDP):
             return found
-        found[core.ZERO] = (
-            "the optimizer's state is saved in another form; load with --no-load-optim"
-        )
+        found[core.ZERO] = f"the optimizer's state is saved in another form; {self._weights_only}"
         if flags.has("use-distributed-optimizer") and not flags.has("*optim-fully-reshardable"):
             # It is saved by offsets into buckets, with no names. Loading checks only their sizes.
             fix = f"save once with --{reading.RESHARDABLE} first"
             if reading.LACKS + reading.RESHARDABLE in spec.command.features:
-                fix = "load with --no-load-optim"
+                fix = self._weights_only
             why = f"the distributed optimizer's state loads only under the same sizes; {fix}"
             found |= dict.fromkeys(sizes, why)
             found[OVERLAP_GRAD_REDUCE] = f"it cuts the optimizer's state into other buckets; {fix}"

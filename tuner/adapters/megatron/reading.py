@@ -112,6 +112,11 @@ def as_resolved(line: CommandLine) -> CommandLine:
     """The command with the flags added that say what Megatron answered, if it was asked."""
     if line.flags.has("yaml-cfg"):
         raise InputError("--yaml-cfg: Megatron then ignores the flags that tune sets. Give flags.")
+    if "micro_batch_size" in line.flags.names:
+        raise InputError(
+            "this fork spells its flags with _, and would refuse those that tune writes. "
+            "Use the template form, with its own flags."
+        )
     answered = line.answer.get("arguments", {})
     found = [(name.replace("_", "-"), answered[name]) for name in _RESOLVED if answered.get(name)]
     added = Flags(()).setting(found).words

@@ -5,9 +5,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from tuner.command.line import CommandLine
+from tuner.command.sources import model_config
 from tuner.errors import InputError
 from tuner.spec.document import read_text
-from tuner.spec.models.hub import config_path
 
 _MOST_MIB = 128
 _PIECE = 0x0A  # the tag of a piece in a SentencePiece model, whose pieces come first
@@ -20,16 +20,17 @@ def vocabulary_of(line: CommandLine) -> int | None:
         return int(stated)
     if name := flags.value("vocab-file") or flags.value("tokenizer-model"):
         with suppress(InputError, OSError, ValueError, LookupError, TypeError, RecursionError):
-            return _size_in(line.located(name), name, line.directory) or None
+            return _size_in(line, name) or None
     return None
 
 
-def _size_in(path: Path, name: str, directory: Path) -> int:
+def _size_in(line: CommandLine, name: str) -> int:
+    path = line.located(name)
     if path.is_file() and path.suffix == ".model":
         with path.open("rb") as file:
             return _pieces(file.read(_MOST_MIB * 2**20))
     if not path.exists():
-        cached = config_path(name, directory, may_download=False)
+        cached = model_config(line, name, line.flags)
         path = cached.parent if cached else path
     if path.is_dir():
         path = next(filter(Path.is_file, (path / "tokenizer.json", path / "config.json")), path)

@@ -14,6 +14,16 @@ from tuner.spec.document import MAX_MIB, read_text
 COUNTS_TOKENS = "batch-in-tokens"  # a feature of releases after 0.2
 MODE = "activation_checkpoint.mode"
 RECOMPUTE_WORDS = ("activation-checkpoint:", "activation_checkpoint:")
+# The settings under which the cost models hold. Any other is a fork's or an older release's.
+_KNOWN = """
+    module config dump_folder *assets_path model.name model.flavor model.*converters model.print_*
+    *tokenizer* job.* profil* metrics.* optimizer.* lr_scheduler.* parallelism.* checkpoint.* comm.*
+    activation_checkpoint.* compile.* quantize.* float8.* validat* debug.* *dataloader.* loss.*
+    memory_estimation.* fault_tolerance.* experimental.custom_* training.dataset* training.seq_len
+    training.*al_batch_size training.num_tokens_* training.max_* training.steps training.*dtype
+    training.mixed_precision_* training.gc_* training.seed training.deterministic training.compile
+    training.*cuda_graphs training.*cpu_offload training.no_*
+"""
 _SHAPE = ("layers", "hidden", "heads", "kv_heads", "ffn", "vocab")
 _LLAMA3 = {
     "debugmodel": (6, 256, 16, 16, 768, 2048),
@@ -52,6 +62,18 @@ def settings_of(line: CommandLine, gpus: int) -> Settings:
     compiles = any(config.get(name) is True for name in ("compile.enable", "training.compile"))
     features = (COUNTS_TOKENS,) * flags.has("module", "config") + (COMPILES,) * compiles
     return Settings(Flags((*Flags.of(config).words, *flags.words)), line.ranks or gpus, features)
+
+
+def unknown_in(settings: Settings, line: CommandLine) -> list[str]:
+    """The settings that tune does not know. One that bears on the batch or layout is refused."""
+    stated = line.flags if COUNTS_TOKENS in settings.features else settings.flags
+    unknown = stated.without(*_KNOWN.split())
+    if names := unknown.only("*batch*", "*accumulation*", "*_degree").names:
+        raise InputError(
+            f"{names[0]}: is a setting of a fork or of a torchtitan before 0.2, so tune cannot "
+            "read this job's batch and layout. Use the template form, with its own flags."
+        )
+    return unknown.names
 
 
 def size_of(settings: Settings, name: str, default: int = 1) -> int:

@@ -96,6 +96,7 @@ class Torchtitan(Trainer):
             features=(*settings.features, *[CHUNKS_LOSS] * counts_tokens),
             run_samples=size_of(settings, "training.steps", 0) * layout.gbs,
             notices=notices,
+            unmodelled=reading.unknown_in(settings, line),
             sizes={
                 "replicas": replicas if replicas < layout.dp else 1,
                 "seq": seq,

@@ -5,8 +5,9 @@ from dataclasses import replace
 from typing import Any
 
 from tuner.adapters.base import Arguments, Description, Question
-from tuner.adapters.bindings import Changes
+from tuner.adapters.bindings import Changes, Settings
 from tuner.adapters.context import LaunchContext
+from tuner.adapters.megatron.reading import LACKS, PER_TOKEN, RESHARDABLE
 from tuner.adapters.megatron.switches import PACKAGES
 from tuner.adapters.megatron.variants.wrapper import KEPT, Wrapper, as_flags
 from tuner.command.flags import Flags
@@ -50,6 +51,7 @@ class Bridge(Wrapper):
 
     kind = "megatron-bridge"
     _usual_flags = ("--grad-reduce-in-bf16",)
+    _weights_only = "load with checkpoint.load_optim=false"
 
     def recognises(self, line: CommandLine) -> bool:
         return line.program.endswith("run_recipe.py") and line.flags.has("recipe", "model")
@@ -81,6 +83,10 @@ class Bridge(Wrapper):
             if name.startswith(("model.", "ddp.", "optimizer.")) and value == "false"
         }
         return replace(found, flags=_overridden(found.flags, dict.fromkeys(both, False)))
+
+    def _settings(self, line: CommandLine, ranks: int) -> Settings:
+        found = super()._settings(line, ranks)  # it takes none of Megatron's flags
+        return replace(found, features=(*found.features, LACKS + RESHARDABLE, LACKS + PER_TOKEN))
 
     def _megatron_flags(self, line: CommandLine) -> Flags:
         if "recipe" not in line.answer:

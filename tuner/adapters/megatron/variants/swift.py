@@ -17,7 +17,7 @@ from tuner.errors import InputError
 from tuner.logs.formats.swift import SwiftMegatronLog
 from tuner.logs.readings import Reader
 from tuner.spec.models.hub import model_in
-from tuner.spec.models.model import Model
+from tuner.spec.models.model import COST_ONLY, Model
 from tuner.spec.schema import ADAPTERS, UNEVEN_LENGTHS, Spec
 
 _OUTPUTS = ("save*", "*wandb*", "swanlab*", "tensorboard_dir", "push_to_hub", "merge_lora")
@@ -51,6 +51,10 @@ class SwiftMegatron(Wrapper):
         is_lora = line.flags.value("tuner_type", "train_type") == "lora"
         features = (*found.features, UNEVEN_LENGTHS, *[ADAPTERS] * is_lora)
         unmodelled = [*found.unmodelled, *SWIFT.other_work(line, line.flags)]
+        model = self._model(line)
+        if any(getattr(model, name) for name in COST_ONLY):  # which the flags have left out
+            mtp = {"mtp_layers": line.flags.count("mtp_num_layers") or None}
+            found = replace(found, model=model.model_dump(exclude_defaults=True) | mtp)
         return replace(found, features=features, unmodelled=unmodelled)
 
     def reader(self, spec: Spec) -> Reader:
@@ -68,7 +72,7 @@ class SwiftMegatron(Wrapper):
         values = ((name, str(own.value(name))) for name in own.names)
         flags = as_flags((name, words.get(text.lower(), text)) for name, text in values)
         is_fp16 = flags.has("fp16") or line.flags.value("torch_dtype") == "float16"
-        model = self._model(line)
+        model = self._model(line).model_copy(update=dict.fromkeys(COST_ONLY))  # no rule reads those
         shape = reading.model_flags(model, is_current=True) | {"vocab-size": model.vocab}
         shape = {name: value for name, value in shape.items() if not flags.has(name)}
         return flags.setting([*shape.items(), ("fp16", is_fp16), ("bf16", not is_fp16)])
