@@ -55,6 +55,7 @@ def unmodelled(command):
         (f"{GPT} --spec my.layers build", "--spec"),
         (f"{GPT} --deepspeed --num-experts 4 8", "--num-experts"),
         (f"{TITAN} --model.n_loops 2", "model.n_loops"),
+        (f"{TITAN} --inference.local_batch_size 2", "inference.local_batch_size"),
     ],
 )
 def test_other_work_is_named_and_not_predicted(command, cause):

@@ -68,7 +68,7 @@ def unknown_in(settings: Settings, line: CommandLine) -> list[str]:
     """The settings that tune does not know. One that bears on the batch or layout is refused."""
     stated = line.flags if COUNTS_TOKENS in settings.features else settings.flags
     unknown = stated.without(*_KNOWN.split())
-    if names := unknown.only("*batch*", "*accumulation*", "*_degree").names:
+    if names := unknown.only("training.*batch*", "training.*accumulation*", "*_degree").names:
         raise InputError(
             f"{names[0]}: is a setting of a fork or of a torchtitan before 0.2, so tune cannot "
             "read this job's batch and layout. Use the template form, with its own flags."
