@@ -20,14 +20,14 @@ _FIXES = {  # by a finding's kind, or else its cause
     "gradient_sync": "Run every micro-batch but a step's last under `with model.no_sync():`.",
     "communication": "Shard less or only within a node, accumulate more between reductions, and "
     "check that NCCL uses NVLink and the fabric.",
-    "pipeline_bubble": "Use more micro-batches, fewer or interleaved stages, or even out the stages.",
+    "pipeline_bubble": "Use more micro-batches, or stages that are fewer, interleaved or even.",
     "straggler": "Give the ranks equal work, and check the slow one's GPU and cores.",
-    "host_work": "Take that work out of the step, or do it less often, as with logging and `.item()`.",
+    "host_work": "Take that work out of the step, or do it less often, as logging and `.item()`.",
     "gc": "Drop gc.collect() from the step, or call gc.freeze() once the job has started.",
     "cache": "Drop torch.cuda.empty_cache() from the step. If it has none, the allocator is short "
     "of memory, so lower {mbs}.",
     "small_kernels": "Raise {mbs}, or compile the model, by {compile}.",
-    "padding": "Sort each step's samples by length across its micro-batches, or train padding-free.",
+    "padding": "Sort each step's samples by length across micro-batches, or train padding-free.",
     "recomputation": "Turn {recompute} off, if the job then fits.",
     "precision": "Train under bf16 autocast, which changes the job's rounding.",
     "unaligned_shapes": "Pad the size, which is often the vocabulary's, to a multiple of 64.",

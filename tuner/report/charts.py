@@ -227,12 +227,9 @@ def _accuracy_chart(ranking: Ranking, ran: list[Trial]) -> Chart | None:
 def _profile_chart(ranking: Ranking, best: Trial) -> Chart | None:
     """Charts the user's step and the best one's side by side, as their profiles measured them."""
     layouts = {"best": best.layout.effective()}
-    layouts |= (
-        {"yours": ranking.baseline} if ranking.baseline not in (None, *layouts.values()) else {}
-    )
-    profiles = {
-        name: found for name, x in layouts.items() if x and (found := ranking.profile_of(x))
-    }
+    if ranking.baseline and ranking.baseline != layouts["best"]:
+        layouts["yours"] = ranking.baseline
+    profiles = {name: found for name, x in layouts.items() if (found := ranking.profile_of(x))}
     if "best" not in profiles:
         return None
     figure = figure_of("measured s", "")

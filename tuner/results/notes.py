@@ -253,9 +253,9 @@ def _on_its_limits(ranking: Ranking, best: Trial) -> list[str]:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."
         )
-    for each in [x for x in ranking.ranked if x.key[BF16] and not best.layout[BF16]][:1]:
-        gain = ranking.speedup_of(each.key)
-        if gain and ranking.speed_of(each.key) > (1 + CLOSE) * ranking.speed_of(best.layout):
+    for layout in [x.key for x in ranking.ranked if x.key[BF16] and not best.layout[BF16]][:1]:
+        gain = ranking.speedup_of(layout)
+        if gain and ranking.speed_of(layout) > (1 + CLOSE) * ranking.speed_of(best.layout):
             found.append(f"bf16 would make this {gain:.1f}x: add `--allow bf16`.")
     return found
 

@@ -89,8 +89,10 @@ def study_of(setup="", each="pass"):
     return study_on_ranks(assumed_job(Request(spec=spec, gpus=1, device="cpu", sampler="grid")))
 
 
-AUTOCAST = """model.forward = torch.autocast("cpu")(model.forward)
-forward = torch.compile(model, backend="aot_eager", fullgraph=True)"""
+AUTOCAST = """def forward(x):
+    with torch.autocast("cpu"):
+        return model(x)
+forward = torch.compile(forward, backend="aot_eager", fullgraph=True)"""
 WHOLE = "gradient (all of one step's"
 
 

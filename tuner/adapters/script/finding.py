@@ -152,7 +152,7 @@ class Watched:
             "channels_last": seen.get("convolves"),
             "compile": is_plain and not seen["compile"],
             "bf16": is_plain and not (seen.get("is_bf16") or seen["scales_loss"]),
-            # A fused optimizer gets a scaled loss's gradient still scaled, which cannot be compared.
+            # Under a loss scale a fused optimizer's gradient is scaled, and cannot be compared.
             "fused_optimizer": is_stock and not (seen.get("is_fused") or seen["scales_loss"]),
         }
         return [role for role, is_so in is_possible.items() if is_so]

@@ -247,7 +247,7 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
     if MBS not in knobs:
         yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
     if job.loader.get("is_stream"):
-        yield f"{WORKERS} is held: its data is a stream or draws its own samples, which workers would repeat"
+        yield f"{WORKERS} is held: workers would repeat its stream, or its random samples"
     if job.seen["compile"]:
         yield "compile is held: the script compiles already, and tune keeps your optimisations"
     if "recompute" not in named:
