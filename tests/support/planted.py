@@ -26,7 +26,7 @@ elif CAUSE == "slow_kernel":
     WIDTH, LENGTH, ROWS = 64, 512, 4
 elif CAUSE == "pipeline_bubble":
     PASSES = 1 if IS_SLOW else 16
-    ROWS = 48 // PASSES
+    ROWS = 160 // PASSES
 
 
 def has(cause):
@@ -43,7 +43,10 @@ class Samples(torch.utils.data.Dataset):
         if has("data_loading"):
             time.sleep(0.003)
         length = LENGTH // 4 if has("padding") and place % ROWS else LENGTH
-        return {"x": self.rows[place % 64], "attention_mask": (torch.arange(LENGTH) < length).long()}
+        return {
+            "x": self.rows[place % 64],
+            "attention_mask": (torch.arange(LENGTH) < length).long(),
+        }
 
 
 class Model(nn.Module):
@@ -65,19 +68,19 @@ class Model(nn.Module):
 
 def through_two_stages(batches):
     """GPipe's schedule: every forward pass, and then every backward pass."""
-    kept = []
-    for batch in batches:
-        x = batch["x"].clone()
+    kept, others = [], [torch.empty_like(batch["x"]) for batch in batches]
+    arrivals = [dist.irecv(each, 1 - RANK) for each in others]  # activations, or their gradients
+    for batch, other, arrival in zip(batches, others, arrivals, strict=True):
         if RANK:
-            dist.recv(x, 0)
-        kept.append((x, y := model(x.requires_grad_())))
+            arrival.wait()
+        x = (other if RANK else batch["x"]).requires_grad_()
+        kept.append((x, y := model(x)))
         if not RANK:
             sends.append(dist.isend(y.detach(), 1))
-    for x, y in kept:
-        gradient = torch.ones_like(y)
+    for (x, y), other, arrival in zip(kept, others, arrivals, strict=True):
         if not RANK:
-            dist.recv(gradient, 1)
-        y.backward(gradient)
+            arrival.wait()
+        y.backward(torch.ones_like(y) if RANK else other)
         if RANK:
             sends.append(dist.isend(x.grad, 0))
 

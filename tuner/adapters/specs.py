@@ -25,7 +25,7 @@ from tuner.command.line import CommandLine, parse_command
 from tuner.command.secrets import NOT_STORED, REFERENCE
 from tuner.errors import InputError
 from tuner.knobs.switches import SWITCHES_BY_NAME
-from tuner.profile.settings import slow_settings
+from tuner.profiling.settings import slow_settings
 from tuner.space.enumeration import broken_rules, completed
 from tuner.spec.document import Document
 from tuner.spec.fields import split_words

@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.api.options import ProfileOptions, shown_by
 from tuner.errors import InputError, Notify
-from tuner.profile.fixes import described
+from tuner.profiling.fixes import described
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ def profile_of(options: ProfileOptions, notify: Notify) -> Profile:
     if bool(options.traces) == bool(options.command):
         raise InputError("give either traces, or --gpus N and your command after `--`.")
     if options.traces:
-        from tuner.profile import traces
+        from tuner.profiling import traces
 
         return Profile(described(traces.profile_of(options.traces)))
     if options.gpus is None:

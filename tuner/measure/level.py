@@ -27,22 +27,26 @@ class Level:
     is_falling: bool  # the steps after `start` were still getting faster
 
 
-def level_of(times_s: Sequence[float]) -> Level:
-    """The mean of the steps after the warm-up, with stalls that recur and without a lone one."""
-    times = np.array(times_s)
-    cycle = _cycle(times)
-    start = _warmup(times - cycle)
-    steady = _without_hiccup((times - cycle)[start:])
+def level_of(times_s: Sequence[float], tokens: Sequence[float] = ()) -> Level:
+    """The mean of the steps after the warm-up, with stalls that recur and without a lone one.
+
+    A step that its `tokens` make slow is neither warm-up nor a stall.
+    """
+    times = np.array(times_s, dtype=np.float64)
+    times -= _cycle(times)
+    even = times - _of_tokens(times, np.array(tokens))
+    start = _warmup(even)
+    steady, even = (each[start:][~_hiccup(even[start:])] for each in (times, even))
     mean_s, count = float(steady.mean()), len(steady)
     if count == 1:
         return Level(start, mean_s, _LONE_STEP_ERROR, False)
     # The scatter alone hides drift, which the two halves' gap shows, and stalls with no period,
     # which lift the mean over the median and may be the cluster's.
-    fall = float(steady[: count // 2].mean() - steady[count // 2 :].mean())
+    fall = float(even[: count // 2].mean() - even[count // 2 :].mean())
     scatter = float(steady.std(ddof=1)) / math.sqrt(count)
     error = max(scatter, abs(fall) / math.sqrt(2), mean_s - float(np.median(steady)))
-    noise = float(np.median(np.abs(np.diff(steady))))
-    is_falling = bool(fall > _FALL * mean_s and steady[-1] < np.median(steady) - noise / 2)
+    noise = float(np.median(np.abs(np.diff(even))))
+    is_falling = bool(fall > _FALL * mean_s and even[-1] < np.median(even) - noise / 2)
     return Level(start, float(f"{mean_s:.12g}"), error / mean_s, is_falling)
 
 
@@ -66,6 +70,16 @@ def _cycle(times: Array) -> Array:
     return min(map(fit, periods), key=lambda each: each[0])[1]
 
 
+def _of_tokens(times: Array, tokens: Array) -> Array | float:
+    """What a batch's size adds to each step, less its mean: at most twice its proportion."""
+    late = slice(len(times) // 2 - 1, None)  # after most of a warm-up
+    if len(tokens) != len(times) or np.ptp(tokens[late]) == 0:
+        return 0
+    most = 2 * times[late].sum() / tokens[late].sum()
+    slope = np.clip(np.polyfit(tokens[late], times[late], 1)[0], 0, most)
+    return np.asarray(slope * (tokens - tokens.mean()))
+
+
 def _warmup(times: Array) -> int:
     """The number of first steps without which the mean has the least error (MSER; White 1997)."""
     backwards, counts = times[::-1] / times[-1] - 1, np.arange(1, len(times) + 1)
@@ -76,10 +90,10 @@ def _warmup(times: Array) -> int:
     return int(np.argmin(errors[::-1][: most + 1]))
 
 
-def _without_hiccup(times: Array) -> Array:
-    """The steps without a lone stall: the slowest and its neighbours, if far beyond all others."""
+def _hiccup(times: Array) -> NDArray[np.bool_]:
+    """Marks a lone stall: the slowest step and its neighbours, if far beyond all others."""
     if len(times) < 3 * _FEWEST:
-        return times
+        return np.zeros(len(times), dtype=bool)
     is_near = np.abs(np.arange(len(times)) - times.argmax()) <= 1
     others = times[~is_near]
-    return np.delete(times, is_near & (times > others.mean() + _HICCUP * others.std()))
+    return np.asarray(is_near & (times > others.mean() + _HICCUP * others.std()))

@@ -15,7 +15,7 @@ from tuner.cost.calibration import fitted
 from tuner.cost.cases import Case, setting_of_job
 from tuner.cost.forecast import Forecast
 from tuner.knobs.layout import CORE, Layout
-from tuner.profile.findings import PARTS
+from tuner.profiling.findings import PARTS
 from tuner.records import Measurement, Trial
 from tuner.report.figures import (
     BLUE,

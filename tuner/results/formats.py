@@ -7,7 +7,7 @@ from typing import Any
 
 from tuner.cost.cases import setting_of_job
 from tuner.knobs.layout import CORE_BY_NAME
-from tuner.profile.fixes import described
+from tuner.profiling.fixes import described
 from tuner.records import Ending, Outcome, Trial
 from tuner.results.notes import is_loss_checked, notes, on_the_loss, warnings
 from tuner.results.payback import Payback

@@ -8,7 +8,7 @@ from collections import Counter
 from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.knobs.levers import BF16
 from tuner.knobs.switches import SWITCHES
-from tuner.profile.fixes import fix_for
+from tuner.profiling.fixes import fix_for
 from tuner.records import Outcome, Trial
 from tuner.results.ranking import Ranking
 from tuner.results.sameness import on_a_hold, warnings_on_the_job

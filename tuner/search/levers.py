@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout
 from tuner.knobs.levers import LOADER_WORKERS
-from tuner.profile.fixes import workers_for
+from tuner.profiling.fixes import workers_for
 from tuner.records import Bottleneck, StepProfile
 from tuner.results.ranking import Ranking
 from tuner.space.switching import Switches

@@ -21,8 +21,8 @@ from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
 from tuner.errors import InputError, Notify, TuneError
 from tuner.logs.formats.declared import Format
 from tuner.logs.readings import JobReport, Reading
-from tuner.profile.findings import of_a_launch
-from tuner.profile.settings import slow_settings
+from tuner.profiling.findings import of_a_launch
+from tuner.profiling.settings import slow_settings
 from tuner.records import Checks, StepProfile
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job, Request

@@ -50,7 +50,7 @@ def test_the_trainer_gets_each_layout_with_flags_only_for_what_is_on(job_of):
         assert asdict(parsed.layout) == trainers_knobs(layout)
         assert ("--recompute-block" in words) == (layout[RECOMPUTE_BLOCK] > 0)
         assert parsed.warmup_steps == (5 if layout[COMPILE] else 2)
-        assert parsed.steps == parsed.warmup_steps + job.spec.trial.most_steps
+        assert parsed.steps == parsed.warmup_steps + 2 * job.spec.trial.most_steps
 
 
 def test_a_baseline_or_a_listed_layout_keeps_a_switch_that_is_not_searched(job_of):

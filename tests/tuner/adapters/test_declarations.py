@@ -188,7 +188,7 @@ def test_the_manuals_trainer_is_searched_over_its_bindings_alone(monkeypatch):
     job = job_of("python t.py --device-batch 2 --total-batch 16 --save x", None)
     assert [str(x) for x in space_of(job)] == [f"dp4 mp1 pp1 mbs{n} gbs16" for n in (1, 2, 4)]
     trial = trainer.launch(job, space_of(job)[-1], "search").command
-    assert " ".join(trial[1:]) == "t.py --device-batch 4 --total-batch 16 --steps 102"
+    assert " ".join(trial[1:]) == "t.py --device-batch 4 --total-batch 16 --steps 202"
 
 
 TOY = """import sys

@@ -11,9 +11,11 @@ import pytest
 from tests.support.commands import Reading, write
 from tests.support.jobs import gpu_job
 from tests.support.program import tune
+from tuner.adapters.registry import problem_of_job
 from tuner.adapters.specs import load_spec
 from tuner.errors import InputError
 from tuner.probe.script import parsers
+from tuner.space.switching import Switches
 
 pytestmark = pytest.mark.usefixtures("own_folder")
 LENGTH = 48
@@ -132,9 +134,12 @@ def test_a_loader_whose_batch_is_split_among_the_ranks_is_a_total():
 @pytest.mark.parametrize("workers", [0, 7])
 def test_the_plainest_name_for_the_workers_is_taken(workers):
     parser = parser_of(audio_workers=workers, workers=workers)
-    reading = watched(parser, loader={**LOADER, "num_workers": workers}, data_wait=0.5)
+    reading = watched(parser, loader={**LOADER, "num_workers": workers})
     assert dict(reading.baseline.own).get("loader_workers", 0) == workers
-    assert words_of(reading, reading.layouts()[-1]) == ["--workers", "16"]
+    more = Switches(problem_of_job(reading.job)).with_bundle(
+        reading.baseline, {"loader_workers": 16}
+    )
+    assert words_of(reading, more) == ["--workers", "16"]
 
 
 @pytest.mark.parametrize("typed", ["--grad_ckpt", "--grad_ckpt true", "--grad_ckpt=true"])

@@ -32,6 +32,16 @@ def test_a_warm_up_does_not_count(step_s):
     assert (found.mean_s, found.is_falling) == (pytest.approx(1, rel=0.002), False)
 
 
+def test_long_batches_are_neither_warm_up_nor_stalls():
+    tokens = [27, 38, 27, 28, 24, 28, 17, 70, 35, 22, 17, 16, 18]
+    times_s = [count / 100 for count in tokens]
+    assert level_of(times_s).mean_s < 0.2
+    found = level_of(times_s, tokens)
+    assert (found.start, found.is_falling) == (0, False)
+    assert found.mean_s == pytest.approx(statistics.fmean(times_s))
+    assert level_of([3, 2, *times_s], [27, 27, *tokens]).start == 2
+
+
 @pytest.mark.parametrize("count", [60, 61, 65])
 @pytest.mark.parametrize("period", [2, 3, 7, 10])
 def test_a_regular_stall_counts_at_its_rate_and_is_no_noise(period, count):

@@ -53,9 +53,14 @@ def test_a_count_is_the_same_however_samples_are_cut_padded_or_joined(seed):
     joined = count(({"input_ids": torch.cat(rows)[None], "position_ids": places[None]},), {})
     parts = [padded(rows[n : n + 2]) for n in (6, 0, 2, 4)]
     assert joined["samples"] == 8
-    assert padded(rows) == pytest.approx(joined)
+    slots = 8 * max(map(len, rows))
+    padding = {"slots": slots, "padding": slots - joined["tokens"]}
+    assert padded(rows) == pytest.approx(joined | padding)
     totals = {k: sum(each[k] for each in parts) for k in joined}
-    assert totals == pytest.approx(joined | {"calls": 4})
+    slots = sum(2 * max(map(len, rows[n : n + 2])) for n in (6, 0, 2, 4))
+    padding = {"slots": slots, "padding": slots - joined["tokens"]}
+    assert totals == pytest.approx(joined | padding | {"calls": 4})
+    assert joined["padding"] == 0
 
 
 # It seeds nothing, and says that a larger micro-batch is faster.

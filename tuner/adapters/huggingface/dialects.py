@@ -50,7 +50,7 @@ class Dialect:
             if (value := str(stated.value(name))).lower() not in (*known, "false", "null")
         ]
         source = next(iter(sources_of(line).values()), "")
-        found = _OTHER_TRAINER.search(source) or _OTHER_SCRIPT.search(line.program)
+        found = _OTHER_SCRIPT.search(line.program) or _OTHER_TRAINER.search(source)
         return chosen or ([found[1]] if found else [])
 
     def checkpointing_name(self, stated: Flags) -> str:

@@ -246,7 +246,9 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
         yield f"Where its profile calls for them: {levers}, and more on GPUs"
     if MBS not in knobs:
         yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
-    if job.loader.get("is_stream"):
+    if WORKERS in named and not job.loader:
+        yield f"{WORKERS} is held: tune saw no DataLoader"
+    elif job.loader.get("is_stream"):
         yield f"{WORKERS} is held: workers would repeat its stream, or its random samples"
     if job.seen["compile"]:
         yield "compile is held: the script compiles already, and tune keeps your optimisations"

@@ -17,7 +17,7 @@ from tuner.dispatch.trial.stopwatch import Stopwatch
 from tuner.dispatch.trial.supervise import Supervisor
 from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
 from tuner.measure.rule import Terms
-from tuner.profile.findings import of_a_launch
+from tuner.profiling.findings import of_a_launch
 from tuner.records import Checks, Fingerprint, Outcome, Result, Trial
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job

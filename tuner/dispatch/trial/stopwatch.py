@@ -168,8 +168,14 @@ class Stopwatch:
         """The level of the whole steps, or else of each count of short ones."""
         if self._levels is None:
             counts = [self._whole] if self._whole in self._times else self._times
-            self._levels = {count: level_of(self._times[count]) for count in counts}
+            self._levels = {n: level_of(self._times[n], self._tokens(n)) for n in counts}
         return self._levels
+
+    def _tokens(self, count: int) -> list[float]:
+        """The real tokens of the steps of this count. The mean stands in until all ranks report."""
+        usual = statistics.fmean(self.real_tokens.values() or [0])
+        steps = (step for step in self._applied[self._warmup :] if self._count(step) == count)
+        return [self.real_tokens.get(step.number, usual) for step in steps]
 
     def _may_end(self) -> bool:
         """True once a limit is reached, or more steps would not be worth their time."""

@@ -18,8 +18,9 @@ def count(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, float]:
     inputs = inputs.to_local() if hasattr(inputs, "to_local") else inputs
     mask, places = (text.get(name, ()) for name in ("attention_mask", "position_ids"))
     lengths, is_padded, slots = [inputs[0].numel()] * len(inputs), True, inputs.numel()
-    if getattr(mask, "shape", None) == inputs.shape and inputs.ndim == 2:
+    if getattr(mask, "shape", None) == inputs.shape[:2] and inputs.ndim >= 2:
         lengths, inputs, is_padded = mask.bool().sum(1).tolist(), inputs[mask.bool()], False
+        slots = mask.numel()
     elif getattr(places, "shape", None) == inputs.shape:  # samples lie end to end in a row
         numbers = (places == 0).flatten().cumsum(0).tolist()
         lengths, is_padded = list(Counter(numbers).values()), False
@@ -52,9 +53,9 @@ def shape_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> list[int]:
 
 
 def _inputs_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> tuple[Mapping[str, Any], Any]:
-    """The mapping that has a call's `input_ids`, if any; and those, or else its first tensor."""
+    """A call's named sequences, if any; and their `input_ids`, or else its first tensor."""
     named = (each for each in (kwargs, *args) if isinstance(each, Mapping))
-    text: Mapping[str, Any] = next((each for each in named if "input_ids" in each), {})
+    text: Mapping[str, Any] = next((x for x in named if {"input_ids", "attention_mask"} & {*x}), {})
     return text, next(tensors_in((text.get("input_ids"), args, kwargs)), None)
 
 

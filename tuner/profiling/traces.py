@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tuner.errors import InputError
 from tuner.probe.profile.trace import Trace
-from tuner.profile.findings import Summary, of_traces
+from tuner.profiling.findings import Summary, of_traces
 from tuner.records import StepProfile
 from tuner.spec.document import decoder
 

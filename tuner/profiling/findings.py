@@ -25,7 +25,7 @@ _OF_COMPUTE = {  # the finding for each of a summary's causes, and what its evid
 }
 _PART_OF = {"pipeline_bubble": "communication", "pageable": "copies"}  # the others are of idle
 # The least share of a step that is a finding. Healthy jobs wait a little too.
-_LEAST = {"communication": 0.15, "precision": 0.15, "small_kernels": 0.15}
+_LEAST = dict.fromkeys(("communication", "pipeline_bubble", "precision", "small_kernels"), 0.15)
 _LEAST |= dict.fromkeys(("data_loading", "straggler", "host_work", "padding"), 0.1)
 _LEAST_OTHERWISE = 0.05
 _BETWEEN_OPERATORS = 0.4  # on a CPU rank, Python never runs ahead of the work

@@ -12,7 +12,7 @@ from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.probe.profile.spans import Spans
-from tuner.profile import traces
+from tuner.profiling import traces
 
 REAL = ROOT.parent / "shared/traces"
 SPANS = st.lists(st.tuples(st.integers(0, 30), st.integers(0, 30)), max_size=8)
