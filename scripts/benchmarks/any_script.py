@@ -2,7 +2,8 @@
 
 JOBS is a folder with a `prep.py` and a folder for each job. The benchmark works in a copy.
 Targets: the folder is unchanged; the export takes the same samples to the same weights; the first
-timed step comes at most 10 s later than in the job alone; and the probe adds under 1% to a step.
+timed step comes at most 10 s later than in the job alone; the probe adds under 1% to a step; and
+where an expert has tuned the job, the export is within 5% of their speed.
 """
 
 import argparse
@@ -40,7 +41,12 @@ JOBS = {
 }
 # On a host with no GPU, TRL's launcher starts one process whatever its recipe says.
 ALONE = {"dpo": TORCHRUN.replace("train.py", "-m trl.scripts.dpo --config dpo.yaml --use_cpu")}
-LATER_S, STEP_SHARE, TURNS_S = 10, 0.01, 15
+EXPERT = {  # the edits to train.py by which an expert tuned it
+    "sft": ("size=1, gradient_accumulation_steps=16", "size=4, gradient_accumulation_steps=4, "
+            "padding_free=True"),
+    "ddp": ('"--workers", type=int, default=0', '"--workers", type=int, default=4'),
+}  # fmt: skip
+LATER_S, STEP_SHARE, TURNS_S, OF_EXPERT = 10, 0.01, 15, 0.95
 
 
 def third_step_s(log: str, began: float) -> float:
@@ -93,6 +99,23 @@ def probes_share(ranking: Ranking) -> float:
     return statistics.median(a / b for a, b in pairs) - 1
 
 
+def stepping_s(command: list[str]) -> float:
+    """The seconds from a whole run's third step to its last."""
+    env = os.environ | {"OBSERVE": "whole"}
+    log = subprocess.run(command, env=env, capture_output=True, text=True)
+    if not (ends := dict(re.findall(r"step (\d+) at ([\d.]+)", log.stdout))):
+        raise SystemExit(log.stderr)
+    return float(ends[max(ends, key=int)]) - float(ends["3"])
+
+
+def over_the_expert(name: str, export: list[str]) -> float:
+    """The export's speed over the expert's, from two whole runs of each, in turns."""
+    Path("expert.py").write_text(Path("train.py").read_text().replace(*EXPERT[name]))
+    expert = JOBS[name][1].replace("train.py", "expert.py").split()
+    times = [stepping_s(each) for each in (expert, export, export, expert)]
+    return (times[0] + times[3]) / (times[1] + times[2])
+
+
 def meets_the_targets(name: str, study: Path, more: list[str]) -> bool:
     (ranks, command), before, began = JOBS[name], contents(Path()), time.time()
     words = ["run", "--gpus", str(ranks), "--device", "cpu", "--study", str(study), *more, "--"]
@@ -106,12 +129,17 @@ def meets_the_targets(name: str, study: Path, more: list[str]) -> bool:
     ranking = read_ranking(folder := StudyFolder(study))
     tuned_s = third_step_s((folder.trial(0) / "rank0.log").read_text(), began)
     own, alone_s = observed(ALONE.get(name, command).split())
-    said, is_same = compared(own, observed(["bash", str(study / "launch.sh")])[0])
+    export = ["bash", str(study / "launch.sh")]
+    said, is_same = compared(own, observed(export)[0])
     share, speedup = probes_share(ranking), ranking.speedup_of(ranking.best.layout)
     print(f"{name}: {ranking.best.layout}, {speedup:.2f}x in {took_s:.0f} s")
     print(f"  the folder is {'unchanged' if is_unchanged else 'CHANGED'}; the export takes {said}")
     print(f"  first timed step {tuned_s - alone_s:+.1f} s; a step {share:+.1%}", flush=True)
-    return is_unchanged and is_same and tuned_s - alone_s <= LATER_S and share < STEP_SHARE
+    is_met = is_unchanged and is_same and tuned_s - alone_s <= LATER_S and share < STEP_SHARE
+    if name in EXPERT:
+        print(f"  {(ratio := over_the_expert(name, export)):.2f}x the expert's speed", flush=True)
+        is_met &= ratio >= OF_EXPERT
+    return is_met
 
 
 def main() -> int:

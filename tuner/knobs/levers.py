@@ -48,6 +48,7 @@ PADDING_FREE = _lever(
     "Lays a micro-batch's samples end to end. Attention keeps them apart.",
     applies=lambda x: x.mbs > 1,
     cures=("padding",),
+    expert=False,  # it also pays where little is padded, as it makes a larger micro-batch cheap
     words="position_ids",
 )
 SYNC_ONCE = _lever(

@@ -30,6 +30,8 @@ def on_step(optimizer, *_):
         os.write(1, f"\ntook {time.perf_counter() - began[0]}\n".encode())
         sys.stdin.readline()
         began[0] = time.perf_counter()
+    elif MODE == "whole":
+        os.write(1, f"\nstep {len(digests) - 1} at {time.time()}\n".encode())
     elif len(digests) == 4:  # the third step is the first that tune times
         os.write(1, f"\nthird step at {time.time()}\n".encode())
     elif len(digests) > STEPS and MODE != "start":
@@ -44,7 +46,7 @@ def on_step(optimizer, *_):
 def patch(torch):
     torch.manual_seed(0)
     sys.modules["torch.optim.optimizer"].register_optimizer_step_post_hook(on_step)
-    if MODE not in ("turns", "start"):
+    if MODE not in ("turns", "start", "whole"):
         handles.append(torch.nn.modules.module.register_module_forward_pre_hook(on_forward))
         fetcher = torch.utils.data._utils.fetch._MapDatasetFetcher
         probe.before(fetcher, "fetch", lambda _, places: fetched.extend(map(int, places)))
