@@ -178,7 +178,7 @@ class SameJob:
     def _find(self, layout: Layout) -> list[Finding]:
         found = list(self._of_neighbours(layout))
         if layout[BF16]:  # whatever the probe has seen of it
-            found.append(Finding(PRECISION, "differs", "it computes in bf16"))
+            found.append(Finding(PRECISION, "differs", "it rounds more coarsely"))
         if layout not in self._runs:
             why = self._problems.get(layout, _NO_OPTIMIZER)
             found.append(Finding(EVERYTHING, "not compared", why))

@@ -100,6 +100,8 @@ def test_the_rank_that_the_others_wait_for_is_named(tmp_path):
         ("hta/one-rank-compute-bound", 0.965, 0, 0, None),
         ("hta/sharded-16-ranks", 0.168, 0.151, 0, ...),
         ("h200/resnet-as-written", 0.184, 0, 0.72, "data_loading"),
+        ("h200/gpt-bf16-empty_cache", 0.348, 0, 0, "small_kernels"),
+        ("h200/gpt-bf16-mbs32-fused", 0.972, 0, 0, "unaligned_shapes"),
     ],
 )
 def test_real_traces(name, compute, communication, data, first):
@@ -107,6 +109,13 @@ def test_real_traces(name, compute, communication, data, first):
     shares = [found.shares[part] for part in ("compute", "communication", "data")]
     assert shares == pytest.approx([compute, communication, data], abs=0.005)
     assert first in (..., next((each.cause for each in found.findings), None))
+
+
+@pytest.mark.skipif(not REAL.exists(), reason="needs the real traces")
+def test_recomputation_has_the_share_that_the_traces_source_states():
+    found = tuner.profile(REAL / "tracelens/resnet-8-ranks-recompute.json.gz")
+    (share,) = (each.share for each in found.findings if each.cause == "recomputation")
+    assert share == pytest.approx(4.12 / 56.5, abs=0.03)
 
 
 WHOLE = trace_of(BUSY, LOADER)
@@ -133,9 +142,10 @@ def test_the_command_reads_a_trace_however_it_was_saved(tmp_path, saved):
         (b"", "no trace"),
         (b"[1, 2]", "no operators and no kernels"),
         (trace_of(event("cuda_runtime", "cudaLaunchKernel", 0, 1)).encode(), "has no kernels"),
+        (trace_of(kernel("add", 0, float("nan"))).encode(), "no numbers"),
         (gzip.compress(b" " * (2**20 + 1)), "over 1 MiB"),
     ],
-    ids=["cut", "cut gzip", "empty", "other JSON", "no kernels", "large"],
+    ids=["cut", "cut gzip", "empty", "other JSON", "no kernels", "NaN", "large"],
 )
 def test_a_bad_trace_is_refused_with_its_cause(tmp_path, monkeypatch, saved, said):
     monkeypatch.setattr(traces, "MOST_MIB", 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import re
 import sys
 from collections import Counter, defaultdict
@@ -106,6 +107,8 @@ class Trace:
         self.steps = sorted(each[:2] for each in self._events["step"])
         self._count = len(self.steps) or len(self._spans("optimizer").parts) or 1
         self.steps = self.steps or [(min(x.start for x in events), max(x.end for x in events))]
+        if not (math.isfinite(sum(x.end for x in events)) and self.steps[-1][1] > self.steps[0][0]):
+            raise ValueError("it has events whose times are no numbers, or steps of no length")
 
     def summary(
         self, apart: Iterable[tuple[float, float]] = (), lines: Sequence[tuple[float, str]] = ()
@@ -116,22 +119,26 @@ class Trace:
         """
         window, loader = Spans([(self.steps[0][0], self.steps[-1][1])]), self._spans("loader")
         window -= Spans(apart)
-        compute, sent = self._work(loader)
-        compute, rest = compute & window, window - compute
+        work, sent = self._work(loader)
+        compute, rest = work & window, window - work
         exposed, rest = sent & rest, rest - sent
         copies, rest = self._spans("copy") & rest, rest - self._spans("copy")
         data, idle = rest & loader, rest - loader
         parts = {"compute": compute, "communication": exposed, "copies": copies, "data": data}
         bubble = exposed & self._launched_in(self._spans("neighbour"), "device nccl")
-        causes = {**self._of_compute(compute), "pipeline_bubble": bubble}
-        causes.update(self._of_waits(idle, copies, window.length))
+        causes = {**self._of_waits(idle, copies, window.length), "pipeline_bubble": bubble}
+        lengths = {name: each.length for name, each in causes.items()}
+        # The GPU lags the host, so these count by their share of the work that the steps launched.
+        work = (work & self._launched_in(window)) or compute
+        scale = compute.length / (work.length or 1)
+        lengths.update({name: scale * x.length for name, x in self._of_compute(work).items()})
         sampled = Counter(line for moment, line in lines if moment in causes["host_work"])
         seconds, waits = 1e-6 / self._count, exposed - bubble
         return {
             "rank": self._about.get("distributedInfo", {}).get("rank"),
             "on_gpu": self._on_gpu,
             "parts": {k: v.length * seconds for k, v in {**parts, "idle": idle}.items()},
-            "causes": {k: v.length * seconds for k, v in causes.items()},
+            "causes": {name: length * seconds for name, length in lengths.items()},
             "waits": [(waits & Spans([step])).length for step in self.steps[:50]],
             "kernels": len(self._events["kernel" if self._on_gpu else "work"]) / self._count,
             "reductions": self._reductions() / self._count,
