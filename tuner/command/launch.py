@@ -69,11 +69,15 @@ class Launch:
     is_alone: bool = False  # it is no rank, and gets no variable such as RANK
 
     @property
-    def chosen_env(self) -> dict[str, str]:
-        """The variables that are the same on every rank, without torchrun's own bookkeeping."""
+    def chosen_defaults(self) -> dict[str, str]:
+        """The defaults without torchrun's own bookkeeping."""
         bookkeeping = ("TORCHELASTIC_", "ROLE_")
-        defaults = {k: v for k, v in self.defaults.items() if not k.startswith(bookkeeping)}
-        return {**defaults, **self.env}
+        return {k: v for k, v in self.defaults.items() if not k.startswith(bookkeeping)}
+
+    @property
+    def chosen_env(self) -> dict[str, str]:
+        """The variables that are the same on every rank."""
+        return {**self.chosen_defaults, **self.env}
 
     @property
     def needed_secrets(self) -> tuple[str, ...]:

@@ -74,6 +74,7 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
             f"--launcher {launcher}: only srun starts this job's container. Use slurm."
         )
     launcher = "slurm" if launch.container else launcher
+    has_paths = "TUNE_COPIES" in launch.env or any(isinstance(x, File) for x in launch.command)
     return render(
         launcher,
         header=header,
@@ -83,6 +84,9 @@ def _script(launcher: str, job: Job, launch: Launch, header: Sequence[str]) -> s
         has_gpus=job.device == "cuda",
         python=launch.python or job.hardware.python,
         launch=launch,
+        is_direct=launch.is_alone and launcher == "torchrun",  # one process needs no launcher
+        has_files=has_paths or launch.files or launch.probe is not None,
+        defaults=launch.chosen_defaults if launcher == "torchrun" else launch.defaults,
         own_python=sys.executable,
         instruments=json.dumps(launch.probe),
         python_path=":".join(launch.python_folders(Path("$files"))),
