@@ -6,6 +6,10 @@ from collections.abc import Callable, Iterable
 Notify = Callable[[str], None]  # takes what the user should know, where the work can go on
 
 
+class Passing(str):
+    """A notice of what tune is busy with: a status line on a terminal, and a line in a log."""
+
+
 class TuneError(Exception):
     """A failure that the command line prints as a message, with no traceback."""
 

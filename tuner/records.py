@@ -196,6 +196,11 @@ class Bottleneck:
     kind: str = ""  # where a cause has several fixes
 
     @property
+    def what(self) -> str:
+        """Where the time goes, without the figures, as in `saving checkpoints`."""
+        return self.evidence.split(" go to ", 1)[-1]
+
+    @property
     def speedup(self) -> float:
         """The most that a fix could gain."""
         return 1 / max(0.01, 1 - self.share)

@@ -10,6 +10,7 @@ from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZE
 from tuner.knobs.switches import OVERLAP_GRAD_REDUCE, SWITCHES_BY_NAME
 from tuner.space.enumeration import completed
 from tuner.spec.schema import Spec
+from tuner.spec.units import counted
 
 _SPLITS = (MP, PP, CP, DP, EP, INTERLEAVE, ZERO, OVERLAP_GRAD_REDUCE)  # each needs a second GPU
 
@@ -48,7 +49,8 @@ def keeping_checkpoints(spec: Spec, gpus: int) -> Spec:
     ranks = spec.command.sizes.get("ranks", gpus)
     if DP in knobs and ranks != gpus:
         raise InputError(
-            f"--keep-checkpoints: the command has {ranks} ranks, and on {gpus} {knobs[DP]}. "
+            f"--keep-checkpoints: the command has {counted(ranks, 'rank')}, and on {gpus} "
+            f"{knobs[DP]}. "
             f"Give --gpus {ranks}."
         )
     return _pinned(spec, (knob for knob in knobs if hasattr(spec.knobs, knob.name)), own)

@@ -33,6 +33,7 @@ from tuner.spec.job import USUAL_NODE
 from tuner.spec.load import merged, read_spec
 from tuner.spec.models.model import COST_ONLY, Model
 from tuner.spec.schema import (
+    ON_GPUS,
     RUN_SAMPLES,
     SET_FOR_EACH_RANK,
     STATES_MODEL,
@@ -212,7 +213,7 @@ def spec_of(
     return spec.model_copy(update={"baseline": spec.command.present})
 
 
-def cautions(spec: Spec, gpus: int) -> list[str]:
+def cautions(spec: Spec, gpus: int, device: str = "cuda") -> list[str]:
     """The warnings that a user should see before spending GPU time on a search."""
     missing = [path for path in spec.training.data or () if not _holds_tokens(path)]
     found = [f"training.data: {path} is not found on this machine" for path in missing]
@@ -227,7 +228,8 @@ def cautions(spec: Spec, gpus: int) -> list[str]:
         found.append(f"The cost models do not know {names}. Nothing is predicted: trials decide")
     elif spec.model and spec.model.rough:
         found.append("The model is of a family that tune does not know, so predictions are rough")
-    found += [*spec.command.notices, *slow_settings(spec, gpus)]
+    found += [x for x in spec.command.notices if device == "cuda" or not x.startswith(ON_GPUS)]
+    found += slow_settings(spec, gpus)
     return [*filter(None, [_why_no_baseline(spec, gpus)]), *found, *on_resuming(spec, gpus)]
 
 

@@ -63,7 +63,7 @@ def profile_of(options: ProfileOptions, notify: Notify) -> Profile:
     if options.traces:
         from tuner.profiling import traces
 
-        return Profile(described(traces.profile_of(options.traces)))
+        return Profile(described(traces.profile_of(options.traces), {}))
     if options.gpus is None:
         raise InputError("--gpus: give the number of devices that the command trains on.")
     from tuner.study.profiling import profile_command

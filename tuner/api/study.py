@@ -12,6 +12,7 @@ from tuner.api.driver import apart
 from tuner.api.loading import keeping_variables
 from tuner.api.options import ExportOptions, ReportOptions, ResumeOptions, RunOptions, shown_by
 from tuner.errors import Notify, TuneError
+from tuner.spec.units import counted
 from tuner.store.folder import StudyFolder
 
 PathLike = str | os.PathLike[str]
@@ -53,7 +54,7 @@ class Study:
 
     def __repr__(self) -> str:
         best = self.best and f"trial {self.best.number}"
-        return f"<Study {self.folder}: {len(self.trials)} trials, best {best}>"
+        return f"<Study {self.folder}: {counted(len(self.trials), 'trial')}, best {best}>"
 
     def as_dict(self) -> dict[str, Any]:
         """What `tune status --json` prints."""

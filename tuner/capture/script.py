@@ -26,7 +26,7 @@ from tuner.command.line import LAUNCHERS, is_python
 from tuner.command.outputs import settings_in, with_values
 from tuner.command.secrets import NOT_STORED, secret_values
 from tuner.command.shell import is_among
-from tuner.errors import InputError, Notify
+from tuner.errors import InputError, Notify, Passing
 from tuner.sandbox import hold
 from tuner.spec.schema import SET_FOR_EACH_RANK
 
@@ -65,7 +65,8 @@ def captured(
     kind = hold.kind_here() if sandbox else None
     if sandbox and not kind:
         raise InputError(f"--capture: {hold.NO_SANDBOX}.")
-    notify(f"Running the script {'in the sandbox' if kind else 'in place'}, up to its first launch")
+    where = "in the sandbox" if kind else "in place"
+    notify(Passing(f"Running the script {where}, up to its first launch"))
     began, scratch = time.time(), Path(tempfile.mkdtemp(prefix="tune-"))
     try:
         env = _with_stand_ins(scratch)

@@ -17,6 +17,7 @@ from tuner.doctor.sandbox import check_sandbox
 from tuner.errors import TuneError
 from tuner.sandbox.hold import kind_here
 from tuner.spec.job import Request
+from tuner.spec.units import counted
 from tuner.store.folder import StudyFolder
 
 _LEAST_FREE_MIB = 200
@@ -66,7 +67,8 @@ def check_folder(folder: StudyFolder) -> Iterator[Finding]:
     if folder.holds_a_study():
         try:
             name, trials = folder.read_job().spec.name, read_trials(folder)
-            yield Finding("study", "ok", f"{folder.path} opens: {name}, {len(trials)} trials")
+            held = counted(len(trials), "trial")
+            yield Finding("study", "ok", f"{folder.path} opens: {name}, {held}")
         except TuneError as error:
             yield Finding(
                 "study", "error", str(error), "Restore that file, or use another --study."

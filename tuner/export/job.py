@@ -16,7 +16,7 @@ from tuner.errors import InputError
 from tuner.export.resources import Resources
 from tuner.export.templating import render
 from tuner.spec.job import USUAL_NODE, Request, node_size
-from tuner.spec.units import clock
+from tuner.spec.units import clock, counted
 from tuner.store.files import write_atomically
 from tuner.store.folder import StudyFolder
 
@@ -107,7 +107,8 @@ def _shape(wanted: SchedulerRequest, request: Request) -> tuple[int, int]:
     per_node = node_size(gpus, asked, len(request.gpu_ids) or USUAL_NODE)
     nodes = wanted.nodes or gpus // per_node * (request.parallel or 1)
     if nodes * per_node < gpus:
-        raise InputError(f"--nodes {nodes} of {per_node} devices are fewer than --gpus {gpus}.")
+        each = counted(per_node, "device")
+        raise InputError(f"--nodes {nodes} of {each} are fewer than --gpus {gpus}.")
     return nodes, per_node
 
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from tuner.importers.cells import NAMED_GPUS, UNKNOWN, Stated
 from tuner.importers.figures import FAILURE, CellValues, says_oom
 from tuner.importers.vocabulary import EACH, IGNORED, TOKENS_PER_S
+from tuner.spec.units import counted
 from tuner.tables.case_names import ACCUMULATION, NODES
 from tuner.tables.rows import Run, UnreadableError, validated
 
@@ -127,7 +128,7 @@ def _checked_gpus(run: Run) -> int:
     is_whole = sizes.keys() >= {"dp", "mp", "pp"}
     if run.gpus and (product != run.gpus if is_whole else run.gpus % product):
         factors = " x ".join(f"{name} {size}" for name, size in sizes.items())
-        raise UnreadableError(f"{factors} is {product}, and it has {run.gpus} GPUs")
+        raise UnreadableError(f"{factors} is {product}, and it has {counted(run.gpus, 'GPU')}")
     return run.gpus or (product if is_whole else 0)
 
 

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from tuner.records import Bottleneck, StepProfile
+from tuner.spec.schema import Setting
 
 _ALIGNED = 64
 _USUAL_WORDS = {
@@ -46,19 +47,20 @@ def workers_for(own: int, finding: Bottleneck) -> int:
     return math.ceil(max(1, own) * finding.speedup)
 
 
-def fix_for(finding: Bottleneck, words: Mapping[str, str] | None = None) -> str:
-    """What to do about a finding. `words` are the job's own settings, by knob."""
+def fix_for(finding: Bottleneck, settings: Mapping[str, Setting]) -> str:
+    """What to do about a finding. `settings` are the job's own, by knob."""
     if finding.kind.isdecimal():
         size = int(finding.kind)
         return f"Pad it from {size:,} to {-(-size // _ALIGNED) * _ALIGNED:,}."
-    return _FIXES[finding.kind or finding.cause].format_map({**_USUAL_WORDS, **(words or {})})
+    words = {knob: str(each) for knob, each in settings.items() if each.library != "model"}
+    return _FIXES[finding.kind or finding.cause].format_map(_USUAL_WORDS | words)
 
 
-def described(profile: StepProfile, words: Mapping[str, str] | None = None) -> dict[str, Any]:
+def described(profile: StepProfile, settings: Mapping[str, Setting]) -> dict[str, Any]:
     """The profile as JSON has it. Keys are public: add to them, never change them."""
     findings = [
         {"cause": each.cause, "share": each.share, "most_speedup": each.speedup}
-        | {"evidence": each.evidence, "fix": fix_for(each, words)}
+        | {"evidence": each.evidence, "fix": fix_for(each, settings)}
         for each in profile.bottlenecks
     ]
     found = {"step_s": profile.step_s, "shares": dict(profile.shares), "findings": findings}

@@ -42,7 +42,9 @@ def to_json(ranking: Ranking, folder: StudyFolder, changes: Sequence[dict[str, A
             "data_wait_s": measurement and measurement.data_wait_s,
             "sustained_s": measurement and measurement.sustained_s,
             "real_tokens_per_s": measurement and measurement.real_tokens_per_s,
-            "profile": result and result.profile and described(result.profile),
+            "profile": result
+            and result.profile
+            and described(result.profile, ranking.job.spec.command.settings),
             "steps": [asdict(step) for step in result.steps] if result else [],
             "cause": result and result.cause,
             "log": str(log) if (log := folder.log_of(trial)) else None,

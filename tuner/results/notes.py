@@ -103,7 +103,7 @@ def on_the_loss(ranking: Ranking, trial: Trial) -> str:
     other = "the baseline's" if losses.is_baseline else f"that of {losses.reference}"
     other = "other layouts'" if layout == losses.reference else other
     norm = ", as does the gradient's norm" * (layout in losses.with_norms)
-    return f"it agrees with {other} over {steps} steps{norm}."
+    return f"it agrees with {other} over {counted(steps, 'step')}{norm}."
 
 
 def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
@@ -211,7 +211,7 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
         if ranking.leader is None:
             return []
         return [f"No winner is confirmed yet. So far, {ranking.leader.layout} leads."]
-    winner, found = verdict.winner.layout_result, []
+    winner, found = verdict.winner.layout_result, _on_the_cause(ranking, verdict.winner.trial)
     if tied := [each.layout_result for each in verdict.results[1:] if each.is_tied]:
         is_slower = ranking.speed_of(winner.key) < ranking.speed_of(tied[0].key)
         why = ", and has the lower memory peak" * is_slower
@@ -244,11 +244,29 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
     return found + on_routing(ranking.job.spec) + on_the_evidence(ranking, verdict)
 
 
+def _on_the_cause(ranking: Ranking, best: Trial) -> list[str]:
+    """Says why the winner is faster: the baseline's findings that it has at least halved."""
+    own = ranking.profile_of(ranking.baseline) if ranking.baseline else None
+    if not (own and (new := ranking.profile_of(best.layout))):
+        return []
+    left_s = {(each.cause, each.kind): each.share * new.step_s for each in new.bottlenecks}
+    cured = [
+        f"{each.share:.0%} of a step on {each.what}"
+        for each in own.bottlenecks
+        if left_s.get((each.cause, each.kind), 0) < each.share * own.step_s / 2
+    ]
+    # Without a trace, the winner's profile cannot show that most causes are gone.
+    if not cured or new.step_s >= own.step_s or (new.problem and not own.problem):
+        return []
+    return [f"Why it is faster: yours spent {', and '.join(cured[:_LIMITS])}."]
+
+
 def _on_its_limits(ranking: Ranking, best: Trial) -> list[str]:
     """Says what still slows the winner, and what a change of the job was measured to gain."""
     found, profile, figures = [], ranking.profile_of(best.layout), ranking.figures_of(best)
     for each in profile.bottlenecks[:_LIMITS] if profile else ():
-        found.append(f"It is limited by {each.cause}: {each.evidence}. {fix_for(each)}")
+        fix = fix_for(each, ranking.job.spec.command.settings)
+        found.append(f"It is limited by {each.cause}: {each.evidence}. {fix}")
     if not profile and (share := (figures.data_wait_s or 0) / figures.sustained_s) > _STARVED:
         found.append(
             f"It waits for data for {share:.0%} of a step. A faster loader would gain that."

@@ -25,6 +25,7 @@ from tuner.measure.same_job import (
 )
 from tuner.records import Checks, Fingerprint, Trial
 from tuner.results.loss_check import LossCheck
+from tuner.spec.units import counted
 
 _MOST_FLOOR_RUNS = 2
 _NO_OPTIMIZER = "the probe saw no optimizer step"
@@ -202,7 +203,7 @@ class SameJob:
             return Finding(LOSS, "differs", why)
         if steps := losses.compared.get(layout):
             norm = ", with the gradient's norm" * (layout in losses.with_norms)
-            return Finding(LOSS, "same", f"over {steps} steps{norm}")
+            return Finding(LOSS, "same", f"over {counted(steps, 'step')}{norm}")
         why = "final.check_loss is off" if losses.is_off else "no two layouts logged it alike"
         return Finding(LOSS, "not compared", why)
 

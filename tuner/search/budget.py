@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from tuner.spec.job import Request
-from tuner.spec.units import clock, hours_unit
+from tuner.spec.units import clock, counted, hours_unit
 from tuner.store.ledger import CostMeter
 
 _CLOSING_S = 1.5  # to cut the last trial and give the devices back
@@ -32,7 +32,7 @@ class TimeBudget:
 
     def __str__(self) -> str:
         budget, spent = self.job.spec.budget, self.meter.read()
-        parts = [f"up to {budget.trials} trials"]
+        parts = [f"up to {counted(budget.trials, 'trial')}"]
         if budget.time:
             parts.append(f"{clock(budget.time)} of wall time ({clock(spent.wall_s)} spent)")
         if budget.gpu_hours:

@@ -23,6 +23,7 @@ from tuner.search.levers import levers_for
 from tuner.search.running import Listener, RunningTrials, TrialStarted
 from tuner.search.sampling.base import LayoutSampler
 from tuner.space.switching import Switches
+from tuner.spec.units import counted
 from tuner.store.study import Study
 
 _TICK_S = 0.2
@@ -230,7 +231,7 @@ class Search:
         if not (left.next or levers):
             return exhausted
         if (room := self.budget - budget_spent(trials)) <= 0:
-            spent = f"the budget of {self.budget} trials is spent"
+            spent = f"the budget of {counted(self.budget, 'trial')} is spent"
             return SearchEnd(spent, left, untried=self._likeliest(left, trials))
         leader, ends = next(iter(rule.contenders), None), list[SearchEnd]()
         slow = [x for x in left.next if x.own and added_start_s(x, leader)] if rule.runs else []

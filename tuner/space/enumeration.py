@@ -97,7 +97,7 @@ def _runnable(named: NamedLayout, problem: Problem, field: str) -> Layout:
         broken.append(f"its gbs {layout.gbs} is not the spec's, so speeds would not compare.")
     broken += [f"{name} is not under own_knobs." for name in named.own.keys() - spec.own_knobs]
     if broken:
-        heading = f"{spec.name}: {field}: {layout} cannot run on {problem.gpus} GPUs."
+        heading = f"{spec.name}: {field}: {layout} cannot run on {problem.devices}."
         raise InputError("\n  ".join([f"{heading} Change or remove it.", *broken]))
     return layout
 
@@ -164,7 +164,7 @@ def _extend(
         tried += len(values)
         if tried > MAX_LAYOUTS:
             raise InputError(
-                f"{problem.spec.name} has over {MAX_LAYOUTS:,} layouts on {problem.gpus} GPUs. "
+                f"{problem.spec.name} has over {MAX_LAYOUTS:,} layouts on {problem.devices}. "
                 "List fewer values under `knobs`: mbs, interleave and recompute_layers add most."
             )
         for value in values:
@@ -180,7 +180,7 @@ def _extend(
 def _why_empty(problem: Problem, refused: dict[Rule, Layout], earlier_rules: list[str]) -> str:
     """The error message for an empty space, with the rules that refused its last layouts."""
     lines = [
-        f"{problem.spec.name} has no valid layout on {problem.gpus} GPUs. These rules emptied it:",
+        f"{problem.spec.name} has no valid layout on {problem.devices}. These rules emptied it:",
         *(f"  {rule.explain(layout, problem)}" for rule, layout in refused.items()),
     ]
     if earlier_rules:

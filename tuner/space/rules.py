@@ -21,6 +21,7 @@ from tuner.knobs.layout import (
 )
 from tuner.knobs.switches import HSDP
 from tuner.spec.schema import Spec
+from tuner.spec.units import counted
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,11 @@ class Problem:
     def knobs(self) -> tuple[Knob, ...]:
         """Every knob, in the order of enumeration."""
         return (*self.own_knobs[: len(self.spec.own_knobs)], *CORE, *self.trainers_knobs)
+
+    @property
+    def devices(self) -> str:
+        """The count of GPUs with its noun, for messages."""
+        return counted(self.gpus, "GPU")
 
 
 @dataclass(frozen=True)
@@ -150,7 +156,7 @@ COMMON_RULES = (
         "mp-divides-gpus",
         MP,
         lambda x, p: p.gpus % x.mp == 0,
-        "mp {x.mp} does not divide {p.gpus} GPUs",
+        "mp {x.mp} does not divide {p.devices}",
         "Change knobs.mp or --gpus",
     ),
     Rule(
@@ -178,14 +184,14 @@ COMMON_RULES = (
         "mp-inside-node",
         MP,
         lambda x, p: p.spec.mp_across_nodes or p.gpus % x.mp != 0 or p.gpus_per_node % x.mp == 0,
-        "mp {x.mp} would cross nodes of {p.gpus_per_node} GPUs, where its traffic is slow",
+        "mp {x.mp} would cross {p.gpus_per_node}-GPU nodes, where its traffic is slow",
         "Lower knobs.mp, or set mp_across_nodes: true",
     ),
     Rule(
         "pp-divides-gpus",
         PP,
         lambda x, p: p.gpus % (x.mp * x.pp) == 0,
-        "mp {x.mp} x pp {x.pp} does not divide {p.gpus} GPUs",
+        "mp {x.mp} x pp {x.pp} does not divide {p.devices}",
         "Change knobs.pp, knobs.mp or --gpus",
     ),
     Rule(
@@ -199,14 +205,14 @@ COMMON_RULES = (
         "cp-divides-gpus",
         CP,
         lambda x, p: p.gpus % (x.mp * x.pp * x.cp) == 0,
-        "mp {x.mp} x pp {x.pp} x cp {x.cp} does not divide {p.gpus} GPUs",
+        "mp {x.mp} x pp {x.pp} x cp {x.cp} does not divide {p.devices}",
         "Change knobs.cp or --gpus",
     ),
     Rule(
         "uses-every-gpu",
         DP,
         lambda x, p: x.dp * x.mp * x.pp * x.cp == p.gpus,
-        "dp {x.dp} x mp {x.mp} x pp {x.pp} x cp {x.cp} is not {p.gpus} GPUs",
+        "dp {x.dp} x mp {x.mp} x pp {x.pp} x cp {x.cp} is not {p.devices}",
         "Free one of knobs.dp, knobs.mp and knobs.pp, or change --gpus",
     ),
     Rule(

@@ -67,6 +67,7 @@ CHUNKS_LOSS = "chunks-loss"  # a feature: it never holds all logits
 NEEDS_PROBE = "needs-hook"  # a feature: flags alone cannot make its trials harmless
 STATES_MODEL = "states-model"  # a feature: the command decides the model, whatever the spec says
 WITHOUT_PROBE = "without-hook"  # a feature: its trials are timed by the trainer's own log
+ON_GPUS = "Only on GPUs: "  # opens a notice that a study on CPU leaves out
 UNWATCHED = "unwatched"  # a feature: its batch and knobs are not known until it has run
 RUN_SAMPLES = "run_samples"  # one of a command's `sizes`: all that its run trains on
 SET_FOR_EACH_RANK = {
@@ -107,6 +108,9 @@ class Setting(Frozen):
     def name(self) -> str:
         """The spelling that tune writes."""
         return self.spellings[0]
+
+    def __str__(self) -> str:
+        return self.name.rstrip("=") + f" in {self.where}" * bool(self.library)
 
 
 class Command(Frozen):

@@ -12,7 +12,7 @@ from tuner.command.outputs import outputs_in
 from tuner.command.shell import NO_TRACKERS
 from tuner.dispatch.gang import LocalGang
 from tuner.dispatch.trial.recorder import Recorder
-from tuner.errors import InputError, Notify
+from tuner.errors import InputError, Notify, Passing
 from tuner.logs.formats.declared import Format
 from tuner.sandbox.hold import NO_SANDBOX, Hold, kind_here
 from tuner.spec.schema import TrialLimits
@@ -53,11 +53,9 @@ def with_answer(
     if not (problem := _why_not_asked(line)):
         if sandbox and not kind_here():
             raise InputError(f"{NO_SANDBOX}. With --no-ask, only the flags are read here.")
-        notify(
-            f"Asking {line.program} about the job: it runs once, with no GPU, "
-            f"{'in the sandbox' if sandbox else 'in place'} and for {LIMIT_S} s at most. "
-            "--no-ask prevents that"
-        )
+        where = "in the sandbox" if sandbox else "in place"
+        how = f"it runs once, with no GPU, {where} and for {LIMIT_S} s at most"
+        notify(Passing(f"Asking {line.program} about the job ({how}; --no-ask prevents that)"))
         answer = ask(line, question, sandbox=sandbox)
         line, problem = replace(line, answer=answer.facts), answer.problem
     if problem:

@@ -74,7 +74,7 @@ def changes_of(ranking: Ranking) -> list[Change]:
     rest = speeds[winner] - speeds[baseline] - sum(log(each.speedup) for each in found)
     # If all were measured, those from beside the path may still disagree with its ends.
     beside = [n for n in range(len(found)) if not {*path[n : n + 2]} <= speeds.keys()]
-    loose = [n for n in beside if found[n].source == "inferred"] or beside[-1:]
+    loose = [n for n in beside if found[n].source == "inferred"] or beside[-1:] * (abs(rest) > 1e-9)
     for n in loose:
         speedup = found[n].speedup * exp(rest / len(loose))
         found[n] = replace(found[n], speedup=speedup, source="inferred")

@@ -30,6 +30,7 @@ from tuner.space.enumeration import baseline_of, enumerate_layouts, is_in_space,
 from tuner.space.rules import Problem
 from tuner.space.switching import Switches
 from tuner.spec.job import Job
+from tuner.spec.units import counted
 from tuner.store.folder import StudyFolder
 from tuner.store.study import Study, read_trials
 from tuner.tables.rows import Run
@@ -52,8 +53,6 @@ def search_of(
     ]
     if imported:
         emit(f"{len(usable)} of {len(imported)} imported runs are like enough to learn from")
-    if job.sampler == "guided" and job.spec.model is None:
-        emit("The cost models do not know this model, so the search learns it from trials")
     sampler = make_sampler(job.sampler, space, job.seed, sampler_inputs(job, setting, usable, emit))
     pool = CandidatePool(
         space,
@@ -77,12 +76,12 @@ def search_of(
     )
 
 
-def expected_cost(job: Job, search: Search) -> str:
-    """Says what the whole study should cost, the final included."""
+def expected_cost(job: Job, search: Search) -> str | None:
+    """Says what the whole study should cost, the final included, if that can be predicted."""
     setting, most = setting_of_job(job), job.spec.budget.trials
     plan = setting and Plan.of(problem_of_job(job), setting, list(search.pool.space))
     if not (plan and plan.fitting):
-        return "The study's cost cannot be predicted"
+        return None
     cold_start_s = search.time_budget.cold_start_s if search.time_budget else 0
     stops_early = job.sampler == "guided" and job.spec.budget.min_gain
     usual, whole = (
@@ -159,5 +158,5 @@ def _warm_start_trials(path: str, job: Job, emit: Listener) -> list[tuple[Case, 
         for trial in trials
         if trial.result and trial.phase == "search" and trial.result.outcome.policy.teaches
     ]
-    emit(f"Learning from {len(usable_trials)} trials of {path}")
+    emit(f"Learning from {counted(len(usable_trials), 'trial')} of {path}")
     return usable_trials

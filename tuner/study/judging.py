@@ -15,7 +15,7 @@ from tuner.command.secrets import revealed
 from tuner.command.shell import speed_variables
 from tuner.cost.cases import guessed_setting
 from tuner.cost.plan import Plan
-from tuner.errors import Notify
+from tuner.errors import Notify, Passing
 from tuner.knobs.knob import Knob, Value
 from tuner.knobs.layout import Layout, own_word
 from tuner.space.enumeration import baseline_of, enumerate_layouts
@@ -85,7 +85,7 @@ def judged(request: Request, notify: Notify) -> Request:
     question = trainer.question(line)
     assert question is not None
     to_judge = counted(len(likeliest), "layout")
-    notify(f"The trainer's own checks judge {to_judge}, for {JUDGE_S} s at most")
+    notify(Passing(f"The trainer's own checks judge {to_judge}, for {JUDGE_S} s at most"))
     commands = [_candidate(launch, gpus) for launch in launches]
     facts = ask(line, question, commands, sandbox=command.sandbox).facts
     verdicts = {
@@ -100,7 +100,7 @@ def judged(request: Request, notify: Notify) -> Request:
         notify(f"They reject your own layout too, so they are not trusted: {verdicts[layouts[0]]}")
         return request
     if unjudged := len(likeliest[MOST_CANDIDATES:]) + sum(x not in verdicts for x in layouts):
-        notify(f"{unjudged:,} layouts were not judged. A trial will show if one is invalid")
+        notify(f"They left {counted(unjudged, 'layout')} unjudged. A trial shows an invalid one")
     if rejected:
         commonest = max(rejected, key=lambda reason: len(rejected[reason]))
         notify(f"They reject {count:,}, which are left out. The commonest reason: {commonest}")

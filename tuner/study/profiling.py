@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 from tuner.adapters.registry import ANY_SCRIPT, problem_of_job
 from tuner.adapters.script.finding import Watched
 from tuner.adapters.specs import spec_of
-from tuner.command.line import CommandLine, parse_command
+from tuner.command.line import parse_command
 from tuner.dispatch.gang import Gang, LocalGang
 from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
@@ -18,7 +18,7 @@ from tuner.dispatch.trial.fingerprint import Ranks
 from tuner.dispatch.trial.runner import with_checks
 from tuner.dispatch.trial.supervise import Supervisor
 from tuner.dispatch.trial.trial_logs import TrialLogs, log_name
-from tuner.errors import InputError, Notify, TuneError
+from tuner.errors import InputError, Notify, Passing, TuneError
 from tuner.logs.formats.declared import Format
 from tuner.logs.readings import JobReport, Reading
 from tuner.profiling.findings import of_a_launch
@@ -26,6 +26,8 @@ from tuner.profiling.settings import slow_settings
 from tuner.records import Checks, StepProfile
 from tuner.space.enumeration import baseline_of
 from tuner.spec.job import Job, Request
+from tuner.spec.schema import Setting
+from tuner.spec.units import counted
 from tuner.store.folder import StudyFolder
 from tuner.study.judging import assumed_job
 from tuner.study.watching import refuse_unseen
@@ -37,8 +39,8 @@ _STEPS, _SECONDS = 100, 20
 
 def profile_command(
     command: Sequence[str], asked: dict[str, object], sandbox: bool, notify: Notify
-) -> tuple[StepProfile, dict[str, str]]:
-    """Returns the profile, and the job's own words for its knobs. `asked` goes to `Request`."""
+) -> tuple[StepProfile, dict[str, Setting]]:
+    """Returns the profile, and the job's own settings by knob. `asked` goes to `Request`."""
     line, gpus = parse_command(command, (), Path().absolute(), ()), asked["gpus"]
     assert isinstance(gpus, int)
     if not ANY_SCRIPT.recognises(line):
@@ -47,12 +49,12 @@ def profile_command(
     request = Request.model_validate({**asked, "spec": spec})
     for notice in slow_settings(spec, gpus):
         notify(notice)
-    notify(f"Running {line.program} once, {'in the sandbox' if sandbox else 'in place'}")
+    notify(Passing(f"Running {line.program} once, {'in the sandbox' if sandbox else 'in place'}"))
     with TemporaryDirectory(prefix="tune-") as scratch:
         ranks = _on_devices(request, Path(scratch), notify)
     if (profile := of_a_launch(ranks.having("timers"))) is None:
         raise TuneError(f"{line.program} ended after too few steps to profile. Let it run ten.")
-    return profile, _words(replace(line, answer=ranks.watched))
+    return profile, Watched(replace(line, answer=ranks.watched), {}).settings
 
 
 def _on_devices(request: Request, scratch: Path, notify: Notify) -> Ranks:
@@ -61,8 +63,8 @@ def _on_devices(request: Request, scratch: Path, notify: Notify) -> Ranks:
         gpus = offered_gpus(request.gpu_ids)[: request.gpus] if request.device == "cuda" else []
         if request.device == "cuda" and len(gpus) < request.gpus:
             raise InputError(
-                f"this machine has {len(gpus)} of the {request.gpus} GPUs. Give --address, run it "
-                "in an allocation, or pass --device cpu."
+                f"this machine has {len(gpus)} of the {counted(request.gpus, 'GPU')}. Give "
+                "--address, run it in an allocation, or pass --device cpu."
             )
         job = assumed_job(request.model_copy(update={"gpus_per_node": request.gpus}))
         with LocalGang(gpus, request.gpus) as gang:
@@ -98,13 +100,3 @@ def _launched(job: Job, scratch: Path, gang: Gang) -> Ranks:
         log = scratch / log_name(failure.rank if failure else 0)
         refuse_unseen(job, ranks.watched, cause, log.read_bytes() if log.exists() else b"")
     return ranks
-
-
-def _words(line: CommandLine) -> dict[str, str]:
-    """Each knob's setting, as the job spells it."""
-    settings = Watched(line, {}).settings if "ranks" in line.answer else {}
-    return {
-        knob: f"{each.name.rstrip('=')}{f' in {each.where}' * bool(each.library)}"
-        for knob, each in settings.items()
-        if each.library != "model"
-    }

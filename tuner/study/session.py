@@ -18,7 +18,7 @@ from tuner.command.hiding import referenced_secrets
 from tuner.dispatch.base import Dispatcher
 from tuner.dispatch.ray.allocation import allocation_end
 from tuner.dispatch.ray.cluster import allocation_of, cluster_address, connect
-from tuner.errors import InputError, TuneError
+from tuner.errors import InputError, Passing, TuneError
 from tuner.export.script import launch_script, trial_script
 from tuner.rehearsal.launches import why_not
 from tuner.rehearsal.rounds import RehearsingDispatcher, recall
@@ -95,7 +95,6 @@ def run_study(
                         job = Job.of(request, found.hardware)
                         _check_probe(job, emit)
                         emit(WATCHING)
-                        emit(Stage("watching your own command"))
                         seen = dispatcher.lend(partial(watch, job, budget.left_s / 2)).result()
                         check_request(request := reread(seen.facts))
                         dispatcher.request = request
@@ -215,7 +214,6 @@ def _on_cluster(
     if allocation := allocation_of(request):  # its devices are paid for while Ray starts
         held = sum(share.gpus * len(share.hosts) for share in allocation.shares)
         meter.devices = lambda: max(held * (request.device == "cuda"), request.gpus)
-    emit(Stage("waiting for Ray"))
     with connect(request, emit) as cluster:
         # This imports Ray, which must see the settings that `connect` made.
         from tuner.dispatch.ray.dispatcher import RayDispatcher
@@ -224,8 +222,7 @@ def _on_cluster(
         with closing(RayDispatcher(request, cluster, trainer, folder, emit)) as dispatcher:
             paid_for = sum(cluster.devices) if cluster.is_allocation else 0
             meter.devices = lambda: max(paid_for, dispatcher.devices())
-            emit("Reserving the devices, checking their installation and timing them")
-            emit(Stage("reserving and checking the devices"))
+            emit(Passing("Reserving the devices, checking their installation and timing them"))
             yield dispatcher.survey(), dispatcher
             meter.read()  # while the devices are still held
 
@@ -246,15 +243,16 @@ def _job_on(
 
 
 def _announce(search: Search, job: Job, folder: StudyFolder, emit: Listener) -> None:
-    """Tells the user of the spec's cautions, what is being tuned, and the budget."""
-    for notice in cautions(job.spec, job.gpus):
-        emit(notice)
-    devices = f"{job.gpus} x {job.hardware.name}, {job.hardware.gpus_per_node} to a node"
+    """Tells the user what is being tuned, the spec's cautions, and the budget."""
+    devices = f"{job.gpus} x {job.hardware.name}"
+    devices += f", {job.hardware.gpus_per_node} to a node" * (job.nodes > 1)
     space = f"{counted(len(search.pool.space), 'layout')}, study {folder.path}"
     emit(f"Tuning {job.spec.name} in {job.precision} on {devices}: {space}")
+    for notice in cautions(job.spec, job.gpus, job.device):
+        emit(notice)
     emit(str(search.time_budget))
-    if not search.study.trials():
-        emit(expected_cost(job, search))
+    if not search.study.trials() and (cost := expected_cost(job, search)):
+        emit(cost)
 
 
 def _writing_scripts(job: Job, folder: StudyFolder, emit: Listener) -> Listener:

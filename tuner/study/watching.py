@@ -14,7 +14,7 @@ from tuner.dispatch.base import Dispatcher, OnStep
 from tuner.dispatch.gang import Gang
 from tuner.dispatch.trial.fingerprint import Ranks
 from tuner.dispatch.trial.runner import TrialRunner
-from tuner.errors import InputError
+from tuner.errors import InputError, Passing
 from tuner.measure.rule import Price, Rule, Terms
 from tuner.records import Phase, Result, Trial
 from tuner.space.enumeration import baseline_of
@@ -22,7 +22,7 @@ from tuner.spec.job import Job, Request
 from tuner.store.folder import StudyFolder
 
 Reread = Callable[[Mapping[str, Any]], Request]  # the request, given what a watch has shown
-WATCHING = "Watching your own command, to find its steps, its batch and its knobs"
+WATCHING = Passing("Watching your own command, to find its steps, its batch and its knobs")
 _LAST_LINES = 12
 
 

@@ -6,6 +6,7 @@ A case is one model and layout in a benchmark's table.
 import re
 
 from tuner.knobs.layout import CORE, CORE_BY_NAME, CP, EP, INTERLEAVE, RECOMPUTE, SYNONYMS, ZERO
+from tuner.spec.units import counted
 from tuner.tables.rows import Run
 
 NODES, ACCUMULATION = "nodes", "accumulation"  # read from names, but not columns of a `Run`
@@ -60,7 +61,7 @@ def name_of(run: Run) -> str:
         return run.case
     words = [run.model]
     if run.gpus and not run.dp:
-        words.append(f"{run.gpus} GPUs")
+        words.append(counted(run.gpus, "GPU"))
     for word in ("l", "hs", "sl", "dp", "mp", "pp", "mbs", "gbs"):
         if size := getattr(run, _SIZES[word]):
             words.append(f"{word}{size}")

@@ -31,7 +31,7 @@ class Terminal(io.StringIO):
 def test_a_log_gets_plain_signs_of_life(is_colour_forced, monkeypatch, tmp_path):
     monkeypatch.setattr("tuner.cli.display.activity.SILENCE_S", 0.01)
     out = Console(file=(log := io.StringIO()), force_terminal=is_colour_forced, highlight=False)
-    with showing(out, "opening") as activity:
+    with showing("opening", out) as activity:
         progress = Progress(activity, StudyFolder(tmp_path))
         for event, line in (
             (Stage("rehearsing"), r"rehearsing: 0:00:\d\d so far"),
@@ -45,7 +45,7 @@ def test_a_log_gets_plain_signs_of_life(is_colour_forced, monkeypatch, tmp_path)
 
 
 def test_short_work_adds_no_line_to_a_log():
-    with showing(Console(file=(log := io.StringIO())), "opening") as activity:
+    with showing("opening", Console(file=(log := io.StringIO()))) as activity:
         activity.say("done")
     assert log.getvalue() == "done\n"
 
@@ -54,7 +54,7 @@ def test_the_live_view_cuts_nothing_off_at_80_columns(monkeypatch, tmp_path):
     monkeypatch.setenv("TERM", "xterm")
     out = Console(file=(screen := Terminal()), width=80, soft_wrap=True, highlight=False)
     trial = Trial(0, Layout().with_own(tuple((f"a_long_switch_{n}", 2) for n in range(9))), None)
-    with showing(out, "opening") as activity:
+    with showing("opening", out) as activity:
         progress = Progress(activity, StudyFolder(tmp_path))
         progress(TrialStarted(trial, 1, 9, Terms()))
         progress(Stepped(trial, Step(5, 0.25)))

@@ -262,7 +262,7 @@ def test_nodes_that_never_come_are_waited_for_only_so_long(place, allocator):
     waiting = allocator.GangAllocator(
         request, Cluster("a:1", (8,) * 4, {}), BuiltinTrainer(), print
     )
-    with pytest.raises(InputError, match=r"needs 5 nodes with 1 GPUs each.*add devices"):
+    with pytest.raises(InputError, match=r"needs 5 nodes with 1 GPU each.*add devices"):
         waiting.recruit(waiting.new_gang(), is_needed=True)
 
 

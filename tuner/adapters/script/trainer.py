@@ -35,7 +35,8 @@ from tuner.logs.readings import Reader
 from tuner.space.rules import Rule, no_selective
 from tuner.spec.fields import Precision
 from tuner.spec.job import Job
-from tuner.spec.schema import NEEDS_PROBE, UNWATCHED, Setting, Spec
+from tuner.spec.schema import NEEDS_PROBE, ON_GPUS, UNWATCHED, Setting, Spec
+from tuner.spec.units import counted
 
 _LEVERS = (PREFETCH, PIN_MEMORY, SYNC_ONCE, CHANNELS_LAST, FUSED_OPTIMIZER, BF16)  # all in code
 _EDITS = {  # for a user who would rather edit, where that is no keyword
@@ -67,10 +68,10 @@ class Script(Trainer):
     def describe(self, line: CommandLine, gpus: int) -> Description:
         for role in line.named.keys() - ROLES:
             raise InputError(f"--knob: {role!r} is not one that tune sets. {suggest(role, ROLES)}")
-        if line.ranks not in (None, gpus):
+        if line.ranks and line.ranks != gpus:
             raise InputError(
-                f"the command starts {line.ranks} ranks, and on {gpus} a script trains on another "
-                f"batch. Give --gpus {line.ranks}, or change the command."
+                f"the command starts {counted(line.ranks, 'rank')}, and on {gpus} a script "
+                f"trains on another batch. Give --gpus {line.ranks}, or change the command."
             )
         if not line.answer:  # only its own launch can be built
             return Description(
@@ -222,28 +223,25 @@ def _findings(job: Watched, knobs: dict[Knob, Sequence[Value]]) -> Iterator[str]
     parameters = f"{job.seen['parameters']:,} parameters" if "parameters" in job.seen else "a model"
     if 0 < job.seen.get("trained", 0) < job.seen.get("parameters", 0):  # some are frozen, or copies
         parameters = f"{job.seen['trained']:,} of its {parameters}"
-    batch = (
-        f"{job.gbs} samples a step (dp {job.dp} x accumulation {job.micro_batches} x mbs {job.mbs})"
-    )
+    batch = f"{counted(job.gbs, 'sample')} a step "
+    batch += f"(dp {job.dp} x accumulation {job.micro_batches} x mbs {job.mbs})"
     if not (job.seen.get("shape") or job.loader):
         batch = "a batch that tune could not count, so its speeds are in steps"
     yield f"{job.line.program} trains {parameters} in {_precision(job)}, on {batch}"
     if is_set(job.line.env, "ACCELERATE_USE_DEEPSPEED") and not job.seen.get("has_engine"):
         yield "It ran without the DeepSpeed that its command asks for, as accelerate does on CPU"
-    named = {
-        role: f"{each.name.rstrip('=')}{f' in {each.where}' * bool(each.library)}"
-        for role, each in job.settings.items()
-    }
+    named = {role: str(each) for role, each in job.settings.items()}
     if ACCUMULATION in named:
         named["mbs"] += f" with {named[ACCUMULATION]}"
-    limits = {
-        COMPILE: ", on GPUs only",
-        MBS: ", only with --allow mbs, as it has BatchNorm" * ("batch_norm" in job.seen),
-    }
-    if tried := [f"{k.name}, by {named[k.name]}{limits.get(k, '')}" for k in knobs if not k.cures]:
+    if MBS in knobs and "batch_norm" in job.seen:
+        named["mbs"] += ", only with --allow mbs, as it has BatchNorm"
+    anywhere = [k for k in knobs if not k.needs_gpu]
+    if tried := [f"{k.name}, by {named[k.name]}" for k in anywhere if not k.cures]:
         yield "Its knobs: " + "; ".join(tried)
-    if levers := ", ".join(k.name for k in knobs if k.cures and not k.needs_gpu):
-        yield f"Where its profile calls for them: {levers}, and more on GPUs"
+    if levers := ", ".join(k.name for k in anywhere if k.cures):
+        yield f"Tried if its profile calls for them: {levers}"
+    if others := ", ".join(k.name for k in knobs if k.needs_gpu and not k.is_lossy):
+        yield ON_GPUS + others
     if MBS not in knobs:
         yield f"mbs is held at {job.mbs}: {job.why_no_mbs}"
     if WORKERS in named and not job.loader:

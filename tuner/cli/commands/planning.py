@@ -9,7 +9,7 @@ import typer
 
 from tuner.api.declaring import OUTPUT, SEARCH
 from tuner.api.options import PlanOptions, RunOptions
-from tuner.cli.display.console import console, notify, say, seconds, show_table
+from tuner.cli.display.console import say, seconds, show_table
 from tuner.cli.options import HARDWARE, JSON, TABLE
 from tuner.errors import InputError
 
@@ -40,11 +40,8 @@ def plan(
     from tuner.cli.display import plan as display
     from tuner.cli.display.activity import showing
 
-    if options.rehearse:
-        with showing(console(stderr=True), "rehearsing") as activity:
-            planned = plan_of(options, activity.say)
-    else:
-        planned = plan_of(options, notify)
+    with showing("planning") as activity:
+        planned = plan_of(options, activity.say)
     first = planned.by_count.get(options.gpus[0])
     if as_json:  # several times faster than `json`
         typer.echo(TypeAdapter(object).dump_json(planned.as_dict()))

@@ -5,7 +5,7 @@ import json
 import typer
 
 from tuner.api.options import ProfileOptions
-from tuner.cli.display.console import console, printable, say, seconds, show_table
+from tuner.cli.display.console import printable, say, seconds, show_table
 from tuner.cli.options import JSON
 
 _PARTS = {
@@ -27,7 +27,7 @@ def profile(options: ProfileOptions, as_json: bool = JSON) -> None:
     from tuner.cli.display.activity import showing
 
     try:
-        with showing(console(stderr=True), "profiling") as activity:
+        with showing("profiling") as activity:
             found = profile_of(options, activity.say)
     except KeyboardInterrupt:
         raise typer.Exit(130) from None

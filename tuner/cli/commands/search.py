@@ -38,12 +38,14 @@ def run(
       tune run gpt-tiny --gpus 2 --device cpu
     """
     from tuner.api.loading import request_of, reread
+    from tuner.cli.display.activity import showing
     from tuner.cli.display.dry_run import show_commands
     from tuner.cli.display.progress import search
     from tuner.study.judging import judged
 
-    request, folder = request_of(options, notify)
-    request = judged(request, notify)
+    with showing("reading the job") as activity:
+        request, folder = request_of(options, activity.say)
+        request = judged(request, activity.say)
     again = partial(reread, options, request)
     if dry_run:
         show_commands(request, as_json, None if options.no_ask else again)
@@ -111,9 +113,11 @@ def init(options: JobOptions, gpus: int = GPUS, output: Path | None = OUTPUT_FIL
     """
     from tuner.adapters.specs import cautions
     from tuner.api.loading import spec_of
+    from tuner.cli.display.activity import showing
     from tuner.export.spec_file import to_yaml
 
-    loaded = spec_of(options, gpus, "cuda", notify)
+    with showing("reading the job") as activity:
+        loaded = spec_of(options, gpus, "cuda", activity.say)
     text = to_yaml(loaded, gpus)
     for notice in cautions(loaded, gpus):
         notify(notice)

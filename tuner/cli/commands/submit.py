@@ -9,7 +9,7 @@ import typer
 
 from tuner.api.declaring import SCHEDULER
 from tuner.api.options import COMMAND, RunOptions, duration_s, lower
-from tuner.cli.display.console import notify, write_new
+from tuner.cli.display.console import write_new
 from tuner.cli.options import TakesCommand, given
 from tuner.errors import InputError
 
@@ -71,6 +71,7 @@ def submit(
     The job calls `tune run` with your arguments. Its script and its log go to jobs/ in the study.
     """
     from tuner.api.loading import request_of
+    from tuner.cli.display.activity import showing
     from tuner.export.job import SchedulerRequest, job_script, submit_to_slurm
     from tuner.study.session import check_request
 
@@ -78,7 +79,8 @@ def submit(
     program: Any = context.find_root().command
     of_run = program.commands["run"].make_context("submit", list(words), parent=context.parent)
     # The job asks for the trainer's verdicts itself.
-    request, folder = request_of(given(of_run, RunOptions), notify)
+    with showing("reading the job") as activity:
+        request, folder = request_of(given(of_run, RunOptions), activity.say)
     if request.address:
         raise InputError("--address: a job starts a Ray of its own. Use `tune run`, or remove it.")
     check_request(request, is_elsewhere=True)

@@ -10,7 +10,8 @@ from rich.console import Console, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from tuner.cli.display.console import say
+from tuner.cli.display.console import console, say
+from tuner.errors import Passing
 from tuner.spec.units import clock
 
 SILENCE_S = 30.0  # the longest that a log goes without a line
@@ -41,7 +42,11 @@ class Activity:
         self.tasks: dict[int, Task] = {}
 
     def say(self, text: str, style: str | None = None) -> None:
-        """Prints lines that stay."""
+        """Prints lines that stay, unless they are `Passing` and the live view can show them."""
+        if isinstance(text, Passing):
+            self.stage = Task(text)
+            if self.is_live:
+                return
         self._said_at = time.monotonic()
         say(text, style, self._out)
 
@@ -61,8 +66,9 @@ class Activity:
 
 
 @contextmanager
-def showing(out: Console, stage: str) -> Iterator[Activity]:
-    """Shows that the block is at work, at first on `stage`."""
+def showing(stage: str, out: Console | None = None) -> Iterator[Activity]:
+    """Shows that the block is at work, at first on `stage`. `out` defaults to standard error."""
+    out = out or console(stderr=True)
     activity, ended = Activity(out, stage), threading.Event()
     if activity.is_live:
         with Live(console=out, get_renderable=activity.view, transient=True):

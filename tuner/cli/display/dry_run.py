@@ -13,6 +13,7 @@ import typer
 
 from tuner.adapters.registry import problem_of_job, trainer_of
 from tuner.adapters.specs import cautions
+from tuner.cli.display.activity import showing
 from tuner.cli.display.console import notify
 from tuner.cli.display.plan import trainer_name
 from tuner.command.launch import OVERRIDES, Launch
@@ -37,8 +38,8 @@ def show_commands(request: Request, as_json: bool, reread: Reread | None) -> Non
         if not (reread and request.device == "cpu"):
             _show_the_first(request, as_json)
             return
-        notify(WATCHING)
-        with LocalGang(ranks=request.gpus) as gang:
+        with showing("starting") as activity, LocalGang(ranks=request.gpus) as gang:
+            activity.say(WATCHING)
             request = reread(watch(assumed_job(request), math.inf, gang).facts)
     job = assumed_job(request)
     problem, trainer = problem_of_job(job), trainer_of(job.spec)
@@ -50,7 +51,7 @@ def show_commands(request: Request, as_json: bool, reread: Reread | None) -> Non
         f"{counted(problem.gpus_per_node, 'device')} to a node. A search would run "
         f"{job.spec.budget.trials} at most, each once for every rank."
     )
-    for notice in cautions(job.spec, job.gpus):
+    for notice in cautions(job.spec, job.gpus, job.device):
         notify(notice)
     shown = layouts if as_json else likeliest_first(job)[: 1 + USUAL_TRIALS]
     first: Launch | None = None

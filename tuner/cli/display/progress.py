@@ -6,7 +6,7 @@ import typer
 
 from tuner.cli import STARTED
 from tuner.cli.display.activity import Activity, Task, showing
-from tuner.cli.display.console import console, notify, say, seconds
+from tuner.cli.display.console import notify, say, seconds
 from tuner.cli.display.ranking import show_ranking
 from tuner.errors import TuneError
 from tuner.records import Phase
@@ -25,7 +25,7 @@ def search(
     progress = None
     resume = f"tune resume {shlex.quote(str(folder.path))}"
     try:
-        with showing(console(stderr=True), "opening the study") as activity:
+        with showing("opening the study") as activity:
             progress = Progress(activity, folder)
             summary = run_study(request, folder, progress, STARTED, reread)
     except KeyboardInterrupt:

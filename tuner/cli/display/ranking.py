@@ -34,7 +34,7 @@ def show_ranking(ranking: Ranking, folder: StudyFolder, as_json: bool) -> None:
     for trial in unmeasured[-_MOST_LISTED:]:
         say(f"Trial {trial.number}, {trial.layout}: {outcome_of(trial, folder)}")
     if unlisted := sum(max(0, len(each) - _MOST_LISTED) for each in (unmeasured, ranking.ranked)):
-        say(f"{unlisted} more trials are not listed; --csv and --json have them all.")
+        say(f"Not listed: {counted(unlisted, 'more trial')}. --csv and --json have them all.")
     if best := ranking.best:
         is_settled = ranking.verdict and not (ranking.ending and ranking.ending.is_cut_short)
         title = "Best" if is_settled else "Best so far"

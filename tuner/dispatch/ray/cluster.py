@@ -21,9 +21,10 @@ from tuner.dispatch.node.gpus import offered_gpus
 from tuner.dispatch.ray.allocation import Allocation, address_among, find_allocation
 from tuner.dispatch.ray.private_ray import LOOPBACK_ENV, START_TIMEOUT_S, PrivateRay
 from tuner.dispatch.ray.worker import start_workers
-from tuner.errors import InputError, Notify
+from tuner.errors import InputError, Notify, Passing
 from tuner.spec.job import Request
 from tuner.spec.profile import DeviceKind
+from tuner.spec.units import counted
 
 RESOURCE = {"cuda": "GPU", "cpu": "CPU"}
 # CPU ranks may share cores, but thousands of them would only bring the machine down.
@@ -90,7 +91,7 @@ def connect(request: Request, notify: Notify = lambda _: None) -> Iterator[Clust
     allocation = job if job and not job.is_this_machine else None
     with ExitStack() as stack:
         if address:
-            notify(f"Joining Ray at {address}")
+            notify(Passing(f"Joining Ray at {address}"))
             if address != "auto":
                 _check_reachable(address)
             _join(lambda: address, stack)
@@ -98,10 +99,11 @@ def connect(request: Request, notify: Notify = lambda _: None) -> Iterator[Clust
             yield Cluster(f"the Ray cluster at {address}", devices, {})
             return
         if allocation:
-            notify(f"Starting Ray on the {len(allocation.hosts)} nodes of {allocation.name}")
+            nodes = counted(len(allocation.hosts), "node")
+            notify(Passing(f"Starting Ray on the {nodes} of {allocation.name}"))
             _start_across(allocation, request, stack, notify)
         else:
-            notify("Starting a private Ray on loopback")
+            notify(Passing("Starting a private Ray on loopback"))
             cpus = min(request.gpus * (request.parallel or 1), _MOST_CPU_RANKS)
             gpus = offered_gpus(request.gpu_ids) if request.device == "cuda" else []
             head = stack.enter_context(closing(PrivateRay(cpus, gpus)))

@@ -21,6 +21,7 @@ from tuner.dispatch.survey import Survey, survey
 from tuner.errors import InputError, Notify
 from tuner.knobs.layout import Layout
 from tuner.spec.job import Request
+from tuner.spec.units import counted
 
 _QUICK_PLACEMENT_S = 2.0  # long enough for Ray to place a group on devices that are free
 _MOST_FAILED_CHECKS = 3
@@ -117,11 +118,11 @@ class GangAllocator:
         request = self._request
         unit, timeout_s = RESOURCE[request.device], request.spec.trial.startup_timeout
         nodes = request.gpus // self._per_node
-        wanted = f"a trial needs {nodes} nodes with {self._per_node} {unit}s each"
+        wanted = f"a trial needs {counted(nodes, 'node')} with {counted(self._per_node, unit)} each"
         if self._awaits_nodes():
             self._notify(f"Waiting up to {timeout_s:g} s for an autoscaler to add nodes: {wanted}")
         elif self.room(with_doubted=True) and not self.health.doubted:
-            self._notify(f"Waiting for {request.gpus} {unit}s to come free")
+            self._notify(f"Waiting for {counted(request.gpus, unit)} to come free")
         if self._place(gang, timeout_s, with_doubted=True):
             return
         if self.room(with_doubted=True) or self._awaits_nodes():
@@ -258,7 +259,7 @@ def _shortage_message(request: Request, cluster: Cluster) -> str:
     elif request.device == "cpu":
         found = f"this machine takes at most {total} CPU ranks"
     else:
-        found = f"this machine has {total or 'no'} GPUs"
+        found = f"this machine has {counted(total, 'GPU') if total else 'no GPUs'}"
         if request.gpu_ids:
             found += f" among those that the command chooses ({','.join(request.gpu_ids)})"
         elif (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
