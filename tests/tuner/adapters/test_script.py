@@ -154,7 +154,7 @@ def test_a_switch_with_an_optional_value_leaves_the_next_flag(typed):
 @pytest.mark.parametrize(
     ("facts", "line"),
     [
-        ({}, "compile, by --compile, on GPUs only"),
+        ({}, "Only on GPUs: compile"),
         ({"compile": True}, "compile is held: the script compiles already"),
         ({"compile": True}, "No setting was found for recompute. "),
         ({"batch_norm": True}, "with --accum, only with --allow mbs, as it has BatchNorm"),

@@ -115,11 +115,14 @@ def test_a_script_takes_each_secret_from_its_variable(tmp_path):
     assert "SESAME" not in script
     Path("whole.sh").write_text(script)
     shellcheck("whole.sh")
-    show = 'files=. each=1; prepare; printf "%s\\0" "${environment[@]}" "${trainer[@]}"'
-    start = ["bash", "-c", script.partition("\nnodes=")[0] + "\n" + show]
-    got = subprocess.run(start, capture_output=True, text=True, check=True).stdout.split("\0")
-    assert {"DB=pg://me:SESAME3@host", words[-1]} <= set(got)
-    assert json.loads(Path("ds_config.json").read_text())["store"]["password"] == value
+    Path("t.py").write_text(
+        "import json, os, sys\n"
+        "print(json.dumps([os.environ['DB'], sys.argv[2], json.load(open(sys.argv[1]))]))"
+    )
+    start = ["bash", "whole.sh"]
+    address, token, config = json.loads(subprocess.check_output(start))
+    assert (address, token) == ("pg://me:SESAME3@host", words[-1])
+    assert config["store"]["password"] == value
     del os.environ["TUNE_SECRET_PASSWORD"]
     refused = subprocess.run(start, capture_output=True, text=True)
     assert (refused.returncode > 0, "TUNE_SECRET_PASSWORD: set it" in refused.stderr) == (
