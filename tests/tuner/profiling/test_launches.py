@@ -1,6 +1,7 @@
 """Profiles of real launches, and the levers that a study pulls for their findings."""
 
 import json
+import re
 import sys
 from pathlib import Path
 
@@ -49,6 +50,8 @@ def test_a_study_pulls_the_lever_that_its_profile_points_to():
     study = json.loads(tune("run", *options, "--", sys.executable, "t.py").stdout)
     assert study["trials"][0]["profile"]["findings"][0]["cause"] == "data_loading"
     assert study["best"]["layout"]["loader_workers"] > 0
+    why = r"Why it is faster: yours spent \d+% of a step on waiting for data"
+    assert re.search(why, " ".join(study["notes"]))
     assert "gradient (all of one step's" in study["same_job"]["summary"]
     assert "t.py:14: num_workers=" in Path("s/launch.sh").read_text()
     tune("report", "s")
