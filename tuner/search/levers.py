@@ -8,17 +8,18 @@ from tuner.knobs.levers import LOADER_WORKERS
 from tuner.profiling.fixes import workers_for
 from tuner.records import Bottleneck, StepProfile
 from tuner.results.ranking import Ranking
+from tuner.search.neighbours import Neighbours
 from tuner.space.switching import Switches
 
 _CROWDED = 16  # workers of a rank, from which they may take the cores from each other
 
 
-def levers_for(ranking: Ranking, switches: Switches) -> dict[Layout, float]:
+def levers_for(ranking: Ranking, neighbours: Neighbours) -> dict[Layout, float]:
     """The leader with one lever pulled, and the most that each could gain. Each is tried once."""
     profile = next(filter(None, (ranking.profile_of(x.key) for x in ranking.allowed)), None)
-    if not (profile and ranking.leader):
+    if not (profile and ranking.leader and neighbours.is_inside(ranking.leader.layout)):
         return {}
-    leader, found = ranking.leader.layout, dict[Layout, float]()
+    leader, switches, found = ranking.leader.layout, neighbours.switches, dict[Layout, float]()
     tried = {pair for trial in ranking.trials if not trial.is_void for pair in trial.layout.own}
     for each in profile.bottlenecks:
         for knob in (k for k in switches.knobs if (each.kind or each.cause) in k.cures):

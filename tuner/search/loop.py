@@ -20,9 +20,9 @@ from tuner.results.sameness import on_a_hold
 from tuner.search.budget import TimeBudget
 from tuner.search.candidates import CandidatePool, Candidates, budget_spent
 from tuner.search.levers import levers_for
+from tuner.search.neighbours import Neighbours
 from tuner.search.running import Listener, RunningTrials, TrialStarted
 from tuner.search.sampling.base import LayoutSampler
-from tuner.space.switching import Switches
 from tuner.spec.units import counted
 from tuner.store.study import Study
 
@@ -69,7 +69,7 @@ class Search:
     baseline: Layout | None = None  # without the knobs that have no effect in it
     at_once: int = 1
     first_failures: int | None = None  # it gives up after these, if no trial has run
-    switches: Switches | None = None  # among which are the levers
+    neighbours: Neighbours | None = None  # among whose switches are the levers
 
     def run(self, dispatcher: Dispatcher, emit: Listener) -> SearchEnd:
         """Starts and records trials until none is worth starting or a limit is reached."""
@@ -102,7 +102,7 @@ class Search:
         ranking = self.ranking_of and self.ranking_of(trials)
         left, rule = self._candidates(trials, ranking), self._rule(trials, ranking)
         same = ranking and ranking.same_job
-        levers = levers_for(ranking, self.switches) if ranking and self.switches else {}
+        levers = levers_for(ranking, self.neighbours) if ranking and self.neighbours else {}
         taught = ranking.for_the_sampler() if ranking else trials
         new = self._new_layout(left, {} if left.urgent else levers, taught, rule)
         # A repeat runs alone, so it waits. A study that has ended stays so, but for new layouts.

@@ -49,9 +49,12 @@ class Neighbours:
         structures = (*anchors, *crashed, *self.likeliest[:_LIKELY])
         for bundle in self._bundles(anchors[:1], searched):
             found += filter(None, (self.switches.with_bundle(x, bundle) for x in structures))
+        return [*filter(self.is_inside, dict.fromkeys(found))]
+
+    def is_inside(self, layout: Layout) -> bool:
+        """False for the structure of a baseline that the spec's knobs leave out."""
         structure = self.switches.structure
-        barred = self.outside and structure(self.outside)
-        return [x for x in dict.fromkeys(found) if not barred or structure(x) != barred]
+        return not self.outside or structure(layout) != structure(self.outside)
 
     def _bundles(self, best: Sequence[Layout], trials: Sequence[Trial]) -> Iterator[Bundle]:
         """The best bundle so far and the starting one, whole and without what may be broken."""

@@ -95,7 +95,7 @@ class Switches:
         if knob.is_lossy:
             return bool(knob.cures) and knob.name not in spec.allow
         is_listed = self._allowed[knob] != spec.command.offered.get(knob.name)
-        return bool(knob.cures and spec.budget.min_gain) and knob.expert is None and not is_listed
+        return bool(knob.cures) and knob.expert is None and not is_listed
 
     def _before(self, layout: Layout, knob: Knob) -> Layout:
         """The layout without this switch and those after it."""

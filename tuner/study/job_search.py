@@ -59,7 +59,7 @@ def search_of(
         Dominance(job.spec.layers, problem.own_knobs),
         _to_try_first(problem, space, usable),
         is_live=True,
-        neighbours=_neighbours(problem, setting, space),
+        neighbours=(neighbours := _neighbours(problem, setting, space)),
     )
     return Search(
         study,
@@ -72,7 +72,7 @@ def search_of(
         baseline=(own := baseline_of(problem)) and own.effective(),
         at_once=job.parallel or sampler.at_once,
         first_failures=_FIRST_FAILURES,
-        switches=None if job.spec.layouts else Switches(problem),
+        neighbours=neighbours,
     )
 
 
