@@ -242,7 +242,7 @@ class Result:
     steps: tuple[StepRecord, ...] = ()
     invocation: str | None = None  # the `tune run` or `resume` that ran it
     blames_short_steps: bool = False  # so the study's later trials run whole ones
-    fingerprint: Fingerprint | None = None  # None if the probe saw no optimizer
+    fingerprint: Fingerprint | None = None  # None if the probe could not follow a step
     worst_case: str | None = None  # the one on which it ran out of memory
     is_settled: bool = False  # its layout gets no other try, whatever the outcome's policy
     profile: StepProfile | None = None

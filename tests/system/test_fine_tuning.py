@@ -88,7 +88,8 @@ def test_the_trainer_under_fsdp2_from_accelerates_default_file(user):
     (default := user.root / "cache/accelerate/default_config.yaml").parent.mkdir(parents=True)
     default.write_text(FSDP2)
     command = f"accelerate launch {SCRIPT} {BATCH}".split()
-    trials, _ = user.study("{mbs: 8, zero: 2, recompute: none}", "--", *command)
+    knobs = "{mbs: 8, zero: 2, recompute: none, padding_free: false, loader_workers: 0}"
+    trials, _ = user.study(knobs, "--", *command)
     layouts = [(t["layout"]["gbs"], t["layout"]["zero"], t["layout"]["recompute"]) for t in trials]
     assert layouts[:2] == [(16, 3, "full"), (16, 2, "none")]
     assert "weights are DTensor" in user.log(1)
@@ -115,7 +116,7 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     (user.folder / "train.log").write_text("the last run")
     user.env.pop("PATH")
     words = (
-        "{mbs: 8, recompute: none, skip_unused_search: true}",
+        "{mbs: 8, recompute: none, skip_unused_search: true, padding_free: false, loader_workers: 0}",
         "--capture",
         "--",
         "bash",

@@ -53,8 +53,9 @@ def test_a_hugging_face_script_with_deepspeed(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     zero = {"stage": 1, "reduce_bucket_size": 10**5, "allgather_bucket_size": 10**5}
     (tmp_path / "ds.json").write_text(json.dumps({"zero_optimization": zero}))
+    knobs = "{mbs: 8, zero: [2, 3], recompute: none, overlap_grad_reduce: false, loader_workers: 0}"
     study = study_of(
-        *(tmp_path, 2, "{mbs: 8, zero: [2, 3], recompute: none, overlap_grad_reduce: false}"),
+        *(tmp_path, 2, knobs),
         *(Path(sys.executable).with_name("deepspeed"), "--num_gpus", 2, TRAINERS / "hf_train.py"),
         *("--config_name", ".", "--block_size", 64, "--deepspeed", "ds.json", "--max_steps", 3),
         *("--per_device_train_batch_size", 1, "--gradient_accumulation_steps", 8),

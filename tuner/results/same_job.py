@@ -28,7 +28,7 @@ from tuner.results.loss_check import LossCheck
 from tuner.spec.units import counted
 
 _MOST_FLOOR_RUNS = 2
-_NO_OPTIMIZER = "the probe saw no optimizer step"
+_NO_STEP = "the probe could not follow a step"
 
 
 class Hold(NamedTuple):
@@ -181,7 +181,7 @@ class SameJob:
         if layout[BF16]:  # whatever the probe has seen of it
             found.append(Finding(PRECISION, "differs", "it rounds more coarsely"))
         if layout not in self._runs:
-            why = self._problems.get(layout, _NO_OPTIMIZER)
+            why = self._problems.get(layout, _NO_STEP)
             found.append(Finding(EVERYTHING, "not compared", why))
         elif layout != self.reference and self.reference:
             # The newest whole run decides, as a resumed study may have another installation.

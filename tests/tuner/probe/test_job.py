@@ -94,10 +94,11 @@ def study_of(setup="", each="pass"):
     return study_on_ranks(assumed_job(Request(spec=spec, gpus=1, device="cpu", sampler="grid")))
 
 
-AUTOCAST = """def forward(x):
-    with torch.autocast("cpu"):
-        return model(x)
-forward = torch.compile(forward, backend="aot_eager", fullgraph=True)"""
+AUTOCAST = """class Cast(torch.nn.Sequential):
+    def forward(self, x):
+        with torch.autocast("cpu"):
+            return self[0](x)
+forward = torch.compile(Cast(model), backend="aot_eager", fullgraph=True)"""
 WHOLE = "gradient (all of one step's"
 
 
@@ -147,3 +148,10 @@ def test_the_precision_is_that_which_a_step_really_uses(own_folder, setup, round
     ranking = study_of(setup)
     assert {trial.fingerprint.rounding for trial in ranking.trials} == {rounding}
     assert WHOLE in on_the_job(ranking, ranking.best)
+
+
+@pytest.mark.slow
+def test_a_model_inside_a_compiled_function_is_tuned_and_called_unverified(own_folder):
+    ranking = study_of("forward = torch.compile(lambda x: model(x), backend='eager')")
+    assert ranking.best.layout.mbs == 16
+    assert "its batch is not verified" in on_the_job(ranking, ranking.best)

@@ -40,7 +40,7 @@ class Ranks:
         return [self._seen[rank] for rank in sorted(self._seen) if name in self._seen[rank]]
 
     def fingerprint(self, layout: Layout, steps: Sequence[StepRecord]) -> Fingerprint | None:
-        """The job's fingerprint, or None if the probe saw no optimizer step."""
+        """The job's fingerprint, or None if the probe could not follow a step."""
         ranks = [self._seen[rank] for rank in range(layout.dp * layout.cp * layout.mp * layout.pp)]
         if not all("rounding" in each for each in ranks):
             problem = self._first("problem")
