@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -54,3 +55,7 @@ try:
     trainer.train(arguments.resume_from_checkpoint)
 finally:
     trainer.save_model()
+if arguments.world_size > 1:  # gloo may abort as Python shuts down
+    trainer.accelerator.wait_for_everyone()
+    sys.stdout.flush()
+    os._exit(0)

@@ -1,5 +1,7 @@
 """A user's Hugging Face Trainer script. It knows nothing of tune."""
 
+import os
+import sys
 from dataclasses import dataclass
 
 import deepspeed
@@ -27,3 +29,7 @@ trainer = transformers.Trainer(
 )
 trainer.train(arguments.resume_from_checkpoint)
 trainer.save_model()
+if arguments.world_size > 1:  # gloo may abort as Python shuts down
+    trainer.accelerator.wait_for_everyone()
+    sys.stdout.flush()
+    os._exit(0)
