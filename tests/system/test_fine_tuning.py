@@ -116,7 +116,8 @@ def test_an_unmodified_sbatch_script_whose_trainer_sets_its_own_output(user):
     (user.folder / "train.log").write_text("the last run")
     user.env.pop("PATH")
     words = (
-        "{mbs: 8, recompute: none, skip_unused_search: true, padding_free: false, loader_workers: 0}",
+        "{mbs: 8, recompute: none, skip_unused_search: true, "
+        "padding_free: false, loader_workers: 0}",
         "--capture",
         "--",
         "bash",

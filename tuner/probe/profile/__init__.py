@@ -61,9 +61,9 @@ class _Profiler:
             hooks.register_optimizer_step_post_hook(self._torch.compiler.disable(self._on_step))
 
     def _on_backward(self, *_: Any, **__: Any) -> None:
-        self._has_passed = True
+        is_first, self._has_passed = not self._has_passed, True
         stalls.note_training()
-        if self._steps and not self._has_traced and self._asked.exists():
+        if is_first and self._steps and not self._has_traced and self._asked.exists():
             self._try(self._prepare)  # which takes each rank its own time, so not at a step's end
 
     def _on_step(self, optimizer: Any, *_: Any) -> None:
