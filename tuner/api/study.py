@@ -27,9 +27,11 @@ class Trial:
     outcome: str | None  # None while it runs
     phase: str
     source: str
-    step_s: float | None
+    step_s: float | None  # the median
+    sustained_s: float | None  # the mean with recurring stalls, which ranks layouts
     samples_per_s: float | None
     tokens_per_s: float | None
+    unit: str | None  # "samples" where tune does not know the tokens, and counts those instead
     mem_reserved_mib: float | None
     cause: str | None
     log: str | None

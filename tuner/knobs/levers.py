@@ -31,12 +31,6 @@ PIN_MEMORY = _lever(
     needs_gpu=True,
     words="pin.memory",
 )
-SORT_BY_LENGTH = switch(
-    "sort_by_length",
-    "Sorts each step's own samples by length across a rank's micro-batches, so that they pad less.",
-    applies=lambda x: x.mbs > 1 and x.gbs > x.mbs * x.dp,
-    time_sd=0.15,
-)
 FAST_ATTENTION = _lever(
     "fast_attention",
     "FlashAttention where it is installed, or else SDPA in place of eager attention.",
@@ -50,6 +44,12 @@ PADDING_FREE = _lever(
     cures=("padding",),
     expert=False,  # it also pays where little is padded, as it makes a larger micro-batch cheap
     words="position_ids",
+)
+SORT_BY_LENGTH = switch(
+    "sort_by_length",
+    "Sorts each step's own samples by length across a rank's micro-batches, so that they pad less.",
+    applies=lambda x: x.mbs > 1 and x.gbs > x.mbs * x.dp and not x[PADDING_FREE],
+    time_sd=0.15,
 )
 SYNC_ONCE = _lever(
     "sync_once",

@@ -181,7 +181,7 @@ def _same_settings(aspect: str, ours: Settings, wanted: Settings) -> Finding:
 
 
 def _size(batch: Batch) -> str:
-    tokens = f" of {batch.tokens:,.0f} tokens" if batch.is_text and not batch.has_padding else ""
+    tokens = f" with {batch.tokens:,.0f} tokens" if batch.is_text and not batch.has_padding else ""
     return f"{batch.samples:,.0f} samples{tokens}"
 
 

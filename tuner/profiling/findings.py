@@ -138,12 +138,8 @@ class _Step:
             who = f"rank {self.summaries[place]['rank'] or place}, which is the slowest"
         yield "straggler", late_s, f"waiting for {who}", ""
         repeated_s = (rest_s - late_s) * (1 - 1 / passes) if passes >= 2 else 0
-        yield (
-            "gradient_sync",
-            repeated_s,
-            f"reducing gradients {passes:.0f} times, and not once",
-            "",
-        )
+        what = f"reducing gradients {passes:.0f} times, where once would do"
+        yield "gradient_sync", repeated_s, what, ""
         yield "communication", rest_s - late_s - repeated_s, "collectives that no compute hides", ""
 
     def _of_the_host(self) -> Iterator[tuple[str, float, str, str]]:

@@ -115,7 +115,7 @@ def on_the_evidence(ranking: Ranking, verdict: Verdict) -> list[str]:
             f"tune is {sure} that it is within {CLOSE:.0%} of the fastest layout that ran."
         )
     if not any(len(each.runs) + len(each.set_aside) > 1 for each in verdict.results):
-        found.append("No layout ran whole twice, so intervals assume the noise between launches.")
+        found.append("No layout has run twice, so the intervals assume typical noise.")
     for each in _compared(verdict):
         if all(run.measurement and len(run.measurement.steps_s) == 1 for run in each.runs):
             found.append(f"The speed of {each.layout_result.layout} rests on one step a launch.")
@@ -168,8 +168,8 @@ def _on_conditions(ranking: Ranking) -> list[str]:
     found, verdict = [], ranking.verdict
     if len({run.trial.conditions for run in ranking.runs}) > 1:
         found.append(
-            "The study ran in parts, on other nodes or before a resume. Layouts that ran in two "
-            "link their times, and speeds are scaled to the last trial's."
+            "The study ran in parts, on other nodes or before a resume. Speeds are scaled to the "
+            "last part's, by the layouts that ran in more than one."
         )
     runs = [run for each in verdict.results for run in each.set_aside] if verdict else []
     if runs:
@@ -245,9 +245,9 @@ def _on_the_winner(ranking: Ranking) -> list[str]:
 
 
 def _on_the_cause(ranking: Ranking, best: Trial) -> list[str]:
-    """Says why the winner is faster: the baseline's findings that it has at least halved."""
-    own = ranking.profile_of(ranking.baseline) if ranking.baseline else None
-    if not (own and (new := ranking.profile_of(best.layout))):
+    """Says why the winner is faster: fewer passes, and the findings that it has at least halved."""
+    baseline, new = ranking.baseline, ranking.profile_of(best.layout)
+    if not (baseline and new and (own := ranking.profile_of(baseline))):
         return []
     left_s = {(each.cause, each.kind): each.share * new.step_s for each in new.bottlenecks}
     cured = [
@@ -256,9 +256,13 @@ def _on_the_cause(ranking: Ranking, best: Trial) -> list[str]:
         if left_s.get((each.cause, each.kind), 0) < each.share * own.step_s / 2
     ]
     # Without a trace, the winner's profile cannot show that most causes are gone.
-    if not cured or new.step_s >= own.step_s or (new.problem and not own.problem):
-        return []
-    return [f"Why it is faster: yours spent {', and '.join(cured[:_LIMITS])}."]
+    is_known = cured and (own.problem or not new.problem)
+    reasons = [f"yours spent {', and '.join(cured[:_LIMITS])}"] if is_known else []
+    if best.layout.mbs > baseline.mbs and best.layout.dp == baseline.dp:
+        fewer = counted(best.layout.micro_batches, "larger micro-batch", "es")
+        reasons.append(f"it takes a step in {fewer}, where yours took {baseline.micro_batches}")
+    is_faster = (ranking.speedup_of(best.layout) or 1) > 1 + CLOSE
+    return [f"Why it is faster: {'; '.join(reasons)}."] if reasons and is_faster else []
 
 
 def _on_its_limits(ranking: Ranking, best: Trial) -> list[str]:

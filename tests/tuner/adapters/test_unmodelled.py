@@ -160,7 +160,7 @@ def test_a_model_is_read_at_its_revision(command, layers):
     [
         ("class Mine:\n    block_size: int = 8\ntokenize(max_length=8)", "--block_size"),
         ("parser.add_argument('--model_max_length')", "--model_max_length"),
-        ("LENGTH = 8", "the model and --seq N before the `--`"),
+        ("LENGTH = 8", "a spec that describes the model, or let trials decide"),
     ],
 )
 def test_the_advice_on_length_names_the_scripts_own_flag(source, advice):

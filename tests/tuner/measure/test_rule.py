@@ -45,7 +45,7 @@ def test_a_clear_winner_needs_one_launch_and_the_result_says_what_that_assumes()
     ranking, launches = steady({1: 2, 2: 1, 4: 1.3})
     assert (launches, warnings(ranking)) == ({1: 1, 2: 1, 4: 1}, [])
     assert ranking.verdict.speedup.low < 2 < ranking.verdict.speedup.high
-    assert any("intervals assume the noise between launches" in x for x in notes(ranking))
+    assert any("intervals assume typical noise" in x for x in notes(ranking))
 
 
 def test_a_lone_layout_is_never_repeated():

@@ -12,6 +12,7 @@ from tests.support.program import tune
 from tests.support.ranks import ROOT
 from tuner.errors import InputError
 from tuner.probe.profile.spans import Spans
+from tuner.probe.profile.trace import Trace
 from tuner.profiling import traces
 
 REAL = ROOT.parent / "shared/traces"
@@ -75,6 +76,12 @@ def test_a_cause_is_the_only_finding_and_has_its_share(tmp_path, cause):
     assert {x.cause: x.share for x in found.findings} == {cause: pytest.approx(0.4, abs=1e-3)}
     assert found.findings[0].most_speedup == pytest.approx(1 / 0.6, abs=0.01)
     assert sum(found.shares.values()) == pytest.approx(1)
+
+
+@pytest.mark.parametrize(("later", "named"), [("t.py:12", "t.py:9"), ("t.py:9", None)])
+def test_host_work_names_its_line_unless_the_whole_step_is_in_it(later, named):
+    lines = [(10_000, "t.py:9"), (20_000, "t.py:9"), (60_000, later)]
+    assert Trace(trace_of(BUSY)).summary(lines=lines)["line"] == named
 
 
 def test_waits_that_compute_hides_are_no_finding(tmp_path):

@@ -61,8 +61,8 @@ def sums(**changes):
 @pytest.mark.parametrize(
     ("changes", "why"),
     [
-        (other_samples(samples=8, tokens=160), "takes 8 samples of 160 tokens, and not 32"),
-        (other_samples(tokens=400), "32 samples of 400 tokens, and not 32 samples of 640"),
+        (other_samples(samples=8, tokens=160), "takes 8 samples with 160 tokens, and not 32"),
+        (other_samples(tokens=400), "32 samples with 400 tokens, and not 32 samples with 640"),
         ({"settings": (("learning rate", (8e-4,)),)}, "learning rate is 0.0008, and not 0.0001"),
         ({"schedule": (("planned number of steps", (501,)),)}, "steps is 501, and not 500"),
         ({"schedule": (("steps in an epoch", (62.5,)),)}, "an epoch is 62.5"),
@@ -91,7 +91,7 @@ def test_a_knob_that_changes_the_job_is_held_after_one_trial(changes, why):
         ({"gradient": (1, 1e-6)}, "gradient (all of one step's, 1e-06 off"),
         ({"schedule": (("steps in an epoch", (31,)),)}, "optimizer's settings, schedule"),
         (other_samples(tokens=700) | {"gradient": (0, 1)}, "draws other samples or noise"),
-        (other_samples(samples=35, tokens=644), "batch (35 samples of 644 tokens)"),
+        (other_samples(samples=35, tokens=644), "batch (35 samples with 644 tokens)"),
         (other_samples(tokens=999, has_padding=True), "batch (32 samples)"),
         ({"weights": (4, 3), "gradient": (0, 1)}, "Not compared: the gradient, as the weights"),
     ],

@@ -203,9 +203,9 @@ BINDINGS = (
         levers.PREFETCH,
         write=lambda _, context: {"dataloader_prefetch_factor": levers.PREFETCHED},
     ),
-    Binding(levers.SORT_BY_LENGTH),  # the trainer carries these two as overrides
     Binding(levers.FAST_ATTENTION, write=_write_attention),
-    Binding(levers.PADDING_FREE),
+    Binding(levers.PADDING_FREE),  # the trainer carries these two as overrides
+    Binding(levers.SORT_BY_LENGTH),
     Binding(levers.BF16, write=lambda _, context: {"bf16": True}),
 )
 

@@ -381,7 +381,7 @@ class TrainerJob:
             text = "".join(sources_of(self.line).values())
             own = [name for name in LENGTHS if re.search(rf"(?m)(^ +|--){name}[:\"']", text)]
             own = {SWIFT.name: ["max_length"], IN_CODE.name: []}.get(self.dialect.name, own)
-            how = f"--{own[0]}" if own else "the model and --seq N before the `--`"
+            how = f"--{own[0]}" if own else "a spec that describes the model, or let trials decide"
             yield f"The cost models need the samples' length: state it with {how}"
         elif self._model_name and not (self._model_config or self._model_path):
             at = f" at {each}" if (each := self.settings.value("model_revision")) else ""

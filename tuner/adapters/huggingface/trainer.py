@@ -315,7 +315,9 @@ def _with_layout(context: LaunchContext) -> Arguments:
 def _of_batches(context: LaunchContext) -> tuple[dict[str, dict[str, bool]], tuple[str, ...]]:
     """The overrides for the levers that no setting has, and the edits that would stand in."""
     pulled = [knob for knob in (SORT_BY_LENGTH, PADDING_FREE) if context.layout[knob]]
-    edits = tuple(f"Trainer.get_batch_samples, as set_in_batches: {each.name}" for each in pulled)
+    edits = tuple(
+        f"{each.name} has no setting: keep the script's set_in_batches" for each in pulled
+    )
     return {"batches": {knob.name: True for knob in pulled}}, edits
 
 

@@ -132,6 +132,8 @@ class Trace:
         work = (work & self._launched_in(window)) or compute
         scale = compute.length / (work.length or 1)
         lengths.update({name: scale * x.length for name, x in self._of_compute(work).items()})
+        # One line that holds the whole step, such as `trainer.train()`, explains nothing.
+        lines = lines if len({line for _, line in lines}) > 1 else ()
         sampled = Counter(line for moment, line in lines if moment in causes["host_work"])
         seconds, waits = 1e-6 / self._count, exposed - bubble
         return {

@@ -78,7 +78,8 @@ class Extras:
         width = max(length * (size if is_flat else 1), ids.shape[1])
         worst = _stretched(inputs, width, length if is_flat else None)
         is_longer = self._torch.tensor(float(width > ids.shape[1]), device=accelerator.device)
-        case = f"a micro-batch of {len(ids)} x {width:,} tokens"
+        rows, each = (size, width // size) if is_flat else (len(ids), width)
+        case = f"a micro-batch of {rows} x {each:,} tokens"
         if not accelerator.reduce(is_longer, "sum"):
             report("job", survived={"longest": case} if length else {})
             return inputs
