@@ -7,7 +7,7 @@ from tuner.adapters.registry import problem_of, trainer_of
 from tuner.errors import InputError, suggest
 from tuner.knobs.knob import Knob
 from tuner.knobs.layout import CP, DP, EP, GBS, INTERLEAVE, MP, PP, SYNONYMS, ZERO, Layout
-from tuner.knobs.switches import OVERLAP_GRAD_REDUCE, SWITCHES_BY_NAME
+from tuner.knobs.switches import OVERLAP_GRAD_REDUCE
 from tuner.space.enumeration import completed
 from tuner.spec.schema import Spec
 from tuner.spec.units import counted
@@ -27,9 +27,15 @@ def allowing(spec: Spec, gpus: int, names: Sequence[str]) -> Spec:
     """The spec with these knobs, too, allowed to change the job."""
     if not (words := [word for name in (*spec.allow, *names) for word in name.split(",")]):
         return spec
-    knobs = [knob.name for knob in problem_of(spec, gpus, gpus).knobs]
-    allowed, offered = sorted(_among(knobs, words, "--allow")), spec.command.offered
-    opened = {k: offered[k] for k in allowed if k in offered and SWITCHES_BY_NAME[k].is_lossy}
+    problem = problem_of(spec, gpus, gpus)
+    allowed = sorted(_among([knob.name for knob in problem.knobs], words, "--allow"))
+    # A switch that is lossy, or unsafe in this job, is pinned off. A lever must be possible.
+    opened = {
+        k.name: k.values
+        for k in problem.trainers_knobs
+        if k.name in allowed and k.level == "switch" and getattr(spec.knobs, k.name) == (False,)
+        if k.name in spec.command.offered or not k.cures
+    }
     changes = {"allow": tuple(allowed), "knobs": spec.knobs.model_copy(update=opened)}
     return spec.model_copy(update=changes)
 

@@ -12,7 +12,14 @@ from tuner.cost.cases import setting_of_job
 from tuner.cost.memory.peak import tensors_of
 from tuner.errors import InputError
 from tuner.knobs.layout import Layout
-from tuner.knobs.switches import COMPILE, FUSED_LOSS, GROUPED_GEMM, OVERLAP_GRAD_REDUCE, TP_OVERLAP
+from tuner.knobs.switches import (
+    COMPILE,
+    FP8,
+    FUSED_LOSS,
+    GROUPED_GEMM,
+    OVERLAP_GRAD_REDUCE,
+    TP_OVERLAP,
+)
 from tuner.rehearsal.launches import rehearsing
 from tuner.space.switching import Switches
 from tuner.spec.schema import CHUNKS_LOSS
@@ -91,6 +98,15 @@ def test_switches_that_move_a_checkpoints_state_are_named_and_held(read, flags, 
 def test_a_megatron_switch_is_on_only_where_it_is_right(read, flags, facts, knob, is_on):
     job = read(f"{GPT} {flags}", "pp: 1, mbs: 2, recompute: none", **facts)
     assert any(x[knob] for x in reachable(job)) == is_on
+
+
+@pytest.mark.parametrize("knob", [FUSED_LOSS, FP8])
+def test_allow_searches_a_switch_that_is_left_out(read, knob):
+    precision = "--fp16" if knob is FUSED_LOSS else "--bf16"
+    job = read(f"{GPT} {precision}", "pp: 1, mbs: 2, recompute: none")
+    assert not any(x[knob] for x in reachable(job))
+    allowed = job.with_spec(pinning.allowing(job.spec, 8, [knob.name]))
+    assert {x[knob] for x in reachable(allowed)} == {False, True}
 
 
 def test_a_specs_own_precision_keeps_the_fused_loss_off(own_folder):

@@ -183,7 +183,7 @@ def _of_switches(spec: Spec) -> Iterator[Rule]:
     if reading.TP_OVERLAP_IS_WRONG in spec.command.features and on.TP_OVERLAP.name not in own:
         need = "Transformer Engine 2.2: in 2.0 and 2.1 its gradients are wrong (its issue 1616)"
         yield switch_needs(on.TP_OVERLAP, lambda x, p: False, need)
-    if spec.precision in ("fp16", "fp32") and on.FUSED_LOSS.name not in own:
+    if spec.precision in ("fp16", "fp32") and on.FUSED_LOSS.name not in (*own, *spec.allow):
         need = "bf16, to which it rounds the logits' gradient"
         yield switch_needs(on.FUSED_LOSS, lambda x, p: False, need)
     yield Rule(
